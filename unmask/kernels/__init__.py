@@ -1,0 +1,1 @@
+"""One kernel interface with three backends: triton, cpu and reference."""

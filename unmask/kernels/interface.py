@@ -1,0 +1,183 @@
+"""What a backend provides, and the plain data that crosses into it.
+
+Activations are [rows, features] in the backend's `dtype`, flat over all requests, with contiguous rows. No operation
+reads a tensor's values on the host, so a forward never waits for the device and can be captured in a CUDA graph.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from unmask.kernels.nvfp4 import NVFP4Tensor
+
+Matrix = Tensor | NVFP4Tensor
+Storage = torch.dtype | Literal["nvfp4"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]
+
+
+class Weight(ABC):
+    """A matrix [out, in], or a stack [experts, out, in], in the layout that its backend multiplies fastest."""
+
+    shape: tuple[int, ...]
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """The memory that it holds."""
+
+    @abstractmethod
+    def write(self, start: int, rows: Matrix, expert: int = 0) -> None:
+        """Fills the output rows from `start` on. Loading goes by such pieces, so no weight ever exists twice."""
+
+
+@dataclass(frozen=True, slots=True)
+class KVCache:
+    """One layer's pages. The first dimension is the page; the rest of the layout is the backend's."""
+
+    keys: Tensor
+    values: Tensor
+    page_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionBatch:
+    """Where each row's KV goes and which keys it sees. Every tensor is int32.
+
+    A row sees its own request's positions [lo, hi): lo is 0, or max(0, anchor - window + 1) in a sliding layer.
+    Neither bound need be monotonic. Padding rows have slot -1 and hi 0, and a request may have no rows.
+    """
+
+    positions: Tensor  # [rows]
+    slots: Tensor  # [rows] page * page_size + offset
+    hi: Tensor  # [rows]
+    anchors: Tensor  # [rows]
+    row_starts: Tensor  # [requests + 1] request r owns rows row_starts[r] to row_starts[r + 1]
+    page_starts: Tensor  # [requests] position p of request r is on pages[page_starts[r] + p // page_size]
+    pages: Tensor  # every request's page table, end to end
+
+
+@dataclass(frozen=True, slots=True)
+class HeadTransform:
+    """What happens to each head between the projection and attention: RMS norms, then the rotation of q and k."""
+
+    # float32 [positions, width], cosines then sines. The first `width` dimensions turn, d paired with d + width / 2.
+    rotary: Tensor | None = None
+    q_norm: Tensor | None = None  # [head_dim]
+    k_norm: Tensor | None = None  # [head_dim]
+    v_norm: bool = False  # it has no weight
+    eps: float = 1e-6
+
+
+@dataclass(frozen=True, slots=True)
+class Draws:
+    """How to pick a token from each row of logits. Tensors are float32 [rows].
+
+    The row's *distribution* is softmax(cap(logits) / temperature) over the tokens whose uncapped logit is at least
+    `floor`. The banned token counts in it but is never picked, and the best other token is never below the floor.
+    """
+
+    temperature: Tensor  # above 0
+    uniform: Tensor  # in [0, 1): draw by inverse CDF in token order. Negative: take the best, the lowest id on a tie
+    floor: Tensor | None = None  # from `Kernels.logit_floor`
+    banned: int = -1
+    soft_cap: float = 0.0  # cap(x) = soft_cap * tanh(x / soft_cap); 0 is no cap
+
+
+class Stat(IntEnum):
+    """The columns of `Kernels.reduce_vocab`. Token ids are exact in float32."""
+
+    TOKEN = 0  # the pick
+    BEST = 1  # the likeliest token that is not banned
+    PROBABILITY = 2  # of the pick, in the row's distribution
+    RAW_PROBABILITY = 3  # of the pick, at temperature 1 and with no floor
+    ENTROPY = 4  # of the row's distribution, in nats
+    MARGIN = 5  # in the row's distribution: BEST's probability minus the highest among all other tokens
+
+
+class Kernels(ABC):
+    """The operations that models and the vocabulary head are built from. Vectors (biases, norms) are in `dtype`."""
+
+    name: ClassVar[str]
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    @abstractmethod
+    def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
+        """Room for a weight that a checkpoint stores as `storage`. NVFP4 stays packed; `in` is then a multiple of 16."""
+
+    @abstractmethod
+    def new_kv_cache(self, num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> KVCache:
+        """Uninitialized pages: a slot that no row may see can hold anything, NaN included."""
+
+    @abstractmethod
+    def embed(self, ids: Tensor, table: Weight) -> Tensor:
+        """The rows `ids` (int32) of an unquantized weight, so that a tied head needs no second copy."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+        """x @ weight.T + bias."""
+
+    @abstractmethod
+    def gated_linear(self, x: Tensor, gate_up: Weight, activation: Activation) -> Tensor:
+        """activation(gate) * up, where the weight holds all the gate rows and then all the up rows."""
+
+    @abstractmethod
+    def logits(self, x: Tensor, head: Weight, out: Tensor) -> None:
+        """Writes x @ head.T to `out`, contiguous float32 [rows, vocabulary]."""
+
+    @abstractmethod
+    def mix_rows(self, probabilities: Tensor, table: Weight) -> Tensor:
+        """float32 [rows, out] @ an unquantized table [out, in]: the expected embedding of each row."""
+
+    @abstractmethod
+    def experts(
+        self, x: Tensor, gate_up: Weight, down: Weight, chosen: Tensor, shares: Tensor, activation: Activation
+    ) -> Tensor:
+        """For each row, the sum over its `chosen` (int64 [rows, k]) gated MLPs times `shares` (float32 [rows, k])."""
+
+    @abstractmethod
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        """The activation of each element, in x's type."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        """x / sqrt(mean(x^2) + eps) * weight, computed in float32."""
+
+    @abstractmethod
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        """Adds x to `residual` in place, and returns the norm of the sum."""
+
+    @abstractmethod
+    def store_kv(
+        self, q: Tensor, k: Tensor, v: Tensor, transform: HeadTransform, cache: KVCache, batch: AttentionBatch
+    ) -> Tensor:
+        """Transforms the heads, writes k and v to their slots, and returns q, contiguous.
+
+        Inputs are [rows, heads, head_dim] with any stride between rows, and are left unchanged: v may be k itself.
+        """
+
+    @abstractmethod
+    def attend(self, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float, window: int = 0) -> Tensor:
+        """Paged attention, [rows, heads * head_dim]. Window 0 is a full layer. A row that sees nothing gets zeros."""
+
+    @abstractmethod
+    def logit_floor(self, logits: Tensor, draws: Draws, top_k: Tensor, top_p: Tensor) -> Tensor:
+        """The lowest logit of each row that top-k and then top-p keep, or -inf where both are off.
+
+        `top_k` (0 is off) and `top_p` (1 is off) are float32 [rows]. Top-p keeps the fewest best tokens that hold at
+        least that share of what top-k left, after the cap and the temperature.
+        """
+
+    @abstractmethod
+    def reduce_vocab(self, logits: Tensor, draws: Draws, keep_probabilities: bool = False) -> Tensor:
+        """Reduces contiguous float32 [rows, vocabulary] to float32 [rows, len(Stat)].
+
+        `logits` is scratch: with `keep_probabilities` it ends up holding each row's distribution. -inf is a valid
+        logit. A row with NaN or +inf, or no finite logit to pick, gets valid token ids and NaN in the other columns.
+        """
