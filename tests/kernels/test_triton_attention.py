@@ -1,0 +1,110 @@
+"""The Triton KV write and paged attention equal the reference."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+
+from tests.kernels.triton_pair import BF16, F16, F32, Pair
+from unmask.kernels.interface import AttentionBatch, HeadTransform
+
+
+def causal(start, end):
+    return [(p, p + 1, p) for p in range(start, end)]
+
+
+def blocks(start, end, size):
+    return [(p, min(end, (p // size + 1) * size), p) for p in range(start, end)]
+
+
+def canvas(start, end):
+    return [(p, end, start) for p in range(start, end)]
+
+
+# A request is its rows, each as (position, hi, anchor).
+PADDING = [(0, 0, 0)] * 3
+MIXED = [causal(0, 13), [], causal(70, 71), blocks(32, 44, 4), causal(20, 23) + canvas(23, 31), PADDING, [], []]
+ZIGZAG = [[(40, 41, 40), (41, 0, 41), (42, 45, 36), (43, 3, 43), (44, 42, 44)]]  # two rows see nothing in a window
+LONG = [blocks(556, 560, 4), causal(2, 3), PADDING]
+CROWD = [[]] * 255 + [causal(4, 6), causal(0, 3)]
+
+
+def pack(requests, page_size):
+    """The batch on shuffled pages, and for each request the slots of its positions."""
+    lengths = [max((hi for _, hi, _ in rows), default=0) for rows in requests]
+    counts = [-(-length // page_size) for length in lengths]
+    pages = torch.randperm(sum(counts) + 2, generator=torch.Generator().manual_seed(0))[2:]
+    tables = [(table[:, None] * page_size + torch.arange(page_size)).flatten() for table in pages.split(counts)]
+    slots = [
+        int(table[p]) if len(table) else -1 for table, rows in zip(tables, requests, strict=True) for p, *_ in rows
+    ]
+    positions, hi, anchors = zip(*(row for rows in requests for row in rows), strict=True)
+    starts = [0, *accumulate(map(len, requests))], [0, *accumulate(counts)][:-1]
+    fields = positions, slots, hi, anchors, *starts, pages.tolist()
+    return AttentionBatch(*(torch.tensor(field, dtype=torch.int32) for field in fields)), tables
+
+
+def poisoned_caches(pair, batch, *shape):
+    caches = [kernels.new_kv_cache(len(batch.pages) + 2, *shape) for kernels in (pair.triton, pair.reference)]
+    for cache in caches:
+        cache.keys.fill_(torch.nan)
+        cache.values.fill_(torch.nan)
+    return caches
+
+
+@pytest.mark.parametrize(
+    ("dtype", "requests", "heads", "kv_heads", "head_dim", "page_size", "window", "gpu_tiles"),
+    [
+        (F32, MIXED, 4, 2, 32, 16, 0, False),
+        (F32, MIXED, 3, 1, 16, 1, 9, True),
+        (F16, MIXED, 14, 2, 80, 5, 0, True),
+        (BF16, MIXED, 2, 2, 256, 16, 20, True),
+        (F16, [canvas(30, 39)], 8, 1, 512, 32, 0, True),
+        (F16, [causal(0, 90)], 3, 1, 24, 7, 33, True),
+        (F32, ZIGZAG, 2, 1, 32, 4, 6, True),
+        (F16, LONG, 4, 2, 48, 16, 0, True),  # split
+        (F32, LONG, 2, 1, 64, 48, 520, True),
+        (F32, CROWD, 1, 1, 16, 4, 0, False),  # more requests than a program searches at a time
+    ],
+)
+def test_attention(device, dtype, requests, heads, kv_heads, head_dim, page_size, window, gpu_tiles):
+    pair = Pair(device, dtype, gpu_tiles)
+    batch, tables = pack(requests, page_size)
+    ours, theirs = poisoned_caches(pair, batch, page_size, kv_heads, head_dim)
+    for rows, table in zip(requests, tables, strict=True):
+        seen = sorted({p for _, hi, anchor in rows for p in range(max(0, anchor - window + 1) if window else 0, hi)})
+        for pages in theirs.keys, theirs.values:
+            pages.flatten(0, 1)[table[seen]] = pair.random(len(seen), kv_heads, head_dim)
+    ours.keys.copy_(theirs.keys)
+    ours.values.copy_(theirs.values)
+    q, scale = pair.random(len(batch.hi), heads, head_dim), 2 * head_dim**-0.5
+    actual = pair.triton.attend(pair.activations(q), ours, pair.metadata(batch), scale, window)
+    pair.check(actual, pair.reference.attend(q, theirs, batch, scale, window))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "turned", "qk_norm", "v_norm"),
+    [(F32, 32, 32, True, False), (F32, 40, 12, True, True), (F16, 24, 0, False, False), (BF16, 64, 64, False, True)],
+)
+def test_store_kv(device, dtype, head_dim, turned, qk_norm, v_norm):
+    pair = Pair(device, dtype)
+    batch, _ = pack(MIXED, page_size=5)
+    ours, theirs = poisoned_caches(pair, batch, 5, 2, head_dim)
+    q, k, v = (pair.random(len(batch.hi), heads, head_dim) for heads in (3, 2, 2))
+    our_q, our_k, our_v = map(pair.activations, (q, k, v))
+    if v_norm:
+        v, our_v = k, our_k
+    rotary = pair.random(80, turned) if turned else None
+    norms = [pair.random(head_dim) if qk_norm else None for _ in "qk"]
+    transform = HeadTransform(rotary.to(device) if turned else None, *map(pair.vector, norms), v_norm, eps=0.1)
+
+    actual = pair.triton.store_kv(our_q, our_k, our_v, transform, ours, pair.metadata(batch))
+    expected = pair.reference.store_kv(q, k, v, HeadTransform(rotary, *norms, v_norm, eps=0.1), theirs, batch)
+
+    real = batch.slots >= 0
+    pair.check(actual[real], expected[real])
+    assert actual.is_contiguous() and actual.isfinite().all()
+    for written, wanted in (ours.keys, theirs.keys), (ours.values, theirs.values):
+        assert torch.equal(written.isnan().cpu(), wanted.isnan())
+        pair.check(written.nan_to_num(), wanted.nan_to_num())
+    assert torch.equal(our_k.float().cpu(), k) and torch.equal(our_q.float().cpu(), q)

@@ -1,0 +1,108 @@
+"""The Triton matmuls and norms equal the reference."""
+
+import pytest
+import torch
+
+from tests.kernels.triton_pair import BF16, DTYPES, F16, F32, Pair
+from unmask.kernels.nvfp4 import NVFP4Tensor
+from unmask.kernels.triton import TritonKernels
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_code_and_scale_decodes_exactly(device, dtype):
+    pair = Pair(device, dtype, gpu_tiles=False)
+    finite = torch.tensor([byte for byte in range(256) if byte & 0x7F != 0x7F], dtype=torch.uint8)
+    nibbles = (torch.arange(64) + torch.arange(16)[:, None] + torch.arange(64) // 16).to(torch.uint8) % 16
+    codes = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).repeat(len(finite), 1)
+    scales = torch.stack([finite.roll(shift) for shift in range(4)], dim=1).repeat_interleave(16, dim=0)
+    matrix = NVFP4Tensor(codes, scales, torch.ones(len(codes)))
+    weight = pair.triton.new_weight(matrix.shape, "nvfp4")
+    weight.write(0, matrix)
+    assert weight.nbytes == matrix.nbytes
+    decoded = pair.triton.linear(pair.activations(torch.eye(64)), weight)
+    assert torch.equal(decoded.float().cpu().T, matrix.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "features", "depth"),
+    [
+        (F32, 1, 70, 16),
+        (F32, 290, 66, 80),  # more than one band of row tiles
+        (F32, 3, 20, 848),  # split three ways
+        (F16, 17, 130, 560),
+        (F16, 600, 150, 48),
+        (BF16, 50, 36, 144),
+        (BF16, 1, 24, 528),
+    ],
+)
+def test_nvfp4_linear(device, dtype, rows, features, depth):
+    pair = Pair(device, dtype)
+    x, bias = pair.random(rows, depth), pair.random(features)
+    ours, theirs = pair.weights((features, depth), packed=True)
+    actual = pair.triton.linear(pair.activations(x), ours, pair.vector(bias))
+    pair.check(actual, pair.reference.linear(x, theirs, bias))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "activation", "rows", "features", "depth"),
+    [(F32, "silu", 5, 37, 48), (F32, "gelu", 2, 9, 512), (F32, "gelu_tanh", 20, 33, 16), (F16, "sigmoid", 70, 100, 96)],
+)
+def test_gated_linear(device, packed, dtype, activation, rows, features, depth):
+    pair = Pair(device, dtype)
+    x = pair.random(rows, depth)
+    ours, theirs = pair.weights((2 * features, depth), packed)
+    actual = pair.triton.gated_linear(pair.activations(x), ours, activation)
+    pair.check(actual, pair.reference.gated_linear(x, theirs, activation))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("packed", "depth"), [(False, 72), (False, 520), (True, 32)])
+def test_logits_keep_float32_precision(device, dtype, packed, depth):
+    pair = Pair(device, dtype)
+    x = pair.random(3, depth)
+    ours, theirs = pair.weights((131, depth), packed)
+    out = torch.full((3, 131), torch.nan, device=device)
+    pair.triton.logits(pair.activations(x), ours, out)
+    torch.testing.assert_close(out.cpu(), pair.reference.linear(x, theirs), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "packed", "rows", "experts", "k", "gpu_tiles"),
+    [
+        (F32, True, 1, 6, 2, True),
+        (F32, False, 45, 5, 3, True),
+        (F16, True, 37, 7, 2, True),
+        (BF16, True, 9, 3, 1, True),
+        (F16, False, 1100, 3, 2, False),  # more choices than the sort takes at a time
+    ],
+)
+def test_experts(device, dtype, packed, rows, experts, k, gpu_tiles):
+    pair = Pair(device, dtype, gpu_tiles)
+    x = pair.random(rows, 80)
+    gate_up, down = pair.weights((experts, 96, 80), packed), pair.weights((experts, 80, 48), packed)
+    scores = pair.random(rows, experts)
+    scores[:, 1], scores[:, 2] = -9, scores[:, 2] + 2  # one idle expert and one crowded
+    shares, chosen = scores.softmax(dim=1).topk(k)
+    actual = pair.triton.experts(
+        pair.activations(x), gate_up[0], down[0], chosen.to(device), shares.to(device), "gelu_tanh"
+    )
+    pair.check(actual, pair.reference.experts(x, gate_up[1], down[1], chosen, shares, "gelu_tanh"))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "features", "weighted"), [(19, 72, True), (2, 2816, True), (1, 64, False)])
+def test_norms(device, dtype, rows, features, weighted):
+    pair = Pair(device, dtype)
+    x, residual = pair.random(rows, features, scale=300), pair.random(rows, features, scale=100)
+    weight = pair.random(features) if weighted else None
+    our_x, our_residual, our_weight = pair.activations(x), pair.activations(residual), pair.vector(weight)
+    pair.check(pair.triton.rms_norm(our_x, our_weight, 1e4), pair.reference.rms_norm(x, weight, 1e4))
+    actual = pair.triton.add_rms_norm(our_x, our_residual, our_weight, 1e-6)
+    pair.check(actual, pair.reference.add_rms_norm(x, residual, weight, 1e-6))
+    pair.check(our_residual, residual)
+
+
+def test_other_types_are_refused(device):
+    with pytest.raises(ValueError, match="float64"):
+        TritonKernels(torch.device(device), torch.float64)

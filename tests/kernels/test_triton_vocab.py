@@ -1,0 +1,81 @@
+"""The Triton vocabulary reduction equals the reference."""
+
+import pytest
+import torch
+
+from tests.kernels.triton_pair import Pair
+from unmask.kernels.interface import Draws, Stat
+from unmask.kernels.triton.vocab import SEGMENT
+
+WIDE = 2 * SEGMENT + 77
+
+
+def compare(pair, logits, draws):
+    ours, theirs = logits.to(pair.device, copy=True), logits.clone()
+    actual = pair.triton.reduce_vocab(ours, pair.metadata(draws), keep_probabilities=True).cpu()
+    expected = pair.reference.reduce_vocab(theirs, draws, keep_probabilities=True)
+    assert torch.equal(actual[:, : Stat.PROBABILITY], expected[:, : Stat.PROBABILITY])
+    torch.testing.assert_close(actual, expected, rtol=2e-4, atol=1e-5)
+    torch.testing.assert_close(ours.cpu(), theirs, rtol=2e-4, atol=1e-8)
+
+
+@pytest.mark.parametrize(("vocabulary", "gpu_tiles"), [(37, True), (WIDE, False)])
+@pytest.mark.parametrize(("soft_cap", "floored", "banned"), [(0, False, -1), (5.0, True, 7), (0, True, 36)])
+def test_random_rows(device, vocabulary, gpu_tiles, soft_cap, floored, banned):
+    pair = Pair(device, gpu_tiles=gpu_tiles)
+    logits = pair.random(13, vocabulary, scale=3)
+    logits[:, 20:25] = -torch.inf
+    logits[::3, banned] = 14
+    uniform = torch.rand(13, generator=pair.generator)
+    uniform[:4] = torch.tensor([-1, -1, 0, -1])
+    floor = logits.topk(13).values.diagonal() if floored else None  # row 0 keeps only the banned token
+    compare(pair, logits, Draws(torch.linspace(0.3, 2, 13), uniform, floor, banned, soft_cap))
+
+
+@pytest.mark.parametrize("soft_cap", [0, 30.0])
+def test_ties_empty_segments_and_extremes(device, soft_cap):
+    pair = Pair(device, gpu_tiles=False)
+    logits, floor = pair.random(6, WIDE), torch.full((6,), -torch.inf)
+    logits[:2, [SEGMENT + 5, SEGMENT + 9, WIDE - 1]] = 9  # a tie for the best, within and across segments
+    floor[1] = 20
+    logits[2, : 2 * SEGMENT] = -torch.inf
+    logits[3, 3] = 25  # the banned token leaves the others no weight
+    logits[5] *= 1e4
+    temperature = torch.tensor([1, 1, 1, 1e-3, 1e-30, 1])
+    compare(pair, logits, Draws(temperature, torch.tensor([-1, 0.9, 0.5, 0.5, 0.99, -1]), floor, 3, soft_cap))
+
+
+def test_the_largest_uniform_never_picks_a_token_without_weight(device):
+    pair = Pair(device, gpu_tiles=False)
+    logits = pair.random(8, WIDE)
+    logits[:, SEGMENT + 100 :] = -torch.inf
+    draws = Draws(torch.ones(8), torch.full((8,), 1 - 2.0**-24), banned=SEGMENT + 99)
+    stats = pair.triton.reduce_vocab(logits.to(device), pair.metadata(draws))
+    assert stats[:, Stat.TOKEN].tolist() == [SEGMENT + 98] * 8
+
+
+def test_the_largest_vocabulary(device):
+    pair = Pair(device, gpu_tiles=False)
+    logits = pair.random(1, 262_144, scale=4)
+    draws = Draws(torch.tensor([0.8]), torch.tensor([0.97]), soft_cap=30.0)
+    actual = pair.triton.reduce_vocab(logits.to(device, copy=True), pair.metadata(draws))
+    torch.testing.assert_close(actual.cpu(), pair.reference.reduce_vocab(logits, draws), rtol=2e-4, atol=1e-7)
+
+
+@pytest.mark.parametrize("soft_cap", [0, 30.0])
+def test_a_broken_row_gets_valid_ids_and_nan_and_harms_no_other(device, soft_cap):
+    pair = Pair(device, gpu_tiles=False)
+    logits = pair.random(7, WIDE)
+    logits[0, -1], logits[1, 9], logits[2], logits[3], logits[4, 3] = (
+        torch.nan,
+        torch.inf,
+        torch.nan,
+        -torch.inf,
+        torch.nan,
+    )
+    logits[5], logits[5, 3] = -torch.inf, 1
+    draws = Draws(torch.ones(7), torch.full((7,), 0.5), banned=3, soft_cap=soft_cap)
+    stats = pair.triton.reduce_vocab(logits.to(device, copy=True), pair.metadata(draws)).cpu()
+    assert all(token in range(WIDE) for token in stats[:, : Stat.PROBABILITY].flatten().tolist())
+    assert stats[:6, Stat.PROBABILITY :].isnan().all()
+    torch.testing.assert_close(stats[6], pair.reference.reduce_vocab(logits, draws)[6], rtol=2e-4, atol=1e-6)

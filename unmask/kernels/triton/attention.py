@@ -1,0 +1,163 @@
+"""Paged attention over per-row key ranges.
+
+A *query* is one row's head. The queries of a request that share a KV head are counted row by row and cut into tiles, so
+a key tile is loaded once for the whole group, whatever its size. Request r's tiles begin at its first query // QUERIES
++ r: that leaves every request enough tiles, and the grid needs only the numbers of rows and requests.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from unmask.kernels.interface import AttentionBatch, KVCache
+from unmask.kernels.triton.launch import Launcher, ceil_div, operand_type
+from unmask.kernels.triton.tiles import power_of_two
+
+KEYS_PER_SPLIT = 256  # fewer are not worth a program and its share of the merge
+SEARCH = tl.constexpr(256)  # requests that a program looks through at a time to find its own
+NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query with no key yet never computes inf - inf
+
+
+@triton.jit(do_not_specialize=["his", "anchors", "row_starts", "page_starts", "pages", "requests", "window"])
+def _attend(
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    log_sums: tl.tensor,
+    his: tl.tensor,
+    anchors: tl.tensor,
+    row_starts: tl.tensor,
+    page_starts: tl.tensor,
+    pages: tl.tensor,
+    requests: tl.tensor,
+    window: tl.tensor,
+    q_stride: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    OPERAND: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    tile, kv_head = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    request = -1
+    for base in range(0, requests, SEARCH):
+        other = base + tl.arange(0, SEARCH)
+        first_tile = tl.load(row_starts + other, other < requests, 0) * GROUP // QUERIES + other
+        request += tl.sum(((other < requests) & (first_tile <= tile)).to(tl.int32))
+    first, end = tl.load(row_starts + request) * GROUP, tl.load(row_starts + request + 1) * GROUP
+    first += (tile - request - first // QUERIES) * QUERIES
+    if first >= end:
+        return
+
+    query = first + tl.arange(0, QUERIES)
+    real = query < end
+    row, head = (query // GROUP).to(tl.int64), kv_head * GROUP + query % GROUP
+    hi = tl.load(his + row, real, 0)
+    if anchors is None:
+        start, stop = 0, tl.max(hi)
+    else:
+        lo = tl.maximum(tl.load(anchors + row, real, 0) - window + 1, 0)
+        stop = tl.max(tl.where(lo < hi, hi, 0))
+        start = tl.min(tl.where(lo < hi, lo, stop))
+    if log_sums is not None:
+        part, parts = tl.program_id(2), tl.num_programs(2)
+        share = tl.cdiv(stop - start, parts * KEYS) * KEYS
+        start += part * share
+        stop = tl.minimum(stop, start + share)
+
+    d = tl.arange(0, WIDTH)[None, :]
+    inside = real[:, None] & (d < DIM)
+    queries = tl.load(q + (row * q_stride + head * DIM)[:, None] + d, inside, 0.0).to(OPERAND)
+    pages += tl.load(page_starts + request)
+    top = tl.full((QUERIES,), NO_SCORE, tl.float32)
+    mass = tl.full((QUERIES,), 0.0, tl.float32)
+    total = tl.full((QUERIES, WIDTH), 0.0, tl.float32)
+    for base in range(start, stop, KEYS):
+        position = base + tl.arange(0, KEYS)
+        wanted = position < stop
+        slot = tl.load(pages + position // PAGE, wanted, 0).to(tl.int64) * PAGE + position % PAGE
+        place = ((slot * KV_HEADS + kv_head) * DIM)[:, None] + d
+        loaded = wanted[:, None] & (d < DIM)
+        scores = tl.dot(queries, tl.load(keys + place, loaded, 0.0).to(OPERAND).T, input_precision="ieee")
+        visible = position[None, :] < hi[:, None]
+        if anchors is not None:
+            visible &= position[None, :] >= lo[:, None]
+        scores = tl.where(visible, scores * scale, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        top, mass = new_top, mass * fade + tl.sum(weights, 1)
+        tile_values = tl.load(values + place, loaded, 0.0).to(OPERAND)
+        total = tl.dot(weights.to(OPERAND), tile_values, total * fade[:, None], input_precision="ieee")
+
+    index = row * (KV_HEADS * GROUP) + head
+    if log_sums is not None:
+        index = index * parts + part
+        tl.store(log_sums + index, tl.where(mass == 0, NO_SCORE, top + tl.log2(mass)), real)
+    tl.store(out + index[:, None] * DIM + d, tl.where(mass[:, None] == 0, 0.0, total * (1 / mass)[:, None]), inside)
+
+
+@triton.jit(do_not_specialize=["queries", "parts"])
+def _merge(
+    partial: tl.tensor,
+    log_sums: tl.tensor,
+    out: tl.tensor,
+    queries: tl.tensor,
+    parts: tl.tensor,
+    DIM: tl.constexpr,
+    QUERIES: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Averages each query's results over the parts of its key range, weighted by their softmax masses."""
+    query = tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)[:, None]
+    d = tl.arange(0, WIDTH)[None, :]
+    inside = (query < queries) & (d < DIM)
+    top = tl.full((QUERIES, 1), NO_SCORE, tl.float32)
+    mass = tl.full((QUERIES, 1), 0.0, tl.float32)
+    total = tl.full((QUERIES, WIDTH), 0.0, tl.float32)
+    for part in range(parts):
+        index = query * parts + part
+        log_sum = tl.load(log_sums + index, query < queries, 0.0)
+        new_top = tl.maximum(top, log_sum)
+        weight, fade = tl.exp2(log_sum - new_top), tl.exp2(top - new_top)
+        top, mass = new_top, mass * fade + weight
+        total = total * fade + weight * tl.load(partial + index * DIM + d, inside, 0.0)
+    tl.store(out + query * DIM + d, total / mass, inside)
+
+
+def attend(launch: Launcher, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float, window: int) -> Tensor:
+    (rows, heads, head_dim), kv_heads, requests = q.shape, cache.keys.shape[2], len(batch.row_starts) - 1
+    out = q.new_empty(rows, heads * head_dim)
+    if not rows:
+        return out
+    group = heads // kv_heads
+    tile = launch.target.attention(ceil_div(rows * group, requests), head_dim, q.dtype)
+    longest = min(len(batch.pages) * cache.page_size, window + rows if window else 2**31)
+    splits = launch.target.splits(ceil_div(rows * group, tile.rows) * kv_heads, most=longest // KEYS_PER_SPLIT)
+    partial, log_sums = out, None
+    if splits > 1:
+        partial = q.new_empty(rows * heads, splits, head_dim, dtype=torch.float32)
+        log_sums = q.new_empty(rows * heads, splits, dtype=torch.float32)
+    launch(
+        _attend,
+        (rows * group // tile.rows + requests, kv_heads, splits),
+        *(q, cache.keys, cache.values, partial, log_sums),
+        *(batch.hi, batch.anchors if window else None, batch.row_starts, batch.page_starts, batch.pages),
+        *(requests, window, q.stride(0), scale * math.log2(math.e)),
+        *(kv_heads, group, head_dim, cache.page_size, operand_type(q.dtype)),
+        *(tile.rows, tile.columns, max(16, power_of_two(head_dim))),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    if splits > 1:
+        tile = launch.target.elementwise(head_dim)
+        arguments = partial, log_sums, out, rows * heads, splits, head_dim, tile.rows, tile.columns
+        launch(_merge, (ceil_div(rows * heads, tile.rows),), *arguments, num_warps=tile.warps)
+    return out

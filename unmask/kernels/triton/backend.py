@@ -1,0 +1,72 @@
+"""The kernel interface on Triton. Unquantized linear layers, lookups and the top-k sort stay with PyTorch."""
+
+import torch
+from torch import Tensor
+
+from unmask.kernels.interface import Activation, AttentionBatch, Draws, HeadTransform, KVCache, Storage, Weight
+from unmask.kernels.reference import ReferenceKernels
+from unmask.kernels.triton import attention, epilogue, experts, kv, matmul, norm, vocab
+from unmask.kernels.triton.launch import INTERPRETED, TYPES, Launcher
+from unmask.kernels.triton.packed import PackedWeight
+from unmask.kernels.triton.tiles import target_of
+from unmask.kernels.weights import plain
+
+
+class TritonKernels(ReferenceKernels):
+    name = "triton"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        if dtype not in TYPES:
+            raise ValueError(f"The triton backend computes in float32, bfloat16 or float16, not in {dtype}.")
+        if device.type not in ("cuda", "meta") and not (device.type == "cpu" and INTERPRETED):
+            raise ValueError(
+                f"The triton backend needs a CUDA device, or the CPU and TRITON_INTERPRET=1; got {device}."
+            )
+        super().__init__(device, dtype)
+        self.launch = Launcher(device, target_of(device))
+
+    def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
+        return PackedWeight(shape, self.device) if storage == "nvfp4" else super().new_weight(shape, storage)
+
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+        if not isinstance(weight, PackedWeight):
+            return super().linear(x, weight, bias)
+        out = x.new_empty(len(x), weight.shape[0])
+        matmul.linear(self.launch, x, weight, out, bias)
+        return out
+
+    def gated_linear(self, x: Tensor, gate_up: Weight, activation: Activation) -> Tensor:
+        out = x.new_empty(len(x), gate_up.shape[0] // 2)
+        if isinstance(gate_up, PackedWeight):
+            matmul.linear(self.launch, x, gate_up, out, activation=activation)
+        else:
+            epilogue.finish(self.launch, self.linear(x, gate_up)[:, None], out, activation=activation)
+        return out
+
+    def logits(self, x: Tensor, head: Weight, out: Tensor) -> None:
+        if self.dtype == torch.float32 and not isinstance(head, PackedWeight):
+            torch.mm(x, self._dense(plain(head)).T, out=out)
+        else:
+            matmul.linear(self.launch, x, head, out)
+
+    def experts(
+        self, x: Tensor, gate_up: Weight, down: Weight, chosen: Tensor, shares: Tensor, activation: Activation
+    ) -> Tensor:
+        return experts.experts(self.launch, x, gate_up, down, chosen, shares, activation)
+
+    def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        return norm.rms_norm(self.launch, x, None, weight, eps)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        return norm.rms_norm(self.launch, x, residual, weight, eps)
+
+    def store_kv(
+        self, q: Tensor, k: Tensor, v: Tensor, transform: HeadTransform, cache: KVCache, batch: AttentionBatch
+    ) -> Tensor:
+        return kv.store_kv(self.launch, q, k, v, transform, cache, batch)
+
+    def attend(self, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float, window: int = 0) -> Tensor:
+        return attention.attend(self.launch, q, cache, batch, scale, window)
+
+    def reduce_vocab(self, logits: Tensor, draws: Draws, keep_probabilities: bool = False) -> Tensor:
+        return vocab.reduce_vocab(self.launch, logits, draws, keep_probabilities)

@@ -1,0 +1,158 @@
+"""The matmul for NVFP4 and unquantized weights, over one matrix or over rows routed to a stack of experts.
+
+It computes weight @ x.T. With the weight on the left, tensor cores take its decoded tiles straight from registers, and
+a few rows fill a tile as well as many.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from unmask.kernels.interface import Activation, Weight
+from unmask.kernels.triton.epilogue import activate, finish
+from unmask.kernels.triton.launch import Launcher, ceil_div, operand_type
+from unmask.kernels.triton.packed import PANEL, PackedWeight, decode
+from unmask.kernels.triton.tiles import Tile
+from unmask.kernels.weights import plain
+
+BAND = tl.constexpr(8)  # row tiles that run side by side, so that both they and the weight tiles hit in the L2 cache
+
+
+@dataclass(frozen=True, slots=True)
+class Routes:
+    """Choices (row x k + rank) laid out in tiles, each of which belongs to one expert. Tensors are int32."""
+
+    choices: Tensor  # [tiles, rows of a tile]
+    experts: Tensor  # [tiles]
+    counts: Tensor  # [tiles] how many of the tile's choices are real, if less than all
+
+
+@triton.jit(do_not_specialize=["rows", "row_tiles", "fan_out"], do_not_specialize_on_alignment=["shares"])
+def _matmul(
+    x: tl.tensor,
+    weight: tl.tensor,
+    group_scales: tl.tensor,
+    row_scales: tl.tensor,
+    bias: tl.tensor,
+    choices: tl.tensor,
+    experts: tl.tensor,
+    counts: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    row_tiles: tl.tensor,
+    fan_out: tl.tensor,
+    features: tl.tensor,
+    depth: tl.tensor,
+    x_stride: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    OPERAND: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    # A gated tile holds WIDTH gate rows of the weight and then their up rows.
+    WIDTH: tl.constexpr = COLUMNS if ACTIVATION is None else COLUMNS // 2
+    height = features * (COLUMNS // WIDTH)
+    in_band = BAND * ((features + WIDTH - 1) // WIDTH)
+    band, place = tl.program_id(0) // in_band * BAND, tl.program_id(0) % in_band
+    band_size = tl.minimum(row_tiles - band, BAND)
+    row_tile, first_feature = band + place % band_size, place // band_size * WIDTH
+
+    row = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    if choices is None:
+        expert = tl.full((), 0, tl.int64)
+        real = row < rows
+        source = row
+    else:
+        count = tl.load(counts + row_tile)
+        if count <= 0:
+            return
+        expert = tl.load(experts + row_tile).to(tl.int64)
+        real = tl.arange(0, ROWS) < count
+        choice = tl.load(choices + row, real, 0)
+        row, source = choice.to(tl.int64), (choice // fan_out).to(tl.int64)
+
+    lane = tl.arange(0, COLUMNS)
+    exists = first_feature + lane % WIDTH < features
+    line = first_feature + lane % WIDTH + lane // WIDTH * features
+    panels = (depth + 63) // 64
+    part, parts = tl.program_id(1), tl.num_programs(1)
+    k = tl.arange(0, 64)
+    x += source[None, :] * x_stride + k[:, None]
+    total = tl.full((COLUMNS, ROWS), 0.0, tl.float32)
+    for panel in range(panels * part // parts, panels * (part + 1) // parts):
+        within = k < depth - panel * 64
+        if group_scales is None:
+            start = (expert * height + line[:, None]) * depth + panel * 64
+            tile = tl.load(weight + start + k[None, :], exists[:, None] & within[None, :], 0.0).to(OPERAND)
+        else:
+            start = (expert * panels + panel) * height
+            words = tl.load(weight + start * 8 + (line[:, None] * 8 + tl.arange(0, 8)[None, :]), exists[:, None], 0)
+            tile = decode(words, tl.load(group_scales + start + line, exists, 0), x.dtype.element_ty, OPERAND)
+        inputs = tl.load(x + panel * 64, within[:, None] & real[None, :], 0.0)
+        total = tl.dot(tile, inputs.to(OPERAND), total, input_precision="ieee")
+
+    if row_scales is not None:
+        total *= tl.load(row_scales + expert * height + line, exists, 0.0)[:, None]
+    if bias is not None:
+        total += tl.load(bias + line, exists, 0.0).to(tl.float32)[:, None]
+    if ACTIVATION is not None:
+        gate, up = total.reshape(2, WIDTH, ROWS).permute(1, 2, 0).split()
+        total = activate(gate, ACTIVATION) * up
+    if shares is not None:
+        total *= tl.load(shares + row, real, 0.0)[None, :]
+    feature = first_feature + tl.arange(0, WIDTH)[:, None]
+    tl.store(out + (row[None, :] * parts + part) * features + feature, total, (feature < features) & real[None, :])
+
+
+def multiply(
+    launch: Launcher,
+    x: Tensor,
+    weight: Weight,
+    out: Tensor,
+    tile: Tile,
+    *,
+    bias: Tensor | None = None,
+    activation: Activation | None = None,
+    routes: Routes | None = None,
+    shares: Tensor | None = None,
+) -> None:
+    """Fills contiguous `out`, [rows, parts, features], where each part covers a share of the input features.
+
+    With `routes`, `out` has a row per choice, and `x` has a row per choice or one for every k of them.
+    """
+    rows, parts, features = out.shape
+    packed = isinstance(weight, PackedWeight)
+    matrix = (weight.codes, weight.group_scales, weight.row_scales) if packed else (plain(weight), None, None)
+    routing = (None, None, None) if routes is None else (routes.choices, routes.experts, routes.counts)
+    row_tiles = ceil_div(rows, tile.rows) if routes is None else len(routes.counts)
+    grid = row_tiles * ceil_div(weight.shape[-2], tile.columns), parts
+    sizes = rows, row_tiles, rows // max(len(x), 1), features, weight.shape[-1], x.stride(0)
+    constants = activation, operand_type(x.dtype), tile.rows, tile.columns
+    arguments = x, *matrix, bias, *routing, shares, out, *sizes, *constants
+    launch(_matmul, grid, *arguments, num_warps=tile.warps, num_stages=tile.stages)
+
+
+def linear(
+    launch: Launcher,
+    x: Tensor,
+    weight: Weight,
+    out: Tensor,
+    bias: Tensor | None = None,
+    activation: Activation | None = None,
+) -> None:
+    """Writes x @ weight.T to contiguous `out`, with a bias or gated. Too few tiles also split the input features."""
+    rows, (features, depth) = len(x), weight.shape
+    tile = launch.target.matmul(rows, x.dtype, isinstance(weight, PackedWeight))
+    programs = ceil_div(rows, tile.rows) * ceil_div(features, tile.columns)
+    # A part writes a float32 tile, which must stay small beside the inputs that it reads.
+    splits = launch.target.splits(programs, most=depth // max(4 * PANEL, 8 * tile.rows))
+    if splits == 1:
+        multiply(launch, x, weight, out[:, None], tile, bias=bias, activation=activation)
+    else:
+        parts = x.new_empty(rows, splits, features, dtype=torch.float32)
+        multiply(launch, x, weight, parts, tile)
+        finish(launch, parts, out, bias, activation)
