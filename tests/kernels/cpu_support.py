@@ -1,0 +1,66 @@
+"""What the CPU backend's tests share. Without the built library they fail on import; they never skip."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from unmask.kernels.cpu import CpuKernels
+from unmask.kernels.cpu.library import best_build
+from unmask.kernels.nvfp4 import quantize
+from unmask.kernels.reference import ReferenceKernels
+
+CPU = torch.device("cpu")
+REFERENCE = ReferenceKernels(CPU, torch.float32)
+BEST = CpuKernels(CPU, torch.float32)
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+STORAGES = [*FLOATS, "nvfp4"]
+ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "sigmoid"]
+
+every_build = pytest.mark.parametrize(
+    "kernels",
+    [CpuKernels(CPU, torch.float32, build) for build in sorted({best_build(), "portable"})],
+    ids=lambda kernels: kernels.build,
+)
+
+
+def normal(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def weight_pair(kernels, shape, storage):
+    """The same random weight in `kernels` and in the reference."""
+    pair = kernels.new_weight(shape, storage), REFERENCE.new_weight(shape, storage)
+    for expert, matrix in enumerate(normal(*shape, seed=sum(shape)).view(-1, *shape[-2:]) / shape[-1] ** 0.5):
+        rows = quantize(matrix) if storage == "nvfp4" else matrix.to(storage)
+        for weight in pair:
+            weight.write(0, rows, expert)
+    return pair
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def assert_rows_are_independent(run, rows):
+    """`run(slice)` gives those rows' results. They are the same bits in calls of any size, on any number of threads."""
+    with threads(1):
+        whole = run(slice(0, rows))
+        for count in (*range(1, 15), rows - 2):
+            assert torch.equal(run(slice(2, 2 + count)), whole[2 : 2 + count]), count
+    with threads(3):
+        assert torch.equal(run(slice(0, rows)), whole)

@@ -1,0 +1,150 @@
+"""The kernel interface on the C library: each method checks its tensors, makes room for the result and calls C."""
+
+import torch
+from torch import Tensor, get_num_threads
+
+from unmask.kernels.cpu.buffers import Buffers
+from unmask.kernels.cpu.library import ACTIVATIONS, Build, address, best_build, load
+from unmask.kernels.cpu.paging import batch_struct, cache_struct, new_cache, strided_heads
+from unmask.kernels.cpu.weights import PanelWeight, panels
+from unmask.kernels.interface import (
+    Activation,
+    AttentionBatch,
+    Draws,
+    HeadTransform,
+    Kernels,
+    KVCache,
+    Stat,
+    Storage,
+    Weight,
+)
+
+
+class CpuKernels(Kernels):
+    name = "cpu"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, build: Build | None = None) -> None:
+        if device.type != "cpu" or dtype != torch.float32:
+            raise ValueError(f"the CPU kernels compute in float32 on the CPU, not in {dtype} on {device}")
+        super().__init__(device, dtype)
+        self.build = build or best_build()
+        self._c = load(self.build)
+        self._empty = Buffers().empty
+
+    def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
+        return PanelWeight(self._c, shape, storage)
+
+    def new_kv_cache(self, num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> KVCache:
+        return new_cache(num_pages, page_size, kv_heads, head_dim)
+
+    def embed(self, ids: Tensor, table: Weight) -> Tensor:
+        w, ids, rows = panels(table, quantized=False), ids.contiguous(), ids.shape[0]
+        out = self._empty(rows, w.inputs)
+        if not self._c.embed(w.struct, address(ids, (rows,), torch.int32), rows, out.data_ptr(), get_num_threads()):
+            raise IndexError(f"a token id is outside the table of {w.outputs} rows")
+        return out
+
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+        w, x, rows = panels(weight), x.contiguous(), x.shape[0]
+        out = self._empty(rows, w.outputs)
+        source, added = address(x, (rows, w.inputs)), address(bias, (w.outputs,))
+        self._c.linear(w.struct, source, rows, added, out.data_ptr(), get_num_threads())
+        return out
+
+    def gated_linear(self, x: Tensor, gate_up: Weight, activation: Activation) -> Tensor:
+        w, x, rows = panels(gate_up), x.contiguous(), x.shape[0]
+        if w.outputs % 2:
+            raise ValueError(f"{w.outputs} rows do not split into a gate and an up half")
+        out = self._empty(rows, w.outputs // 2)
+        source = address(x, (rows, w.inputs))
+        self._c.gated_linear(w.struct, source, rows, ACTIVATIONS[activation], out.data_ptr(), get_num_threads())
+        return out
+
+    def logits(self, x: Tensor, head: Weight, out: Tensor) -> None:
+        w, x, rows = panels(head), x.contiguous(), x.shape[0]
+        source, target = address(x, (rows, w.inputs)), address(out, (rows, w.outputs))
+        self._c.linear(w.struct, source, rows, None, target, get_num_threads())
+
+    def mix_rows(self, probabilities: Tensor, table: Weight) -> Tensor:
+        w, x, rows = panels(table, quantized=False), probabilities.contiguous(), probabilities.shape[0]
+        out = self._empty(rows, w.inputs)
+        self._c.mix_rows(w.struct, address(x, (rows, w.outputs)), rows, out.data_ptr(), get_num_threads())
+        return out
+
+    def experts(
+        self, x: Tensor, gate_up: Weight, down: Weight, chosen: Tensor, shares: Tensor, activation: Activation
+    ) -> Tensor:
+        first, second = panels(gate_up, dimensions=3), panels(down, dimensions=3)
+        if first.experts != second.experts or first.outputs != 2 * second.inputs:
+            raise ValueError(f"experts of {list(gate_up.shape)} do not feed experts of {list(down.shape)}")
+        x, chosen, shares = x.contiguous(), chosen.contiguous(), shares.contiguous()
+        rows, k = chosen.shape
+        hidden, order = self._empty(rows * k, second.inputs), self._empty(rows * k + first.experts + 2)
+        out = self._empty(rows, second.outputs)
+        inputs = first.struct, second.struct, address(x, (rows, first.inputs)), rows
+        routing = address(chosen, (rows, k), torch.int64), address(shares, (rows, k)), k
+        outputs = hidden.data_ptr(), order.data_ptr(), out.data_ptr()
+        if not self._c.experts(*inputs, *routing, ACTIVATIONS[activation], *outputs, get_num_threads()):
+            raise IndexError(f"a chosen expert is outside the {first.experts} that there are")
+        return out
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        wide, out = x.float().contiguous(), self._empty(x.numel())
+        self._c.activate(address(wide, x.shape), x.numel(), ACTIVATIONS[activation], out.data_ptr(), get_num_threads())
+        return out.view(x.shape).to(x.dtype)
+
+    def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        return self._norm(x, None, weight, eps)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        return self._norm(x, residual, weight, eps)
+
+    def _norm(self, x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float) -> Tensor:
+        x, shape = x.contiguous(), x.shape
+        width, out = shape[-1], self._empty(*shape)
+        inputs = address(x, shape), address(residual, shape), address(weight, (width,))
+        self._c.rms_norm(*inputs, x.numel() // width, width, eps, out.data_ptr(), get_num_threads())
+        return out
+
+    def store_kv(
+        self, q: Tensor, k: Tensor, v: Tensor, transform: HeadTransform, cache: KVCache, batch: AttentionBatch
+    ) -> Tensor:
+        rows, heads, dim = q.shape
+        positions, width = (0, 0) if transform.rotary is None else transform.rotary.shape
+        if width > dim or width % 2:
+            raise ValueError(f"a rotation of {width} dimensions does not fit heads of {dim}")
+        out, kv_shape = self._empty(rows, heads, dim), (rows, cache.keys.shape[1], dim)
+        paging = cache_struct(cache, heads, dim), batch_struct(batch, rows)
+        inputs = *strided_heads(q, (rows, heads, dim)), *strided_heads(k, kv_shape), *strided_heads(v, kv_shape), heads
+        rotary = address(transform.rotary, (positions, width)), positions, width
+        norms = address(transform.q_norm, (dim,)), address(transform.k_norm, (dim,)), transform.v_norm, transform.eps
+        if not self._c.store_kv(*paging, *inputs, *rotary, *norms, out.data_ptr(), get_num_threads()):
+            raise IndexError("a slot is outside the KV cache, or a position outside the rotary table")
+        return out
+
+    def attend(self, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float, window: int = 0) -> Tensor:
+        q, (rows, heads, dim) = q.contiguous(), q.shape
+        out = self._empty(rows, heads * dim)
+        inputs = cache_struct(cache, heads, dim), batch_struct(batch, rows), address(q, (rows, heads, dim))
+        if not self._c.attend(*inputs, heads, scale, window, out.data_ptr(), get_num_threads()):
+            raise IndexError("a request's rows are outside the batch, or its pages outside the table or the KV cache")
+        return out
+
+    def logit_floor(self, logits: Tensor, draws: Draws, top_k: Tensor, top_p: Tensor) -> Tensor:
+        (rows, vocabulary), threads = logits.shape, get_num_threads()
+        logits, temperature, top_k, top_p = (t.contiguous() for t in (logits, draws.temperature, top_k, top_p))
+        scratch, out = self._empty(threads, self._c.vocabulary_scratch(vocabulary)), self._empty(rows)
+        inputs = address(logits, (rows, vocabulary)), rows, vocabulary, address(temperature, (rows,)), draws.soft_cap
+        filters = address(top_k, (rows,)), address(top_p, (rows,))
+        self._c.logit_floor(*inputs, *filters, scratch.data_ptr(), out.data_ptr(), threads)
+        return out
+
+    def reduce_vocab(self, logits: Tensor, draws: Draws, keep_probabilities: bool = False) -> Tensor:
+        (rows, vocabulary), threads = logits.shape, get_num_threads()
+        temperature, uniform = draws.temperature.contiguous(), draws.uniform.contiguous()
+        floor = None if draws.floor is None else draws.floor.contiguous()
+        scratch, out = self._empty(threads, self._c.vocabulary_scratch(vocabulary)), self._empty(rows, len(Stat))
+        inputs = address(logits, (rows, vocabulary)), rows, vocabulary, address(temperature, (rows,)), draws.soft_cap
+        picks = address(uniform, (rows,)), address(floor, (rows,)), draws.banned
+        self._c.reduce_vocab(*inputs, *picks, keep_probabilities, scratch.data_ptr(), out.data_ptr(), threads)
+        return out

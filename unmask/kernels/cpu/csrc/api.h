@@ -1,0 +1,69 @@
+// What the library exports. library.py mirrors this file: change both together, and raise both ABI numbers.
+//
+// The caller has checked types and shapes. Functions that follow indices check those, and return false, having
+// touched nothing, if one is out of range. The library keeps no state, so any thread may call it at any time.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define ABI 1
+#define EXPORT __attribute__((visibility("default")))
+
+typedef int64_t i64;
+
+enum { FLOAT32, BFLOAT16, FLOAT16, NVFP4 };
+enum { SILU, GELU, GELU_TANH, SIGMOID };
+enum { TOKEN, BEST, PROBABILITY, RAW_PROBABILITY, ENTROPY, MARGIN, STATS };
+enum { PANEL = 16, MAX_HEAD_DIM = 512 };
+
+// [experts, out, in] as panels of PANEL outputs; see panels.h.
+typedef struct {
+    uint8_t *data;
+    float *row_scales;  // NVFP4 only: [experts, panels * PANEL]
+    i64 format, experts, out, in, panels, panel_bytes;
+} Weight;
+
+typedef struct {
+    float *keys;    // [pages, heads, dim, page_size]
+    float *values;  // [pages, heads, ceil(dim / PANEL), page_size, PANEL]
+    i64 pages, page_size, heads, dim;
+} Cache;
+
+typedef struct {
+    const int32_t *positions, *slots, *hi, *anchors, *row_starts, *page_starts, *pages;
+    i64 rows, requests, page_entries;
+} Batch;
+
+EXPORT i64 abi(void);
+EXPORT bool runs_avx2(void);
+
+EXPORT void write_floats(const Weight *w, i64 expert, i64 start, i64 rows, const void *source, i64 threads);
+EXPORT void write_nvfp4(const Weight *w, i64 expert, i64 start, i64 rows, const uint8_t *codes,
+                        const uint8_t *group_scales, const float *row_scales, i64 threads);
+EXPORT bool embed(const Weight *w, const int32_t *ids, i64 rows, float *out, i64 threads);
+
+EXPORT void linear(const Weight *w, const float *x, i64 rows, const float *bias, float *out, i64 threads);
+EXPORT void gated_linear(const Weight *w, const float *x, i64 rows, i64 activation, float *out, i64 threads);
+EXPORT void mix_rows(const Weight *w, const float *x, i64 rows, float *out, i64 threads);
+// Scratch: `hidden` is [rows * k, down->in], `order` is [rows * k + experts + 2].
+EXPORT bool experts(const Weight *gate_up, const Weight *down, const float *x, i64 rows, const i64 *chosen,
+                    const float *shares, i64 k, i64 activation, float *hidden, int32_t *order, float *out, i64 threads);
+
+EXPORT void activate(const float *x, i64 count, i64 activation, float *out, i64 threads);
+EXPORT void rms_norm(const float *x, float *residual, const float *weight, i64 rows, i64 width, float eps, float *out,
+                     i64 threads);
+
+EXPORT bool store_kv(const Cache *cache, const Batch *batch, const float *q, i64 q_stride, const float *k, i64 k_stride,
+                     const float *v, i64 v_stride, i64 heads, const float *rotary, i64 positions, i64 width,
+                     const float *q_norm, const float *k_norm, i64 v_norm, float eps, float *out, i64 threads);
+EXPORT bool attend(const Cache *cache, const Batch *batch, const float *q, i64 heads, float scale, i64 window,
+                   float *out, i64 threads);
+
+// Both take `scratch` of [threads, vocabulary_scratch(vocabulary)].
+EXPORT i64 vocabulary_scratch(i64 vocabulary);
+EXPORT void logit_floor(const float *logits, i64 rows, i64 vocabulary, const float *temperature, float soft_cap,
+                        const float *top_k, const float *top_p, float *scratch, float *out, i64 threads);
+EXPORT void reduce_vocab(float *logits, i64 rows, i64 vocabulary, const float *temperature, float soft_cap,
+                         const float *uniform, const float *floors, i64 banned, i64 keep, float *scratch, float *out,
+                         i64 threads);

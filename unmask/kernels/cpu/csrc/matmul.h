@@ -1,0 +1,32 @@
+// A block of rows times one or two panels: the unit of work of linear layers and experts.
+#pragma once
+
+#include "tile.h"
+
+enum {
+    DEPTH = 256,       // inputs summed in one chain, whose widened lines fit the first-level cache
+    BLOCK_ROWS = 160,  // rows that share one widening
+};
+
+typedef struct {
+    const float *x[BLOCK_ROWS];
+    i64 rows;
+} Block;
+
+// Blocks are of even size: this is how many rows each has, but for the last.
+INLINE i64 block_rows(i64 rows) { return rows ? ceil_div(rows, ceil_div(rows, BLOCK_ROWS)) : 1; }
+
+INLINE void fill_block(Block *block, const float *x, i64 rows, i64 stride) {
+    block->rows = rows;
+    for (i64 r = 0; r < rows; r++) block->x[r] = x + r * stride;
+}
+
+// totals[r] += x[r][first : first + depth] @ lines. Meanwhile it prefetches from `ahead`, `pace` bytes per two lines.
+void multiply_lines(const float *const *x, i64 rows, i64 first, i64 depth, const Line *lines, Line *totals,
+                    const uint8_t *ahead, i64 pace);
+
+// The block's products with two panels. A panel past the weight's end stands for the last.
+void multiply_panels(const Weight *w, i64 expert, i64 panel, i64 other, const Block *block, Line totals[2][BLOCK_ROWS]);
+
+// Columns [panel * PANEL, (panel + 1) * PANEL) of activation(gate) * up, into out [rows, w->out / 2].
+void multiply_gated(const Weight *w, i64 expert, i64 panel, const Block *block, i64 activation, float *out);

@@ -1,0 +1,49 @@
+// Rows times an untransposed table. The table's panels run the wrong way for that, so each piece is turned in the cache.
+#include "matmul.h"
+#include "threads.h"
+
+enum { STRIPS = 4 };  // strips of PANEL columns that share one pass over the rows
+
+// lines[i] = table[first + i][column : column + PANEL], for whole panels that cover `depth` rows of the table.
+INLINE void turn(int format, const Weight *w, i64 first, i64 depth, i64 column, Line *lines) {
+    for (i64 i = 0; i < depth; i += PANEL) {
+        const uint8_t *stored = panel_data(w, 0, (first + i) / PANEL);
+        for (int half = 0; half < 2; half++) {
+            vec low[LANES], high[LANES];
+            UNROLL for (int j = 0; j < LANES; j++) {
+                Line line = widen(format, stored + min(column + half * LANES + j, w->in - 1) * line_bytes(format));
+                low[j] = line.low, high[j] = line.high;
+            }
+            transpose(low), transpose(high);
+            UNROLL for (int j = 0; j < LANES; j++) {
+                store((float *)&lines[i + j] + half * LANES, low[j]);
+                store((float *)&lines[i + LANES + j] + half * LANES, high[j]);
+            }
+        }
+    }
+}
+
+void mix_rows(const Weight *w, const float *x, i64 rows, float *out, i64 threads) {
+    i64 size = block_rows(rows), width = w->in;
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(team(threads, (rows + 3) * w->panels * width))
+    for (i64 row = 0; row < rows; row += size) {
+        for (i64 column = 0; column < width; column += STRIPS * PANEL) {
+            Block block;
+            Line lines[DEPTH] __attribute__((aligned(64))), totals[STRIPS][BLOCK_ROWS] = {0};
+            fill_block(&block, x + row * w->out, min(size, rows - row), w->out);
+            i64 strips = min(STRIPS, ceil_div(width - column, PANEL));
+            for (i64 first = 0; first < w->out; first += DEPTH) {
+                i64 depth = min(DEPTH, w->out - first);
+                for (i64 s = 0; s < strips; s++) {
+#define CALL(format) turn(format, w, first, depth, column + s * PANEL, lines)
+                    w->format == FLOAT32 ? CALL(FLOAT32) : w->format == BFLOAT16 ? CALL(BFLOAT16) : CALL(FLOAT16);
+#undef CALL
+                    multiply_lines(block.x, block.rows, first, depth, lines, totals[s], w->data, 0);
+                }
+            }
+            for (i64 s = 0, at = column; s < strips; s++, at += PANEL)
+                for (i64 r = 0; r < block.rows; r++)
+                    store_line_part(out + (row + r) * width + at, width - at, totals[s][r]);
+        }
+    }
+}

@@ -1,0 +1,88 @@
+"""Finds the build of the C library that suits this CPU, and declares what csrc/api.h exports."""
+
+import ctypes
+from ctypes import c_bool, c_float, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+ABI = 1
+PANEL = 16
+MAX_HEAD_DIM = 512
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, "nvfp4": 3}
+ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "sigmoid": 3}
+FOLDER = Path(__file__).parent
+
+Build = Literal["avx2", "portable"]
+
+# Result, then arguments: p is a pointer, i an integer, f a float, b a bool and v nothing.
+_TYPES = {"p": c_void_p, "i": c_int64, "f": c_float, "b": c_bool, "v": None}
+_SIGNATURES = {
+    "runs_avx2": "b",
+    "write_floats": "v piiipi",
+    "write_nvfp4": "v piiipppi",
+    "embed": "b ppipi",
+    "linear": "v ppippi",
+    "gated_linear": "v ppiipi",
+    "mix_rows": "v ppipi",
+    "experts": "b pppippiipppi",
+    "activate": "v piipi",
+    "rms_norm": "v pppiifpi",
+    "store_kv": "b pppipipiipiippifpi",
+    "attend": "b pppifipi",
+    "vocabulary_scratch": "i i",
+    "logit_floor": "v piipfppppi",
+    "reduce_vocab": "v piipfppiippi",
+}
+_REBUILD = "reinstall unmask where there is a C compiler, or run `python setup.py build_ext --inplace` in its source"
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    if not path.exists():
+        raise OSError(f"the CPU kernels are not built: {_REBUILD}")
+    library = ctypes.CDLL(str(path))  # torch is loaded by now, so both use its OpenMP runtime
+    if library.abi() != ABI:
+        raise OSError(f"the CPU kernels were built for another version of unmask: {_REBUILD}")
+    for name, signature in _SIGNATURES.items():
+        library_function = getattr(library, name)
+        library_function.restype, *arguments = (_TYPES[letter] for letter in signature.replace(" ", ""))
+        library_function.argtypes = arguments
+    return library
+
+
+@cache
+def load(build: Build) -> ctypes.CDLL:
+    """Raises OSError if that build is missing, stale or not for this CPU."""
+    if build == "avx2" and best_build() != "avx2":
+        raise OSError("this CPU lacks AVX2, FMA or F16C")
+    return _open(FOLDER / f"lib{build}.so")
+
+
+def best_build() -> Build:
+    return "avx2" if load("portable").runs_avx2() else "portable"
+
+
+def unavailable() -> str | None:
+    """Why the CPU backend cannot be used, or None if it can."""
+    try:
+        load(best_build())
+    except OSError as error:
+        return str(error)
+    return None
+
+
+def address(tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int | None:
+    """Where a tensor's data starts, once it is known to be what the C side takes it for. The caller keeps it alive."""
+    if tensor is None:
+        return None
+    if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_contiguous() or not tensor.is_cpu:
+        raise mismatch(tensor, f"contiguous {dtype} {list(shape)}")
+    return tensor.data_ptr()
+
+
+def mismatch(tensor: Tensor, expected: str) -> ValueError:
+    found = f"{tensor.dtype} {list(tensor.shape)} with strides {list(tensor.stride())} on {tensor.device}"
+    return ValueError(f"the CPU kernels expected {expected} on the CPU, and got {found}")
