@@ -61,6 +61,7 @@ def poisoned_caches(pair, batch, *shape):
         (BF16, MIXED, 2, 2, 256, 16, 20, True),
         (F16, [canvas(30, 39)], 8, 1, 512, 32, 0, True),
         (F16, [causal(0, 90)], 3, 1, 24, 7, 33, True),
+        (F32, ZIGZAG, 24, 8, 16, 4, 6, False),
         (F32, ZIGZAG, 2, 1, 32, 4, 6, True),
         (F16, LONG, 4, 2, 48, 16, 0, True),  # split
         (F32, LONG, 2, 1, 64, 48, 520, True),

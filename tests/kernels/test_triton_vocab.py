@@ -65,17 +65,13 @@ def test_the_largest_vocabulary(device):
 @pytest.mark.parametrize("soft_cap", [0, 30.0])
 def test_a_broken_row_gets_valid_ids_and_nan_and_harms_no_other(device, soft_cap):
     pair = Pair(device, gpu_tiles=False)
-    logits = pair.random(7, WIDE)
-    logits[0, -1], logits[1, 9], logits[2], logits[3], logits[4, 3] = (
-        torch.nan,
-        torch.inf,
-        torch.nan,
-        -torch.inf,
-        torch.nan,
-    )
-    logits[5], logits[5, 3] = -torch.inf, 1
-    draws = Draws(torch.ones(7), torch.full((7,), 0.5), banned=3, soft_cap=soft_cap)
+    logits = pair.random(8, WIDE)
+    logits[0, -1] = logits[1, 3] = logits[2] = torch.nan
+    logits[3, 9] = logits[4, 3] = torch.inf
+    logits[5:7] = -torch.inf
+    logits[6, 3] = 1
+    draws = Draws(torch.ones(8), torch.full((8,), 0.5), banned=3, soft_cap=soft_cap)
     stats = pair.triton.reduce_vocab(logits.to(device, copy=True), pair.metadata(draws)).cpu()
     assert all(token in range(WIDE) for token in stats[:, : Stat.PROBABILITY].flatten().tolist())
-    assert stats[:6, Stat.PROBABILITY :].isnan().all()
-    torch.testing.assert_close(stats[6], pair.reference.reduce_vocab(logits, draws)[6], rtol=2e-4, atol=1e-6)
+    assert stats[:7, Stat.PROBABILITY :].isnan().all()
+    torch.testing.assert_close(stats[7], pair.reference.reduce_vocab(logits, draws)[7], rtol=2e-4, atol=1e-6)

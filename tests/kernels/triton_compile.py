@@ -33,10 +33,10 @@ class Report:
     kernel: str
     binary: str  # equal for launches that share a compilation
     shared: int
+    tensor_memory: int  # columns, on sm_100
     registers: int
     spilled: int  # bytes of stack
     multiplies: list[str]  # the kinds of tensor-core instruction
-    tf32: bool
 
 
 @dataclass
@@ -68,9 +68,8 @@ def report(case, compiled):
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     ptx = compiled.asm["ptx"]
     multiplies = [kind for kind in ("mma.sync", "wgmma.mma_async", "tcgen05.mma") if kind in ptx]
-    return Report(
-        case, compiled.name, compiled.hash, compiled.metadata.shared, registers, stack, multiplies, ".tf32" in ptx
-    )
+    memory = compiled.metadata.shared, compiled.metadata.tmem_size or 0
+    return Report(case, compiled.name, compiled.hash, *memory, registers, stack, multiplies)
 
 
 def activations(kernels, *shape):

@@ -16,7 +16,7 @@ TOLERANCE = {F32: 2e-5, BF16: 2e-2, F16: 2e-3}
 
 
 class Pair:
-    """With `gpu_tiles`, the interpreter runs an H100's tiles and splits in place of its own."""
+    """With `gpu_tiles`, the interpreter runs an H100's tiles, splits and weight layout in place of its own."""
 
     def __init__(self, device, dtype=F32, gpu_tiles=True):
         self.device, self.dtype = torch.device(device), dtype

@@ -3,6 +3,9 @@
 A *query* is one row's head. The queries of a request that share a KV head are counted row by row and cut into tiles, so
 a key tile is loaded once for the whole group, whatever its size. Request r's tiles begin at its first query // QUERIES
 + r: that leaves every request enough tiles, and the grid needs only the numbers of rows and requests.
+
+Where programs cost more than arithmetic, FOLD KV heads count as one: their keys alternate in a tile, and a mask shows
+each query its own.
 """
 
 import math
@@ -38,6 +41,7 @@ def _attend(
     q_stride: tl.tensor,
     scale: tl.tensor,
     KV_HEADS: tl.constexpr,
+    FOLD: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
@@ -46,7 +50,7 @@ def _attend(
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    tile, kv_head = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    tile, kv_head = tl.program_id(0), tl.program_id(1)
     request = -1
     for base in range(0, requests, SEARCH):
         other = base + tl.arange(0, SEARCH)
@@ -59,7 +63,7 @@ def _attend(
 
     query = first + tl.arange(0, QUERIES)
     real = query < end
-    row, head = (query // GROUP).to(tl.int64), kv_head * GROUP + query % GROUP
+    row, head = query // GROUP, kv_head * GROUP + query % GROUP
     hi = tl.load(his + row, real, 0)
     if anchors is None:
         start, stop = 0, tl.max(hi)
@@ -75,21 +79,26 @@ def _attend(
 
     d = tl.arange(0, WIDTH)[None, :]
     inside = real[:, None] & (d < DIM)
-    queries = tl.load(q + (row * q_stride + head * DIM)[:, None] + d, inside, 0.0).to(OPERAND)
+    queries = tl.load(q + (row.to(tl.int64) * q_stride + head * DIM)[:, None] + d, inside, 0.0).to(OPERAND)
     pages += tl.load(page_starts + request)
+    key, folded = tl.arange(0, KEYS * FOLD) // FOLD, tl.arange(0, KEYS * FOLD) % FOLD
+    in_slot = (kv_head * FOLD + folded[:, None]) * DIM + d
     top = tl.full((QUERIES,), NO_SCORE, tl.float32)
     mass = tl.full((QUERIES,), 0.0, tl.float32)
     total = tl.full((QUERIES, WIDTH), 0.0, tl.float32)
     for base in range(start, stop, KEYS):
-        position = base + tl.arange(0, KEYS)
+        position = base + key
         wanted = position < stop
-        slot = tl.load(pages + position // PAGE, wanted, 0).to(tl.int64) * PAGE + position % PAGE
-        place = ((slot * KV_HEADS + kv_head) * DIM)[:, None] + d
+        page = (position.to(tl.uint32) // PAGE).to(tl.int32)  # Unsigned division is a plain shift.
+        slot = (tl.load(pages + page, wanted, 0) - page) * PAGE + position
+        place = slot[:, None].to(tl.int64) * (KV_HEADS * FOLD * DIM) + in_slot
         loaded = wanted[:, None] & (d < DIM)
         scores = tl.dot(queries, tl.load(keys + place, loaded, 0.0).to(OPERAND).T, input_precision="ieee")
         visible = position[None, :] < hi[:, None]
         if anchors is not None:
             visible &= position[None, :] >= lo[:, None]
+        if FOLD > 1:
+            visible &= (query % GROUP // (GROUP // FOLD))[:, None] == folded[None, :]
         scores = tl.where(visible, scores * scale, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
@@ -97,7 +106,7 @@ def _attend(
         tile_values = tl.load(values + place, loaded, 0.0).to(OPERAND)
         total = tl.dot(weights.to(OPERAND), tile_values, total * fade[:, None], input_precision="ieee")
 
-    index = row * (KV_HEADS * GROUP) + head
+    index = (row * (KV_HEADS * GROUP) + head).to(tl.int64)
     if log_sums is not None:
         index = index * parts + part
         tl.store(log_sums + index, tl.where(mass == 0, NO_SCORE, top + tl.log2(mass)), real)
@@ -137,10 +146,12 @@ def attend(launch: Launcher, q: Tensor, cache: KVCache, batch: AttentionBatch, s
     out = q.new_empty(rows, heads * head_dim)
     if not rows:
         return out
+    tile = launch.target.attention(ceil_div(rows * heads // kv_heads, requests), head_dim, q.dtype)
+    fold = math.gcd(tile.heads, kv_heads)
+    kv_heads //= fold
     group = heads // kv_heads
-    tile = launch.target.attention(ceil_div(rows * group, requests), head_dim, q.dtype)
     longest = min(len(batch.pages) * cache.page_size, window + rows if window else 2**31)
-    splits = launch.target.splits(ceil_div(rows * group, tile.rows) * kv_heads, most=longest // KEYS_PER_SPLIT)
+    splits = launch.target.splits(tile, ceil_div(rows * group, tile.rows) * kv_heads, most=longest // KEYS_PER_SPLIT)
     partial, log_sums = out, None
     if splits > 1:
         partial = q.new_empty(rows * heads, splits, head_dim, dtype=torch.float32)
@@ -151,7 +162,7 @@ def attend(launch: Launcher, q: Tensor, cache: KVCache, batch: AttentionBatch, s
         *(q, cache.keys, cache.values, partial, log_sums),
         *(batch.hi, batch.anchors if window else None, batch.row_starts, batch.page_starts, batch.pages),
         *(requests, window, q.stride(0), scale * math.log2(math.e)),
-        *(kv_heads, group, head_dim, cache.page_size, operand_type(q.dtype)),
+        *(kv_heads, fold, group, head_dim, cache.page_size, operand_type(q.dtype)),
         *(tile.rows, tile.columns, max(16, power_of_two(head_dim))),
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -26,7 +26,9 @@ class TritonKernels(ReferenceKernels):
         self.launch = Launcher(device, target_of(device))
 
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
-        return PackedWeight(shape, self.device) if storage == "nvfp4" else super().new_weight(shape, storage)
+        if storage == "nvfp4":
+            return PackedWeight(shape, self.device, self.launch.target.run)
+        return super().new_weight(shape, storage)
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         if not isinstance(weight, PackedWeight):

@@ -50,6 +50,7 @@ def _matmul(
     x_stride: tl.tensor,
     ACTIVATION: tl.constexpr,
     OPERAND: tl.constexpr,
+    RUN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -75,30 +76,34 @@ def _matmul(
         choice = tl.load(choices + row, real, 0)
         row, source = choice.to(tl.int64), (choice // fan_out).to(tl.int64)
 
-    lane = tl.arange(0, COLUMNS)
-    exists = first_feature + lane % WIDTH < features
-    line = first_feature + lane % WIDTH + lane // WIDTH * features
+    lane, k = tl.arange(0, COLUMNS), tl.arange(0, 64)
+    line = tl.minimum(first_feature + lane % WIDTH, features - 1) + lane // WIDTH * features  # repeats past the edge
     panels = (depth + 63) // 64
-    part, parts = tl.program_id(1), tl.num_programs(1)
-    k = tl.arange(0, 64)
     x += source[None, :] * x_stride + k[:, None]
+    if group_scales is None:
+        weight += (expert * height + line[:, None]) * depth + k[None, :]
+    else:
+        weight += (expert * panels * height + line[:, None]) * 8 + tl.arange(0, 8)[None, :]
+        group_scales += expert * panels * height + line
+
+    part, parts = tl.program_id(1), tl.num_programs(1)
+    first_panel, end_panel = panels * part // parts, panels * (part + 1) // parts
+    tl.assume(first_panel < end_panel)  # In a loop that might not run, ptxas waits after every wgmma.
     total = tl.full((COLUMNS, ROWS), 0.0, tl.float32)
-    for panel in range(panels * part // parts, panels * (part + 1) // parts):
+    for panel in range(first_panel, end_panel):
         within = k < depth - panel * 64
         if group_scales is None:
-            start = (expert * height + line[:, None]) * depth + panel * 64
-            tile = tl.load(weight + start + k[None, :], exists[:, None] & within[None, :], 0.0).to(OPERAND)
+            tile = tl.load(weight + panel * 64, within[None, :], 0.0)
         else:
-            start = (expert * panels + panel) * height
-            words = tl.load(weight + start * 8 + (line[:, None] * 8 + tl.arange(0, 8)[None, :]), exists[:, None], 0)
-            tile = decode(words, tl.load(group_scales + start + line, exists, 0), x.dtype.element_ty, OPERAND)
+            start = panel * height
+            tile = decode(tl.load(weight + start * 8), tl.load(group_scales + start), x.dtype.element_ty, RUN)
         inputs = tl.load(x + panel * 64, within[:, None] & real[None, :], 0.0)
-        total = tl.dot(tile, inputs.to(OPERAND), total, input_precision="ieee")
+        total = tl.dot(tile.to(OPERAND), inputs.to(OPERAND), total, input_precision="ieee")
 
     if row_scales is not None:
-        total *= tl.load(row_scales + expert * height + line, exists, 0.0)[:, None]
+        total *= tl.load(row_scales + expert * height + line)[:, None]
     if bias is not None:
-        total += tl.load(bias + line, exists, 0.0).to(tl.float32)[:, None]
+        total += tl.load(bias + line).to(tl.float32)[:, None]
     if ACTIVATION is not None:
         gate, up = total.reshape(2, WIDTH, ROWS).permute(1, 2, 0).split()
         total = activate(gate, ACTIVATION) * up
@@ -125,13 +130,12 @@ def multiply(
     With `routes`, `out` has a row per choice, and `x` has a row per choice or one for every k of them.
     """
     rows, parts, features = out.shape
-    packed = isinstance(weight, PackedWeight)
-    matrix = (weight.codes, weight.group_scales, weight.row_scales) if packed else (plain(weight), None, None)
+    matrix = weight.tensors if isinstance(weight, PackedWeight) else (plain(weight), None, None)
     routing = (None, None, None) if routes is None else (routes.choices, routes.experts, routes.counts)
     row_tiles = ceil_div(rows, tile.rows) if routes is None else len(routes.counts)
     grid = row_tiles * ceil_div(weight.shape[-2], tile.columns), parts
     sizes = rows, row_tiles, rows // max(len(x), 1), features, weight.shape[-1], x.stride(0)
-    constants = activation, operand_type(x.dtype), tile.rows, tile.columns
+    constants = activation, operand_type(x.dtype), launch.target.run, tile.rows, tile.columns
     arguments = x, *matrix, bias, *routing, shares, out, *sizes, *constants
     launch(_matmul, grid, *arguments, num_warps=tile.warps, num_stages=tile.stages)
 
@@ -149,7 +153,7 @@ def linear(
     tile = launch.target.matmul(rows, x.dtype, isinstance(weight, PackedWeight))
     programs = ceil_div(rows, tile.rows) * ceil_div(features, tile.columns)
     # A part writes a float32 tile, which must stay small beside the inputs that it reads.
-    splits = launch.target.splits(programs, most=depth // max(4 * PANEL, 8 * tile.rows))
+    splits = launch.target.splits(tile, programs, most=depth // max(4 * PANEL, 8 * tile.rows))
     if splits == 1:
         multiply(launch, x, weight, out[:, None], tile, bias=bias, activation=activation)
     else:

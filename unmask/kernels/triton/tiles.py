@@ -13,6 +13,7 @@ class Tile:
     columns: int  # output features in a matmul, keys in attention
     warps: int = 4
     stages: int = 3  # loop iterations whose loads are in flight
+    heads: int = 1  # KV heads that share an attention tile, at most
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,12 +25,18 @@ class Target:
 
     @property
     def roomy(self) -> bool:
-        """Whether a program may have 227 KB of shared memory. Every other chip from sm_80 on has at least 99 KB."""
+        """Whether it has warp-group tensor cores and 227 KB of shared memory. The others have at least 99 KB."""
         return self.capability // 10 in (9, 10)
 
-    def splits(self, programs: int, most: int) -> int:
-        """Into how many parts to cut each program's loop so that every processor gets about two programs."""
-        return max(1, min(2 * self.processors // max(programs, 1), most, 16))
+    @property
+    def run(self) -> int:
+        """How many adjacent pairs of a decoded weight row one thread hands to the tensor cores."""
+        return 1 if self.roomy else 2
+
+    def splits(self, tile: Tile, programs: int, most: int) -> int:
+        """Into how many parts to cut each program's loop, so that one wave of programs fills the chip."""
+        resident = 3 if tile.warps <= 4 else 1
+        return max(1, min(resident * self.processors // max(programs, 1), most, 16))
 
     def elementwise(self, columns: int) -> Tile:
         """Whole rows of at least `columns`, as many as make a program worth its launch."""
@@ -45,22 +52,24 @@ class Target:
         if rows <= 64:
             return Tile(64, 128, stages=4)
         # Decoding a weight tile costs the same for any number of rows, so packed weights want tall tiles.
-        if packed and self.roomy and rows > 512:
-            return Tile(256, 128, warps=8)
-        return Tile(128, 128, warps=8)
+        return Tile(256 if packed and self.roomy and rows > 512 else 128, 128, warps=8)
 
     def attention(self, queries: int, head_dim: int, dtype: torch.dtype) -> Tile:
         """For requests with about `queries` queries (rows x group size) per KV head."""
         width = power_of_two(head_dim)
         if dtype == torch.float32:
             return Tile(16, 32 if width <= 64 else 16, warps=4 if width <= 128 else 8, stages=1)
-        if queries <= 16:
-            return Tile(16, 64 if width <= 128 else 32, stages=3 if self.roomy or width <= 256 else 2)
+        # Keys load behind their page numbers, so below 64 queries it takes 5 stages to have two key tiles in flight.
+        stages = 5 if self.roomy or width <= 256 else 3
+        if queries <= 16 or (width > 256 and not self.roomy):
+            return Tile(16, 64 if width <= 128 else 32, stages=stages)
+        if width <= 128 and not self.roomy:
+            return Tile(64, 32, stages=stages)
         if width <= 128:
-            return Tile(64, 64) if queries <= 256 or not self.roomy else Tile(128, 64, warps=8)
+            return Tile(128, 64, warps=8) if queries > 256 else Tile(64, 64)
         if width <= 256:
-            return Tile(64, 32) if self.roomy else Tile(32, 32)
-        return Tile(32, 32, warps=8) if self.roomy else Tile(16, 32, stages=2)
+            return Tile(128, 32, warps=8) if queries > 64 and self.roomy else Tile(32, 32, stages=stages)
+        return Tile(32, 32, warps=8, stages=stages)
 
 
 class Interpreter(Target):
@@ -74,7 +83,7 @@ class Interpreter(Target):
         return Tile(min(256, max(16, power_of_two(rows))), 256)
 
     def attention(self, queries: int, head_dim: int, dtype: torch.dtype) -> Tile:
-        return Tile(128, 64)
+        return Tile(128, 64, heads=4)
 
 
 def power_of_two(n: int) -> int:
@@ -88,4 +97,6 @@ def target_of(device: torch.device) -> Target:
     if device.type == "meta":
         return Target(capability=90, processors=132)
     chip = torch.cuda.get_device_properties(device)
+    if chip.major < 8 or torch.version.hip:
+        raise ValueError(f"The triton backend needs an NVIDIA GPU of compute capability 8.0 or more, not {chip.name}.")
     return Target(10 * chip.major + chip.minor, chip.multi_processor_count)

@@ -23,10 +23,9 @@ UNALIGNED = ["temperatures", "uniforms", "floors", "rows", "banned"]
 @triton.jit
 def _gap(x: tl.tensor, top: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
     """cap(x) - cap(top), and exactly 0 from the top on: a low temperature would magnify any rounding there."""
+    gap = x - top
     if CAP > 0:  # tanh(u) = 1 - 2 / (1 + exp(2u))
         gap = 2 * CAP * (1 / (1 + tl.exp(top * (2 / CAP))) - 1 / (1 + tl.exp(x * (2 / CAP))))
-    else:
-        gap = x - top
     return tl.where(x >= top, 0.0, tl.minimum(gap, 0.0))
 
 
@@ -133,7 +132,7 @@ def _pick(
     raw_mass = tl.sum(raw_factor * tl.load(summary + 5 * segments, exists, 0.0), 1, keep_dims=True) + ban_raw
     masses = masses.to(tl.float64)  # In a flat distribution one token is near float32's resolution of the whole.
     drawable = tl.sum(masses, 1, keep_dims=True)
-    valid = (raw_mass > 0) & (best > -INF)
+    valid = (raw_mass > 0) & (best > -INF) & (ban < INF)
     mass = tl.where(valid, drawable.to(tl.float32) + ban_weight, float("nan"))
 
     target = uniform.to(tl.float64) * drawable
