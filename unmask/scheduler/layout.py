@@ -1,0 +1,39 @@
+"""Which positions of a sequence see which, and so where it may be cut."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Positions [start, end) that all see each other, or whose KV depends on more than their tokens."""
+
+    start: int
+    end: int
+    max_anchor: int  # a row's sliding window ends at min(its position, max_anchor)
+    content: bytes = b""  # a digest of what stands in for the tokens, such as an image
+    bidirectional: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """A position sees its whole block and all before it. Blocks of one are causal attention.
+
+    Position p is in block (p + offset) // block. Spans are disjoint, ascending, and start and end on block edges.
+    """
+
+    block: int = 1
+    offset: int = 0
+    spans: tuple[Span, ...] = ()
+
+    def reach(self, position: int) -> int:
+        """The end of what `position` sees."""
+        span = self._span_at(position)
+        return span.end if span else position + self.block - (position + self.offset) % self.block
+
+    def cut(self, position: int) -> int:
+        """The last place, at or before `position`, that no earlier row looks across."""
+        span = self._span_at(position)
+        return span.start if span else max(0, position - (position + self.offset) % self.block)
+
+    def _span_at(self, position: int) -> Span | None:
+        return next((s for s in self.spans if s.bidirectional and s.start <= position < s.end), None)

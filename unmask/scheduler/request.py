@@ -1,0 +1,48 @@
+"""One sequence's place in the scheduler."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from unmask.scheduler.layout import Layout
+
+
+class Plan(Protocol):
+    """What a decoder shows of its next step: run the rows up to len(tokens). Always needed <= frozen <= len(tokens)."""
+
+    tokens: list[int]  # the prompt, the settled output, then drafts
+    layout: Layout
+    frozen: int  # tokens before this never change, and see nothing past it: once run, their KV is final
+    needed: int  # the step reads the output of rows from here on, so they run together and never come from the cache
+    max_length: int  # the most that len(tokens) can reach
+
+
+class PageKey(NamedTuple):
+    digest: bytes  # of `content`
+    content: bytes  # the previous page's digest, and all else that this page's KV depends on
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """Always shared * page_size <= final <= plan.frozen. Rows past `final` are drafts, overwritten by the next step."""
+
+    id: str
+    plan: Plan
+    cache_salt: str | None = None
+    takes_hits: bool = True  # false while the caller wants the output of every row
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    keys: list[PageKey] = field(default_factory=list)  # of its first pages; each is computed once
+    shared: int = 0  # how many of its pages came from the prefix cache or have been offered to it
+    final: int = 0
+    prefilled: bool = False  # it has run a whole window since it was last admitted
+    cached_tokens: int | None = None  # the hit at its first admission
+    preemptions: int = 0
+
+
+class Window(NamedTuple):
+    """The rows [start, end) that one request runs in one step."""
+
+    request: Request
+    start: int
+    end: int
+    whole: bool  # it reaches the end of the plan, so the step makes proposals; otherwise it is a prefill chunk
