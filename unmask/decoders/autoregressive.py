@@ -1,0 +1,47 @@
+"""Token-by-token generation: blocks of one, each predicted by the row before it."""
+
+from dataclasses import dataclass
+
+from unmask.decoders.base import COMMON, Decoder, Scheme, Step, output_positions
+from unmask.decoders.prompt import Prompt
+from unmask.sampler.batch import OpenBlock, SampleRequest
+from unmask.sampler.params import SamplingParams
+
+
+class AutoregressiveDecoder(Decoder):
+    def __init__(self, request: SampleRequest, generated: range) -> None:
+        super().__init__(request, generated)
+        request.shift = 1
+        self.max_length = generated.stop - 1  # the last token is never run
+        self.blocks = [OpenBlock(request, 0, request.params.temperature or 0.0)]
+        self._plan()
+
+    def advance(self, step: Step, first: int) -> None:
+        for position, token in step.writes[first].items():
+            self.tokens.append(token)
+            self.commit_steps[position] = self.denoising_steps
+            self.settled += 1
+        self.denoising_steps += 1
+        self._plan()
+
+    def _plan(self) -> None:
+        self.frozen = len(self.tokens)
+        self.needed = self.frozen - 1
+        self.blocks[0].index = self.settled
+        self.blocks[0].candidates = [self.frozen]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Autoregressive(Scheme):
+    def objection(self, name: str, params: SamplingParams) -> str | None:
+        already_so = (
+            name in ("block_size", "sub_block_size", "steps", "min_tokens_per_step") and getattr(params, name) == 1
+        )
+        if name in COMMON or name == "prompt_logprobs" or already_so:
+            return None
+        if name == "commit" and params.commit in ("left_to_right", "static"):
+            return None
+        return "this model is autoregressive, and writes one token a step"
+
+    def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
+        return AutoregressiveDecoder(request, output_positions(request, max_model_len))

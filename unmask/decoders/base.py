@@ -1,0 +1,89 @@
+"""What the engine asks of every way of generating."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from unmask.decoders.prompt import Prompt
+from unmask.errors import ParameterError
+from unmask.sampler.batch import OpenBlock, SampleRequest
+from unmask.sampler.output import SampleOutput
+from unmask.sampler.params import NEUTRAL, SamplingParams
+from unmask.scheduler.layout import Layout
+
+DEFAULT_MAX_TOKENS = 256
+
+# The settings that every model honours.
+COMMON = frozenset(
+    {"max_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", "n", "stop", "stop_token_ids"}
+    | {"ignore_eos", "skip_special_tokens", "logprobs", "cache_salt", "extra_args"}
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """The result of one forward, for all requests."""
+
+    output: SampleOutput
+    writes: list[dict[int, int]]  # per block of the batch: {position: token}
+
+
+class Decoder(ABC):
+    """One answer's state. Its attributes are always the plan for its next step, so planning costs and changes nothing.
+
+    It is a `scheduler.request.Plan`, which explains `tokens`, `layout`, `frozen`, `needed` and `max_length`.
+    """
+
+    def __init__(self, request: SampleRequest, generated: Sequence[int]) -> None:
+        self.request = request
+        self.tokens = request.tokens
+        self.layout = Layout()
+        self.frozen = 0
+        self.needed = 0
+        self.max_length = 0
+        self.min_rows = 1  # the longest run of rows that can never be cut
+        self.blocks: list[OpenBlock] = []  # those that want proposals
+        self.generated = generated  # the output's positions, up to its length limit
+        self.settled = 0  # how many of them hold their last token
+        self.denoising_steps = 0
+        self.commit_steps: dict[int, int] = {}  # position -> the denoising step that last wrote it
+        self.edits: list[int] = []  # the positions whose token the last step replaced
+
+    @abstractmethod
+    def advance(self, step: Step, first: int) -> None:
+        """Applies a step, in whose batch `blocks` start at number `first`, and plans the next."""
+
+    def draft(self) -> list[int | None]:
+        """The tokens of the unsettled `generated` positions that are being worked on; None is a mask."""
+        return []
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheme(ABC):
+    """How a model generates: its defaults, its special tokens, and the decoder that it needs."""
+
+    defaults: SamplingParams
+    stop_ids: frozenset[int]
+    mask_id: int = -1  # never proposed
+
+    def resolve(self, params: SamplingParams) -> SamplingParams:
+        """The settings with every default filled in. Refuses those that would have no effect."""
+        resolved = params.over(self.defaults).over(NEUTRAL)
+        for name, value in params.given().items():
+            if value != getattr(NEUTRAL, name) and (reason := self.objection(name, resolved)):
+                raise ParameterError(name, f"{name} cannot be honoured: {reason}")
+        return resolved
+
+    @abstractmethod
+    def objection(self, name: str, params: SamplingParams) -> str | None:
+        """Why the setting `name` has no meaning for this model under `params`, if so."""
+
+    @abstractmethod
+    def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
+        """A decoder, planned for its first step. The prompt leaves room for at least one token."""
+
+
+def output_positions(request: SampleRequest, max_model_len: int) -> range:
+    """From the prompt's end to `max_tokens` or the context's end."""
+    start = len(request.tokens)
+    return range(start, min(start + (request.params.max_tokens or DEFAULT_MAX_TOKENS), max_model_len))

@@ -1,0 +1,100 @@
+"""The sampler's input: every open block of one step, flattened to one entry per proposal."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from unmask.sampler.params import SamplingParams
+from unmask.sampler.random import Stream, uniform
+
+Flags = NDArray[np.bool_]
+
+
+@dataclass(slots=True, eq=False)
+class SampleRequest:
+    """What the sampler knows of one answer in progress."""
+
+    id: str
+    params: SamplingParams  # with the model's defaults filled in
+    seed: int
+    stop_ids: frozenset[int]
+    tokens: list[int]  # the prompt and all that follows, drafts included
+    shift: int = 0  # 1 when the row before a position predicts it
+    raw_confidence: bool = False  # confidence ignores temperature, top-k and top-p
+    forwards: int = 0  # those that made proposals for it so far
+
+
+@dataclass(slots=True, eq=False)
+class OpenBlock:
+    """The proposals that one block asks of the next step."""
+
+    request: SampleRequest
+    index: int  # counts the request's generated blocks from 0
+    temperature: float
+    greedy: bool = False  # take the best token even above temperature 0
+    candidates: list[int] = field(default_factory=list)  # masked positions, ascending
+    editable: list[int] = field(default_factory=list)  # positions whose token may be replaced
+    step: int = 0  # of `steps`, from 0
+    steps: int = 1
+    quota: int = 1  # the fewest candidates to accept; 0 while an earlier block has to catch up
+
+
+class SampleBatch:
+    """Arrays are per proposal. Each block's are consecutive: its candidates, then its editable positions."""
+
+    def __init__(self, blocks: list[OpenBlock]) -> None:
+        self.blocks = blocks
+        self.params = [block.request.params for block in blocks]
+        groups = [group for block in blocks for group in (block.candidates, block.editable)]
+        sizes = np.array([len(group) for group in groups])
+        self.counts = sizes[::2] + sizes[1::2]
+        self.starts = np.concatenate([[0], self.counts.cumsum()])  # block b has proposals starts[b] to starts[b + 1]
+        self.positions = np.fromiter(chain.from_iterable(groups), np.int64, self.starts[-1])
+        self.masked: Flags = (np.arange(len(groups)) % 2 == 0).repeat(sizes)  # it is a candidate
+        self.block_of = np.arange(len(blocks)).repeat(self.counts)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def per_block(self, value: Callable[[OpenBlock], Any], dtype: DTypeLike | None = None) -> NDArray[Any]:
+        """A value of each block, repeated for each of its proposals."""
+        return np.array([value(block) for block in self.blocks], dtype).repeat(self.counts)
+
+    def per_request(self, value: Callable[[SamplingParams], Any], dtype: DTypeLike | None = None) -> NDArray[Any]:
+        """A value of each block's settings, repeated for each of its proposals. As a float, None is NaN."""
+        return np.array([value(params) for params in self.params], dtype).repeat(self.counts)
+
+    @cached_property
+    def quota(self) -> NDArray[np.int64]:
+        return self.per_block(lambda block: block.quota)
+
+    @cached_property
+    def seeds(self) -> NDArray[np.uint64]:
+        return self.per_block(lambda block: block.request.seed, np.uint64)
+
+    def uniform(self, stream: Stream) -> NDArray[np.float32]:
+        """A fresh draw for each proposal."""
+        return uniform(self.seeds, self.positions, self.per_block(lambda block: block.request.forwards), stream)
+
+    def count(self, flags: Flags) -> NDArray[np.int64]:
+        """For each proposal, how many in its block are flagged."""
+        return np.add.reduceat(flags, self.starts[:-1], dtype=np.int64).repeat(self.counts)
+
+    def rank(self, score: NDArray[Any], tier: NDArray[Any] | int = 0) -> NDArray[np.int64]:
+        """Each proposal's place in its block, from 0: by rising `tier` (0 to 3), then by falling score.
+
+        Non-finite scores come last in their tier, ties go to the lower position, and editable positions follow all
+        candidates.
+        """
+        falling = np.where(np.isfinite(score), 0.0 - score, np.inf).astype(np.float32)
+        bits = falling.view(np.int32).astype(np.int64)
+        ordered = np.where(bits < 0, ~bits, bits + 2**31)  # as unsigned integers, in the order of the floats
+        key = (self.block_of << 35) | (np.where(self.masked, tier, 4).astype(np.int64) << 32) | ordered
+        rank = np.empty(len(self), np.int64)
+        rank[np.argsort(key, kind="stable")] = np.arange(len(self))
+        return rank - self.starts[self.block_of]

@@ -1,0 +1,148 @@
+"""The vocabulary head: turns hidden states into proposals, one chunk of logits at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from unmask.kernels.interface import Draws, Kernels, Stat
+from unmask.kernels.reference import soft_cap
+from unmask.sampler.batch import SampleBatch
+from unmask.sampler.output import Scores
+from unmask.sampler.random import Stream
+
+MIN_TEMPERATURE = 1e-6  # below this a draw is the argmax anyway, and logits / temperature could overflow
+
+
+class Projection(Protocol):
+    """The model's side of the head."""
+
+    vocab_size: int
+    soft_cap: float
+
+    def logits(self, hidden: Tensor, out: Tensor) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Proposals:
+    """Still on the device."""
+
+    packed: Tensor  # float32 [proposals, len(Stat)], followed by the columns of `_score` if any request wants them
+
+    def to_host(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """The step's one wait for the device: the stats, and the scores to read with `read_scores`."""
+        packed = self.packed.cpu().numpy()
+        return packed[:, : len(Stat)], packed[:, len(Stat) :]
+
+
+def read_scores(row: NDArray[np.float32], top: int) -> Scores:
+    token, logprob, rank, *rest = row.tolist()
+    ids, values = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+    return Scores(int(token), logprob, int(rank), [(int(i), value) for i, value in zip(ids, values, strict=True)][:top])
+
+
+class Head:
+    def __init__(self, kernels: Kernels, projection: Projection, banned: int) -> None:
+        self._kernels = kernels
+        self._projection = projection
+        self._banned = banned
+        # Enough rows to pay for streaming the head's weights. The buffer is all the logits that ever exist.
+        budget = 2**24 if kernels.device.type == "cpu" else 2**29
+        self.chunk_rows = min(max(budget // (4 * projection.vocab_size), 64), 1024)
+        self._buffer = torch.empty(self.chunk_rows, projection.vocab_size, dtype=torch.float32, device=kernels.device)
+
+    def propose(self, hidden: Tensor, rows: NDArray[np.int64], batch: SampleBatch) -> Proposals:
+        """`rows` says which row of `hidden` predicts each of the batch's proposals."""
+        temperature, uniform, top_k, top_p = settings = _settings(batch)
+        filtered = (top_k > 0) | (top_p < 1)
+        temperature, uniform, top_k, top_p = self._upload(settings)
+        top = max((params.logprobs for params in batch.params if params.logprobs is not None), default=None)
+        scored = batch.per_request(lambda params: params.logprobs is not None) if top is not None else None
+        penalties = self._penalties(batch)
+        width = len(Stat) + (0 if top is None else self._score_width(top))
+        packed = torch.zeros(len(batch), width, dtype=torch.float32, device=hidden.device)
+
+        for chunk, logits in self._chunks(hidden, rows):
+            wanted = None if scored is None or not scored[chunk].any() else self._upload(np.flatnonzero(scored[chunk]))
+            untouched = None if wanted is None else logits[wanted]
+            for penalty in penalties:
+                penalty.apply(logits, chunk)
+            draws = Draws(temperature[chunk], uniform[chunk], None, self._banned, self._projection.soft_cap)
+            if filtered[chunk].any():
+                floor = self._kernels.logit_floor(logits, draws, top_k[chunk], top_p[chunk])
+                draws = Draws(draws.temperature, draws.uniform, floor, draws.banned, draws.soft_cap)
+            packed[chunk, : len(Stat)] = stats = self._kernels.reduce_vocab(logits, draws)
+            if wanted is not None and untouched is not None:
+                packed[chunk][wanted, len(Stat) :] = self._score(untouched, stats[wanted, Stat.TOKEN].long(), top or 0)
+        return Proposals(packed)
+
+    def score(self, hidden: Tensor, rows: NDArray[np.int64], tokens: list[int], top: int) -> list[Scores]:
+        """The log-probabilities of given tokens, each under the logits of its row."""
+        targets = self._upload(np.array(tokens, np.int64))
+        parts = [self._score(logits, targets[chunk], top) for chunk, logits in self._chunks(hidden, rows)]
+        return [read_scores(row, top) for row in torch.cat(parts).cpu().numpy()]
+
+    def _chunks(self, hidden: Tensor, rows: NDArray[np.int64]) -> Iterator[tuple[slice, Tensor]]:
+        indices = self._upload(rows)
+        for start in range(0, len(rows), self.chunk_rows):
+            chunk = slice(start, min(start + self.chunk_rows, len(rows)))
+            logits = self._buffer[: chunk.stop - start]
+            self._projection.logits(hidden.index_select(0, indices[chunk]), logits)
+            yield chunk, logits
+
+    def _score_width(self, top: int) -> int:
+        return 3 + 2 * min(top, self._projection.vocab_size)
+
+    def _score(self, logits: Tensor, tokens: Tensor, top: int) -> Tensor:
+        """Columns: the token, its log-probability, its rank, the `top` likeliest ids, and their log-probabilities."""
+        logprobs = soft_cap(logits, self._projection.soft_cap).log_softmax(dim=-1)
+        own = logprobs.gather(1, tokens[:, None])
+        rank = (logprobs > own).sum(dim=-1, keepdim=True, dtype=torch.int32) + 1
+        values, ids = logprobs.topk(min(top, logits.shape[1]), dim=-1)
+        return torch.cat([tokens[:, None].float(), own, rank.float(), ids.float(), values], dim=1)
+
+    def _penalties(self, batch: SampleBatch) -> list["_Penalty"]:
+        penalties = []
+        for number, params in enumerate(batch.params):
+            if params.repetition_penalty not in (None, 1.0):
+                seen = np.fromiter(set(batch.blocks[number].request.tokens) - {self._banned}, np.int64)
+                start, end = batch.starts[number : number + 2].tolist()
+                penalties.append(_Penalty(start, end, self._upload(seen), params.repetition_penalty or 1.0))
+        return penalties
+
+    def _upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self._kernels.device, non_blocking=True)
+
+
+@dataclass(frozen=True, slots=True)
+class _Penalty:
+    """The repetition penalty on proposals [start, end)."""
+
+    start: int
+    end: int
+    seen: Tensor
+    factor: float
+
+    def apply(self, logits: Tensor, chunk: slice) -> None:
+        if self.start < chunk.stop and self.end > chunk.start:
+            rows = logits[max(self.start - chunk.start, 0) : self.end - chunk.start]
+            values = rows.index_select(1, self.seen)
+            rows.index_copy_(1, self.seen, torch.where(values < 0, values * self.factor, values / self.factor))
+
+
+def _settings(batch: SampleBatch) -> NDArray[np.float32]:
+    """[4, proposals]: temperature, uniform, top-k and top-p. Temperature 0 is the argmax of the plain softmax."""
+    per_block = [
+        (max(block.temperature, MIN_TEMPERATURE), -block.greedy, max(params.top_k or 0, 0), params.top_p)
+        if block.temperature
+        else (1.0, -1.0, 0.0, 1.0)
+        for block, params in zip(batch.blocks, batch.params, strict=True)
+    ]
+    settings = np.array(per_block, np.float32).T.repeat(batch.counts, axis=1)
+    if (drawn := settings[1] == 0).any():
+        settings[1] = np.where(drawn, batch.uniform(Stream.TOKEN), -1)
+    return np.ascontiguousarray(settings)

@@ -1,0 +1,102 @@
+"""The sampler's result: proposals and flags as flat arrays, with per-request views of them."""
+
+from collections.abc import Iterator, MutableMapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unmask.kernels.interface import Stat
+from unmask.sampler.batch import Flags, SampleBatch
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """Log-probabilities at one position, from the model's logits before penalty, temperature and filters."""
+
+    token: int
+    logprob: float
+    rank: int  # from 1
+    top: list[tuple[int, float]]
+
+
+class SampleOutput:
+    """Arrays are per proposal, in the batch's order. A mixin may change `tokens`, `accepted` and `edited` in place."""
+
+    def __init__(self, batch: SampleBatch, stats: NDArray[np.float32]) -> None:
+        self.batch = batch
+        self.stats = stats  # [proposals, len(Stat)]
+        self.tokens = stats[:, Stat.TOKEN].astype(np.int64)
+        self.raw_confidence = stats[:, Stat.RAW_PROBABILITY]  # at temperature 1, before top-k and top-p
+        raw = batch.per_block(lambda block: block.request.raw_confidence)
+        self.confidence = np.where(raw, self.raw_confidence, stats[:, Stat.PROBABILITY])
+        self.entropy = stats[:, Stat.ENTROPY]
+        self.margin = stats[:, Stat.MARGIN]
+        self.accepted: Flags = np.zeros(len(batch), np.bool_)  # fills a masked position
+        self.edited: Flags = np.zeros(len(batch), np.bool_)  # replaces a token
+
+    @cached_property
+    def accepted_map(self) -> dict[str, dict[int, "BlockWrites"]]:
+        """accepted_map[request id][block] is {position: token}. Changing it changes the arrays, and the reverse."""
+        return self._views(with_edits=False)
+
+    @cached_property
+    def edit_writes_map(self) -> dict[str, dict[int, "BlockWrites"]]:
+        """The same with the edits added: all that this step writes to the requests."""
+        return self._views(with_edits=True)
+
+    def written(self) -> Flags:
+        return np.where(self.batch.masked, self.accepted, self.edited)
+
+    def writes(self) -> list[dict[int, int]]:
+        """Each block's entry of `edit_writes_map`, as a plain dict."""
+        written = np.flatnonzero(self.written())
+        pairs = list(zip(self.batch.positions[written].tolist(), self.tokens[written].tolist(), strict=True))
+        edges = np.searchsorted(written, self.batch.starts).tolist()
+        return [dict(pairs[edges[block] : edges[block + 1]]) for block in range(len(edges) - 1)]
+
+    def _views(self, with_edits: bool) -> dict[str, dict[int, "BlockWrites"]]:
+        views: dict[str, dict[int, BlockWrites]] = {}
+        for number, block in enumerate(self.batch.blocks):
+            positions = block.candidates + block.editable if with_edits else block.candidates
+            proposal_at = {position: i for i, position in enumerate(positions, self.batch.starts[number])}
+            views.setdefault(block.request.id, {})[block.index] = BlockWrites(self, proposal_at)
+        return views
+
+
+class BlockWrites(MutableMapping[int, int]):
+    """One block's {position: token}, read from and written to a `SampleOutput`'s arrays."""
+
+    def __init__(self, output: SampleOutput, proposal_at: dict[int, int]) -> None:
+        self._output = output
+        self._proposal_at = proposal_at
+
+    def _flags(self, proposal: int) -> Flags:
+        return self._output.accepted if self._output.batch.masked[proposal] else self._output.edited
+
+    def __getitem__(self, position: int) -> int:
+        proposal = self._proposal_at[position]
+        if not self._flags(proposal)[proposal]:
+            raise KeyError(position)
+        return int(self._output.tokens[proposal])
+
+    def __setitem__(self, position: int, token: int) -> None:
+        proposal = self._proposal_at[position]
+        self._flags(proposal)[proposal] = True
+        self._output.tokens[proposal] = token
+
+    def __delitem__(self, position: int) -> None:
+        if position not in self:
+            raise KeyError(position)
+        proposal = self._proposal_at[position]
+        self._flags(proposal)[proposal] = False
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(sorted(position for position, i in self._proposal_at.items() if self._flags(i)[i]))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))

@@ -1,0 +1,77 @@
+"""A request's decoding settings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from unmask.errors import ParameterError
+from unmask.options import option, options_of, validate
+
+Commit = Literal["threshold", "static", "apd", "ancestral", "left_to_right"]
+MAX_LOGPROBS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """None means the model's default. A setting that the model or the commit rule cannot honour is refused."""
+
+    max_tokens: int | None = option(None, "The most tokens to generate. The context's end also stops a request.", low=1)
+    temperature: float | None = option(None, "0 is greedy.", low=0)
+    top_p: float | None = option(None, "Draw from the fewest best tokens with this much probability.", above=0, high=1)
+    top_k: int | None = option(None, "Draw from this many best tokens; 0 or -1 is all.", low=-1, high=2**31)
+    repetition_penalty: float | None = option(None, "Above 1, discourages the prompt's and output's tokens.", above=0)
+    seed: int | None = option(None, "Makes the draws repeatable.", low=-(2**63), high=2**64 - 1)
+    n: int = option(1, "Answers per prompt.", low=1, high=4096)
+    stop: Sequence[str] | None = option(None, "Strings that end the answer, and are left out of it.")
+    stop_token_ids: Sequence[int] | None = option(None, "Tokens that end the answer, beside the model's own.")
+    ignore_eos: bool = option(False, "Do not stop at the model's own stop tokens.")
+    skip_special_tokens: bool = option(True, "Leave special tokens out of the text.")
+    logprobs: int | None = option(
+        None, "Report each token's log-probability, and this many likeliest tokens.", low=0, high=MAX_LOGPROBS
+    )
+    prompt_logprobs: int | None = option(
+        None, "The same for the prompt's tokens, on autoregressive models.", low=0, high=MAX_LOGPROBS
+    )
+    cache_salt: str | None = option(None, "Requests share cached pages only if their salts are equal.")
+
+    block_size: int | None = option(None, "Tokens that are denoised together.", low=1, high=2**20)
+    sub_block_size: int | None = option(None, "Finish each block in pieces of this size, left to right.", low=1)
+    steps: int | None = option(None, "Denoising steps per block; by default one per token.", low=1, high=2**20)
+    commit: Commit | None = option(None, "The rule that decides which proposals a step keeps.")
+    threshold: float | None = option(None, "The confidence above which `threshold` keeps a proposal.", low=0, high=1)
+    min_tokens_per_step: int | None = option(None, "A constant quota, in place of the one from `steps`.", low=1)
+    rank_by: Literal["probability", "margin", "entropy"] | None = option(None, "What makes a proposal the best.")
+    apd_aggressiveness: float | None = option(None, "Lowers APD's thresholds by this share.", low=0, high=1)
+    delay_endings: bool | None = option(None, "APD keeps a stop token only once the rest of its block is kept.")
+    edit_threshold: float | None = option(
+        None, "Turns edits on: a proposal more confident than this replaces a token of its block.", low=0, high=1
+    )
+    max_edit_steps: int | None = option(None, "The most steps spent on editing a full block.", low=0, high=4096)
+
+    extra_args: Mapping[str, Any] | None = option(None, "Settings for your own sampler mixins.")
+
+    def __post_init__(self) -> None:
+        validate(self)
+        if "" in (self.stop or ()):
+            raise ParameterError("stop", "stop must not hold an empty string")
+
+    def given(self) -> dict[str, Any]:
+        """The fields that are set."""
+        return {o.name: value for o in options_of(SamplingParams) if (value := getattr(self, o.name)) != o.default}
+
+    def over(self, defaults: "SamplingParams") -> "SamplingParams":
+        """These settings, with the unset ones taken from `defaults`."""
+        return replace(defaults, **self.given())
+
+
+# What a field means when nobody sets it. Passing one of these asks for nothing, so every model accepts it.
+NEUTRAL = SamplingParams(
+    top_p=1.0,
+    top_k=0,
+    repetition_penalty=1.0,
+    stop=(),
+    stop_token_ids=(),
+    rank_by="probability",
+    apd_aggressiveness=0.0,
+    delay_endings=False,
+)

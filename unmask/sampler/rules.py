@@ -1,0 +1,50 @@
+"""Commit rules. Each is one function that flags, over all blocks at once, the candidates that it would accept."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unmask.sampler.batch import Flags, SampleBatch
+from unmask.sampler.output import SampleOutput
+from unmask.sampler.random import Stream, uniform
+
+
+def static(batch: SampleBatch, output: SampleOutput) -> Flags:
+    """The quota's worth of best candidates."""
+    return batch.rank(_merit(batch, output)) < batch.quota
+
+
+def threshold(batch: SampleBatch, output: SampleOutput) -> Flags:
+    """Every candidate above the threshold, or the quota's worth of best ones if that is more."""
+    confident = batch.masked & (output.confidence > batch.per_request(lambda p: p.threshold, np.float32))
+    return np.where(batch.count(confident) >= batch.quota, confident, static(batch, output))
+
+
+def left_to_right(batch: SampleBatch, output: SampleOutput) -> Flags:
+    """The quota's worth of leftmost candidates."""
+    return np.arange(len(batch)) - batch.starts[batch.block_of] < batch.quota
+
+
+def ancestral(batch: SampleBatch, output: SampleOutput) -> Flags:
+    """Each candidate with probability 1 / (steps left).
+
+    That is the same as giving each position one of the block's steps at random. Accepting the earliest step that still
+    has a candidate skips the empty steps, at no forward.
+    """
+    due = np.floor(uniform(batch.seeds, batch.positions, 0, Stream.ORDER) * batch.per_block(lambda block: block.steps))
+    due[~batch.masked] = np.inf
+    return (due == np.minimum.reduceat(due, batch.starts[:-1])[batch.block_of]) & (batch.quota > 0)
+
+
+def _merit(batch: SampleBatch, output: SampleOutput) -> NDArray[np.float32]:
+    merit = output.confidence
+    for name, score in (("margin", output.margin), ("entropy", -output.entropy)):
+        if any(chosen := [params.rank_by == name for params in batch.params]):
+            merit = np.where(np.repeat(chosen, batch.counts), score, merit)
+    return merit
+
+
+RULES: dict[str, Callable[[SampleBatch, SampleOutput], Flags]] = {
+    rule.__name__: rule for rule in (static, threshold, left_to_right, ancestral)
+}

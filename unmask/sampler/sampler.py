@@ -1,0 +1,68 @@
+"""The commit stage: rules pick the accepted positions, mixins post-process them, and faults stay with their request."""
+
+import logging
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unmask.sampler.batch import SampleBatch
+from unmask.sampler.output import SampleOutput
+from unmask.sampler.rules import RULES
+
+logger = logging.getLogger(__name__)
+
+
+class SamplerMixin:
+    """Override `postprocess`, call `super().postprocess(batch, output)` first, then change `output` in place."""
+
+    def postprocess(self, batch: SampleBatch, output: SampleOutput) -> None:
+        """Applies each request's commit rule."""
+        names = [params.commit for params in batch.params]
+        for name in RULES.keys() & set(names):
+            asked = np.repeat([other == name for other in names], batch.counts)
+            output.accepted |= RULES[name](batch, output) & asked & batch.masked
+
+
+class Sampler:
+    def __init__(self, mixins: list[type], vocab_size: int) -> None:
+        """The first of `mixins` is the outermost: it has the last word."""
+        bases = dict.fromkeys([*mixins, SamplerMixin])
+        self._mixins: SamplerMixin = type("Mixins", tuple(bases), {})()
+        self._vocab_size = vocab_size
+
+    def commit(self, batch: SampleBatch, stats: NDArray[np.float32]) -> tuple[SampleOutput, dict[str, str]]:
+        """The step's output, and the reason for each request that has to end."""
+        output = SampleOutput(batch, stats)
+        faults: dict[str, str] = {}
+        if self._attempt(batch, output):
+            output, faults = self._commit_one_by_one(batch, stats)
+        outside = (output.tokens < 0) | (output.tokens >= self._vocab_size)
+        for broken, reason in (
+            (np.isnan(output.raw_confidence), "the model's logits are not finite"),
+            (outside, "a sampler mixin wrote a token outside the vocabulary"),
+        ):
+            for block in np.unique(batch.block_of[broken]):
+                faults.setdefault(batch.blocks[block].request.id, reason)
+        return output, faults
+
+    def _attempt(self, batch: SampleBatch, output: SampleOutput) -> Exception | None:
+        try:
+            self._mixins.postprocess(batch, output)
+        except Exception as error:  # noqa: BLE001 - mixins are users' code, and must not take other requests down
+            return error
+        return None
+
+    def _commit_one_by_one(self, batch: SampleBatch, stats: NDArray[np.float32]) -> tuple[SampleOutput, dict[str, str]]:
+        """Finds the requests on which a mixin fails."""
+        output, faults, start = SampleOutput(batch, stats), {}, 0
+        for request, blocks in groupby(batch.blocks, lambda block: block.request):
+            alone = SampleBatch(list(blocks))
+            rows = slice(start, start + len(alone))
+            part = SampleOutput(alone, stats[rows])
+            if error := self._attempt(alone, part):
+                logger.error("A sampler mixin failed on request %s", request.id, exc_info=error)
+                faults[request.id] = f"a sampler mixin raised {error!r}"
+            output.tokens[rows], output.accepted[rows], output.edited[rows] = part.tokens, part.accepted, part.edited
+            start = rows.stop
+        return output, faults
