@@ -109,7 +109,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
-        """Room for a weight that a checkpoint stores as `storage`. NVFP4 stays packed; `in` is then a multiple of 16."""
+        """Room for a weight that is stored as `storage`. NVFP4 stays packed; `in` is then a multiple of 16."""
 
     @abstractmethod
     def new_kv_cache(self, num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> KVCache:

@@ -1,0 +1,61 @@
+"""Chooses the device, the compute type and the backend."""
+
+import logging
+import os
+from importlib.util import find_spec
+
+import torch
+
+from unmask.errors import ParameterError
+from unmask.kernels import cpu
+from unmask.kernels.interface import Kernels
+from unmask.kernels.reference import ReferenceKernels
+
+logger = logging.getLogger(__name__)
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def select_kernels(device: str = "auto", dtype: str = "auto", backend: str = "auto") -> Kernels:
+    """With "auto", the fastest backend that can run; a warning says why if that is the reference."""
+    where = _device(device)
+    precision = DTYPES.get(dtype, torch.bfloat16 if where.type == "cuda" else torch.float32)
+    name = backend if backend != "auto" else "cpu" if where.type == "cpu" else "triton"
+    if obstacle := _obstacle(name, where, precision):
+        if backend != "auto":
+            raise ParameterError("backend", f"backend {name!r} cannot run: {obstacle}")
+        logger.warning("Using the slow reference backend, since backend %r cannot run: %s", name, obstacle)
+        name = "reference"
+    if name == "triton":
+        from unmask.kernels.triton import TritonKernels  # triton exists on Linux only, and is slow to import
+
+        return TritonKernels(where, precision)
+    return cpu.CpuKernels(where, precision) if name == "cpu" else ReferenceKernels(where, precision)
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if name in ("cpu", "meta"):
+        return torch.device(name)
+    if kind != "cuda" or not (index or "0").isdecimal():
+        raise ParameterError("device", f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N'; got {name!r}")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise ParameterError("device", f"device {name!r} is not there: PyTorch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def _obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    if backend == "cpu":
+        if device.type != "cpu" or dtype != torch.float32:
+            return "it needs device='cpu' and computes in float32 (half-precision weights stay as they are stored)"
+        return cpu.unavailable()
+    if backend == "triton":
+        if find_spec("triton") is None:
+            return "triton is not installed"
+        if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+            return "it needs a GPU, or TRITON_INTERPRET=1 to run slowly on the CPU"
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+            return "it needs a GPU of compute capability 8.0 or newer"
+    return None

@@ -1,0 +1,1 @@
+"""Model folders, the loader, shared layers, and one short file per family."""

@@ -1,0 +1,40 @@
+"""Reads what a folder says about decoding: special tokens and default settings."""
+
+from unmask.errors import ModelError, ParameterError
+from unmask.models.folder import ModelFolder
+from unmask.sampler.params import SamplingParams
+
+
+def mask_id(folder: ModelFolder, *spellings: str) -> int:
+    """From the tokenizer, by the family's spellings or its `mask_token`; else from config.json."""
+    tokenizer = folder.tokenizer
+    if tokenizer is None:  # dummy weights: any id will do, since being masked is a flag
+        return folder.config.get("mask_token_id", folder.config.size("vocab_size") - 1)
+    ids = [*map(tokenizer.id_of, spellings), tokenizer.pretrained.mask_token_id, folder.config.get("mask_token_id")]
+    found = next((token for token in ids if token is not None), None)
+    if found is None:
+        raise ModelError(f"{folder.name} has no mask token: neither its tokenizer nor config.json names one")
+    return found
+
+
+def decoding_defaults(folder: ModelFolder, family: SamplingParams) -> SamplingParams:
+    """The family's defaults, under any `decoding_defaults` in config.json."""
+    try:
+        return SamplingParams(**folder.config.section("decoding_defaults")).over(family)
+    except (TypeError, ParameterError) as error:
+        raise ModelError(f"decoding_defaults in {folder.config.name} is not valid: {error}") from None
+
+
+def sampling_defaults(folder: ModelFolder) -> SamplingParams:
+    """generation_config.json, as transformers reads it: greedy unless it says `do_sample`."""
+    config = folder.generation_config
+    try:
+        return SamplingParams(
+            temperature=config.get("temperature", 1.0) if config.get("do_sample") else 0.0,
+            top_k=config.get("top_k"),
+            top_p=config.get("top_p"),
+            repetition_penalty=config.get("repetition_penalty"),
+            max_tokens=config.get("max_new_tokens"),
+        )
+    except ParameterError as error:
+        raise ModelError(f"{config.name} is not valid: {error}") from None

@@ -1,0 +1,100 @@
+"""Finds a model's files and reads its JSON. No code from a model folder is ever run."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from unmask.errors import ModelError, ParameterError
+from unmask.models.tokenizer import Tokenizer
+
+BUILT_IN = Path(__file__).parent.parent / "demo"
+
+
+class Config(dict[str, Any]):
+    """A JSON object whose missing keys are the model's fault, and in which null is the same as absent."""
+
+    def __init__(self, name: str, values: dict[str, Any]) -> None:
+        super().__init__({key: value for key, value in values.items() if value is not None})
+        self.name = name
+
+    def __missing__(self, key: str) -> Any:
+        raise ModelError(f"{self.name} has no {key!r}")
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self[key] if default is None else self.get(key, default)
+        if type(value) is not int or value < 1:
+            raise ModelError(f"{key!r} in {self.name} must be a positive integer; got {value!r}")
+        return value
+
+    def section(self, key: str) -> "Config":
+        return Config(f"{key} in {self.name}", self.get(key, {}))
+
+    def ids(self, key: str) -> frozenset[int]:
+        """Token ids, which configs give as one or as a list."""
+        value = self.get(key, [])
+        return frozenset(value if isinstance(value, list) else [value])
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    name: str  # as the user gave it
+    path: Path
+    on_hub: bool = False
+
+    @classmethod
+    def find(cls, model: str, revision: str | None = None) -> "ModelFolder":
+        """A built-in name, a folder or a Hub id. Weights are fetched later, once the model is known to be supported."""
+        built_in = {config.parent.name: config.parent for config in BUILT_IN.glob("*/config.json")}
+        path = built_in.get(model, Path(model).expanduser())
+        if model and path.is_dir():
+            if revision:
+                raise ParameterError("revision", f"revision applies to Hub models, and {model!r} is a folder")
+            return cls(model, path)
+        return cls(model, _download(model, revision, ["*.json", "*.jinja", "merges.txt", "vocab.txt"]), on_hub=True)
+
+    def fetch_weights(self) -> None:
+        if self.on_hub:
+            _download(self.name, self.path.name, ["model*.safetensors"])  # a snapshot is named after its commit
+
+    def read(self, file: str) -> Config:
+        """A JSON file; an empty object if there is none."""
+        path = self.path / file
+        try:
+            values = json.loads(path.read_bytes()) if path.exists() else {}
+        except ValueError as error:
+            raise ModelError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(values, dict):
+            raise ModelError(f"{path} must hold a JSON object")
+        return Config(str(path), values)
+
+    @cached_property
+    def config(self) -> Config:
+        if not (self.path / "config.json").exists():
+            raise ModelError(f"{self.name} has no config.json, so it is not a model")
+        return self.read("config.json")
+
+    @cached_property
+    def generation_config(self) -> Config:
+        return self.read("generation_config.json")
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return Tokenizer.load(self.path)
+
+    def stop_ids(self) -> frozenset[int]:
+        """The end-of-text ids of both configs."""
+        return self.generation_config.ids("eos_token_id") | self.config.ids("eos_token_id")
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise ModelError(
+            f"model {model!r} is not built in, is not a folder, and could not be fetched from the Hub: {cause}"
+        ) from error

@@ -1,0 +1,114 @@
+"""The layers that families are assembled from. Each loads its own weights, and is whole or a tensor-parallel shard."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from unmask.errors import ModelError, ParameterError
+from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache
+from unmask.models.loader import Loader, Part, Split
+
+FeedForward = Callable[[Tensor], Tensor]
+
+_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
+
+
+def activation_named(name: str) -> Activation:
+    """From a config's spelling."""
+    if name not in _ACTIVATIONS:
+        raise ModelError(f"activation {name!r} is not supported; those that are: {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+class Linear:
+    """Split by rows, it gives this rank's features. Split by columns, it takes them and gives the whole result."""
+
+    def __init__(
+        self,
+        load: Loader,
+        parts: Sequence[Part],
+        columns: int,
+        bias: bool = False,
+        split: Split = None,
+        quantizable: bool = True,
+    ) -> None:
+        self.kernels = load.kernels
+        self.weight = load.weight(parts, columns, split, quantizable)
+        self.bias = load.bias(parts, split) if bias else None
+        self.all_reduce = load.shard.all_reduce if split == "columns" and load.shard.size > 1 else None
+        if self.all_reduce and load.shard.rank:
+            self.bias = None  # the sum must hold it once
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = self.kernels.linear(x, self.weight, self.bias)
+        return self.all_reduce(out) if self.all_reduce else out
+
+
+class Attention:
+    def __init__(
+        self,
+        load: Loader,
+        qkv: Sequence[Part],
+        out: str,
+        hidden: int,
+        transform: HeadTransform,
+        *,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        scale: float | None = None,
+        window: int = 0,
+        quantizable: bool = True,
+    ) -> None:
+        """Each part's `unit` is the head size. Without a third part, the keys' projection also gives the values."""
+        self.kernels = load.kernels
+        self.head_dim = qkv[0].unit
+        if (heads := qkv[0].rows // self.head_dim) % load.shard.size:
+            raise ParameterError("tensor_parallel_size", f"tensor_parallel_size must divide the model's {heads} heads")
+        if qkv[0].rows % qkv[1].rows:
+            raise ModelError(f"{heads} attention heads cannot share {qkv[1].rows // self.head_dim} KV heads evenly")
+        self.heads = [len(load.shard.part(part.rows, part.unit, part.module)) // self.head_dim for part in qkv]
+        self.qkv = Linear(load, qkv, hidden, qkv_bias, "rows", quantizable)
+        self.out = Linear(load, [Part(out, hidden)], qkv[0].rows, out_bias, "columns", quantizable)
+        self.transform = transform
+        self.scale = self.head_dim**-0.5 if scale is None else scale
+        self.window = window
+        self.kv_shape = (self.heads[1], self.head_dim)
+
+    def __call__(self, x: Tensor, batch: AttentionBatch, cache: KVCache) -> Tensor:
+        q, *kv = self.qkv(x).view(x.shape[0], -1, self.head_dim).split_with_sizes(self.heads, 1)
+        q = self.kernels.store_kv(q, kv[0], kv[-1], self.transform, cache, batch)
+        return self.out(self.kernels.attend(q, cache, batch, self.scale, self.window))
+
+
+class GatedMLP:
+    def __init__(
+        self,
+        load: Loader,
+        module: str,
+        hidden: int,
+        width: int,
+        activation: Activation,
+        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        quantizable: bool = True,
+    ) -> None:
+        gate, up, down = (f"{module}.{name}" for name in names)
+        self.kernels = load.kernels
+        self.gate_up = load.weight([Part(gate, width), Part(up, width)], hidden, "rows", quantizable)
+        self.down = Linear(load, [Part(down, hidden)], width, False, "columns", quantizable)
+        self.activation = activation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.kernels.gated_linear(x, self.gate_up, self.activation))
+
+
+class Experts:
+    """Gated MLPs of which each row takes a few. A shard holds a slice of every one, so ranks get equal work."""
+
+    def __init__(self, load: Loader, module: str, count: int, hidden: int, width: int, activation: Activation) -> None:
+        self.kernels = load.kernels
+        self.gate_up, self.down = load.experts(module, count, hidden, width)
+        self.activation = activation
+        self.all_reduce = load.shard.all_reduce
+
+    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        return self.all_reduce(self.kernels.experts(x, self.gate_up, self.down, chosen, shares, self.activation))

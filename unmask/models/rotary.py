@@ -1,0 +1,44 @@
+"""The table of rotary angles."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unmask.errors import ModelError
+from unmask.models.folder import Config
+
+SCALED = ("linear", "llama3", "yarn")  # the kinds whose frequencies do not change with a sequence's length
+
+
+def rope_parameters(config: Config) -> dict[str, Any]:
+    """transformers 5's `rope_parameters`, from that or from the older `rope_theta` and `rope_scaling`."""
+    rope = {
+        "rope_theta": config.get("rope_theta", 10000.0),
+        **config.section("rope_scaling"),
+        **config.section("rope_parameters"),
+    }
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    if rope["rope_type"] not in ("default", *SCALED):
+        raise ModelError(
+            f"rope_type {rope['rope_type']!r} is not supported; the scaled kinds that are: {', '.join(SCALED)}"
+        )
+    return rope
+
+
+def frequencies(rope: dict[str, Any], width: int, trained: int) -> tuple[Tensor, float]:
+    """[width / 2] radians per position, and the factor on cosines and sines."""
+    if rope["rope_type"] == "default":
+        return 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width), 1.0
+    from transformers import LlamaConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope = {key: value for key, value in rope.items() if key != "partial_rotary_factor"}  # `width` has it already
+    config = LlamaConfig(head_dim=width, max_position_embeddings=trained, rope_parameters=rope)
+    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+
+
+def rotary_table(radians: Tensor, positions: int, device: torch.device, factor: float = 1.0) -> Tensor:
+    """float32 [positions, width], as `HeadTransform` wants it."""
+    angles = torch.arange(positions, dtype=torch.float32, device=device)[:, None] * radians.to(device)
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * factor

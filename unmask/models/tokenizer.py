@@ -1,0 +1,81 @@
+"""A model's tokenizer and chat template."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from unmask.errors import ModelError, ParameterError
+
+Message = Mapping[str, Any]
+
+
+class Tokenizer:
+    """Safe to use from several threads: nothing here changes the underlying tokenizer."""
+
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained  # transformers' tokenizer
+        self.backend = pretrained.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+
+    @classmethod
+    def load(cls, path: Path) -> "Tokenizer | None":
+        """None if the folder has no tokenizer. The class that tokenizer_config.json names is often remote code."""
+        if not (path / "tokenizer.json").exists() and not (path / "merges.txt").exists():
+            return None
+        from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer  # slow, and token-id prompts do without
+
+        # The families that publish only vocab.json and merges.txt all took Qwen2's tokenizer.
+        kind = PreTrainedTokenizerFast if (path / "tokenizer.json").exists() else Qwen2Tokenizer
+        try:
+            return cls(kind.from_pretrained(path, trust_remote_code=False))
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise ModelError(f"the tokenizer in {path} cannot be read: {error}") from error
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ParameterError("prompt", f"the prompt is not valid Unicode at character {error.start}") from None
+        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids  # frees the GIL
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self.backend.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def id_of(self, token: str) -> int | None:
+        return self.backend.token_to_id(token)
+
+    def render(self, messages: Sequence[Message], add_generation_prompt: bool = True, **variables: Any) -> str:
+        if not self.pretrained.chat_template:
+            raise ParameterError("messages", "this model has no chat template; send it a plain prompt")
+        try:
+            return self.pretrained.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=add_generation_prompt, **variables
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise ParameterError("messages", f"the model's chat template refuses these messages: {error}") from None
+
+    @cached_property
+    def turn_end_ids(self) -> frozenset[int]:
+        """The added token with which the template closes an assistant's turn. Many configs do not list it."""
+        marker = "\N{REPLACEMENT CHARACTER}answer\N{REPLACEMENT CHARACTER}"
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": marker}]
+        tail = self.render(turns, add_generation_prompt=False).partition(marker)[2].lstrip()
+        return frozenset(self.encode(tail, add_special_tokens=False)[:1]) & set(self.backend.get_added_tokens_decoder())
+
+    @cached_property
+    def lead_in(self) -> tuple[list[int], int]:
+        """Tokens to put before an answer's while decoding, and their text's length.
+
+        Some decoders drop the space at the start of a text, but an answer continues one.
+        """
+        ids = self.encode("a", add_special_tokens=False)
+        return ids, len(self.decode(ids))
+
+    def piece(self, token: int, skip_special_tokens: bool = True) -> str:
+        """One token's text, as it reads in the middle of an answer."""
+        ids, length = self.lead_in
+        return self.decode([*ids, token], skip_special_tokens)[length:]

@@ -1,0 +1,148 @@
+"""The pre-norm transformer that Llama, Qwen and the diffusion models trained from them share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from unmask.errors import ModelError
+from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache
+from unmask.models.base import Model
+from unmask.models.folder import Config
+from unmask.models.layers import Attention, FeedForward, GatedMLP, activation_named
+from unmask.models.loader import Loader, Part
+from unmask.models.rotary import frequencies, rope_parameters, rotary_table
+
+
+@dataclass(frozen=True, slots=True)
+class Names:
+    """Module names in a checkpoint; the defaults are Llama's. Those after `layer` are relative to a layer."""
+
+    embedding: str = "model.embed_tokens"
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+    layer: str = "model.layers.{}"
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one, stored fused
+    qk_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
+    attention_out: str = "self_attn.o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    mlp: tuple[str, str, str] = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Shape:
+    vocab_size: int
+    hidden: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mlp_width: int
+    positions: int
+    eps: float
+    rope: dict[str, Any]
+    rotary_share: float = 1.0  # of a head's dimensions
+    activation: Activation = "silu"
+    tied: bool = False
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    out_bias: bool = False
+    windows: Sequence[int] = ()  # per layer; 0 or none is full attention
+    names: Names = field(default_factory=Names)
+
+    @classmethod
+    def read(cls, config: Config, **differences: Any) -> "Shape":
+        """From Llama's config keys."""
+        if config.get("mlp_bias"):
+            raise ModelError(f"mlp_bias in {config.name} is not supported")
+        hidden, heads, rope = config.size("hidden_size"), config.size("num_attention_heads"), rope_parameters(config)
+        values = {
+            "vocab_size": config.size("vocab_size"),
+            "hidden": hidden,
+            "layers": config.size("num_hidden_layers"),
+            "heads": heads,
+            "kv_heads": config.size("num_key_value_heads", heads),
+            "head_dim": config.size("head_dim", hidden // heads),
+            "mlp_width": config.size("intermediate_size"),
+            "positions": config.size("max_position_embeddings"),
+            "eps": config.get("rms_norm_eps", 1e-6),
+            "rope": rope,
+            "rotary_share": rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0)),
+            "activation": activation_named(config.get("hidden_act", "silu")),
+            "tied": config.get("tie_word_embeddings", False),
+            "qkv_bias": config.get("attention_bias", False),
+            "out_bias": config.get("attention_bias", False),
+            "windows": _windows(config),
+        }
+        return cls(**values | differences)
+
+
+def _windows(config: Config) -> list[int]:
+    if not config.get("use_sliding_window") or "sliding_window" not in config:
+        return []
+    first = config.get("max_window_layers", 28)
+    by_depth = ["sliding_attention" if i >= first else "" for i in range(config.size("num_hidden_layers"))]
+    return [
+        config.size("sliding_window") * (kind == "sliding_attention") for kind in config.get("layer_types", by_depth)
+    ]
+
+
+# (the loader, a layer's module name, its index) -> its feed-forward part, or None for the dense MLP
+MakeFeedForward = Callable[[Loader, str, int], FeedForward | None]
+
+
+class Layer:
+    def __init__(self, load: Loader, shape: Shape, index: int, rotary: Tensor, special: MakeFeedForward | None) -> None:
+        names = shape.names
+        module = names.layer.format(index)
+        norms = [
+            load.tensor(f"{module}.{name}.weight", shape.head_dim) if shape.qk_norm else None for name in names.qk_norms
+        ]
+        self.attention_norm = load.tensor(f"{module}.{names.attention_norm}.weight", shape.hidden)
+        self.attention = Attention(
+            load,
+            _qkv_parts(shape, module),
+            f"{module}.{names.attention_out}",
+            shape.hidden,
+            HeadTransform(rotary, norms[0], norms[1], eps=shape.eps),
+            qkv_bias=shape.qkv_bias,
+            out_bias=shape.out_bias,
+            window=shape.windows[index] if shape.windows else 0,
+        )
+        self.mlp_norm = load.tensor(f"{module}.{names.mlp_norm}.weight", shape.hidden)
+        mlp = special(load, module, index) if special else None
+        self.mlp = mlp or GatedMLP(load, module, shape.hidden, shape.mlp_width, shape.activation, names.mlp)
+
+
+def _qkv_parts(shape: Shape, module: str) -> list[Part]:
+    sizes = [heads * shape.head_dim for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+    modules = [f"{module}.{name}" for name in shape.names.qkv]
+    if len(modules) == 1:
+        return [Part(modules[0], rows, shape.head_dim, sum(sizes[:i]), sum(sizes)) for i, rows in enumerate(sizes)]
+    return [Part(name, rows, shape.head_dim) for name, rows in zip(modules, sizes, strict=True)]
+
+
+class Transformer(Model):
+    def __init__(self, load: Loader, shape: Shape, feed_forward: MakeFeedForward | None = None) -> None:
+        self.kernels = load.kernels
+        self.context = load.context(shape.positions)
+        self.vocab_size, self.hidden_size, self.eps = shape.vocab_size, shape.hidden, shape.eps
+        radians, factor = frequencies(shape.rope, int(shape.head_dim * shape.rotary_share), shape.positions)
+        rotary = rotary_table(radians, self.context, load.kernels.device, factor)
+        self.embedding = load.table(shape.names.embedding, shape.vocab_size, shape.hidden)
+        self.layers = [Layer(load, shape, index, rotary, feed_forward) for index in range(shape.layers)]
+        self.final_norm = load.tensor(f"{shape.names.final_norm}.weight", shape.hidden)
+        self.head = load.head(shape.names.head, shape.names.embedding, self.embedding, shape.tied)
+        self.kv_shapes = [layer.attention.kv_shape for layer in self.layers]
+
+    def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
+        kernels = self.kernels
+        residual = kernels.embed(ids, self.embedding)
+        x = kernels.rms_norm(residual, self.layers[0].attention_norm, self.eps)
+        next_norms = [*(layer.attention_norm for layer in self.layers[1:]), self.final_norm]
+        for layer, cache, next_norm in zip(self.layers, caches, next_norms, strict=True):
+            x = kernels.add_rms_norm(layer.attention(x, batch, cache), residual, layer.mlp_norm, self.eps)
+            x = kernels.add_rms_norm(layer.mlp(x), residual, next_norm, self.eps)
+        return x
