@@ -1,1 +1,32 @@
 """A serving engine for diffusion language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from unmask.engine.config import EngineConfig
+from unmask.engine.outputs import CompletionOutput, RequestOutput
+from unmask.errors import ContextLengthError, ModelError, ParameterError
+from unmask.sampler.params import SamplingParams
+
+if TYPE_CHECKING:
+    from unmask.engine.llm import LLM
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "ContextLengthError",
+    "EngineConfig",
+    "ModelError",
+    "ParameterError",
+    "RequestOutput",
+    "SamplingParams",
+]
+
+# These import torch, which takes seconds that `unmask --help` should not.
+_LAZY = {"LLM": "unmask.engine.llm"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'unmask' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

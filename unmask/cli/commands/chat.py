@@ -1,0 +1,61 @@
+"""`unmask chat`: a conversation in the terminal."""
+
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from unmask import EngineConfig, ParameterError, SamplingParams
+from unmask.cli.console import DelayFlag, LiveFlag, answer_all, print_answer, start_llm
+from unmask.cli.flags import with_flags
+
+
+@with_flags(config=EngineConfig, params=SamplingParams)
+def chat(
+    config: EngineConfig,
+    params: SamplingParams,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    live: LiveFlag = True,
+    delay: DelayFlag = 0,
+) -> int:
+    """Talk to a model. /clear forgets the conversation; /exit or Ctrl-D ends it."""
+    for name, value in params.given().items():
+        if name in ("n", "logprobs", "prompt_logprobs"):
+            raise ParameterError(
+                name, f"chat shows one answer's text, so {name}={value} needs `unmask generate --json`"
+            )
+    llm = start_llm(config)
+    llm.engine.intake.resolve(params)  # refuse bad settings before the first turn
+    opening = [{"role": "system", "content": system}] if system else []
+    history = opening
+    status = 0
+    for line in _turns():
+        if line == "/clear":
+            history = opening
+            continue
+        turn = [*history, {"role": "user", "content": line}]
+        try:
+            (output,), figures = answer_all(llm, [llm.prompts.chat(turn)], params, live, delay)
+            failure = output.outputs[0].error
+        except ParameterError as error:
+            failure = str(error)
+        if failure:
+            print(f"unmask: {failure}. The conversation is as it was; /clear empties it.", file=sys.stderr)
+            status = 1
+            continue
+        history = [*turn, {"role": "assistant", "content": output.outputs[0].text}]
+        print_answer(output.outputs[0].text)
+        print(figures, file=sys.stderr)
+    return 0 if sys.stdin.isatty() else status
+
+
+def _turns() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.buffer.readline().decode("utf-8-sig", errors="surrogateescape")  # the prompt's check names it
+        if not line or line.strip() == "/exit":
+            return
+        if line.strip():
+            yield line.strip()

@@ -1,0 +1,72 @@
+"""Derives command-line flags from the dataclasses that declare options."""
+
+import functools
+import inspect
+import json
+import pkgutil
+import runpy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+
+from unmask.errors import ParameterError
+from unmask.options import Option, options_of
+
+Command = Callable[..., Any]
+
+
+def with_flags(**groups: type) -> Callable[[Command], Command]:
+    """`@with_flags(config=EngineConfig)` gives a command one flag per option, and passes it `config`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**values: Any) -> Any:
+            for name, cls in groups.items():
+                given = {spec: values.pop(spec.name) for spec in options_of(cls)}
+                values[name] = cls(**{spec.name: _parse(spec, v) for spec, v in given.items() if v is not None})
+            return command(**values)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
+        parameters = own + [_flag(spec) for cls in groups.values() for spec in options_of(cls)]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+def _flag(spec: Option) -> inspect.Parameter:
+    """Unset, a flag is None, so that the dataclass alone holds the defaults and the checks."""
+    kind: Any = spec.kind
+    text, metavar = spec.help, None
+    if get_origin(kind) is Literal:
+        kind, metavar = str, "|".join(get_args(kind))
+    elif get_origin(kind) is Mapping:
+        kind, metavar = str, "JSON"
+    elif get_origin(kind) is Sequence:
+        (item,) = get_args(kind)
+        kind, metavar = (list[int], None) if item is int else (list[str], "FILE.py:CLASS" if item is type else None)
+        text += " Repeat the flag for several."
+    default = False if spec.default in (None, ()) else str(spec.default)
+    flag = typer.Option(help=text, metavar=metavar, show_default=default)
+    return inspect.Parameter(
+        spec.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, flag]
+    )
+
+
+def _parse(spec: Option, value: Any) -> Any:
+    try:
+        if get_origin(spec.kind) is Mapping:
+            return json.loads(value)
+        if spec.kind == Sequence[type]:
+            return [_load_class(name) for name in value]
+    except (ValueError, ImportError, AttributeError, KeyError) as error:
+        raise ParameterError(spec.name, f"--{spec.name.replace('_', '-')} cannot be read: {error!r}") from None
+    return value
+
+
+def _load_class(name: str) -> Any:
+    """`file.py:Class` or `module:Class`."""
+    source, _, attribute = name.rpartition(":")
+    return runpy.run_path(source)[attribute] if source.endswith(".py") else pkgutil.resolve_name(name)

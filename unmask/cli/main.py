@@ -1,0 +1,38 @@
+"""Collects the subcommands, and turns a user's mistake into one line."""
+
+import logging
+import sys
+from importlib import import_module
+from pkgutil import iter_modules
+
+import typer
+
+from unmask.cli import commands
+from unmask.errors import MissingExtraError, ModelError, ParameterError
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.info.help = "A serving engine for diffusion language models."
+    for module in iter_modules(commands.__path__):
+        app.command()(getattr(import_module(f"{commands.__name__}.{module.name}"), module.name))
+    return app
+
+
+def run(arguments: list[str]) -> int:
+    """Runs a command line and returns its exit status."""
+    try:
+        return build_app()(arguments or ["--help"], prog_name="unmask", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        message, status = f"{error.format_message().rstrip('.')}; see --help", 2
+    except (ParameterError, ModelError, MissingExtraError, OSError) as error:
+        message, status = str(error), 1
+    except typer.Abort:
+        return 130
+    print("unmask: " + " ".join(message.split()), file=sys.stderr)
+    return status
+
+
+def main() -> None:
+    logging.basicConfig(format="unmask: %(message)s")
+    sys.exit(run(sys.argv[1:]))

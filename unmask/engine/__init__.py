@@ -1,0 +1,1 @@
+"""The step loop and the public API around it."""

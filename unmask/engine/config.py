@@ -1,0 +1,36 @@
+"""The engine's options."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from unmask.options import option, validate
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    model: str = option("demo", "A Hub id, a folder, or a built-in model.")
+    revision: str | None = option(None, "A branch, tag or commit of a Hub model.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
+        "auto", "The compute type; auto is bfloat16 on a GPU and float32 on a CPU."
+    )
+    device: str = option("auto", "auto, cpu, cuda or cuda:N.")
+    backend: Literal["auto", "triton", "cpu", "reference"] = option("auto", "The kernels; auto is the fastest.")
+    quantization: Literal["nvfp4"] | None = option(None, "Quantize while loading. Quantized checkpoints are detected.")
+    load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from config.json alone.")
+    max_model_len: int | None = option(
+        None, "The most tokens in a prompt and its answer; by default the model's.", low=2
+    )
+    max_num_seqs: int = option(256, "The most answers in progress at once.", low=1)
+    max_num_batched_tokens: int | None = option(
+        None, "The most rows in a forward; by default 16384 on a GPU and 4096 on a CPU.", low=1
+    )
+    page_size: int = option(16, "Tokens in a KV page.", low=1, high=4096)
+    num_pages: int | None = option(None, "Pages in the KV pool; by default it is sized from free memory.", low=1)
+    gpu_memory_utilization: float = option(0.9, "The share of a GPU's memory to fill.", above=0, high=1)
+    enable_prefix_caching: bool = option(True, "Share the KV of equal prefixes between requests.")
+    enforce_eager: bool = option(False, "Do not use CUDA graphs.")
+    sampler_mixins: Sequence[type] = option((), "Your own sampler mixins; the first has the last word.")
+
+    def __post_init__(self) -> None:
+        validate(self)

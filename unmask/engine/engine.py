@@ -1,0 +1,200 @@
+"""The step loop: schedule, forward, propose, commit, advance."""
+
+import logging
+import time
+from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
+from itertools import accumulate
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from unmask.decoders.base import Step
+from unmask.engine.answer import Answer, logprobs_of
+from unmask.engine.config import EngineConfig
+from unmask.engine.generation import Generation
+from unmask.engine.intake import Intake
+from unmask.engine.outputs import EngineStats, RequestOutput
+from unmask.engine.runner import Runner
+from unmask.errors import ModelError, ParameterError
+from unmask.kernels.select import select_kernels
+from unmask.mixins import APDCommitMixin, EditWritesMixin
+from unmask.models.build import LoadOptions, load_model
+from unmask.models.folder import ModelFolder
+from unmask.models.registry import family_of
+from unmask.sampler.batch import SampleBatch
+from unmask.sampler.head import read_scores
+from unmask.sampler.sampler import Sampler
+from unmask.scheduler.block_manager import BlockManager
+from unmask.scheduler.request import Window
+from unmask.scheduler.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    """One thread at a time may call `add`, `abort` and `step`. `intake` prepares requests, on any thread."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self.kernels = select_kernels(config.device, config.dtype, config.backend)
+        self.folder = ModelFolder.find(config.model, config.revision)
+        self.scheme = family_of(self.folder).scheme(self.folder)
+        self.tokenizer = self.folder.tokenizer
+        options = LoadOptions(config.load_format == "dummy", config.quantization is not None, config.max_model_len)
+        with self._on_device():
+            self.model = load_model(self.folder, self.kernels, options)
+            if self.scheme.mask_id >= self.model.vocab_size:
+                raise ModelError(f"the mask id {self.scheme.mask_id} is outside the vocabulary of {config.model}")
+            self.runner = Runner(self.model, config, self.scheme.mask_id)
+        self.pool = BlockManager(self.runner.num_pages, config.page_size, config.enable_prefix_caching)
+        self.scheduler = Scheduler(self.pool, config.max_num_seqs, self.runner.max_rows)
+        self.sampler = Sampler([*config.sampler_mixins, EditWritesMixin, APDCommitMixin], self.model.vocab_size)
+        self.intake = Intake(self.scheme, self.tokenizer, self.runner, bool(config.sampler_mixins))
+        self._answers: dict[str, tuple[Generation, Answer]] = {}  # by answer id, until the whole request ends
+        self._totals: Counter[str] = Counter()
+        logger.info("%s", self.describe())
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._answers)
+
+    def add(self, generation: Generation) -> None:
+        """Queues a request from `intake.prepare`. It joins the batch at a later step."""
+        if any(answer.request.id in self._answers for answer in generation.answers):
+            raise ParameterError("request_id", f"a request with the id {generation.id!r} is already in progress")
+        generation.metrics.arrival_time = time.perf_counter()
+        for answer in generation.answers:
+            self._answers[answer.request.id] = generation, answer
+            self.scheduler.add(answer.request)
+
+    def abort(self, request_id: str) -> RequestOutput | None:
+        """Ends a request and frees its pages at once. None if it has already ended."""
+        generation, _ = self._answers.get(request_id, (None, None))
+        if generation is None or generation.id != request_id:
+            return None
+        for answer in generation.answers:
+            if not answer.finish_reason:
+                answer.finish("abort")
+            self.scheduler.remove(answer.request)
+        return self._report(generation)
+
+    def step(self) -> list[RequestOutput]:
+        """Runs one forward. Returns the requests that ended, and the streaming ones that have news."""
+        windows = self.scheduler.schedule()
+        if not windows:
+            return []
+        with torch.inference_mode(), self._on_device():
+            hidden = self.runner.forward(windows)
+            # Position p of a window is row origin + p of the forward.
+            ends = accumulate(window.end - window.start for window in windows)
+            origins = [end - window.end for end, window in zip(ends, windows, strict=True)]
+            self._record(windows, origins, hidden)
+            active = [self._answers[window.request.id] for window in windows if window.whole]
+            if not active:
+                return []
+            batch = SampleBatch([block for _, answer in active for block in answer.decoder.blocks])
+            origin_of = {window.request.id: origin for window, origin in zip(windows, origins, strict=True)}
+            rows = batch.positions + batch.per_block(lambda block: origin_of[block.request.id] - block.request.shift)
+            stats, scores = self.runner.head.propose(hidden, rows, batch).to_host()
+        output, faults = self.sampler.commit(batch, stats)
+        return self._advance(active, Step(output, output.writes()), scores, faults)
+
+    def stats(self) -> EngineStats:
+        totals = self._totals
+        return EngineStats(
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting),
+            num_pages=self.pool.num_pages,
+            held_pages=self.pool.num_pages - self.pool.available,
+            forwards=totals["forwards"],
+            rows=totals["rows"],
+            proposing_forwards=totals["proposing_forwards"],
+            generated_tokens=totals["generated_tokens"],
+            prompt_tokens=totals["prompt_tokens"],
+            cached_prompt_tokens=totals["cached_prompt_tokens"],
+            preemptions=self.scheduler.preemptions,
+        )
+
+    def describe(self) -> str:
+        kernels, pool = self.kernels, self.pool
+        dtype = str(kernels.dtype).removeprefix("torch.")
+        slots = pool.num_pages * pool.page_size
+        return f"{self.config.model} on {kernels.device}: {kernels.name} backend, {dtype}, KV for {slots:,} tokens"
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        """Triton and CUDA graphs use the calling thread's current GPU."""
+        return torch.cuda.device(self.kernels.device) if self.kernels.device.type == "cuda" else nullcontext()
+
+    def _record(self, windows: list[Window], origins: list[int], hidden: Tensor) -> None:
+        """Books a forward to the scheduler and to each request that took part."""
+        number = self._totals["forwards"]
+        self._totals.update(forwards=1, rows=origins[-1] + windows[-1].end)
+        for window, origin in zip(windows, origins, strict=True):
+            self.scheduler.complete(window)
+            generation, _ = self._answers[window.request.id]
+            if generation.last_forward < 0:
+                generation.metrics.first_scheduled_time = time.perf_counter()
+                self._totals.update(
+                    prompt_tokens=len(generation.prompt.token_ids), cached_prompt_tokens=generation.cached_tokens
+                )
+            generation.metrics.forwards += generation.last_forward != number
+            generation.last_forward = number
+            if not window.request.takes_hits:
+                self._score_prompt(generation, window, origin, hidden)
+
+    def _score_prompt(self, generation: Generation, window: Window, origin: int, hidden: Tensor) -> None:
+        """Adds the log-probabilities of the prompt tokens that this window's rows predict."""
+        scored, prompt = generation.prompt_logprobs or [], generation.prompt.token_ids
+        if tokens := prompt[len(scored) : window.end + 1]:
+            rows = origin + len(scored) - 1 + np.arange(len(tokens))
+            scores = self.runner.head.score(hidden, rows, tokens, generation.params.prompt_logprobs or 0)
+            scored += [logprobs_of(score.token, score, self.tokenizer) for score in scores]
+        window.request.takes_hits = len(scored) == len(prompt)
+
+    def _advance(
+        self, active: list[tuple[Generation, Answer]], step: Step, scores: NDArray[np.float32], faults: dict[str, str]
+    ) -> list[RequestOutput]:
+        news: dict[Generation, None] = {}
+        first = tokens = 0
+        for generation, answer in active:
+            decoder = answer.decoder
+            last = first + len(decoder.blocks)
+            settled = 0
+            if answer.request.id in faults:
+                answer.finish("error", faults[answer.request.id])
+            else:
+                if answer.scores is not None:
+                    _keep_scores(answer, step, scores, first, last)
+                decoder.advance(step, first)
+                decoder.request.forwards += 1
+                tokens += (settled := answer.collect(wrote=any(step.writes[first:last])))
+            if settled and generation.metrics.first_token_time is None:
+                generation.metrics.first_token_time = time.perf_counter()
+            if answer.finish_reason:
+                self.scheduler.remove(answer.request)
+            if answer.finish_reason or generation.report == "drafts" or (settled and generation.report == "text"):
+                news[generation] = None
+            first = last
+        self._totals.update(generated_tokens=tokens, proposing_forwards=len(active))
+        return [self._report(generation) for generation in news if generation.report != "final" or generation.finished]
+
+    def _report(self, generation: Generation) -> RequestOutput:
+        if generation.finished:
+            generation.metrics.finished_time = time.perf_counter()
+            for answer in generation.answers:
+                del self._answers[answer.request.id]
+        return generation.output()
+
+
+def _keep_scores(answer: Answer, step: Step, scores: NDArray[np.float32], first: int, last: int) -> None:
+    """Each token keeps the log-probabilities of the step that wrote it."""
+    batch, top = step.output.batch, answer.decoder.request.params.logprobs or 0
+    assert answer.scores is not None
+    for block in range(first, last):
+        start, end = batch.starts[block : block + 2]
+        for proposal, position in enumerate(batch.positions[start:end].tolist(), start):
+            if position in step.writes[block]:
+                answer.scores[position] = read_scores(scores[proposal], top)

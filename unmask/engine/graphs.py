@@ -1,0 +1,56 @@
+"""Forwards on static buffers, replayed as CUDA graphs. Off a GPU the replay is a plain call, which tests can run."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from unmask.engine.packing import ROW_FIELDS, Packed
+from unmask.kernels.interface import AttentionBatch
+
+# Past the last, a forward takes long enough to hide its kernel launches.
+BUCKETS = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32), *range(512, 1025, 128))
+
+
+class StaticForward:
+    """One graph per row bucket, captured when the bucket is first used."""
+
+    def __init__(
+        self, forward: Callable[[Tensor, AttentionBatch], Tensor], hidden: Tensor, max_requests: int, max_pages: int
+    ) -> None:
+        """`hidden` is the output buffer, [BUCKETS[-1], hidden]. `max_pages` bounds all page tables together."""
+        self._forward = forward
+        self._hidden = hidden
+        self._max_requests = max_requests
+        size = ROW_FIELDS * BUCKETS[-1] + 2 * max_requests + 3 + max_pages
+        self._inputs = torch.zeros(size, dtype=torch.int32, device=hidden.device)
+        self._replays: dict[int, Callable[[], None]] = {}
+        self._pool = torch.cuda.graph_pool_handle() if hidden.is_cuda else None
+
+    def padding(self, rows: int) -> tuple[int, int] | None:
+        """The rows and requests to pack for, or None if no bucket is large enough."""
+        if rows > BUCKETS[-1]:
+            return None
+        bucket = BUCKETS[bisect_left(BUCKETS, rows)]
+        return bucket, min(bucket, self._max_requests) + 1
+
+    def __call__(self, packed: Packed) -> Tensor:
+        """The result is valid until the next call."""
+        self._inputs[: len(packed.buffer)].copy_(torch.from_numpy(packed.buffer), non_blocking=True)
+        if packed.rows not in self._replays:
+            self._replays[packed.rows] = self._capture(*packed.views(self._inputs))
+        self._replays[packed.rows]()
+        return self._hidden[: packed.rows]
+
+    def _capture(self, ids: Tensor, batch: AttentionBatch) -> Callable[[], None]:
+        def run() -> None:
+            self._hidden[: len(ids)].copy_(self._forward(ids, batch))
+
+        if not self._hidden.is_cuda:
+            return run
+        run()  # compiles the kernels. Running a step twice is harmless: it writes the same KV to the same slots
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            run()
+        return graph.replay

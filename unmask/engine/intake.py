@@ -1,0 +1,80 @@
+"""Checks a request and sets up its decoders. It changes no engine state, so any thread may call it."""
+
+import secrets
+from itertools import count
+
+from unmask.decoders.base import Decoder, Scheme
+from unmask.engine.answer import Answer
+from unmask.engine.generation import Generation, Report
+from unmask.engine.prompts import PromptBuilder, PromptInput
+from unmask.engine.runner import Runner
+from unmask.errors import ContextLengthError, ParameterError
+from unmask.models.tokenizer import Tokenizer
+from unmask.sampler.batch import SampleRequest
+from unmask.sampler.params import SamplingParams
+from unmask.sampler.random import Stream, random_bits
+
+
+class Intake:
+    def __init__(self, scheme: Scheme, tokenizer: Tokenizer | None, runner: Runner, has_mixins: bool) -> None:
+        self.prompts = PromptBuilder(tokenizer, runner.model)
+        self._scheme = scheme
+        self._tokenizer = tokenizer
+        self._runner = runner
+        self._has_mixins = has_mixins
+        self._ids = count()
+
+    def prepare(
+        self,
+        prompt: PromptInput,
+        params: SamplingParams | None = None,
+        request_id: str | None = None,
+        report: Report = "final",
+    ) -> Generation:
+        """A request that is ready for `Engine.add`, or a `ParameterError`."""
+        prompt = self.prompts.plain(prompt)
+        params = self.resolve(params)
+        request_id = f"request-{next(self._ids)}" if request_id is None else request_id
+        stop_ids = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_ids |= self._scheme.stop_ids | prompt.turn_end_ids
+        seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+        answers = []
+        for index, own_seed in enumerate(random_bits(seed, range(params.n), 0, Stream.SAMPLE).tolist()):
+            own_id = f"{request_id}/{index}" if index else request_id
+            request = SampleRequest(own_id, params, own_seed, stop_ids, list(prompt.token_ids))
+            decoder = self._scheme.start(request, prompt, self._runner.model.context)
+            self._check_fit(decoder)
+            answers.append(Answer(index, decoder, self._tokenizer, streaming=report != "final"))
+        generation = Generation(request_id, prompt, params, answers, report)
+        if params.prompt_logprobs is not None:
+            generation.prompt_logprobs = [None]
+            answers[0].request.takes_hits = False
+        return generation
+
+    def resolve(self, params: SamplingParams | None) -> SamplingParams:
+        """The settings that a request would run with."""
+        if not isinstance(params, SamplingParams | None):
+            raise ParameterError("sampling_params", f"expected SamplingParams; got {type(params).__name__}")
+        params = self._scheme.resolve(params or SamplingParams())
+        self.prompts.check_vocabulary("stop_token_ids", params.stop_token_ids or ())
+        if params.stop and self._tokenizer is None:
+            raise ParameterError("stop", "stop strings need a tokenizer, and this model has none")
+        if params.extra_args and not self._has_mixins:
+            raise ParameterError("extra_args", "extra_args is for sampler mixins, and this engine was given none")
+        return params
+
+    def _check_fit(self, decoder: Decoder) -> None:
+        runner = self._runner
+        if decoder.max_length > (slots := runner.num_pages * runner.page_size):
+            raise ContextLengthError(
+                "max_tokens",
+                f"the request can grow to {decoder.max_length} tokens, and the whole KV pool holds {slots}; "
+                "lower max_tokens or raise num_pages",
+            )
+        if decoder.min_rows > runner.max_rows:
+            raise ParameterError(
+                "block_size",
+                f"the request needs {decoder.min_rows} rows in one forward, past max_num_batched_tokens="
+                f"{runner.max_rows}; raise that, or lower block_size or the request's length",
+            )

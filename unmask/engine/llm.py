@@ -1,0 +1,105 @@
+"""The offline API: a batch of prompts in, their answers out."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from unmask.engine.config import EngineConfig
+from unmask.engine.engine import Engine
+from unmask.engine.generation import Generation, Report
+from unmask.engine.outputs import RequestOutput
+from unmask.engine.progress import Progress
+from unmask.engine.prompts import PromptInput
+from unmask.errors import ParameterError
+from unmask.models.tokenizer import Message
+from unmask.options import construct
+from unmask.sampler.params import SamplingParams
+
+Params = SamplingParams | Sequence[SamplingParams | None] | None
+
+
+class LLM:
+    """Takes the fields of `EngineConfig` as keywords. Use it from one thread at a time.
+
+    Every call checks all its requests before it starts any, and raises `ValueError` for the first bad one.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = "demo", **options: Any) -> None:
+        name = os.fspath(model) if isinstance(model, os.PathLike) else model
+        self.engine = Engine(construct(EngineConfig, {"model": name, **options}))
+        self.prompts = self.engine.intake.prompts
+
+    def generate(
+        self, prompts: PromptInput | Sequence[PromptInput], sampling_params: Params = None, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Continues each prompt, given as text or token ids, with no chat template."""
+        several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral))
+        return self._run(self.prompts.plain, prompts if several else [prompts], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        conversations: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers each conversation through the chat template, and stops at the end of the turn."""
+        variables = {**(chat_template_kwargs or {}), **({"tools": tools} if tools else {})}
+        several = isinstance(conversations, list | tuple) and not (
+            conversations and isinstance(conversations[0], Mapping)
+        )
+        batch = conversations if several else [conversations]
+        return self._run(lambda messages: self.prompts.chat(messages, **variables), batch, sampling_params, use_tqdm)
+
+    def stream(
+        self, prompts: Sequence[PromptInput], sampling_params: Params = None, report: Report = "text"
+    ) -> Iterator[tuple[int, RequestOutput]]:
+        """Yields a prompt's number and its output so far, as often as `report` says. Leaving early aborts the rest."""
+        batch = [prompts] if isinstance(prompts, str) else prompts
+        return self._steps(self._prepare(self.prompts.plain, batch, sampling_params, report))
+
+    def reset_prefix_cache(self) -> None:
+        self.engine.pool.forget()
+
+    def _prepare(
+        self, build: Callable[[Any], PromptInput], inputs: Any, params: Params, report: Report
+    ) -> list[Generation]:
+        each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(inputs)
+        if len(each) != len(inputs):
+            raise ParameterError("sampling_params", f"got {len(each)} sampling_params for {len(inputs)} prompts")
+        generations = []
+        for number, (item, own) in enumerate(zip(inputs, each, strict=True)):
+            try:
+                generations.append(self.engine.intake.prepare(build(item), own, report=report))
+            except ParameterError as error:
+                if len(inputs) == 1:
+                    raise
+                raise type(error)(error.param, f"prompt {number + 1} of {len(inputs)}: {error}") from None
+        return generations
+
+    def _run(
+        self, build: Callable[[Any], PromptInput], inputs: Any, params: Params, progress: bool
+    ) -> list[RequestOutput]:
+        outputs = {}
+        generations = self._prepare(build, inputs, params, "final")
+        with Progress(len(generations), progress) as bar:
+            for number, output in self._steps(generations):
+                outputs[number] = output
+                bar.add(output)
+        return [outputs[number] for number in range(len(generations))]
+
+    def _steps(self, generations: list[Generation]) -> Iterator[tuple[int, RequestOutput]]:
+        if self.engine.has_work:
+            raise RuntimeError("this LLM is still streaming an earlier call; finish or close that first")
+        numbers = {generation.id: number for number, generation in enumerate(generations)}
+        try:
+            for generation in generations:
+                self.engine.add(generation)
+            while self.engine.has_work:
+                yield from ((numbers[output.request_id], output) for output in self.engine.step())
+        finally:
+            for request_id in numbers:  # after Ctrl-C, say
+                self.engine.abort(request_id)

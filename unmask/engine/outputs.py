@@ -1,0 +1,86 @@
+"""What a request returns."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int | None  # from 1. None, with a NaN logprob, for a token that a mixin chose outside the likeliest
+    decoded_token: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class DraftToken:
+    """A position that is not settled yet."""
+
+    token_id: int | None  # None is a mask
+    text: str
+    edited: bool  # the last step replaced its token
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One answer. While it streams, it holds only what is settled: later outputs add to it and never change it."""
+
+    index: int
+    text: str
+    token_ids: list[int]  # they end before a stop id, or with the token that completes a stop string
+    finish_reason: FinishReason | None
+    commit_steps: list[int]  # the denoising step, from 0, that last wrote each token
+    logprobs: list[dict[int, Logprob]] | None = None  # per token: the token itself first, then the likeliest
+    stop_reason: int | str | None = None  # the stop id or stop string
+    error: str | None = None
+    forwards: int = 0  # those that made proposals for this answer
+    draft: list[DraftToken] = field(default_factory=list)  # what follows `token_ids`, if drafts were asked for
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        if self.logprobs is None:
+            return None
+        return sum(entry[token].logprob for token, entry in zip(self.token_ids, self.logprobs, strict=True))
+
+
+@dataclass(slots=True)
+class RequestMetrics:
+    """Times are from `time.perf_counter`."""
+
+    arrival_time: float = 0.0
+    first_scheduled_time: float | None = None
+    first_token_time: float | None = None
+    finished_time: float | None = None
+    forwards: int = 0  # all that the request took part in
+    denoising_steps: int = 0  # of its longest-running answer
+    preemptions: int = 0
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]  # one per `n`
+    finished: bool
+    num_cached_tokens: int
+    metrics: RequestMetrics
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # nothing predicts the first token
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    """Gauges, then totals since the engine started."""
+
+    running: int
+    waiting: int
+    num_pages: int
+    held_pages: int  # by running requests; cached pages that none holds can be reused, so they are not counted
+    forwards: int
+    rows: int
+    proposing_forwards: int  # one for each answer that got proposals in each forward
+    generated_tokens: int
+    prompt_tokens: int
+    cached_prompt_tokens: int
+    preemptions: int

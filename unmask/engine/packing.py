@@ -1,0 +1,69 @@
+"""Flattens a step's windows into one int32 buffer, so that a forward needs one copy to the device."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from unmask.kernels.interface import AttentionBatch
+from unmask.scheduler.request import Window
+
+ROW_FIELDS = 5  # ids, positions, slots, hi, anchors
+
+
+@dataclass(frozen=True, slots=True)
+class Packed:
+    """The row fields, then row starts, page starts and page tables. Only the last part's length varies by step."""
+
+    buffer: NDArray[np.int32]
+    rows: int
+    requests: int
+
+    def views(self, buffer: Tensor) -> tuple[Tensor, AttentionBatch]:
+        """The token ids and the attention metadata within a device buffer that starts with a copy of this one."""
+        sizes = [self.rows] * ROW_FIELDS + [self.requests + 1, self.requests]
+        ids, *fields = buffer.split_with_sizes([*sizes, len(buffer) - sum(sizes)])
+        return ids, AttentionBatch(*fields)
+
+
+def pack(windows: list[Window], page_size: int, padded: tuple[int, int] | None = None) -> Packed:
+    """`padded` is a fixed count of rows and of requests; the last request owns the padding rows."""
+    plans = [window.request.plan for window in windows]
+    per_window = [
+        (start, end, plan.layout.block, plan.layout.offset, len(request.pages))
+        for (request, start, end, _), plan in zip(windows, plans, strict=True)
+    ]
+    start, end, block, offset, page_counts = np.array(per_window, np.int32).reshape(-1, 5).T
+    lengths = end - start
+    used = int(lengths.sum())
+    rows, requests = padded or (used, len(windows))
+    pages = np.frombuffer(b"".join([window.request.pages for window in windows]), np.int32)
+
+    buffer = np.zeros(ROW_FIELDS * rows + 2 * requests + 1 + len(pages), np.int32)
+    fields = buffer[: ROW_FIELDS * rows].reshape(ROW_FIELDS, rows)
+    row_starts, page_starts, tables = np.split(buffer[fields.size :], [requests + 1, 2 * requests + 1])
+    row_starts[1:] = used
+    row_starts[1 : len(windows) + 1] = lengths.cumsum()
+    row_starts[-1] = rows
+    page_starts[: len(windows)] = page_counts.cumsum() - page_counts
+    tables[:] = pages
+    fields[2, used:] = -1
+
+    ids, positions, slots, hi, anchors = fields[:, :used]
+    tokens = (plan.tokens[window.start : window.end] for window, plan in zip(windows, plans, strict=True))
+    ids[:] = np.fromiter(chain.from_iterable(tokens), np.int32, used)
+    origins = row_starts[: len(windows)] - start  # the row that each request's position 0 would have
+    anchors[:] = positions[:] = np.arange(used, dtype=np.int32) - origins.repeat(lengths)
+    page, within = np.divmod(positions, page_size)
+    slots[:] = pages[page_starts[: len(windows)].repeat(lengths) + page] * page_size + within
+    block = block.repeat(lengths)
+    hi[:] = np.minimum(positions + block - (positions + offset.repeat(lengths)) % block, end.repeat(lengths))
+    for window, plan, origin in zip(windows, plans, origins.tolist(), strict=True):
+        for span in plan.layout.spans:
+            if span.bidirectional and span.end > window.start and span.start < window.end:
+                inside = slice(origin + max(span.start, window.start), origin + span.end)
+                hi[inside] = span.end
+                anchors[inside] = np.minimum(anchors[inside], span.max_anchor)
+    return Packed(buffer, rows, requests)

@@ -1,0 +1,80 @@
+"""Owns all that lives on the device: the model, its KV pages and the vocabulary head."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unmask.engine.config import EngineConfig
+from unmask.engine.graphs import BUCKETS, StaticForward
+from unmask.engine.packing import Packed, pack
+from unmask.errors import ModelError, ParameterError
+from unmask.kernels.interface import AttentionBatch, Draws, KVCache
+from unmask.kernels.memory import free_memory
+from unmask.models.base import Model
+from unmask.sampler.head import Head
+from unmask.scheduler.request import Window
+
+CPU_POOL_SHARE = 0.25  # of free memory, which a CPU shares with everything else
+
+
+class Runner:
+    def __init__(self, model: Model, config: EngineConfig, banned: int) -> None:
+        self.model = model
+        self.kernels = model.kernels
+        self.device = model.kernels.device
+        self.page_size = config.page_size
+        self.max_rows = config.max_num_batched_tokens or (4096 if self.device.type == "cpu" else 16384)
+        self.head = Head(self.kernels, model, banned)
+        self._max_requests = config.max_num_seqs
+        self._pages_per_request = -(-model.context // config.page_size)
+        self.static: StaticForward | None = None
+        if self.device.type == "cuda":
+            self.rehearse()
+        self.num_pages = self._pool_size(config)
+        self.caches = self._new_caches(self.num_pages)
+        if self.device.type == "cuda" and self.kernels.name == "triton" and not config.enforce_eager:
+            self.use_static_buffers()
+
+    def use_static_buffers(self) -> None:
+        hidden = torch.empty(BUCKETS[-1], self.model.hidden_size, dtype=self.kernels.dtype, device=self.device)
+        self.static = StaticForward(self._run, hidden, self._max_requests, self._max_requests * self._pages_per_request)
+
+    def forward(self, windows: list[Window]) -> Tensor:
+        """The hidden states of the windows' rows, in order, and maybe of some padding after them."""
+        padded = self.static.padding(sum(w.end - w.start for w in windows)) if self.static else None
+        packed = pack(windows, self.page_size, padded)
+        return self.static(packed) if self.static and padded else self._eager(packed)
+
+    @torch.inference_mode()
+    def rehearse(self) -> None:
+        """Runs the largest step on padding. PyTorch keeps the memory that it took, so what stays free is the pool's."""
+        caches = self._new_caches(1)
+        packed = pack([], self.page_size, (self.max_rows, 1))
+        buffer = torch.from_numpy(np.append(packed.buffer, np.int32(0))).to(self.device)  # a page table of one page
+        hidden = self.model.forward(*packed.views(buffer), caches)
+        logits = torch.zeros(self.head.chunk_rows, self.model.vocab_size, dtype=torch.float32, device=self.device)
+        half = torch.full((len(logits),), 0.5, device=hidden.device)
+        self.kernels.logit_floor(logits, Draws(half, half), half * 0, half)
+
+    def _eager(self, packed: Packed) -> Tensor:
+        return self._run(*packed.views(torch.from_numpy(packed.buffer).to(self.device, non_blocking=True)))
+
+    def _run(self, ids: Tensor, batch: AttentionBatch) -> Tensor:
+        return self.model.forward(ids, batch, self.caches)
+
+    def _new_caches(self, pages: int) -> list[KVCache]:
+        return [self.kernels.new_kv_cache(pages, self.page_size, *shape) for shape in self.model.kv_shapes]
+
+    def _pool_size(self, config: EngineConfig) -> int:
+        per_token = 2 * self.kernels.dtype.itemsize * sum(heads * size for heads, size in self.model.kv_shapes)
+        page_bytes = per_token * self.page_size
+        if config.num_pages:
+            if (needed := config.num_pages * page_bytes) > (free := free_memory(self.device)):
+                message = f"num_pages={config.num_pages} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free"
+                raise ParameterError("num_pages", message)
+            return config.num_pages
+        free = free_memory(self.device, config.gpu_memory_utilization)
+        pages = int(free * (CPU_POOL_SHARE if self.device.type == "cpu" else 1)) // page_bytes
+        if pages < 1:
+            raise ModelError("no memory is left for KV; raise gpu_memory_utilization or lower max_num_batched_tokens")
+        return min(pages, self._max_requests * self._pages_per_request)
