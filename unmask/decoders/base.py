@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from unmask.decoders.prompt import Prompt
 from unmask.errors import ParameterError
@@ -66,13 +67,18 @@ class Scheme(ABC):
     stop_ids: frozenset[int]
     mask_id: int = -1  # never proposed
 
+    infills: ClassVar[bool] = False  # its rows see the text after a gap
+
     def resolve(self, params: SamplingParams) -> SamplingParams:
         """The settings with every default filled in. Refuses those that would have no effect."""
-        resolved = params.over(self.defaults).over(NEUTRAL)
+        resolved = self.with_defaults(params)
         for name, value in params.given().items():
             if value != getattr(NEUTRAL, name) and (reason := self.objection(name, resolved)):
                 raise ParameterError(name, f"{name} cannot be honoured: {reason}")
         return resolved
+
+    def with_defaults(self, params: SamplingParams) -> SamplingParams:
+        return params.over(self.defaults, NEUTRAL)
 
     @abstractmethod
     def objection(self, name: str, params: SamplingParams) -> str | None:

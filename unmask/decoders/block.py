@@ -2,39 +2,81 @@
 
 from dataclasses import dataclass
 
-from unmask.decoders.base import Decoder, output_positions
+from unmask.decoders.base import Decoder, Step, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.prompt import Prompt
-from unmask.sampler.batch import SampleRequest
+from unmask.sampler.batch import OpenBlock, SampleRequest
+from unmask.sampler.params import SamplingParams
 from unmask.scheduler.layout import Layout
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlockDiffusion(MaskedScheme):
+    # False: the grid starts at position 0, the prompt's tail shares the first block, and the last block is whole.
+    # True: the grid starts at the prompt's end, and the last block is cut to the tokens still wanted.
+    aligned_to_prompt: bool = False
+
+    def objection(self, name: str, params: SamplingParams) -> str | None:
+        if name == "max_open_blocks" and self.shift:
+            return "this model takes each block's first token from the finished block before it"
+        return super().objection(name, params)
+
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
-        return BlockDecoder(request, self, max_model_len)
+        return (ShiftedBlockDecoder if self.shift else BlockDecoder)(request, self, max_model_len)
 
 
 class BlockDecoder(MaskedDecoder):
-    """Blocks lie on a grid from position 0, so the prompt's tail shares the first one.
+    """A finished block only moves `frozen`.
 
-    A finished block only moves `frozen`. Its rows are then still past the request's final KV, so they run once more,
-    on their last tokens, in the forward that starts the next block.
+    Its rows are then still past the request's final KV, so they run once more, on their last tokens, in the forward
+    that starts the next block.
     """
 
     def __init__(self, request: SampleRequest, scheme: BlockDiffusion, max_model_len: int) -> None:
         generated = output_positions(request, max_model_len)
         super().__init__(request, generated, scheme)
-        assert self.params.block_size
-        self.layout = Layout(self.params.block_size)
-        self.max_length = min(self.layout.reach(generated[-1]), max_model_len)
-        self.min_rows = min(self.layout.block, self.max_length)
+        size, self.max_open = self.params.block_size or 1, self.params.max_open_blocks or 1
+        self.layout = Layout(size, -generated.start % size if scheme.aligned_to_prompt else 0)
+        end = generated.stop if scheme.aligned_to_prompt else self.layout.reach(generated[-1])
+        self.max_length = min(end, max_model_len)
+        self.min_rows = min(size * self.max_open, self.max_length)
         self._plan()
 
     def _open_next(self) -> None:
-        if not self.open:
+        if not self.open or (len(self.open) < self.max_open and self._may_open_another()):
             first = len(self.tokens)
             end = min(self.layout.reach(first), self.max_length)
             self.tokens += [self.scheme.mask_id] * (end - first)
             self._open(range(self.layout.cut(first), end), range(first, end))
         self.frozen = self.needed = self.open[0].positions[0]
+
+    def _may_open_another(self) -> bool:
+        return (
+            len(self.tokens) < self.max_length
+            and self.open[-1].progress >= (self.params.open_block_threshold or 0)
+            and self.request.stop_ids.isdisjoint(self.draft())
+        )
+
+
+class ShiftedBlockDecoder(BlockDecoder):
+    """The row before a position predicts it, so a block's first token is not denoised.
+
+    It is the best token at the last row of the forward that stores the block before.
+    """
+
+    def advance(self, step: Step, first: int) -> None:
+        if self.open:
+            return super().advance(step, first)
+        for position, token in step.writes[first].items():
+            self.tokens.append(token)
+            self.commit_steps[position] = self.denoising_steps
+            self.settled += 1
+        if self.settled < len(self.generated):
+            self._plan()
+
+    def _plan(self) -> None:
+        position = len(self.tokens)
+        if self.open or self.layout.cut(position) < position:
+            return super()._plan()
+        self.frozen, self.needed = position, position - 1
+        self.blocks = [OpenBlock(self.request, self.opened, temperature=0.0, candidates=[position])]

@@ -1,33 +1,53 @@
-"""What all masked-diffusion decoders share: filling and editing the masks of open blocks."""
+"""What all masked-diffusion models share: the settings that they honour, and the steps over their open blocks."""
 
 from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from unmask.decoders.base import COMMON, Decoder, Scheme, Step
+from unmask.decoders.open_blocks import MaskedBlock, RefinedBlock
 from unmask.decoders.quota import Schedule, even
-from unmask.sampler.batch import OpenBlock, SampleRequest
+from unmask.sampler.batch import SampleRequest
 from unmask.sampler.params import SamplingParams
 
-DEFAULT_EDIT_STEPS = 16
+# For what neither the request nor the family sets.
+FALLBACKS = SamplingParams(
+    threshold=0.9, entropy_bound=0.1, max_edit_steps=16, open_block_threshold=0.1, semi_complete_threshold=0.9
+)
+REFINE_ROUNDS = 2
 
-# The commit rules on which each setting has an effect.
+_WITH_QUOTA = ("static", "threshold", "left_to_right", "apd")
+_FILLING = (*_WITH_QUOTA, "ancestral", "entropy_bound")
+# The commit rules under which each setting has an effect.
 RULES_OF = {
+    "steps": (*_WITH_QUOTA, "ancestral", "refine"),
     "threshold": ("threshold",),
     "rank_by": ("static", "threshold"),
-    "min_tokens_per_step": ("static", "threshold", "left_to_right", "apd"),
+    "min_tokens_per_step": _WITH_QUOTA,
     "apd_aggressiveness": ("apd",),
     "delay_endings": ("apd",),
+    "entropy_bound": ("entropy_bound",),
+    "sub_block_size": _FILLING,
+    "edit_threshold": _FILLING,
+    "max_open_blocks": _FILLING,
 }
-ANY_RULE = COMMON | {"block_size", "sub_block_size", "steps", "commit", "edit_threshold"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class MaskedScheme(Scheme):
     schedule: Schedule = even
     shift: int = 0  # 1 when the row before a position predicts it
-    raw_confidence: bool = False
+    raw_confidence: bool = False  # confidence ignores temperature, top-k and top-p
+
+    def with_defaults(self, params: SamplingParams) -> SamplingParams:
+        resolved = super().with_defaults(params.over(self.defaults, FALLBACKS))
+        # A family's defaults are for its own rule. Under another, the ones that mean something else give way.
+        if resolved.commit == "refine":
+            return replace(resolved, steps=params.steps or REFINE_ROUNDS, edit_threshold=None)
+        if params.steps and not params.min_tokens_per_step:
+            return replace(resolved, min_tokens_per_step=None)
+        return resolved
 
     def objection(self, name: str, params: SamplingParams) -> str | None:
         if name in RULES_OF:
@@ -35,19 +55,9 @@ class MaskedScheme(Scheme):
             return None if params.commit in RULES_OF[name] else f"it needs commit={rules}, not {params.commit!r}"
         if name == "max_edit_steps":
             return "edits are off; set edit_threshold" if params.edit_threshold is None else None
-        return None if name in ANY_RULE else "masked-diffusion models do not have it"
-
-
-@dataclass(slots=True, eq=False)
-class MaskedBlock(OpenBlock):
-    positions: Sequence[int] = ()  # all of the block, given tokens included
-    writable: Sequence[int] = ()  # the ones that are generated
-    masks: list[int] = field(default_factory=list)  # being masked is this list, never a token's value
-    edit_steps_left: int = 0  # steps that may still begin with no mask in the block
-
-    @property
-    def done(self) -> bool:
-        return not self.masks and not self.edit_steps_left
+        if name in ("open_block_threshold", "semi_complete_threshold"):
+            return "it needs max_open_blocks above 1" if params.max_open_blocks == 1 else None
+        return None if name in COMMON or name in ("block_size", "commit") else "masked-diffusion models do not have it"
 
 
 class MaskedDecoder(Decoder):
@@ -59,7 +69,6 @@ class MaskedDecoder(Decoder):
         request.raw_confidence = scheme.raw_confidence
         self.scheme = scheme
         self.params = request.params
-        self.editing = self.params.edit_threshold is not None
         self.open: list[MaskedBlock] = []  # oldest first; they finish in this order
         self.opened = 0
 
@@ -76,23 +85,21 @@ class MaskedDecoder(Decoder):
         self.denoising_steps += 1
         while self.open and self.open[0].done:
             self.settled = bisect_left(self.generated, self.open.pop(0).positions[-1] + 1)
-        if self.open and not self.editing:  # otherwise nothing in an open block is settled
-            self.settled = bisect_left(self.generated, self.open[0].masks[0])
+        if self.open:
+            self.settled = bisect_left(self.generated, self.open[0].first_unsettled)
         if self.settled < len(self.generated):
             self._plan()
 
     def draft(self) -> list[int | None]:
-        masks = {position for block in self.open for position in block.masks}
+        filled = {position for block in self.open for position in set(block.writable).difference(block.masks)}
         end = bisect_left(self.generated, len(self.tokens))
-        return [None if position in masks else self.tokens[position] for position in self.generated[self.settled : end]]
+        return [
+            self.tokens[position] if position in filled else None for position in self.generated[self.settled : end]
+        ]
 
     def _open(self, positions: Sequence[int], writable: Sequence[int]) -> None:
-        params = self.params
-        block = MaskedBlock(self.request, self.opened, params.temperature or 0.0, steps=params.steps or len(positions))
-        block.positions, block.writable, block.masks = positions, writable, list(writable)
-        if self.editing:
-            block.edit_steps_left = DEFAULT_EDIT_STEPS if params.max_edit_steps is None else params.max_edit_steps
-        self.open.append(block)
+        kind = RefinedBlock if self.params.commit == "refine" else MaskedBlock
+        self.open.append(kind(self.request, self.opened, positions, writable))
         self.opened += 1
 
     def _apply(self, block: MaskedBlock, writes: dict[int, int]) -> None:
@@ -101,38 +108,16 @@ class MaskedDecoder(Decoder):
             self.commit_steps[position] = self.denoising_steps
         if block.editable:
             self.edits += [position for position in block.editable if position in writes]
-        if block.masks:
-            block.masks = [position for position in block.masks if position not in writes]
-            block.step += block.quota > 0
-        else:
-            block.edit_steps_left = block.edit_steps_left - 1 if writes else 0
+        for position in block.advance(writes):
+            self.tokens[position] = self.scheme.mask_id
 
     def _plan(self) -> None:
         self._open_next()
         self.blocks = []
+        before = None
         for block in self.open:
             if not block.done:
-                block.candidates = self._candidates(block)
-                block.quota = self._quota(block)
-                if self.editing:
-                    block.editable = sorted(set(block.writable).difference(block.masks))
+                has_quota = before is None or before.progress >= (self.params.semi_complete_threshold or 0)
+                block.plan(self.scheme.schedule, has_quota)
                 self.blocks.append(block)
-
-    def _candidates(self, block: MaskedBlock) -> list[int]:
-        size = self.params.sub_block_size
-        if not size or not block.masks:
-            return block.masks
-        end = (bisect_left(block.positions, block.masks[0]) // size + 1) * size
-        return (
-            block.masks[: bisect_left(block.masks, block.positions[end])] if end < len(block.positions) else block.masks
-        )
-
-    def _quota(self, block: MaskedBlock) -> int:
-        size, left = len(block.positions), len(block.masks)
-        if not left or self.params.min_tokens_per_step:
-            return min(self.params.min_tokens_per_step or 0, left)
-        if self.params.commit == "apd":
-            return -(-size // block.steps)
-        while not (quota := self.scheme.schedule(block.step, block.steps, size, left)):
-            block.step += 1
-        return quota
+            before = block

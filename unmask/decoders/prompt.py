@@ -8,3 +8,4 @@ class Prompt:
     token_ids: list[int]
     text: str | None = None
     turn_end_ids: frozenset[int] = frozenset()  # a chat turn also stops at these
+    gaps: tuple[int, ...] = ()  # for infilling: the positions to generate, ascending

@@ -11,6 +11,7 @@ from unmask.options import option, validate
 class EngineConfig:
     model: str = option("demo", "A Hub id, a folder, or a built-in model.")
     revision: str | None = option(None, "A branch, tag or commit of a Hub model.")
+    variant: str | None = option(None, "The way of decoding, where only a model's name tells it; by default from that.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto", "The compute type; auto is bfloat16 on a GPU and float32 on a CPU."
     )

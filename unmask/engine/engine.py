@@ -23,7 +23,7 @@ from unmask.kernels.select import select_kernels
 from unmask.mixins import APDCommitMixin, EditWritesMixin
 from unmask.models.build import LoadOptions, load_model
 from unmask.models.folder import ModelFolder
-from unmask.models.registry import family_of
+from unmask.models.registry import scheme_of
 from unmask.sampler.batch import SampleBatch
 from unmask.sampler.head import read_scores
 from unmask.sampler.sampler import Sampler
@@ -41,7 +41,7 @@ class Engine:
         self.config = config
         self.kernels = select_kernels(config.device, config.dtype, config.backend)
         self.folder = ModelFolder.find(config.model, config.revision)
-        self.scheme = family_of(self.folder).scheme(self.folder)
+        self.scheme = scheme_of(self.folder, config.variant)
         self.tokenizer = self.folder.tokenizer
         options = LoadOptions(config.load_format == "dummy", config.quantization is not None, config.max_model_len)
         with self._on_device():

@@ -34,6 +34,10 @@ class Intake:
         """A request that is ready for `Engine.add`, or a `ParameterError`."""
         prompt = self.prompts.plain(prompt)
         params = self.resolve(params)
+        if prompt.gaps and not self._scheme.infills:
+            raise ParameterError(
+                "infill", "this model cannot infill: it does not see past a gap. LLaDA, Dream and masked LMs do"
+            )
         request_id = f"request-{next(self._ids)}" if request_id is None else request_id
         stop_ids = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
@@ -58,6 +62,7 @@ class Intake:
             raise ParameterError("sampling_params", f"expected SamplingParams; got {type(params).__name__}")
         params = self._scheme.resolve(params or SamplingParams())
         self.prompts.check_vocabulary("stop_token_ids", params.stop_token_ids or ())
+        self.prompts.check_vocabulary("canvas_token_ids", params.canvas_token_ids or ())
         if params.stop and self._tokenizer is None:
             raise ParameterError("stop", "stop strings need a tokenizer, and this model has none")
         if params.extra_args and not self._has_mixins:

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+from unmask.decoders.prompt import Prompt
 from unmask.engine.config import EngineConfig
 from unmask.engine.engine import Engine
 from unmask.engine.generation import Generation, Report
+from unmask.engine.infill import GappedText, infill_params
 from unmask.engine.outputs import RequestOutput
 from unmask.engine.progress import Progress
 from unmask.engine.prompts import PromptInput
@@ -54,6 +56,28 @@ class LLM:
         batch = conversations if several else [conversations]
         return self._run(lambda messages: self.prompts.chat(messages, **variables), batch, sampling_params, use_tqdm)
 
+    def infill(
+        self, texts: str | Sequence[str], sampling_params: Params = None, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Fills the gaps of each text: `<gap:N>` for N tokens, `<gap>` or the model's mask token for one.
+
+        An answer's `text` is the whole text, and its `token_ids` and `fills` are the gaps'.
+        """
+        batch = texts if isinstance(texts, list | tuple) else [texts]
+        each = [infill_params(params) for params in _one_each(sampling_params, len(batch))]
+        gapped = []
+
+        def build(text: str) -> Prompt:
+            mask_id = self.engine.scheme.mask_id
+            mask_token = self.prompts.tokenizer.backend.id_to_token(mask_id) if mask_id >= 0 else None
+            gapped.append(GappedText.parse(text, mask_token))
+            return gapped[-1].prompt(self.prompts, mask_id, self.engine.model.context, text)
+
+        outputs = self._run(build, batch, each, use_tqdm)
+        for text, output, params in zip(gapped, outputs, each, strict=True):
+            text.fill(output, self.prompts, params.skip_special_tokens)
+        return outputs
+
     def stream(
         self, prompts: Sequence[PromptInput], sampling_params: Params = None, report: Report = "text"
     ) -> Iterator[tuple[int, RequestOutput]]:
@@ -67,11 +91,8 @@ class LLM:
     def _prepare(
         self, build: Callable[[Any], PromptInput], inputs: Any, params: Params, report: Report
     ) -> list[Generation]:
-        each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(inputs)
-        if len(each) != len(inputs):
-            raise ParameterError("sampling_params", f"got {len(each)} sampling_params for {len(inputs)} prompts")
         generations = []
-        for number, (item, own) in enumerate(zip(inputs, each, strict=True)):
+        for number, (item, own) in enumerate(zip(inputs, _one_each(params, len(inputs)), strict=True)):
             try:
                 generations.append(self.engine.intake.prepare(build(item), own, report=report))
             except ParameterError as error:
@@ -103,3 +124,10 @@ class LLM:
         finally:
             for request_id in numbers:  # after Ctrl-C, say
                 self.engine.abort(request_id)
+
+
+def _one_each(params: Params, count: int) -> Sequence[Any]:
+    each = params if isinstance(params, list | tuple) else [params] * count
+    if len(each) != count:
+        raise ParameterError("sampling_params", f"got {len(each)} sampling_params for {count} prompts")
+    return each

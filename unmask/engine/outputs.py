@@ -36,6 +36,7 @@ class CompletionOutput:
     error: str | None = None
     forwards: int = 0  # those that made proposals for this answer
     draft: list[DraftToken] = field(default_factory=list)  # what follows `token_ids`, if drafts were asked for
+    fills: list[str] = field(default_factory=list)  # from `LLM.infill`: the text of each gap
 
     @property
     def cumulative_logprob(self) -> float | None:

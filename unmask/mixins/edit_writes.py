@@ -8,7 +8,7 @@ from unmask.sampler.sampler import SamplerMixin
 
 
 class EditWritesMixin(SamplerMixin):
-    """Adds the edits of the requests with an `edit_threshold` to the step's writes."""
+    """Adds the edits of the blocks with an `edit_threshold` to the step's writes."""
 
     def postprocess(self, batch: SampleBatch, output: SampleOutput) -> None:
         super().postprocess(batch, output)
@@ -16,5 +16,5 @@ class EditWritesMixin(SamplerMixin):
             return
         editable = ~batch.masked
         current = [block.request.tokens[position] for block in batch.blocks for position in block.editable]
-        confident = output.confidence > batch.per_request(lambda params: params.edit_threshold, np.float32)
+        confident = output.confidence > batch.per_block(lambda block: block.edit_threshold, np.float32)
         output.edited[editable] = confident[editable] & (output.tokens[editable] != current)

@@ -31,8 +31,18 @@ class Model(ABC):
 
 
 @dataclass(frozen=True, slots=True)
+class Variant:
+    """A way of decoding that only a model's name tells apart from its family's others."""
+
+    name: str
+    pattern: str  # a regular expression, searched for in the model's lower-case name
+    scheme: Callable[[ModelFolder], Scheme]
+
+
+@dataclass(frozen=True, slots=True)
 class Family:
     model_type: str  # as in config.json
     architectures: tuple[str, ...]
     build: Callable[[ModelFolder, Loader], Model]
     scheme: Callable[[ModelFolder], Scheme]
+    variants: tuple[Variant, ...] = ()  # the first has `scheme`, and is taken when the name says nothing

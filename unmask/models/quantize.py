@@ -17,7 +17,7 @@ from unmask.models.build import LoadOptions, rehearse
 from unmask.models.checkpoint import Checkpoint, open_entries
 from unmask.models.folder import ModelFolder
 from unmask.models.quantization import FORMAT_KEY, FORMAT_VERSION, LAYOUTS, MODELOPT, NVFP4Layout, declared_layout
-from unmask.models.registry import family_of
+from unmask.models.registry import VARIANT_KEY, variant_of
 from unmask.models.source import StoredMatrix
 
 SHARD_BYTES = 2 * 10**9  # one shard is in memory at a time
@@ -40,7 +40,7 @@ def quantize_checkpoint(
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ParameterError("output", f"{output} already exists; give a new or empty folder")
     folder = ModelFolder.find(model, revision)
-    family_of(folder)
+    variant = variant_of(folder)
     if declared_layout(folder):
         raise ModelError(f"{model} is already quantized")
     source = Checkpoint(folder.name, open_entries(folder), None, torch.device("cpu"))
@@ -54,6 +54,8 @@ def quantize_checkpoint(
     dense = {name.removesuffix(".weight") for name in kept if len(source.entries[name].shape) == 2} | {"lm_head"}
     config = json.loads((folder.path / "config.json").read_bytes())
     config["quantization_config"] = _declaration(LAYOUTS[layout], sorted(dense))
+    if variant:  # the new folder's name may not tell it
+        config[VARIANT_KEY] = variant.name
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}-") as scratch:
         staged = Path(scratch, "model")

@@ -1,13 +1,20 @@
 """Finds a folder's family."""
 
+import logging
+import re
 from functools import cache
 from importlib import import_module
 from pkgutil import iter_modules
 
-from unmask.errors import ModelError
+from unmask.decoders.base import Scheme
+from unmask.errors import ModelError, ParameterError
 from unmask.models import families
-from unmask.models.base import Family
+from unmask.models.base import Family, Variant
 from unmask.models.folder import ModelFolder
+
+logger = logging.getLogger(__name__)
+
+VARIANT_KEY = "unmask_variant"  # in config.json, it takes the place of the name
 
 
 @cache
@@ -26,3 +33,29 @@ def family_of(folder: ModelFolder) -> Family:
         if architecture not in family.architectures:
             raise ModelError(f"{folder.name} is a {architecture}, which is not supported; {family.architectures[0]} is")
     return family
+
+
+def variant_of(folder: ModelFolder, asked: str | None = None) -> Variant | None:
+    """The one asked for, or else the one that config.json or the model's name gives. None if the family has none."""
+    variants = {variant.name: variant for variant in family_of(folder).variants}
+    if name := asked or folder.config.get(VARIANT_KEY):
+        if name not in variants:
+            known = f"it has {' and '.join(map(repr, variants))}" if variants else "it has none"
+            raise ParameterError("variant", f"{folder.name} has no variant {name!r}; {known}")
+        return variants[name]
+    if not variants:
+        return None
+    # A folder's own name outweighs those of its parents.
+    path = (folder.name if folder.on_hub else str(folder.path.absolute())).lower()
+    found = [(match.start(), v.name) for v in variants.values() for match in re.finditer(v.pattern, path)]
+    name = max(found)[1] if found else next(iter(variants))
+    reason = "from its name" if found else "since its name does not say"
+    others = " or ".join(repr(other) for other in variants if other != name)
+    logger.warning(
+        "Decoding %s as variant %r, %s; to override that, set variant to %s", folder.name, name, reason, others
+    )
+    return variants[name]
+
+
+def scheme_of(folder: ModelFolder, variant: str | None = None) -> Scheme:
+    return (variant_of(folder, variant) or family_of(folder)).scheme(folder)

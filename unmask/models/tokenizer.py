@@ -75,7 +75,17 @@ class Tokenizer:
         ids = self.encode("a", add_special_tokens=False)
         return ids, len(self.decode(ids))
 
+    @cached_property
+    def wrapping(self) -> tuple[list[int], list[int]]:
+        """The special tokens that `encode` puts before and after a text."""
+        bare, wrapped = self.lead_in[0], self.encode("a")
+        start = wrapped.index(bare[0])
+        return wrapped[:start], wrapped[start + len(bare) :]
+
+    def continuation(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        """The tokens' text, as it reads in the middle of other text."""
+        lead_in, length = self.lead_in
+        return self.decode([*lead_in, *ids], skip_special_tokens)[length:]
+
     def piece(self, token: int, skip_special_tokens: bool = True) -> str:
-        """One token's text, as it reads in the middle of an answer."""
-        ids, length = self.lead_in
-        return self.decode([*ids, token], skip_special_tokens)[length:]
+        return self.continuation([token], skip_special_tokens)

@@ -42,6 +42,7 @@ class OpenBlock:
     step: int = 0  # of `steps`, from 0
     steps: int = 1
     quota: int = 1  # the fewest candidates to accept; 0 while an earlier block has to catch up
+    edit_threshold: float | None = None
 
 
 class SampleBatch:

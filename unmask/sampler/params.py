@@ -1,13 +1,14 @@
 """A request's decoding settings."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from unmask.errors import ParameterError
 from unmask.options import option, options_of, validate
 
-Commit = Literal["threshold", "static", "apd", "ancestral", "left_to_right"]
+Commit = Literal["threshold", "static", "apd", "ancestral", "left_to_right", "entropy_bound", "refine"]
 MAX_LOGPROBS = 64
 
 
@@ -36,7 +37,7 @@ class SamplingParams:
 
     block_size: int | None = option(None, "Tokens that are denoised together.", low=1, high=2**20)
     sub_block_size: int | None = option(None, "Finish each block in pieces of this size, left to right.", low=1)
-    steps: int | None = option(None, "Denoising steps per block; by default one per token.", low=1, high=2**20)
+    steps: int | None = option(None, "Denoising steps per block; by default one per token.", low=1, high=2**16)
     commit: Commit | None = option(None, "The rule that decides which proposals a step keeps.")
     threshold: float | None = option(None, "The confidence above which `threshold` keeps a proposal.", low=0, high=1)
     min_tokens_per_step: int | None = option(None, "A constant quota, in place of the one from `steps`.", low=1)
@@ -47,6 +48,21 @@ class SamplingParams:
         None, "Turns edits on: a proposal more confident than this replaces a token of its block.", low=0, high=1
     )
     max_edit_steps: int | None = option(None, "The most steps spent on editing a full block.", low=0, high=4096)
+    max_open_blocks: int | None = option(None, "Consecutive blocks to denoise at once.", low=1, high=1024)
+    open_block_threshold: float | None = option(
+        None, "The unmasked share of the newest open block at which another opens.", low=0, high=1
+    )
+    semi_complete_threshold: float | None = option(
+        None, "The unmasked share of a block at which the quota also applies to the next.", low=0, high=1
+    )
+    entropy_bound: float | None = option(None, "The entropy, in nats, that `entropy_bound` accepts at once.", low=0)
+    confidence_threshold: float | None = option(
+        None, "DiffusionGemma ends a stable canvas once its mean entropy is below this.", low=0
+    )
+    stability_threshold: int | None = option(
+        None, "The steps for which a DiffusionGemma canvas must not change to be stable.", low=0, high=2**16
+    )
+    canvas_token_ids: Sequence[int] | None = option(None, "The tokens from which DiffusionGemma's first canvas starts.")
 
     extra_args: Mapping[str, Any] | None = option(None, "Settings for your own sampler mixins.")
 
@@ -59,9 +75,12 @@ class SamplingParams:
         """The fields that are set."""
         return {o.name: value for o in options_of(SamplingParams) if (value := getattr(self, o.name)) != o.default}
 
-    def over(self, defaults: "SamplingParams") -> "SamplingParams":
-        """These settings, with the unset ones taken from `defaults`."""
-        return replace(defaults, **self.given())
+    def over(self, *defaults: "SamplingParams") -> "SamplingParams":
+        """These settings, with each unset one taken from the first of `defaults` that has it."""
+        merged = copy(self)  # every value has been checked already
+        for params in (*reversed(defaults), self):
+            vars(merged).update(params.given())
+        return merged
 
 
 # What a field means when nobody sets it. Passing one of these asks for nothing, so every model accepts it.
@@ -74,4 +93,5 @@ NEUTRAL = SamplingParams(
     rank_by="probability",
     apd_aggressiveness=0.0,
     delay_endings=False,
+    max_open_blocks=1,
 )

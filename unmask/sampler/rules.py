@@ -37,6 +37,28 @@ def ancestral(batch: SampleBatch, output: SampleOutput) -> Flags:
     return (due == np.minimum.reduceat(due, batch.starts[:-1])[batch.block_of]) & (batch.quota > 0)
 
 
+def entropy_bound(batch: SampleBatch, output: SampleOutput) -> Flags:
+    """In order of rising entropy, each candidate for which the entropies before it sum to at most the bound."""
+    place = batch.starts[batch.block_of] + batch.rank(-output.entropy)
+    ordered = np.empty(len(batch), np.int64)
+    ordered[place] = np.nan_to_num(output.entropy) * 2.0**36  # as integers, sums are the same in any batch
+    before = ordered.cumsum() - ordered
+    spent = (before[place] - before[batch.starts[batch.block_of]]) / 2.0**36
+    return (spent <= batch.per_request(lambda params: params.entropy_bound, np.float64)) & (batch.quota > 0)
+
+
+def refine(batch: SampleBatch, output: SampleOutput) -> Flags:
+    """Every candidate above the round's threshold, and in the last round all of them."""
+    bar = batch.per_block(
+        lambda block: refine_threshold(block.step) if block.step < block.steps - 1 else -1, np.float32
+    )
+    return output.confidence > bar
+
+
+def refine_threshold(step: int) -> float:
+    return 0.7 - 0.1 * step
+
+
 def _merit(batch: SampleBatch, output: SampleOutput) -> NDArray[np.float32]:
     merit = output.confidence
     for name, score in (("margin", output.margin), ("entropy", -output.entropy)):
@@ -46,5 +68,5 @@ def _merit(batch: SampleBatch, output: SampleOutput) -> NDArray[np.float32]:
 
 
 RULES: dict[str, Callable[[SampleBatch, SampleOutput], Flags]] = {
-    rule.__name__: rule for rule in (static, threshold, left_to_right, ancestral)
+    rule.__name__: rule for rule in (static, threshold, left_to_right, ancestral, entropy_bound, refine)
 }

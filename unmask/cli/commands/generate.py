@@ -11,6 +11,7 @@ import typer
 from unmask import EngineConfig, ParameterError, SamplingParams
 from unmask.cli.console import DelayFlag, LiveFlag, answer_all, print_answer, start_llm
 from unmask.cli.flags import with_flags
+from unmask.engine.progress import Progress
 
 
 @with_flags(config=EngineConfig, params=SamplingParams)
@@ -19,6 +20,7 @@ def generate(
     params: SamplingParams,
     prompts: Annotated[list[str] | None, typer.Argument(help="By default, each line of standard input.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each prompt as a user's turn.")] = False,
+    infill: Annotated[bool, typer.Option("--infill", help="Fill each text's gaps: <gap:N> is N tokens.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print each whole output as a line of JSON.")] = False,
     live: LiveFlag = True,
     delay: DelayFlag = 0,
@@ -27,9 +29,18 @@ def generate(
     texts = prompts or _lines_of_standard_input()
     if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
         raise ParameterError("logprobs", "log-probabilities are printed only with --json")
+    if infill and (chat or delay):
+        raise ParameterError("infill", "--infill cannot be combined with --chat or --delay")
     llm = start_llm(config)
-    inputs = [llm.prompts.chat([{"role": "user", "content": text}]) if chat else text for text in texts]
-    outputs, figures = answer_all(llm, inputs, params, live, delay)
+    if infill:
+        progress = Progress(len(texts), visible=False)
+        outputs = llm.infill(texts, params)
+        for output in outputs:
+            progress.add(output)
+        figures = progress.summary()
+    else:
+        inputs = [llm.prompts.chat([{"role": "user", "content": text}]) if chat else text for text in texts]
+        outputs, figures = answer_all(llm, inputs, params, live, delay)
     status = 0
     for number, output in enumerate(outputs, 1):
         if as_json:
