@@ -1,0 +1,31 @@
+"""Settings and fixtures for the whole suite."""
+
+import os
+
+import pytest
+import torch
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """Downloads a model and returns its folder. Skips the test only if the Hub cannot be reached."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
+
+    def download(name):
+        patterns = ["*.json", "*.txt", "*.jinja", "model.safetensors"]
+        try:
+            return snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
+        except (LocalEntryNotFoundError, OfflineModeIsEnabled) as error:
+            pytest.skip(f"the Hub is out of reach, so {name} cannot be downloaded: {type(error).__name__}")
+
+    return download

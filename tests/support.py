@@ -1,0 +1,79 @@
+"""Tiny checkpoints, their reference outputs, and checks that many tests share."""
+
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+
+from unmask import LLM, SamplingParams
+
+DATA = Path(__file__).parent / "data"
+SDAR = DATA / "sdar"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def load_cases(family):
+    """Every case of a family: what its authors' code generates from tests/data/<family>."""
+    files = sorted((DATA / family).glob("*cases.json"))
+    return [case for file in files for case in json.loads(file.read_text())["cases"]]
+
+
+def tiny_llm(folder=SDAR, **options):
+    """On the CPU backend, where outputs are exact."""
+    return LLM(folder, **{"device": "cpu", "backend": "cpu", "max_model_len": 256} | options)
+
+
+def run_cases(llm, cases, **overrides):
+    params = [SamplingParams(**case["params"] | overrides) for case in cases]
+    return llm.generate([case["prompt_token_ids"] for case in cases], params)
+
+
+def assert_conforms(cases, outputs):
+    for case, output in zip(cases, outputs, strict=True):
+        answer = output.outputs[0]
+        assert answer.token_ids == case["output_token_ids"], case["name"]
+        assert answer.finish_reason == {"eos": "stop", "length": "length"}[case["ended_by"]], case["name"]
+        assert output.metrics.denoising_steps <= case["denoising_steps"], case["name"]
+
+
+def token_ids(outputs):
+    return [[answer.token_ids for answer in output.outputs] for output in outputs]
+
+
+def drain(engine, after_step=lambda: None, limit=5000):
+    """Steps until the engine is idle, and returns the finished outputs by request id."""
+    finished = {}
+    for _ in range(limit):
+        if not engine.has_work:
+            return finished
+        finished |= {output.request_id: output for output in engine.step() if output.finished}
+        assert_pages_add_up(engine.scheduler)
+        after_step()
+    raise AssertionError(f"the engine still has work after {limit} steps")
+
+
+def assert_pages_add_up(scheduler):
+    pool = scheduler.pool
+    held = Counter(page for request in scheduler.running.values() for page in request.pages)
+    assert sorted([*pool.free, *pool.cached, *held]) == list(range(pool.num_pages))
+    assert {page: count for page, count in enumerate(pool.holders) if count} == held
+    assert not any(request.pages for request in scheduler.waiting.values())
+    assert set(pool.cached) <= set(pool.index.values()) == set(pool.key_of)
+    for request in scheduler.running.values():
+        assert request.shared * pool.page_size <= request.final <= request.plan.frozen
+        for page in request.pages[request.final // pool.page_size :]:
+            assert held[page] == 1 and page not in pool.key_of, "a page that can still be written is shared"
+
+
+def edited_copy(source, target, config=None, tensors=None):
+    """A copy of a model folder. `config` updates config.json; `tensors` changes the dict of weights in place."""
+    shutil.copytree(source, target)
+    if config:
+        (target / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | config))
+    if tensors:
+        weights = load_file(source / "model.safetensors")
+        tensors(weights)
+        save_file({name: tensor.contiguous() for name, tensor in weights.items()}, target / "model.safetensors")
+    return target
