@@ -1,0 +1,134 @@
+"""A checked request, and the bodies that answer it: one response, or a stream of chunks."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from unmask.decoders.prompt import Prompt
+from unmask.engine.generation import Report
+from unmask.engine.outputs import CompletionOutput, RequestOutput
+from unmask.protocol.errors import Json
+from unmask.protocol.logprobs import prompt_logprobs
+from unmask.sampler.params import SamplingParams
+
+
+@dataclass(frozen=True, slots=True)
+class StreamOptions:
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_drafts: bool = False
+
+
+class ChoiceReader(ABC):
+    """Follows one answer. A plain response is one read of the finished answer, so a stream cannot differ from it."""
+
+    @abstractmethod
+    def read(self, output: RequestOutput, answer: CompletionOutput) -> Json | None:
+        """A streamed choice with all that is new since the last read. None if there is nothing, and no ending."""
+
+    @abstractmethod
+    def nothing(self) -> Json:
+        """A streamed choice that adds nothing."""
+
+    def whole(self, choice: Json) -> Json:
+        """The only read of an answer, as a plain response's choice."""
+        return choice
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call(ABC):
+    """Run each of `prompts` with `params`, then pass the outputs, in that order, to `response`."""
+
+    model: str
+    prompts: list[Prompt]
+    params: SamplingParams
+    stream: bool
+    stream_options: StreamOptions
+    lists_prompt_logprobs: bool  # asked for by that name, rather than through `echo`
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    response_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    @property
+    def report(self) -> Report:
+        return "final" if not self.stream else "drafts" if self.stream_options.include_drafts else "text"
+
+    @abstractmethod
+    def reader(self, request_id: str, index: int) -> ChoiceReader:
+        """For the choice with this index."""
+
+    def response(self, request_id: str, outputs: list[RequestOutput]) -> Json:
+        choices: list[Json] = []
+        for output in outputs:
+            for answer in output.outputs:
+                reader = self.reader(request_id, len(choices))
+                choice = reader.whole(reader.read(output, answer) or reader.nothing())
+                choices.append({"index": len(choices)} | choice | self.opening(output))
+        return self.envelope(request_id, self.response_object, choices) | {"usage": self.usage(outputs)}
+
+    def envelope(self, request_id: str, kind: str, choices: list[Json]) -> Json:
+        return {"id": request_id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
+
+    def opening(self, output: RequestOutput) -> Json:
+        """What a choice carries only once."""
+        listed = self.lists_prompt_logprobs and output.prompt_logprobs
+        return {"prompt_logprobs": prompt_logprobs(listed)} if listed else {}
+
+    def completion_tokens(self, output: RequestOutput) -> int:
+        return sum(len(answer.token_ids) for answer in output.outputs)
+
+    def usage(self, outputs: Iterable[RequestOutput]) -> Json:
+        prompt = completion = cached = 0
+        for output in outputs:
+            prompt += len(output.prompt_token_ids) - len(self.prompts[0].gaps)  # a call's gaps are all equal
+            completion += self.completion_tokens(output)
+            cached += output.num_cached_tokens
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+class Chunker:
+    """Turns a streamed call's outputs into chunks of one choice each."""
+
+    def __init__(self, call: Call, request_id: str) -> None:
+        self._call = call
+        self._id = request_id
+        self._readers: dict[int, ChoiceReader] = {}
+        self._ended: set[int] = set()
+        self._outputs: dict[int, RequestOutput] = {}
+
+    def chunks(self, number: int, output: RequestOutput) -> Iterator[Json]:
+        """For the newest output of the prompt with this number."""
+        call, options = self._call, self._call.stream_options
+        self._outputs[number] = output
+        for index, answer in enumerate(output.outputs, number * call.params.n):
+            if index in self._ended:
+                continue
+            if first := index not in self._readers:
+                self._readers[index] = call.reader(self._id, index)
+            reader = self._readers[index]
+            choice = reader.read(output, answer)
+            if answer.finish_reason:
+                self._ended.add(index)
+            if options.include_drafts:
+                draft = [{"token_id": t.token_id, "text": t.text, "edited": t.edited} for t in answer.draft]
+                choice = (choice or reader.nothing()) | {"draft": draft}
+            if first and (opening := call.opening(output)):
+                choice = (choice or reader.nothing()) | opening
+            if choice:
+                chunk = call.envelope(self._id, call.chunk_object, [{"index": index} | choice])
+                yield chunk | self._usage() if options.continuous_usage_stats else chunk
+
+    def closing(self) -> Iterator[Json]:
+        if self._call.stream_options.include_usage:
+            yield self._call.envelope(self._id, self._call.chunk_object, []) | self._usage()
+
+    def _usage(self) -> Json:
+        return {"usage": self._call.usage(self._outputs.values())}

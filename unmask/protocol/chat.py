@@ -1,0 +1,142 @@
+"""`/v1/chat/completions`."""
+
+from dataclasses import dataclass, replace
+
+from xxhash import xxh3_64_hexdigest
+
+from unmask.engine.engine import Engine
+from unmask.engine.outputs import CompletionOutput, RequestOutput
+from unmask.models.tokenizer import Tokenizer
+from unmask.protocol import limits
+from unmask.protocol.call import Call, ChoiceReader
+from unmask.protocol.common import check_context, merge_token_limits, take_streaming
+from unmask.protocol.conversation import Conversation, template_of
+from unmask.protocol.errors import Json
+from unmask.protocol.fields import Fields
+from unmask.protocol.logprobs import chat_logprobs
+from unmask.protocol.tools import TokenRemover, ToolCallReader, ToolFormat, tool_format_of
+from unmask.sampler.params import MAX_LOGPROBS
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatCall(Call):
+    tool_format: ToolFormat | None
+    parallel_tool_calls: bool
+    hidden_tokens: list[str]  # special tokens that the engine is told to keep, and the client must not see
+
+    response_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def reader(self, request_id: str, index: int) -> ChoiceReader:
+        return _Reader(self, xxh3_64_hexdigest(f"{request_id}/{index}".encode()))
+
+
+def parse_chat(fields: Fields, engine: Engine, model_name: str) -> ChatCall:
+    conversation = Conversation(fields, engine)
+    stream, stream_options = take_streaming(fields)
+    parallel_tool_calls = fields.take("parallel_tool_calls", bool, True)
+    fields.refuse_unless("echo", False)
+    limit_name = merge_token_limits(fields)
+    _merge_logprobs(fields)
+    params = fields.sampling_params()
+    resolved = engine.intake.resolve(params)
+    tokenizer, tool_format, hidden = engine.intake.prompts.tokenizer, None, list[str]()
+    if conversation.tools:
+        if not (tool_format := tool_format_of(template_of(tokenizer))):
+            raise fields.error("tools", "needs a chat template with Qwen's or Gemma's tool calls; this one has neither")
+        special = _special_tokens(tokenizer)
+        if params.skip_special_tokens and special & tool_format.markers:
+            params, hidden = replace(params, skip_special_tokens=False), sorted(special - tool_format.markers)
+    prompts = [conversation.prompt()]
+    check_context(limit_name, params.max_tokens, prompts, engine.model.context)
+    limits.check_cost("messages", prompts, resolved)
+    return ChatCall(
+        model=model_name,
+        prompts=prompts,
+        params=params,
+        stream=stream,
+        stream_options=stream_options,
+        lists_prompt_logprobs=params.prompt_logprobs is not None,
+        tool_format=tool_format,
+        parallel_tool_calls=parallel_tool_calls,
+        hidden_tokens=hidden,
+    )
+
+
+def _merge_logprobs(fields: Fields) -> None:
+    """Chat spells the engine's one number as a switch and a count."""
+    wanted, top = fields.take("logprobs", bool, False), fields.take("top_logprobs", int, 0)
+    if not 0 <= top <= MAX_LOGPROBS:
+        raise fields.error("top_logprobs", f"must be from 0 to {MAX_LOGPROBS}; got {top}")
+    if wanted:
+        fields.rest["logprobs"] = top
+    elif top:
+        raise fields.error("top_logprobs", "needs logprobs to be true")
+
+
+def _special_tokens(tokenizer: Tokenizer) -> set[str]:
+    return {token.content for token in tokenizer.backend.get_added_tokens_decoder().values() if token.special}
+
+
+class _Growth:
+    """The new part of a text that only grows."""
+
+    def __init__(self, hidden_tokens: list[str]) -> None:
+        self._remover = TokenRemover(hidden_tokens)
+        self._length = 0
+
+    def read(self, text: str, last: bool) -> str:
+        new, self._length = text[self._length :], len(text)
+        return self._remover.feed(new, last)
+
+
+class _Reader(ChoiceReader):
+    def __init__(self, call: ChatCall, key: str) -> None:
+        self._call = call
+        self._key = key  # makes its tool calls' ids unique
+        self._content, self._reasoning = _Growth(call.hidden_tokens), _Growth(call.hidden_tokens)
+        self._tools = call.tool_format and ToolCallReader(call.tool_format)
+        self._tokens = self._calls = 0
+        self._opened = False
+
+    def read(self, output: RequestOutput, answer: CompletionOutput) -> Json | None:
+        delta = self._delta(answer)
+        scored = (answer.logprobs or [])[self._tokens :]
+        self._tokens += len(scored)
+        if not (delta or scored or answer.finish_reason):
+            return None
+        if not self._opened:
+            delta, self._opened = {"role": "assistant", "content": ""} | delta, True
+        top = self._call.params.logprobs
+        return {
+            "delta": delta,
+            "logprobs": None if top is None else chat_logprobs(scored, top),
+            "finish_reason": "tool_calls" if self._calls and answer.finish_reason == "stop" else answer.finish_reason,
+        }
+
+    def nothing(self) -> Json:
+        return {"delta": {}, "logprobs": None, "finish_reason": None}
+
+    def whole(self, choice: Json) -> Json:
+        message = choice.pop("delta")
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+            message["content"] = message["content"] or None
+        return {"message": message} | choice
+
+    def _delta(self, answer: CompletionOutput) -> Json:
+        last = answer.finish_reason is not None
+        delta: Json = {}
+        if thought := self._reasoning.read(getattr(answer, "reasoning", None) or "", last):
+            delta |= {"reasoning": thought, "reasoning_content": thought}  # clients differ in which they read
+        content = self._content.read(answer.text, last)
+        content, calls = self._tools.feed(content, last) if self._tools else (content, [])
+        if content:
+            delta["content"] = content
+        for call in calls if self._call.parallel_tool_calls else calls[: 1 - self._calls]:
+            function = {"name": call.name, "arguments": call.arguments}
+            delta.setdefault("tool_calls", []).append(
+                {"index": self._calls, "id": f"call_{self._key}{self._calls}", "type": "function", "function": function}
+            )
+            self._calls += 1
+        return delta

@@ -1,0 +1,125 @@
+"""`/v1/completions`."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from unmask.decoders.prompt import Prompt
+from unmask.engine.engine import Engine
+from unmask.engine.infill import GappedText
+from unmask.engine.outputs import CompletionOutput, RequestOutput
+from unmask.errors import ParameterError
+from unmask.models.tokenizer import Tokenizer
+from unmask.protocol import limits
+from unmask.protocol.call import Call, ChoiceReader
+from unmask.protocol.common import check_context, merge_token_limits, take_streaming
+from unmask.protocol.errors import Json
+from unmask.protocol.fields import Fields
+from unmask.protocol.logprobs import Entry, completion_logprobs, own
+from unmask.sampler.params import SamplingParams
+
+DEFAULT_GAP = 16  # tokens between a prompt and its suffix
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionCall(Call):
+    tokenizer: Tokenizer | None
+    echo: bool
+    prompt_only: bool  # `echo` with a `max_tokens` of 0: the engine writes a token, which is dropped
+
+    response_object = chunk_object = "text_completion"
+
+    def reader(self, request_id: str, index: int) -> ChoiceReader:
+        return _Reader(self, self.prompts[index // self.params.n])
+
+    def completion_tokens(self, output: RequestOutput) -> int:
+        return 0 if self.prompt_only else super().completion_tokens(output)
+
+
+def parse_completion(fields: Fields, engine: Engine, model_name: str) -> CompletionCall:
+    given = fields.require("prompt", object)
+    inputs = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
+    stream, stream_options = take_streaming(fields)
+    suffix, echo = fields.take("suffix", str, ""), fields.take("echo", bool, False)
+    limit_name = merge_token_limits(fields)
+    if prompt_only := echo and fields.rest.get("max_tokens") == 0:
+        fields.rest["max_tokens"] = 1
+    asked = params = fields.sampling_params()
+    limits.at_most("prompt", len(inputs) * params.n, limits.MAX_ANSWERS, "answers (prompts times n)")
+    if echo:
+        params = _echoing(params, engine, suffix)
+    resolved = engine.intake.resolve(params)
+    if suffix:
+        prompts = [_gapped(prompt, suffix, params.max_tokens or DEFAULT_GAP, engine) for prompt in inputs]
+        params = replace(params, max_tokens=None, ignore_eos=True)  # as offline, a gap is filled to its length
+    else:
+        prompts = [engine.intake.prompts.plain(prompt) for prompt in inputs]
+        check_context(limit_name, params.max_tokens, prompts, engine.model.context)
+    limits.check_cost("prompt", prompts, resolved)
+    return CompletionCall(
+        model=model_name,
+        prompts=prompts,
+        params=params,
+        stream=stream,
+        stream_options=stream_options,
+        lists_prompt_logprobs=asked.prompt_logprobs is not None,
+        tokenizer=engine.tokenizer,
+        echo=echo,
+        prompt_only=prompt_only,
+    )
+
+
+def _echoing(params: SamplingParams, engine: Engine, suffix: str) -> SamplingParams:
+    if suffix or engine.tokenizer is None:
+        raise ParameterError("echo", "echo needs a model with a tokenizer, and cannot be combined with suffix")
+    if params.logprobs is None:
+        return params
+    if engine.scheme.objection("prompt_logprobs", engine.intake.resolve(params)):
+        raise ParameterError("echo", "echo with logprobs scores the prompt, which only autoregressive models can do")
+    # Evaluation harnesses ask for one token and drop the last entry unseen, so a stop token must count as that one.
+    scoring = params.max_tokens == 1
+    top = max(params.logprobs, params.prompt_logprobs or 0)
+    return replace(params, prompt_logprobs=top, ignore_eos=params.ignore_eos or scoring)
+
+
+def _gapped(prompt: Any, suffix: str, length: int, engine: Engine) -> Prompt:
+    if not engine.scheme.infills:
+        raise ParameterError("suffix", "suffix needs a model that sees past a gap: LLaDA, Dream or a masked LM")
+    if not isinstance(prompt, str):
+        raise ParameterError("prompt", "with suffix, a prompt is a string")
+    gapped = GappedText([prompt, suffix], [length])
+    return gapped.prompt(engine.intake.prompts, engine.scheme.mask_id, engine.model.context, prompt)
+
+
+class _Reader(ChoiceReader):
+    def __init__(self, call: CompletionCall, prompt: Prompt) -> None:
+        self._call = call
+        self._prompt = prompt
+        self._echo = call.echo
+        # A space before a gap is left to the gap's first token, and the client already has it.
+        self._trims = bool(prompt.gaps) and not (prompt.text or "")[-1:].strip()
+        self._characters = self._tokens = self._offset = 0
+
+    def read(self, output: RequestOutput, answer: CompletionOutput) -> Json | None:
+        call, prompt = self._call, self._prompt
+        if call.prompt_only:
+            answer = replace(answer, text="", logprobs=[], finish_reason=answer.finish_reason and "length")
+        settled = answer.text.removeprefix(" ") if self._trims else answer.text
+        text = settled[self._characters :]
+        scored = (answer.logprobs or [])[self._tokens :]
+        self._characters, self._tokens = len(settled), self._tokens + len(scored)
+        tokens = [own(entry).decoded_token or "" for entry in scored]
+        entries: list[Entry | None] = [*scored]
+        if self._echo and call.tokenizer:
+            self._echo = False
+            text = (prompt.text or call.tokenizer.decode(prompt.token_ids, False)) + text
+            if call.params.logprobs is not None:
+                tokens[:0] = [call.tokenizer.piece(token, False) for token in prompt.token_ids]
+                entries[:0] = output.prompt_logprobs or []
+        if not (text or entries or answer.finish_reason):
+            return None
+        logprobs = None if call.params.logprobs is None else completion_logprobs(tokens, entries, self._offset)
+        self._offset += sum(map(len, tokens))
+        return {"text": text, "logprobs": logprobs, "finish_reason": answer.finish_reason}
+
+    def nothing(self) -> Json:
+        return {"text": "", "logprobs": None, "finish_reason": None}

@@ -1,0 +1,134 @@
+"""From a request's messages, tools and template variables to a prompt."""
+
+import inspect
+import json
+import re
+import reprlib
+from typing import Any
+
+from unmask.decoders.prompt import Prompt
+from unmask.engine.engine import Engine
+from unmask.errors import ParameterError
+from unmask.models.tokenizer import Tokenizer
+from unmask.protocol import limits
+from unmask.protocol.errors import Json
+from unmask.protocol.fields import Fields
+
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+# What the template is given already, beside the special tokens and the arguments of `apply_chat_template`.
+_RESERVED = {"messages", "conversations", "raise_exception", "strftime_now", "namespace", "range", "dict"}
+
+
+class Conversation:
+    """Takes its fields from a request and checks them. Rendering costs more, so it waits for the other checks."""
+
+    def __init__(self, fields: Fields, engine: Engine) -> None:
+        self._prompts = engine.intake.prompts
+        self._images = 0
+        messages = fields.require("messages", list)
+        limits.at_most("messages", len(messages), limits.MAX_MESSAGES, "messages")
+        self._messages = [self._message(message) for message in fields.each("messages", messages)]
+        self._variables = _template_variables(fields, self._prompts.tokenizer)
+        fields.refuse_unless("add_generation_prompt", True)
+        fields.refuse_unless("continue_final_message", False)
+        self.tools = _tools(fields)
+
+    def prompt(self) -> Prompt:
+        try:
+            return self._prompts.chat(self._messages, **self._variables, **{"tools": self.tools} if self.tools else {})
+        except ParameterError as error:
+            raise type(error)("messages" if error.param == "prompt" else error.param, str(error)) from None
+
+    def _message(self, given: Fields) -> Json:
+        role = given.require("role", str)
+        if role not in ROLES:
+            raise given.error("role", f"must be one of {', '.join(ROLES)}; got {reprlib.repr(role)}")
+        message: Json = {"role": ROLES[role]}
+        for name in ("name", "tool_call_id", "reasoning", "reasoning_content"):
+            if text := given.take(name, str):
+                message[name] = text
+        if thought := message.get("reasoning") or message.get("reasoning_content"):
+            message |= {"reasoning": thought, "reasoning_content": thought}  # templates differ in which they read
+        if calls := given.take("tool_calls", list):
+            message["tool_calls"] = [_past_call(call) for call in given.each("tool_calls", calls)]
+        content = given.take("content", object, "") if role == "assistant" else given.require("content", object)
+        if isinstance(content, list):
+            content = [self._part(part) for part in given.each("content", content)]
+        elif not isinstance(content, str):
+            raise given.error("content", f"must be a string or a list of parts; got {reprlib.repr(content)}")
+        for name in ("audio", "function_call"):
+            given.refuse_unless(name)
+        # What is left is what clients add to the replies that they send back, such as `annotations`.
+        return message | {"content": content}
+
+    def _part(self, given: Fields) -> Json:
+        """Parts are rebuilt, because offline a part may also name a file."""
+        kind = given.require("type", str)
+        if kind == "text":
+            return {"type": kind, "text": given.require("text", str)}
+        if kind != "image_url":
+            raise given.error("type", f"must be 'text' or 'image_url'; got {reprlib.repr(kind)}")
+        self._images += 1
+        limits.at_most("messages", self._images, limits.MAX_IMAGES, "images")
+        image = given.inner("image_url")
+        url = image.require("url", str)
+        if not url.startswith("data:"):
+            raise image.error("url", "must be a data URL: the server fetches nothing and opens no file")
+        image.refuse_unless("detail", "auto")
+        image.close()
+        return {"type": kind, "image_url": {"url": url}}
+
+
+def template_of(tokenizer: Tokenizer) -> str:
+    return str(tokenizer.pretrained.chat_template)
+
+
+def _past_call(given: Fields) -> Json:
+    """Clients hold a call's arguments as JSON text, and templates want the object."""
+    function = given.inner("function")
+    name, arguments = function.require("name", str), function.take("arguments", object) or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise function.error("arguments", "must hold a JSON object")
+    limits.check_json("messages", arguments)
+    return {"id": given.take("id", str, ""), "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _tools(fields: Fields) -> list[Json]:
+    """Those that the model may call."""
+    tools = fields.take("tools", list, [])
+    limits.at_most("tools", len(tools), limits.MAX_TOOLS, "tools")
+    for tool in fields.each("tools", tools):
+        tool.refuse_unless("type", "function")
+        function = tool.inner("function")
+        function.require("name", str)
+        function.take("description", str)
+        function.take("parameters", dict)
+        function.refuse_unless("strict", False)
+    unused = fields.rest.get("tool_choice") == "none"
+    fields.refuse_unless("tool_choice", "auto", "none")
+    return [] if unused else tools
+
+
+def _template_variables(fields: Fields, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Only plain values, for names that the template reads and that nothing else sets."""
+    given = Fields(fields.take("chat_template_kwargs", dict, {}), "chat_template_kwargs")
+    if fields.rest.get("reasoning_effort") == "none":
+        given.rest.setdefault("enable_thinking", False)
+    fields.refuse_unless("reasoning_effort", "none")
+    thinking = given.take("enable_thinking", bool)
+    if given.rest:
+        pretrained = tokenizer.pretrained
+        taken = {*inspect.signature(pretrained.apply_chat_template).parameters, *pretrained.special_tokens_map, "self"}
+        free = set(re.findall(r"\w+", template_of(tokenizer))) - taken - _RESERVED
+        for name, value in given.rest.items():
+            if name not in free:
+                raise given.error(name[:100], "is not a variable that a request can set in this model's template")
+            if isinstance(value, list | dict) or len(str(value)) > limits.MAX_SETTING_CHARACTERS:
+                raise given.error(
+                    name, f"must be true, false, a number or up to {limits.MAX_SETTING_CHARACTERS} characters"
+                )
+    return given.rest | ({} if thinking is None else {"enable_thinking": thinking})

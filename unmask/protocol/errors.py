@@ -1,0 +1,33 @@
+"""OpenAI's error shape."""
+
+from typing import Any
+
+from unmask.errors import ContextLengthError, ParameterError
+
+Json = dict[str, Any]
+
+
+class UnknownModelError(ParameterError):
+    """A request names a model other than the one that is served."""
+
+
+class BodyTooLargeError(ParameterError):
+    """A request's body is past the limit on its size."""
+
+
+def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
+    kind = "server_error" if status >= 500 else "authentication_error" if status == 401 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def error_response(error: ParameterError) -> tuple[int, Json]:
+    """The status and the body. It is always a 4xx, since gateways take a backend out of use after a 5xx."""
+    status, code = _KINDS.get(type(error), (400, None))
+    return status, error_body(status, str(error), error.param[:200], code)
+
+
+_KINDS: dict[type, tuple[int, str | None]] = {
+    ContextLengthError: (400, "context_length_exceeded"),
+    UnknownModelError: (404, "model_not_found"),
+    BodyTooLargeError: (413, "request_too_large"),
+}

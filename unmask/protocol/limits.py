@@ -1,0 +1,84 @@
+"""Bounds on what one request can cost. docs/serving.md lists them."""
+
+import json
+from collections.abc import Sequence
+from itertools import chain
+
+from unmask.decoders.base import DEFAULT_MAX_TOKENS
+from unmask.decoders.prompt import Prompt
+from unmask.errors import ParameterError
+from unmask.protocol.errors import BodyTooLargeError
+from unmask.sampler.params import SamplingParams
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_JSON_VALUES = 2**20
+MAX_NESTING = 64
+MAX_N = 128
+MAX_ANSWERS = 1024  # prompts times n
+MAX_PROMPT_TOKENS = 2**22  # over all answers, since each holds a copy of its prompt
+MAX_LOGPROB_ENTRIES = 2**20
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_IDS = 1024
+MAX_MESSAGES = 4096
+MAX_IMAGES = 16
+MAX_TOOLS = 512
+MAX_SETTING_CHARACTERS = 4096  # of a cache salt or a template variable
+
+
+def at_most(param: str, count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ParameterError(param, f"{param}: a request may have at most {limit:,} {what}; got {count:,}")
+
+
+def check_body_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise BodyTooLargeError("body", f"body: a request may have at most {MAX_BODY_BYTES:,} bytes")
+
+
+def read_json(raw: bytes) -> object:
+    """The parser holds the interpreter's lock from start to end, so its work is bounded before it starts."""
+    at_most("body", sum(map(raw.count, b",[{")), MAX_JSON_VALUES, "commas and opening brackets")
+    try:
+        return json.loads(raw)
+    except RecursionError:
+        raise _too_deep("body") from None
+    except ValueError as error:
+        raise ParameterError("body", f"the body is not valid JSON: {error}") from None
+
+
+def check_json(param: str, value: object) -> None:
+    """Refuses deep nesting, and the lone surrogates that JSON can spell but UTF-8 cannot."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        try:
+            "".join(item for item in level if isinstance(item, str)).encode()
+        except UnicodeEncodeError:
+            raise ParameterError(param, f"{param} is not valid Unicode: it holds a lone surrogate") from None
+        containers = [item for item in level if isinstance(item, list | dict)]
+        if not containers:
+            return
+        level = list(chain(*containers, *(item.values() for item in containers if isinstance(item, dict))))
+    raise _too_deep(param)
+
+
+def check_settings(params: SamplingParams) -> None:
+    stops = params.stop or ()
+    at_most("n", params.n, MAX_N, "answers per prompt")
+    at_most("stop", len(stops), MAX_STOPS, "stop strings")
+    at_most("stop", max(map(len, stops), default=0), MAX_STOP_CHARACTERS, "characters in a stop string")
+    at_most("stop_token_ids", len(params.stop_token_ids or ()), MAX_STOP_IDS, "stop ids")
+    at_most("cache_salt", len(params.cache_salt or ""), MAX_SETTING_CHARACTERS, "characters in a salt")
+
+
+def check_cost(param: str, prompts: Sequence[Prompt], resolved: SamplingParams) -> None:
+    tokens = resolved.n * sum(len(prompt.token_ids) for prompt in prompts)
+    at_most(param, tokens, MAX_PROMPT_TOKENS, "prompt tokens, counting each prompt n times")
+    generated = resolved.n * sum(len(prompt.gaps) or resolved.max_tokens or DEFAULT_MAX_TOKENS for prompt in prompts)
+    scored = ((resolved.logprobs, generated), (resolved.prompt_logprobs, tokens))
+    entries = sum((top + 1) * count for top, count in scored if top is not None)
+    at_most("logprobs", entries, MAX_LOGPROB_ENTRIES, "log-probabilities (tokens times alternatives)")
+
+
+def _too_deep(param: str) -> ParameterError:
+    return ParameterError(param, f"{param} is nested more than {MAX_NESTING} levels deep")

@@ -1,0 +1,29 @@
+"""`/tokenize` and `/detokenize`, in vLLM's shapes."""
+
+from unmask.engine.engine import Engine
+from unmask.protocol.conversation import Conversation
+from unmask.protocol.errors import Json
+from unmask.protocol.fields import Fields
+
+
+def tokenize(body: object, engine: Engine, model_name: str) -> Json:
+    fields = Fields.of_request(body, model_name)
+    if "messages" in fields.rest:
+        conversation = Conversation(fields, engine)
+        fields.close()
+        ids = conversation.prompt().token_ids
+    else:
+        text, special = fields.require("prompt", str), fields.take("add_special_tokens", bool, True)
+        fields.close()
+        ids = engine.intake.prompts.encode(text, special)
+    return {"tokens": ids, "count": len(ids), "max_model_len": engine.model.context}
+
+
+def detokenize(body: object, engine: Engine, model_name: str) -> Json:
+    fields = Fields.of_request(body, model_name)
+    ids = fields.require("tokens", list)
+    fields.close()
+    if set(map(type, ids)) - {int}:
+        raise fields.error("tokens", "must be a list of token ids")
+    engine.intake.prompts.check_vocabulary("tokens", ids)
+    return {"prompt": engine.intake.prompts.tokenizer.decode(ids, skip_special_tokens=False)}

@@ -1,0 +1,126 @@
+"""Finds tool calls in a model's text, however that text is split."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from unmask.engine.text import overlap
+
+GEMMA_QUOTE = '<|"|>'
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass(frozen=True, slots=True)
+class ToolFormat:
+    opening: str
+    closing: str
+    parse: Callable[[str], tuple[Any, Any]]  # the text between the markers -> name, arguments; or a ValueError
+    inner_markers: tuple[str, ...] = ()
+
+    @property
+    def markers(self) -> frozenset[str]:
+        return frozenset((self.opening, self.closing, *self.inner_markers))
+
+    def call(self, text: str) -> ToolCall | None:
+        try:
+            name, arguments = self.parse(text.strip())
+            if isinstance(name, str) and name and isinstance(arguments, dict):
+                return ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+        except (ValueError, RecursionError):
+            pass
+        return None
+
+
+def _parse_qwen(text: str) -> tuple[Any, Any]:
+    """{"name": "f", "arguments": {"city": "Oslo"}}"""
+    call = json.loads(text, strict=False)
+    if not isinstance(call, dict):
+        raise ValueError("a call is an object")
+    arguments = call.get("arguments", {})
+    return call.get("name"), json.loads(arguments) if isinstance(arguments, str) else arguments
+
+
+def _parse_gemma(text: str) -> tuple[Any, Any]:
+    """call:f{city:<|"|>Oslo<|"|>,days:2} is JSON with bare keys, and strings in which nothing is escaped."""
+    if not (call := re.fullmatch(r"call:([^\s{]+)\s*(\{.*)", text, re.DOTALL)):
+        raise ValueError("a call starts with its name")
+    pieces = call[2].split(GEMMA_QUOTE)
+    if len(pieces) % 2 == 0:
+        raise ValueError("a string is not closed")
+    pieces[1::2] = map(json.dumps, pieces[1::2])
+    pieces[::2] = (_BARE_KEY.sub(lambda key: json.dumps(key[1].strip()) + ":", piece) for piece in pieces[::2])
+    return call[1], json.loads("".join(pieces))
+
+
+_BARE_KEY = re.compile(r'(?<=[{,])([^{}\[\],:"]+):')
+QWEN = ToolFormat("<tool_call>", "</tool_call>", _parse_qwen)
+GEMMA = ToolFormat("<|tool_call>", "<tool_call|>", _parse_gemma, (GEMMA_QUOTE,))
+
+
+def tool_format_of(chat_template: str) -> ToolFormat | None:
+    if GEMMA.opening in chat_template:
+        return GEMMA
+    # Qwen3-Coder and GLM put XML between the same markers.
+    if QWEN.opening in chat_template and not re.search("<function=|<arg_key>", chat_template):
+        return QWEN
+    return None
+
+
+class ToolCallReader:
+    """Splits text into content and calls. A call that is malformed or cut short stays in the content, as written."""
+
+    def __init__(self, tool_format: ToolFormat) -> None:
+        self._format = tool_format
+        self._unread = ""
+        self._blank = ""  # white space is content only if text follows it, or no call does
+        self._has_text = False
+        self._has_calls = False
+
+    def feed(self, piece: str, last: bool) -> tuple[str, list[ToolCall]]:
+        opening, closing = self._format.opening, self._format.closing
+        text, content, calls = self._unread + piece, "", []
+        while (start := text.find(opening)) >= 0 and (end := text.find(closing, start + len(opening))) >= 0:
+            content += self._content(text[:start])
+            if call := self._format.call(text[start + len(opening) : end]):
+                calls.append(call)
+                self._has_calls = True
+            else:
+                content += self._content(text[start : end + len(closing)])
+            text = text[end + len(closing) :]
+        certain = len(text) if last else start if start >= 0 else len(text) - overlap(text, [opening])
+        content += self._content(text[:certain])
+        self._unread = text[certain:]
+        return content + (self._blank if last and not self._has_calls else ""), calls
+
+    def _content(self, text: str) -> str:
+        text = self._blank + text
+        if self._has_calls and not self._has_text:
+            text = text.lstrip()
+        content = text.rstrip()
+        self._blank = text[len(content) :]
+        self._has_text |= bool(content)
+        return content
+
+
+class TokenRemover:
+    """Drops special tokens from text that was decoded with them, because a tool format's markers are special too."""
+
+    def __init__(self, tokens: Sequence[str]) -> None:
+        self._tokens = tokens
+        self._pattern = re.compile("|".join(map(re.escape, tokens)))
+        self._unread = ""
+
+    def feed(self, piece: str, last: bool) -> str:
+        if not self._tokens:
+            return piece
+        *done, tail = self._pattern.split(self._unread + piece)
+        certain = len(tail) - (0 if last else overlap(tail, self._tokens))
+        self._unread = tail[certain:]
+        return "".join(done) + tail[:certain]
