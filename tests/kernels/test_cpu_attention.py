@@ -11,7 +11,7 @@ from unmask.kernels.interface import AttentionBatch, HeadTransform
 
 pytestmark = every_build
 
-LENGTHS = [1, 37, 0, 290]
+LENGTHS = [1, 37, 0, 530]
 LONGEST = max(LENGTHS)
 WHOLE = [(request, 0, length) for request, length in enumerate(LENGTHS)]
 # (hi, anchor) of each position
@@ -115,7 +115,7 @@ def test_a_row_does_not_depend_on_pages_threads_or_the_other_rows(kernels, patte
         assert torch.equal(scene.run(), whole)
     for page_size in (1, 5, 40):
         assert torch.equal(replace(scene, page_size=page_size).run(), whole)
-    cuts = [0, 1, 2, 6, 9, 41, 127, 129, 130, 255, 289]
+    cuts = [0, 1, 2, 6, 9, 41, 127, 255, 257, 258, 511, 529]
     pieces = [scene.run([(3, start, end)]) for start, end in zip(cuts, [*cuts[1:], LONGEST], strict=True)]
     assert torch.equal(torch.cat(pieces), whole[-LONGEST:])
 
@@ -132,5 +132,5 @@ def test_a_nan_reaches_only_the_rows_that_see_it(kernels, head):
 def test_pages_that_a_window_has_left_behind_are_not_read(kernels, page_size):
     scene = Scene(kernels, page_size=page_size, window=10)
     expected = scene.run()[-5:]
-    scene.pages[3 * scene.pages_each :][: (285 - 9) // page_size] = 2**30
-    assert torch.equal(scene.run([(3, 285, 290)]), expected)
+    scene.pages[3 * scene.pages_each :][: (525 - 9) // page_size] = 2**30
+    assert torch.equal(scene.run([(3, 525, 530)]), expected)

@@ -5,7 +5,7 @@ from torch import Tensor, get_num_threads
 
 from unmask.kernels.cpu.buffers import Buffers
 from unmask.kernels.cpu.library import ACTIVATIONS, Build, address, best_build, load
-from unmask.kernels.cpu.paging import batch_struct, cache_struct, new_cache, strided_heads
+from unmask.kernels.cpu.paging import batch_struct, fitting, new_cache, strided_heads
 from unmask.kernels.cpu.weights import PanelWeight, panels
 from unmask.kernels.interface import (
     Activation,
@@ -30,6 +30,7 @@ class CpuKernels(Kernels):
         self.build = build or best_build()
         self._c = load(self.build)
         self._empty = Buffers().empty
+        self._last_batch: tuple[AttentionBatch | None, int, bytes] = (None, 0, b"")
 
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
         return PanelWeight(self._c, shape, storage)
@@ -106,6 +107,13 @@ class CpuKernels(Kernels):
         self._c.rms_norm(*inputs, x.numel() // width, width, eps, out.data_ptr(), get_num_threads())
         return out
 
+    def _describe(self, batch: AttentionBatch, rows: int) -> bytes:
+        """Every layer gets the same batch, so only the first checks its tensors."""
+        last = self._last_batch
+        if last[0] is not batch or last[1] != rows:
+            self._last_batch = last = batch, rows, batch_struct(batch, rows)
+        return last[2]
+
     def store_kv(
         self, q: Tensor, k: Tensor, v: Tensor, transform: HeadTransform, cache: KVCache, batch: AttentionBatch
     ) -> Tensor:
@@ -113,8 +121,8 @@ class CpuKernels(Kernels):
         positions, width = (0, 0) if transform.rotary is None else transform.rotary.shape
         if width > dim or width % 2:
             raise ValueError(f"a rotation of {width} dimensions does not fit heads of {dim}")
-        out, kv_shape = self._empty(rows, heads, dim), (rows, cache.keys.shape[1], dim)
-        paging = cache_struct(cache, heads, dim), batch_struct(batch, rows)
+        cache, out = fitting(cache, heads, dim), self._empty(rows, heads, dim)
+        paging, kv_shape = (cache.struct, self._describe(batch, rows)), (rows, cache.heads, dim)
         inputs = *strided_heads(q, (rows, heads, dim)), *strided_heads(k, kv_shape), *strided_heads(v, kv_shape), heads
         rotary = address(transform.rotary, (positions, width)), positions, width
         norms = address(transform.q_norm, (dim,)), address(transform.k_norm, (dim,)), transform.v_norm, transform.eps
@@ -125,7 +133,7 @@ class CpuKernels(Kernels):
     def attend(self, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float, window: int = 0) -> Tensor:
         q, (rows, heads, dim) = q.contiguous(), q.shape
         out = self._empty(rows, heads * dim)
-        inputs = cache_struct(cache, heads, dim), batch_struct(batch, rows), address(q, (rows, heads, dim))
+        inputs = fitting(cache, heads, dim).struct, self._describe(batch, rows), address(q, (rows, heads, dim))
         if not self._c.attend(*inputs, heads, scale, window, out.data_ptr(), get_num_threads()):
             raise IndexError("a request's rows are outside the batch, or its pages outside the table or the KV cache")
         return out

@@ -1,6 +1,7 @@
 """Describes a KV cache and a batch to the C side, as the structs of csrc/api.h."""
 
 import struct
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -9,21 +10,39 @@ from unmask.kernels.cpu.library import MAX_HEAD_DIM, PANEL, address, mismatch
 from unmask.kernels.interface import AttentionBatch, KVCache
 
 
+@dataclass(frozen=True, slots=True)
+class PanelCache(KVCache):
+    """Keys and values in the layout that attention multiplies. They are checked once, not at every call."""
+
+    heads: int = field(init=False)
+    dim: int = field(init=False)
+    struct: bytes = field(init=False)
+
+    def __post_init__(self) -> None:
+        pages, heads, dim, _ = self.keys.shape
+        if dim > MAX_HEAD_DIM:
+            raise ValueError(f"the CPU kernels take heads of up to {MAX_HEAD_DIM} dimensions, not {dim}")
+        shapes = _shapes(pages, self.page_size, heads, dim)
+        pointers = address(self.keys, shapes[0]), address(self.values, shapes[1])
+        object.__setattr__(self, "heads", heads)
+        object.__setattr__(self, "dim", dim)
+        object.__setattr__(self, "struct", struct.pack("2P4q", *pointers, pages, self.page_size, heads, dim))
+
+
+def _shapes(pages: int, page_size: int, heads: int, dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return (pages, heads, dim, page_size), (pages, heads, -(-dim // PANEL), page_size, PANEL)
+
+
 def new_cache(pages: int, page_size: int, heads: int, dim: int) -> KVCache:
-    if dim > MAX_HEAD_DIM:
-        raise ValueError(f"the CPU kernels take heads of up to {MAX_HEAD_DIM} dimensions, not {dim}")
-    keys = torch.empty(pages, heads, dim, page_size, dtype=torch.float32)
-    values = torch.empty(pages, heads, -(-dim // PANEL), page_size, PANEL, dtype=torch.float32)
-    return KVCache(keys, values, page_size)
+    keys, values = (torch.empty(shape, dtype=torch.float32) for shape in _shapes(pages, page_size, heads, dim))
+    return PanelCache(keys, values, page_size)
 
 
-def cache_struct(cache: KVCache, query_heads: int, dim: int) -> bytes:
-    pages, heads, _, _ = cache.keys.shape
-    if query_heads % heads or dim > MAX_HEAD_DIM:
-        raise ValueError(f"{query_heads} query heads of {dim} do not fit a cache of {heads} heads")
-    keys = address(cache.keys, (pages, heads, dim, cache.page_size))
-    values = address(cache.values, (pages, heads, -(-dim // PANEL), cache.page_size, PANEL))
-    return struct.pack("2P4q", keys, values, pages, cache.page_size, heads, dim)
+def fitting(cache: KVCache, query_heads: int, dim: int) -> PanelCache:
+    """The cache, if this backend made it and such queries can use it."""
+    if not isinstance(cache, PanelCache) or query_heads % cache.heads or dim != cache.dim:
+        raise ValueError(f"expected a cache of the CPU backend that suits {query_heads} query heads of {dim}")
+    return cache
 
 
 def batch_struct(batch: AttentionBatch, rows: int) -> bytes:

@@ -42,14 +42,15 @@ INLINE void widening_tile(int format, int rows, int panels, bool keep, const flo
     const uint8_t *stored[2] = {data[0] + first * line_bytes(format), data[panels - 1] + first * line_bytes(format)};
     if (format == NVFP4) {
         for (i64 i = 0; i < depth;) {
-            Line scales[2];
-            UNROLL for (int p = 0; p < panels; p++) scales[p] = widen_scales(stored[p]), stored[p] += PANEL;
-            _Pragma("GCC unroll 1") for (i64 end = i + GROUP; i < end; i += 4) {
+            Scales scales[2];
+            UNROLL for (int p = 0; p < panels; p++) scales[p] = load_scales(stored[p]), stored[p] += PANEL;
+            _Pragma("GCC unroll 1") for (int quad = 0; quad < GROUP / 4; quad++, i += 4) {
                 UNROLL for (int p = 0; p < panels; p++) {
                     if (!keep) __builtin_prefetch(stored[p] + AHEAD);
+                    uvec pair;
                     UNROLL for (int j = 0; j < 4; j++) {
-                        Line line = widen_codes(stored[p], j);
-                        line.low *= scales[p].low, line.high *= scales[p].high;  // exact
+                        if (j % 2 == 0) pair = load_pair(stored[p], j / 2);
+                        Line line = widen_codes(pair, j % 2, scales + p);
                         if (keep) lines[i + j] = line;
                         add_products(rows, sums[p], x, i + j, line);
                     }
@@ -70,49 +71,47 @@ INLINE void widening_tile(int format, int rows, int panels, bool keep, const flo
     UNROLL for (int p = 0; p < panels; p++) add_tile(rows, sums[p], totals[p]);
 }
 
-INLINE void multiply_as(int format, i64 in, const uint8_t *const data[2], const Block *block,
-                        Line totals[2][BLOCK_ROWS]) {
-    i64 rows = block->rows;
-    if (rows <= 2) {  // too few sums in one panel to hide the multiply's latency
-        for (i64 first = 0; first < in; first += DEPTH) {
-#define CALL(n) widening_tile(format, n, 2, false, block->x, first, min(DEPTH, in - first), data, NULL, totals)
-            rows == 1 ? CALL(1) : CALL(2);
-#undef CALL
-        }
-        return;
+// Each tile is a function of its own: inlined into one, they lose registers to each other.
+typedef void Tile(const float *const *x, i64 first, i64 depth, const uint8_t *const *data, Line *lines,
+                  Line (*totals)[BLOCK_ROWS]);
+#define TILE(name, format, rows, panels, keep)                                                             \
+    static void name(const float *const *x, i64 first, i64 depth, const uint8_t *const *data, Line *lines, \
+                     Line (*totals)[BLOCK_ROWS]) {                                                         \
+        widening_tile(format, rows, panels, keep, x, first, depth, data, lines, totals);                   \
     }
-    Line lines[DEPTH] __attribute__((aligned(64)));
-    i64 leading = 4, others = max(1, ceil_div(rows - leading, TILE_ROWS));  // widening needs registers of its own
-    i64 pace = min(64, ceil_div(2 * line_bytes(format), others));
-    for (int p = 0; p < 2; p++) {
-        for (i64 first = 0; first < in; first += DEPTH) {
-            i64 depth = min(DEPTH, in - first);
-#define CALL(n, keep) widening_tile(format, n, 1, keep, block->x, first, depth, data + p, lines, totals + p)
-            if (rows <= TILE_ROWS) {
-                rows == 3 ? CALL(3, false) : rows == 4 ? CALL(4, false) : rows == 5 ? CALL(5, false) : CALL(6, false);
-                continue;
-            }
-            CALL(4, true);
-#undef CALL
-            const uint8_t *ahead = data[p] + (first + DEPTH) * line_bytes(format);
-            multiply_lines(block->x + leading, rows - leading, first, depth, lines, totals[p] + leading, ahead, pace);
-        }
-    }
-}
+#define TILES(f)                                                                                      \
+    TILE(f##_1, f, 1, 2, false) TILE(f##_2, f, 2, 2, false) TILE(f##_3, f, 3, 1, false)               \
+    TILE(f##_4, f, 4, 1, false) TILE(f##_5, f, 5, 1, false) TILE(f##_6, f, 6, 1, false)               \
+    TILE(f##_leading, f, LEADING_ROWS, 1, true)                                                       \
+    static Tile *const f##_TILES[] = {f##_1, f##_2, f##_3, f##_4, f##_5, f##_6, f##_leading};
+
+enum {
+    PAIRED_ROWS = 2,   // up to here, one panel has too few sums to hide the multiply's latency
+    LEADING_ROWS = 4,  // the first of several tiles is short, as widening needs registers too
+};
+TILES(FLOAT32) TILES(BFLOAT16) TILES(FLOAT16) TILES(NVFP4)
+static Tile *const *const TILES_OF[] = {FLOAT32_TILES, BFLOAT16_TILES, FLOAT16_TILES, NVFP4_TILES};
 
 void multiply_panels(const Weight *w, i64 expert, i64 panel, i64 other, const Block *block, Line totals[2][BLOCK_ROWS]) {
-    i64 panels[2] = {panel, min(other, w->panels - 1)};
+    i64 panels[2] = {panel, min(other, w->panels - 1)}, rows = block->rows;
+    i64 others = rows - LEADING_ROWS, pace = prefetch_pace(w->format, others);
     const uint8_t *data[2] = {panel_data(w, expert, panels[0]), panel_data(w, expert, panels[1])};
-    for (int p = 0; p < 2; p++) memset(totals[p], 0, block->rows * sizeof(Line));
-    switch (w->format) {
-        case FLOAT32: return multiply_as(FLOAT32, w->in, data, block, totals);
-        case BFLOAT16: return multiply_as(BFLOAT16, w->in, data, block, totals);
-        case FLOAT16: return multiply_as(FLOAT16, w->in, data, block, totals);
+    Tile *tile = TILES_OF[w->format][min(rows - 1, TILE_ROWS)];
+    Line lines[DEPTH] __attribute__((aligned(64)));
+    for (int p = 0; p < 2; p++) memset(totals[p], 0, rows * sizeof(Line));
+
+    for (int p = 0; p < (rows <= PAIRED_ROWS ? 1 : 2); p++) {
+        for (i64 first = 0; first < w->in; first += DEPTH) {
+            i64 depth = min(DEPTH, w->in - first);
+            tile(block->x, first, depth, data + p, lines, totals + p);
+            if (rows <= TILE_ROWS) continue;
+            const uint8_t *ahead = data[p] + (first + DEPTH) * line_bytes(w->format);
+            multiply_lines(block->x + LEADING_ROWS, others, first, depth, lines, totals[p] + LEADING_ROWS, ahead, pace);
+        }
     }
-    multiply_as(NVFP4, w->in, data, block, totals);
-    for (int p = 0; p < 2; p++) {
+    for (int p = 0; w->format == NVFP4 && p < 2; p++) {
         Line scales = load_line(w->row_scales + (expert * w->panels + panels[p]) * PANEL);
-        for (i64 r = 0; r < block->rows; r++) totals[p][r].low *= scales.low, totals[p][r].high *= scales.high;
+        for (i64 r = 0; r < rows; r++) totals[p][r].low *= scales.low, totals[p][r].high *= scales.high;
     }
 }
 

@@ -25,6 +25,11 @@ INLINE void fill_block(Block *block, const float *x, i64 rows, i64 stride) {
 void multiply_lines(const float *const *x, i64 rows, i64 first, i64 depth, const Line *lines, Line *totals,
                     const uint8_t *ahead, i64 pace);
 
+// The pace at which `rows` rows prefetch as many stored lines as they multiply.
+INLINE i64 prefetch_pace(i64 format, i64 rows) {
+    return min(64, ceil_div(2 * line_bytes(format), max(1, ceil_div(rows, TILE_ROWS))));
+}
+
 // The block's products with two panels. A panel past the weight's end stands for the last.
 void multiply_panels(const Weight *w, i64 expert, i64 panel, i64 other, const Block *block, Line totals[2][BLOCK_ROWS]);
 

@@ -3,8 +3,7 @@
 // A panel holds PANEL outputs, input by input, so that one input's weights (a *line*) fill two vectors.
 //   float32, float16  [in][16] in order.
 //   bfloat16          [in][16], output j beside output j + 8: a shift and a mask widen them.
-//   NVFP4             per group of 16 inputs, 16 scale bytes and then 4 quads. A quad is 4 lines in 32 code bytes,
-//                     ordered so that two byte lookups and an interleave give lines in the bfloat16 layout.
+//   NVFP4             per group of 16 inputs, 16 scale bytes and then 4 quads. A quad is 4 lines in 32 code bytes.
 #pragma once
 
 #include "simd.h"
@@ -24,31 +23,36 @@ INLINE uint8_t *panel_data(const Weight *w, i64 expert, i64 panel) {
 // Where an output sits in its line.
 INLINE i64 place(i64 format, i64 output) { return format == BFLOAT16 ? output % 8 * 2 + output / 8 : output; }
 
-// Where an output's code byte sits in a quad, for its first pair of inputs. The second pair's is 8 further on.
-INLINE i64 code_place(i64 output) { return place(BFLOAT16, output) / 8 * 16 + place(BFLOAT16, output) % 8; }
+// Which of a quad's bytes has an output's code for an input: in its low nibble for inputs 0 and 1, else in its high.
+INLINE i64 code_place(i64 output, i64 input) { return output % LANES * 4 + input % 2 * 2 + output / LANES; }
 
-INLINE Line widen_bfloat16(uvec pairs) { return (Line){(vec)(pairs << 16), (vec)(pairs & 0xffff0000)}; }
+// A code of value v looks up the byte 192 + 8 v. As the third byte of an otherwise zero float32, that is the normal
+// number 2^-126 (1.5 + v / 16), and one exact multiply-add turns it into v times the group's scale. The scale's E4M3
+// bits are read as a float16, which is 256 times too small, so weights come out NVFP4_GAIN times too small.
+#define CODE_BYTES 192, 196, 200, 204, 208, 216, 224, 240, 192, 188, 184, 180, 176, 168, 160, 144
+static const uint8_t CODES[QUAD_BYTES] = {CODE_BYTES, CODE_BYTES};
+enum { NVFP4_GAIN = 16 * 256 };
 
-// Codes widen to 256 times their value and scales to 1/256 of theirs, which is what E4M3 bits mean in a float16.
-#define CODE_HIGH_BYTES 0, 0x43, 0x43, 0x43, 0x44, 0x44, 0x44, 0x44, 0x80, 0xc3, 0xc3, 0xc3, 0xc4, 0xc4, 0xc4, 0xc4
-#define CODE_LOW_BYTES 0, 0, 0x80, 0xc0, 0, 0x40, 0x80, 0xc0, 0, 0, 0x80, 0xc0, 0, 0x40, 0x80, 0xc0
-static const uint8_t HIGH_BYTES[32] = {CODE_HIGH_BYTES, CODE_HIGH_BYTES};
-static const uint8_t LOW_BYTES[32] = {CODE_LOW_BYTES, CODE_LOW_BYTES};
+typedef struct {
+    Line factor, offset;
+} Scales;
 
 #ifdef __AVX2__
 INLINE vec widen_float16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
 
-INLINE Line widen_scales(const void *p) {
-    __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(p)), 7) & _mm256_set1_epi16(~0x4000);
-    return (Line){_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+INLINE Line widen_float8(const void *p) {
+    __m256i bits = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(p)), 7) & _mm256_set1_epi16(~0x4000);
+    return (Line){_mm256_cvtph_ps(_mm256_castsi256_si128(bits)), _mm256_cvtph_ps(_mm256_extracti128_si256(bits, 1))};
 }
 
-INLINE Line widen_codes(const uint8_t *quad, int line) {
-    __m256i bytes = (__m256i)load(quad);
-    __m256i codes = (line % 2 ? _mm256_srli_epi16(bytes, 4) : bytes) & _mm256_set1_epi8(15);
-    __m256i low = _mm256_shuffle_epi8((__m256i)load(LOW_BYTES), codes);
-    __m256i high = _mm256_shuffle_epi8((__m256i)load(HIGH_BYTES), codes);
-    return widen_bfloat16((uvec)(line / 2 ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high)));
+INLINE uvec look_up(uvec codes) { return (uvec)_mm256_shuffle_epi8((__m256i)load(CODES), (__m256i)codes); }
+
+// Three different instructions, as shuffles alone would queue for one execution port.
+INLINE vec as_third_byte(uvec words, int byte) {
+    if (byte == 2) return (vec)(words & 0xff0000);
+    if (byte == 3) return (vec)_mm256_maddubs_epi16((__m256i)words, _mm256_set1_epi32(1 << 24));
+    uvec places = (uvec){0, 4, 8, 12, 0, 4, 8, 12} + byte;
+    return (vec)_mm256_shuffle_epi8((__m256i)words, (__m256i)(places << 16 | 0x80008080));
 }
 #else
 INLINE vec widen_float16(const void *p) {
@@ -59,25 +63,38 @@ INLINE vec widen_float16(const void *p) {
     return (vec)((uvec)((vec)magnitude * 0x1p112f) | not_finite | (bits & 0x8000) << 16);
 }
 
-INLINE Line widen_scales(const void *p) {
-    uint16_t halves[PANEL];
-    for (int i = 0; i < PANEL; i++) halves[i] = ((const int8_t *)p)[i] * 128 & ~0x4000;
-    return (Line){widen_float16(halves), widen_float16(halves + LANES)};
+INLINE Line widen_float8(const void *p) {
+    uint16_t bits[PANEL];
+    for (int i = 0; i < PANEL; i++) bits[i] = ((const int8_t *)p)[i] * 128 & ~0x4000;
+    return (Line){widen_float16(bits), widen_float16(bits + LANES)};
 }
 
-static inline Line widen_codes(const uint8_t *quad, int line) {
-    uint16_t values[PANEL];
-    UNROLL for (int output = 0; output < PANEL; output++) {
-        int code = quad[code_place(output) + line / 2 * 8] >> line % 2 * 4 & 15;
-        values[place(BFLOAT16, output)] = HIGH_BYTES[code] << 8 | LOW_BYTES[code];
-    }
-    return widen_bfloat16((uvec)load(values));
+INLINE uvec look_up(uvec codes) {
+    typedef uint8_t bytes __attribute__((vector_size(QUAD_BYTES)));
+    bytes found = (bytes)codes;
+    for (int i = 0; i < QUAD_BYTES; i++) found[i] = CODES[found[i]];
+    return (uvec)found;
 }
+
+INLINE vec as_third_byte(uvec words, int byte) { return (vec)(words >> 8 * byte << 24 >> 8); }
 #endif
+
+INLINE Scales load_scales(const uint8_t *group) {
+    Line s = widen_float8(group);
+    return (Scales){{s.low * 0x1p126f, s.high * 0x1p126f}, {s.low * -1.5f, s.high * -1.5f}};
+}
+
+// The looked-up bytes of a quad's first or second pair of lines.
+INLINE uvec load_pair(const uint8_t *quad, int pair) { return look_up((uvec)load(quad) >> 4 * pair & 0x0f0f0f0f); }
+
+INLINE Line widen_codes(uvec pair, int line, const Scales *s) {
+    return (Line){fmadd(as_third_byte(pair, 2 * line), s->factor.low, s->offset.low),
+                  fmadd(as_third_byte(pair, 2 * line + 1), s->factor.high, s->offset.high)};
+}
 
 // One line of an unquantized panel.
 INLINE Line widen(i64 format, const uint8_t *line) {
-    if (format == BFLOAT16) return widen_bfloat16((uvec)load(line));
+    if (format == BFLOAT16) return (Line){(vec)((uvec)load(line) << 16), (vec)((uvec)load(line) & 0xffff0000)};
     if (format == FLOAT16) return (Line){widen_float16(line), widen_float16(line + 16)};
     return (Line){load(line), load(line + 32)};
 }

@@ -32,10 +32,14 @@ void write_nvfp4(const Weight *w, i64 expert, i64 start, i64 rows, const uint8_t
         for (i64 g = row * groups; g < (row + 1) * groups; g++, group += GROUP_BYTES) {
             group[output] = group_scales[g];
             has_nan |= (group_scales[g] & 0x7f) == 0x7f;
-            UNROLL for (int pair = 0; pair < GROUP / 2; pair++)
-                group[PANEL + code_place(output) + pair / 2 * QUAD_BYTES + pair % 2 * 8] = codes[g * GROUP / 2 + pair];
+            UNROLL for (int q = 0; q < GROUP / 4; q++) {
+                uint8_t *quad = group + PANEL + q * QUAD_BYTES;
+                uint8_t first = codes[g * GROUP / 2 + 2 * q], second = codes[g * GROUP / 2 + 2 * q + 1];
+                quad[code_place(output, 0)] = (first & 0x0f) | second << 4;
+                quad[code_place(output, 1)] = first >> 4 | (second & 0xf0);
+            }
         }
-        w->row_scales[expert * w->panels * PANEL + start + row] = has_nan ? NAN : row_scales[row];
+        w->row_scales[expert * w->panels * PANEL + start + row] = has_nan ? NAN : row_scales[row] * NVFP4_GAIN;
     }
 }
 
