@@ -1,12 +1,13 @@
 """The Triton KV write and paged attention equal the reference."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 import pytest
 import torch
 
 from tests.kernels.triton_pair import BF16, F16, F32, Pair
-from unmask.kernels.interface import AttentionBatch, HeadTransform
+from unmask.kernels.interface import AttentionBatch, HeadTransform, KVCache
 
 
 def causal(start, end):
@@ -109,3 +110,19 @@ def test_store_kv(device, dtype, head_dim, turned, qk_norm, v_norm):
         assert torch.equal(written.isnan().cpu(), wanted.isnan())
         pair.check(written.nan_to_num(), wanted.nan_to_num())
     assert torch.equal(our_k.float().cpu(), k) and torch.equal(our_q.float().cpu(), q)
+
+
+def test_pages_beyond_two_to_the_31_elements(device):
+    pair = Pair(device, F16)
+    batch, _ = pack([causal(0, 6)], page_size=4)
+    skipped = 2**31 // (4 * 64)
+    pool = torch.empty(skipped + 4, 4, 1, 64, dtype=F16, device=device)  # On a CPU, untouched memory costs nothing.
+    far = pair.metadata(replace(batch, pages=batch.pages + skipped, slots=batch.slots + 4 * skipped))
+    # The interpreter copies all of an argument's storage, so it gets one that is the first page alone.
+    start = pool if pool.is_cuda else torch.from_numpy(pool[:1].numpy())
+    ours, theirs = KVCache(start, start, 4), pair.reference.new_kv_cache(4, 4, 1, 64)
+    x = pair.random(6, 1, 64)
+    q = pair.triton.store_kv(*[pair.activations(x)] * 3, HeadTransform(), ours, far)
+    pair.reference.store_kv(x, x, x, HeadTransform(), theirs, batch)
+    pair.check(pool.flatten(0, 1)[far.slots], x)
+    pair.check(pair.triton.attend(q, ours, far, 0.02), pair.reference.attend(x, theirs, batch, 0.02))

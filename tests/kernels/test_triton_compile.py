@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.triton_compile import CASES, Report
+from tests.kernels.triton_compile import CASES, SM_90_ONLY, Report
 from unmask.kernels import triton as backend
 
 SHARED_KB = {80: 163, 90: 227, 100: 227, 120: 99}
@@ -28,7 +28,7 @@ def reports(capability):
 
 @every_architecture
 def test_every_kernel_compiles_within_shared_memory(capability):
-    assert {report.case for report in reports(capability)} == set(CASES)
+    assert {report.case for report in reports(capability)} >= {c for c in CASES if not c.startswith(SM_90_ONLY)}
     sources = "".join(path.read_text() for path in Path(backend.__file__).parent.glob("*.py"))
     assert len({report.kernel for report in reports(capability)}) == sources.count("@triton.jit(")  # the entry points
     assert [report for report in reports(capability) if report.shared > 1024 * SHARED_KB[capability]] == []
@@ -42,6 +42,13 @@ def test_half_precision_multiplies_on_tensor_cores_and_float32_never_does(capabi
             assert bool(report.multiplies) == ("float32" not in report.case), report
         if report.kernel == "_matmul" and report.multiplies:
             assert report.multiplies == [BEST_MULTIPLY[capability]], report
+
+
+@every_architecture
+def test_decoded_nvfp4_never_passes_through_shared_memory(capability):
+    """The loads in flight take up to 28 KB. A decoded tile would add 16."""
+    (matmul,) = (r for r in reports(capability) if (r.case, r.kernel) == ("linear sdar row", "_matmul"))
+    assert matmul.shared < 32 * 1024
 
 
 def test_nothing_spills_on_sm_90():

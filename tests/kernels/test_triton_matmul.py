@@ -103,6 +103,13 @@ def test_norms(device, dtype, rows, features, weighted):
     pair.check(our_residual, residual)
 
 
+def test_no_rows_give_no_rows(device):
+    pair = Pair(device)
+    x, (weight, _) = pair.activations(torch.empty(0, 512)), pair.weights((32, 512), packed=True)
+    assert pair.triton.linear(x, weight).shape == (0, 32)
+    assert pair.triton.rms_norm(x, None, 1e-6).shape == (0, 512)
+
+
 def test_other_types_are_refused(device):
     with pytest.raises(ValueError, match="float64"):
         TritonKernels(torch.device(device), torch.float64)

@@ -159,13 +159,15 @@ CASES = {
     "again norm": (BF16, norm, 1, 2816),
     "again vocab": (BF16, vocab, 1, 151_936, 0.0, True),
 }
+# To save time: variants of kernels that other cases compile for every architecture.
+SM_90_ONLY = "again", "kv smol", "vocab sdar", "attention float32 smol", "gate unquantized", "experts canvases"
 
 
 def main(capability, only=""):
     compiler = Compiler(Target(int(capability), processors=132))
     triton.runtime.driver.set_active(compiler)
     for case, (dtype, run, *arguments) in CASES.items():
-        if only in case:
+        if only in case and (capability == "90" or not case.startswith(SM_90_ONLY)):
             kernels = TritonKernels(META, dtype)
             kernels.launch = compiler
             run(kernels, *arguments)

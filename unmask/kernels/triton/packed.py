@@ -15,7 +15,7 @@ from unmask.kernels.interface import Matrix, Weight
 from unmask.kernels.nvfp4 import GROUP, NVFP4Tensor
 from unmask.kernels.triton.launch import INTERPRETED, ceil_div
 
-PANEL = 64
+PANEL = 64  # part of the layout, not a setting
 SHRINK = 128  # `decode` gives code x group scale / SHRINK, which float16 and bfloat16 both hold exactly
 SIGNS = tl.constexpr(-0x7FFF8000)  # 0x80008000 as an int32
 # Two products in one instruction; left to itself, the compiler unpacks and repacks each pair. sm_80 has no plain

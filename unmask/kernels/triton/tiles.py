@@ -67,9 +67,9 @@ class Target:
             return Tile(64, 32, stages=stages)
         if width <= 128:
             return Tile(128, 64, warps=8) if queries > 256 else Tile(64, 64)
-        if width <= 256:
-            return Tile(128, 32, warps=8) if queries > 64 and self.roomy else Tile(32, 32, stages=stages)
-        return Tile(32, 32, warps=8, stages=stages)
+        if width <= 256 and queries > 64 and self.roomy:
+            return Tile(128 if self.capability == 90 else 64, 32, warps=8)
+        return Tile(32, 32, warps=4 if width <= 256 else 8, stages=stages)
 
 
 class Interpreter(Target):
