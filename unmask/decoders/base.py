@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from unmask.decoders.inserts import Insert
 from unmask.decoders.prompt import Prompt
 from unmask.errors import ParameterError
 from unmask.sampler.batch import OpenBlock, SampleRequest
@@ -44,6 +45,7 @@ class Decoder(ABC):
         self.max_length = 0
         self.min_rows = 1  # the longest run of rows that can never be cut
         self.blocks: list[OpenBlock] = []  # those that want proposals
+        self.inserts: list[Insert] = []  # for a model that takes side inputs
         self.generated = generated  # the output's positions, up to its length limit
         self.settled = 0  # how many of them hold their last token
         self.denoising_steps = 0

@@ -2,6 +2,29 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
+from unmask.scheduler.layout import Span
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Image:
+    """An image in a prompt, resized and cut up for the vision tower."""
+
+    span: Span  # the positions that its embedding fills
+    patches: Tensor  # [patches, values], on the host
+    places: Tensor  # [patches, 2]: each patch's column and row
+
+
+@dataclass(frozen=True, slots=True)
+class ThoughtTags:
+    """How a chat model marks the thought with which it may begin a turn."""
+
+    opener: str
+    closer: str
+    label: str = ""  # follows the opener, and is no part of the thought
+    opened: bool = False  # the prompt ends with the opener
+
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
@@ -9,3 +32,5 @@ class Prompt:
     text: str | None = None
     turn_end_ids: frozenset[int] = frozenset()  # a chat turn also stops at these
     gaps: tuple[int, ...] = ()  # for infilling: the positions to generate, ascending
+    images: tuple[Image, ...] = ()
+    thought: ThoughtTags | None = None  # set if the answer's thought is to be returned apart

@@ -3,8 +3,10 @@
 import math
 
 from unmask.decoders.base import Decoder
+from unmask.decoders.prompt import ThoughtTags
 from unmask.engine.outputs import CompletionOutput, DraftToken, FinishReason, Logprob
 from unmask.engine.text import TextStream
+from unmask.engine.thoughts import ThinkingStream
 from unmask.models.tokenizer import Tokenizer
 from unmask.sampler.output import Scores
 from unmask.scheduler.request import Request
@@ -13,7 +15,14 @@ MAX_IDLE_STEPS = 256  # steps in a row that write nothing; only a mixin can caus
 
 
 class Answer:
-    def __init__(self, index: int, decoder: Decoder, tokenizer: Tokenizer | None, streaming: bool) -> None:
+    def __init__(
+        self,
+        index: int,
+        decoder: Decoder,
+        tokenizer: Tokenizer | None,
+        streaming: bool,
+        thought: ThoughtTags | None = None,
+    ) -> None:
         params = decoder.request.params
         self.index = index
         self.decoder = decoder
@@ -22,7 +31,11 @@ class Answer:
         self.scores: dict[int, Scores] | None = None if params.logprobs is None else {}  # by position
         self.finish_reason: FinishReason | None = None
         self._tokenizer = tokenizer
-        self._text = tokenizer and TextStream(tokenizer, params.stop or (), params.skip_special_tokens, streaming)
+        self._text: TextStream | None = None
+        if tokenizer and thought:
+            self._text = ThinkingStream(tokenizer, params.stop or (), params.skip_special_tokens, thought)
+        elif tokenizer:
+            self._text = TextStream(tokenizer, params.stop or (), params.skip_special_tokens, streaming)
         self._logprobs: list[dict[int, Logprob]] = []
         self._stop_id: int | None = None
         self._error: str | None = None
@@ -73,6 +86,7 @@ class Answer:
             error=self._error,
             forwards=decoder.request.forwards,
             draft=self._draft() if drafts and not self.finish_reason else [],
+            reasoning=self._text.reasoning if self._text else None,
         )
 
     @property

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate
 
@@ -87,6 +88,8 @@ class Engine:
         if not windows:
             return []
         with torch.inference_mode(), self._on_device():
+            if faults := self.runner.embed_images(windows):
+                return self._fail(faults)  # the other windows are scheduled again by the next step
             hidden = self.runner.forward(windows)
             # Position p of a window is row origin + p of the forward.
             ends = accumulate(window.end - window.start for window in windows)
@@ -179,6 +182,18 @@ class Engine:
                 news[generation] = None
             first = last
         self._totals.update(generated_tokens=tokens, proposing_forwards=len(active))
+        return self._reports(news)
+
+    def _fail(self, faults: dict[str, str]) -> list[RequestOutput]:
+        news: dict[Generation, None] = {}
+        for answer_id, reason in faults.items():
+            generation, answer = self._answers[answer_id]
+            answer.finish("error", reason)
+            self.scheduler.remove(answer.request)
+            news[generation] = None
+        return self._reports(news)
+
+    def _reports(self, news: Iterable[Generation]) -> list[RequestOutput]:
         return [self._report(generation) for generation in news if generation.report != "final" or generation.finished]
 
     def _report(self, generation: Generation) -> RequestOutput:
@@ -196,5 +211,5 @@ def _keep_scores(answer: Answer, step: Step, scores: NDArray[np.float32], first:
     for block in range(first, last):
         start, end = batch.starts[block : block + 2]
         for proposal, position in enumerate(batch.positions[start:end].tolist(), start):
-            if position in step.writes[block]:
+            if position in step.writes[block] or batch.blocks[block].keeps_best:
                 answer.scores[position] = read_scores(scores[proposal], top)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from unmask.engine.packing import ROW_FIELDS, Packed
 from unmask.kernels.interface import AttentionBatch
+from unmask.models.base import SideInputs
 
 # Past the last, a forward takes long enough to hide its kernel launches.
 BUCKETS = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32), *range(512, 1025, 128))
@@ -17,11 +18,20 @@ class StaticForward:
     """One graph per row bucket, captured when the bucket is first used."""
 
     def __init__(
-        self, forward: Callable[[Tensor, AttentionBatch], Tensor], hidden: Tensor, max_requests: int, max_pages: int
+        self,
+        forward: Callable[[Tensor, AttentionBatch, SideInputs | None], Tensor],
+        hidden: Tensor,
+        max_requests: int,
+        max_pages: int,
+        vectors: Tensor | None = None,
     ) -> None:
-        """`hidden` is the output buffer, [BUCKETS[-1], hidden]. `max_pages` bounds all page tables together."""
+        """`hidden` is the output buffer, [BUCKETS[-1], hidden], and `vectors` a like one for side inputs.
+
+        `max_pages` bounds all page tables together.
+        """
         self._forward = forward
         self._hidden = hidden
+        self._vectors = vectors
         self._max_requests = max_requests
         size = ROW_FIELDS * BUCKETS[-1] + 2 * max_requests + 3 + max_pages
         self._inputs = torch.zeros(size, dtype=torch.int32, device=hidden.device)
@@ -38,14 +48,15 @@ class StaticForward:
     def __call__(self, packed: Packed) -> Tensor:
         """The result is valid until the next call."""
         self._inputs[: len(packed.buffer)].copy_(torch.from_numpy(packed.buffer), non_blocking=True)
+        side = packed.side_inputs(self._inputs, self._vectors)
         if packed.rows not in self._replays:
-            self._replays[packed.rows] = self._capture(*packed.views(self._inputs))
+            self._replays[packed.rows] = self._capture(*packed.views(self._inputs), side)
         self._replays[packed.rows]()
         return self._hidden[: packed.rows]
 
-    def _capture(self, ids: Tensor, batch: AttentionBatch) -> Callable[[], None]:
+    def _capture(self, ids: Tensor, batch: AttentionBatch, side: SideInputs | None) -> Callable[[], None]:
         def run() -> None:
-            self._hidden[: len(ids)].copy_(self._forward(ids, batch))
+            self._hidden[: len(ids)].copy_(self._forward(ids, batch, side))
 
         if not self._hidden.is_cuda:
             return run

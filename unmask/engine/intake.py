@@ -49,7 +49,7 @@ class Intake:
             request = SampleRequest(own_id, params, own_seed, stop_ids, list(prompt.token_ids))
             decoder = self._scheme.start(request, prompt, self._runner.model.context)
             self._check_fit(decoder)
-            answers.append(Answer(index, decoder, self._tokenizer, streaming=report != "final"))
+            answers.append(Answer(index, decoder, self._tokenizer, streaming=report != "final", thought=prompt.thought))
         generation = Generation(request_id, prompt, params, answers, report)
         if params.prompt_logprobs is not None:
             generation.prompt_logprobs = [None]

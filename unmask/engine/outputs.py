@@ -37,6 +37,7 @@ class CompletionOutput:
     forwards: int = 0  # those that made proposals for this answer
     draft: list[DraftToken] = field(default_factory=list)  # what follows `token_ids`, if drafts were asked for
     fills: list[str] = field(default_factory=list)  # from `LLM.infill`: the text of each gap
+    reasoning: str | None = None  # a chat model's thought, which `text` leaves out and `token_ids` includes
 
     @property
     def cumulative_logprob(self) -> float | None:

@@ -1,5 +1,6 @@
 """Flattens a step's windows into one int32 buffer, so that a forward needs one copy to the device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -7,29 +8,52 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unmask.decoders.inserts import Insert
 from unmask.kernels.interface import AttentionBatch
+from unmask.models.base import SideInputs
 from unmask.scheduler.request import Window
 
-ROW_FIELDS = 5  # ids, positions, slots, hi, anchors
+ROW_FIELDS = 6  # ids, positions, slots, hi, anchors, modes
 
 
 @dataclass(frozen=True, slots=True)
 class Packed:
-    """The row fields, then row starts, page starts and page tables. Only the last part's length varies by step."""
+    """All the inputs of one forward."""
 
+    # The row fields, then row starts, page starts and page tables. Only the last part's length varies by step.
     buffer: NDArray[np.int32]
     rows: int
     requests: int
+    padded: bool = False
+    vectors: Sequence[tuple[int, Tensor]] = ()  # a first row, and the vectors from there on, already on the device
 
     def views(self, buffer: Tensor) -> tuple[Tensor, AttentionBatch]:
         """The token ids and the attention metadata within a device buffer that starts with a copy of this one."""
         sizes = [self.rows] * ROW_FIELDS + [self.requests + 1, self.requests]
         ids, *fields = buffer.split_with_sizes([*sizes, len(buffer) - sum(sizes)])
+        del fields[ROW_FIELDS - 2]  # the modes
         return ids, AttentionBatch(*fields)
 
+    def side_inputs(self, buffer: Tensor, room: Tensor | None) -> SideInputs | None:
+        """Lays the vectors out in `room`, [at least rows, hidden], which a model without side inputs does not have."""
+        if room is None:
+            return None
+        vectors = room[: self.rows].zero_()
+        for row, values in self.vectors:
+            vectors[row : row + len(values)] = values
+        return SideInputs(buffer[(ROW_FIELDS - 1) * self.rows : ROW_FIELDS * self.rows], vectors)
 
-def pack(windows: list[Window], page_size: int, padded: tuple[int, int] | None = None) -> Packed:
-    """`padded` is a fixed count of rows and of requests; the last request owns the padding rows."""
+
+def pack(
+    windows: list[Window],
+    page_size: int,
+    padded: tuple[int, int] | None = None,
+    inserts: Sequence[tuple[int, Insert]] = (),
+) -> Packed:
+    """`padded` is a fixed count of rows and of requests; the last request owns the padding rows.
+
+    Each of `inserts` comes with the number of a window that it overlaps.
+    """
     plans = [window.request.plan for window in windows]
     per_window = [
         (start, end, plan.layout.block, plan.layout.offset, len(request.pages))
@@ -51,7 +75,7 @@ def pack(windows: list[Window], page_size: int, padded: tuple[int, int] | None =
     tables[:] = pages
     fields[2, used:] = -1
 
-    ids, positions, slots, hi, anchors = fields[:, :used]
+    ids, positions, slots, hi, anchors, modes = fields[:, :used]
     tokens = (plan.tokens[window.start : window.end] for window, plan in zip(windows, plans, strict=True))
     ids[:] = np.fromiter(chain.from_iterable(tokens), np.int32, used)
     origins = row_starts[: len(windows)] - start  # the row that each request's position 0 would have
@@ -66,4 +90,11 @@ def pack(windows: list[Window], page_size: int, padded: tuple[int, int] | None =
                 inside = slice(origin + max(span.start, window.start), origin + span.end)
                 hi[inside] = span.end
                 anchors[inside] = np.minimum(anchors[inside], span.max_anchor)
-    return Packed(buffer, rows, requests)
+    vectors = []
+    for number, insert in inserts:
+        first, last = max(insert.start, windows[number].start), min(insert.end, windows[number].end)
+        row = int(origins[number]) + first
+        modes[row : row + last - first] = insert.mode
+        if insert.vectors is not None:
+            vectors.append((row, insert.vectors[first - insert.start : last - insert.start]))
+    return Packed(buffer, rows, requests, padded is not None, vectors)

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from unmask.decoders.prompt import Prompt
+from unmask.decoders.prompt import Image, Prompt
+from unmask.engine.images import MAX_IMAGES, PART_TYPES, read_image
+from unmask.engine.thoughts import thought_tags
 from unmask.errors import ContextLengthError, ParameterError
-from unmask.models.base import Model
+from unmask.models.base import Model, Vision
 from unmask.models.tokenizer import Message, Tokenizer
 
 MAX_CHARACTERS_PER_TOKEN = 64  # on average over a prompt: lets a huge text be refused without tokenizing it
@@ -39,11 +41,22 @@ class PromptBuilder:
         return Prompt(self.checked(prompt))
 
     def chat(self, messages: Sequence[Message], **template_variables: Any) -> Prompt:
-        """A conversation through the model's template, up to where the assistant speaks."""
+        """A conversation through the model's template, up to where the assistant speaks.
+
+        A content part of type "image" may name a file to open; one of type "image_url" is only ever a data URL.
+        """
         if not isinstance(messages, list | tuple) or not messages:
             raise ParameterError("messages", "a conversation is a list of at least one message")
-        text = self.tokenizer.render([_with_plain_text(message) for message in messages], **template_variables)
-        return Prompt(self.checked(self.encode(text, add_special_tokens=False)), text, self.tokenizer.turn_end_ids)
+        tokenizer, vision = self.tokenizer, self._model.vision
+        parts: list[Mapping[str, Any]] = []
+        shown = [_for_template(message, parts if vision else None) for message in messages]
+        if len(parts) > MAX_IMAGES:
+            raise ParameterError("messages", f"the conversation has {len(parts)} images, and the limit is {MAX_IMAGES}")
+        text = tokenizer.render(shown, **template_variables)
+        ids = self.encode(text, add_special_tokens=False)
+        ids, images = self._with_images(ids, parts, vision) if vision and parts else (ids, ())
+        thought = thought_tags(tokenizer, text)
+        return Prompt(self.checked(ids), text, tokenizer.turn_end_ids, images=images, thought=thought)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self._model.context:
@@ -67,6 +80,25 @@ class PromptBuilder:
             if not 0 <= token < size:
                 raise ParameterError(param, f"{param} has token id {token}, outside the vocabulary (0 to {size - 1})")
 
+    def _with_images(
+        self, ids: list[int], parts: list[Mapping[str, Any]], vision: Vision
+    ) -> tuple[list[int], tuple[Image, ...]]:
+        if (places := ids.count(vision.placeholder)) != len(parts):
+            cause = (
+                f"text beside an image must not hold {self.tokenizer.piece(vision.placeholder, False)!r}"
+                if places > len(parts)
+                else "the chat template leaves images out of some messages; put them in a user's"
+            )
+            raise ParameterError("messages", f"the prompt has {places} places for {len(parts)} images: {cause}")
+        images, position = [], 0
+        for number, part in enumerate(parts, 1):
+            position = ids.index(vision.placeholder, position)
+            tokens, image = vision.place(read_image(part, number), position)
+            ids[position : position + 1] = tokens
+            position += len(tokens)
+            images.append(image)
+        return ids, tuple(images)
+
     def _too_long(self, length: str) -> ContextLengthError:
         return ContextLengthError(
             "prompt",
@@ -75,23 +107,37 @@ class PromptBuilder:
         )
 
 
-def _with_plain_text(message: Any) -> Message:
-    """Checks a message, and joins OpenAI-style content parts, which most templates would print as a Python list."""
+def _for_template(message: Any, images: list[Mapping[str, Any]] | None) -> Message:
+    """Checks a message, and joins OpenAI-style content parts, which most templates would print as a Python list.
+
+    Image parts are added to `images`, which is None for a model that takes none.
+    """
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ParameterError("messages", f"a message needs a role and content; got {reprlib.repr(message)}")
     content = message.get("content")
     if content is None and message.get("tool_calls"):
         content = ""
     if isinstance(content, list | tuple):
-        content = "".join(map(_text_of, content))
+        if images is not None and any(map(_is_image, content)):
+            images += filter(_is_image, content)
+            parts = [
+                {"type": "image"} if _is_image(p) else {"type": "text", "text": _text_of(p, True)} for p in content
+            ]
+            return {**message, "content": parts}
+        content = "".join(_text_of(part, images is not None) for part in content)
     if not isinstance(content, str):
         raise ParameterError("messages", f"a message's content is a string or a list; got {reprlib.repr(content)}")
     return {**message, "content": content}
 
 
-def _text_of(part: Any) -> str:
+def _is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in PART_TYPES
+
+
+def _text_of(part: Any, takes_images: bool) -> str:
     if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+        types = "'text', 'image' or 'image_url'" if takes_images else "'text'"
         raise ParameterError(
-            "messages", f"this model takes only content parts of type 'text'; got {reprlib.repr(part)}"
+            "messages", f"this model takes only content parts of type {types}; got {reprlib.repr(part)}"
         )
     return part["text"]

@@ -1,18 +1,25 @@
 """Owns all that lives on the device: the model, its KV pages and the vocabulary head."""
 
+import logging
+from typing import cast
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from unmask.decoders.base import Decoder
+from unmask.decoders.inserts import Insert
 from unmask.engine.config import EngineConfig
 from unmask.engine.graphs import BUCKETS, StaticForward
 from unmask.engine.packing import Packed, pack
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.interface import AttentionBatch, Draws, KVCache
 from unmask.kernels.memory import free_memory
-from unmask.models.base import Model
+from unmask.models.base import Model, SideInputs
 from unmask.sampler.head import Head
 from unmask.scheduler.request import Window
+
+logger = logging.getLogger(__name__)
 
 CPU_POOL_SHARE = 0.25  # of free memory, which a CPU shares with everything else
 
@@ -37,13 +44,36 @@ class Runner:
 
     def use_static_buffers(self) -> None:
         hidden = torch.empty(BUCKETS[-1], self.model.hidden_size, dtype=self.kernels.dtype, device=self.device)
-        self.static = StaticForward(self._run, hidden, self._max_requests, self._max_requests * self._pages_per_request)
+        pages = self._max_requests * self._pages_per_request
+        self.static = StaticForward(self._run, hidden, self._max_requests, pages, self._vector_room(BUCKETS[-1]))
+
+    def embed_images(self, windows: list[Window]) -> dict[str, str]:
+        """Runs the vision tower on these windows' images. Returns the reason for each request that has to end."""
+        faults: dict[str, str] = {}
+        if self.model.vision is None:
+            return faults
+        for number, insert in self._inserts(windows):
+            if insert.image and insert.vectors is None:
+                try:
+                    insert.vectors = self.model.vision.embed(insert.image)
+                except Exception as error:  # out of memory, say, which must not take other requests down
+                    logger.exception("The vision tower failed on request %s", windows[number].request.id)
+                    faults[windows[number].request.id] = f"the vision tower raised {error!r}"
+        return faults
 
     def forward(self, windows: list[Window]) -> Tensor:
         """The hidden states of the windows' rows, in order, and maybe of some padding after them."""
         padded = self.static.padding(sum(w.end - w.start for w in windows)) if self.static else None
-        packed = pack(windows, self.page_size, padded)
-        return self.static(packed) if self.static and padded else self._eager(packed)
+        inserts = self._inserts(windows)
+        packed = pack(windows, self.page_size, padded, inserts)
+        for number, insert in inserts:
+            if insert.image and insert.end <= windows[number].end:
+                insert.vectors = None  # its KV is final after this forward
+        return self.execute(packed)
+
+    def execute(self, packed: Packed) -> Tensor:
+        """Every input of every forward passes through here."""
+        return self.static(packed) if self.static and packed.padded else self._eager(packed)
 
     @torch.inference_mode()
     def rehearse(self) -> None:
@@ -51,16 +81,32 @@ class Runner:
         caches = self._new_caches(1)
         packed = pack([], self.page_size, (self.max_rows, 1))
         buffer = torch.from_numpy(np.append(packed.buffer, np.int32(0))).to(self.device)  # a page table of one page
-        hidden = self.model.forward(*packed.views(buffer), caches)
+        side = packed.side_inputs(buffer, self._vector_room(packed.rows))
+        hidden = self.model.run(*packed.views(buffer), caches, side)
         logits = torch.zeros(self.head.chunk_rows, self.model.vocab_size, dtype=torch.float32, device=self.device)
         half = torch.full((len(logits),), 0.5, device=hidden.device)
         self.kernels.logit_floor(logits, Draws(half, half), half * 0, half)
 
     def _eager(self, packed: Packed) -> Tensor:
-        return self._run(*packed.views(torch.from_numpy(packed.buffer).to(self.device, non_blocking=True)))
+        buffer = torch.from_numpy(packed.buffer).to(self.device, non_blocking=True)
+        return self._run(*packed.views(buffer), packed.side_inputs(buffer, self._vector_room(packed.rows)))
 
-    def _run(self, ids: Tensor, batch: AttentionBatch) -> Tensor:
-        return self.model.forward(ids, batch, self.caches)
+    def _run(self, ids: Tensor, batch: AttentionBatch, side: SideInputs | None) -> Tensor:
+        return self.model.run(ids, batch, self.caches, side)
+
+    def _inserts(self, windows: list[Window]) -> list[tuple[int, Insert]]:
+        """Those that have rows in this forward, each with its window's number."""
+        return [
+            (number, insert)
+            for number, window in enumerate(windows if self.model.takes_side_inputs else ())
+            for insert in cast(Decoder, window.request.plan).inserts
+            if insert.start < window.end and insert.end > window.start
+        ]
+
+    def _vector_room(self, rows: int) -> Tensor | None:
+        if not self.model.takes_side_inputs:
+            return None
+        return torch.empty(rows, self.model.hidden_size, dtype=self.kernels.dtype, device=self.device)
 
     def _new_caches(self, pages: int) -> list[KVCache]:
         return [self.kernels.new_kv_cache(pages, self.page_size, *shape) for shape in self.model.kv_shapes]

@@ -18,7 +18,9 @@ class TextStream:
         # Without a reader or a stop string, one decode at the end is all it takes.
         self._stream = DecodeStream(self._ids, skip_special_tokens) if stops or streaming else None
         self._decoded = ""
+        self._seen = 0  # characters decoded, in the answer or not
         self._closed = False
+        self.reasoning: str | None = None
         self.stop: str | None = None  # the stop string that ended it
 
     @property
@@ -35,7 +37,9 @@ class TextStream:
             return len(ids)
         for count, token in enumerate(ids, 1):
             self._ids.append(token)
-            self._extend(self._stream.step(self._tokenizer.backend, token) or "")
+            piece = self._stream.step(self._tokenizer.backend, token) or ""
+            self._seen += len(piece)
+            self._extend(self._answer_part(piece, last=False))
             if self.stop is not None:
                 return count
         return len(ids)
@@ -43,8 +47,12 @@ class TextStream:
     def close(self) -> None:
         if not self._closed:
             whole = self._tokenizer.decode(self._ids, self._skip)
-            self._extend(whole[self._tokenizer.lead_in[1] + len(self._decoded) :])
+            self._extend(self._answer_part(whole[self._tokenizer.lead_in[1] + self._seen :], last=True))
             self._closed = True
+
+    def _answer_part(self, piece: str, last: bool) -> str:
+        """What a newly decoded piece adds to the answer."""
+        return piece
 
     def _extend(self, piece: str) -> None:
         old = len(self._decoded)

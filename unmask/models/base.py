@@ -3,13 +3,40 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from unmask.decoders.base import Scheme
+from unmask.decoders.prompt import Image
 from unmask.kernels.interface import AttentionBatch, Kernels, KVCache, Weight
 from unmask.models.folder import ModelFolder
 from unmask.models.loader import Loader
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
+
+
+@dataclass(frozen=True, slots=True)
+class SideInputs:
+    """What a forward's rows bring beside their tokens."""
+
+    modes: Tensor  # int32 [rows], each a `RowMode`
+    vectors: Tensor  # [rows, hidden]
+
+
+class Vision(ABC):
+    """The part of a model that reads images."""
+
+    placeholder: int  # the token that the chat template writes for an image
+
+    @abstractmethod
+    def place(self, picture: "Picture", position: int) -> tuple[list[int], Image]:
+        """The tokens that replace a placeholder at `position`, and the image as the tower takes it. On any thread."""
+
+    @abstractmethod
+    def embed(self, image: Image) -> Tensor:
+        """[the length of its span, hidden]."""
 
 
 class Model(ABC):
@@ -20,10 +47,20 @@ class Model(ABC):
     kv_shapes: list[tuple[int, int]]  # per layer: KV heads, head size
     head: Weight
     soft_cap: float = 0.0
+    takes_side_inputs = False
+    vision: Vision | None = None
 
     @abstractmethod
     def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
         """int32 [rows] -> the normed hidden states [rows, hidden]. Writes every row's KV, with no host sync."""
+
+    def run(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], side: SideInputs | None) -> Tensor:
+        """`forward`, as the runner calls it. A model that `takes_side_inputs` gets them, and overrides this."""
+        return self.forward(ids, batch, caches)
+
+    def expected_embedding(self, probabilities: Tensor) -> Tensor:
+        """float32 [rows, vocabulary] -> [rows, hidden], for a model whose decoder asks for signals."""
+        raise NotImplementedError
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Before the soft cap."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+from torch import Tensor
 
 from unmask.sampler.params import SamplingParams
 from unmask.sampler.random import Stream, uniform
@@ -43,6 +44,9 @@ class OpenBlock:
     steps: int = 1
     quota: int = 1  # the fewest candidates to accept; 0 while an earlier block has to catch up
     edit_threshold: float | None = None
+    keeps_best: bool = False  # its output is each position's likeliest token at the last step, not the accepted draw
+    wants_signal: bool = False  # has the head write `signal`
+    signal: Tensor | None = None  # [proposals, hidden] on the device: the expected embedding of each distribution
 
 
 class SampleBatch:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from unmask.kernels.interface import Draws, Kernels, Stat
 from unmask.kernels.reference import soft_cap
-from unmask.sampler.batch import SampleBatch
+from unmask.sampler.batch import OpenBlock, SampleBatch
 from unmask.sampler.output import Scores
 from unmask.sampler.random import Stream
 
@@ -25,6 +25,8 @@ class Projection(Protocol):
     soft_cap: float
 
     def logits(self, hidden: Tensor, out: Tensor) -> None: ...
+
+    def expected_embedding(self, probabilities: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +64,8 @@ class Head:
         temperature, uniform, top_k, top_p = self._upload(settings)
         top = max((params.logprobs for params in batch.params if params.logprobs is not None), default=None)
         scored = batch.per_request(lambda params: params.logprobs is not None) if top is not None else None
+        kept = None if scored is None else self._upload(batch.per_block(_kept_column, np.int64))
+        signalled = np.array([number for number, block in enumerate(batch.blocks) if block.wants_signal], np.int64)
         penalties = self._penalties(batch)
         width = len(Stat) + (0 if top is None else self._score_width(top))
         packed = torch.zeros(len(batch), width, dtype=torch.float32, device=hidden.device)
@@ -75,9 +79,13 @@ class Head:
             if filtered[chunk].any():
                 floor = self._kernels.logit_floor(logits, draws, top_k[chunk], top_p[chunk])
                 draws = Draws(draws.temperature, draws.uniform, floor, draws.banned, draws.soft_cap)
-            packed[chunk, : len(Stat)] = stats = self._kernels.reduce_vocab(logits, draws)
-            if wanted is not None and untouched is not None:
-                packed[chunk][wanted, len(Stat) :] = self._score(untouched, stats[wanted, Stat.TOKEN].long(), top or 0)
+            here = _blocks_within(chunk, batch, signalled)
+            packed[chunk, : len(Stat)] = stats = self._kernels.reduce_vocab(logits, draws, bool(here))
+            if here:
+                self._write_signals(logits, chunk, batch, here)
+            if wanted is not None and untouched is not None and kept is not None:
+                tokens = stats[wanted, kept[chunk][wanted]].long()
+                packed[chunk][wanted, len(Stat) :] = self._score(untouched, tokens, top or 0)
         return Proposals(packed)
 
     def score(self, hidden: Tensor, rows: NDArray[np.int64], tokens: list[int], top: int) -> list[Scores]:
@@ -93,6 +101,18 @@ class Head:
             logits = self._buffer[: chunk.stop - start]
             self._projection.logits(hidden.index_select(0, indices[chunk]), logits)
             yield chunk, logits
+
+    def _write_signals(self, probabilities: Tensor, chunk: slice, batch: SampleBatch, numbers: list[int]) -> None:
+        """Only the product with the embedding table outlives a chunk, so no request ever holds logits."""
+        starts = (batch.starts - chunk.start).tolist()
+        first, last = max(starts[numbers[0]], 0), min(starts[numbers[-1] + 1], len(probabilities))
+        mixed = self._projection.expected_embedding(probabilities[first:last])
+        for number in numbers:
+            block, start, end = batch.blocks[number], starts[number], starts[number + 1]
+            if block.signal is None:
+                block.signal = mixed.new_empty(end - start, mixed.shape[1])
+            low, high = max(start, first), min(end, last)
+            block.signal[low - start : high - start] = mixed[low - first : high - first]
 
     def _score_width(self, top: int) -> int:
         return 3 + 2 * min(top, self._projection.vocab_size)
@@ -132,6 +152,15 @@ class _Penalty:
             rows = logits[max(self.start - chunk.start, 0) : self.end - chunk.start]
             values = rows.index_select(1, self.seen)
             rows.index_copy_(1, self.seen, torch.where(values < 0, values * self.factor, values / self.factor))
+
+
+def _kept_column(block: OpenBlock) -> Stat:
+    return Stat.BEST if block.keeps_best else Stat.TOKEN
+
+
+def _blocks_within(chunk: slice, batch: SampleBatch, numbers: NDArray[np.int64]) -> list[int]:
+    """Those of the blocks `numbers` that have proposals in the chunk."""
+    return numbers[(batch.starts[numbers] < chunk.stop) & (batch.starts[numbers + 1] > chunk.start)].tolist()
 
 
 def _settings(batch: SampleBatch) -> NDArray[np.float32]:

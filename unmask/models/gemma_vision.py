@@ -1,0 +1,84 @@
+"""Gemma 4's images, through transformers' image processor and vision tower."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from xxhash import xxh3_128
+
+from unmask.decoders.prompt import Image
+from unmask.models.base import Vision
+from unmask.models.folder import ModelFolder
+from unmask.models.layers import Linear
+from unmask.models.loader import Loader, Part
+from unmask.scheduler.layout import Span
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
+
+TOWER = "model.encoder.vision_tower"
+PROJECTION = "model.encoder.embed_vision.embedding_projection"
+
+
+class GemmaVision(Vision):
+    def __init__(self, load: Loader, folder: ModelFolder) -> None:
+        config, text = folder.config, folder.config.section("text_config")
+        self.placeholder = config.get("image_token_id", 258880)
+        self._wrapping = config.get("boi_token_id", 255999), config.get("eoi_token_id", 258882)
+        self._bidirectional = text.get("use_bidirectional_attention") == "vision"
+        self._window = text.size("sliding_window")
+        self._kernels = load.kernels
+        self._tower = _load_tower(load, config["vision_config"])
+        tower = self._tower.config
+        self._projection = Linear(
+            load, [Part(PROJECTION, text.size("hidden_size"))], tower.hidden_size, quantizable=False
+        )
+        saved = folder.read("processor_config.json").section("image_processor")
+        self._settings = {"patch_size": tower.patch_size, "pooling_kernel_size": tower.pooling_kernel_size} | (
+            saved or folder.read("preprocessor_config.json")
+        )
+
+    @cached_property
+    def _processor(self) -> Any:
+        """It needs Pillow, which text alone does without."""
+        from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
+
+        return Gemma4ImageProcessorPil.from_dict(self._settings)
+
+    def place(self, picture: "Picture", position: int) -> tuple[list[int], Image]:
+        # Pixels stay bytes until they are embedded, so a waiting request holds a quarter as much.
+        made = self._processor(images=[picture], do_rescale=False, do_normalize=False, return_tensors="pt")
+        real = made["image_position_ids"][0, :, 0] >= 0
+        patches, places = made["pixel_values"][0, real], made["image_position_ids"][0, real]
+        digest = xxh3_128(patches.numpy().tobytes() + places.numpy().tobytes()).digest()
+        start, count = position + 1, int(made["num_soft_tokens_per_image"][0])
+        # In every layer its tokens see each other, even where the image is longer than the sliding window.
+        span = Span(start, start + count, start + self._window - 1, digest, self._bidirectional)
+        return [self._wrapping[0], *[self.placeholder] * count, self._wrapping[1]], Image(span, patches, places)
+
+    def embed(self, image: Image) -> Tensor:
+        processor, device = self._processor, self._kernels.device
+        pixels = image.patches.to(device).float() * (processor.rescale_factor if processor.do_rescale else 1)
+        if processor.do_normalize:
+            mean, std = (torch.tensor(values, device=device) for values in (processor.image_mean, processor.image_std))
+            pixels = ((pixels.unflatten(1, (-1, 3)) - mean) / std).flatten(1)
+        features = self._tower(pixel_values=pixels[None], pixel_position_ids=image.places.to(device)[None])
+        return self._projection(
+            self._kernels.rms_norm(features.last_hidden_state, None, self._tower.config.rms_norm_eps)
+        )
+
+
+def _load_tower(load: Loader, settings: dict[str, Any]) -> Any:
+    from transformers import Gemma4VisionConfig, Gemma4VisionModel
+
+    config = Gemma4VisionConfig(**settings, attn_implementation="sdpa")
+    with torch.device("meta"):
+        tower = Gemma4VisionModel(config)
+    weights = {
+        name: load.tensor(f"{TOWER}.{name}", *empty.shape, dummy=1.0 if empty.ndim == 1 else None)
+        for name, empty in tower.state_dict().items()
+    }
+    tower.load_state_dict(weights, assign=True)
+    tower.encoder.rotary_emb = type(tower.encoder.rotary_emb)(config).to(load.kernels.device)  # computed, not stored
+    return tower.eval().requires_grad_(False)
