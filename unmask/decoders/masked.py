@@ -44,7 +44,10 @@ class MaskedScheme(Scheme):
         resolved = super().with_defaults(params.over(self.defaults, FALLBACKS))
         # A family's defaults are for its own rule. Under another, the ones that mean something else give way.
         if resolved.commit == "refine":
-            return replace(resolved, steps=params.steps or REFINE_ROUNDS, edit_threshold=None)
+            steps = resolved.steps if self.defaults.commit == "refine" else params.steps
+            return replace(resolved, steps=steps or REFINE_ROUNDS, edit_threshold=None, max_open_blocks=1)
+        if self.defaults.commit in ("ancestral", "refine") and resolved.commit != self.defaults.commit:
+            resolved = replace(resolved, steps=params.steps)
         if params.steps and not params.min_tokens_per_step:
             return replace(resolved, min_tokens_per_step=None)
         return resolved
@@ -66,7 +69,7 @@ class MaskedDecoder(Decoder):
     def __init__(self, request: SampleRequest, generated: Sequence[int], scheme: MaskedScheme) -> None:
         super().__init__(request, generated)
         request.shift = scheme.shift
-        request.raw_confidence = scheme.raw_confidence
+        request.raw_confidence = scheme.raw_confidence or request.params.commit == "apd"
         self.scheme = scheme
         self.params = request.params
         self.open: list[MaskedBlock] = []  # oldest first; they finish in this order

@@ -27,7 +27,7 @@ class GappedText:
         pieces, lengths, end = [], list[int](), 0
         for marker in re.finditer(r"<gap(?::([^<>]*))?>" + (f"|{re.escape(mask_token)}" if mask_token else ""), text):
             size = "1" if marker[1] is None else marker[1].strip()
-            if not re.fullmatch(r"0*[1-9][0-9]{0,8}", size):
+            if not re.fullmatch(r"[0-9]{1,100}", size) or not int(size):
                 raise ParameterError(
                     "prompt", f"the gap {marker[0][:40]!r} needs a length of at least 1; use {MARKERS}"
                 )

@@ -17,6 +17,12 @@ def mask_id(folder: ModelFolder, *spellings: str) -> int:
     return found
 
 
+def tokenizer_stop_ids(folder: ModelFolder) -> frozenset[int]:
+    """The tokenizer's end-of-text id, for a family that stops at that alone; else the configs' ids."""
+    token = folder.tokenizer.pretrained.eos_token_id if folder.tokenizer else None
+    return folder.stop_ids() if token is None else frozenset({token})
+
+
 def decoding_defaults(folder: ModelFolder, family: SamplingParams) -> SamplingParams:
     """The family's defaults, under any `decoding_defaults` in config.json."""
     try:

@@ -30,6 +30,12 @@ class Config(dict[str, Any]):
             raise ModelError(f"{key!r} in {self.name} must be a positive integer; got {value!r}")
         return value
 
+    def require(self, **supported: Any) -> None:
+        """Refuses a config that sets one of these keys to another value."""
+        for key, value in supported.items():
+            if self.get(key, value) != value:
+                raise ModelError(f"{key}={self[key]!r} in {self.name} is not supported; only {value!r} is")
+
     def section(self, key: str) -> "Config":
         return Config(f"{key} in {self.name}", self.get(key, {}))
 
@@ -83,7 +89,7 @@ class ModelFolder:
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return Tokenizer.load(self.path)
+        return Tokenizer.load(self.path, self.read("config.json").get("model_type"))
 
     def stop_ids(self) -> frozenset[int]:
         """The end-of-text ids of both configs."""

@@ -10,7 +10,12 @@ from unmask.models.loader import Loader, Part, Split
 
 FeedForward = Callable[[Tensor], Tensor]
 
-_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
 
 
 def activation_named(name: str) -> Activation:

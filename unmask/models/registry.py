@@ -38,7 +38,7 @@ def family_of(folder: ModelFolder) -> Family:
 def variant_of(folder: ModelFolder, asked: str | None = None) -> Variant | None:
     """The one asked for, or else the one that config.json or the model's name gives. None if the family has none."""
     variants = {variant.name: variant for variant in family_of(folder).variants}
-    if name := asked or folder.config.get(VARIANT_KEY):
+    if name := asked or str(folder.config.get(VARIANT_KEY, "")):
         if name not in variants:
             known = f"it has {' and '.join(map(repr, variants))}" if variants else "it has none"
             raise ParameterError("variant", f"{folder.name} has no variant {name!r}; {known}")

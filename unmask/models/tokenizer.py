@@ -22,14 +22,20 @@ class Tokenizer:
         self.backend.no_padding()
 
     @classmethod
-    def load(cls, path: Path) -> "Tokenizer | None":
+    def load(cls, path: Path, model_type: str | None = None) -> "Tokenizer | None":
         """None if the folder has no tokenizer. The class that tokenizer_config.json names is often remote code."""
-        if not (path / "tokenizer.json").exists() and not (path / "merges.txt").exists():
+        file = next((name for name in ("tokenizer.json", "merges.txt", "vocab.txt") if (path / name).exists()), None)
+        if file is None:
             return None
-        from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer  # slow, and token-id prompts do without
+        import transformers  # slow, and token-id prompts do without
 
-        # The families that publish only vocab.json and merges.txt all took Qwen2's tokenizer.
-        kind = PreTrainedTokenizerFast if (path / "tokenizer.json").exists() else Qwen2Tokenizer
+        # A bare vocabulary does not say how to split text. But for RoBERTa, the families with merges took Qwen2's way.
+        if file == "tokenizer.json":
+            kind = transformers.PreTrainedTokenizerFast
+        elif file == "vocab.txt":
+            kind = transformers.BertTokenizer
+        else:
+            kind = transformers.RobertaTokenizer if model_type == "roberta" else transformers.Qwen2Tokenizer
         try:
             return cls(kind.from_pretrained(path, trust_remote_code=False))
         except Exception as error:  # the tokenizers library raises plain Exception

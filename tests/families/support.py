@@ -1,0 +1,40 @@
+"""The tiny checkpoints of the masked families, and a raw forward through a model."""
+
+from functools import cache
+
+import torch
+
+from tests.support import DATA, tiny_llm
+from unmask.kernels.interface import AttentionBatch
+
+FOLDERS = ["sdar", "sdar_moe", "llada2", "llada2_1", "a2d_bd3lm", "fast_dllm_v2", "llada", "dream"]
+MASKED = [*FOLDERS, "a2d_mdlm"]
+
+
+@cache
+def llm_of(family):
+    """One engine per family, for the tests that leave it as they found it."""
+    if family == "a2d_mdlm":
+        return tiny_llm(DATA / "a2d_bd3lm", variant="mdlm", num_pages=512)
+    return tiny_llm(DATA / family, num_pages=512)
+
+
+@torch.inference_mode()
+def raw_logits(model, ids, visible=None):
+    """One uncached forward. `visible` is [row, column], and each row sees a prefix; by default the whole."""
+    length, device = len(ids), model.kernels.device
+
+    def ints(values):
+        return torch.as_tensor(values).to(device, torch.int32)
+
+    rows, pages = ints(range(length)), -(-length // 16)
+    hi = ints([length] * length if visible is None else visible.sum(1))
+    batch = AttentionBatch(rows, rows, hi, rows, ints([0, length]), ints([0]), ints(range(pages)))
+    hidden = model.forward(ints(ids), batch, [model.kernels.new_kv_cache(pages, 16, *s) for s in model.kv_shapes])
+    logits = torch.empty(length, model.vocab_size, device=device)
+    model.logits(hidden, logits)
+    return logits
+
+
+def random_prompt(length, seed=0):
+    return torch.randint(0, 300, (length,), generator=torch.Generator().manual_seed(1000 * seed + length)).tolist()

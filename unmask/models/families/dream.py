@@ -1,0 +1,25 @@
+"""Dream: Qwen2's layers and next-token logits, fully bidirectional."""
+
+from unmask.decoders.base import Scheme
+from unmask.decoders.bidirectional import Bidirectional
+from unmask.decoders.quota import linear_noise
+from unmask.models.base import Family
+from unmask.models.defaults import decoding_defaults, mask_id
+from unmask.models.families.llama import qwen2
+from unmask.models.folder import ModelFolder
+from unmask.sampler.params import SamplingParams
+
+DEFAULTS = SamplingParams(commit="ancestral", steps=512, temperature=0.0)  # its authors call this rule `origin`
+
+
+def scheme(folder: ModelFolder) -> Scheme:
+    return Bidirectional(
+        defaults=decoding_defaults(folder, DEFAULTS),
+        stop_ids=folder.stop_ids(),
+        mask_id=mask_id(folder, "<|mask|>"),
+        schedule=linear_noise,
+        shift=1,
+    )
+
+
+FAMILIES = [Family("Dream", ("DreamModel",), qwen2, scheme)]

@@ -1,0 +1,23 @@
+"""Fast-dLLM v2: Qwen2's layers and next-token logits, trained for block diffusion."""
+
+from unmask.decoders.base import Scheme
+from unmask.decoders.block import BlockDiffusion
+from unmask.models.base import Family
+from unmask.models.defaults import decoding_defaults, mask_id
+from unmask.models.families.llama import qwen2
+from unmask.models.folder import ModelFolder
+from unmask.sampler.params import SamplingParams
+
+DEFAULTS = SamplingParams(sub_block_size=8, commit="threshold", threshold=1.0, temperature=0.0, top_p=0.95)
+
+
+def scheme(folder: ModelFolder) -> Scheme:
+    return BlockDiffusion(
+        defaults=decoding_defaults(folder, SamplingParams(block_size=folder.config.size("bd_size", 32)).over(DEFAULTS)),
+        stop_ids=folder.config.ids("eos_token_id"),  # its authors ignore the second one, in generation_config.json
+        mask_id=mask_id(folder, "|<MASK>|"),
+        shift=1,
+    )
+
+
+FAMILIES = [Family("Fast_dLLM_Qwen", ("Fast_dLLM_QwenForCausalLM",), qwen2, scheme)]

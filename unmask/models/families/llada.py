@@ -1,0 +1,61 @@
+"""LLaDA: Llama's layers under other names, fully bidirectional."""
+
+from unmask.decoders.base import Scheme
+from unmask.decoders.bidirectional import Bidirectional
+from unmask.models.base import Family, Model
+from unmask.models.defaults import decoding_defaults, mask_id
+from unmask.models.folder import ModelFolder
+from unmask.models.layers import activation_named
+from unmask.models.loader import Loader
+from unmask.models.rotary import rope_parameters
+from unmask.models.transformer import Names, Shape, Transformer
+from unmask.sampler.params import SamplingParams
+
+NAMES = Names(
+    embedding="model.transformer.wte",
+    final_norm="model.transformer.ln_f",
+    head="model.transformer.ff_out",
+    layer="model.transformer.blocks.{}",
+    attention_norm="attn_norm",
+    qkv=("q_proj", "k_proj", "v_proj"),
+    attention_out="attn_out",
+    mlp_norm="ff_norm",
+    mlp=("ff_proj", "up_proj", "ff_out"),
+)
+DEFAULTS = SamplingParams(max_tokens=128, block_size=128, commit="static", temperature=0.0)
+
+
+def build(folder: ModelFolder, load: Loader) -> Model:
+    config = folder.config
+    config.require(block_type="llama", layer_norm_type="rms", rope=True, alibi=False)
+    config.require(include_bias=False, attention_layer_norm=False, input_emb_norm=False, scale_logits=False)
+    hidden, heads = config.size("d_model"), config.size("n_heads")
+    shape = Shape(
+        vocab_size=config.size("embedding_size", config.size("vocab_size")),
+        hidden=hidden,
+        layers=config.size("n_layers"),
+        heads=heads,
+        kv_heads=config.size("n_kv_heads", heads),
+        head_dim=hidden // heads,
+        mlp_width=config.size("mlp_hidden_size"),
+        positions=config.size("max_sequence_length"),
+        eps=config.get("rms_norm_eps", 1e-5),
+        rope=rope_parameters(config),
+        activation=activation_named(config.get("activation_type", "silu")),
+        tied=config.get("weight_tying", False),
+        qkv_bias=config.get("include_qkv_bias", False),
+        names=NAMES,
+    )
+    return Transformer(load, shape)
+
+
+def scheme(folder: ModelFolder) -> Scheme:
+    return Bidirectional(
+        defaults=decoding_defaults(folder, DEFAULTS),
+        stop_ids=folder.stop_ids(),
+        mask_id=mask_id(folder, "<|mdm_mask|>"),
+        raw_confidence=True,
+    )
+
+
+FAMILIES = [Family("llada", ("LLaDAModelLM",), build, scheme)]

@@ -1,0 +1,60 @@
+"""LLaDA2.0 and 2.1: one mixture-of-experts network and one config. 2.1 also edits the tokens that it has written."""
+
+from dataclasses import dataclass, replace
+
+from unmask.decoders.base import DEFAULT_MAX_TOKENS, Scheme
+from unmask.decoders.block import BlockDiffusion
+from unmask.models.base import Family, Model, Variant
+from unmask.models.defaults import decoding_defaults, mask_id, tokenizer_stop_ids
+from unmask.models.folder import ModelFolder
+from unmask.models.layers import FeedForward
+from unmask.models.loader import Loader
+from unmask.models.moe import GroupedRouter, MixtureOfExperts
+from unmask.models.transformer import Names, Shape, Transformer
+from unmask.sampler.params import SamplingParams
+
+NAMES = Names(
+    embedding="model.word_embeddings",
+    qkv=("attention.query_key_value",),
+    qk_norms=("attention.query_layernorm", "attention.key_layernorm"),
+    attention_out="attention.dense",
+)
+DEFAULTS = SamplingParams(block_size=32, commit="threshold", threshold=0.95, temperature=0.0)
+EDITING = replace(DEFAULTS, edit_threshold=0.9, max_edit_steps=16)
+
+
+def build(folder: ModelFolder, load: Loader) -> Model:
+    config = folder.config
+    config.require(score_function="sigmoid", norm_topk_prob=True, norm_head=False)
+    biases = {"qkv_bias": config.get("use_qkv_bias", False), "out_bias": config.get("use_bias", False)}
+    shape = Shape.read(config, names=NAMES, qk_norm=config.get("use_qk_norm", True), **biases)
+
+    def experts(load: Loader, layer: str, index: int) -> FeedForward | None:
+        if index < config.get("first_k_dense_replace", 0):
+            return None
+        router, shared = GroupedRouter(load, f"{layer}.mlp.gate", config), config.get("num_shared_experts", 0)
+        return MixtureOfExperts(load, f"{layer}.mlp", config, shape.activation, router, shared)
+
+    return Transformer(load, shape, experts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepsWithinLength(BlockDiffusion):
+    """Under its authors' rule, 2.0 gives a block no more steps than the answer has tokens."""
+
+    def with_defaults(self, params: SamplingParams) -> SamplingParams:
+        resolved = super().with_defaults(params)
+        length, steps = resolved.max_tokens or DEFAULT_MAX_TOKENS, resolved.steps or resolved.block_size or 1
+        return replace(resolved, steps=length) if resolved.commit == "threshold" and length < steps else resolved
+
+
+def _scheme(folder: ModelFolder, kind: type[BlockDiffusion], defaults: SamplingParams) -> Scheme:
+    stop_ids, mask = tokenizer_stop_ids(folder), mask_id(folder, "<|mask|>")
+    return kind(defaults=decoding_defaults(folder, defaults), stop_ids=stop_ids, mask_id=mask)
+
+
+VARIANTS = (
+    Variant("2.0", r"llada[-_ ]?2[._]0", lambda folder: _scheme(folder, StepsWithinLength, DEFAULTS)),
+    Variant("2.1", r"llada[-_ ]?2[._]1(?!\d)", lambda folder: _scheme(folder, BlockDiffusion, EDITING)),
+)
+FAMILIES = [Family("llada2_moe", ("LLaDA2MoeModelLM",), build, VARIANTS[0].scheme, VARIANTS)]
