@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from unmask.errors import ParameterError
 from unmask.options import option, validate
 
 
@@ -35,3 +36,6 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         validate(self)
+        for mixin in self.sampler_mixins:
+            if not hasattr(mixin, "postprocess"):
+                raise ParameterError("sampler_mixins", f"sampler mixin {mixin.__name__} has no postprocess method")

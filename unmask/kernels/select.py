@@ -56,6 +56,6 @@ def _obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | N
             return "triton is not installed"
         if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
             return "it needs a GPU, or TRITON_INTERPRET=1 to run slowly on the CPU"
-        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
-            return "it needs a GPU of compute capability 8.0 or newer"
+        if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
+            return "it needs an NVIDIA GPU of compute capability 8.0 or newer"
     return None

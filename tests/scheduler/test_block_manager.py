@@ -1,0 +1,68 @@
+"""The prefix cache's eviction, its check against collisions, and its cost."""
+
+import sys
+from types import SimpleNamespace
+
+from tests.support import tiny_llm
+from unmask import SamplingParams
+from unmask.scheduler import block_manager
+from unmask.scheduler.block_manager import BlockManager
+from unmask.scheduler.layout import Layout
+from unmask.scheduler.request import Request
+
+
+def request(tokens):
+    return Request("id", SimpleNamespace(tokens=tokens, layout=Layout(), frozen=len(tokens), needed=len(tokens)))
+
+
+def hits(pool, tokens):
+    return pool.match(pool.reusable(request(tokens)))
+
+
+def serve(pool, tokens):
+    own = request(tokens)
+    assert pool.admit(own, hits(pool, tokens))
+    own.final = len(tokens)
+    pool.publish(own)
+    pool.release(own)
+
+
+def test_the_least_recently_used_prefix_goes_first_and_from_its_tail():
+    pool = BlockManager(num_pages=4, page_size=2)
+    for tokens in ([1, 1, 1, 1], [2, 2, 2, 2], [1, 1, 1, 1], [3, 3]):
+        serve(pool, tokens)
+    assert [len(hits(pool, [token] * 4)) for token in (1, 2, 3)] == [2, 1, 1]
+
+
+def test_a_hash_collision_is_not_a_hit(monkeypatch):
+    monkeypatch.setattr(block_manager, "xxh3_128_digest", lambda content: b"always the same")
+    pool = BlockManager(num_pages=4, page_size=2)
+    serve(pool, [1, 2])
+    assert (len(hits(pool, [1, 2])), len(hits(pool, [3, 4]))) == (1, 0)
+
+
+def test_the_work_of_a_step_does_not_grow_with_the_context():
+    """Counted in Python calls and lines, which unlike time are the same on every run."""
+
+    def lines_run(context):
+        engine = tiny_llm(max_model_len=4096).engine
+        engine.add(
+            engine.intake.prepare([5] * context, SamplingParams(commit="static", max_tokens=64, ignore_eos=True))
+        )
+        engine.step()
+        events = []
+
+        def trace(frame, event, arg):
+            events.append(event)
+            return trace if "unmask" in frame.f_code.co_filename and "kernels" not in frame.f_code.co_filename else None
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            for _ in range(40):
+                engine.step()
+        finally:
+            sys.settrace(previous)
+        return events.count("line")
+
+    assert 1000 < lines_run(4000) <= 1.02 * lines_run(400)

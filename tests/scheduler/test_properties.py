@@ -1,0 +1,110 @@
+"""The scheduler under random arrivals, aborts and pools, against a model of what each KV slot holds."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.support import assert_pages_add_up
+from unmask.scheduler.block_manager import BlockManager
+from unmask.scheduler.layout import Layout, Span
+from unmask.scheduler.request import Request
+from unmask.scheduler.scheduler import Scheduler
+
+
+class RandomPlan:
+    """Denoises blocks with tokens from a tiny alphabet, so that different requests often have equal prefixes."""
+
+    def __init__(self, rng):
+        self.rng = rng
+        block = rng.choice([1, 1, 2, 4, 6])
+        self.tokens = [0] * rng.randint(1, 24) + rng.choices([0, 1], k=rng.randint(0, 6))
+        spans = ()
+        if block == 1 and len(self.tokens) > 8 and rng.random() < 0.4:
+            spans = (Span(2, rng.choice([5, 8]), 8, content=rng.choice([b"", b"cat", b"dog"])),)
+        self.layout = Layout(block, rng.choice([0, 0, block - 1]), spans)
+        self.max_length = self.sees(len(self.tokens) + rng.randint(0, 14))
+        self.open_block()
+
+    def sees(self, position):
+        """The end of what a position sees, by definition rather than by `Layout`'s arithmetic."""
+        layout, end = self.layout, position + 1
+        while (end + layout.offset) % layout.block:
+            end += 1
+        return max([end] + [span.end for span in layout.spans if span.start <= position < span.end])
+
+    def open_block(self):
+        self.first = len(self.tokens)
+        self.frozen = self.needed = self.layout.cut(self.first)
+        self.tokens += [9] * (self.sees(self.first) - self.first)
+
+    def advance(self):
+        """Rewrites the draft, or finishes the block. Returns whether the request has ended."""
+        self.tokens[self.first :] = self.rng.choices([0, 0, 0, 1], k=len(self.tokens) - self.first)
+        if self.rng.random() < 0.5:
+            return False
+        if len(self.tokens) == self.max_length:
+            return True
+        self.open_block()
+        return False
+
+
+def kv(request, position):
+    """All that a position's KV depends on."""
+    plan = request.plan
+    end = plan.sees(position)
+    spans = [span for span in plan.layout.spans if span.start < end]
+    return position, plan.tokens[:end], plan.layout.block, plan.layout.offset, spans, request.cache_salt
+
+
+def simulate(seed):
+    rng = random.Random(seed)
+    page_size = rng.choice([1, 2, 3, 4, 8])
+    pool = BlockManager(-(-rng.choice([50, 60, 100, 400]) // page_size), page_size, prefix_caching=rng.random() < 0.9)
+    scheduler = Scheduler(pool, max_requests=rng.choice([1, 3, 16]), max_rows=rng.choice([6, 7, 13, 200]))
+    arrivals = [Request(str(i), RandomPlan(rng), rng.choice([None, None, None, "salt"])) for i in range(14)]
+    live, memory, events = [], {}, Counter()
+
+    def slot(request, position):
+        return request.pages[position // page_size], position % page_size
+
+    for _ in range(5000):
+        while arrivals and rng.random() < 0.6:
+            live.append(arrivals.pop())
+            scheduler.add(live[-1])
+        if live and rng.random() < 0.03:
+            scheduler.remove(live.pop(rng.randrange(len(live))))
+            events["aborts"] += 1
+        windows = scheduler.schedule()
+        assert_pages_add_up(scheduler)
+        assert bool(windows) == bool(live), "work is waiting, and nothing runs"
+        assert sum(window.end - window.start for window in windows) <= scheduler.max_rows
+        assert len({window.request.id for window in windows}) == len(windows)
+        assert len(scheduler.running) <= scheduler.max_requests
+        assert {*scheduler.running.values(), *scheduler.waiting.values()} == set(live)
+
+        for request, start, end, whole in windows:
+            assert request.final == start <= request.plan.needed and start < end
+            assert whole == (end == len(request.plan.tokens))
+            assert request.plan.sees(end - 1) == end, "a row looks across the window's end"
+            memory |= {slot(request, position): kv(request, position) for position in range(start, end)}
+        for window in windows:
+            request = window.request
+            assert all(memory[slot(request, position)] == kv(request, position) for position in range(window.end))
+            scheduler.complete(window)
+            events["chunks"] += not window.whole
+            if window.whole and request.plan.advance():
+                scheduler.remove(request)
+                live.remove(request)
+                events["hits"] += request.cached_tokens > 0
+        assert_pages_add_up(scheduler)
+        if not live and not arrivals:
+            assert pool.available == pool.num_pages
+            return events + Counter(preemptions=scheduler.preemptions)
+    raise AssertionError("the requests never finished")
+
+
+@pytest.mark.parametrize("first_seed", range(0, 200, 50))
+def test_every_row_reads_the_kv_that_it_would_have_computed_itself(first_seed):
+    events = sum((simulate(seed) for seed in range(first_seed, first_seed + 50)), Counter())
+    assert min(events[kind] for kind in ("aborts", "chunks", "hits", "preemptions")) > 20
