@@ -1,0 +1,128 @@
+"""`unmask generate`, `chat` and `quantize`, as a user types them."""
+
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from unmask.cli.console import MASK, printable
+from unmask.cli.main import run
+
+FIGURES = r"\d+ tokens in [\d.]+ s: [\d,]+ tokens/s, [\d.]+ tokens per forward"
+
+
+@pytest.fixture
+def unmask(capsys, monkeypatch):
+    def call(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        return run([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--chat"], ["--commit", "apd", "--no-enable-prefix-caching", "--page-size", "3"]]
+)
+def test_answers_go_to_standard_output_and_figures_to_standard_error(unmask, flags):
+    status, out, err = unmask("generate", *flags, "sort 7 3 9 1", "reverse planet")
+    assert (status, out) == (0, "1 3 7 9\ntenalp\n")
+    assert re.fullmatch(f"demo on .* backend.*\n{FIGURES}\n", err)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b"sort 7 3 9 1\nreverse planet",
+        b"\xef\xbb\xbfsort 7 3 9 1\r\n\r\n \r\nreverse planet\r\n",
+        b"sort 7 3 9 1\rreverse planet\r",
+    ],
+)
+def test_prompts_from_standard_input(unmask, text):
+    assert unmask("generate", stdin=text)[:2] == (0, "1 3 7 9\ntenalp\n")
+
+
+def test_json_output_has_every_answer_and_its_details(unmask):
+    status, out, _ = unmask(
+        "generate", "--json", "--n", 2, "--logprobs", 1, "--stop", "7", "--stop", "x", "sort 7 3 9 1"
+    )
+    answers = json.loads(out)["outputs"]
+    assert status == 0 and [(a["text"], a["stop_reason"]) for a in answers] == [("1 3 ", "7")] * 2
+    assert len(answers[0]["logprobs"]) == len(answers[0]["token_ids"])
+
+
+def test_a_mixin_from_a_file(unmask, pytestconfig):
+    mixin = f"{pytestconfig.rootpath}/examples/cap_per_step.py:CapPerStep"
+    _, out, _ = unmask("generate", "--json", "--sampler-mixins", mixin, "--extra-args", '{"cap": 1}', "sort 7 3 9 1")
+    steps = json.loads(out)["outputs"][0]["commit_steps"]
+    assert len(set(steps)) == len(steps) >= 7
+
+
+def test_chat_survives_a_turn_that_does_not_fit(unmask):
+    turns = b"sort 7 3 9 1\n" + b"x" * 600 + b"\n\nreverse planet\n/clear\nupper moon\n/exit\nsort 2 1\n"
+    status, out, err = unmask("chat", stdin=turns)
+    assert (status, out) == (1, "1 3 7 9\ntenalp\nMOON\n")
+    assert "maximum context length" in err and len(re.findall(FIGURES, err)) == 3
+
+
+def test_quantize_and_run_the_result(unmask, tmp_path):
+    assert unmask("quantize", "--output", tmp_path / "small", "--layout", "compressed-tensors")[0] == 0
+    assert unmask("generate", "--model", tmp_path / "small", "sort 7 3 9 1")[:2] == (0, "1 3 7 9\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "cause"),
+    [
+        (["generate"], b"\n", "no prompts"),
+        (["generate"], "sort 1".encode("utf-16"), "not UTF-8"),
+        (["generate", ""], b"", "the prompt is empty"),
+        (["generate", "a", "--top-p", "2"], b"", "top_p must be"),
+        (["generate", "a", "--max-tokens", "many"], b"", "--max-tokens"),
+        (["generate", "a", "--bogus"], b"", "No such option"),
+        (["generate", "a", "--logprobs", "1"], b"", "only with --json"),
+        (["generate", "a", "--model", "./no/such/folder"], b"", "is not a folder"),
+        (["generate", "a", "--sampler-mixins", "nowhere:Mixin"], b"", "--sampler-mixins cannot be read"),
+        (["generate", "a", "--extra-args", "{"], b"", "--extra-args cannot be read"),
+        (["chat", "--commit", "static", "--threshold", "0.5"], b"", "threshold cannot be honoured"),
+        (["quantize", "--output", "."], b"", "already exists"),
+        (["frobnicate"], b"", "No such command"),
+    ],
+)
+def test_a_mistake_gets_one_line(unmask, arguments, stdin, cause):
+    status, out, err = unmask(*arguments, stdin=stdin)
+    (line,) = (line for line in err.splitlines() if not line.startswith("demo on"))
+    assert status != 0 and not out and line.startswith("unmask: ") and cause in line
+
+
+def test_a_models_escape_codes_do_not_reach_the_terminal():
+    assert printable("a\x1b[2J\x9b\tb\r\n") == "a\ufffd[2J\ufffd\tb\n"
+
+
+def test_a_terminal_shows_the_masks_being_filled():
+    pty = pytest.importorskip("pty")
+    screen, terminal = pty.openpty()
+    command = [sys.executable, "-m", "unmask", "generate", "--commit", "static", "--delay", "0.01", "sort 7 3 9 1"]
+    environment = os.environ | {"TERM": "xterm", "PYTHONUTF8": "1"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=environment) as process:
+        os.close(terminal)
+        shown = b""
+        try:
+            while chunk := os.read(screen, 65536):
+                shown += chunk
+        except OSError:  # how Linux ends a terminal's output
+            pass
+        os.close(screen)
+        assert process.stdout.read() == b"1 3 7 9\n"
+    frames = {line.count(MASK) for line in re.split(r"[\r\n]", shown.decode())}
+    assert len(frames) > 4 and re.search(FIGURES, shown.decode())
+
+
+def test_help_does_not_import_torch():
+    code = (
+        "import sys; from unmask.cli.main import run; sys.exit(run(['generate', '--help']) or 'torch' in sys.modules)"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "--apd-aggressiveness" in result.stdout and "--gpu-memory-utilization" in result.stdout
