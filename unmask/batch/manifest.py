@@ -1,0 +1,105 @@
+"""OUTPUT.job says which input, model and settings an output belongs to."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from unmask.batch.output import replacing
+from unmask.batch.readers import Format
+from unmask.batch.rows import RowOptions
+from unmask.batch.survey import digest
+from unmask.engine.config import EngineConfig
+from unmask.errors import ParameterError
+from unmask.options import options_of
+
+VERSION = 1  # of this file, of the output's lines, and of how rows are numbered and seeded
+
+# The other engine options change only speed or rounding, so a job may go on with other values or on another machine.
+ANSWER_OPTIONS = ("variant", "dtype", "quantization", "load_format", "max_model_len")
+MODEL_FILES = (
+    *("config.json", "generation_config.json", "hf_quant_config.json", "model*.safetensors"),
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "vocab.json", "vocab.txt", "merges.txt"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    version: int = VERSION
+    input: str  # a digest of its bytes
+    model: str | None = None  # a digest of its files, known once it is loaded
+    model_name: str  # for messages: a model may move
+    settings: dict[str, Any]  # only those that were given, so that options added later do not stop a resume
+
+    def save(self, output: Path) -> None:
+        with replacing(path_of(output)) as file:
+            file.write(json.dumps(asdict(self), indent=2).encode() + b"\n")
+
+    def check(self, output: Path) -> None:
+        """Refuses an output that another job wrote."""
+        stored = _load(output)
+        if stored.input != self.input:
+            raise _refusal(output, "it answers another input, or the input has changed since")
+        if self.model not in (None, stored.model):
+            raise _refusal(output, f"it comes from another model ({stored.model_name}), or the model's files changed")
+        changes = [
+            f"--{name.replace('_', '-')} was {_shown(before)} and is now {_shown(now)}"
+            for name in sorted(stored.settings | self.settings)
+            if (before := stored.settings.get(name)) != (now := self.settings.get(name))
+        ]
+        if changes:
+            raise _refusal(output, f"it was made with other settings ({'; '.join(changes)})")
+
+
+def path_of(output: Path) -> Path:
+    return output.with_name(output.name + ".job")
+
+
+def answer_settings(config: EngineConfig, options: RowOptions, format: Format) -> dict[str, Any]:
+    """The settings that are given and change answers, as they read back from JSON."""
+    defaults = {option.name: option.default for option in options_of(EngineConfig)}
+    settings = {name: value for name in ANSWER_OPTIONS if (value := vars(config)[name]) != defaults[name]}
+    settings |= {name: value for name, value in options.params.given().items() if name != "cache_salt"}
+    own = {
+        "sampler_mixins": [mixin.__name__ for mixin in config.sampler_mixins],
+        "input_format": format,
+        "prompt_column": options.prompt_column,
+        "chat": options.chat,
+        "served_model_name": options.model_name,
+    }
+    return json.loads(json.dumps(settings | {name: value for name, value in own.items() if value}))
+
+
+def model_digest(folder: Path) -> str:
+    files = sorted(file for pattern in MODEL_FILES for file in folder.glob(pattern))
+    return xxhash.xxh3_128_hexdigest(" ".join(map(digest, files)).encode())
+
+
+def _load(output: Path) -> Manifest:
+    path = path_of(output)
+    try:
+        values = json.loads(path.read_bytes())
+        if values["version"] == VERSION:
+            return Manifest(
+                input=values["input"],
+                model=values["model"],
+                model_name=values["model_name"],
+                settings=dict(values["settings"]),
+            )
+    except FileNotFoundError:
+        raise _refusal(output, f"it is not empty, and there is no {path.name} to say which job wrote it") from None
+    except (ValueError, KeyError, TypeError):
+        raise _refusal(output, f"{path.name} is damaged") from None
+    raise _refusal(output, f"it has format version {values['version']}, and this unmask knows version {VERSION}")
+
+
+def _refusal(output: Path, cause: str) -> ParameterError:
+    return ParameterError(
+        "output", f"cannot resume {output}: {cause}. Give another --output, or delete it to start over"
+    )
+
+
+def _shown(value: Any) -> str:
+    return "not given" if value is None else json.dumps(value)

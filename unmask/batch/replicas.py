@@ -1,0 +1,131 @@
+"""Several engines as Ray actors. Ray's pool routes chunks of rows, and Ray restarts and retries what dies."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from unmask import cluster
+from unmask.batch.output import Result
+from unmask.batch.readers import Record
+from unmask.batch.rows import RowOptions
+from unmask.engine.config import EngineConfig
+from unmask.errors import ModelError, ParameterError
+
+if TYPE_CHECKING:
+    from unmask.batch.worker import SharedWorker
+
+logger = logging.getLogger(__name__)
+
+CHUNK_ROWS = 16
+BATCHES_AHEAD = 4  # a chunk keeps its place until its longest row ends, so one batch would leave the engine short
+RETRIES = 5  # of a chunk whose replica died
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    replicas: int = 1
+    ray_address: str | None = None
+    cpus: int | None = None  # for each replica; by default an equal share
+
+
+class Replica:
+    """The actor. A call depends on nothing but its rows, so Ray may repeat it after a restart."""
+
+    def __init__(self, config: EngineConfig, options: RowOptions, threads: int) -> None:
+        self._config, self._options, self._threads = config, options, threads
+
+    @cached_property
+    def _shared(self) -> "SharedWorker":
+        """Loaded in the first call, since an error in a constructor reaches the caller only as the actor's death."""
+        import torch
+
+        from unmask.batch.worker import SharedWorker, Worker
+
+        thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(self._threads,))
+        return SharedWorker(thread.submit(Worker, self._config, self._options).result(), thread)
+
+    async def identify(self) -> tuple[str, str]:
+        return self._shared.worker.identify()
+
+    async def answer(self, records: list[Record]) -> list[Result]:
+        return await self._shared.answer(records)
+
+
+class Replicas:
+    """Does for N engines what `Worker` does for one."""
+
+    def __init__(self, actors: list[Any], max_num_seqs: int) -> None:
+        self.actors = actors
+        self._chunk_rows = min(CHUNK_ROWS, max_num_seqs)
+        self._chunks_each = BATCHES_AHEAD * max_num_seqs // self._chunk_rows
+
+    def identify(self) -> tuple[str, str]:
+        import ray
+
+        identities = ray.get([actor.identify.remote() for actor in self.actors])
+        if len({digest for digest, _ in identities}) > 1:
+            raise ModelError("the model's files differ between the cluster's machines")
+        digest, description = identities[0]
+        return digest, f"{len(self.actors)} x {description}"
+
+    def run(self, records: Iterable[Record]) -> Iterator[list[Result]]:
+        from ray.util import ActorPool
+
+        pool = ActorPool(self.actors * self._chunks_each)  # it gives each entry one call at a time
+        remaining = iter(records)
+        while chunk := list(islice(remaining, self._chunk_rows)):
+            if not pool.has_free():
+                yield pool.get_next_unordered()
+            pool.submit(lambda actor, rows: actor.answer.remote(rows), chunk)
+        while pool.has_next():
+            yield pool.get_next_unordered()
+
+
+@contextmanager
+def start_replicas(config: EngineConfig, options: RowOptions, placement: Placement) -> Iterator[Replicas]:
+    if config.device.startswith("cuda:"):
+        raise ParameterError("device", "Ray gives each replica its GPU; choose among them with CUDA_VISIBLE_DEVICES")
+    with cluster.connect(placement.ray_address, placement.replicas * (placement.cpus or 1)):
+        import ray
+
+        cpus, gpus = _share(config, placement)
+        actor: Any = ray.remote(Replica).options(
+            num_cpus=cpus, num_gpus=gpus, max_restarts=-1, max_task_retries=RETRIES
+        )
+        actors = [actor.remote(config, options, cpus) for _ in range(placement.replicas)]
+        try:
+            yield Replicas(actors, config.max_num_seqs)
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, ParameterError | ModelError):
+                raise error.cause from None
+            raise
+        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise ChildProcessError(f"a replica keeps dying ({cause}); the same command resumes the job") from None
+        finally:
+            for each in actors:
+                ray.kill(each)
+
+
+def _share(config: EngineConfig, placement: Placement) -> tuple[int, int]:
+    """The CPUs and GPUs of one replica."""
+    import ray
+
+    total, count = ray.cluster_resources(), placement.replicas
+    gpus = int(config.device == "cuda" or (config.device == "auto" and "GPU" in total))
+    nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    # The most for which all replicas fit: one cannot span machines.
+    fitting = (each for each in range(max(nodes), 0, -1) if sum(node // each for node in nodes) >= count)
+    cpus = placement.cpus or (1 if gpus else next(fitting, 1))
+    for kind, each in (("GPU", gpus), ("CPU", cpus)):
+        if (needed := each * count) > (there := total.get(kind, 0)):
+            shortage = f"--replicas {count} needs {needed} {kind}s, and Ray has {there:g}"
+            if placement.ray_address is None:
+                raise ParameterError("replicas", shortage)
+            logger.warning("%s; waiting for the cluster to grow", shortage)
+    return cpus, gpus

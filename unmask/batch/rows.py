@@ -1,0 +1,170 @@
+"""The kinds of row. Each turns a record into engine requests, and their outputs into the fields of an output line."""
+
+import reprlib
+from collections.abc import Collection, Generator
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from unmask.batch.columns import TEMPLATE, is_carried, is_openai, is_set, prompt_columns, settings_of
+from unmask.batch.readers import Record
+from unmask.batch.survey import id_of
+from unmask.errors import ContextLengthError, ParameterError
+from unmask.sampler.params import SamplingParams
+
+if TYPE_CHECKING:
+    from unmask.decoders.prompt import Prompt
+    from unmask.engine.engine import Engine
+    from unmask.engine.generation import Generation
+    from unmask.engine.outputs import CompletionOutput, RequestOutput
+
+Json = dict[str, Any]
+# For each round it yields one or more prepared requests and is sent their outputs. It returns its line's fields.
+Row = Generator[list["Generation"], list["RequestOutput"], Json]
+
+WRITTEN = frozenset({"row", "text", "reasoning", "finish_reason", "token_ids", "choices", "usage", "error"})
+
+
+@dataclass(frozen=True, slots=True)
+class RowOptions:
+    params: SamplingParams = field(default_factory=SamplingParams)  # a row's own settings come first
+    prompt_column: str | None = None
+    chat: bool = False
+    model_name: str | None = None  # what OpenAI Batch lines call the model
+    openai: bool = False  # the shape in which to report a line that cannot be read
+
+
+def open_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
+    """Does no work until it is first advanced."""
+    kind = _openai_row if is_openai(record.fields) or (record.fault and options.openai) else _plain_row
+    return kind(record, engine, options)
+
+
+def free_name(name: str, reserved: Collection[str], others: Collection[str]) -> str:
+    """A column that has the name of an output field is kept as `input_NAME`."""
+    if name in reserved:
+        while (name := f"input_{name}") in others:
+            pass
+    return name
+
+
+def _plain_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
+    fields = record.fields
+    line = {"id": id_of(record), "text": None, "finish_reason": "error", "usage": None, "error": None}
+    line |= {
+        free_name(name, WRITTEN, fields): fields[name] for name in fields if is_carried(name, options.prompt_column)
+    }
+    if record.fault:
+        return line | {"error": _error(record, "invalid_row", record.fault)}
+    try:
+        params = SamplingParams(**_job_settings(record, options) | settings_of(fields, options.prompt_column))
+        generation = engine.intake.prepare(_prompt(fields, engine, options), params)
+    except ParameterError as error:
+        return line | {"error": _refusal(record, error)}
+    (output,) = yield [generation]
+    choices = [_choice(answer, with_ids=output.prompt is None) for answer in output.outputs]
+    line |= choices[0] | ({"choices": choices} if len(choices) > 1 else {})
+    if output.prompt_logprobs:
+        line["prompt_logprobs"] = _logprobs(output.prompt_logprobs)
+    prompt, completion = len(output.prompt_token_ids), sum(len(answer.token_ids) for answer in output.outputs)
+    usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    return line | {"usage": usage, "error": _failure(record, [output])}
+
+
+def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
+    from unmask.protocol import error_body, error_response, parse_request  # imports torch
+
+    fields, request_id = record.fields, f"req_{record.number}"
+    line = {"id": f"batch_{request_id}", "custom_id": fields.get("custom_id"), "response": None, "error": None}
+    if record.fault:
+        return line | {"error": _error(record, "invalid_row", record.fault)}
+
+    def responded(status: int, body: Json, error: Json | None) -> Json:
+        return line | {"response": {"status_code": status, "request_id": request_id, "body": body}, "error": error}
+
+    try:
+        if fields.get("method", "POST") != "POST":
+            raise ParameterError("method", f"method must be 'POST'; got {reprlib.repr(fields['method'])}")
+        body: Any = _without_nulls(fields.get("body"))
+        call = parse_request(fields.get("url", ""), body, engine, options.model_name or engine.config.model)
+        if call.stream:
+            raise ParameterError("stream", "a batch cannot stream; leave stream out")
+        unset = {name: value for name, value in _job_settings(record, options).items() if name not in body}
+        call = replace(call, params=call.params.over(SamplingParams(**unset)))
+        generations = [engine.intake.prepare(prompt, call.params) for prompt in call.prompts]
+    except ParameterError as error:
+        return responded(*error_response(error), _refusal(record, error))
+    outputs = yield generations
+    if failure := _failure(record, outputs):
+        return responded(500, error_body(500, failure["message"]), failure)
+    return responded(200, call.response(request_id, outputs), None)
+
+
+def _job_settings(record: Record, options: RowOptions) -> Json:
+    """Each id draws from its own seed, so a prompt that is given a hundred times gets a hundred samples."""
+    settings = options.params.given()
+    if "seed" in settings:
+        key = str(id_of(record)).encode(errors="surrogatepass")
+        settings["seed"] = xxhash.xxh3_64_intdigest(key, settings["seed"] % 2**64)
+    return settings
+
+
+def _prompt(fields: Json, engine: "Engine", options: RowOptions) -> "Prompt":
+    columns = prompt_columns(options.prompt_column)
+    given = [name for name in columns if is_set(fields.get(name))]
+    if len(given) != 1:
+        problem = "both a prompt and messages; keep one" if given else f"no {' or '.join(map(repr, columns))}"
+        raise ParameterError("prompt", f"the row has {problem}")
+    value, prompts = fields[given[0]], engine.intake.prompts
+    template = {name: _without_nulls(fields[name]) for name in TEMPLATE if is_set(fields.get(name))}
+    if given == ["messages"] or (isinstance(value, list) and value and isinstance(value[0], dict)):
+        value = [_without_nulls(message) for message in value] if isinstance(value, list) else value
+    elif options.chat and value:
+        if not isinstance(value, str):
+            raise ParameterError("prompt", f"with --chat, a prompt must be text; got {reprlib.repr(value)}")
+        value = [{"role": "user", "content": value}]
+    elif template:
+        raise ParameterError("prompt", f"{' and '.join(template)} cannot be honoured: a plain prompt has no template")
+    else:
+        return prompts.plain(value)
+    variables = template.pop("chat_template_kwargs", {})
+    if not isinstance(variables, dict) or variables.keys() & {"self", "messages"}:
+        raise ParameterError("chat_template_kwargs", "chat_template_kwargs must be an object of template variables")
+    return prompts.chat(value, **variables | template)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object in a column every key that any of them has."""
+    return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+
+def _choice(answer: "CompletionOutput", with_ids: bool) -> Json:
+    choice: Json = {"text": answer.text, "finish_reason": answer.finish_reason}
+    if answer.reasoning is not None:
+        choice["reasoning"] = answer.reasoning
+    if with_ids or answer.logprobs is not None:
+        choice["token_ids"] = answer.token_ids
+    if answer.logprobs is not None:
+        choice["logprobs"] = _logprobs(answer.logprobs)
+    return choice
+
+
+def _logprobs(entries: Any) -> list[Json | None]:
+    from unmask.protocol.logprobs import prompt_logprobs as by_token_id
+
+    return by_token_id(entries)
+
+
+def _error(record: Record, code: str, message: str) -> Json:
+    return {"code": code, "message": message, "line": record.line}
+
+
+def _refusal(record: Record, error: ParameterError) -> Json:
+    code = "context_length_exceeded" if isinstance(error, ContextLengthError) else "invalid_request"
+    return _error(record, code, str(error))
+
+
+def _failure(record: Record, outputs: list["RequestOutput"]) -> Json | None:
+    errors = (answer.error for output in outputs for answer in output.outputs if answer.error)
+    return next((_error(record, "generation_failed", message) for message in errors), None)

@@ -1,0 +1,116 @@
+"""Keeps one engine's batch full of rows."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from unmask.batch.manifest import model_digest
+from unmask.batch.output import Result, to_line
+from unmask.batch.readers import Record
+from unmask.batch.rows import Row, RowOptions, open_row
+from unmask.engine.config import EngineConfig
+from unmask.engine.engine import Engine
+from unmask.engine.outputs import RequestOutput
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    record: Record
+    row: Row
+    round: dict[str, RequestOutput | None] = field(default_factory=dict)  # by request id, in the row's order
+    pending: int = 0
+    tokens: int = 0
+    forwards: int = 0
+
+
+class Worker:
+    def __init__(self, config: EngineConfig, options: RowOptions) -> None:
+        self.engine = Engine(config)
+        self.engine.intake.resolve(options.params)  # a bad flag stops the job, not each of its rows
+        self._options = options
+        self._queue: deque[Task] = deque()
+        self._running: dict[str, Task] = {}  # by request id
+
+    def identify(self) -> tuple[str, str]:
+        """The model's digest, and a line about the engine."""
+        return model_digest(self.engine.folder.path), self.engine.describe()
+
+    def run(self, records: Iterable[Record]) -> Iterator[list[Result]]:
+        """The rows that each step finishes. It reads a batch ahead of the engine, and no further."""
+        for record in records:
+            self.add(record)
+            while len(self._queue) >= self.engine.config.max_num_seqs:
+                yield list(self.step().values())
+        while self.has_work:
+            yield list(self.step().values())
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._queue or self._running)
+
+    def add(self, record: Record) -> Task:
+        """Safe to call while another thread steps."""
+        task = Task(record, open_row(record, self.engine, self._options))
+        self._queue.append(task)
+        return task
+
+    def step(self) -> dict[Task, Result]:
+        """Fills the free places, and runs one forward."""
+        finished: dict[Task, Result] = {}
+        # A spare batch waits in the engine, so that requests which wait for a shared prefix leave no place empty.
+        while self._queue and len(self._running) < 2 * self.engine.config.max_num_seqs:
+            self._advance(self._queue.popleft(), finished)
+        for output in self.engine.step():
+            task = self._running.pop(output.request_id)
+            task.round[output.request_id] = output
+            task.tokens += sum(len(answer.token_ids) for answer in output.outputs)
+            task.forwards += sum(answer.forwards for answer in output.outputs)
+            task.pending -= 1
+            if not task.pending:
+                self._advance(task, finished)
+        return finished
+
+    def _advance(self, task: Task, finished: dict[Task, Result]) -> None:
+        """Starts a row's next round, or finishes it."""
+        outputs = [output for output in task.round.values() if output]
+        try:
+            generations = task.row.send(outputs) if outputs else next(task.row)
+        except StopIteration as end:
+            fields, number = end.value, task.record.number
+            error = fields["error"] and f"line {fields['error']['line']}: {fields['error']['message']}"
+            finished[task] = Result(number, to_line(fields | {"row": number}), error, task.tokens, task.forwards)
+            return
+        task.round = dict.fromkeys(generation.id for generation in generations)
+        task.pending = len(generations)
+        for generation in generations:
+            self.engine.add(generation)
+            self._running[generation.id] = task
+
+
+class SharedWorker:
+    """Concurrent calls share the engine's batch, so it does not drain at the end of each."""
+
+    def __init__(self, worker: Worker, thread: ThreadPoolExecutor | None = None) -> None:
+        self.worker = worker
+        self._thread = thread or ThreadPoolExecutor(1)
+        self._waiting: dict[Task, asyncio.Future[Result]] = {}
+        self._pump: asyncio.Task[None] | None = None
+
+    async def answer(self, records: Sequence[Record]) -> list[Result]:
+        futures = {self.worker.add(record): asyncio.get_running_loop().create_future() for record in records}
+        self._waiting |= futures
+        if self._pump is None or (self._pump.done() and not self._pump.exception()):
+            self._pump = asyncio.create_task(self._step_until_idle())
+        pump, results = self._pump, asyncio.gather(*futures.values())
+        await asyncio.wait([pump, results], return_when=asyncio.FIRST_COMPLETED)
+        if pump.done():
+            pump.result()  # an engine that has failed fails every call
+        return await results
+
+    async def _step_until_idle(self) -> None:
+        while self._waiting:
+            finished = await asyncio.get_running_loop().run_in_executor(self._thread, self.worker.step)
+            for task, result in finished.items():
+                self._waiting.pop(task).set_result(result)
