@@ -127,7 +127,7 @@ class _Reader(ChoiceReader):
     def _delta(self, answer: CompletionOutput) -> Json:
         last = answer.finish_reason is not None
         delta: Json = {}
-        if thought := self._reasoning.read(getattr(answer, "reasoning", None) or "", last):
+        if thought := self._reasoning.read(answer.reasoning or "", last):
             delta |= {"reasoning": thought, "reasoning_content": thought}  # clients differ in which they read
         content = self._content.read(answer.text, last)
         content, calls = self._tools.feed(content, last) if self._tools else (content, [])

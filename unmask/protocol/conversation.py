@@ -8,7 +8,7 @@ from typing import Any
 
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
-from unmask.errors import ParameterError
+from unmask.errors import MissingExtraError, ParameterError
 from unmask.models.tokenizer import Tokenizer
 from unmask.protocol import limits
 from unmask.protocol.errors import Json
@@ -24,7 +24,6 @@ class Conversation:
 
     def __init__(self, fields: Fields, engine: Engine) -> None:
         self._prompts = engine.intake.prompts
-        self._images = 0
         messages = fields.require("messages", list)
         limits.at_most("messages", len(messages), limits.MAX_MESSAGES, "messages")
         self._messages = [self._message(message) for message in fields.each("messages", messages)]
@@ -38,6 +37,8 @@ class Conversation:
             return self._prompts.chat(self._messages, **self._variables, **{"tools": self.tools} if self.tools else {})
         except ParameterError as error:
             raise type(error)("messages" if error.param == "prompt" else error.param, str(error)) from None
+        except MissingExtraError as error:
+            raise ParameterError("messages", f"this server cannot read images: {error}") from None
 
     def _message(self, given: Fields) -> Json:
         role = given.require("role", str)
@@ -68,8 +69,6 @@ class Conversation:
             return {"type": kind, "text": given.require("text", str)}
         if kind != "image_url":
             raise given.error("type", f"must be 'text' or 'image_url'; got {reprlib.repr(kind)}")
-        self._images += 1
-        limits.at_most("messages", self._images, limits.MAX_IMAGES, "images")
         image = given.inner("image_url")
         url = image.require("url", str)
         if not url.startswith("data:"):

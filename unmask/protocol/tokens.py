@@ -1,4 +1,4 @@
-"""`/tokenize` and `/detokenize`, in vLLM's shapes."""
+"""`/tokenize`, `/detokenize` and `/tokenizer_info`, in vLLM's shapes."""
 
 from unmask.engine.engine import Engine
 from unmask.protocol.conversation import Conversation
@@ -17,6 +17,12 @@ def tokenize(body: object, engine: Engine, model_name: str) -> Json:
         fields.close()
         ids = engine.intake.prompts.encode(text, special)
     return {"tokens": ids, "count": len(ids), "max_model_len": engine.model.context}
+
+
+def tokenizer_info(engine: Engine) -> Json:
+    """lm-eval reads this before it trusts the other two."""
+    pretrained = engine.intake.prompts.tokenizer.pretrained
+    return pretrained.special_tokens_map | {"chat_template": pretrained.chat_template}
 
 
 def detokenize(body: object, engine: Engine, model_name: str) -> Json:

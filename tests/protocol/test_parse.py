@@ -1,0 +1,49 @@
+"""Request bodies are read and answered without a server."""
+
+import copy
+import json
+
+import pytest
+
+from tests.support import tiny_llm
+from unmask import ParameterError, SamplingParams
+from unmask.engine.outputs import Logprob
+from unmask.options import options_of
+from unmask.protocol import error_response, parse_request
+from unmask.protocol.fields import LABELS, NOT_OFFERED
+from unmask.protocol.logprobs import chat_logprobs
+
+
+@pytest.fixture(scope="module")
+def llm():
+    return tiny_llm(num_pages=64)
+
+
+def test_a_body_is_answered_offline_and_left_as_it_was(llm):
+    body = {"messages": [{"role": "developer", "content": [{"type": "text", "text": "hi"}]}], "seed": 1}
+    body |= {"max_completion_tokens": 5, "logprobs": True, "chat_template_kwargs": {"enable_thinking": False}}
+    original = copy.deepcopy(body)
+    call = parse_request("/v1/chat/completions", body, llm.engine, "tiny")
+    assert body == original
+    assert call.params == SamplingParams(seed=1, max_tokens=5, logprobs=0)
+    assert call.prompts[0].text == "<|im_start|>system\nhi<|im_end|>\n<|im_start|>assistant\n"
+    outputs = llm.generate(call.prompts, call.params)
+    response = call.response("id-1", outputs)
+    assert (response["id"], response["model"], response["object"]) == ("id-1", "tiny", "chat.completion")
+    assert response["choices"][0]["message"] == {"role": "assistant", "content": outputs[0].outputs[0].text}
+
+
+def test_another_url_is_refused(llm):
+    with pytest.raises(ParameterError) as refusal:
+        parse_request("/v1/embeddings", {}, llm.engine, "tiny")
+    status, body = error_response(refusal.value)
+    assert (status, body["error"]["param"]) == (400, "url")
+
+
+def test_no_sampling_field_is_listed_as_not_offered():
+    assert {spec.name for spec in options_of(SamplingParams)}.isdisjoint([*NOT_OFFERED, *LABELS])
+
+
+def test_logprobs_that_are_not_finite_still_make_strict_json():
+    entry = {1: Logprob(float("nan"), None, "a"), 2: Logprob(float("-inf"), 1, "b")}
+    assert json.dumps(chat_logprobs([entry], 2), allow_nan=False).count("-9999.0") == 3

@@ -1,0 +1,89 @@
+"""The real server on loopback, in a thread, and the tiny models that it serves."""
+
+import gc
+import json
+import signal
+import socket
+import threading
+from contextlib import contextmanager
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.server.mixins import GATES, PATIENCE, Gate, Puppet, until
+from tests.support import SDAR
+from unmask import EngineConfig
+from unmask.server.config import ServerConfig
+from unmask.server.run import Server
+
+MODEL = "tiny"
+HELLO = [{"role": "user", "content": "hello there"}]
+
+
+class Remote:
+    def __init__(self, url, key=None):
+        self.url = url
+        self.http = openai.DefaultHttpxClient(base_url=url, trust_env=False, timeout=PATIENCE)
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0, http_client=self.http)
+
+    def complete(self, prompt="hello", stream=False, **fields):
+        return self.client.completions.create(model=MODEL, prompt=prompt, stream=stream, extra_body=fields)
+
+    def chat(self, messages=HELLO, stream=False, **fields):
+        return self.client.chat.completions.create(model=MODEL, messages=messages, stream=stream, extra_body=fields)
+
+    def samples(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        return sum(s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items())
+
+    def send_raw(self, body, length=None):
+        """A completion request on a bare socket, which the caller can leave unread or close."""
+        connection = socket.create_connection(("127.0.0.1", int(self.url.rpartition(":")[2])), PATIENCE)
+        raw = json.dumps(body).encode()
+        head = b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n" % (length or len(raw))
+        connection.sendall(head + raw)
+        return connection
+
+
+@contextmanager
+def serving(model=SDAR, api_key=None, engine=None, wait=True, **options):
+    defaults = {"device": "cpu", "backend": "cpu", "max_model_len": 256, "num_pages": 512, "sampler_mixins": [Puppet]}
+    config = EngineConfig(model=str(model), **defaults | (engine or {}))
+    server = Server(config, ServerConfig(port=0, served_model_name=MODEL, **options), api_key)
+    thread = threading.Thread(target=server.run_until_stopped)
+    thread.start()
+    remote = Remote(server.url, api_key)
+    remote.service = server.service
+    remote.signal = lambda: server.handle_exit(signal.SIGTERM, None)
+    try:
+        if wait:
+            until(lambda: server.service.llm or not thread.is_alive())
+        yield remote
+    finally:
+        remote.http.close()
+        server.should_exit = True
+        thread.join()
+        gc.unfreeze()
+
+
+@contextmanager
+def gated():
+    """A closed gate, and the fields of a long request that stops at it in every step."""
+    gate = Gate()
+    GATES[str(id(gate))] = gate
+    try:
+        yield gate, {"max_tokens": 200, "ignore_eos": True, "extra_args": {"gate": str(id(gate))}}
+    finally:
+        gate.allow()
+
+
+def joined(chunks, part):
+    """Each choice's `part`, over all the chunks."""
+    texts = {}
+    for chunk in chunks:
+        for choice in chunk.choices:
+            texts[choice.index] = texts.get(choice.index, "") + (part(choice) or "")
+    return [texts[index] for index in range(len(texts))]

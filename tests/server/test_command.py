@@ -1,0 +1,63 @@
+"""`unmask serve` as a process."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.server.mixins import PATIENCE, until
+from tests.server.support import MODEL, Remote, joined
+from tests.support import SDAR
+from unmask import SamplingParams
+from unmask.cli.main import run
+
+
+def test_sigterm_under_load_finishes_every_accepted_request(offline, tmp_path):
+    command = [sys.executable, "-m", "unmask", "serve", "--model", SDAR, "--served-model-name", MODEL, "--port", "0"]
+    command += ["--device", "cpu", "--max-num-seqs", "4", "--sampler-mixins", "tests.server.mixins:Puppet"]
+    log, go = tmp_path / "log", tmp_path / "go"
+    with log.open("w") as stderr:
+        environment = os.environ | {"UNMASK_API_KEY": "sesame"}
+        process = subprocess.Popen(command, stderr=stderr, env=environment, cwd=Path(__file__).parents[2])
+    try:
+        until(lambda: "serving" in log.read_text() or process.poll() is not None)
+        server = Remote(re.search(r"serving tiny on (http://127\.0\.0\.1:\d+)", log.read_text())[1], "sesame")
+        assert server.http.get("/v1/models").status_code == 401
+        each = [{"seed": seed, "max_tokens": 40} for seed in range(16)]
+        held = {"extra_args": {"wait_for": str(go)}}
+        with ThreadPoolExecutor() as pool:
+            plain = pool.submit(server.complete, **each[0], **held)
+            until(lambda: server.metric("vllm:num_requests_waiting"))
+            streams = [server.complete(stream=True, **fields, **held) for fields in each[1:]]
+            process.send_signal(signal.SIGTERM)
+            until(lambda: server.http.get("/ready").status_code == 503)
+            assert server.http.get("/health").status_code == 200
+            with pytest.raises(openai.InternalServerError, match="shutting down"):
+                server.complete()
+            go.touch()
+        texts = [plain.result().choices[0].text, *(joined(stream, lambda c: c.text)[0] for stream in streams)]
+        outputs = offline.generate(["hello"] * len(each), [SamplingParams(**fields) for fields in each])
+        assert texts == [output.outputs[0].text for output in outputs]
+        assert process.wait(PATIENCE) == 0
+        assert "Traceback" not in log.read_text()
+    finally:
+        process.kill()
+
+
+def test_a_mistake_gets_one_line(capsys, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for arguments, cause in (
+            (["--port", str(taken.getsockname()[1])], "choose another --host or --port"),
+            (["--port", "0", "--model", str(tmp_path)], "config.json"),
+            (["--api-key", " "], "blank"),
+            (["--request-timeout", "0"], "request_timeout"),
+        ):
+            assert run(["serve", *arguments]) == 1
+            assert cause in capsys.readouterr().err.splitlines()[-1]

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible HTTP server. Only `config` imports without the `serve` extra."""

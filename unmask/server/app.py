@@ -1,0 +1,31 @@
+"""Builds the ASGI application. Whoever runs it loads the model and passes it to `Service.start`."""
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from unmask.errors import ParameterError
+from unmask.protocol import error_body, error_response
+from unmask.server.edge import Edge
+from unmask.server.responses import ServiceError, json_response
+from unmask.server.routes import generation, models, probes, tokens
+from unmask.server.service import Service
+
+
+def build_app(service: Service, api_key: str | None = None) -> FastAPI:
+    handlers = dict.fromkeys((ParameterError, ServiceError, HTTPException), _refuse)
+    app = FastAPI(title="unmask", openapi_url=None, redirect_slashes=False, exception_handlers={**handlers})
+    app.state.service = service
+    for module in (probes, generation, models, tokens):
+        app.include_router(module.router)
+    app.add_middleware(Edge, service=service, api_key=api_key)
+    return app
+
+
+async def _refuse(request: Request, error: ParameterError | ServiceError | HTTPException) -> Response:
+    if isinstance(error, ParameterError):
+        status, body = error_response(error)
+        return json_response(body, status)
+    if isinstance(error, ServiceError):
+        return json_response(error.body, error.status)
+    message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+    return json_response(error_body(error.status_code, message), error.status_code, error.headers)

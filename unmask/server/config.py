@@ -1,0 +1,19 @@
+"""The server's options."""
+
+from dataclasses import dataclass
+
+from unmask.options import option, validate
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig:
+    host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 is all of the machine's.")
+    port: int = option(8000, "The port to listen on; 0 takes a free one.", low=0, high=65535)
+    served_model_name: str | None = option(None, "The model's name in requests; by default the value of --model.")
+    max_queue: int = option(2048, "Answers that may wait beyond --max-num-seqs, before requests get 503.", low=0)
+    request_timeout: float = option(600.0, "Seconds from a request's arrival to its last byte.", above=0, high=10**7)
+    drain_timeout: float = option(120.0, "Seconds that accepted requests get after SIGTERM.", low=0, high=10**7)
+    log_requests: bool = option(False, "Log each request's id, route, status and time, and never its text.")
+
+    def __post_init__(self) -> None:
+        validate(self)

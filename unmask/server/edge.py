@@ -1,0 +1,63 @@
+"""What every request passes through: its id, the API key, and the count of its outcome."""
+
+import hmac
+import logging
+import re
+import secrets
+import time
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from unmask.protocol import error_body
+from unmask.server.responses import json_response
+from unmask.server.service import Service
+
+logger = logging.getLogger(__name__)
+
+PROBES = frozenset({"/health", "/ready", "/metrics"})  # they need no key, and are neither counted nor logged
+_REQUEST_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)
+
+
+class Edge:
+    def __init__(self, app: ASGIApp, service: Service, api_key: str | None) -> None:
+        self._app = app
+        self._service = service
+        self._key = api_key and api_key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in PROBES:
+            return await self._app(scope, receive, send)
+        arrived, headers, state = time.perf_counter(), Headers(scope=scope), scope.setdefault("state", {})
+        state["own_id"] = secrets.token_hex(16)  # a client's id need not be unique
+        request_id = given if _REQUEST_ID.fullmatch(given := headers.get("x-request-id", "")) else state["own_id"]
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                state["status"] = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        try:
+            await (self._app if self._authorized(headers) else _unauthorized())(scope, receive, send_with_id)
+        except Exception:  # a bug; the client still gets OpenAI's shape, and an id to look for in the log
+            logger.exception("Request %s failed", request_id)
+            if "status" not in state:
+                body = error_body(500, f"the server failed; its log has the cause, under the id {request_id}")
+                await json_response(body, 500)(scope, receive, send_with_id)
+            state["status"] = 500
+        route = scope["route"].path if "route" in scope else "other"
+        self._service.metrics.count_response(route, state["status"])
+        if self._service.config.log_requests:
+            logger.info("%s %s %d %.3f s", request_id, route, state["status"], time.perf_counter() - arrived)
+
+    def _authorized(self, headers: Headers) -> bool:
+        if not self._key:
+            return True
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), self._key)
+
+
+def _unauthorized() -> ASGIApp:
+    body = error_body(401, "send this server's API key as 'Authorization: Bearer KEY'", code="invalid_api_key")
+    return json_response(body, 401, {"WWW-Authenticate": "Bearer"})

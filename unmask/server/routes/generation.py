@@ -1,0 +1,62 @@
+"""Completions and chat completions, plain and streamed."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from unmask.engine.generation import Generation
+from unmask.engine.outputs import RequestOutput
+from unmask.protocol import Call, limits, parse_request
+from unmask.protocol.call import Chunker
+from unmask.protocol.parse import CHAT, COMPLETIONS
+from unmask.server.responses import EventStream, encode_large, events, json_response
+from unmask.server.service import Job
+from unmask.server.supervised import Supervised
+
+router = APIRouter()
+
+
+@router.post(COMPLETIONS)
+async def completions(request: Request) -> Response:
+    return Supervised(request, partial(_answer, COMPLETIONS, f"cmpl-{request.state.own_id}"))
+
+
+@router.post(CHAT)
+async def chat_completions(request: Request) -> Response:
+    return Supervised(request, partial(_answer, CHAT, f"chatcmpl-{request.state.own_id}"))
+
+
+async def _answer(url: str, response_id: str, job: Job, raw: bytes) -> Response:
+    call, generations = await asyncio.to_thread(_prepare, url, job, raw)
+    outputs = job.submit(generations)
+    if call.stream:
+        return EventStream(_events(call, response_id, outputs))
+    finished = {number: output async for number, output in outputs}
+    ordered = [finished[number] for number in range(len(generations))]
+    if _is_large(call):
+        return json_response(await asyncio.to_thread(lambda: encode_large(call.response(response_id, ordered))))
+    return json_response(call.response(response_id, ordered))
+
+
+def _prepare(url: str, job: Job, raw: bytes) -> tuple[Call, list[Generation]]:
+    """All of a request's prompts are checked before any starts."""
+    engine = job.llm.engine
+    call = parse_request(url, limits.read_json(raw), engine, job.service.model_name)
+    return call, [engine.intake.prepare(prompt, call.params, report=call.report) for prompt in call.prompts]
+
+
+async def _events(
+    call: Call, response_id: str, outputs: AsyncIterator[tuple[int, RequestOutput]]
+) -> AsyncIterator[bytes]:
+    chunker, large = Chunker(call, response_id), _is_large(call)
+    async for number, output in outputs:
+        chunks = chunker.chunks(number, output)
+        yield await asyncio.to_thread(events, chunks, large) if large else events(chunks)
+    yield events(chunker.closing())
+
+
+def _is_large(call: Call) -> bool:
+    """Log-probabilities can take seconds to write out, which the event loop cannot spare."""
+    return call.params.logprobs is not None or call.params.prompt_logprobs is not None

@@ -1,0 +1,93 @@
+"""Runs the application on uvicorn: listens, loads the model, and drains on a signal."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+from types import FrameType
+
+import uvicorn
+
+from unmask.engine.async_llm import AsyncLLM
+from unmask.engine.config import EngineConfig
+from unmask.errors import ParameterError
+from unmask.server.app import build_app
+from unmask.server.config import ServerConfig
+from unmask.server.service import Service
+from unmask.server.supervised import LAST_WORDS_SECONDS
+
+logger = logging.getLogger(__name__)
+
+KEEP_ALIVE_SECONDS = 120  # above the idle limits of gateways' pools, so that they never reuse a closing connection
+
+
+class Server(uvicorn.Server):
+    """It keeps listening while it drains, so that new requests get a 503 rather than a refused connection."""
+
+    def __init__(self, engine_config: EngineConfig, config: ServerConfig, api_key: str | None = None) -> None:
+        self.service = Service(config, engine_config.model)
+        self._engine_config = engine_config
+        self._listener = _listen(config.host, config.port)
+        host, port = self._listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._access = "an API key" if api_key else "no API key"
+        self._drains: list[asyncio.Task[None]] = []
+        settings = uvicorn.Config(
+            build_app(self.service, api_key),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=2 * LAST_WORDS_SECONDS,
+        )
+        super().__init__(settings)
+
+    def run_until_stopped(self) -> int:
+        """Returns the exit status: 1 if the engine had failed."""
+        try:
+            self.run([self._listener])
+            return 1 if self.service.llm and self.service.llm.failure else 0
+        finally:
+            self._listener.close()
+            if self.service.llm:
+                self.service.llm.close()
+
+    async def main_loop(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        logger.info("loading %s; listening on %s", self._engine_config.model, self.url)
+        llm = await asyncio.to_thread(AsyncLLM, **vars(self._engine_config))
+        gc.freeze()  # a full collection would walk all of torch and transformers, and stall every stream meanwhile
+        self.service.start(llm)
+        logger.info("%s", llm.engine.describe())
+        logger.info("serving %s on %s, with %s", self.service.model_name, self.url, self._access)
+        await super().main_loop()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.service.llm is None:  # nothing has been accepted, and loading cannot be interrupted
+            signal.signal(sig, signal.SIG_DFL)
+            signal.raise_signal(sig)
+        self._loop.call_soon_threadsafe(self._begin_drain)
+
+    def _begin_drain(self) -> None:
+        seconds = 0 if self._drains else self.service.config.drain_timeout
+        if seconds:
+            logger.info("finishing the accepted requests, for up to %g s; a second signal ends them now", seconds)
+        self._drains.append(asyncio.create_task(self._drain(seconds)))
+
+    async def _drain(self, seconds: float) -> None:
+        await self.service.drain(seconds)
+        self.should_exit = True
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        message = f"cannot listen on {host} port {port}: {error.strerror}; choose another --host or --port"
+        raise ParameterError("port", message) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # inherited; a stream's small pieces must not wait
+    return listener

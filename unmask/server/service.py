@@ -1,0 +1,112 @@
+"""What the routes share: the engine, the requests in progress, and the decision to take another."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from starlette.requests import Request
+
+from unmask.engine.async_llm import AsyncLLM, Outputs
+from unmask.engine.generation import Generation
+from unmask.engine.outputs import RequestOutput
+from unmask.server.config import ServerConfig
+from unmask.server.metrics import Metrics
+from unmask.server.responses import ServiceError
+
+
+class Service:
+    """It exists before the model is loaded, so that probes get answers meanwhile. Use it on one event loop."""
+
+    def __init__(self, config: ServerConfig, model: str) -> None:
+        self.config = config
+        self.model_name = config.served_model_name or model
+        self.created = int(time.time())
+        self.metrics = Metrics(self.model_name)
+        self.llm: AsyncLLM | None = None
+        self.draining = False
+        self._jobs: dict[Job, int] = {}  # with the number of its answers, taken as 1 until that is known
+        self._load = 0  # their sum
+        self._idle = asyncio.Event()
+
+    @staticmethod
+    def of(request: Request) -> "Service":
+        return request.app.state.service
+
+    def start(self, llm: AsyncLLM) -> None:
+        self.metrics.watch(llm)
+        self.llm = llm
+
+    def check_alive(self) -> None:
+        if self.llm and self.llm.failure:
+            raise ServiceError(503, "engine_dead", self.llm.failure)
+
+    def ready(self) -> AsyncLLM:
+        self.check_alive()
+        if self.draining:
+            raise ServiceError(503, "draining", "the server is shutting down")
+        if self.llm is None:
+            raise ServiceError(503, "loading", "the model is still loading")
+        return self.llm
+
+    @contextmanager
+    def admit(self) -> Iterator["Job"]:
+        """Leaving the block aborts whatever the job still has in the engine."""
+        job = Job(self, self.ready())
+        self.reserve(job, 1)
+        try:
+            with job.cleanup:
+                yield job
+        finally:
+            self._load -= self._jobs.pop(job)
+            if not self._jobs:
+                self._idle.set()
+
+    def reserve(self, job: "Job", answers: int) -> None:
+        """Any room at all admits a whole request, or one with many answers might never get in."""
+        others = self._load - self._jobs.get(job, 0)
+        if others >= job.llm.engine.config.max_num_seqs + self.config.max_queue:
+            raise ServiceError(503, "queue_full", "the queue is full; try again shortly")
+        self._jobs[job], self._load = answers, others + answers
+        self._idle.clear()
+
+    async def drain(self, seconds: float) -> None:
+        """Refuses new requests and waits for the accepted ones. Those left after `seconds` get an error."""
+        self.draining = True
+        if self._jobs:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._idle.wait(), seconds)
+        for job in self._jobs:
+            job.interrupt(ServiceError(503, "draining", "the server shut down before the request finished"))
+
+
+class Job:
+    """One accepted HTTP request."""
+
+    def __init__(self, service: Service, llm: AsyncLLM) -> None:
+        self.service = service
+        self.llm = llm
+        self.cleanup = ExitStack()
+        self.deadline = asyncio.timeout(service.config.request_timeout)
+        self.interruption: ServiceError | None = None
+
+    def interrupt(self, reason: ServiceError) -> None:
+        """Brings the deadline forward to now."""
+        if not self.interruption and not self.deadline.expired():
+            self.interruption = reason
+            self.deadline.reschedule(0)
+
+    def submit(self, generations: Sequence[Generation]) -> AsyncIterator[tuple[int, RequestOutput]]:
+        """Raises at once if there is no room, so that a stream is refused before its headers."""
+        if (answers := sum(len(generation.answers) for generation in generations)) > 1:
+            self.service.reserve(self, answers)
+        return self._checked(self.cleanup.enter_context(self.llm.submit(generations)))
+
+    async def _checked(self, outputs: Outputs) -> AsyncIterator[tuple[int, RequestOutput]]:
+        async for number, output in outputs:
+            if output.finished:
+                self.service.metrics.observe(output)
+            for answer in output.outputs:
+                if answer.finish_reason == "error":
+                    raise ServiceError(500, "generation_failed", f"generation failed: {answer.error}")
+            yield number, output

@@ -1,0 +1,88 @@
+"""Runs a request that does work: admission, the body's limit, the timeout, disconnects and errors."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from unmask.engine.async_llm import EngineDeadError
+from unmask.errors import ParameterError
+from unmask.protocol import error_response, limits
+from unmask.protocol.errors import Json
+from unmask.server.responses import DONE, ServiceError, events, json_response
+from unmask.server.service import Job, Service
+
+Handler = Callable[[Job, bytes], Awaitable[Response]]  # takes the request's body
+DISCONNECTED = 499  # nginx's status for it; only metrics and logs show it
+LAST_WORDS_SECONDS = 5  # for a client that has stopped reading to take an error
+
+
+class Supervised(Response):
+    """A route returns this, so that one scope covers its handler and the sending of what that returns."""
+
+    def __init__(self, request: Request, handler: Handler) -> None:
+        super().__init__()
+        self._request = request
+        self._handler = handler
+        self._started = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def tracked_send(message: Message) -> None:
+            await send(message)
+            self._started = True
+
+        try:
+            with Service.of(self._request).admit() as job:
+                return await self._run(job, scope, receive, tracked_send)
+        except ParameterError as error:
+            status, body = error_response(error)
+        except EngineDeadError as error:
+            status, body = 503, ServiceError(503, "engine_dead", str(error)).body
+        except ServiceError as error:
+            status, body = error.status, error.body
+        self._request.state.status = status  # a stream's header has said 200
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._send_error(status, body, scope, receive, send), LAST_WORDS_SECONDS)
+
+    async def _run(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
+        raw = None
+        try:
+            async with job.deadline:
+                raw = await _read_body(self._request)
+                job.cleanup.callback(asyncio.create_task(_interrupt_on_disconnect(job, receive)).cancel)
+                response = await self._handler(job, raw)
+                await response(scope, receive, send)
+        except ClientDisconnect:
+            raise _disconnected() from None
+        except TimeoutError:
+            status, late = (408, "the body did not arrive") if raw is None else (504, "the request did not finish")
+            message = f"{late} within the request timeout of {job.service.config.request_timeout:g} s"
+            raise job.interruption or ServiceError(status, "timeout", message) from None
+
+    async def _send_error(self, status: int, body: Json, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._started:
+            await send({"type": "http.response.body", "body": events([body]) + DONE})
+        else:
+            await json_response(body, status)(scope, receive, send)
+
+
+async def _read_body(request: Request) -> bytes:
+    limits.check_body_size(int(request.headers.get("content-length", 0)))
+    pieces, size = [], 0
+    async for piece in request.stream():
+        limits.check_body_size(size := size + len(piece))
+        pieces.append(piece)
+    return b"".join(pieces)
+
+
+async def _interrupt_on_disconnect(job: Job, receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    job.interrupt(_disconnected())
+
+
+def _disconnected() -> ServiceError:
+    return ServiceError(DISCONNECTED, "disconnected", "the client has gone")
