@@ -1,4 +1,4 @@
-"""The CPU backend's NVFP4 matmul beside lookup-then-multiply and unquantized weights: `python -m bench.nvfp4_matmul`."""
+"""The CPU NVFP4 matmul beside lookup-then-multiply and unquantized weights: `python -m bench.nvfp4_matmul`."""
 
 from functools import partial
 

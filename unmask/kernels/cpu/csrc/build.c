@@ -10,8 +10,11 @@ i64 abi(void) { return ABI; }
 bool runs_avx2(void) {
 #ifdef __x86_64__
     unsigned a, b, c, d;
-    bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-    return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    unsigned wanted = bit_FMA | bit_F16C | bit_OSXSAVE;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || (c & wanted) != wanted) return false;
+    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+    bool system_saves_vectors = (a & 6) == 6;
+    return system_saves_vectors && __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_AVX2);
 #else
     return false;
 #endif

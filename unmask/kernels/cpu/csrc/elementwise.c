@@ -10,7 +10,7 @@ void activate(const float *x, i64 count, i64 activation, float *out, i64 threads
 
 void rms_norm(const float *x, float *residual, const float *weight, i64 rows, i64 width, float eps, float *out,
               i64 threads) {
-#pragma omp parallel for num_threads(team(threads, rows * width / 2))
+#pragma omp parallel for num_threads(team(threads, rows *width / 2))
     for (i64 row = 0; row < rows; row++) {
         const float *source = x + row * width;
         if (residual) {

@@ -10,8 +10,8 @@ static void sort_choices(const i64 *chosen, i64 choices, i64 count, int32_t *ord
     for (i64 i = 0; i < choices; i++) order[starts[chosen[i] + 1]++] = i;
 }
 
-bool experts(const Weight *gate_up, const Weight *down, const float *x, i64 rows, const i64 *chosen, const float *shares,
-             i64 k, i64 activation, float *hidden, int32_t *order, float *out, i64 threads) {
+bool experts(const Weight *gate_up, const Weight *down, const float *x, i64 rows, const i64 *chosen,
+             const float *shares, i64 k, i64 activation, float *hidden, int32_t *order, float *out, i64 threads) {
     i64 choices = rows * k, inner = down->in, width = down->out;
     for (i64 i = 0; i < choices; i++)
         if (chosen[i] < 0 || chosen[i] >= down->experts) return false;

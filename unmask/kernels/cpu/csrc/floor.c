@@ -95,6 +95,6 @@ void logit_floor(const float *logits, i64 rows, i64 vocabulary, const float *tem
                  const float *top_k, const float *top_p, float *scratch, float *out, i64 threads) {
 #pragma omp parallel for schedule(dynamic) num_threads(team(threads, (rows - 1) * vocabulary))
     for (i64 row = 0; row < rows; row++)
-        out[row] = floor_of_row(logits + row * vocabulary, vocabulary, temperature[row], soft_cap, top_k[row], top_p[row],
-                                scratch + thread_index() * vocabulary_scratch(vocabulary));
+        out[row] = floor_of_row(logits + row * vocabulary, vocabulary, temperature[row], soft_cap, top_k[row],
+                                top_p[row], scratch + thread_index() * vocabulary_scratch(vocabulary));
 }

@@ -45,10 +45,14 @@ INLINE vec normal_cdf(vec x) {
 
 INLINE vec activated(vec x, i64 activation) {
     switch (activation) {
-        case SILU: return x / (1 + vexp(-x));
-        case GELU: return x * normal_cdf(x);
-        case GELU_TANH: return x / (1 + vexp(x * fmadd(x * x, splat(-0.0713548163f), splat(-1.59576912f))));
-        default: return 1 / (1 + vexp(-x));
+        case SILU:
+            return x / (1 + vexp(-x));
+        case GELU:
+            return x * normal_cdf(x);
+        case GELU_TANH:
+            return x / (1 + vexp(x * fmadd(x * x, splat(-0.0713548163f), splat(-1.59576912f))));
+        default:
+            return 1 / (1 + vexp(-x));
     }
 }
 

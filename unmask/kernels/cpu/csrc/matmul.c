@@ -8,7 +8,8 @@ INLINE void plain_tile(int rows, const float *const *from, i64 first, i64 depth,
                        const uint8_t *ahead, i64 pace) {
     const float *x[TILE_ROWS];
     Line sums[TILE_ROWS];
-    UNROLL for (int r = 0; r < rows; r++) x[r] = from[r] + first;
+    UNROLL for (int r = 0; r < rows; r++)
+        x[r] = from[r] + first;
     clear_tile(rows, sums);
     i64 i = 0;
     for (; i + 2 <= depth; i += 2, ahead += pace) {
@@ -37,13 +38,16 @@ INLINE void widening_tile(int format, int rows, int panels, bool keep, const flo
     enum { AHEAD = 2048 };
     const float *x[TILE_ROWS];
     Line sums[2][TILE_ROWS];
-    UNROLL for (int r = 0; r < rows; r++) x[r] = from[r] + first;
-    UNROLL for (int p = 0; p < panels; p++) clear_tile(rows, sums[p]);
+    UNROLL for (int r = 0; r < rows; r++)
+        x[r] = from[r] + first;
+    UNROLL for (int p = 0; p < panels; p++)
+        clear_tile(rows, sums[p]);
     const uint8_t *stored[2] = {data[0] + first * line_bytes(format), data[panels - 1] + first * line_bytes(format)};
     if (format == NVFP4) {
         for (i64 i = 0; i < depth;) {
             Scales scales[2];
-            UNROLL for (int p = 0; p < panels; p++) scales[p] = load_scales(stored[p]), stored[p] += PANEL;
+            UNROLL for (int p = 0; p < panels; p++)
+                scales[p] = load_scales(stored[p]), stored[p] += PANEL;
             _Pragma("GCC unroll 1") for (int quad = 0; quad < GROUP / 4; quad++, i += 4) {
                 UNROLL for (int p = 0; p < panels; p++) {
                     if (!keep) __builtin_prefetch(stored[p] + AHEAD);
@@ -68,7 +72,8 @@ INLINE void widening_tile(int format, int rows, int panels, bool keep, const flo
             }
         }
     }
-    UNROLL for (int p = 0; p < panels; p++) add_tile(rows, sums[p], totals[p]);
+    UNROLL for (int p = 0; p < panels; p++)
+        add_tile(rows, sums[p], totals[p]);
 }
 
 // Each tile is a function of its own: inlined into one, they lose registers to each other.
@@ -76,23 +81,31 @@ typedef void Tile(const float *const *x, i64 first, i64 depth, const uint8_t *co
                   Line (*totals)[BLOCK_ROWS]);
 #define TILE(name, format, rows, panels, keep)                                                             \
     static void name(const float *const *x, i64 first, i64 depth, const uint8_t *const *data, Line *lines, \
-                     Line (*totals)[BLOCK_ROWS]) {                                                         \
+                     Line(*totals)[BLOCK_ROWS]) {                                                          \
         widening_tile(format, rows, panels, keep, x, first, depth, data, lines, totals);                   \
     }
-#define TILES(f)                                                                                      \
-    TILE(f##_1, f, 1, 2, false) TILE(f##_2, f, 2, 2, false) TILE(f##_3, f, 3, 1, false)               \
-    TILE(f##_4, f, 4, 1, false) TILE(f##_5, f, 5, 1, false) TILE(f##_6, f, 6, 1, false)               \
-    TILE(f##_leading, f, LEADING_ROWS, 1, true)                                                       \
+#define TILES(f)                                \
+    TILE(f##_1, f, 1, 2, false)                 \
+    TILE(f##_2, f, 2, 2, false)                 \
+    TILE(f##_3, f, 3, 1, false)                 \
+    TILE(f##_4, f, 4, 1, false)                 \
+    TILE(f##_5, f, 5, 1, false)                 \
+    TILE(f##_6, f, 6, 1, false)                 \
+    TILE(f##_leading, f, LEADING_ROWS, 1, true) \
     static Tile *const f##_TILES[] = {f##_1, f##_2, f##_3, f##_4, f##_5, f##_6, f##_leading};
 
 enum {
     PAIRED_ROWS = 2,   // up to here, one panel has too few sums to hide the multiply's latency
     LEADING_ROWS = 4,  // the first of several tiles is short, as widening needs registers too
 };
-TILES(FLOAT32) TILES(BFLOAT16) TILES(FLOAT16) TILES(NVFP4)
+TILES(FLOAT32)
+TILES(BFLOAT16)
+TILES(FLOAT16)
+TILES(NVFP4)
 static Tile *const *const TILES_OF[] = {FLOAT32_TILES, BFLOAT16_TILES, FLOAT16_TILES, NVFP4_TILES};
 
-void multiply_panels(const Weight *w, i64 expert, i64 panel, i64 other, const Block *block, Line totals[2][BLOCK_ROWS]) {
+void multiply_panels(const Weight *w, i64 expert, i64 panel, i64 other, const Block *block,
+                     Line totals[2][BLOCK_ROWS]) {
     i64 panels[2] = {panel, min(other, w->panels - 1)}, rows = block->rows;
     i64 others = rows - LEADING_ROWS, pace = prefetch_pace(w->format, others);
     const uint8_t *data[2] = {panel_data(w, expert, panels[0]), panel_data(w, expert, panels[1])};

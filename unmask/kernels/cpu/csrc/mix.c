@@ -1,4 +1,4 @@
-// Rows times an untransposed table. The table's panels run the wrong way for that, so each piece is turned in the cache.
+// Rows times an untransposed table. Its panels run the wrong way for that, so each piece is turned in the cache.
 #include "matmul.h"
 #include "threads.h"
 
@@ -41,7 +41,8 @@ void mix_rows(const Weight *w, const float *x, i64 rows, float *out, i64 threads
 #define CALL(format) turn(format, w, first, depth, column + s * PANEL, lines)
                     w->format == FLOAT32 ? CALL(FLOAT32) : w->format == BFLOAT16 ? CALL(BFLOAT16) : CALL(FLOAT16);
 #undef CALL
-                    const uint8_t *ahead = panel_data(w, 0, (first + STEP) / PANEL + s) + column * line_bytes(w->format);
+                    const uint8_t *ahead =
+                        panel_data(w, 0, (first + STEP) / PANEL + s) + column * line_bytes(w->format);
                     multiply_lines(block.x, block.rows, first, depth, lines, totals[s], ahead, pace);
                 }
             }

@@ -29,8 +29,6 @@ INLINE i64 code_place(i64 output, i64 input) { return output % LANES * 4 + input
 // A code of value v looks up the byte 192 + 8 v. As the third byte of an otherwise zero float32, that is the normal
 // number 2^-126 (1.5 + v / 16), and one exact multiply-add turns it into v times the group's scale. The scale's E4M3
 // bits are read as a float16, which is 256 times too small, so weights come out NVFP4_GAIN times too small.
-#define CODE_BYTES 192, 196, 200, 204, 208, 216, 224, 240, 192, 188, 184, 180, 176, 168, 160, 144
-static const uint8_t CODES[QUAD_BYTES] = {CODE_BYTES, CODE_BYTES};
 enum { NVFP4_GAIN = 16 * 256 };
 
 typedef struct {
@@ -45,7 +43,11 @@ INLINE Line widen_float8(const void *p) {
     return (Line){_mm256_cvtph_ps(_mm256_castsi256_si128(bits)), _mm256_cvtph_ps(_mm256_extracti128_si256(bits, 1))};
 }
 
-INLINE uvec look_up(uvec codes) { return (uvec)_mm256_shuffle_epi8((__m256i)load(CODES), (__m256i)codes); }
+INLINE uvec look_up(uvec codes) {
+    static const uint8_t table[] = {192, 196, 200, 204, 208, 216, 224, 240, 192, 188, 184, 180, 176, 168, 160, 144};
+    __m256i both_halves = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (uvec)_mm256_shuffle_epi8(both_halves, (__m256i)codes);
+}
 
 // Three different instructions, as shuffles alone would queue for one execution port.
 INLINE vec as_third_byte(uvec words, int byte) {
@@ -69,11 +71,11 @@ INLINE Line widen_float8(const void *p) {
     return (Line){widen_float16(bits), widen_float16(bits + LANES)};
 }
 
+// By arithmetic, four bytes to a lane: for magnitude bits m, 2 |v| is m, plus m - 4 from 4 up, plus 2 at 7.
 INLINE uvec look_up(uvec codes) {
-    typedef uint8_t bytes __attribute__((vector_size(QUAD_BYTES)));
-    bytes found = (bytes)codes;
-    for (int i = 0; i < QUAD_BYTES; i++) found[i] = CODES[found[i]];
-    return (uvec)found;
+    uvec upper = codes >> 2 & 0x01010101, negative = codes >> 3 & 0x01010101;
+    uvec twice = (codes & 0x07070707) + (codes & (upper | upper << 1)) + ((upper & codes & codes >> 1) << 1);
+    return 0xc0c0c0c0 + (twice << 2) - ((twice & ((negative << 4) - negative)) << 3);
 }
 
 INLINE vec as_third_byte(uvec words, int byte) { return (vec)(words >> 8 * byte << 24 >> 8); }

@@ -59,7 +59,8 @@ INLINE vec only(ivec mask, vec v) { return (vec)(mask & (ivec)v); }
 INLINE vec load_part(const float *p, i64 left, float padding) {
     if (__builtin_expect(left >= LANES, 1)) return load(p);
     float lanes[LANES];
-    UNROLL for (int i = 0; i < LANES; i++) lanes[i] = i < left ? p[i] : padding;
+    UNROLL for (int i = 0; i < LANES; i++)
+        lanes[i] = i < left ? p[i] : padding;
     return load(lanes);
 }
 
@@ -67,7 +68,8 @@ INLINE void store_part(float *p, i64 left, vec v) {
     if (__builtin_expect(left >= LANES, 1)) {
         store(p, v);
     } else {
-        UNROLL for (int i = 0; i < LANES; i++) if (i < left) p[i] = v[i];
+        UNROLL for (int i = 0; i < LANES; i++)
+            if (i < left) p[i] = v[i];
     }
 }
 

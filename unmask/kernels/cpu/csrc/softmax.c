@@ -1,7 +1,7 @@
 // Takes a group of queries through their keys a chunk at a time, with an online softmax.
 //
-// Chunks start at multiples of CHUNK whatever the pages and the rows are, and a key outside a query's range adds exactly
-// zero, so each query's result is what it would be alone.
+// Chunks start at multiples of CHUNK whatever the pages and the rows are, and a key outside a query's range adds
+// exactly zero, so each query's result is what it would be alone.
 #include "attention.h"
 #include "functions.h"
 
@@ -49,14 +49,16 @@ INLINE void score_tile(int rows, const Query *queries, const float *keys, i64 st
                        const float *const ahead[2], i64 pace) {
     const float *q[TILE_ROWS];
     Line sums[TILE_ROWS];
-    UNROLL for (int r = 0; r < rows; r++) q[r] = queries[r].q;
+    UNROLL for (int r = 0; r < rows; r++)
+        q[r] = queries[r].q;
     clear_tile(rows, sums);
     for (i64 i = 0; i < dim; i++) {
         __builtin_prefetch(ahead[0] + i * pace, 0, 2);
         __builtin_prefetch(ahead[1] + i * pace, 0, 2);
         add_products(rows, sums, q, i, load_line(keys + i * stride));
     }
-    UNROLL for (int r = 0; r < rows; r++) store_line(scores + r * CHUNK, sums[r]);
+    UNROLL for (int r = 0; r < rows; r++)
+        store_line(scores + r * CHUNK, sums[r]);
 }
 
 // Turns a query's scores for the chunk at `base` into weights over `span`, and returns what earlier sums shrink by.
@@ -85,7 +87,8 @@ INLINE float soften(float *scores, i64 base, Range span, Range sees, float scale
 INLINE void value_tile(int rows, const float *weights, const float *const *values, i64 first, i64 end, i64 strips,
                        i64 strip_stride, const float *shrink, Line *outputs) {
     const float *x[TILE_ROWS];
-    UNROLL for (int r = 0; r < rows; r++) x[r] = weights + r * CHUNK;
+    UNROLL for (int r = 0; r < rows; r++)
+        x[r] = weights + r * CHUNK;
     for (i64 strip = 0; strip < strips; strip++) {
         Line sums[TILE_ROWS];
         clear_tile(rows, sums);
@@ -140,7 +143,8 @@ bool attend_together(const Context *c, const Query *queries, i64 count, float sc
             for (i64 j = i; j < i + rows; j++)
                 shrink[j - i] = soften(scores + j * CHUNK, base, span, queries[j].sees, scale, peaks + j, totals + j);
             i64 first = span.lo - base, end = span.hi - base;
-#define CALL(n) value_tile(n, scores + i * CHUNK, values, first, end, strips, size * PANEL, shrink, outputs + i * strips)
+#define CALL(n) \
+    value_tile(n, scores + i * CHUNK, values, first, end, strips, size * PANEL, shrink, outputs + i * strips)
             WITH_ROWS(rows, CALL)
 #undef CALL
         }

@@ -26,7 +26,7 @@ bool store_kv(const Cache *cache, const Batch *batch, const float *q, i64 q_stri
         if (batch->slots[row] >= cache->pages * size) return false;
         if (rotary && (batch->positions[row] < 0 || batch->positions[row] >= positions)) return false;
     }
-#pragma omp parallel for num_threads(team(threads, batch->rows * (heads + 8 * cache->heads) * dim))
+#pragma omp parallel for num_threads(team(threads, batch->rows *(heads + 8 * cache->heads) * dim))
     for (i64 row = 0; row < batch->rows; row++) {
         const float *angles = rotary ? rotary + batch->positions[row] * width : NULL;
         for (i64 h = 0; h < heads; h++)

@@ -9,14 +9,26 @@
 enum { TILE_ROWS = 6 };
 
 // Runs CALL(n) with n a constant equal to `rows`, so that a tile's loops unroll and its sums stay in registers.
-#define WITH_ROWS(rows, CALL)    \
-    switch (rows) {              \
-        case 1: CALL(1); break;  \
-        case 2: CALL(2); break;  \
-        case 3: CALL(3); break;  \
-        case 4: CALL(4); break;  \
-        case 5: CALL(5); break;  \
-        default: CALL(6); break; \
+#define WITH_ROWS(rows, CALL) \
+    switch (rows) {           \
+        case 1:               \
+            CALL(1);          \
+            break;            \
+        case 2:               \
+            CALL(2);          \
+            break;            \
+        case 3:               \
+            CALL(3);          \
+            break;            \
+        case 4:               \
+            CALL(4);          \
+            break;            \
+        case 5:               \
+            CALL(5);          \
+            break;            \
+        default:              \
+            CALL(6);          \
+            break;            \
     }
 
 // The next tile's share of the rows left. Even shares avoid a last tile too short to hide the multiply's latency.
@@ -34,7 +46,8 @@ INLINE void store_line_part(float *p, i64 left, Line line) {
 }
 
 INLINE void clear_tile(int rows, Line *sums) {
-    UNROLL for (int r = 0; r < rows; r++) sums[r] = (Line){{0}, {0}};
+    UNROLL for (int r = 0; r < rows; r++)
+        sums[r] = (Line){{0}, {0}};
 }
 
 // sums[r] += x[r][i] * line
@@ -47,5 +60,6 @@ INLINE void add_products(int rows, Line *sums, const float *const *x, i64 i, Lin
 }
 
 INLINE void add_tile(int rows, const Line *sums, Line *totals) {
-    UNROLL for (int r = 0; r < rows; r++) totals[r].low += sums[r].low, totals[r].high += sums[r].high;
+    UNROLL for (int r = 0; r < rows; r++)
+        totals[r].low += sums[r].low, totals[r].high += sums[r].high;
 }

@@ -63,7 +63,8 @@ INLINE Sums weigh(Distribution d, bool plain, const float *logits, i64 count, fl
 static i64 draw(const float *masses, float *runs, i64 count, i64 banned, float uniform, i64 fallback) {
     if (banned >= 0) {
         double rest = 0;
-        for (i64 i = banned / RUN * RUN; i < min((banned / RUN + 1) * RUN, count); i++) rest += i == banned ? 0 : masses[i];
+        for (i64 i = banned / RUN * RUN; i < min((banned / RUN + 1) * RUN, count); i++)
+            rest += i == banned ? 0 : masses[i];
         runs[banned / RUN] = rest;
     }
     double total = 0, below = 0;
@@ -108,8 +109,9 @@ static void reduce_row(float *logits, i64 count, float temperature, float soft_c
         for (i64 i = 0; i < count; i++) logits[i] = masses[i] * inverse;
 }
 
-void reduce_vocab(float *logits, i64 rows, i64 vocabulary, const float *temperature, float soft_cap, const float *uniform,
-                  const float *floors, i64 banned, i64 keep, float *scratch, float *out, i64 threads) {
+void reduce_vocab(float *logits, i64 rows, i64 vocabulary, const float *temperature, float soft_cap,
+                  const float *uniform, const float *floors, i64 banned, i64 keep, float *scratch, float *out,
+                  i64 threads) {
 #pragma omp parallel for schedule(dynamic) num_threads(team(threads, (rows - 1) * vocabulary))
     for (i64 row = 0; row < rows; row++)
         reduce_row(logits + row * vocabulary, vocabulary, temperature[row], soft_cap, uniform[row],

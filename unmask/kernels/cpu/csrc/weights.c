@@ -15,7 +15,8 @@ void write_floats(const Weight *w, i64 expert, i64 start, i64 rows, const void *
                 if (w->format == FLOAT32)
                     for (i64 i = first; i < end; i++) ((float *)lines)[to + i * PANEL] = ((float *)source)[from + i];
                 else
-                    for (i64 i = first; i < end; i++) ((int16_t *)lines)[to + i * PANEL] = ((int16_t *)source)[from + i];
+                    for (i64 i = first; i < end; i++)
+                        ((int16_t *)lines)[to + i * PANEL] = ((int16_t *)source)[from + i];
             }
         }
     }
