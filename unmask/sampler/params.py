@@ -20,7 +20,9 @@ class SamplingParams:
     temperature: float | None = option(None, "0 is greedy.", low=0)
     top_p: float | None = option(None, "Draw from the fewest best tokens with this much probability.", above=0, high=1)
     top_k: int | None = option(None, "Draw from this many best tokens; 0 or -1 is all.", low=-1, high=2**31)
-    repetition_penalty: float | None = option(None, "Above 1, discourages the prompt's and output's tokens.", above=0)
+    repetition_penalty: float | None = option(
+        None, "Above 1, discourages the prompt's and output's tokens.", low=0.001, high=1000
+    )
     seed: int | None = option(None, "Makes the draws repeatable.", low=-(2**63), high=2**64 - 1)
     n: int = option(1, "Answers per prompt.", low=1, high=4096)
     stop: Sequence[str] | None = option(None, "Strings that end the answer, and are left out of it.")
