@@ -1,0 +1,23 @@
+"""Tiny masked language models, made by transformers."""
+
+import pytest
+import torch
+
+
+@pytest.fixture(scope="session")
+def masked_lms(tmp_path_factory):
+    """{model type: (folder, transformers' model)}. Every weight is random, norms and biases included."""
+    from transformers import AutoConfig, AutoModelForMaskedLM
+
+    sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 96, "max_position_embeddings": 258}
+    made = {}
+    for kind, tied in (("bert", False), ("roberta", True)):
+        config = AutoConfig.for_model(
+            kind, num_hidden_layers=2, num_attention_heads=4, tie_word_embeddings=tied, **sizes
+        )
+        model, generator = AutoModelForMaskedLM.from_config(config).eval(), torch.Generator().manual_seed(0)
+        for weight in model.parameters():
+            weight.data.normal_(0, 0.3, generator=generator)
+        made[kind] = tmp_path_factory.mktemp("models") / kind, model
+        model.save_pretrained(made[kind][0])
+    return made

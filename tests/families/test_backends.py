@@ -1,0 +1,92 @@
+"""Every network runs in NVFP4 and in shards, is exact in any batch on the CPU backend, and never waits for a GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.families.support import random_prompt, raw_logits
+from tests.support import DATA, edited_copy, tiny_llm
+from unmask import SamplingParams
+from unmask.kernels.select import select_kernels
+from unmask.models.build import LoadOptions, load_model
+from unmask.models.folder import ModelFolder
+from unmask.models.loader import Shard
+from unmask.models.quantize import quantize_checkpoint
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+IDS = random_prompt(37)
+
+
+@pytest.fixture(params=["sdar_moe", "llada2_1", "a2d_bd3lm", "fast_dllm_v2", "llada", "dream", "bert", "roberta"])
+def folder(request):
+    if request.param in ("bert", "roberta"):
+        return request.getfixturevalue("masked_lms")[request.param][0]
+    return DATA / request.param
+
+
+def model_of(path, kernels=("cpu", "float32", "cpu"), **options):
+    return load_model(ModelFolder.find(str(path)), select_kernels(*kernels), LoadOptions(max_model_len=64, **options))
+
+
+def decoded_matrices(stored):
+    for module in (name.removesuffix(".weight_scale") for name in stored if name.endswith(".weight_scale")):
+        packed = stored[f"{module}.weight"].long()
+        codes = torch.stack([packed % 16, packed // 16], dim=-1).flatten(1)
+        scales = stored[f"{module}.weight_scale"].float().repeat_interleave(16, 1) * stored[f"{module}.weight_scale_2"]
+        yield f"{module}.weight", E2M1[codes % 8] * (1 - 2 * (codes // 8)) * scales
+
+
+def test_nvfp4_equals_the_same_checkpoint_dequantized(folder, tmp_path):
+    quantize_checkpoint(str(folder), tmp_path / "packed")
+    matrices = dict(decoded_matrices(load_file(tmp_path / "packed" / "model.safetensors")))
+    assert len(matrices) >= 12 and not any(name.endswith("mlp.gate.weight") for name in matrices)
+    dense = edited_copy(folder, tmp_path / "dense", tensors=lambda weights: weights.update(matrices))
+
+    packed = raw_logits(model_of(tmp_path / "packed"), IDS)
+    torch.testing.assert_close(packed, raw_logits(model_of(dense), IDS), atol=1e-3, rtol=0)
+    assert packed.equal(raw_logits(model_of(folder, quantize=True), IDS))
+    assert not packed.allclose(raw_logits(model_of(folder), IDS), atol=0.01)
+
+
+@pytest.mark.parametrize("family", ["llada2_1", "a2d_bd3lm"])
+def test_a_quantized_copy_decodes_as_its_source_whatever_its_name(family, tmp_path_factory):
+    copy = tmp_path_factory.mktemp("models") / "llada2.0-mdlm"
+    quantize_checkpoint(str(DATA / family), copy)
+    params = SamplingParams(max_tokens=12, block_size=8)
+    expected = tiny_llm(DATA / family, quantization="nvfp4").generate(IDS, params)[0]
+    assert tiny_llm(copy).generate(IDS, params)[0].outputs == expected.outputs
+
+
+def test_a_rows_logits_do_not_depend_on_how_many_rows_run(folder):
+    model, causal = model_of(folder), torch.ones(len(IDS), len(IDS), dtype=torch.bool).tril()
+    whole = raw_logits(model, IDS, causal)
+    for rows in (1, 2, 3, 9, 17):
+        assert raw_logits(model, IDS[:rows], causal[:rows, :rows]).equal(whole[:rows])
+
+
+def test_the_forward_reads_no_value_on_the_host(folder):
+    """A tensor on the meta device has no values, so any read raises."""
+    pytest.importorskip("triton")
+    model = model_of(folder, ("meta", "bfloat16", "triton"), dummy=True)
+    assert raw_logits(model, IDS).shape == (len(IDS), 320)
+
+
+def test_two_shards_give_the_whole_models_logits(folder):
+    parts, meeting = [None, None], Barrier(2, timeout=60)
+
+    def shard_logits(rank):
+        def all_reduce(x):
+            parts[rank] = x
+            meeting.wait()
+            total = parts[0] + parts[1]
+            meeting.wait()
+            return total
+
+        return raw_logits(model_of(folder, shard=Shard(rank, 2, all_reduce)), IDS)
+
+    with ThreadPoolExecutor(2) as ranks:
+        for logits in ranks.map(shard_logits, range(2)):
+            torch.testing.assert_close(logits, raw_logits(model_of(folder), IDS), atol=1e-3, rtol=0)

@@ -1,0 +1,93 @@
+"""Folders load as they are published: their special tokens, their tokenizers, and what only their names tell."""
+
+import json
+
+import pytest
+
+from tests.families.support import FOLDERS, llm_of
+from tests.support import DATA, edited_copy, load_cases, tiny_llm, token_ids
+from unmask import ModelError, ParameterError, SamplingParams
+from unmask.mixins import SamplerMixin
+from unmask.models.folder import ModelFolder
+from unmask.models.registry import variant_of
+
+
+@pytest.mark.parametrize("family", FOLDERS)
+def test_the_mask_and_stop_ids_are_the_references(family):
+    reference, scheme = json.loads((DATA / family / "cases.json").read_text()), llm_of(family).engine.scheme
+    assert (scheme.mask_id, scheme.stop_ids) == (reference["mask_token_id"], set(reference["eos_token_ids"]))
+
+
+@pytest.mark.parametrize(("family", "turn_end"), [("llada", 313), ("dream", 310), ("llada2", 313)])
+def test_chat_stops_at_a_turn_end_that_no_config_lists_and_generate_does_not(family, turn_end):
+    class EndsEveryTurn(SamplerMixin):
+        def postprocess(self, batch, output):
+            super().postprocess(batch, output)
+            output.tokens[:] = turn_end
+
+    llm, params = tiny_llm(DATA / family, sampler_mixins=[EndsEveryTurn]), SamplingParams(max_tokens=4)
+    (chat,) = llm.chat([{"role": "user", "content": "hi"}], params)
+    assert (chat.outputs[0].token_ids, chat.outputs[0].stop_reason) == ([], turn_end)
+    assert token_ids(llm.generate(chat.prompt_token_ids, params)) == [[[turn_end] * 4]]
+
+
+def test_dreams_tokenizer_loads_from_its_vocabulary_and_merges_without_its_remote_code(tmp_path):
+    folder = edited_copy(DATA / "dream", tmp_path / "dream")
+    bpe = json.loads((folder / "tokenizer.json").read_text())["model"]
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.json").write_text(json.dumps(bpe["vocab"]))
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in bpe["merges"]]
+    (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]), encoding="utf-8")
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config["chat_template"], template = None, config["chat_template"]
+    remote = {"tokenizer_class": "DreamTokenizer", "auto_map": {"AutoTokenizer": ["tokenization_dream.Dream", None]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | remote))
+    (folder / "chat_template.jinja").write_text(template)
+
+    llm, case = tiny_llm(folder), load_cases("dream")[-1]
+    (output,) = llm.chat(case["messages"], SamplingParams(**case["params"]))
+    assert (output.prompt_token_ids, output.outputs[0].text) == (case["prompt_token_ids"], case["output_text"])
+    assert (llm.engine.scheme.mask_id, llm.prompts.tokenizer.turn_end_ids) == (312, {310})
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "variant", "reason"),
+    [
+        ("llada2", "LLaDA2.0-mini", "2.0", "from its name"),
+        ("llada2", "models--inclusionAI--LLaDA2.1-flash/snapshots/20ab", "2.1", "from its name"),
+        ("llada2", "LLaDA2.1-runs/llada2.0-tuned", "2.0", "from its name"),
+        ("llada2", "checkpoint-2.1", "2.0", "does not say"),
+        ("a2d_bd3lm", "Qwen3-0.6B-diffusion-mdlm-v0.1", "mdlm", "from its name"),
+        ("a2d_bd3lm", "Qwen3-0.6B-diffusion-bd3lm-v0.1", "bd3lm", "from its name"),
+    ],
+)
+def test_the_name_picks_the_variant_and_the_choice_is_said(tmp_path_factory, caplog, family, name, variant, reason):
+    path = tmp_path_factory.mktemp("models") / name
+    path.mkdir(parents=True)
+    (path / "config.json").write_bytes((DATA / family / "config.json").read_bytes())
+    assert variant_of(ModelFolder.find(str(path))).name == variant
+    assert f"variant {variant!r}" in caplog.text and reason in caplog.text
+
+
+def test_the_user_overrides_the_name_with_a_variant_that_exists():
+    assert tiny_llm(DATA / "llada2_1", variant="2.0").engine.scheme.defaults.edit_threshold is None
+    with pytest.raises(ParameterError, match=r"it has '2\.0' and '2\.1'"):
+        tiny_llm(DATA / "llada2", variant="mdlm")
+    with pytest.raises(ParameterError, match="it has none"):
+        tiny_llm(DATA / "dream", variant="mdlm")
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "message"),
+    [
+        ("llada", {"architectures": ["LLaDAMoEModel"]}, "LLaDAMoEModel"),
+        ("llada", {"alibi": True}, "alibi=True"),
+        ("llada", {"scale_logits": True}, "scale_logits=True"),
+        ("llada2", {"score_function": "softmax"}, "score_function"),
+        ("llada2", {"n_group": 3}, "n_group"),
+        ("sdar_moe", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
+    ],
+)
+def test_a_config_that_asks_for_other_arithmetic_is_refused(tmp_path, family, config, message):
+    with pytest.raises(ModelError, match=message):
+        tiny_llm(edited_copy(DATA / family, tmp_path / "model", config))
