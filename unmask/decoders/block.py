@@ -61,16 +61,16 @@ class BlockDecoder(MaskedDecoder):
 class ShiftedBlockDecoder(BlockDecoder):
     """The row before a position predicts it, so a block's first token is not denoised.
 
-    It is the best token at the last row of the forward that stores the block before.
+    It is the best token at the last row of the forward that stores the block before. That row is then final and
+    never runs again, so the token is kept whether or not it was accepted.
     """
 
     def advance(self, step: Step, first: int) -> None:
         if self.open:
             return super().advance(step, first)
-        for position, token in step.writes[first].items():
-            self.tokens.append(token)
-            self.commit_steps[position] = self.denoising_steps
-            self.settled += 1
+        self.commit_steps[len(self.tokens)] = self.denoising_steps
+        self.tokens.append(int(step.output.tokens[step.output.batch.starts[first]]))
+        self.settled += 1
         if self.settled < len(self.generated):
             self._plan()
 
@@ -79,4 +79,4 @@ class ShiftedBlockDecoder(BlockDecoder):
         if self.open or self.layout.cut(position) < position:
             return super()._plan()
         self.frozen, self.needed = position, position - 1
-        self.blocks = [OpenBlock(self.request, self.opened, temperature=0.0, candidates=[position])]
+        self.blocks = [OpenBlock(self.request, self.opened, temperature=0.0, candidates=[position], keeps_best=True)]
