@@ -86,6 +86,9 @@ def test_bert_loads_its_legacy_names_and_reports_the_heads_that_it_drops(hub_mod
     llm = tiny_llm(hub_model(BERT), num_pages=16)
     assert caplog.text.count("bert.pooler.dense.weight") == caplog.text.count("cls.seq_relationship.weight") == 1
     assert llm.infill("The Capital of FRANCE is [MASK].")[0].outputs[0].text == "The Capital of FRANCE is paris."
+    # Its tokens carry no spaces, so decoding puts one before every word.
+    answer = llm.infill('He said (<gap>) and "<gap>" and "no"<gap> then left.')[0].outputs[0]
+    assert [fill.startswith(" ") for fill in answer.fills] == [False, False, True]
 
 
 @pytest.mark.parametrize(("name", "kind"), [(ROBERTA, "roberta"), (BERT, "bert")])

@@ -12,6 +12,8 @@ from unmask.errors import ContextLengthError, ParameterError
 from unmask.sampler.params import SamplingParams
 
 MARKERS = "<gap:N> for N tokens, or <gap> or the model's mask token for one"
+# Given text after which a word takes no space of its own: none, whitespace, or an opening quote or bracket.
+_OPEN_END = re.compile(r"""((\A|\s)["']?|[(\[{\u201c\u2018\u00ab])\Z""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +63,7 @@ class GappedText:
         for answer in output.outputs:
             fills = [prompts.tokenizer.continuation(answer.token_ids[a:b], skip_special_tokens) for a, b in edges]
             answer.fills = [
-                fill.removeprefix(" ") if not piece or piece[-1].isspace() else fill
+                fill.removeprefix(" ") if _OPEN_END.search(piece) else fill
                 for piece, fill in zip(self.pieces, fills, strict=False)
             ]
             answer.text = "".join(piece + fill for piece, fill in zip(self.pieces, [*answer.fills, ""], strict=True))
