@@ -40,5 +40,7 @@ def frequencies(rope: dict[str, Any], width: int, trained: int) -> tuple[Tensor,
 
 def rotary_table(radians: Tensor, positions: int, device: torch.device, factor: float = 1.0) -> Tensor:
     """float32 [positions, width], as `HeadTransform` wants it."""
+    if device.type == "meta":  # arithmetic there imports PyTorch's compiler, which adds seconds to every start
+        return torch.empty(positions, 2 * len(radians), dtype=torch.float32, device=device)
     angles = torch.arange(positions, dtype=torch.float32, device=device)[:, None] * radians.to(device)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * factor
