@@ -14,8 +14,8 @@ FORMATS = {
     "sort": r"sort \d( \d){1,7}",
     "reverse": r"reverse [a-z]{2,10}",
     "upper": r"upper [a-z]{2,10}",
-    "shuffle": r"shuffle [a-z]{3,7}",
-    "fill": r"fill [\d_](\+[\d_]){2,3}=\d\d?",
+    "shuffle": r"shuffle \d( \d){2,5}",
+    "split": r"split [1-9]( [1-9]){1,3}",
 }
 
 
@@ -68,18 +68,20 @@ def test_fixed_answers_are_what_the_prompt_asks_for():
         assert problem.solution.lower() == problem.prompt.split()[1]
 
 
-def test_a_shuffle_is_any_order_of_the_same_letters():
-    problem = Problem(TASKS["shuffle"], "shuffle egg", "geg")
-    assert set(filter(problem.check, map("".join, itertools.product("egx", repeat=3)))) == {"egg", "geg", "gge"}
+def test_a_shuffle_is_any_order_of_the_same_digits():
+    problem = Problem(TASKS["shuffle"], "shuffle 1 2 3", "2 1 3")
+    answers = map(" ".join, itertools.product("1234", repeat=3))
+    assert set(filter(problem.check, answers)) == {"1 2 3", "1 3 2", "2 1 3", "2 3 1", "3 1 2", "3 2 1"}
 
 
-def test_a_fill_keeps_the_given_digits_and_reaches_the_total():
-    problem = Problem(TASKS["fill"], "fill _+5+_=21", "8+5+8")
-    sums = ("+".join(map(str, terms)) for terms in itertools.product(range(17), repeat=3))
-    assert set(filter(problem.check, sums)) == {"7+5+9", "8+5+8", "9+5+7"}
+def test_a_split_reaches_each_total_in_order():
+    problem = Problem(TASKS["split"], "split 2 1", "1+1 0+1")
+    answers = ("{}+{} {}+{}".format(*digits) for digits in itertools.product("0123x", repeat=4))
+    right = {f"{two} {one}" for two in ("0+2", "1+1", "2+0") for one in ("0+1", "1+0")}
+    assert set(filter(problem.check, answers)) == right
 
 
 @pytest.mark.parametrize("count", [-1, MAX_UNSEEN + 1])
 def test_a_count_out_of_range_is_refused(count):
     with pytest.raises(ValueError, match="count must be between"):
-        TASKS["fill"].unseen(count)
+        TASKS["split"].unseen(count)

@@ -7,7 +7,7 @@ import string
 from collections.abc import Callable
 from dataclasses import dataclass
 
-MAX_UNSEEN = 1000  # `fill` has only about 1,300 held-out prompts
+MAX_UNSEEN = 500  # `split` has only about 700 held-out prompts
 EXAMPLES = ("sort 7 3 9 1", "reverse planet")  # held out whatever their hash, since the docs show them
 
 WORDS = re.findall(
@@ -77,9 +77,9 @@ class Task:
         return list(problems.values())
 
 
-def _word(rng: random.Random, shortest: int, longest: int) -> str:
+def _word(rng: random.Random) -> str:
     """An English word, a slice of several run together, or random letters of which some are doubled."""
-    length, kind = rng.randint(shortest, longest), rng.random()
+    length, kind = rng.randint(2, 10), rng.random()
     if kind < 0.1:
         return rng.choice([word for word in WORDS if len(word) == length])
     if kind < 0.4:
@@ -96,35 +96,35 @@ def _sort(rng: random.Random) -> tuple[str, str]:
 
 
 def _reverse(rng: random.Random) -> tuple[str, str]:
-    word = _word(rng, 2, 10)
+    word = _word(rng)
     return word, word[::-1]
 
 
 def _upper(rng: random.Random) -> tuple[str, str]:
-    word = _word(rng, 2, 10)
+    word = _word(rng)
     return word, word.upper()
 
 
 def _shuffle(rng: random.Random) -> tuple[str, str]:
-    word = _word(rng, 3, 7)
-    return word, "".join(rng.sample(word, len(word)))
+    digits = rng.sample(string.digits, rng.randint(3, 6))
+    return " ".join(digits), " ".join(rng.sample(digits, len(digits)))
 
 
-def _is_shuffle(word: str, answer: str) -> bool:
-    return sorted(answer) == sorted(word)
+def _is_shuffle(digits: str, answer: str) -> bool:
+    return sorted(answer.split(" ")) == sorted(digits.split(" "))
 
 
-def _fill(rng: random.Random) -> tuple[str, str]:
-    digits = rng.choices(string.digits, k=rng.randint(3, 4))
-    blanks = rng.sample(range(len(digits)), rng.choice((2, 2, 3)))
-    shown = ["_" if index in blanks else digit for index, digit in enumerate(digits)]
-    return f"{'+'.join(shown)}={sum(map(int, digits))}", "+".join(digits)
+def _split(rng: random.Random) -> tuple[str, str]:
+    totals = rng.choices(range(1, 10), k=rng.randint(2, 4))
+    firsts = [rng.randint(0, total) for total in totals]
+    sums = (f"{first}+{total - first}" for first, total in zip(firsts, totals, strict=True))
+    return " ".join(map(str, totals)), " ".join(sums)
 
 
-def _is_filled(equation: str, answer: str) -> bool:
-    terms, total = equation.split("=")
-    fits = re.fullmatch(re.escape(terms).replace("_", "[0-9]"), answer)
-    return fits is not None and sum(map(int, answer.split("+"))) == int(total)
+def _is_split(totals: str, answer: str) -> bool:
+    if not re.fullmatch(r"[0-9]\+[0-9]( [0-9]\+[0-9])*", answer):
+        return False
+    return totals == " ".join(str(int(first) + int(second)) for first, _, second in answer.split(" "))
 
 
 TASKS = {
@@ -133,7 +133,7 @@ TASKS = {
         Task("sort", _sort),  # sort 7 3 9 1 -> 1 3 7 9
         Task("reverse", _reverse),  # reverse planet -> tenalp
         Task("upper", _upper),  # upper planet -> PLANET
-        Task("shuffle", _shuffle, _is_shuffle),  # shuffle planet -> ntlpea, or any other order
-        Task("fill", _fill, _is_filled),  # fill _+5+_=12 -> 3+5+4, or any other digits that make it true
+        Task("shuffle", _shuffle, _is_shuffle),  # shuffle 7 3 9 1 -> 9 1 3 7, or any other order
+        Task("split", _split, _is_split),  # split 7 4 -> 2+5 3+1, or any other digits that add up to each total
     )
 }

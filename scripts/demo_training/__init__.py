@@ -1,0 +1,1 @@
+"""The parts of scripts/train_demo.py. Only `samples` and `odds` know the tasks."""
