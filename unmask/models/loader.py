@@ -89,7 +89,8 @@ class Loader:
             biases.append(
                 self.tensor(f"{part.module}.bias", part.stored_rows or part.rows, dummy=0.0)[rows.start : rows.stop]
             )
-        return torch.cat(biases)
+        # On the meta device `cat` would import torch's compiler, which takes seconds.
+        return torch.cat(biases) if self._reads else biases[0].new_empty(sum(map(len, biases)))
 
     def weight(self, parts: Sequence[Part], columns: int, split: Split = None, quantizable: bool = True) -> Weight:
         """The parts' rows, one after another."""
