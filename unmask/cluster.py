@@ -53,7 +53,7 @@ def _start(min_cpus: int) -> None:
     with patch("ray._private.services.start_api_server", return_value=("", None)):
         ray.init(
             "local",
-            num_cpus=max(get_num_cpus(override_docker_cpu_warning=True), min_cpus),
+            num_cpus=max(int(get_num_cpus(override_docker_cpu_warning=True)), min_cpus),
             resources={"TPU": 0},  # detecting them also asks a metadata service
             include_dashboard=False,
             logging_level=logging.ERROR,

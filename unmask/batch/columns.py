@@ -33,12 +33,9 @@ def is_set(value: Any) -> bool:
 
 
 def settings_of(fields: Mapping[str, Any], prompt_column: str | None) -> dict[str, Any]:
-    """A row's own decoding settings. An integer column that has gaps is often stored as floats."""
-    return {
-        name: int(value) if SETTINGS[name] is int and isinstance(value, float) and _is_exact(value) else value
-        for name, value in fields.items()
-        if name in SETTINGS and name != prompt_column and is_set(value)
-    }
+    """A row's own decoding settings."""
+    typed = {name: _typed(name, value) for name, value in fields.items() if name in SETTINGS and name != prompt_column}
+    return {name: value for name, value in typed.items() if is_set(value)}
 
 
 def from_cell(name: str, text: str, prompt_column: str) -> Any:
@@ -52,7 +49,8 @@ def from_cell(name: str, text: str, prompt_column: str) -> Any:
         return text or None
     if not text.strip():
         return None
-    for parse in {int: (int, float), float: (float,)}.get(kind, (json.loads,)):
+    parsers: list[Any] = [int, float] if kind is int else [float] if kind is float else [json.loads]
+    for parse in parsers:
         try:
             return parse(text.lower() if kind is bool else text)
         except (ValueError, RecursionError):
@@ -60,5 +58,9 @@ def from_cell(name: str, text: str, prompt_column: str) -> Any:
     return text
 
 
-def _is_exact(number: float) -> bool:
-    return number.is_integer() and abs(number) <= 2**53
+def _typed(name: str, value: Any) -> Any:
+    """Converted tables hold numbers as text, and an integer column that has gaps as floats."""
+    if isinstance(value, str) and SETTINGS[name] in (int, float, bool):
+        value = from_cell(name, value, "prompt")
+    whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+    return int(value) if whole and SETTINGS[name] is int else value

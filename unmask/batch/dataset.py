@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from unmask.batch.columns import is_carried, is_openai
+from unmask.batch.columns import is_carried, is_openai, prompt_columns
 from unmask.batch.readers import Record
 from unmask.batch.rows import RowOptions, free_name
 from unmask.engine.config import EngineConfig
+from unmask.errors import ParameterError
 from unmask.options import construct
 from unmask.sampler.params import SamplingParams
 
@@ -43,7 +44,10 @@ class Generate:
 
         table = BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
         names = table.column_names
-        read = [name for name in names if is_openai(dict.fromkeys(names)) or not is_carried(name, self._prompt_column)]
+        openai, wanted = is_openai(dict.fromkeys(names)), prompt_columns(self._prompt_column)
+        if not openai and set(names).isdisjoint(wanted):
+            raise ParameterError("prompt_column", f"the dataset has {names} and not {wanted[0]!r}; set prompt_column")
+        read = [name for name in names if openai or not is_carried(name, self._prompt_column)]
         # A dataset's rows have no numbers, and batches fall differently each time, so only `id` varies the seed.
         records = [Record(0, 0, _plain(fields)) for fields in table.select(read).to_pylist()]
         answers = [json.loads(result.line) for result in await self._shared.answer(records)]

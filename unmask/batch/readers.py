@@ -7,6 +7,7 @@ import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
@@ -71,7 +72,7 @@ def _lines(path: Path) -> Iterator[_Line]:
                 while text and not text.endswith("\n"):
                     quotes += (text := file.readline(MAX_LINE)).count('"')
                 # The stand-in leaves a CSV reader inside quotes if the line would have.
-                text, fault = '"' * (quotes % 2) + "-\n", f"the line is longer than {MAX_LINE:,} characters"
+                text, fault = '"\n' if quotes % 2 else "-\n", f"the line is longer than {MAX_LINE:,} characters"
             elif not text.isascii() and _UNDECODED.search(text):
                 fault = "the line is not UTF-8; save the file as UTF-8"
             yield _Line(number, text.removeprefix("\ufeff"), fault)  # joined files have a mark on later lines too
@@ -83,7 +84,7 @@ def _filled_lines(path: Path) -> Iterator[_Line]:
 
 def _text(path: Path, prompt_column: str) -> _Rows:
     for line in _filled_lines(path):
-        yield line.number, line.fault or {prompt_column: line.text.removesuffix("\n")}
+        yield line.number, line.fault or {prompt_column: line.text.rstrip(" \t\n")}
 
 
 def _jsonl(path: Path, prompt_column: str) -> _Rows:
@@ -129,15 +130,18 @@ def _csv(path: Path, prompt_column: str) -> _Rows:
     first = next((line for line in lines if line.text.strip(",; \t\n") and not line.text.startswith("sep=")), None)
     if first is None:
         return
-    csv.field_size_limit(MAX_LINE)
-    spellings = {name.casefold(): name for name in (*KNOWN, prompt_column)}
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    spellings = {_letters(name): name for name in (*KNOWN, prompt_column)}
 
     def spelled(cells: list[str]) -> list[str]:
-        return [spellings.get(cell.strip().casefold(), cell.strip()) for cell in cells]
+        names = [cell.strip() for cell in cells]
+        return [name if (known := spellings.get(_letters(name), name)) in names else known for name in names]
 
     # The delimiter is the one under which the header has a column of prompts.
     for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
-        if {prompt_column, "messages"} & set(spelled(next(csv.reader([first.text], delimiter=delimiter)))):
+        spaced = f"{delimiter} " in first.text  # typed by hand, with a space after each delimiter
+        split = partial(csv.reader, delimiter=delimiter, skipinitialspace=spaced)
+        if {prompt_column, "messages"} & set(spelled(next(split([first.text])))):
             break
     else:
         raise unreadable(
@@ -145,7 +149,7 @@ def _csv(path: Path, prompt_column: str) -> _Rows:
             f"the header, on line {first.number}, has no column {prompt_column!r}: it is {first.text.strip()[:200]!r}. "
             "Start the file with the header, or name the column with --prompt-column",
         )
-    rows = _csv_cells(path, chain([first], lines), delimiter)
+    rows = _csv_cells(path, chain([first], lines), split)
     _, header = next(rows)
     if isinstance(header, str):
         raise unreadable(path, f"in the header, on line {first.number}: {header}")
@@ -162,14 +166,19 @@ def _csv(path: Path, prompt_column: str) -> _Rows:
             yield number, {name: from_cell(name, cell, prompt_column) for name, title, cell in named if title or cell}
 
 
-def _csv_cells(path: Path, lines: Iterator[_Line], delimiter: str) -> Iterator[tuple[int, list[str] | str]]:
+def _letters(name: str) -> str:
+    """A spreadsheet's "Max Tokens" is `max_tokens`."""
+    return re.sub(r"[\s_-]", "", name.casefold())
+
+
+def _csv_cells(path: Path, lines: Iterator[_Line], split: Callable[..., Any]) -> Iterator[tuple[int, list[str] | str]]:
     taken: list[_Line] = []  # the lines of the row that is being read
 
     def take(line: _Line) -> str:
         taken.append(line)
         return line.text
 
-    reader = csv.reader(map(take, lines), delimiter=delimiter, strict=True)
+    reader = split(map(take, lines), strict=True)
     while True:
         taken.clear()
         try:
@@ -181,8 +190,9 @@ def _csv_cells(path: Path, lines: Iterator[_Line], delimiter: str) -> Iterator[t
                 raise unreadable(path, f"in the row that starts on line {taken[0].number}, {cause}") from None
             yield taken[0].number, f"the row cannot be read: {cause}"
         else:
-            if any(cell.strip() for cell in cells):
-                yield taken[0].number, next((line.fault for line in taken if line.fault), cells)
+            fault = next((line.fault for line in taken if line.fault), None)
+            if fault or any(cell.strip() for cell in cells):
+                yield taken[0].number, fault or cells
 
 
 def _parquet(path: Path, prompt_column: str) -> _Rows:

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 CHUNK_ROWS = 16
 BATCHES_AHEAD = 4  # a chunk keeps its place until its longest row ends, so one batch would leave the engine short
-RETRIES = 5  # of a chunk whose replica died
+RESTARTS = 10  # of each replica. Retries have no limit: Ray spends them while it waits to learn that a machine is gone
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +95,7 @@ def start_replicas(config: EngineConfig, options: RowOptions, placement: Placeme
 
         cpus, gpus = _share(config, placement)
         actor: Any = ray.remote(Replica).options(
-            num_cpus=cpus, num_gpus=gpus, max_restarts=-1, max_task_retries=RETRIES
+            num_cpus=cpus, num_gpus=gpus, max_restarts=RESTARTS, max_task_retries=-1
         )
         actors = [actor.remote(config, options, cpus) for _ in range(placement.replicas)]
         try:

@@ -31,7 +31,7 @@ def id_of(record: Record) -> Any:
 
 def digest(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def survey(path: Path, format: Format, prompt_column: str | None) -> Survey:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 from unmask.batch.manifest import model_digest
 from unmask.batch.output import Result, to_line
@@ -104,7 +105,8 @@ class SharedWorker:
         if self._pump is None or (self._pump.done() and not self._pump.exception()):
             self._pump = asyncio.create_task(self._step_until_idle())
         pump, results = self._pump, asyncio.gather(*futures.values())
-        await asyncio.wait([pump, results], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [pump, results]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if pump.done():
             pump.result()  # an engine that has failed fails every call
         return await results

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -54,7 +55,8 @@ def batch(
     )
     on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        summary = run_job(job)
+        with redirect_stdout(sys.stderr):  # Ray prints its news to standard output
+            summary = run_job(job)
     except KeyboardInterrupt:
         print("unmask: stopped. Finished rows are saved, and the same command resumes the job", file=sys.stderr)
         return 130

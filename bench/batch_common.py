@@ -1,0 +1,48 @@
+"""Inputs and runs that the batch benchmarks share."""
+
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from unmask.demo.tasks import TASKS
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float  # of the whole process
+    answering_seconds: float  # from the first row to the last
+    peak_bytes: int
+    figures: str  # the command's own line of rates
+
+
+def write_prompts(path: Path, prompts: list[str]) -> Path:
+    path.write_text("".join(json.dumps({"id": f"q{i}", "prompt": text}) + "\n" for i, text in enumerate(prompts)))
+    return path
+
+
+def demo_prompts(count: int) -> list[str]:
+    rng, tasks = random.Random(0), list(TASKS.values())
+    return [rng.choice(tasks).draw(rng, held_out=False).prompt for _ in range(count)]
+
+
+def arguments(input: Path, output: Path, *flags: object) -> list[str]:
+    return ["batch", "--input", str(input), "--output", str(output), *map(str, flags)]
+
+
+def run_command(input: Path, output: Path, *flags: object) -> Run:
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "unmask", *arguments(input, output, *flags)]
+    with (log_path := output.with_suffix(".log")).open("w") as file:
+        _, status, usage = os.wait4(subprocess.Popen(command, stderr=file).pid, 0)
+    log = log_path.read_text()
+    figures = re.search(r"rows in ([\d.]+) s: (.*)", log)
+    if status or not figures:
+        sys.exit(log)
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Run(time.perf_counter() - started, float(figures[1]), peak, figures[2])

@@ -1,0 +1,34 @@
+import asyncio
+
+import pyarrow
+import pytest
+
+from tests.support import tiny_llm
+from unmask import ParameterError, SamplingParams
+from unmask.batch import Generate
+
+block = pytest.importorskip("ray.data.block")
+
+
+@pytest.fixture(scope="module")
+def generate():
+    return Generate("demo", SamplingParams(max_tokens=6), device="cpu")
+
+
+@pytest.mark.parametrize("batch_format", ["numpy", "pandas", "pyarrow"])
+def test_every_batch_format_keeps_conversations_token_ids_and_gaps(generate, batch_format):
+    def answers(**columns):
+        batch = block.BlockAccessor.for_block(pyarrow.table(columns)).to_batch_format(batch_format)
+        table = asyncio.run(generate(batch))
+        assert table.schema.field("error").type == pyarrow.string() and table["error"].null_count == 2
+        return table["text"].to_pylist()
+
+    llm, params = tiny_llm("demo"), [SamplingParams(max_tokens=2), SamplingParams(max_tokens=6)]
+    chats, ids = [[{"role": "user", "content": f"upper {word}"}] for word in ("sea", "sky")], [[97, 98], [99, 100]]
+    assert answers(messages=chats, max_tokens=[2, None]) == [out.outputs[0].text for out in llm.chat(chats, params)]
+    assert answers(prompt=ids, max_tokens=[2, None]) == [out.outputs[0].text for out in llm.generate(ids, params)]
+
+
+def test_a_dataset_without_prompts_is_refused(generate):
+    with pytest.raises(ParameterError, match="set prompt_column"):
+        asyncio.run(generate(pyarrow.table({"question": ["a"]})))

@@ -1,0 +1,143 @@
+import json
+import os
+import shutil
+import signal
+
+import pytest
+
+from tests.batch.support import SAMPLED, batch, by_row, lines_in, read_jsonl, shuffles, spawn, wait_for_lines
+from tests.support import edited_copy
+from unmask.batch.worker import Worker
+from unmask.models.folder import BUILT_IN
+
+SLOW = ("--max-num-seqs", 1)
+
+
+@pytest.fixture
+def partial(unbroken, tmp_path):
+    """The output of a job that stopped 20 rows short."""
+    output = tmp_path / "out.jsonl"
+    output.write_bytes(b"".join(unbroken.output.read_bytes().splitlines(keepends=True)[:280]))
+    shutil.copy(f"{unbroken.output}.job", f"{output}.job")
+    return output
+
+
+def test_a_job_that_is_killed_again_and_again_ends_as_an_unbroken_one(unbroken, tmp_path):
+    output = tmp_path / "out.jsonl"
+    for more in (1, 7, 15):
+        target = lines_in(output) + more
+        process = spawn(unbroken.input, output, *SAMPLED, *SLOW)
+        wait_for_lines(process, output, target)
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+    assert batch(unbroken.input, output, *SAMPLED, "--ordered") == 0
+    assert read_jsonl(output) == unbroken.lines
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_second_run_is_locked_out_and_a_signal_stops_the_first_cleanly(unbroken, tmp_path, capsys, stop):
+    output = tmp_path / "out.jsonl"
+    process = spawn(unbroken.input, output, *SAMPLED, *SLOW)
+    wait_for_lines(process, output, 3)
+    os.kill(process.pid, signal.SIGSTOP)
+    try:
+        (alias := tmp_path / "alias.jsonl").symlink_to(output)
+        assert batch(unbroken.input, alias, *SAMPLED) == 1
+        assert "another run is writing" in capsys.readouterr().err
+    finally:
+        os.kill(process.pid, stop)
+        os.kill(process.pid, signal.SIGCONT)
+        process.join()
+    log = process.log.read_text()
+    assert process.exitcode == 130 and "the same command resumes" in log and "Traceback" not in log
+    assert all(line in unbroken.lines for line in read_jsonl(output))
+
+
+def test_a_full_disk_stops_the_job_with_a_message_and_it_resumes(unbroken, tmp_path):
+    output = tmp_path / "out.jsonl"
+    process = spawn(unbroken.input, output, *SAMPLED, "--max-num-seqs", 16, file_limit=5000)
+    process.join()
+    assert process.exitcode == 1 and "Once there is room" in process.log.read_text()
+    assert output.stat().st_size == 5000
+    assert batch(unbroken.input, output, *SAMPLED) == 0
+    assert by_row(output) == unbroken.lines
+
+
+@pytest.mark.parametrize("tear", [lambda b: b[:-1], lambda b: b[:-40], lambda b: b[:-40] + b"\0" * 500 + b"\n"])
+def test_only_the_missing_rows_and_a_torn_last_line_are_done(unbroken, partial, capsys, tear):
+    kept = b"".join(partial.read_bytes().splitlines(keepends=True)[:-1])
+    partial.write_bytes(tear(partial.read_bytes()))
+    assert batch(unbroken.input, partial, *SAMPLED) == 0
+    assert "\n21 rows in" in capsys.readouterr().err
+    assert partial.read_bytes().startswith(kept) and by_row(partial) == unbroken.lines
+
+
+def test_a_job_resumes_with_other_speed_options_and_a_moved_model(unbroken, partial, tmp_path):
+    model = edited_copy(BUILT_IN / "demo", tmp_path / "moved")
+    flags = ("--model", model, "--page-size", 8, "--max-num-seqs", 3, "--no-enable-prefix-caching")
+    assert batch(unbroken.input, partial, *SAMPLED, *flags) == 0
+    assert by_row(partial) == unbroken.lines
+
+
+def test_version_1_stores_only_given_settings_and_ignores_unknown_keys(unbroken, partial):
+    path = partial.with_name("out.jsonl.job")
+    stored = json.loads(path.read_text())
+    assert stored["version"] == 1
+    given = {"chat": True, "input_format": "jsonl", "max_tokens": 16, "seed": 7, "temperature": 1.5}
+    assert stored["settings"] == given
+    path.write_text(json.dumps(stored | {"added_later": 1}))
+    assert batch(unbroken.input, partial, *SAMPLED) == 0
+
+
+def test_the_output_of_another_job_is_refused_and_left_alone(unbroken, partial, tmp_path, capsys):
+    partial.write_bytes(before := partial.read_bytes() + b'{"torn')
+    job = partial.with_name("out.jsonl.job")
+
+    def refused(cause, *flags, input=unbroken.input):
+        assert batch(input, partial, *SAMPLED, *flags) == 1
+        assert cause in capsys.readouterr().err
+        assert partial.read_bytes() == before
+
+    tuned = edited_copy(BUILT_IN / "demo", tmp_path / "tuned", tensors=lambda w: w["model.norm.weight"].mul_(2))
+    refused("another input", input=shuffles(tmp_path / "other.jsonl", 301))
+    refused("another model", "--model", tuned)
+    refused("--seed was 7 and is now 8", "--seed", 8)
+    refused('--quantization was not given and is now "nvfp4"', "--quantization", "nvfp4")
+    job.write_text(job.read_text().replace('"version": 1', '"version": 2'))
+    refused("format version 2")
+    job.write_text("[]")
+    refused("out.jsonl.job is damaged")
+    job.unlink()
+    refused("there is no out.jsonl.job")
+
+
+@pytest.mark.parametrize("damage", [lambda lines: b"\0\0\n", lambda lines: lines[0], lambda lines: b'{"row": 301}\n'])
+def test_a_damaged_line_inside_the_output_is_named(unbroken, partial, capsys, damage):
+    lines = partial.read_bytes().splitlines(keepends=True)
+    partial.write_bytes(before := b"".join([*lines[:4], damage(lines), *lines[4:]]))
+    assert batch(unbroken.input, partial, *SAMPLED) == 1
+    assert "line 5 of" in capsys.readouterr().err and partial.read_bytes() == before
+
+
+def test_deleting_the_output_starts_over(partial, tmp_path):
+    partial.unlink()
+    assert batch(shuffles(tmp_path / "other.jsonl", 2), partial) == 0
+    assert lines_in(partial) == 2
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "link.jsonl", "out.jsonl.job", "out.jsonl.tmp", "out.jsonl.job.tmp"])
+def test_the_input_is_never_overwritten(tmp_path, capsys, name):
+    input, output = shuffles(tmp_path / name, 2), tmp_path / "out.jsonl"
+    if name == "link.jsonl":
+        output.hardlink_to(input)
+    before = input.read_bytes()
+    assert batch(input, output, "--input-format", "jsonl") == 1
+    assert "would overwrite the input" in capsys.readouterr().err and input.read_bytes() == before
+
+
+def test_an_input_that_changes_during_the_run_stops_it(tmp_path, capsys, monkeypatch):
+    input, step = shuffles(tmp_path / "in.jsonl", 20), Worker.step
+    monkeypatch.setattr(Worker, "step", lambda worker: shuffles(input, 21) and step(worker))
+    assert batch(input, tmp_path / "out.jsonl", *SLOW) == 1
+    assert "it changed while the job ran" in capsys.readouterr().err
