@@ -47,3 +47,9 @@ def test_no_sampling_field_is_listed_as_not_offered():
 def test_logprobs_that_are_not_finite_still_make_strict_json():
     entry = {1: Logprob(float("nan"), None, "a"), 2: Logprob(float("-inf"), 1, "b")}
     assert json.dumps(chat_logprobs([entry], 2), allow_nan=False).count("-9999.0") == 3
+
+
+def test_prompt_tokens_are_bounded_over_all_answers():
+    engine = tiny_llm(max_model_len=8192, num_pages=8).engine
+    with pytest.raises(ParameterError, match="counting each prompt n times"):
+        parse_request("/v1/completions", {"prompt": [[5] * 4097] * 8, "n": 128}, engine, "tiny")

@@ -1,6 +1,5 @@
 """The real server on loopback, in a thread, and the tiny models that it serves."""
 
-import gc
 import json
 import signal
 import socket
@@ -66,7 +65,6 @@ def serving(model=SDAR, api_key=None, engine=None, wait=True, **options):
         remote.http.close()
         server.should_exit = True
         thread.join()
-        gc.unfreeze()
 
 
 @contextmanager

@@ -31,7 +31,7 @@ class Outputs:
     An output holds all that came before it, so a slow reader skips to the newest and never holds the engine up.
     """
 
-    def __init__(self, generations: Sequence[Generation], abort: Callable[["Outputs"], None]) -> None:
+    def __init__(self, generations: Sequence[Generation], abort: Callable[["Outputs"], object]) -> None:
         self.loop = asyncio.get_running_loop()
         self.ids = [generation.id for generation in generations]
         drafts = sum(len(generation.answers) for generation in generations if generation.report == "drafts")

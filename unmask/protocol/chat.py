@@ -47,9 +47,9 @@ def parse_chat(fields: Fields, engine: Engine, model_name: str) -> ChatCall:
         special = _special_tokens(tokenizer)
         if params.skip_special_tokens and special & tool_format.markers:
             params, hidden = replace(params, skip_special_tokens=False), sorted(special - tool_format.markers)
-    prompts = [conversation.prompt()]
+    prompts = limits.affordable("messages", [conversation.prompt()], resolved)
     check_context(limit_name, params.max_tokens, prompts, engine.model.context)
-    limits.check_cost("messages", prompts, resolved)
+    limits.check_logprobs(prompts, resolved)
     return ChatCall(
         model=model_name,
         prompts=prompts,

@@ -49,12 +49,13 @@ def parse_completion(fields: Fields, engine: Engine, model_name: str) -> Complet
         params = _echoing(params, engine, suffix)
     resolved = engine.intake.resolve(params)
     if suffix:
-        prompts = [_gapped(prompt, suffix, params.max_tokens or DEFAULT_GAP, engine) for prompt in inputs]
+        length = params.max_tokens or DEFAULT_GAP
+        prompts = limits.affordable("prompt", (_gapped(prompt, suffix, length, engine) for prompt in inputs), resolved)
         params = replace(params, max_tokens=None, ignore_eos=True)  # as offline, a gap is filled to its length
     else:
-        prompts = [engine.intake.prompts.plain(prompt) for prompt in inputs]
+        prompts = limits.affordable("prompt", map(engine.intake.prompts.plain, inputs), resolved)
         check_context(limit_name, params.max_tokens, prompts, engine.model.context)
-    limits.check_cost("prompt", prompts, resolved)
+    limits.check_logprobs(prompts, resolved)
     return CompletionCall(
         model=model_name,
         prompts=prompts,

@@ -1,7 +1,7 @@
 """Bounds on what one request can cost. docs/serving.md lists them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable
 from itertools import chain
 
 from unmask.decoders.base import DEFAULT_MAX_TOKENS
@@ -70,9 +70,18 @@ def check_settings(params: SamplingParams) -> None:
     at_most("cache_salt", len(params.cache_salt or ""), MAX_SETTING_CHARACTERS, "characters in a salt")
 
 
-def check_cost(param: str, prompts: Sequence[Prompt], resolved: SamplingParams) -> None:
+def affordable(param: str, unbuilt: Iterable[Prompt], resolved: SamplingParams) -> list[Prompt]:
+    """Stops building prompts as soon as they are too many tokens."""
+    prompts, tokens = [], 0
+    for prompt in unbuilt:
+        prompts.append(prompt)
+        tokens += resolved.n * len(prompt.token_ids)
+        at_most(param, tokens, MAX_PROMPT_TOKENS, "prompt tokens, counting each prompt n times")
+    return prompts
+
+
+def check_logprobs(prompts: list[Prompt], resolved: SamplingParams) -> None:
     tokens = resolved.n * sum(len(prompt.token_ids) for prompt in prompts)
-    at_most(param, tokens, MAX_PROMPT_TOKENS, "prompt tokens, counting each prompt n times")
     generated = resolved.n * sum(len(prompt.gaps) or resolved.max_tokens or DEFAULT_MAX_TOKENS for prompt in prompts)
     scored = ((resolved.logprobs, generated), (resolved.prompt_logprobs, tokens))
     entries = sum((top + 1) * count for top, count in scored if top is not None)

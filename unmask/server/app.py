@@ -12,11 +12,12 @@ from unmask.server.service import Service
 
 
 def build_app(service: Service, api_key: str | None = None) -> FastAPI:
-    handlers = dict.fromkeys((ParameterError, ServiceError, HTTPException), _refuse)
-    app = FastAPI(title="unmask", openapi_url=None, redirect_slashes=False, exception_handlers={**handlers})
+    app = FastAPI(title="unmask", openapi_url=None, redirect_slashes=False)
     app.state.service = service
     for module in (probes, generation, models, tokens):
         app.include_router(module.router)
+    for kind in (ParameterError, ServiceError, HTTPException):
+        app.exception_handler(kind)(_refuse)
     app.add_middleware(Edge, service=service, api_key=api_key)
     return app
 

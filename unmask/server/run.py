@@ -52,6 +52,7 @@ class Server(uvicorn.Server):
             self.run([self._listener])
             return 1 if self.service.llm and self.service.llm.failure else 0
         finally:
+            gc.unfreeze()  # or else extension modules report their objects as leaked at exit
             self._listener.close()
             if self.service.llm:
                 self.service.llm.close()
