@@ -1,0 +1,1 @@
+"""`unmask bench`: throughput, latency and accuracy, offline or against a server."""

@@ -1,0 +1,133 @@
+"""A whole `unmask bench`: sets up the requests and their target, measures, and prints and saves the results."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from unmask.benchmark.client import Client
+from unmask.benchmark.machine import describe_machine, matmul_ceilings
+from unmask.benchmark.offline import Offline, dummy_engine
+from unmask.benchmark.options import DEFAULT_REQUESTS, BenchOptions
+from unmask.benchmark.report import Report, profile_table, results_table
+from unmask.benchmark.results import Result
+from unmask.benchmark.session import Session
+from unmask.benchmark.shapes import SHAPES
+from unmask.benchmark.sweep import points_of, words
+from unmask.benchmark.workload import Item, PromptFile, random_items, spread, task_items
+from unmask.engine.config import EngineConfig
+from unmask.engine.engine import Engine
+from unmask.errors import ParameterError, require_extra
+from unmask.sampler.params import SamplingParams
+
+RANDOM_PROMPT_DEFAULTS = SamplingParams(max_tokens=64, ignore_eos=True)
+SERVER_VOCABULARY = 256  # a server does not tell its own, and every model has these ids
+MAX_REASONS = 5
+
+
+def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingParams, api_key: str | None) -> Report:
+    """What can be refused without a model is refused before one loads."""
+    options.check_beside(config)
+    points = points_of(options.concurrency, options.rate, options.sweep)
+    count, lengths = options.requests or DEFAULT_REQUESTS, options.random_lengths
+    items = [] if lengths else _real_items(options, count)
+    _prepare_outputs(options)
+
+    target = _target(options, config, api_key)
+    engine = target.engine if isinstance(target, Offline) else None
+    model = (
+        target.model if isinstance(target, Client) else f"{options.shape} (dummy)" if options.shape else config.model
+    )
+    if lengths:
+        vocabulary = engine.model.vocab_size if engine else SERVER_VOCABULARY
+        items = random_items(spread(*lengths, count), vocabulary, options.shared_tokens)
+        params = params.over(RANDOM_PROMPT_DEFAULTS)
+        _note("On random tokens, a rule that goes by confidence misstates real speed: compare tokens/forward.")
+    elif engine and not engine.tokenizer and any(item.check or item.chat for item in items):
+        raise ParameterError("input", "chats and answers need a tokenizer, and this model has none")
+    elif not (options.input or options.tasks or model == "demo"):
+        raise ParameterError("input", "say what to send: --input FILE, --tasks all or --prompt-tokens 32-256")
+    ceilings = matmul_ceilings(engine.kernels) if engine else {}
+    report = Report(
+        model=model,
+        url=options.url,
+        workload=f"{len(items):,} requests: {_source(options)}",
+        machine=describe_machine(engine.kernels if engine else None),
+        engine=vars(config) | ({"model": options.shape, "load_format": "dummy"} if options.shape else {})
+        if engine
+        else None,
+        sampling_params=params.given(),
+        matmul_flops_per_second=ceilings,
+        results=[],
+    )
+    print(report.heading() + "\n", flush=True)
+    session = Session(target, items, params, options.warmup, max(ceilings.values(), default=None), options.profile)
+    try:
+        for number, result in enumerate(session.measure(points), 1):
+            report = replace(report, results=[*report.results, result])
+            _note(f"run {number} of {len(points)}: {result.seconds:.1f} s", *_failures(result))
+    finally:  # after Ctrl-C, the finished runs are still shown and saved
+        if report.results:
+            _publish(report, options)
+    return report
+
+
+def _real_items(options: BenchOptions, count: int) -> list[Item]:
+    if options.input is None:
+        return task_items(words(options.tasks or "all"), count)
+    path = Path(options.input).expanduser()
+    file = PromptFile(path, options.input_format, options.prompt_column, options.answer_column, options.chat)
+    items = file.items(options.requests)
+    if len(items) < (options.requests or 0):
+        raise ParameterError("requests", f"--requests is past the {len(items):,} rows of {path}")
+    return items
+
+
+def _source(options: BenchOptions) -> str:
+    if lengths := options.random_lengths:
+        shared = f" after {options.shared_tokens} shared" if options.shared_tokens else ""
+        return f"{' to '.join(map(str, dict.fromkeys(lengths)))} random tokens{shared}"
+    return options.input or f"the demo's tasks ({options.tasks or 'all'})"
+
+
+def _target(options: BenchOptions, config: EngineConfig, api_key: str | None) -> Offline | Client:
+    if options.url:
+        model = None if config.model == EngineConfig().model else config.model
+        return Client(options.url, model, api_key, options.timeout or 300)
+    return Offline(dummy_engine(SHAPES[options.shape], config) if options.shape else Engine(config))
+
+
+def _prepare_outputs(options: BenchOptions) -> None:
+    if options.plots:
+        require_extra("plot", "matplotlib")
+        Path(options.plots).expanduser().mkdir(parents=True, exist_ok=True)
+    if options.output:
+        path = Path(options.output).expanduser()
+        if path.is_dir() or (options.input and path.exists() and path.samefile(Path(options.input).expanduser())):
+            raise ParameterError("output", f"--output cannot be a folder or the input, and {path} is")
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _failures(result: Result) -> list[str]:
+    lines = [f"unmask: {count} of {result.requests} requests failed: {why}" for why, count in result.errors.items()]
+    more = len(lines) - MAX_REASONS
+    return lines[:MAX_REASONS] + [f"unmask: and {more} more reasons, which --output keeps"] * (more > 0)
+
+
+def _publish(report: Report, options: BenchOptions) -> None:
+    print(results_table(report.results))
+    if any(result.latency_seconds for result in report.results):
+        print("\nTimes are the 50th / 90th / 99th percentiles.")
+    for number, result in enumerate(report.results, 1):
+        if result.profile:
+            print(f"\nProfile of run {number}\n\n{profile_table(result.profile)}")
+    if options.output:
+        report.write(Path(options.output).expanduser())
+    if options.plots:
+        from unmask.benchmark.plots import write_plots
+
+        _note(*(f"wrote {path}" for path in write_plots(report, Path(options.plots).expanduser())))
+
+
+def _note(*lines: str) -> None:
+    for line in lines:
+        print(line, file=sys.stderr)

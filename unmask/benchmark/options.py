@@ -1,0 +1,94 @@
+"""The options of `unmask bench`, and which of them go together."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from unmask.benchmark.shapes import SHAPES
+from unmask.engine.config import EngineConfig
+from unmask.errors import ParameterError
+from unmask.options import option, options_of, validate
+
+MAX_RANDOM_TOKENS = 2**24  # in all prompts together
+DEFAULT_REQUESTS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchOptions:
+    url: str | None = option(None, "Measure the OpenAI-compatible server at this address, instead of an engine here.")
+    timeout: float | None = option(
+        None, "Seconds that the server may stay silent before a request fails; by default 300.", above=0, high=86400
+    )
+    shape: str | None = option(None, f"Dummy weights in a model's shape: {', '.join(SHAPES)}.")
+
+    input: str | None = option(None, "Your prompts, in a file as for `unmask batch`; rows may have an `answer`.")
+    input_format: Literal["jsonl", "parquet", "csv", "text"] | None = option(None, "By default from the input's name.")
+    prompt_column: str | None = option(None, "By default `prompt` or `messages`.")
+    answer_column: str | None = option(None, "By default `answer`.")
+    chat: bool = option(False, "Send each text prompt of the input as a user's turn.")
+    tasks: str | None = option(None, "The demo's tasks: all, or some such as sort,reverse.")
+    prompt_tokens: str | None = option(None, "Random prompts of this length, or of lengths in a range such as 32-256.")
+    shared_tokens: int = option(0, "Start every random prompt with this many more tokens, the same in each.", low=0)
+    requests: int | None = option(
+        None, f"Requests per run; by default {DEFAULT_REQUESTS}, or every row of the input.", low=1, high=10**6
+    )
+
+    concurrency: str | None = option(None, "The most requests in flight; 1,8,32 is three runs. By default no limit.")
+    rate: str | None = option(None, "Arrivals per second; 2,4 is two runs. By default all are there at the start.")
+    sweep: Sequence[str] = option((), "Settings to try in every combination: 'commit=threshold threshold=0.5,0.9'.")
+    warmup: int | None = option(None, "Untimed requests before each run; by default 1, and all on a GPU here.", low=0)
+
+    profile: bool = option(False, "Repeat each run, and show the time of each stage of a step and each kernel.")
+    output: str | None = option(None, "Write the results, hardware and versions to this JSON file.")
+    plots: str | None = option(None, "Draw throughput.png and accuracy.png into this folder.")
+
+    def __post_init__(self) -> None:
+        validate(self)
+        if self.shape is not None and self.shape not in SHAPES:
+            raise ParameterError("shape", f"--shape must be one of {', '.join(SHAPES)}; got {self.shape!r}")
+        given = _given(self)
+        for name in {"url", "input", "tasks", "output", "plots"} & {n for n in given if getattr(self, n) == ""}:
+            raise ParameterError(name, f"{_flag(name)} is empty")
+        if len(sources := sorted(given & {"input", "tasks", "prompt_tokens"})) > 1:
+            raise ParameterError(sources[0], f"give only one of {' and '.join(map(_flag, sources))}")
+        if self.url:
+            _refuse(given & {"shape", "profile"}, "needs an engine in this process; leave out --url")
+        else:
+            _refuse(given & {"timeout"}, "needs --url")
+        if not self.input:
+            _refuse(given & {"input_format", "prompt_column", "answer_column", "chat"}, "needs --input")
+        if not self.random_lengths:
+            _refuse(given & {"shared_tokens"}, "needs --prompt-tokens")
+        elif (self.random_lengths[1] + self.shared_tokens) * (self.requests or DEFAULT_REQUESTS) > MAX_RANDOM_TOKENS:
+            raise ParameterError("prompt_tokens", f"the random prompts are past {MAX_RANDOM_TOKENS:,} tokens in all")
+
+    @property
+    def random_lengths(self) -> tuple[int, int] | None:
+        """The shortest and longest prompt, if the prompts are random."""
+        if self.prompt_tokens is None:
+            return (32, 256) if self.shape and not (self.input or self.tasks) else None
+        found = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", self.prompt_tokens)
+        if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
+            raise ParameterError("prompt_tokens", f"--prompt-tokens is like 128 or 32-256; got {self.prompt_tokens!r}")
+        return int(found[1]), int(found[2] or found[1])
+
+    def check_beside(self, config: EngineConfig) -> None:
+        given = _given(config)
+        if self.url:
+            _refuse(given - {"model"}, "is for the server to set; it cannot be honoured with --url")
+        if self.shape:
+            _refuse(given & {"model", "revision"}, "cannot be combined with --shape")
+
+
+def _given(options: object) -> set[str]:
+    return {spec.name for spec in options_of(options.__class__) if getattr(options, spec.name) != spec.default}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _refuse(names: set[str], reason: str) -> None:
+    if names:
+        raise ParameterError(min(names), f"{_flag(min(names))} {reason}")

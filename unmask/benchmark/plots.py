@@ -1,0 +1,82 @@
+"""Draws throughput against load, and accuracy against speed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator, PercentFormatter
+
+from unmask.benchmark.report import Report
+from unmask.benchmark.results import Result
+
+
+def write_plots(report: Report, folder: Path) -> list[Path]:
+    """A run in which every request failed has no point."""
+    served = [result for result in report.results if result.tokens_per_second is not None]
+    scored = [result for result in served if result.accuracy is not None]
+    paths = []
+    for name, draw, results in (("throughput", _throughput, served), ("accuracy", _accuracy, scored)):
+        if results:
+            figure = Figure(figsize=(8, 4.8), layout="constrained")
+            axes = figure.subplots()
+            draw(axes, results)
+            axes.set_title(report.heading(), loc="left", fontsize=9, parse_math=False, wrap=True)
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.grid(alpha=0.25)
+            if any(axes.get_legend_handles_labels()):
+                figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=8)
+            paths.append(folder / f"{name}.png")
+            figure.savefig(paths[-1], dpi=150)
+    return paths
+
+
+def _throughput(axes: Axes, results: Sequence[Result]) -> None:
+    by_rate = len({result.point.load.rate for result in results}) > 1
+
+    def load(result: Result) -> float:
+        return (result.point.load.rate if by_rate else result.point.load.concurrency) or result.requests
+
+    def name(result: Result) -> str:
+        limit = result.point.load.concurrency
+        return f"{result.point.label} concurrency {limit}".strip() if by_rate and limit else result.point.label
+
+    for label, line in _grouped(sorted(results, key=load), name).items():
+        axes.plot([load(r) for r in line], [r.tokens_per_second or 0 for r in line], "o-", label=label)
+    ticks = sorted(set(map(load, results)))
+    axes.set_xscale("log")
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_ylim(0, 1.1 * max(result.tokens_per_second or 1 for result in results))
+    axes.set(xlabel="arrivals per second" if by_rate else "concurrent requests", ylabel="returned tokens per second")
+
+
+def _accuracy(axes: Axes, results: Sequence[Result]) -> None:
+    """A line for each sweep under each load. Its points are marked with the values that differ along it."""
+    several_loads = len({result.point.load for result in results}) > 1
+
+    def name(result: Result) -> str:
+        load = result.point.load
+        parts = [result.point.series]
+        if several_loads:
+            parts += [f"concurrency {load.concurrency or 'all'}", f"{load.rate:g} arrivals/s" if load.rate else ""]
+        return "; ".join(filter(None, parts))
+
+    for label, line in _grouped(results, name).items():
+        places = [(result.tokens_per_second or 0, result.accuracy or 0) for result in line]
+        (drawn,) = axes.plot(*zip(*places, strict=True), "o-", label=label)
+        varied = [key for key in line[0].point.settings if len({str(r.point.settings[key]) for r in line}) > 1]
+        for result, place in zip(line, places, strict=True):
+            mark = ", ".join(str(result.point.settings[key]) for key in varied)
+            axes.annotate(mark, place, (5, 5), textcoords="offset points", fontsize=8, color=drawn.get_color())
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.margins(0.08)
+    axes.set(xlabel="returned tokens per second", ylabel="accuracy")
+
+
+def _grouped(results: Sequence[Result], name: Callable[[Result], str]) -> dict[str, list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[name(result)].append(result)
+    return groups

@@ -1,0 +1,107 @@
+"""The requests of a benchmark: rows of a file, the demo's tasks, or random token ids."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from unmask.batch.columns import TEMPLATE, is_set, prompt_columns, settings_of
+from unmask.batch.readers import Format, Record, format_of, read_records, unreadable
+from unmask.demo.tasks import MAX_UNSEEN, TASKS
+from unmask.errors import ParameterError
+from unmask.sampler.params import SamplingParams
+
+ANSWER = "answer"
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """One request."""
+
+    prompt: Any  # text, token ids, or with `chat` a list of messages
+    chat: bool = False
+    params: SamplingParams = field(default_factory=SamplingParams)
+    check: Callable[[str], bool] | None = None  # whether an answer is right
+
+
+def random_items(lengths: Sequence[int], vocabulary: int, shared: int = 0) -> list[Item]:
+    """Each prompt is the same `shared` tokens, then its length of others."""
+    rng = random.Random(0)
+    prefix = rng.choices(range(vocabulary), k=shared)
+    return [Item(prefix + rng.choices(range(vocabulary), k=length)) for length in lengths]
+
+
+def spread(shortest: int, longest: int, count: int) -> list[int]:
+    rng = random.Random(0)
+    return [rng.randint(shortest, longest) for _ in range(count)]
+
+
+def task_items(names: Sequence[str], count: int) -> list[Item]:
+    """Problems that the demo never saw in training, from each task in turn."""
+    names = list(TASKS if list(names) == ["all"] else dict.fromkeys(names))
+    if not names or set(names) - TASKS.keys():
+        raise ParameterError("tasks", f"--tasks takes all, or some of {', '.join(TASKS)}; got {','.join(names)!r}")
+    if count > MAX_UNSEEN * len(names):
+        raise ParameterError("requests", f"--requests is past the {MAX_UNSEEN} problems that each task has")
+    in_turn = zip(*(TASKS[name].unseen(-(-count // len(names))) for name in names), strict=True)
+    return [Item(_turn(p.prompt), chat=True, check=p.check) for p in islice(chain.from_iterable(in_turn), count)]
+
+
+@dataclass(frozen=True, slots=True)
+class PromptFile:
+    """Rows as `unmask batch` reads them, which may also have an answer."""
+
+    path: Path
+    format: Format | None = None
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    chat: bool = False
+
+    def items(self, limit: int | None) -> list[Item]:
+        """A broken row stops the benchmark, since without it the figures would be of other work."""
+        items = []
+        for record in islice(read_records(self.path, self.format or format_of(self.path), self.prompt_column), limit):
+            try:
+                items.append(self._item(record))
+            except ParameterError as error:
+                raise unreadable(self.path, f"on line {record.line}, {error}") from None
+        if not items:
+            raise ParameterError("input", f"{self.path} has no rows, so there is nothing to measure")
+        if self.answer_column and not any(item.check for item in items):
+            raise ParameterError("answer_column", f"no row of {self.path} has an answer in {self.answer_column!r}")
+        return items
+
+    def _item(self, record: Record) -> Item:
+        fields, columns = record.fields, prompt_columns(self.prompt_column)
+        if record.fault:
+            raise ParameterError("input", record.fault)
+        if len(given := [name for name in columns if is_set(fields.get(name))]) != 1:
+            raise ParameterError("input", f"a row needs exactly one of: {', '.join(columns)}")
+        if template := [name for name in TEMPLATE if is_set(fields.get(name))]:
+            raise ParameterError("input", f"a benchmark does not take {template[0]}")
+        prompt = fields[given[0]]
+        chat = given == ["messages"] or (isinstance(prompt, list) and any(isinstance(part, dict) for part in prompt))
+        if self.chat and not chat:
+            prompt, chat = _turn(prompt), True
+        params = SamplingParams(**settings_of(fields, self.prompt_column))
+        return Item(prompt, chat, params, self._check(fields))
+
+    def _check(self, fields: dict[str, Any]) -> Callable[[str], bool] | None:
+        column = (self.answer_column or ANSWER).casefold()
+        answer = next((value for name, value in fields.items() if name.casefold() == column and is_set(value)), "")
+        if isinstance(answer, float) and answer.is_integer():
+            answer = int(answer)  # an integer column that has gaps is often stored as floats
+        if isinstance(answer, bool) or not isinstance(answer, str | int | float):
+            raise ParameterError("input", "an answer must be text or a number")
+        return partial(_matches, expected) if (expected := str(answer).strip()) else None
+
+
+def _matches(expected: str, answer: str) -> bool:
+    return answer.strip() == expected
+
+
+def _turn(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]

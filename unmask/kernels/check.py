@@ -1,0 +1,213 @@
+"""Checks every kernel of a backend, on its device, against the reference in float32 on the CPU."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from unmask.errors import ParameterError
+from unmask.kernels.interface import Activation, AttentionBatch, Draws, HeadTransform, Kernels, Stat, Storage, Weight
+from unmask.kernels.nvfp4 import quantize
+from unmask.kernels.reference import ReferenceKernels
+
+# Of a result's largest magnitude.
+TOLERANCE = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+_passed: set[tuple[type, torch.device, torch.dtype]] = set()
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    kernel: str  # a method of `Kernels`
+    case: str
+    error: float  # the largest difference, as a share of the result's largest magnitude
+    fault: str | None  # None if it passed
+
+
+def check_kernels(kernels: Kernels, quick: bool = False) -> Iterator[Finding]:
+    """`quick` runs one small case of each kernel."""
+    reference = ReferenceKernels(torch.device("cpu"), torch.float32)
+    for kernel, (run, settings) in _CASES.items():
+        tolerance = TOLERANCE[torch.float32 if kernel in ("logit_floor", "reduce_vocab") else kernels.dtype]
+        for setting in settings[: 1 if quick else None]:
+            case = ", ".join(f"{name} {value}".replace("torch.", "") for name, value in setting.items())
+            with torch.inference_mode():
+                expected = run(_Side(reference, kernels.dtype), **setting)
+                try:
+                    actual = [result.cpu() for result in run(_Side(kernels, kernels.dtype), **setting)]
+                    error = max(_error(*pair) for pair in zip(actual, expected, strict=True))
+                    fault = None if error <= tolerance else f"off by {error:.2g}, where {tolerance:g} is allowed"
+                except Exception as raised:  # noqa: BLE001 - compilers and drivers raise types of their own
+                    error, fault = torch.inf, f"raised {type(raised).__name__}: {raised}"
+            yield Finding(kernel, case, error, fault)
+
+
+def require_sound(kernels: Kernels) -> None:
+    """The quick check, once per process for each backend, device and type. Refuses a backend that fails it."""
+    key = type(kernels), kernels.device, kernels.dtype
+    if key in _passed:
+        return
+    for finding in check_kernels(kernels, quick=True):
+        if finding.fault:
+            raise ParameterError(
+                "backend",
+                f"the {kernels.name} backend's {finding.kernel} failed its check on {kernels.device}: {finding.fault}. "
+                "`unmask doctor` checks every kernel, and backend='reference' does without them",
+            )
+    _passed.add(key)
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    if actual.shape != expected.shape:
+        return torch.inf
+    if not expected.is_floating_point():
+        return 0.0 if torch.equal(actual, expected) else torch.inf
+    difference = (actual.float() - expected).masked_fill(actual == expected, 0).abs()
+    return float(difference.nan_to_num(torch.inf, torch.inf).max() / expected[expected.isfinite()].abs().max())
+
+
+class _Side:
+    """One side of a comparison. Both draw the same inputs, which the type under test holds exactly."""
+
+    def __init__(self, kernels: Kernels, rounding: torch.dtype) -> None:
+        self.kernels = kernels
+        self._rounding = rounding
+        self._generator = torch.Generator().manual_seed(0)
+
+    def floats(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self.kernels.device)
+
+    def random(self, *shape: int) -> Tensor:
+        return self.floats(*shape).to(self._rounding).to(self.kernels.dtype)
+
+    def tensor(self, values: list[int] | list[float], dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.kernels.device)
+
+    def weight(self, storage: Storage, *shape: int) -> Weight:
+        weight = self.kernels.new_weight(shape, storage)
+        for expert in range(shape[0] if len(shape) == 3 else 1):
+            rows = (torch.randn(shape[-2:], generator=self._generator) * shape[-1] ** -0.5).to(self._rounding)
+            weight.write(0, rows.to(storage) if isinstance(storage, torch.dtype) else quantize(rows), expert)
+        return weight
+
+
+def _embed(side: _Side, storage: Storage) -> list[Tensor]:
+    return [side.kernels.embed(side.tensor([0, 99, 17, 17], torch.int32), side.weight(storage, 100, 64))]
+
+
+def _linear(side: _Side, storage: Storage, rows: int, width: int) -> list[Tensor]:
+    return [side.kernels.linear(side.random(rows, width), side.weight(storage, 136, width), side.random(136))]
+
+
+def _gated_linear(side: _Side, storage: Storage, rows: int, width: int) -> list[Tensor]:
+    return [side.kernels.gated_linear(side.random(rows, width), side.weight(storage, 160, width), "silu")]
+
+
+def _logits(side: _Side, storage: Storage, rows: int, width: int) -> list[Tensor]:
+    out = side.floats(rows, 203)
+    side.kernels.logits(side.random(rows, width), side.weight(storage, 203, width), out)
+    return [out]
+
+
+def _mix_rows(side: _Side, storage: Storage) -> list[Tensor]:
+    return [side.kernels.mix_rows((3 * side.floats(5, 203)).softmax(-1), side.weight(storage, 203, 64))]
+
+
+def _experts(side: _Side, storage: Storage, rows: int, width: int) -> list[Tensor]:
+    gate_up, down = side.weight(storage, 4, 128, width), side.weight(storage, 4, width, 64)
+    scores, chosen = side.floats(rows, 4).topk(2)
+    return [side.kernels.experts(side.random(rows, width), gate_up, down, chosen, scores.softmax(-1), "gelu_tanh")]
+
+
+def _activate(side: _Side, activation: Activation) -> list[Tensor]:
+    return [side.kernels.activate(side.random(3, 50), activation)]
+
+
+def _rms_norm(side: _Side, width: int, weighted: bool) -> list[Tensor]:
+    return [side.kernels.rms_norm(side.random(5, width) * 4, side.random(width) if weighted else None, 1e-6)]
+
+
+def _add_rms_norm(side: _Side, width: int, weighted: bool) -> list[Tensor]:
+    x, residual, weight = side.random(5, width), side.random(5, width), side.random(width) if weighted else None
+    return [side.kernels.add_rms_norm(x, residual, weight, 1e-6), residual]
+
+
+def _attention(side: _Side, head_dim: int, rows: int, window: int = 0, normed: bool = True) -> list[Tensor]:
+    """Two requests on scattered pages, in blocks of 4, and a row of padding. Then each one's last `rows` run again.
+
+    A cache's layout is its backend's, so only attention can show what was stored.
+    """
+    kernels, lengths, page_size, tables = side.kernels, (72, 36), 16, ([7, 2, 5, 0, 8], [3, 6, 1])
+    cache = kernels.new_kv_cache(9, page_size, 2, head_dim)
+    cache.keys.fill_(torch.nan)
+    cache.values.fill_(torch.nan)
+    angles = side.floats(max(lengths), head_dim // 2)
+    norms = (side.random(head_dim), side.random(head_dim)) if normed else (None, None)
+    transform = HeadTransform(torch.cat([angles.cos(), angles.sin()], dim=1), *norms, v_norm=normed)
+    results = []
+    for counts in (lengths, (rows, rows)):
+        own = [(tables[r], p) for r, length in enumerate(lengths) for p in range(length - counts[r], length)]
+        positions = [*(p for _, p in own), 0]
+        slots = [*(table[p // page_size] * page_size + p % page_size for table, p in own), -1]
+        hi = [*(p // 4 * 4 + 4 for _, p in own), 0]
+        paging = [0, counts[0], len(own), len(own) + 1], [0, len(tables[0]), 0], [*tables[0], *tables[1]]
+        batch = AttentionBatch(*(side.tensor(v, torch.int32) for v in (positions, slots, hi, positions, *paging)))
+        q, k, v = side.random(len(slots), 8, head_dim).split_with_sizes([4, 2, 2], 1)
+        q = kernels.store_kv(q, k, v, transform, cache, batch)
+        results += [q[:-1], kernels.attend(q, cache, batch, head_dim**-0.5, window)]
+    return results
+
+
+def _draws(side: _Side, soft_cap: float, floor: Tensor | None = None) -> Draws:
+    return Draws(side.tensor([1, 0.5, 1.5, 1]), side.tensor([-1, 0.3, 0.8, 0.55]), floor, 7, soft_cap)
+
+
+def _logit_floor(side: _Side, vocabulary: int, soft_cap: float) -> list[Tensor]:
+    top_k, top_p = side.tensor([0, 5, 0, 20]), side.tensor([1, 1, 0.5, 0.8])
+    return [side.kernels.logit_floor(4 * side.floats(4, vocabulary), _draws(side, soft_cap), top_k, top_p)]
+
+
+def _reduce_vocab(side: _Side, vocabulary: int, soft_cap: float) -> list[Tensor]:
+    logits = 4 * side.floats(4, vocabulary)
+    logits[0, 7] = logits[0].max() + 1  # the banned token
+    floor = logits.topk(30).values[:, -1].contiguous() if soft_cap else None
+    stats = side.kernels.reduce_vocab(logits, _draws(side, soft_cap, floor), keep_probabilities=True)
+    return [stats[:, : Stat.PROBABILITY].long(), *stats[:, Stat.PROBABILITY :].T, logits]
+
+
+_Settings = list[dict[str, object]]
+_DENSE = (torch.bfloat16, torch.float16, torch.float32)
+_TABLES: _Settings = [{"storage": storage} for storage in _DENSE]
+_MATMULS: _Settings = [
+    {"storage": storage, "rows": rows, "width": width}
+    for storage in ("nvfp4", *_DENSE)
+    for rows, width in ((5, 128), (1, 1024), (150, 208))
+]
+_NORMS: _Settings = [{"width": 576, "weighted": True}, {"width": 2816, "weighted": False}]
+_STORES: _Settings = [{"head_dim": 64, "rows": 4}, {"head_dim": 32, "rows": 4, "normed": False}]
+_HEADS: _Settings = [
+    {"head_dim": size, "rows": rows, "window": window}
+    for size, rows, window in ((64, 4, 20), (128, 1, 0), (256, 32, 20), (512, 32, 0))
+]
+_VOCABULARIES: _Settings = [
+    {"vocabulary": size, "soft_cap": cap} for size, cap in ((4173, 0.0), (9000, 30.0), (37, 0.0))
+]
+
+# Each kernel's check, and the arguments of its cases. The first case is the quick one.
+_CASES: dict[str, tuple[Callable[..., list[Tensor]], _Settings]] = {
+    "embed": (_embed, _TABLES),
+    "linear": (_linear, _MATMULS),
+    "gated_linear": (_gated_linear, _MATMULS),
+    "logits": (_logits, _MATMULS[3:] + _MATMULS[:3]),
+    "mix_rows": (_mix_rows, _TABLES),
+    "experts": (_experts, _MATMULS),
+    "activate": (_activate, [{"activation": activation} for activation in get_args(Activation)]),
+    "rms_norm": (_rms_norm, _NORMS),
+    "add_rms_norm": (_add_rms_norm, _NORMS),
+    "store_kv": (_attention, _STORES),
+    "attend": (_attention, _HEADS),
+    "logit_floor": (_logit_floor, _VOCABULARIES),
+    "reduce_vocab": (_reduce_vocab, _VOCABULARIES),
+}
