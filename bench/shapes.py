@@ -1,27 +1,17 @@
 """Model shapes for benchmarks on dummy weights."""
 
-import json
-from pathlib import Path
-from typing import Any
+from unmask.benchmark.shapes import SHAPES, model_folder
 
-SMALL_SDAR = {
-    "model_type": "sdar",
-    "hidden_size": 768,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 4,
-    "head_dim": 64,
-    "intermediate_size": 2048,
-    "vocab_size": 32768,
-    "max_position_embeddings": 8192,
-    "rope_theta": 1000000,
-    "tie_word_embeddings": True,
-    "dtype": "bfloat16",
+__all__ = ["SHAPES", "SMALL_SDAR", "TINY_SDAR", "model_folder"]
+
+SMALL_SDAR = SHAPES["sdar-small"]
+# For checking that a script runs, and for runs whose device work is left out.
+TINY_SDAR = SMALL_SDAR | {
+    "hidden_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "intermediate_size": 64,
+    "vocab_size": 1024,
 }
-
-
-def model_folder(config: dict[str, Any], folder: Path) -> Path:
-    """All that `load_format="dummy"` needs."""
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder

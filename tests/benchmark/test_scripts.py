@@ -1,0 +1,48 @@
+"""The scripts in bench/ still run."""
+
+import re
+import subprocess
+import sys
+
+from bench import gpu_check, peers, targets
+from bench.gpu_check import Part
+
+
+def test_the_small_gpu_check_passes(pytestconfig):
+    command = [sys.executable, "-m", "bench.gpu_check", "--small"]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.findall(r"^(\S+): ok \(", done.stdout, re.MULTILINE) == list(gpu_check.PARTS)
+    assert re.findall(r"^\| 2 \| (on|off) \|", done.stdout, re.MULTILINE) == ["on", "off"] * 2
+    assert " passed" in done.stdout and "| NVFP4 experts" in done.stdout
+
+
+def test_the_gpu_checks_limits_add_up_to_under_8_minutes():
+    assert sum(part.seconds + gpu_check.GRACE for part in gpu_check.PARTS.values()) < 480
+
+
+def test_a_part_that_crashes_or_hangs_leaves_the_others_to_run(capfd):
+    parts = {
+        "crash": Part(("-c", "import os; os._exit(3)"), 60),
+        "hang": Part(("-c", "import time; time.sleep(60)"), 0.3),
+        "last": Part(("-c", "print('it ran')"), 60),
+    }
+    assert gpu_check.run_parts(parts, small=False) == 1
+    out = capfd.readouterr().out
+    assert all(words in out for words in ("crash: FAILED: exit status 3", "hang: FAILED: stopped", "it ran", "last: ok"))
+
+
+def test_every_target_runs_on_a_toy_model(capsys):
+    targets.main(["--tiny", "--requests", "2"])
+    assert len(re.findall(r": (met|MISSED) \|", capsys.readouterr().out)) == 5
+
+
+def test_the_rows_that_count_as_useful():
+    # 6 prompt tokens and 6 new: [4, 8) has 2 masks and takes a step, [8, 12) takes two, and 8 rows are stored.
+    assert targets.needed_rows(6, 6, 4) == (8 + 3 * 4, 2 + 4 + 2)
+
+
+def test_a_peer_that_is_not_installed_is_named_and_left_out(capsys, monkeypatch):
+    monkeypatch.setitem(peers.NEEDS, "llama.cpp", {"no_such_module": "llama-cpp-python"})
+    assert {contender.peer for contender in peers.installed(["llama.cpp", "generate"])} == {None, "generate"}
+    assert "llama.cpp is left out: pip install llama-cpp-python" in capsys.readouterr().out

@@ -1,0 +1,122 @@
+"""The kernel check passes sound backends, and catches a broken kernel of each kind."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from unmask.cli.main import run
+from unmask.errors import ParameterError
+from unmask.kernels import cpu
+from unmask.kernels.check import check_kernels, require_sound
+from unmask.kernels.interface import Kernels, Stat
+from unmask.kernels.reference import ReferenceKernels
+from unmask.kernels.select import select_kernels
+
+CPU = torch.device("cpu")
+KERNELS = {name for name in Kernels.__abstractmethods__ if not name.startswith("new_")}
+
+
+def last_row_zero(result):
+    result[-1] = 0
+    return result
+
+
+def next_token(stats):
+    stats[2, Stat.TOKEN] += 1
+    return stats
+
+
+# A kernel, and a faulty version of it that is given the sound one.
+FAULTS = [
+    ("embed", lambda f, ids, table: f(ids.sort().values, table)),
+    ("linear", lambda f, x, weight, bias=None: f(x, weight)),
+    ("linear", lambda f, *a: f(*a) * 1.001),
+    ("linear", lambda f, *a: f(*a)[:1]),
+    ("gated_linear", lambda f, x, weight, activation: f(x, weight, "gelu")),
+    ("logits", lambda f, x, head, out: f(x[:-1], head, out[:-1])),
+    ("mix_rows", lambda f, *a: last_row_zero(f(*a))),
+    ("experts", lambda f, x, up, down, chosen, shares, act: f(x, up, down, chosen, shares.flip(1), act)),
+    ("activate", lambda f, x, activation: f(x, activation).nan_to_num() * torch.nan),
+    ("rms_norm", lambda f, x, weight, eps: f(x, None, eps)),
+    ("add_rms_norm", lambda f, x, residual, *a: f(x, residual.clone(), *a)),
+    ("store_kv", lambda f, q, k, v, transform, *a: f(q, k, v, replace(transform, k_norm=None), *a)),
+    ("store_kv", lambda f, q, k, v, *a: f(q, k, k, *a)),
+    ("attend", lambda f, q, cache, batch, scale, window: f(q, cache, batch, scale, window + 1)),
+    ("attend", lambda f, q, cache, batch, *a: f(q, cache, replace(batch, hi=batch.hi + (batch.hi > 0)), *a)),
+    ("logit_floor", lambda f, logits, draws, top_k, top_p: f(logits, draws, top_k, torch.ones_like(top_p))),
+    ("reduce_vocab", lambda f, logits, draws, **k: f(logits, replace(draws, banned=-1), **k)),
+    ("reduce_vocab", lambda f, *a, **k: next_token(f(*a, **k))),
+    ("reduce_vocab", lambda f, logits, draws, **k: f(logits, draws)),
+]
+
+
+def broken(name, fault):
+    def method(self, *arguments, **named):
+        return fault(getattr(ReferenceKernels(CPU, torch.float32), name), *arguments, **named)
+
+    return type("Broken", (ReferenceKernels,), {name: method})(CPU, torch.float32)
+
+
+def failures(kernels, quick):
+    return {finding.kernel: finding.fault for finding in check_kernels(kernels, quick) if finding.fault}
+
+
+def test_the_quick_form_has_one_case_of_every_kernel_and_each_has_a_fault_here():
+    checked = [finding.kernel for finding in check_kernels(ReferenceKernels(CPU, torch.float32), quick=True)]
+    assert sorted(checked) == sorted(KERNELS) == sorted({name for name, _ in FAULTS})
+
+
+@pytest.mark.parametrize(("name", "fault"), FAULTS)
+def test_the_quick_form_catches_a_broken_kernel(name, fault):
+    found = failures(broken(name, fault), quick=True)
+    assert found[name].startswith("off by")
+    assert len(found) < len(KERNELS) / 2
+
+
+def test_a_kernel_that_raises_is_reported_and_the_rest_are_still_checked():
+    findings = list(check_kernels(broken("embed", lambda *_: 1 / 0), quick=True))
+    assert "ZeroDivisionError" in findings[0].fault
+    assert [finding.fault for finding in findings[1:]] == [None] * (len(KERNELS) - 1)
+
+
+def test_the_full_form_catches_a_fault_that_needs_many_rows():
+    kernels = broken("experts", lambda f, x, *a: last_row_zero(f(x, *a)) if len(x) > 128 else f(x, *a))
+    assert failures(kernels, quick=True) == {}
+    assert list(failures(kernels, quick=False)) == ["experts"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_rounding_in_half_precision_is_not_a_fault(dtype):
+    assert failures(select_kernels("cpu", dtype, "reference"), quick=False) == {}
+
+
+def test_the_triton_backend_passes(device):
+    assert failures(select_kernels(device.type, "bfloat16", "triton"), quick=True) == {}
+
+
+def test_a_broken_backend_is_refused_every_time_and_a_sound_one_is_checked_once():
+    kernels, calls = broken(*FAULTS[0]), []
+    for _ in range(2):
+        with pytest.raises(ParameterError, match=r"embed failed.*backend='reference'"):
+            require_sound(kernels)
+    counted = broken("embed", lambda f, *a: calls.append(1) or f(*a))
+    state = torch.get_rng_state()
+    require_sound(counted)
+    require_sound(counted)
+    assert calls == [1]
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_doctor_names_the_backend_and_passes_every_kernel(capsys):
+    assert run(["doctor", "--device", "cpu", "--backend", "cpu"]) == 0
+    out = capsys.readouterr().out
+    assert "cpu backend" in out and f"torch {torch.__version__}" in out
+    assert {line.split()[0] for line in out.splitlines() if " ok " in line} == KERNELS
+
+
+def test_doctor_fails_and_names_a_broken_kernel(capsys, monkeypatch):
+    monkeypatch.setattr(cpu.CpuKernels, "rms_norm", lambda self, x, weight, eps: x)
+    assert run(["doctor", "--device", "cpu", "--quick"]) == 1
+    out, err = capsys.readouterr()
+    assert "rms_norm      FAILED" in out and err.startswith("unmask: rms_norm failed")
