@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.support import tiny_llm
+from tests.support import SDAR, edited_copy, tiny_llm
 from unmask import ParameterError, SamplingParams
 from unmask.engine.outputs import Logprob
 from unmask.options import options_of
@@ -49,7 +49,8 @@ def test_logprobs_that_are_not_finite_still_make_strict_json():
     assert json.dumps(chat_logprobs([entry], 2), allow_nan=False).count("-9999.0") == 3
 
 
-def test_prompt_tokens_are_bounded_over_all_answers():
-    engine = tiny_llm(max_model_len=8192, num_pages=8).engine
+def test_prompt_tokens_are_bounded_over_all_answers(tmp_path):
+    folder = edited_copy(SDAR, tmp_path / "long", {"max_position_embeddings": 8192})
+    engine = tiny_llm(folder, max_model_len=8192, num_pages=8).engine
     with pytest.raises(ParameterError, match="counting each prompt n times"):
         parse_request("/v1/completions", {"prompt": [[5] * 4097] * 8, "n": 128}, engine, "tiny")

@@ -38,6 +38,7 @@ class Edge:
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             await send(message)
 
+        await self._service.take_turn()
         try:
             await (self._app if self._authorized(headers) else _unauthorized())(scope, receive, send_with_id)
         except Exception:  # a bug; the client still gets OpenAI's shape, and an id to look for in the log

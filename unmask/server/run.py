@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import socket
+import sys
 from types import FrameType
 
 import uvicorn
@@ -20,6 +21,7 @@ from unmask.server.supervised import LAST_WORDS_SECONDS
 logger = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 120  # above the idle limits of gateways' pools, so that they never reuse a closing connection
+SWITCH_SECONDS = 0.001  # the event loop and the engine each give up the interpreter often, and wait this long for it
 
 
 class Server(uvicorn.Server):
@@ -48,10 +50,13 @@ class Server(uvicorn.Server):
 
     def run_until_stopped(self) -> int:
         """Returns the exit status: 1 if the engine had failed."""
+        interval = sys.getswitchinterval()
+        sys.setswitchinterval(SWITCH_SECONDS)
         try:
             self.run([self._listener])
             return 1 if self.service.llm and self.service.llm.failure else 0
         finally:
+            sys.setswitchinterval(interval)
             gc.unfreeze()  # or else extension modules report their objects as leaked at exit
             self._listener.close()
             if self.service.llm:

@@ -14,6 +14,8 @@ from unmask.server.config import ServerConfig
 from unmask.server.metrics import Metrics
 from unmask.server.responses import ServiceError
 
+TASKS_PER_TURN = 8
+
 
 class Service:
     """It exists before the model is loaded, so that probes get answers meanwhile. Use it on one event loop."""
@@ -28,6 +30,7 @@ class Service:
         self._jobs: dict[Job, int] = {}  # with the number of its answers, taken as 1 until that is known
         self._load = 0  # their sum
         self._idle = asyncio.Event()
+        self._turns = asyncio.Semaphore(TASKS_PER_TURN)
 
     @staticmethod
     def of(request: Request) -> "Service":
@@ -36,6 +39,14 @@ class Service:
     def start(self, llm: AsyncLLM) -> None:
         self.metrics.watch(llm)
         self.llm = llm
+
+    async def take_turn(self) -> None:
+        """Lets only a few tasks through in each pass of the event loop.
+
+        One step can wake hundreds of requests, and a probe would otherwise wait for them all.
+        """
+        async with self._turns:
+            await asyncio.sleep(0)
 
     def check_alive(self) -> None:
         if self.llm and self.llm.failure:
@@ -104,6 +115,7 @@ class Job:
 
     async def _checked(self, outputs: Outputs) -> AsyncIterator[tuple[int, RequestOutput]]:
         async for number, output in outputs:
+            await self.service.take_turn()
             if output.finished:
                 self.service.metrics.observe(output)
             for answer in output.outputs:
