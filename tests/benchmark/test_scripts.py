@@ -29,7 +29,9 @@ def test_a_part_that_crashes_or_hangs_leaves_the_others_to_run(capfd):
     }
     assert gpu_check.run_parts(parts, small=False) == 1
     out = capfd.readouterr().out
-    assert all(words in out for words in ("crash: FAILED: exit status 3", "hang: FAILED: stopped", "it ran", "last: ok"))
+    assert all(
+        words in out for words in ("crash: FAILED: exit status 3", "hang: FAILED: stopped", "it ran", "last: ok")
+    )
 
 
 def test_every_target_runs_on_a_toy_model(capsys):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from unmask.benchmark.shapes import SHAPES
 from unmask.engine.config import EngineConfig
@@ -81,7 +81,7 @@ class BenchOptions:
             _refuse(given & {"model", "revision"}, "cannot be combined with --shape")
 
 
-def _given(options: object) -> set[str]:
+def _given(options: Any) -> set[str]:
     return {spec.name for spec in options_of(options.__class__) if getattr(options, spec.name) != spec.default}
 
 

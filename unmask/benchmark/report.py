@@ -73,7 +73,7 @@ def _figure(value: float | None, form: str) -> str | None:
 
 
 def _milliseconds(seconds: Percentiles | None) -> str | None:
-    return seconds and " / ".join(f"{value * 1e3:,.0f}" for value in (seconds.p50, seconds.p90, seconds.p99))
+    return " / ".join(f"{value * 1e3:,.0f}" for value in (seconds.p50, seconds.p90, seconds.p99)) if seconds else None
 
 
 _COLUMNS: dict[str, Callable[[Result], str | None]] = {
@@ -86,7 +86,7 @@ _COLUMNS: dict[str, Callable[[Result], str | None]] = {
     "first token ms": lambda r: _milliseconds(r.first_token_seconds),
     "latency ms": lambda r: _milliseconds(r.latency_seconds),
     "cache hits": lambda r: _figure(r.cache_hit_share, ".0%"),
-    "peak GB": lambda r: r.engine and f"{r.engine.peak_memory_bytes / 1e9:.2f}",
+    "peak GB": lambda r: f"{r.engine.peak_memory_bytes / 1e9:.2f}" if r.engine else None,
     "of ceiling": lambda r: _figure(r.ceiling_share, ".0%"),
     "accuracy": lambda r: _figure(r.accuracy, ".1%"),
 }

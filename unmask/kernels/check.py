@@ -145,7 +145,7 @@ def _attention(side: _Side, head_dim: int, rows: int, window: int = 0, normed: b
     cache.values.fill_(torch.nan)
     angles = side.floats(max(lengths), head_dim // 2)
     norms = (side.random(head_dim), side.random(head_dim)) if normed else (None, None)
-    transform = HeadTransform(torch.cat([angles.cos(), angles.sin()], dim=1), *norms, v_norm=normed)
+    transform = HeadTransform(torch.cat([angles.cos(), angles.sin()], dim=1), norms[0], norms[1], v_norm=normed)
     results = []
     for counts in (lengths, (rows, rows)):
         own = [(tables[r], p) for r, length in enumerate(lengths) for p in range(length - counts[r], length)]
