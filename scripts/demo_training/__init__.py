@@ -1,1 +1,1 @@
-"""The parts of scripts/train_demo.py. Only `samples` and `odds` know the tasks."""
+"""The parts of scripts/train_demo.py. `samples` and `odds` are for `demo`, and `reasoning*` for `demo-reasoning`."""

@@ -1,4 +1,4 @@
-"""The tokenizer and network of a built-in model, and the folder in SDAR's layout that holds them."""
+"""The tokenizer and network of a built-in model, and the folder that holds them."""
 
 import json
 from collections.abc import Mapping
@@ -45,8 +45,8 @@ def build_tokenizer() -> Tokenizer:
     return tokenizer
 
 
-def build_network() -> Qwen3ForCausalLM:
-    network = Qwen3ForCausalLM(Qwen3Config.from_dict({**NETWORK, "use_cache": False}))
+def build_network(shape: Mapping[str, object]) -> Qwen3ForCausalLM:
+    network = Qwen3ForCausalLM(Qwen3Config.from_dict({**shape, "use_cache": False}))
     for name, weight in network.named_parameters():
         if "embed_tokens" in name:
             torch.nn.init.normal_(weight, std=0.5)
@@ -60,6 +60,7 @@ def build_network() -> Qwen3ForCausalLM:
 
 
 def save(folder: Path, network: Qwen3ForCausalLM, tokenizer: Tokenizer, extra_config: Mapping[str, object]) -> None:
+    """config.json is that of an SDAR of the shape `NETWORK`, but for what `extra_config` says."""
     folder.mkdir(parents=True, exist_ok=True)
     weights = {name: weight.to(torch.bfloat16) for name, weight in network.state_dict().items()}
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})

@@ -28,7 +28,7 @@ def samples(tokenizer: Tokenizer, rng: random.Random) -> Iterator[Sample]:
             # ends at that token or at the first mask, whichever positions have been committed.
             texts = ("", problem.prompt, ANSWER, problem.solution)
         else:
-            texts = (_history(rng), _turn("user", problem.prompt) + HEADERS["assistant"], "", problem.solution)
+            texts = (_history(rng), turn("user", problem.prompt) + HEADERS["assistant"], "", problem.solution)
         history, prompt, opening, answer = (tokenizer.encode(text).ids for text in texts)
 
         size = rng.choices(list(BLOCK_SHARES), list(BLOCK_SHARES.values()))[0]
@@ -79,17 +79,21 @@ def _problem(rng: random.Random) -> Problem:
     return TASKS[name].draw(rng, held_out=False)
 
 
-def _turn(role: str, content: str) -> str:
+def turn(role: str, content: str) -> str:
     return HEADERS[role] + content + END
+
+
+def system_message(rng: random.Random) -> str:
+    words = " ".join(rng.choices(WORDS, k=rng.randint(1, 4))).capitalize() + rng.choice(("", ".", "!"))
+    return rng.choice(SYSTEM_MESSAGES) if rng.random() < 0.4 else words
 
 
 def _history(rng: random.Random) -> str:
     """What precedes the last user turn: mostly nothing, else a system message, earlier exchanges, or both."""
     text = ""
     if rng.random() < 0.1:
-        words = " ".join(rng.choices(WORDS, k=rng.randint(1, 4))).capitalize() + rng.choice(("", ".", "!"))
-        text += _turn("system", rng.choice(SYSTEM_MESSAGES) if rng.random() < 0.4 else words)
+        text += turn("system", system_message(rng))
     for _ in range(rng.choices((0, 1, 2), (80, 14, 6))[0]):
         earlier = _problem(rng)
-        text += _turn("user", earlier.prompt) + _turn("assistant", earlier.solution)
+        text += turn("user", earlier.prompt) + turn("assistant", earlier.solution)
     return text
