@@ -43,13 +43,13 @@ class Writer:
 
     def denoise(self, block: list[int]) -> None:
         """A draft to learn from, then the finished block."""
-        mask, start = self.tokenizer.token_to_id(MASK), self.position
+        mask, start = self.ids(MASK)[0], self.position
         for position, (token, masked) in enumerate(zip(block, self._masks(block), strict=True), start):
             self.rows.append(Token(mask if masked else token, position, start, True, float(masked), {token: 1.0}))
         self._append(block)
 
     def name_term(self, first_row: int, term: int) -> None:
-        target = {self.tokenizer.token_to_id(TERM_NAMES[term]): 1.0}
+        target = {self.ids(TERM_NAMES[term])[0]: 1.0}
         for index, row in enumerate(self.rows[first_row:], first_row):
             if not row.draft:
                 self.rows[index] = row._replace(weight=TERM_WEIGHT, target=target)

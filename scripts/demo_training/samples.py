@@ -19,7 +19,7 @@ SYSTEM_MESSAGES = ("You are a helpful assistant.", "You are helpful.", "Be brief
 
 
 def samples(tokenizer: Tokenizer, rng: random.Random) -> Iterator[Sample]:
-    end, mask = tokenizer.token_to_id(END), tokenizer.token_to_id(MASK)
+    end, mask = tokenizer.encode(END + MASK).ids
     ids = {character: tokenizer.encode(character).ids[0] for character in string.printable}
     while True:
         problem = _problem(rng)
