@@ -8,45 +8,81 @@ import re
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 from bench.batch_common import arguments, demo_prompts, write_prompts
 from bench.timing import hardware
 from unmask import LLM, SamplingParams
 from unmask.cli.main import run
+from unmask.engine.engine import Engine
+
+ENGINE = {"max_num_seqs": 16, "num_pages": 256}  # fewer places than rows, so that the job has to refill
+PARAMS = {"max_tokens": 8, "temperature": 0}
+
+
+@dataclass
+class Totals:
+    seconds: float = 0
+    step_seconds: float = 0
+    forwards: int = 0
+
+
+def with_api(model: str, prompts: list[str]) -> tuple[float, list[str]]:
+    llm = LLM(model, **ENGINE)  # cold, as the job's engine is
+    started = time.perf_counter()
+    outputs = llm.generate(prompts, SamplingParams(**PARAMS), use_tqdm=False)
+    return time.perf_counter() - started, [output.outputs[0].text for output in outputs]
+
+
+def with_job(model: str, prompts: list[str]) -> tuple[float, list[str]]:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (ENGINE | PARAMS).items()]
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()) as log:
+        input, output = write_prompts(Path(folder, "in.jsonl"), prompts), Path(folder, "out.jsonl")
+        status = run(arguments(input, output, "--ordered", "--model", model, *flags))
+        if status or not (figures := re.search(r"rows in ([\d.]+) s", log.getvalue())):
+            sys.exit(log.getvalue())
+        return float(figures[1]), [json.loads(line)["text"] for line in output.read_text().splitlines()]
+
+
+def timed_steps(totals: Totals) -> Callable[[Engine], object]:
+    step = Engine.step
+
+    def timed(engine: Engine) -> object:
+        started = time.perf_counter()
+        outputs = step(engine)
+        totals.step_seconds += time.perf_counter() - started
+        totals.forwards += 1
+        return outputs
+
+    return timed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rows", type=int, default=128)
-    parser.add_argument("--max-num-seqs", type=int, default=32, help="well below --rows, so that the job has to refill")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rows", type=int, default=48)
+    parser.add_argument("--rounds", type=int, default=10)
     options = parser.parse_args()
-    prompts = demo_prompts(options.rows)
-    flags = ("--model", options.model, "--max-num-seqs", options.max_num_seqs, "--num-pages", 256)
-    flags += ("--max-tokens", 16, "--temperature", 0)
-    api, job = [], []
-    with tempfile.TemporaryDirectory() as folder:
-        input = write_prompts(Path(folder, "in.jsonl"), prompts)
-        for number in range(options.rounds):
-            llm = LLM(options.model, max_num_seqs=options.max_num_seqs, num_pages=256)  # cold, as the job's engine is
-            started = time.perf_counter()
-            outputs = llm.generate(prompts, SamplingParams(max_tokens=16, temperature=0), use_tqdm=False)
-            api.append(time.perf_counter() - started)
-            with contextlib.redirect_stderr(log := io.StringIO()):
-                status = run(arguments(input, output := Path(folder, f"{number}.out"), "--ordered", *flags))
-            if status or not (figures := re.search(r"rows in ([\d.]+) s: .*, (.*)", log.getvalue())):
-                sys.exit(log.getvalue())
-            job.append(float(figures[1]))
-            texts = [json.loads(line)["text"] for line in output.read_text().splitlines()]
-            if texts != [each.outputs[0].text for each in outputs]:
-                sys.exit("the answers differ")
-    tokens = sum(len(each.outputs[0].token_ids) for each in outputs)
-    print(f"{hardware()}; {options.rows} rows, {tokens:,} tokens, {figures[2]}; the answers are equal")
-    for name, seconds in (("LLM.generate", api), ("unmask batch", job)):
-        print(f"{name}: {tokens / min(seconds):,.0f} tokens/s at best; seconds: {[round(s, 2) for s in seconds]}")
-    print(f"the job has {min(api) / min(job):.1%} of the throughput")
+    prompts, api, job, answers = demo_prompts(options.rows), Totals(), Totals(), set()
+    turns = [(with_api, api), (with_job, job)]
+    with_api(options.model, prompts[:1])  # the first run pays for the process's start
+    for _ in range(options.rounds):  # short turns in alternating order, so that a slow spell touches both
+        turns.reverse()
+        for answer, totals in turns:
+            with patch.object(Engine, "step", timed_steps(totals)):
+                seconds, texts = answer(options.model, prompts)
+            totals.seconds += seconds
+            answers.add(tuple(texts))
+    if len(answers) > 1:
+        sys.exit("the answers differ")
+    print(f"{hardware()}; the answers are equal")
+    for name, totals in (("LLM.generate", api), ("unmask batch", job)):
+        rate, outside = options.rows * options.rounds / totals.seconds, 1 - totals.step_seconds / totals.seconds
+        print(f"{name}: {rate:.1f} rows/s, {totals.forwards} forwards, {outside:.1%} of the time outside Engine.step")
+    print(f"the job has {api.seconds / job.seconds:.1%} of the throughput")
 
 
 if __name__ == "__main__":
