@@ -1,4 +1,4 @@
-"""The errors that a user's input can cause. All are `ValueError`s, and none leaves the engine unusable."""
+"""The errors that callers handle. Those that input causes are `ValueError`s, and none leaves the engine unusable."""
 
 from importlib.util import find_spec
 
@@ -31,3 +31,7 @@ def require_extra(extra: str, *modules: str) -> None:
         raise MissingExtraError(
             f"this needs {' and '.join(missing)}, from the {extra!r} extra: in the checkout, pip install '.[{extra}]'"
         )
+
+
+class GenerationError(RuntimeError):
+    """A request failed while it ran, in a call that has no partial result to return."""

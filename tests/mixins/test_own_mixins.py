@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import assert_conforms, drain, load_cases, run_cases, tiny_llm, token_ids
+from tests.support import SDAR, assert_conforms, drain, edited_copy, load_cases, run_cases, tiny_llm, token_ids
 from unmask import SamplingParams
 from unmask.mixins import SamplerMixin
 
@@ -101,3 +101,15 @@ def test_a_faulty_mixin_ends_only_the_request_that_it_fails_on(fault, cause):
     assert_conforms([CASES[0], CASES[2]], [first, last])
     assert token_ids([failed]) == [[[]]] and failed.outputs[0].finish_reason == "error"
     assert cause in failed.outputs[0].error
+
+
+def test_a_token_whose_row_never_runs_again_cannot_be_withheld(tmp_path):
+    class Withholds(SamplerMixin):
+        def postprocess(self, batch, output):
+            super().postprocess(batch, output)
+            output.accepted[:] = False
+
+    folder = edited_copy(SDAR, tmp_path / "model", {"model_type": "qwen3", "architectures": None})
+    params = SamplingParams(temperature=0, max_tokens=6, logprobs=0)
+    plain, withheld = (tiny_llm(folder, sampler_mixins=m).generate([PROMPT, [1]], params) for m in ([], [Withholds]))
+    assert [output.outputs for output in withheld] == [output.outputs for output in plain]

@@ -75,7 +75,9 @@ def test_modelopt_declared_in_its_own_file_on_the_triton_backend(tmp_path, dense
         json.dumps({"quantization": {"quant_algo": "NVFP4", "group_size": 16}})
     )
     short = [case for case in load_cases("sdar") if case["name"] == "admit_all"]
-    assert tokens(folder, short, backend="triton", device=device.type, dtype="float32") == tokens(dense, short)
+    assert tokens(folder, short, backend="triton", device=device.type, dtype="float32") == tokens(
+        dense, short, backend="reference"
+    )
 
 
 @pytest.mark.parametrize(("layout", "shard_bytes"), [("modelopt", 10**9), ("compressed-tensors", 50_000)])

@@ -83,7 +83,8 @@ def simulate(seed):
         assert len(scheduler.running) <= scheduler.max_requests
         assert {*scheduler.running.values(), *scheduler.waiting.values()} == set(live)
 
-        for request, start, end, whole in windows:
+        for window in windows:
+            request, start, end, whole = window.request, window.start, window.end, window.whole
             assert request.final == start <= request.plan.needed and start < end
             assert whole == (end == len(request.plan.tokens))
             assert request.plan.sees(end - 1) == end, "a row looks across the window's end"

@@ -39,13 +39,19 @@ def printable(text: str) -> str:
     return text.replace("\r\n", "\n").translate(_CONTROLS)
 
 
-def print_answer(text: str) -> None:
-    print(printable(text) if sys.stdout.isatty() else text, flush=True)
+def print_answer(answer: CompletionOutput) -> None:
+    """A thought goes to standard error."""
+    for line in (answer.reasoning or "").splitlines():
+        print(f"| {printable(line)}", file=sys.stderr)
+    print(printable(answer.text) if sys.stdout.isatty() else answer.text, flush=True)
 
 
 def render(answer: CompletionOutput, room: int) -> Text:
-    """The last `room` characters of an answer: settled text, then drafts, edits and masks."""
-    line = Text(printable(answer.text[-room:]))
+    """The last `room` characters of an answer: thoughts, settled text, then drafts, edits and masks."""
+    thoughts = (answer.reasoning or "") + ("\n" + answer.open_thought.text if answer.open_thought else "")
+    line = Text(printable(thoughts[-room:]).strip().replace("\n", " | ") + (" | " if answer.text and thoughts else ""))
+    line.stylize("dim")
+    line.append(printable(answer.text[-room:]))
     for token in answer.draft:
         style = "dim" if token.token_id is None else "bold magenta" if token.edited else "cyan"
         line.append(MASK if token.token_id is None else printable(token.text), style)

@@ -8,7 +8,7 @@ from pkgutil import iter_modules
 import typer
 
 from unmask.cli import commands
-from unmask.errors import MissingExtraError, ModelError, ParameterError
+from unmask.errors import GenerationError, MissingExtraError, ModelError, ParameterError
 
 
 def build_app() -> typer.Typer:
@@ -25,7 +25,7 @@ def run(arguments: list[str]) -> int:
         return build_app()(arguments or ["--help"], prog_name="unmask", standalone_mode=False) or 0
     except typer.TyperException as error:
         message, status = f"{error.format_message().rstrip('.')}; see --help", 2
-    except (ParameterError, ModelError, MissingExtraError, OSError) as error:
+    except (ParameterError, ModelError, MissingExtraError, GenerationError, OSError) as error:
         message, status = str(error), 1
     except typer.Abort:
         return 130

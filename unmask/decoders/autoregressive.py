@@ -13,7 +13,7 @@ class AutoregressiveDecoder(Decoder):
         super().__init__(request, generated)
         request.shift = 1
         self.max_length = generated.stop - 1  # the last token is never run
-        self.blocks = [OpenBlock(request, 0, request.params.temperature or 0.0)]
+        self.blocks = [OpenBlock(request, 0, request.params.temperature or 0.0, certain=True)]
         self._plan()
 
     def advance(self, step: Step, first: int) -> None:

@@ -18,7 +18,7 @@ DEFAULT_MAX_TOKENS = 256
 # The settings that every model honours.
 COMMON = frozenset(
     {"max_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", "n", "stop", "stop_token_ids"}
-    | {"ignore_eos", "skip_special_tokens", "logprobs", "cache_salt", "extra_args"}
+    | {"ignore_eos", "skip_special_tokens", "logprobs", "cache_salt", "extra_args", "thinking"}
 )
 
 
@@ -51,6 +51,7 @@ class Decoder(ABC):
         self.denoising_steps = 0
         self.commit_steps: dict[int, int] = {}  # position -> the denoising step that last wrote it
         self.edits: list[int] = []  # the positions whose token the last step replaced
+        self.readings: list[list[float]] = []  # per slot of a template, its labels' probabilities
 
     @abstractmethod
     def advance(self, step: Step, first: int) -> None:

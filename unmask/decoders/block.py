@@ -35,7 +35,7 @@ class BlockDecoder(MaskedDecoder):
     def __init__(self, request: SampleRequest, scheme: BlockDiffusion, max_model_len: int) -> None:
         generated = output_positions(request, max_model_len)
         super().__init__(request, generated, scheme)
-        size, self.max_open = self.params.block_size or 1, self.params.max_open_blocks or 1
+        size = self.params.block_size or 1
         self.layout = Layout(size, -generated.start % size if scheme.aligned_to_prompt else 0)
         end = generated.stop if scheme.aligned_to_prompt else self.layout.reach(generated[-1])
         self.max_length = min(end, max_model_len)
@@ -61,15 +61,14 @@ class BlockDecoder(MaskedDecoder):
 class ShiftedBlockDecoder(BlockDecoder):
     """The row before a position predicts it, so a block's first token is not denoised.
 
-    It is the best token at the last row of the forward that stores the block before. That row is then final and
-    never runs again, so the token is kept whether or not it was accepted.
+    It is the best token at the last row of the forward that stores the block before.
     """
 
     def advance(self, step: Step, first: int) -> None:
         if self.open:
             return super().advance(step, first)
         self.commit_steps[len(self.tokens)] = self.denoising_steps
-        self.tokens.append(int(step.output.tokens[step.output.batch.starts[first]]))
+        self.tokens += step.writes[first].values()
         self.settled += 1
         if self.settled < len(self.generated):
             self._plan()
@@ -79,4 +78,4 @@ class ShiftedBlockDecoder(BlockDecoder):
         if self.open or self.layout.cut(position) < position:
             return super()._plan()
         self.frozen, self.needed = position, position - 1
-        self.blocks = [OpenBlock(self.request, self.opened, temperature=0.0, candidates=[position], keeps_best=True)]
+        self.blocks = [OpenBlock(self.request, self.opened, temperature=0.0, candidates=[position], certain=True)]

@@ -74,22 +74,38 @@ class MaskedDecoder(Decoder):
         self.params = request.params
         self.open: list[MaskedBlock] = []  # oldest first; they finish in this order
         self.opened = 0
+        self.max_open = self.params.max_open_blocks or 1
+        self._first_unsettled = -1  # a position
 
     @abstractmethod
     def _open_next(self) -> None:
         """Calls `_open` if a block is due, and sets `frozen` and `needed`."""
 
     def advance(self, step: Step, first: int) -> None:
+        """Runs for every request in every step, while the device waits."""
+        tokens, commit_steps, now = self.tokens, self.commit_steps, self.denoising_steps
+        self.denoising_steps += 1
         self.edits = []
         for block in self.open:
             if not block.done:
-                self._apply(block, step.writes[first])
+                writes = step.writes[first]
                 first += 1
-        self.denoising_steps += 1
+                for position, token in writes.items():
+                    tokens[position] = token
+                    commit_steps[position] = now
+                if block.editable:
+                    self.edits += [position for position in block.editable if position in writes]
+                for position in block.advance(writes):
+                    tokens[position] = self.scheme.mask_id
+        oldest = self.open[0]
+        if self.max_open == 1 and not oldest.done:  # most steps: the same window runs again
+            if oldest.first_unsettled != self._first_unsettled:
+                self._settle(oldest.first_unsettled)
+            return oldest.plan(self.scheme.schedule, True) if self.settled < len(self.generated) else None
         while self.open and self.open[0].done:
-            self.settled = bisect_left(self.generated, self.open.pop(0).positions[-1] + 1)
+            self._settle(self.open.pop(0).positions[-1] + 1)
         if self.open:
-            self.settled = bisect_left(self.generated, self.open[0].first_unsettled)
+            self._settle(self.open[0].first_unsettled)
         if self.settled < len(self.generated):
             self._plan()
 
@@ -105,14 +121,9 @@ class MaskedDecoder(Decoder):
         self.open.append(kind(self.request, self.opened, positions, writable))
         self.opened += 1
 
-    def _apply(self, block: MaskedBlock, writes: dict[int, int]) -> None:
-        for position, token in writes.items():
-            self.tokens[position] = token
-            self.commit_steps[position] = self.denoising_steps
-        if block.editable:
-            self.edits += [position for position in block.editable if position in writes]
-        for position in block.advance(writes):
-            self.tokens[position] = self.scheme.mask_id
+    def _settle(self, position: int) -> None:
+        self._first_unsettled = position
+        self.settled = bisect_left(self.generated, position, self.settled)
 
     def _plan(self) -> None:
         self._open_next()

@@ -44,7 +44,8 @@ class MaskedBlock(OpenBlock):
     def advance(self, writes: dict[int, int]) -> Sequence[int]:
         """Returns the positions that go back to being masks."""
         if self.masks:
-            self.masks = [position for position in self.masks if position not in writes]
+            for position in writes.keys() - self.editable if self.editable else writes:
+                self.masks.remove(position)
             self.step += self.quota > 0  # a block does not age while it waits for an earlier one
         else:
             self.edit_steps_left = self.edit_steps_left - 1 if writes else 0

@@ -1,6 +1,7 @@
 """A prompt, tokenized and ready for a decoder."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -27,6 +28,16 @@ class ThoughtTags:
 
 
 @dataclass(frozen=True, slots=True)
+class Template:
+    """An answer that is given but for its slots, each of which takes one of a few tokens."""
+
+    token_ids: list[int]
+    slots: list[int]  # ascending indices into `token_ids`
+    labels: list[list[int]]  # per slot
+    ranges: tuple[Span, ...] = ()  # positions of the prompt that see each other
+
+
+@dataclass(frozen=True, slots=True)
 class Prompt:
     token_ids: list[int]
     text: str | None = None
@@ -34,3 +45,7 @@ class Prompt:
     gaps: tuple[int, ...] = ()  # for infilling: the positions to generate, ascending
     images: tuple[Image, ...] = ()
     thought: ThoughtTags | None = None  # set if the answer's thought is to be returned apart
+    template: Template | None = None  # read its slots instead of generating
+    thinking: bool | None = None  # the `enable_thinking` that a conversation was rendered with
+    # Renders the conversation again with thinking on or off, if its template has that switch.
+    with_thinking: Callable[[bool], "Prompt"] | None = field(default=None, compare=False)

@@ -8,7 +8,7 @@ Schedule = Callable[[int, int, int, int], int]
 
 def even(step: int, steps: int, size: int, left: int) -> int:
     """The block's size spread over its steps, the remainder first."""
-    return max(1, size // steps + (step < size % steps))
+    return size // steps + (step < size % steps) or 1
 
 
 def rounded_share(step: int, steps: int, size: int, left: int) -> int:

@@ -1,1 +1,1 @@
-"""The built-in toy model `demo`: its checkpoint, and the tasks that it was trained on."""
+"""The built-in toy models: their checkpoints, and the tasks that they were trained on."""

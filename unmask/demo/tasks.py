@@ -124,7 +124,7 @@ def _split(rng: random.Random) -> tuple[str, str]:
 def _is_split(totals: str, answer: str) -> bool:
     if not re.fullmatch(r"[0-9]\+[0-9]( [0-9]\+[0-9])*", answer):
         return False
-    return totals == " ".join(str(int(first) + int(second)) for first, _, second in answer.split(" "))
+    return totals == " ".join(str(int(pair[0]) + int(pair[2])) for pair in answer.split(" "))
 
 
 TASKS = {

@@ -1,10 +1,11 @@
 """One of a request's n answers: collects what its decoder settles, and decides when and why it ends."""
 
 import math
+import time
 
 from unmask.decoders.base import Decoder
 from unmask.decoders.prompt import ThoughtTags
-from unmask.engine.outputs import CompletionOutput, DraftToken, FinishReason, Logprob
+from unmask.engine.outputs import CompletionOutput, DraftToken, FinishReason, Logprob, Phase, Thought
 from unmask.engine.text import TextStream
 from unmask.engine.thoughts import ThinkingStream
 from unmask.models.tokenizer import Tokenizer
@@ -40,6 +41,8 @@ class Answer:
         self._stop_id: int | None = None
         self._error: str | None = None
         self._idle_steps = 0
+        self._thought_until = 0.0  # when the last token of thought settled
+        self._ended: float | None = None
 
     def collect(self, wrote: bool) -> int:
         """Takes the tokens that a step settled, up to the first stop. Returns how many."""
@@ -49,14 +52,11 @@ class Answer:
             if self._idle_steps > MAX_IDLE_STEPS:
                 self.finish("error", f"a sampler mixin let {MAX_IDLE_STEPS} steps in a row write nothing")
             return 0
-        tokens, stop_ids = decoder.tokens, decoder.request.stop_ids
-        ids = [tokens[position] for position in decoder.generated[len(self.token_ids) : decoder.settled]]
-        if not stop_ids.isdisjoint(ids):
-            stop = next(i for i, token in enumerate(ids) if token in stop_ids)
-            ids, self._stop_id = ids[:stop], ids[stop]
-        if self._text:
-            ids = ids[: self._text.add(ids)]
+        tokens, thought_tokens = decoder.tokens, self._thought_tokens
+        ids = self._take([tokens[position] for position in decoder.generated[len(self.token_ids) : decoder.settled]])
         self.token_ids += ids
+        if self._thought_tokens > thought_tokens:
+            self._thought_until = time.perf_counter()
         if self._stop_id is not None or self._stop_string is not None:
             self.finish("stop")
         elif decoder.settled == len(decoder.generated):
@@ -68,14 +68,16 @@ class Answer:
             self._text.close()
         self.finish_reason = "stop" if reason == "length" and self._stop_string else reason
         self._error = error
+        self._ended = time.perf_counter()
 
-    def output(self, drafts: bool) -> CompletionOutput:
+    def output(self, drafts: bool, started: float | None) -> CompletionOutput:
+        """`started` is when the request was first scheduled."""
         decoder = self.decoder
         positions = decoder.generated[: len(self.token_ids)]
         if self.scores is not None:
             for position in positions[len(self._logprobs) :]:
                 self._logprobs.append(logprobs_of(decoder.tokens[position], self.scores[position], self._tokenizer))
-        return CompletionOutput(
+        output = CompletionOutput(
             index=self.index,
             text=self._text.text if self._text else "",
             token_ids=list(self.token_ids),
@@ -86,8 +88,35 @@ class Answer:
             error=self._error,
             forwards=decoder.request.forwards,
             draft=self._draft() if drafts and not self.finish_reason else [],
-            reasoning=self._text.reasoning if self._text else None,
+            phases=self._phases(started) if started else {},
+            readings=list(decoder.readings),
         )
+        self._add_thoughts(output)
+        return output
+
+    def _take(self, ids: list[int]) -> list[int]:
+        """Adds newly settled tokens to the text, and returns those that come before any stop."""
+        stop_ids = self.decoder.request.stop_ids
+        if not stop_ids.isdisjoint(ids):
+            stop = next(i for i, token in enumerate(ids) if token in stop_ids)
+            ids, self._stop_id = ids[:stop], ids[stop]
+        return ids[: self._text.add(ids)] if self._text else ids
+
+    @property
+    def _thought_tokens(self) -> int:
+        return self._text.thought_tokens if self._text else 0
+
+    def _add_thoughts(self, output: CompletionOutput) -> None:
+        if self._text and self._text.reasoning:
+            output.reasoning = self._text.reasoning
+            if self._text.thought_closed or self.finish_reason:
+                output.thoughts = [Thought(self._thought_tokens, output.reasoning)]
+                output.thinking_ended_itself = self._text.thought_closed
+
+    def _phases(self, started: float) -> dict[str, Phase]:
+        thinking, turn = self._thought_tokens, self._thought_until or started
+        answer = Phase(len(self.token_ids) - thinking, (self._ended or time.perf_counter()) - turn)
+        return {"thinking": Phase(thinking, turn - started), "answer": answer} if thinking else {"answer": answer}
 
     @property
     def _stop_string(self) -> str | None:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import ExitStack
 from typing import Any, Self
 
 from unmask.engine.config import EngineConfig
@@ -10,6 +11,7 @@ from unmask.engine.engine_thread import EngineDeadError, EngineThread, Outputs
 from unmask.engine.generation import Generation, Report
 from unmask.engine.outputs import EngineStats, RequestOutput
 from unmask.engine.prompts import PromptInput
+from unmask.engine.rounds import Rounds, run_rounds
 from unmask.options import construct
 from unmask.sampler.params import SamplingParams
 
@@ -49,6 +51,11 @@ class AsyncLLM:
         with self.submit([generation]) as outputs:
             async for _, output in outputs:
                 yield output
+
+    async def run_rounds(self, rounds: Rounds) -> dict[str, Any]:
+        """Runs work of several rounds, such as `unmask.decisions.decide`, and returns its result."""
+        with ExitStack() as running:
+            return await run_rounds(rounds, lambda generations: running.enter_context(self.submit(generations)))
 
     def submit(self, generations: Sequence[Generation]) -> Outputs:
         """Starts requests from `engine.intake.prepare`. Use the result in a `with` block."""

@@ -18,6 +18,7 @@ from unmask.engine.config import EngineConfig
 from unmask.engine.generation import Generation
 from unmask.engine.intake import Intake
 from unmask.engine.outputs import EngineStats, RequestOutput
+from unmask.engine.parallel import ParallelRunner
 from unmask.engine.runner import Runner
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.select import select_kernels
@@ -44,12 +45,11 @@ class Engine:
         self.folder = ModelFolder.find(config.model, config.revision)
         self.scheme = scheme_of(self.folder, config.variant)
         self.tokenizer = self.folder.tokenizer
-        options = LoadOptions(config.load_format == "dummy", config.quantization is not None, config.max_model_len)
         with self._on_device():
-            self.model = load_model(self.folder, self.kernels, options)
-            if self.scheme.mask_id >= self.model.vocab_size:
-                raise ModelError(f"the mask id {self.scheme.mask_id} is outside the vocabulary of {config.model}")
-            self.runner = Runner(self.model, config, self.scheme.mask_id)
+            self.runner = self._start_runner()
+        self.model = self.runner.model
+        if self.scheme.mask_id >= self.model.vocab_size:
+            raise ModelError(f"the mask id {self.scheme.mask_id} is outside the vocabulary of {config.model}")
         self.pool = BlockManager(self.runner.num_pages, config.page_size, config.enable_prefix_caching)
         self.scheduler = Scheduler(self.pool, config.max_num_seqs, self.runner.max_rows)
         self.sampler = Sampler([*config.sampler_mixins, EditWritesMixin, APDCommitMixin], self.model.vocab_size)
@@ -95,12 +95,17 @@ class Engine:
             ends = accumulate(window.end - window.start for window in windows)
             origins = [end - window.end for end, window in zip(ends, windows, strict=True)]
             self._record(windows, origins, hidden)
-            active = [self._answers[window.request.id] for window in windows if window.whole]
+            active, blocks, offsets = [], [], []
+            for window, origin in zip(windows, origins, strict=True):
+                if window.whole:
+                    active.append(self._answers[window.request.id])
+                    for block in active[-1][1].decoder.blocks:
+                        blocks.append(block)
+                        offsets.append(origin - block.request.shift)
             if not active:
                 return []
-            batch = SampleBatch([block for _, answer in active for block in answer.decoder.blocks])
-            origin_of = {window.request.id: origin for window, origin in zip(windows, origins, strict=True)}
-            rows = batch.positions + batch.per_block(lambda block: origin_of[block.request.id] - block.request.shift)
+            batch = SampleBatch(blocks)
+            rows = batch.positions + np.repeat(offsets, batch.counts)
             stats, scores = self.runner.head.propose(hidden, rows, batch).to_host()
         output, faults = self.sampler.commit(batch, stats)
         return self._advance(active, Step(output, output.writes()), scores, faults)
@@ -126,6 +131,17 @@ class Engine:
         dtype = str(kernels.dtype).removeprefix("torch.")
         slots = pool.num_pages * pool.page_size
         return f"{self.config.model} on {kernels.device}: {kernels.name} backend, {dtype}, KV for {slots:,} tokens"
+
+    def close(self) -> None:
+        """Ends the other tensor-parallel ranks now, rather than with the process."""
+        self.runner.close()
+
+    def _start_runner(self) -> Runner:
+        config, banned = self.config, self.scheme.mask_id
+        options = LoadOptions(config.load_format == "dummy", config.quantization is not None, config.max_model_len)
+        if config.tensor_parallel_size > 1:
+            return ParallelRunner(self.folder, self.kernels, options, config, banned)
+        return Runner(load_model(self.folder, self.kernels, options), config, banned)
 
     def _on_device(self) -> AbstractContextManager[object]:
         """Triton and CUDA graphs use the calling thread's current GPU."""
@@ -166,7 +182,7 @@ class Engine:
             decoder = answer.decoder
             last = first + len(decoder.blocks)
             settled = 0
-            if answer.request.id in faults:
+            if faults and answer.request.id in faults:
                 answer.finish("error", faults[answer.request.id])
             else:
                 if answer.scores is not None:

@@ -133,6 +133,7 @@ class EngineThread:
             self._inbox.get()()
         self._outbox += [(*reader, EngineDeadError(self.failure)) for reader in self._readers.values()]
         self._deliver()
+        self.engine.close()
 
     def _turn(self) -> None:
         for _ in range(self._inbox.qsize() or not self.engine.has_work):  # an idle engine waits for one command

@@ -42,7 +42,7 @@ class Generation:
             request_id=self.id,
             prompt=self.prompt.text,
             prompt_token_ids=self.prompt.token_ids,
-            outputs=[answer.output(self.report == "drafts") for answer in self.answers],
+            outputs=[answer.output(self.report == "drafts", metrics.first_scheduled_time) for answer in self.answers],
             finished=self.finished,
             num_cached_tokens=self.cached_tokens,
             metrics=metrics,

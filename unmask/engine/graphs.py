@@ -15,7 +15,7 @@ BUCKETS = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32), *range(512, 10
 
 
 class StaticForward:
-    """One graph per row bucket, captured when the bucket is first used."""
+    """One graph per bucket of rows and of requests, captured when it is first used."""
 
     def __init__(
         self,
@@ -35,23 +35,26 @@ class StaticForward:
         self._max_requests = max_requests
         size = ROW_FIELDS * BUCKETS[-1] + 2 * max_requests + 3 + max_pages
         self._inputs = torch.zeros(size, dtype=torch.int32, device=hidden.device)
-        self._replays: dict[int, Callable[[], None]] = {}
+        self._replays: dict[tuple[int, int], Callable[[], None]] = {}
         self._pool = torch.cuda.graph_pool_handle() if hidden.is_cuda else None
 
-    def padding(self, rows: int) -> tuple[int, int] | None:
-        """The rows and requests to pack for, or None if no bucket is large enough."""
+    def padding(self, rows: int, requests: int) -> tuple[int, int] | None:
+        """The rows and requests to pack for, or None if no bucket is large enough.
+
+        Requests have buckets too, since attention picks its tiles by the rows per request. One more owns the padding.
+        """
         if rows > BUCKETS[-1]:
             return None
         bucket = BUCKETS[bisect_left(BUCKETS, rows)]
-        return bucket, min(bucket, self._max_requests) + 1
+        return bucket, min(1 << (requests - 1).bit_length(), self._max_requests) + 1
 
     def __call__(self, packed: Packed) -> Tensor:
         """The result is valid until the next call."""
         self._inputs[: len(packed.buffer)].copy_(torch.from_numpy(packed.buffer), non_blocking=True)
         side = packed.side_inputs(self._inputs, self._vectors)
-        if packed.rows not in self._replays:
-            self._replays[packed.rows] = self._capture(*packed.views(self._inputs), side)
-        self._replays[packed.rows]()
+        if (bucket := (packed.rows, packed.requests)) not in self._replays:
+            self._replays[bucket] = self._capture(*packed.views(self._inputs), side)
+        self._replays[bucket]()
         return self._hidden[: packed.rows]
 
     def _capture(self, ids: Tensor, batch: AttentionBatch, side: SideInputs | None) -> Callable[[], None]:

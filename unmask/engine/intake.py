@@ -1,12 +1,17 @@
 """Checks a request and sets up its decoders. It changes no engine state, so any thread may call it."""
 
 import secrets
+from dataclasses import replace
 from itertools import count
 
 from unmask.decoders.base import Decoder, Scheme
+from unmask.decoders.hybrid import Hybrid, ReasoningDecoder
+from unmask.decoders.prompt import Prompt
+from unmask.decoders.read import start_read
 from unmask.engine.answer import Answer
 from unmask.engine.generation import Generation, Report
 from unmask.engine.prompts import PromptBuilder, PromptInput
+from unmask.engine.reasoned import ReasonedAnswer
 from unmask.engine.runner import Runner
 from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.tokenizer import Tokenizer
@@ -32,8 +37,7 @@ class Intake:
         report: Report = "final",
     ) -> Generation:
         """A request that is ready for `Engine.add`, or a `ParameterError`."""
-        prompt = self.prompts.plain(prompt)
-        params = self.resolve(params)
+        prompt, params = self._agree_on_thinking(self.prompts.plain(prompt), params)
         if prompt.gaps and not self._scheme.infills:
             raise ParameterError(
                 "infill", "this model cannot infill: it does not see past a gap. LLaDA, Dream and masked LMs do"
@@ -43,13 +47,16 @@ class Intake:
         if not params.ignore_eos:
             stop_ids |= self._scheme.stop_ids | prompt.turn_end_ids
         seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
-        answers = []
+        answers: list[Answer] = []
         for index, own_seed in enumerate(random_bits(seed, range(params.n), 0, Stream.SAMPLE).tolist()):
             own_id = f"{request_id}/{index}" if index else request_id
             request = SampleRequest(own_id, params, own_seed, stop_ids, list(prompt.token_ids))
-            decoder = self._scheme.start(request, prompt, self._runner.model.context)
+            decoder = self._start(request, prompt)
             self._check_fit(decoder)
-            answers.append(Answer(index, decoder, self._tokenizer, streaming=report != "final", thought=prompt.thought))
+            if isinstance(decoder, ReasoningDecoder):
+                answers.append(ReasonedAnswer(index, decoder, self._tokenizer, report != "final"))
+            else:
+                answers.append(Answer(index, decoder, self._tokenizer, report != "final", prompt.thought))
         generation = Generation(request_id, prompt, params, answers, report)
         if params.prompt_logprobs is not None:
             generation.prompt_logprobs = [None]
@@ -68,6 +75,29 @@ class Intake:
         if params.extra_args and not self._has_mixins:
             raise ParameterError("extra_args", "extra_args is for sampler mixins, and this engine was given none")
         return params
+
+    def _agree_on_thinking(self, prompt: Prompt, given: SamplingParams | None) -> tuple[Prompt, SamplingParams]:
+        """A hybrid model's decoder switches thinking on and off. For any other, its chat template does."""
+        params = self.resolve(given)
+        if isinstance(self._scheme, Hybrid):
+            if params.thinking is None and prompt.thinking is not None:
+                params = self.resolve(replace(given or SamplingParams(), thinking=prompt.thinking))
+            return prompt, params
+        if params.thinking is None or params.thinking == prompt.thinking:
+            return prompt, params
+        if prompt.with_thinking:
+            return prompt.with_thinking(params.thinking), params
+        if params.thinking or prompt.thought:
+            raise ParameterError(
+                "thinking", "thinking cannot be honoured: it needs a chat whose template can switch it"
+            )
+        return prompt, params
+
+    def _start(self, request: SampleRequest, prompt: Prompt) -> Decoder:
+        context = self._runner.model.context
+        if prompt.template:
+            return start_read(self._scheme, request, prompt, prompt.template, context)
+        return self._scheme.start(request, prompt, context)
 
     def _check_fit(self, decoder: Decoder) -> None:
         runner = self._runner

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
+from unmask.decisions import DecisionRequest, decide
 from unmask.decoders.prompt import Prompt
 from unmask.engine.config import EngineConfig
 from unmask.engine.engine import Engine
@@ -13,6 +14,7 @@ from unmask.engine.infill import GappedText, infill_params
 from unmask.engine.outputs import RequestOutput
 from unmask.engine.progress import Progress
 from unmask.engine.prompts import PromptInput
+from unmask.engine.rounds import resume
 from unmask.errors import ParameterError
 from unmask.models.tokenizer import Message
 from unmask.options import construct
@@ -31,6 +33,12 @@ class LLM:
         name = os.fspath(model) if isinstance(model, os.PathLike) else model
         self.engine = Engine(construct(EngineConfig, {"model": name, **options}))
         self.prompts = self.engine.intake.prompts
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.engine.close()
 
     def generate(
         self, prompts: PromptInput | Sequence[PromptInput], sampling_params: Params = None, use_tqdm: bool = True
@@ -77,6 +85,25 @@ class LLM:
         for text, output, params in zip(gapped, outputs, each, strict=True):
             text.fill(output, self.prompts, params.skip_special_tokens)
         return outputs
+
+    def decide(self, state: Any, questions: Mapping[str, Mapping[str, Any]], **fields: Any) -> dict[str, Any]:
+        """A probability for every allowed answer to each question about the state.
+
+        `fields` are `instructions`, `images` (files, PIL images or data URLs), `thinking`, `seed` and `preset`.
+        """
+        return self.decide_many([{"state": state, "questions": questions, **fields}])[0]
+
+    def decide_many(self, requests: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """Several decisions in one batch."""
+        work = [decide(self.engine, DecisionRequest.parse(request, open_files=True)) for request in requests]
+        states = [resume(rounds) for rounds in work]
+        while generations := [generation for state in states if isinstance(state, list) for generation in state]:
+            outputs = {output.request_id: output for _, output in self._steps(generations)}
+            states = [
+                resume(rounds, [outputs[generation.id] for generation in state]) if isinstance(state, list) else state
+                for rounds, state in zip(work, states, strict=True)
+            ]
+        return [state for state in states if isinstance(state, dict)]
 
     def stream(
         self, prompts: Sequence[PromptInput], sampling_params: Params = None, report: Report = "text"

@@ -22,6 +22,18 @@ class DraftToken:
     edited: bool  # the last step replaced its token
 
 
+@dataclass(frozen=True, slots=True)
+class Thought:
+    size: int  # in tokens, padding included
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Phase:
+    tokens: int
+    seconds: float
+
+
 @dataclass(slots=True)
 class CompletionOutput:
     """One answer. While it streams, it holds only what is settled: later outputs add to it and never change it."""
@@ -38,6 +50,11 @@ class CompletionOutput:
     draft: list[DraftToken] = field(default_factory=list)  # what follows `token_ids`, if drafts were asked for
     fills: list[str] = field(default_factory=list)  # from `LLM.infill`: the text of each gap
     reasoning: str | None = None  # a chat model's thought, which `text` leaves out and `token_ids` includes
+    thoughts: list[Thought] = field(default_factory=list)  # the finished pieces of `reasoning`
+    open_thought: Thought | None = None  # the block being denoised, with its settled text; `draft` is the rest
+    thinking_ended_itself: bool | None = None  # False if a limit ended it; None before that, or with no thinking
+    phases: dict[str, Phase] = field(default_factory=dict, compare=False)  # "thinking", if any, and "answer"
+    readings: list[list[float]] = field(default_factory=list)  # of a decision: per slot, its labels' probabilities
 
     @property
     def cumulative_logprob(self) -> float | None:

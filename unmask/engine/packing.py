@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +10,7 @@ from torch import Tensor
 from unmask.decoders.inserts import Insert
 from unmask.kernels.interface import AttentionBatch
 from unmask.models.base import SideInputs
+from unmask.sampler.batch import int32
 from unmask.scheduler.request import Window
 
 ROW_FIELDS = 6  # ids, positions, slots, hi, anchors, modes
@@ -55,11 +55,12 @@ def pack(
     Each of `inserts` comes with the number of a window that it overlaps.
     """
     plans = [window.request.plan for window in windows]
-    per_window = [
-        (start, end, plan.layout.block, plan.layout.offset, len(request.pages))
-        for (request, start, end, _), plan in zip(windows, plans, strict=True)
-    ]
-    start, end, block, offset, page_counts = np.array(per_window, np.int32).reshape(-1, 5).T
+    per_window: list[int] = []
+    tokens: list[int] = []
+    for window, plan in zip(windows, plans, strict=True):
+        per_window += window.start, window.end, plan.layout.block, plan.layout.offset, len(window.request.pages)
+        tokens += plan.tokens[window.start : window.end]
+    start, end, block, offset, page_counts = int32(per_window).reshape(-1, 5).T
     lengths = end - start
     used = int(lengths.sum())
     rows, requests = padded or (used, len(windows))
@@ -76,8 +77,7 @@ def pack(
     fields[2, used:] = -1
 
     ids, positions, slots, hi, anchors, modes = fields[:, :used]
-    tokens = (plan.tokens[window.start : window.end] for window, plan in zip(windows, plans, strict=True))
-    ids[:] = np.fromiter(chain.from_iterable(tokens), np.int32, used)
+    ids[:] = int32(tokens)
     origins = row_starts[: len(windows)] - start  # the row that each request's position 0 would have
     anchors[:] = positions[:] = np.arange(used, dtype=np.int32) - origins.repeat(lengths)
     page, within = np.divmod(positions, page_size)

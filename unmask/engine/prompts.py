@@ -55,8 +55,18 @@ class PromptBuilder:
         text = tokenizer.render(shown, **template_variables)
         ids = self.encode(text, add_special_tokens=False)
         ids, images = self._with_images(ids, parts, vision) if vision and parts else (ids, ())
-        thought = thought_tags(tokenizer, text)
-        return Prompt(self.checked(ids), text, tokenizer.turn_end_ids, images=images, thought=thought)
+        switch = "enable_thinking" in str(tokenizer.pretrained.chat_template)
+        return Prompt(
+            self.checked(ids),
+            text,
+            tokenizer.turn_end_ids,
+            images=images,
+            thought=thought_tags(tokenizer, text),
+            thinking=bool(template_variables["enable_thinking"]) if "enable_thinking" in template_variables else None,
+            with_thinking=(lambda on: self.chat(messages, **template_variables | {"enable_thinking": on}))
+            if switch
+            else None,
+        )
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self._model.context:

@@ -1,6 +1,7 @@
 """Owns all that lives on the device: the model, its KV pages and the vocabulary head."""
 
 import logging
+from collections.abc import Callable
 from typing import cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from unmask.engine.config import EngineConfig
 from unmask.engine.graphs import BUCKETS, StaticForward
 from unmask.engine.packing import Packed, pack
 from unmask.errors import ModelError, ParameterError
+from unmask.kernels.check import require_sound
 from unmask.kernels.interface import AttentionBatch, Draws, KVCache
 from unmask.kernels.memory import free_memory
 from unmask.models.base import Model, SideInputs
@@ -25,7 +27,8 @@ CPU_POOL_SHARE = 0.25  # of free memory, which a CPU shares with everything else
 
 
 class Runner:
-    def __init__(self, model: Model, config: EngineConfig, banned: int) -> None:
+    def __init__(self, model: Model, config: EngineConfig, banned: int, agree: Callable[[int], int] = int) -> None:
+        """`agree` turns this process's pool size into the one that all tensor-parallel ranks can hold."""
         self.model = model
         self.kernels = model.kernels
         self.device = model.kernels.device
@@ -36,8 +39,9 @@ class Runner:
         self._pages_per_request = -(-model.context // config.page_size)
         self.static: StaticForward | None = None
         if self.device.type == "cuda":
+            require_sound(self.kernels)
             self.rehearse()
-        self.num_pages = self._pool_size(config)
+        self.num_pages = agree(self._pool_size(config))
         self.caches = self._new_caches(self.num_pages)
         if self.device.type == "cuda" and self.kernels.name == "triton" and not config.enforce_eager:
             self.use_static_buffers()
@@ -63,7 +67,7 @@ class Runner:
 
     def forward(self, windows: list[Window]) -> Tensor:
         """The hidden states of the windows' rows, in order, and maybe of some padding after them."""
-        padded = self.static.padding(sum(w.end - w.start for w in windows)) if self.static else None
+        padded = self.static.padding(sum(w.end - w.start for w in windows), len(windows)) if self.static else None
         inserts = self._inserts(windows)
         packed = pack(windows, self.page_size, padded, inserts)
         for number, insert in inserts:
@@ -74,6 +78,9 @@ class Runner:
     def execute(self, packed: Packed) -> Tensor:
         """Every input of every forward passes through here."""
         return self.static(packed) if self.static and packed.padded else self._eager(packed)
+
+    def close(self) -> None:
+        """Ends any helper processes."""
 
     @torch.inference_mode()
     def rehearse(self) -> None:

@@ -21,6 +21,8 @@ class TextStream:
         self._seen = 0  # characters decoded, in the answer or not
         self._closed = False
         self.reasoning: str | None = None
+        self.thought_tokens = 0  # tags included
+        self.thought_closed = False
         self.stop: str | None = None  # the stop string that ended it
 
     @property

@@ -40,11 +40,16 @@ class ThinkingStream(TextStream):
         self._hidden = _special_tokens(tokenizer) if skip_special_tokens else {}
         self._phase = _Phase.THOUGHT if tags.opened else _Phase.START
         self._held = ""
+        self._taken = 0
 
     def add(self, ids: list[int]) -> int:
         for count, token in enumerate(ids, 1):
+            before = self._phase
             if token not in self._hidden or self._hidden[token] == self._awaited_tag():
                 super().add([token])
+            self._taken += 1
+            if {before, self._phase} & {_Phase.LABEL, _Phase.THOUGHT}:
+                self.thought_tokens = self._taken
             if self.stop is not None:
                 return count
         return len(ids)
@@ -73,6 +78,7 @@ class ThinkingStream(TextStream):
     def _think(self, text: str, last: bool) -> str:
         """Adds what is surely thought to `reasoning`, and returns the rest."""
         thought, closed, rest = text.partition(self._tags.closer)
+        self.thought_closed = bool(closed)
         if closed or last:
             self._phase, thought = _Phase.GAP, thought.rstrip()
         else:

@@ -47,6 +47,7 @@ class Model(ABC):
     kv_shapes: list[tuple[int, int]]  # per layer: KV heads, head size
     head: Weight
     soft_cap: float = 0.0
+    sliding_window: int = 0  # of the layers that have one
     takes_side_inputs = False
     vision: Vision | None = None
 

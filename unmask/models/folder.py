@@ -89,7 +89,10 @@ class ModelFolder:
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return Tokenizer.load(self.path, self.read("config.json").get("model_type"))
+        settings = self.read("tokenizer_config.json")
+        generic = settings.get("tokenizer_class") in (None, "PreTrainedTokenizerFast", "TokenizersBackend")
+        stock = not generic and "auto_map" not in settings  # with `auto_map`, the class is code in the folder
+        return Tokenizer.load(self.path, self.read("config.json").get("model_type"), stock)
 
     def stop_ids(self) -> frozenset[int]:
         """The end-of-text ids of both configs."""

@@ -11,6 +11,7 @@ from unmask.errors import ModelError, ParameterError
 from unmask.models import families
 from unmask.models.base import Family, Variant
 from unmask.models.folder import ModelFolder
+from unmask.models.hybrid import hybrid_scheme
 
 logger = logging.getLogger(__name__)
 
@@ -58,4 +59,5 @@ def variant_of(folder: ModelFolder, asked: str | None = None) -> Variant | None:
 
 
 def scheme_of(folder: ModelFolder, variant: str | None = None) -> Scheme:
-    return (variant_of(folder, variant) or family_of(folder)).scheme(folder)
+    chosen = variant_of(folder, variant) or family_of(folder)
+    return hybrid_scheme(folder) if "reasoning" in folder.config else chosen.scheme(folder)

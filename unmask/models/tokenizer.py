@@ -22,8 +22,11 @@ class Tokenizer:
         self.backend.no_padding()
 
     @classmethod
-    def load(cls, path: Path, model_type: str | None = None) -> "Tokenizer | None":
-        """None if the folder has no tokenizer. The class that tokenizer_config.json names is often remote code."""
+    def load(cls, path: Path, model_type: str | None = None, stock: bool = False) -> "Tokenizer | None":
+        """None if the folder has no tokenizer. `stock` says that it names one of transformers' own classes.
+
+        Such a class can split text otherwise than tokenizer.json does, and is what a model's other users get.
+        """
         file = next((name for name in ("tokenizer.json", "merges.txt", "vocab.txt") if (path / name).exists()), None)
         if file is None:
             return None
@@ -31,7 +34,7 @@ class Tokenizer:
 
         # A bare vocabulary does not say how to split text. But for RoBERTa, the families with merges took Qwen2's way.
         if file == "tokenizer.json":
-            kind = transformers.PreTrainedTokenizerFast
+            kind = transformers.AutoTokenizer if stock else transformers.PreTrainedTokenizerFast
         elif file == "vocab.txt":
             kind = transformers.BertTokenizer
         else:

@@ -1,9 +1,9 @@
 """The sampler's input: every open block of one step, flattened to one entry per proposal."""
 
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,11 @@ from unmask.sampler.params import SamplingParams
 from unmask.sampler.random import Stream, uniform
 
 Flags = NDArray[np.bool_]
+
+
+def int32(values: list[int]) -> NDArray[np.int32]:
+    """Several times as fast as NumPy's own conversion of a list."""
+    return np.frombuffer(struct.pack(f"{len(values)}i", *values), np.int32)
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +33,7 @@ class SampleRequest:
     shift: int = 0  # 1 when the row before a position predicts it
     raw_confidence: bool = False  # confidence ignores temperature, top-k and top-p
     forwards: int = 0  # those that made proposals for it so far
+    penalty_start: int = 0  # the repetition penalty counts the tokens from here on
 
 
 @dataclass(slots=True, eq=False)
@@ -44,6 +50,8 @@ class OpenBlock:
     steps: int = 1
     quota: int = 1  # the fewest candidates to accept; 0 while an earlier block has to catch up
     edit_threshold: float | None = None
+    certain: bool = False  # its row becomes final and never runs again, so no rule or mixin can withhold its token
+    choices: Sequence[Sequence[int]] = ()  # per candidate, tokens whose logits go to `SampleOutput.choice_logits`
     keeps_best: bool = False  # its output is each position's likeliest token at the last step, not the accepted draw
     wants_signal: bool = False  # has the head write `signal`
     signal: Tensor | None = None  # [proposals, hidden] on the device: the expected embedding of each distribution
@@ -55,12 +63,17 @@ class SampleBatch:
     def __init__(self, blocks: list[OpenBlock]) -> None:
         self.blocks = blocks
         self.params = [block.request.params for block in blocks]
-        groups = [group for block in blocks for group in (block.candidates, block.editable)]
-        sizes = np.array([len(group) for group in groups])
+        positions: list[int] = []
+        lengths: list[int] = []
+        for block in blocks:
+            positions += block.candidates
+            positions += block.editable
+            lengths += len(block.candidates), len(block.editable)
+        sizes = int32(lengths).astype(np.int64)
         self.counts = sizes[::2] + sizes[1::2]
         self.starts = np.concatenate([[0], self.counts.cumsum()])  # block b has proposals starts[b] to starts[b + 1]
-        self.positions = np.fromiter(chain.from_iterable(groups), np.int64, self.starts[-1])
-        self.masked: Flags = (np.arange(len(groups)) % 2 == 0).repeat(sizes)  # it is a candidate
+        self.positions = int32(positions).astype(np.int64)
+        self.masked: Flags = (np.arange(len(sizes)) % 2 == 0).repeat(sizes)  # it is a candidate
         self.block_of = np.arange(len(blocks)).repeat(self.counts)
 
     def __len__(self) -> int:

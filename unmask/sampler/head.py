@@ -33,12 +33,13 @@ class Projection(Protocol):
 class Proposals:
     """Still on the device."""
 
-    packed: Tensor  # float32 [proposals, len(Stat)], followed by the columns of `_score` if any request wants them
+    packed: Tensor  # float32 [proposals, columns]: the stats, then those of `_score` if any request wants them
+    stat_columns: int  # len(Stat), and the logits of the blocks' `choices`
 
     def to_host(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The step's one wait for the device: the stats, and the scores to read with `read_scores`."""
         packed = self.packed.cpu().numpy()
-        return packed[:, : len(Stat)], packed[:, len(Stat) :]
+        return packed[:, : self.stat_columns], packed[:, self.stat_columns :]
 
 
 def read_scores(row: NDArray[np.float32], top: int) -> Scores:
@@ -67,12 +68,17 @@ class Head:
         kept = None if scored is None else self._upload(batch.per_block(_kept_column, np.int64))
         signalled = np.array([number for number, block in enumerate(batch.blocks) if block.wants_signal], np.int64)
         penalties = self._penalties(batch)
-        width = len(Stat) + (0 if top is None else self._score_width(top))
+        choices = self._choices(batch)
+        stat_columns = len(Stat) + (0 if choices is None else choices.shape[1])
+        width = stat_columns + (0 if top is None else self._score_width(top))
         packed = torch.zeros(len(batch), width, dtype=torch.float32, device=hidden.device)
 
         for chunk, logits in self._chunks(hidden, rows):
             wanted = None if scored is None or not scored[chunk].any() else self._upload(np.flatnonzero(scored[chunk]))
             untouched = None if wanted is None else logits[wanted]
+            if choices is not None:
+                chosen = logits.gather(1, choices[chunk]).double()  # so that tanh rounds alike in any batch
+                packed[chunk, len(Stat) : stat_columns] = soft_cap(chosen, self._projection.soft_cap)
             for penalty in penalties:
                 penalty.apply(logits, chunk)
             draws = Draws(temperature[chunk], uniform[chunk], None, self._banned, self._projection.soft_cap)
@@ -85,8 +91,8 @@ class Head:
                 self._write_signals(logits, chunk, batch, here)
             if wanted is not None and untouched is not None and kept is not None:
                 tokens = stats[wanted, kept[chunk][wanted]].long()
-                packed[chunk][wanted, len(Stat) :] = self._score(untouched, tokens, top or 0)
-        return Proposals(packed)
+                packed[chunk][wanted, stat_columns:] = self._score(untouched, tokens, top or 0)
+        return Proposals(packed, stat_columns)
 
     def score(self, hidden: Tensor, rows: NDArray[np.int64], tokens: list[int], top: int) -> list[Scores]:
         """The log-probabilities of given tokens, each under the logits of its row."""
@@ -125,11 +131,27 @@ class Head:
         values, ids = logprobs.topk(min(top, logits.shape[1]), dim=-1)
         return torch.cat([tokens[:, None].float(), own, rank.float(), ids.float(), values], dim=1)
 
+    def _choices(self, batch: SampleBatch) -> Tensor | None:
+        """[proposals, the most choices], filled out with token 0."""
+        asked = [
+            (row, tokens)
+            for number, block in enumerate(batch.blocks)
+            if block.choices
+            for row, tokens in enumerate(block.choices, batch.starts[number])
+        ]
+        if not asked:
+            return None
+        ids = np.zeros((len(batch), max(len(tokens) for _, tokens in asked)), np.int64)
+        for row, tokens in asked:
+            ids[row, : len(tokens)] = tokens
+        return self._upload(ids)
+
     def _penalties(self, batch: SampleBatch) -> list["_Penalty"]:
         penalties = []
         for number, params in enumerate(batch.params):
             if params.repetition_penalty not in (None, 1.0):
-                seen = np.fromiter(set(batch.blocks[number].request.tokens) - {self._banned}, np.int64)
+                request = batch.blocks[number].request
+                seen = np.fromiter(set(request.tokens[request.penalty_start :]) - {self._banned}, np.int64)
                 start, end = batch.starts[number : number + 2].tolist()
                 penalties.append(_Penalty(start, end, self._upload(seen), params.repetition_penalty or 1.0))
         return penalties

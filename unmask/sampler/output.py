@@ -26,7 +26,8 @@ class SampleOutput:
 
     def __init__(self, batch: SampleBatch, stats: NDArray[np.float32]) -> None:
         self.batch = batch
-        self.stats = stats  # [proposals, len(Stat)]
+        self.stats = stats  # [proposals, len(Stat)], and then the columns of `choice_logits`
+        self.choice_logits = stats[:, len(Stat) :]  # after the soft cap, before penalty and temperature
         self.tokens = stats[:, Stat.TOKEN].astype(np.int64)
         self.raw_confidence = stats[:, Stat.RAW_PROBABILITY]  # at temperature 1, before top-k and top-p
         raw = batch.per_block(lambda block: block.request.raw_confidence)
@@ -52,9 +53,11 @@ class SampleOutput:
     def writes(self) -> list[dict[int, int]]:
         """Each block's entry of `edit_writes_map`, as a plain dict."""
         written = np.flatnonzero(self.written())
-        pairs = list(zip(self.batch.positions[written].tolist(), self.tokens[written].tolist(), strict=True))
-        edges = np.searchsorted(written, self.batch.starts).tolist()
-        return [dict(pairs[edges[block] : edges[block + 1]]) for block in range(len(edges) - 1)]
+        columns = (column[written].tolist() for column in (self.batch.block_of, self.batch.positions, self.tokens))
+        writes: list[dict[int, int]] = [{} for _ in self.batch.blocks]
+        for block, position, token in zip(*columns, strict=True):
+            writes[block][position] = token
+        return writes
 
     def _views(self, with_edits: bool) -> dict[str, dict[int, "BlockWrites"]]:
         views: dict[str, dict[int, BlockWrites]] = {}

@@ -1,5 +1,6 @@
 """A request's decoding settings."""
 
+import re
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -65,6 +66,10 @@ class SamplingParams:
         None, "The steps for which a DiffusionGemma canvas must not change to be stable.", low=0, high=2**16
     )
     canvas_token_ids: Sequence[int] | None = option(None, "The tokens from which DiffusionGemma's first canvas starts.")
+    thinking: bool | None = option(None, "Whether a model that can think does so before it answers.")
+    block_size_weights: Mapping[int, float] | None = option(
+        None, "{size: weight}: a reasoning model continues without thinking, in blocks of sizes drawn from these."
+    )
 
     extra_args: Mapping[str, Any] | None = option(None, "Settings for your own sampler mixins.")
 
@@ -72,6 +77,8 @@ class SamplingParams:
         validate(self)
         if "" in (self.stop or ()):
             raise ParameterError("stop", "stop must not hold an empty string")
+        if self.block_size_weights is not None:
+            object.__setattr__(self, "block_size_weights", _size_weights(self.block_size_weights))
 
     def given(self) -> dict[str, Any]:
         """The fields that are set."""
@@ -83,6 +90,18 @@ class SamplingParams:
         for params in (*reversed(defaults), self):
             vars(merged).update(params.given())
         return merged
+
+
+def _size_weights(given: Mapping[Any, Any]) -> dict[int, float]:
+    """JSON has the sizes as text. Arrow gives each row every size that any row has, with no weight."""
+    sizes = {str(size): weight for size, weight in given.items() if weight is not None}
+    if not any(sizes.values()) or not all(
+        re.fullmatch("[1-9][0-9]{0,5}", size) and isinstance(weight, int | float) and 0 <= weight < 1e30
+        for size, weight in sizes.items()
+    ):
+        message = "block_size_weights must map positive sizes to weights of at least 0, not all of them 0"
+        raise ParameterError("block_size_weights", message)
+    return {int(size): float(weight) for size, weight in sizes.items()}
 
 
 # What a field means when nobody sets it. Passing one of these asks for nothing, so every model accepts it.

@@ -37,6 +37,7 @@ class Sampler:
         faults: dict[str, str] = {}
         if self._attempt(batch, output):
             output, faults = self._commit_one_by_one(batch, stats)
+        output.accepted |= batch.per_block(lambda block: block.certain)
         outside = (output.tokens < 0) | (output.tokens >= self._vocab_size)
         for broken, reason in (
             (np.isnan(output.raw_confidence), "the model's logits are not finite"),

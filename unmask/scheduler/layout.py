@@ -36,4 +36,7 @@ class Layout:
         return span.start if span else max(0, position - (position + self.offset) % self.block)
 
     def _span_at(self, position: int) -> Span | None:
-        return next((s for s in self.spans if s.bidirectional and s.start <= position < s.end), None)
+        for span in self.spans:
+            if span.bidirectional and span.start <= position < span.end:
+                return span
+        return None

@@ -39,7 +39,8 @@ class Request:
     preemptions: int = 0
 
 
-class Window(NamedTuple):
+@dataclass(slots=True)
+class Window:
     """The rows [start, end) that one request runs in one step."""
 
     request: Request

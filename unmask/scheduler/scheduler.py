@@ -29,11 +29,11 @@ class Scheduler:
 
     def schedule(self) -> list[Window]:
         windows = []
-        budget = self.max_rows
+        budget, page_size = self.max_rows, self.pool.page_size
         everyone_runs = True
         for request in list(self.running.values()):
             window = self._window(request, request.final, budget) if request.pages else None  # no pages: just preempted
-            if window and self._make_room(request):
+            if window and (len(request.plan.tokens) <= len(request.pages) * page_size or self._make_room(request)):
                 windows.append(window)
                 budget -= window.end - window.start
             else:
@@ -45,9 +45,10 @@ class Scheduler:
     def complete(self, window: Window) -> None:
         """Records that a window ran. Call it before the plan changes."""
         request = window.request
-        request.final = min(window.end, request.plan.frozen)
         request.prefilled |= window.whole
-        self.pool.publish(request)
+        if request.final < request.plan.frozen:
+            request.final = min(window.end, request.plan.frozen)
+            self.pool.publish(request)
 
     def _window(self, request: Request, start: int, budget: int) -> Window | None:
         plan = request.plan

@@ -9,6 +9,7 @@ import typer
 from unmask import EngineConfig, ParameterError, SamplingParams
 from unmask.cli.console import DelayFlag, LiveFlag, answer_all, print_answer, start_llm
 from unmask.cli.flags import with_flags
+from unmask.reasoning import Ledger
 
 
 @with_flags(config=EngineConfig, params=SamplingParams)
@@ -16,6 +17,9 @@ def chat(
     config: EngineConfig,
     params: SamplingParams,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    keep_last: Annotated[
+        int, typer.Option(min=0, help="Send only this many last messages, and the thoughts of older ones; 0 is all.")
+    ] = 0,
     live: LiveFlag = True,
     delay: DelayFlag = 0,
 ) -> int:
@@ -27,16 +31,14 @@ def chat(
             )
     llm = start_llm(config)
     llm.engine.intake.resolve(params)  # refuse bad settings before the first turn
-    opening = [{"role": "system", "content": system}] if system else []
-    history = opening
+    ledger = Ledger(system, keep_last)
     status = 0
     for line in _turns():
         if line == "/clear":
-            history = opening
+            ledger.turns.clear()
             continue
-        turn = [*history, {"role": "user", "content": line}]
         try:
-            (output,), figures = answer_all(llm, [llm.prompts.chat(turn)], params, live, delay)
+            (output,), figures = answer_all(llm, [llm.prompts.chat(ledger.messages(line))], params, live, delay)
             failure = output.outputs[0].error
         except ParameterError as error:
             failure = str(error)
@@ -44,8 +46,8 @@ def chat(
             print(f"unmask: {failure}. The conversation is as it was; /clear empties it.", file=sys.stderr)
             status = 1
             continue
-        history = [*turn, {"role": "assistant", "content": output.outputs[0].text}]
-        print_answer(output.outputs[0].text)
+        ledger.record(line, output.outputs[0])
+        print_answer(output.outputs[0])
         print(figures, file=sys.stderr)
     return 0 if sys.stdin.isatty() else status
 

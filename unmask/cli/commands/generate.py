@@ -47,7 +47,7 @@ def generate(
             print(json.dumps(asdict(output)))
         for answer in output.outputs:
             if not as_json:
-                print_answer(answer.text)
+                print_answer(answer)
             if answer.error:
                 print(f"unmask: prompt {number} failed: {answer.error}", file=sys.stderr)
                 status = 1

@@ -1,0 +1,123 @@
+"""Builds a decision's engine requests, the reads and the thoughts, in the way that the model at hand needs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from unmask.decisions import wording
+from unmask.decisions.form import Form, forms_for
+from unmask.decisions.schema import DecisionRequest
+from unmask.decoders.autoregressive import Autoregressive
+from unmask.decoders.canvas import CanvasDiffusion
+from unmask.decoders.hybrid import Hybrid
+from unmask.decoders.prompt import Prompt, Template
+from unmask.engine.engine import Engine
+from unmask.engine.generation import Generation
+from unmask.engine.thoughts import thought_tags
+from unmask.errors import ParameterError
+from unmask.models.tokenizer import Message
+from unmask.sampler.params import SamplingParams
+from unmask.scheduler.layout import Span
+
+CANVAS = 128
+CANVAS_STEP = 16  # a read's canvas is padded to a multiple of this
+THOUGHT_TOKENS = 512
+THOUGHT_STEPS = 8
+MAX_RANGED_PROMPT = 8192
+GROUP_SEED_STRIDE = 104729
+PRESET = "super-decider"
+
+
+class Requests:
+    def __init__(self, engine: Engine, request: DecisionRequest) -> None:
+        self._engine = engine
+        self._request = request
+        self._tokenizer = engine.intake.prompts.tokenizer
+        self._on_canvas = isinstance(engine.scheme, CanvasDiffusion)
+        self._has_template = bool(self._tokenizer.pretrained.chat_template)
+        self._turn_end = sorted(self._tokenizer.turn_end_ids) if self._has_template else []
+        tags = thought_tags(self._tokenizer, "") if self._has_template else None
+        self._closer = self._tokenizer.id_of(tags.closer) if tags else None
+        self.can_think = self._closer is not None and not isinstance(engine.scheme, Hybrid)
+        self._opening = self._encode(f"{tags.opener}{tags.label}\n") if tags and self.can_think else []
+        self._closing = (
+            self._encode(tags.closer + ("" if self._on_canvas else "\n\n")) if tags and self.can_think else []
+        )
+        named = PRESET in engine.config.model.lower()
+        self.preset = named if request.settings.preset is None else request.settings.preset == PRESET
+        if self.preset and not isinstance(engine.scheme, CanvasDiffusion | Autoregressive):
+            raise ParameterError("preset", f"preset {PRESET!r} cannot be honoured: its ranges need a causal prompt")
+        if request.images and engine.model.vision is None:
+            raise ParameterError("images", "images cannot be honoured: this model takes only text")
+        self._room = CANVAS - len(self._opening + self._closing + self._turn_end) if self._on_canvas else None
+        self.forms = forms_for(request.questions, self._tokenizer, self._room)
+
+    def thought(self, group: int) -> Generation:
+        """Generates a thought, up to its closing tag."""
+        prompt, form, scheme = self._prompt(group, thinking=True), self.forms[group], self._engine.scheme
+        ids = prompt.token_ids + self._still_to_open(prompt)
+        room = self._engine.model.context - len(ids) - len(form.token_ids + self._closing) - CANVAS_STEP
+        settings: dict[str, Any] = {"max_tokens": max(1, min(THOUGHT_TOKENS, room)), "stop_token_ids": [self._closer]}
+        if isinstance(scheme, CanvasDiffusion):
+            settings |= {"block_size": min(CANVAS, scheme.width), "steps": THOUGHT_STEPS}
+        ids = self._engine.intake.prompts.checked(ids)
+        return self._prepare(replace(prompt, token_ids=ids, thought=None), group, **settings)
+
+    def read(self, group: int, thought: Sequence[int] | None = None) -> Generation:
+        """Reads a group's slots, after its thought if it has one."""
+        prompt, form = self._prompt(group, thinking=thought is not None), self.forms[group]
+        ranges = self._ranges(prompt, form)
+        lead: list[int] = []  # what the template has ahead of the form
+        if thought is not None and not (self._on_canvas and prompt.images):
+            ids = [*prompt.token_ids, *self._still_to_open(prompt), *thought, *self._closing]
+            prompt = replace(prompt, token_ids=ids)
+        elif self._wants_a_thought(prompt):
+            kept = (thought or [])[: (self._room or 0) - len(form.token_ids)]
+            lead = [*self._still_to_open(prompt), *kept, *self._closing]
+        ids = lead + form.token_ids + self._turn_end
+        ids += [0] * (-len(ids) % CANVAS_STEP if self._on_canvas else 0)
+        template = Template(ids, [len(lead) + slot for slot in form.slots], form.labels, ranges)
+        return self._prepare(replace(prompt, template=template, thought=None), group, ignore_eos=True)
+
+    def _prepare(self, prompt: Prompt, group: int, **settings: Any) -> Generation:
+        given = self._request.settings
+        seed = (given.seed + GROUP_SEED_STRIDE * group) % 2**64
+        return self._engine.intake.prepare(prompt, SamplingParams(seed=seed, cache_salt=given.cache_salt, **settings))
+
+    def _prompt(self, group: int, thinking: bool) -> Prompt:
+        prompts, images = self._engine.intake.prompts, self._request.images
+        text = wording.user_text(self._request, self.forms[group])
+        if not self._has_template:
+            return prompts.plain(wording.SYSTEM + wording.GAP + text + wording.GAP)
+        content = [*images, {"type": "text", "text": text}] if images else text
+        messages: list[Message] = [{"role": "system", "content": wording.SYSTEM}, {"role": "user", "content": content}]
+        try:
+            return prompts.chat(messages, enable_thinking=thinking)
+        except ParameterError as error:  # the caller sent no messages
+            param = "images" if images and error.param == "messages" else "state"
+            raise type(error)(param, str(error)) from None
+
+    def _wants_a_thought(self, prompt: Prompt) -> bool:
+        """A thought that the prompt opens must be closed. A canvas starts with one unless the prompt ends in one."""
+        if not self.can_think or not prompt.thought:
+            return False
+        closed = (prompt.text or "").rstrip().endswith(prompt.thought.closer)
+        return prompt.thought.opened or (self._on_canvas and not closed)
+
+    def _still_to_open(self, prompt: Prompt) -> list[int]:
+        return [] if prompt.thought and prompt.thought.opened else self._opening
+
+    def _ranges(self, prompt: Prompt, form: Form) -> tuple[Span, ...]:
+        if not self.preset or prompt.images or len(prompt.token_ids) > MAX_RANGED_PROMPT:
+            return ()
+        text, window = prompt.text or "", self._engine.model.sliding_window
+        offsets = self._tokenizer.backend.encode(text, add_special_tokens=not self._has_template).offsets
+        spans: list[Span] = []
+        for first, last in wording.question_ranges(text, form):
+            inside = [i for i, (start, end) in enumerate(offsets) if start < last and end > first]
+            start, end = max(inside[0], spans[-1].end if spans else 0), inside[-1] + 1
+            spans.append(Span(start, end, max_anchor=start + window - 1 if window else end))
+        return tuple(spans)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)

@@ -1,0 +1,188 @@
+"""Hybrid reasoning: thoughts are denoised in blocks, and the answer follows token by token.
+
+Outside the blocks attention is causal. A masked row predicts its own position, and any other row the next one.
+"""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from unmask.decoders.base import DEFAULT_MAX_TOKENS, Decoder, Step, output_positions
+from unmask.decoders.masked import MaskedDecoder, MaskedScheme
+from unmask.decoders.prompt import Prompt
+from unmask.errors import ContextLengthError
+from unmask.sampler.batch import OpenBlock, SampleRequest
+from unmask.sampler.params import SamplingParams
+from unmask.sampler.random import Stream, uniform
+from unmask.scheduler.layout import Layout, Span
+
+MAX_THOUGHTS = 48
+MAX_SLOTS = 40
+ANSWER_ROOM = 8  # positions of the context that thoughts leave free
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hybrid(MaskedScheme):
+    block_sizes: tuple[int, ...]
+    size_ids: Mapping[int, int]  # the token that announces each size; none if thoughts fill slots of a fixed size
+    think_id: int
+    end_id: int
+    padding_id: int
+    bidirectional_prompt: bool
+
+    def objection(self, name: str, params: SamplingParams) -> str | None:
+        thinking = _thinks(params)
+        if name == "block_size_weights":
+            return "it is for thinking=False" if thinking else None
+        if name == "block_size" and params.block_size_weights:
+            return "block_size_weights already gives the sizes"
+        if name == "block_size" and thinking and self.size_ids:
+            return "this model picks the size of each thought"
+        if name == "logprobs" and thinking:
+            return "some tokens of a thinking turn are not proposed by the model"
+        if name in ("edit_threshold", "max_open_blocks") or (name == "commit" and params.commit == "refine"):
+            return "in this model a row that is not masked predicts the next token, so blocks only fill, one at a time"
+        return super().objection(name, params)
+
+    def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
+        return (ReasoningDecoder if _thinks(request.params) else ContinuingDecoder)(request, self, max_model_len)
+
+
+def _thinks(params: SamplingParams) -> bool:
+    return not params.block_size_weights if params.thinking is None else params.thinking
+
+
+class _FloatingBlocks(MaskedDecoder):
+    """Each block starts where the token before it ends."""
+
+    def __init__(self, request: SampleRequest, generated: range, scheme: Hybrid, largest: int) -> None:
+        super().__init__(request, generated, scheme)
+        self.min_rows = largest
+        if scheme.bidirectional_prompt:
+            self.layout = Layout(spans=(Span(0, generated.start, generated.start),))
+            self.min_rows = max(largest, generated.start)
+
+    def _lay(self, size: int) -> range:
+        positions = range(len(self.tokens), len(self.tokens) + size)
+        self.tokens += [self.scheme.mask_id] * size
+        self.layout = Layout(spans=(*self.layout.spans, Span(positions.start, positions.stop, positions.stop)))
+        self.frozen = self.needed = positions.start
+        self._open(positions, positions)
+        return positions
+
+
+class ContinuingDecoder(_FloatingBlocks):
+    """Plain continuation, in blocks whose sizes are drawn by the request's seed."""
+
+    def __init__(self, request: SampleRequest, scheme: Hybrid, max_model_len: int) -> None:
+        params, generated = request.params, output_positions(request, max_model_len)
+        evenly = dict.fromkeys([params.block_size] if params.block_size else scheme.block_sizes, 1.0)
+        weights = sorted((size, weight) for size, weight in (params.block_size_weights or evenly).items() if weight)
+        self._sizes = [size for size, _ in weights]
+        self._edges = list(accumulate(weight for _, weight in weights))
+        super().__init__(request, generated, scheme, min(self._sizes[-1], max_model_len - generated.start))
+        self.max_length = min(generated.stop + self._sizes[-1] - 1, max_model_len)
+        self._plan()
+
+    def _open_next(self) -> None:
+        if not self.open:
+            draw = uniform(self.request.seed, len(self.tokens), 0, Stream.BLOCK_SIZE).item() * self._edges[-1]
+            self._lay(min(self._sizes[bisect_right(self._edges, draw)], self.max_length - len(self.tokens)))
+
+
+class ReasoningDecoder(_FloatingBlocks):
+    """The output is the think token, the thoughts with their size tokens, the end of thinking, and the answer."""
+
+    scheme: Hybrid
+
+    def __init__(self, request: SampleRequest, scheme: Hybrid, max_model_len: int) -> None:
+        params, start = request.params, len(request.tokens)
+        if start + 3 > max_model_len:
+            message = f"This model's maximum context length is {max_model_len} tokens, and the prompt has {start}"
+            raise ContextLengthError("prompt", f"{message}: that leaves no room to open and close a thought and answer")
+        self._slot = params.block_size or scheme.block_sizes[0]
+        largest = max(scheme.block_sizes) if scheme.size_ids else self._slot
+        longest = 2 + (MAX_THOUGHTS * (1 + largest) if scheme.size_ids else MAX_SLOTS * largest)
+        self._answer_limit = params.max_tokens or DEFAULT_MAX_TOKENS
+        self._answer_params = replace(params, commit="left_to_right")
+        request.params = replace(params, top_p=1.0, repetition_penalty=1.0)  # these two are the answer's
+        end = min(start + longest + self._answer_limit, max_model_len)
+        super().__init__(request, range(start, end), scheme, min(largest, end - start))
+        self.max_length = end
+        self._context = max_model_len
+        self.thoughts: list[range] = []
+        self.answer_start: int | None = None  # a position
+        self.ended_itself = False
+        self._append(scheme.think_id)
+        self._plan()
+
+    def advance(self, step: Step, first: int) -> None:
+        if self.open:
+            return super().advance(step, first)
+        if self.answer_start is None:
+            choices = self.blocks[0].choices[0]
+            logits = step.output.choice_logits[step.output.batch.starts[first], : len(choices)]
+            self._choose(choices[int(logits.argmax())])
+        else:
+            for token in step.writes[first].values():
+                self._append(token)
+            self.denoising_steps += 1
+        if self.settled < len(self.generated):
+            self._plan()
+
+    def _plan(self) -> None:
+        if not self.open and self.answer_start is None:
+            self._after_thought()
+        self.request.shift = 0 if self.open else 1
+        if self.open:
+            return super()._plan()
+        # The row before gives the next token, so this forward also stores the thought that has just finished.
+        self.frozen, self.needed = len(self.tokens), len(self.tokens) - 1
+        block = OpenBlock(
+            self.request, self.opened, self.params.temperature or 0.0, candidates=[self.frozen], certain=True
+        )
+        if self.answer_start is None:
+            block.choices = [sorted([*self.scheme.size_ids.values(), self.scheme.end_id])]
+        self.blocks = [block]
+
+    def _open_next(self) -> None:
+        """`_plan` has done it."""
+
+    def _after_thought(self) -> None:
+        if self.scheme.size_ids:
+            if len(self.thoughts) == MAX_THOUGHTS:
+                self._close()
+        elif self.thoughts and self.scheme.end_id in self.tokens[self.thoughts[-1].start :]:
+            self.ended_itself = True
+            self._begin_answer()
+        elif len(self.thoughts) < MAX_SLOTS and self._fits(self._slot):
+            self.thoughts.append(self._lay(self._slot))
+        else:
+            self._close()
+
+    def _choose(self, token: int) -> None:
+        size = next((size for size, own in self.scheme.size_ids.items() if own == token), None)
+        if size and self._fits(1 + size):
+            self._append(token)
+            self.thoughts.append(self._lay(size))
+        else:
+            self.ended_itself = size is None
+            self._close()
+
+    def _fits(self, length: int) -> bool:
+        return len(self.tokens) + length + ANSWER_ROOM <= self._context
+
+    def _close(self) -> None:
+        self._append(self.scheme.end_id)
+        self._begin_answer()
+
+    def _begin_answer(self) -> None:
+        self.answer_start = self.request.penalty_start = len(self.tokens)
+        self.generated = range(self.generated[0], min(self.answer_start + self._answer_limit, self._context))
+        self.request.params = self._answer_params
+
+    def _append(self, token: int) -> None:
+        self.commit_steps[len(self.tokens)] = self.denoising_steps
+        self.tokens.append(token)
+        self.settled += 1

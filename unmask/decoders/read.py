@@ -1,0 +1,109 @@
+"""Reading slots: lays an answer template after a prompt, and takes a probability for each slot's labels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from unmask.decoders.base import Decoder, Scheme, Step
+from unmask.decoders.bidirectional import Bidirectional
+from unmask.decoders.block import BlockDiffusion
+from unmask.decoders.canvas import CanvasDiffusion, lay_canvas
+from unmask.decoders.hybrid import Hybrid
+from unmask.decoders.prompt import Prompt, Template
+from unmask.errors import ContextLengthError
+from unmask.sampler.batch import OpenBlock, SampleRequest
+from unmask.scheduler.layout import Layout, Span
+
+
+def start_read(scheme: Scheme, request: SampleRequest, prompt: Prompt, template: Template, context: int) -> Decoder:
+    """Diffusion models read all slots in one forward. The others read one a forward, after the best labels so far."""
+    if (length := len(request.tokens) + len(template.token_ids)) > context:
+        message = f"This model's maximum context length is {context} tokens, but the state and questions take {length}"
+        raise ContextLengthError("state", message)
+    if isinstance(scheme, CanvasDiffusion):
+        return CanvasRead(request, template, prompt, scheme)
+    if isinstance(scheme, BlockDiffusion | Bidirectional):
+        return MaskedRead(request, template, scheme, context)
+    whole = len(request.tokens)
+    seen_whole = isinstance(scheme, Hybrid) and scheme.bidirectional_prompt
+    return SequentialRead(request, template, (Span(0, whole, whole),) if seen_whole else template.ranges)
+
+
+class Read(Decoder):
+    def __init__(self, request: SampleRequest, template: Template) -> None:
+        self.start = len(request.tokens)
+        super().__init__(request, [self.start + slot for slot in template.slots])
+        self.template = template
+        self.max_length = self.start + len(template.token_ids)
+
+    def advance(self, step: Step, first: int) -> None:
+        block, output = self.blocks[0], step.output
+        for row, (position, labels) in enumerate(zip(block.candidates, block.choices, strict=True)):
+            logits = output.choice_logits[output.batch.starts[first] + row, : len(labels)].astype(np.float64)
+            weights = np.exp(logits - logits.max())
+            self.readings.append((weights / weights.sum()).tolist())
+            self.tokens[position : position + 1] = [labels[int(logits.argmax())]]
+            self.commit_steps[position] = self.denoising_steps
+        self.denoising_steps += 1
+        self.settled = len(self.readings)
+
+    def _ask(self, slots: slice) -> None:
+        positions, labels = list(self.generated[slots]), self.template.labels[slots]
+        self.blocks = [OpenBlock(self.request, self.settled, 0.0, candidates=positions, choices=labels)]
+
+    def _with_slots(self, fillers: Sequence[int]) -> list[int]:
+        ids = list(self.template.token_ids)
+        for slot in self.template.slots:
+            ids[slot] = fillers[slot]
+        return ids
+
+
+class CanvasRead(Read):
+    def __init__(self, request: SampleRequest, template: Template, prompt: Prompt, scheme: CanvasDiffusion) -> None:
+        super().__init__(request, template)
+        noise = scheme.noise(request.seed, range(self.start, self.max_length), 0).tolist()
+        lay_canvas(self, self._with_slots(noise), prompt.images, template.ranges)
+        self._ask(slice(None))
+
+
+class MaskedRead(Read):
+    def __init__(
+        self, request: SampleRequest, template: Template, scheme: BlockDiffusion | Bidirectional, context: int
+    ) -> None:
+        closing = []
+        if isinstance(scheme, Bidirectional) and request.tokens[-1] == scheme.closing_id:
+            closing = [request.tokens.pop()]
+        super().__init__(request, template)
+        request.shift = scheme.shift
+        self.tokens += self._with_slots([scheme.mask_id] * len(template.token_ids)) + closing
+        if isinstance(scheme, Bidirectional):
+            self.layout = Layout(spans=(Span(0, len(self.tokens), len(self.tokens)),))
+        else:
+            size = request.params.block_size or 1
+            self.layout = Layout(size, -self.start % size if scheme.aligned_to_prompt else 0)
+            if not scheme.aligned_to_prompt:  # the last block is whole, as it is in generation
+                end = min(self.layout.reach(len(self.tokens) - 1), context)
+                self.tokens += [scheme.mask_id] * (end - len(self.tokens))
+        self.frozen = self.needed = self.layout.cut(min(self.start, self.generated[0] - scheme.shift))
+        self.max_length = len(self.tokens)
+        self.min_rows = max(self.layout.block, self.max_length - self.frozen)
+        self._ask(slice(None))
+
+
+class SequentialRead(Read):
+    def __init__(self, request: SampleRequest, template: Template, spans: tuple[Span, ...]) -> None:
+        super().__init__(request, template)
+        request.shift = 1
+        self.layout = Layout(spans=spans)
+        self.min_rows = max((span.end - span.start for span in spans), default=1)
+        self._plan()
+
+    def advance(self, step: Step, first: int) -> None:
+        super().advance(step, first)
+        if self.settled < len(self.generated):
+            self._plan()
+
+    def _plan(self) -> None:
+        self.tokens += self.template.token_ids[len(self.tokens) - self.start : self.template.slots[self.settled]]
+        self.frozen, self.needed = len(self.tokens), len(self.tokens) - 1
+        self._ask(slice(self.settled, self.settled + 1))

@@ -1,0 +1,45 @@
+"""A conversation that stays short by keeping, of its older turns, only what the model thought."""
+
+from dataclasses import dataclass, field
+
+from unmask.engine.outputs import CompletionOutput
+from unmask.errors import ParameterError
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    question: str
+    answer: str
+    note: str  # the thoughts, on one line
+
+
+@dataclass(slots=True)
+class Ledger:
+    """`messages` changes nothing, so a turn that the engine refuses leaves the history as it was."""
+
+    system: str | None = None
+    keep_last: int = 0  # messages that a prompt holds, the new one included; 0 is all
+    turns: list[Turn] = field(default_factory=list)
+
+    def notes(self) -> list[str]:
+        """Of the turns that the next prompt leaves out, without repeats."""
+        return list(dict.fromkeys(turn.note for turn in self.turns[: self._dropped()] if turn.note))
+
+    def messages(self, question: str) -> list[dict[str, str]]:
+        """The conversation to send for the next turn."""
+        notes = "; ".join(self.notes())
+        system = "\n".join(filter(None, [self.system, notes and f"Notes: {notes}"]))
+        messages = [{"role": "system", "content": system}] if system else []
+        for turn in self.turns[self._dropped() :]:
+            messages += [{"role": "user", "content": turn.question}, {"role": "assistant", "content": turn.answer}]
+        return [*messages, {"role": "user", "content": question}]
+
+    def record(self, question: str, answer: CompletionOutput) -> None:
+        thoughts = (" ".join(thought.text.split()) for thought in answer.thoughts)
+        self.turns.append(Turn(question, answer.text, "; ".join(filter(None, thoughts))))
+
+    def _dropped(self) -> int:
+        """A prompt starts at a user's message, so it holds whole turns and then the new question."""
+        if self.keep_last < 0:
+            raise ParameterError("keep_last", f"keep_last must be at least 0; got {self.keep_last}")
+        return max(0, len(self.turns) - (self.keep_last - 1) // 2) if self.keep_last else 0
