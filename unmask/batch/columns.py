@@ -11,6 +11,12 @@ from unmask.sampler.params import SamplingParams
 SETTINGS = {option.name: option.kind for option in options_of(SamplingParams)}
 TEMPLATE = ("tools", "chat_template_kwargs")
 KNOWN = frozenset({"id", "prompt", "messages", *TEMPLATE, *SETTINGS})
+DECISION = ("state", "questions", "instructions", "images", "preset")  # with the settings seed and thinking
+
+
+def is_decision(fields: Mapping[str, Any], prompt_column: str | None) -> bool:
+    """Beside a prompt, a column of questions is only carried."""
+    return is_set(fields.get("questions")) and not any(is_set(fields.get(n)) for n in prompt_columns(prompt_column))
 
 
 def is_openai(fields: Mapping[str, Any]) -> bool:

@@ -49,7 +49,7 @@ class Generate:
             raise ParameterError("prompt_column", f"the dataset has {names} and not {wanted[0]!r}; set prompt_column")
         read = [name for name in names if openai or not is_carried(name, self._prompt_column)]
         # A dataset's rows have no numbers, and batches fall differently each time, so only `id` varies the seed.
-        records = [Record(0, 0, _plain(fields)) for fields in table.select(read).to_pylist()]
+        records = [Record(0, 0, _plain(fields), from_arrow=True) for fields in table.select(read).to_pylist()]
         answers = [json.loads(result.line) for result in await self._shared.answer(records)]
         for answer in answers:
             del answer["row"]

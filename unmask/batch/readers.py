@@ -33,6 +33,7 @@ class Record:
     line: int  # where it starts in the file; in Parquet, its number
     fields: dict[str, Any]
     fault: str | None = None  # why it cannot be read
+    from_arrow: bool = False  # each object in a column has been given every key that any of them has
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +55,11 @@ def format_of(path: Path) -> Format:
 def read_records(path: Path, format: Format, prompt_column: str | None = None) -> Iterator[Record]:
     """A broken row is a record with a fault. A file in which rows cannot be told apart raises `ParameterError`."""
     for number, (line, row) in enumerate(_READERS[format](path, prompt_column or "prompt"), 1):
-        yield Record(number, line, {}, row) if isinstance(row, str) else Record(number, line, row)
+        yield (
+            Record(number, line, {}, row)
+            if isinstance(row, str)
+            else Record(number, line, row, None, format == "parquet")
+        )
 
 
 def unreadable(path: Path, cause: str) -> ParameterError:
@@ -137,11 +142,12 @@ def _csv(path: Path, prompt_column: str) -> _Rows:
         names = [cell.strip() for cell in cells]
         return [name if (known := spellings.get(_letters(name), name)) in names else known for name in names]
 
-    # The delimiter is the one under which the header has a column of prompts.
+    # The delimiter is the one under which the header has a column of prompts, or those of decisions.
     for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
         spaced = f"{delimiter} " in first.text  # typed by hand, with a space after each delimiter
         split = partial(csv.reader, delimiter=delimiter, skipinitialspace=spaced)
-        if {prompt_column, "messages"} & set(spelled(next(split([first.text])))):
+        found = set(spelled(next(split([first.text]))))
+        if {prompt_column, "messages"} & found or {"state", "questions"} <= found:
             break
     else:
         raise unreadable(

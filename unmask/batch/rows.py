@@ -1,5 +1,6 @@
 """The kinds of row. Each turns a record into engine requests, and their outputs into the fields of an output line."""
 
+import json
 import reprlib
 from collections.abc import Collection, Generator
 from dataclasses import dataclass, field, replace
@@ -7,10 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from unmask.batch.columns import TEMPLATE, is_carried, is_openai, is_set, prompt_columns, settings_of
+from unmask.batch.columns import (
+    DECISION,
+    TEMPLATE,
+    is_carried,
+    is_decision,
+    is_openai,
+    is_set,
+    prompt_columns,
+    settings_of,
+)
 from unmask.batch.readers import Record
 from unmask.batch.survey import id_of
-from unmask.errors import ContextLengthError, ParameterError
+from unmask.errors import ContextLengthError, GenerationError, ParameterError
 from unmask.sampler.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -37,8 +47,9 @@ class RowOptions:
 
 def open_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     """Does no work until it is first advanced."""
-    kind = _openai_row if is_openai(record.fields) or (record.fault and options.openai) else _plain_row
-    return kind(record, engine, options)
+    if is_openai(record.fields) or (record.fault and options.openai):
+        return _openai_row(record, engine, options)
+    return (_decision_row if is_decision(record.fields, options.prompt_column) else _plain_row)(record, engine, options)
 
 
 def free_name(name: str, reserved: Collection[str], others: Collection[str]) -> str:
@@ -72,6 +83,38 @@ def _plain_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     return line | {"usage": usage, "error": _failure(record, [output])}
 
 
+def _decision_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
+    fields = record.fields
+    line = {"id": id_of(record), "answers": None, "usage": None, "error": None}
+    carried = (name for name in fields if is_carried(name, options.prompt_column) and name not in DECISION)
+    line |= {free_name(name, WRITTEN | {"answers"}, fields): fields[name] for name in carried}
+    body = {name: fields[name] for name in DECISION if is_set(fields.get(name))}
+    try:
+        reply = yield from _decide(body | settings_of(fields, options.prompt_column), record, engine, options)
+    except (ParameterError, GenerationError) as error:
+        return line | {"error": _refusal(record, error)}
+    return line | {"answers": reply["answers"], "usage": reply["usage"]}
+
+
+def _decide(body: Json, record: Record, engine: "Engine", options: RowOptions) -> Row:
+    """The reply, less its timing, which would make two runs of a job differ."""
+    from unmask.decisions import DecisionRequest, decide  # imports torch
+
+    if record.from_arrow and not isinstance(body.get("questions"), str):
+        raise ParameterError("questions", "questions must be JSON text here, or rows would get each other's criteria")
+    body = _job_settings(record, options) | body
+    for name in ("questions", "images"):
+        try:
+            body[name] = json.loads(body[name]) if isinstance(body.get(name), str) else body.get(name)
+        except (ValueError, RecursionError) as error:
+            raise ParameterError(name, f"{name} is not valid JSON: {error}") from None
+    if isinstance(body.get("thinking"), bool):
+        body["thinking"] = "always" if body["thinking"] else "off"
+    reply = yield from decide(engine, DecisionRequest.parse(body), options.model_name)
+    del reply["diagnostics"]["seconds"]
+    return reply
+
+
 def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     from unmask.protocol import error_body, error_response, parse_request  # imports torch
 
@@ -87,6 +130,8 @@ def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
         if fields.get("method", "POST") != "POST":
             raise ParameterError("method", f"method must be 'POST'; got {reprlib.repr(fields['method'])}")
         body: Any = _without_nulls(fields.get("body"))
+        if fields.get("url") == "/v1/systemone" and isinstance(body, dict):
+            return responded(200, (yield from _decide(body, record, engine, options)), None)
         call = parse_request(fields.get("url", ""), body, engine, options.model_name or engine.config.model)
         if call.stream:
             raise ParameterError("stream", "a batch cannot stream; leave stream out")
@@ -94,7 +139,10 @@ def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
         call = replace(call, params=call.params.over(SamplingParams(**unset)))
         generations = [engine.intake.prepare(prompt, call.params) for prompt in call.prompts]
     except ParameterError as error:
-        return responded(*error_response(error), _refusal(record, error))
+        status, refusal = error_response(error)
+        return responded(422 if fields.get("url") == "/v1/systemone" else status, refusal, _refusal(record, error))
+    except GenerationError as error:
+        return responded(500, error_body(500, str(error)), _refusal(record, error))
     outputs = yield generations
     if failure := _failure(record, outputs):
         return responded(500, error_body(500, failure["message"]), failure)
@@ -160,9 +208,9 @@ def _error(record: Record, code: str, message: str) -> Json:
     return {"code": code, "message": message, "line": record.line}
 
 
-def _refusal(record: Record, error: ParameterError) -> Json:
-    code = "context_length_exceeded" if isinstance(error, ContextLengthError) else "invalid_request"
-    return _error(record, code, str(error))
+def _refusal(record: Record, error: ParameterError | GenerationError) -> Json:
+    codes: dict[type, str] = {ContextLengthError: "context_length_exceeded", GenerationError: "generation_failed"}
+    return _error(record, codes.get(type(error), "invalid_request"), str(error))
 
 
 def _failure(record: Record, outputs: list["RequestOutput"]) -> Json | None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from unmask.batch.columns import SETTINGS, is_carried, is_openai, is_set, prompt_columns
+from unmask.batch.columns import DECISION, SETTINGS, is_carried, is_decision, is_openai, is_set, prompt_columns
 from unmask.batch.readers import Format, Record, read_records, unreadable
 
 MAX_NAMED = 20  # columns in a message
@@ -43,11 +43,11 @@ def survey(path: Path, format: Format, prompt_column: str | None) -> Survey:
     for record in read_records(path, format, prompt_column):
         first = first or record
         hashes.append(hash(str(id_of(record))))
-        batch_line = is_openai(record.fields)
-        if openai is None and (batch_line or any(name in record.fields for name in wanted)):
+        batch_line, decision = is_openai(record.fields), is_decision(record.fields, prompt_column)
+        if openai is None and (batch_line or decision or any(name in record.fields for name in wanted)):
             openai = batch_line
         if not batch_line and len(columns) < 10 * MAX_NAMED:
-            columns |= dict.fromkeys(record.fields)
+            columns |= dict.fromkeys(name for name in record.fields if not (decision and name in DECISION))
     if first is None:
         raise unreadable(path, "it has no rows")
     if openai is None and columns:

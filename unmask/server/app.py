@@ -7,14 +7,14 @@ from unmask.errors import ParameterError
 from unmask.protocol import error_body, error_response
 from unmask.server.edge import Edge
 from unmask.server.responses import ServiceError, json_response
-from unmask.server.routes import generation, models, probes, tokens
+from unmask.server.routes import decisions, generation, models, probes, tokens
 from unmask.server.service import Service
 
 
 def build_app(service: Service, api_key: str | None = None) -> FastAPI:
     app = FastAPI(title="unmask", openapi_url=None, redirect_slashes=False)
     app.state.service = service
-    for module in (probes, generation, models, tokens):
+    for module in (probes, generation, decisions, models, tokens):
         app.include_router(module.router)
     for kind in (ParameterError, ServiceError, HTTPException):
         app.exception_handler(kind)(_refuse)

@@ -16,6 +16,7 @@ from unmask.server.service import Service
 logger = logging.getLogger(__name__)
 
 PROBES = frozenset({"/health", "/ready", "/metrics"})  # they need no key, and are neither counted nor logged
+ID_HEADERS = (b"x-request-id", b"x-typesafe-request-id")  # the second is for the client of typed decisions
 _REQUEST_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)
 
 
@@ -35,7 +36,7 @@ class Edge:
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 state["status"] = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                message["headers"] = [*message["headers"], *((name, request_id.encode()) for name in ID_HEADERS)]
             await send(message)
 
         await self._service.take_turn()

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+import zstandard
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -75,7 +76,20 @@ async def _read_body(request: Request) -> bytes:
     async for piece in request.stream():
         limits.check_body_size(size := size + len(piece))
         pieces.append(piece)
-    return b"".join(pieces)
+    encoding = request.headers.get("content-encoding", "identity").lower()
+    if encoding not in ("identity", "zstd"):
+        raise ParameterError("Content-Encoding", f"Content-Encoding {encoding[:40]!r} is not offered; zstd is")
+    return await asyncio.to_thread(_decompress, b"".join(pieces)) if encoding == "zstd" else b"".join(pieces)
+
+
+def _decompress(raw: bytes) -> bytes:
+    """The limit on a body's size is on what it unpacks to."""
+    try:
+        body = zstandard.ZstdDecompressor().stream_reader(raw, read_across_frames=True).read(limits.MAX_BODY_BYTES + 1)
+    except zstandard.ZstdError as error:
+        raise ParameterError("body", f"the body is not valid zstd: {error}") from None
+    limits.check_body_size(len(body))
+    return body
 
 
 async def _interrupt_on_disconnect(job: Job, receive: Receive) -> None:

@@ -1,5 +1,7 @@
 """Describes the model. Gateways also use this as a readiness probe."""
 
+from datetime import UTC, datetime
+
 from fastapi import APIRouter, Request, Response
 
 from unmask.protocol.errors import Json
@@ -12,7 +14,11 @@ router = APIRouter()
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    return json_response({"object": "list", "data": [_card(Service.of(request))]})
+    """`data` is OpenAI's shape, and `models` that of the client of typed decisions."""
+    card = _card(Service.of(request))
+    loaded = datetime.fromtimestamp(card["created"], UTC).date().isoformat()
+    named = {"name": card["id"], "description": "Served by unmask", "release_date": loaded}
+    return json_response({"object": "list", "data": [card], "models": [named]})
 
 
 @router.get("/v1/models/{name:path}")
