@@ -17,12 +17,31 @@ ApiKeyFlag = Annotated[
 
 
 @with_flags(server=ServerConfig, config=EngineConfig)
-def serve(server: ServerConfig, config: EngineConfig, api_key: ApiKeyFlag = None) -> int:
+def serve(
+    server: ServerConfig,
+    config: EngineConfig,
+    api_key: ApiKeyFlag = None,
+    replicas: Annotated[int | None, typer.Option(min=1, max=4096, help="Run this many engines on Ray Serve.")] = None,
+    ray_address: Annotated[str | None, typer.Option(help="Join this cluster; by default Ray starts here.")] = None,
+    cpus_per_replica: Annotated[
+        int | None, typer.Option(min=1, help="By default an equal share, or one beside a GPU.")
+    ] = None,
+) -> int:
     """Serve a model over OpenAI's API."""
     if api_key is not None and not api_key.strip():
         raise ParameterError("api_key", "the API key is blank; give one, or leave it out to serve without")
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
+    logging.getLogger("unmask.server").setLevel(logging.INFO)
+    api_key = api_key and api_key.strip()
+    if replicas or ray_address:
+        require_extra("ray", "ray")
+        from unmask.placement import Placement
+        from unmask.server.replicas.front import Front
+
+        placement = Placement(replicas or 1, ray_address, cpus_per_replica)
+        return Front(config, server, api_key, placement).run_until_stopped()
+    if cpus_per_replica:
+        raise ParameterError("cpus_per_replica", "--cpus-per-replica needs --replicas")
     from unmask.server.run import Server
 
-    logging.getLogger("unmask.server").setLevel(logging.INFO)
-    return Server(config, server, api_key and api_key.strip()).run_until_stopped()
+    return Server(config, server, api_key).run_until_stopped()

@@ -1,0 +1,1 @@
+"""Several engines on Ray Serve, behind one listener. It needs the `serve` and `ray` extras."""

@@ -1,0 +1,84 @@
+"""Describes the replicas to Ray Serve, which places, watches, replaces and routes to them."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+from ray.serve.schema import ApplicationStatus, LoggingConfig
+
+from unmask.engine.config import EngineConfig
+from unmask.placement import Placement, place
+from unmask.server.config import ServerConfig
+from unmask.server.replicas.replica import Replica
+
+# Its public name is in `ray.serve.llm`, which also imports Ray's own LLM server.
+ROUTER = "ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router.PrefixCacheAffinityRouter"
+IMBALANCE = 8  # requests by which the busiest replica may lead the idlest, before load counts for more than prefixes
+REMEMBERED_CHARACTERS = 4_000_000  # of each replica's prompts
+QUIET = LoggingConfig(log_level="ERROR", enable_access_log=False)
+
+
+class Deployment:
+    def __init__(self, name: str, handle: Any) -> None:
+        self._name = name
+        self.handle = handle
+
+    def has_started(self) -> bool:
+        application = serve.status().applications[self._name]
+        if application.status == ApplicationStatus.DEPLOY_FAILED:
+            cause = application.deployments[Replica.__name__].message.strip().splitlines()[-1]
+            raise ChildProcessError(f"the replicas could not start: {cause}")
+        return application.status == ApplicationStatus.RUNNING
+
+
+@contextmanager
+def deploy(name: str, engine_config: EngineConfig, config: ServerConfig, placement: Placement) -> Iterator[Deployment]:
+    """It does not wait for the replicas. They have no route, so no HTTP proxy of Ray's leads to them."""
+    with place(engine_config, placement) as (cpus, gpus):
+        replicas = serve.deployment(Replica).options(
+            num_replicas=placement.replicas,
+            ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
+            max_ongoing_requests=2**30,  # an engine has its own queue, and says when that is full
+            request_router_config=_router(engine_config),
+            max_constructor_retry_count=3,
+            health_check_period_s=1,
+            graceful_shutdown_wait_loop_s=0.1,
+            graceful_shutdown_timeout_s=5,  # the front has drained by then
+        )
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        serve.start(proxy_location="Disabled", logging_config=QUIET)
+        try:
+            target = serve.RunTarget(replicas.bind(engine_config, config), name, None, QUIET)
+            yield Deployment(name, *serve.run_many([target], wait_for_applications_running=False))
+        finally:
+            _remove(name)
+
+
+def _router(engine_config: EngineConfig) -> RequestRouterConfig:
+    options = {
+        "imbalanced_threshold": min(IMBALANCE, engine_config.max_num_seqs),
+        "do_eviction": True,
+        "eviction_threshold_chars": REMEMBERED_CHARACTERS,
+        "eviction_target_chars": REMEMBERED_CHARACTERS * 9 // 10,
+    }
+    root = logging.getLogger()
+    level = root.level
+    with patch.object(root, "handlers", []):  # importing the router turns the whole process's log into JSON
+        router = RequestRouterConfig(request_router_class=ROUTER, request_router_kwargs=options)
+    root.setLevel(level)
+    return router
+
+
+def _remove(name: str) -> None:
+    """Ray Serve itself stays if others use it."""
+    status = serve.status()
+    if not status.proxies and status.applications.keys() <= {name}:
+        return serve.shutdown()
+    serve.delete(name)
+    with suppress(ValueError):  # the router's memory of prompts, if it was made, outlives the application
+        ray.kill(ray.get_actor("LlmPrefixTreeActor", f"serve::{name}::{Replica.__name__}"))

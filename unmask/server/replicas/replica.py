@@ -1,0 +1,108 @@
+"""One engine under Ray Serve: the single server's application, called through Ray instead of a socket."""
+
+import asyncio
+import gc
+import sys
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from unittest.mock import patch
+
+import ray
+from prometheus_client.core import Metric
+from prometheus_client.parser import text_string_to_metric_families
+from ray import serve
+from starlette.types import Message, Scope
+
+from unmask.engine.async_llm import AsyncLLM
+from unmask.engine.config import EngineConfig
+from unmask.errors import MissingExtraError, ModelError, ParameterError
+from unmask.server.app import build_app
+from unmask.server.config import ServerConfig
+from unmask.server.run import SWITCH_SECONDS
+from unmask.server.service import Service
+
+
+@dataclass(frozen=True, slots=True)
+class RoutingKey:
+    """Ray's router looks for a `prompt` among a call's positional arguments."""
+
+    prompt: str
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    message: Message  # of an ASGI response
+    status: int  # so far: a stream can fail after its header
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    metrics: list[Metric]
+    description: str = ""
+    failure: Exception | None = None
+
+
+class Replica:
+    def __init__(self, engine_config: EngineConfig, config: ServerConfig) -> None:
+        _confine_grpc()
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._service = Service(replace(config, log_requests=False), engine_config.model)
+        self._app = build_app(self._service)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._refusal: Exception | None = None
+        self._reported = False
+        try:
+            self._service.start(AsyncLLM(**vars(engine_config)))
+        except (ParameterError, ModelError, MissingExtraError, OSError) as error:
+            self._refusal = error  # raised here, it would reach the command only as the text of a traceback
+        gc.freeze()
+        sys.setswitchinterval(SWITCH_SECONDS)
+
+    async def __call__(self, *key: RoutingKey, scope: Scope, body: bytes) -> AsyncIterator[Piece]:
+        """Cancelling the call is a disconnect."""
+        pieces: asyncio.Queue[Piece | None] = asyncio.Queue()
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": body})
+        state = scope.setdefault("state", {})
+
+        async def send(message: Message) -> None:
+            pieces.put_nowait(Piece(message, state["status"]))
+
+        self._tasks.add(task := asyncio.create_task(self._app(scope, inbox.get, send)))
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: pieces.put_nowait(None))
+        try:
+            while piece := await pieces.get():
+                yield piece
+        finally:
+            inbox.put_nowait({"type": "http.disconnect"})
+
+    async def report(self) -> Report:
+        self._reported, llm = True, self._service.llm
+        if llm is None or llm.failure:
+            return Report([], failure=ChildProcessError(llm.failure) if llm else self._refusal)
+        families = text_string_to_metric_families(self._service.metrics.render().decode())
+        own = [family for family in families if not family.name.startswith("unmask:http_")]  # the front counts those
+        for family in own:
+            family.samples = [s._replace(labels=s.labels | {"replica": self._id}) for s in family.samples]
+        return Report(own, llm.engine.describe())
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica for which this raises. One that could not load first gets to say why."""
+        if self._refusal and self._reported:
+            raise self._refusal
+        if self._service.llm and self._service.llm.failure:
+            raise ChildProcessError(self._service.llm.failure)
+
+
+def _confine_grpc() -> None:
+    """After the constructor, Ray opens a port for calls on all interfaces, and no option changes that.
+
+    It takes pickles and no key, so it must listen only where the rest of Ray does.
+    """
+    from ray._common.network_utils import build_address
+    from ray._common.tls_utils import add_port_to_grpc_server
+
+    address = build_address(ray.util.get_node_ip_address(), 0)
+    target = "ray.serve._private.replica.add_port_to_grpc_server"
+    patch(target, lambda server, _: add_port_to_grpc_server(server, address)).start()
