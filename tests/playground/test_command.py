@@ -1,0 +1,40 @@
+"""`unmask playground`, and what its server lets in."""
+
+import socket
+
+import pytest
+
+pytest.importorskip("gradio", reason="the playground extra is not installed")
+
+import httpx
+import uvicorn
+
+from unmask.cli.main import run
+
+
+def test_it_loads_each_model_with_the_engine_flags_and_listens_on_loopback(monkeypatch, capsys):
+    addresses = []
+    monkeypatch.setattr(uvicorn.Server, "run", lambda _, sockets: addresses.extend(s.getsockname() for s in sockets))
+    assert run(["playground", "--port", "0", "--num-pages", "40", "--model", "demo", "--model", "demo-reasoning"]) == 0
+    ((host, port),) = addresses
+    *loaded, last = capsys.readouterr().err.splitlines()[-3:]
+    assert host == "127.0.0.1" and f"http://127.0.0.1:{port}" in last
+    assert [line.split()[0] for line in loaded if "KV for 640 tokens" in line] == ["demo", "demo-reasoning"]
+
+
+def test_a_mistake_gets_one_line(capsys, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for arguments, cause in (
+            (["--port", str(taken.getsockname()[1])], "choose another --port"),
+            (["--port", "0", "--model", str(tmp_path)], "config.json"),
+        ):
+            assert run(["playground", *arguments]) == 1
+            assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_it_has_no_public_api_no_analytics_and_answers_only_to_its_own_name(url):
+    with httpx.Client(base_url=url, trust_env=False, timeout=120) as client:
+        config = client.get("/config").json()
+        assert config["analytics_enabled"] is False
+        assert {event["api_visibility"] for event in config["dependencies"]} == {"private"}
+        assert client.get("/config", headers={"host": "elsewhere.invalid"}).status_code == 400

@@ -1,0 +1,112 @@
+"""What the page is drawn from, with no browser: steps, settings and HTML."""
+
+import asyncio
+import time
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import pytest
+
+pytest.importorskip("gradio", reason="the playground extra is not installed")
+
+from unmask import LLM, ParameterError, SamplingParams
+from unmask.engine.outputs import DraftToken, Thought
+from unmask.playground import views
+from unmask.playground.settings import read_settings
+from unmask.playground.takes import Take, play
+
+
+def take(question, model="demo", **settings):
+    return Take(model, question, [{"role": "user", "content": question}], settings)
+
+
+def watch(models, takes, delay=0):
+    async def collect():
+        return [step async for step in play(models, takes, delay)]
+
+    return asyncio.run(collect())
+
+
+def test_slow_motion_shows_every_step_though_the_engine_finishes_first(models):
+    asked = take("reverse planet", threshold="1", max_tokens="40", ignore_eos="true")
+    llm = LLM("demo", device="cpu", backend="cpu", num_pages=16)
+    params = SamplingParams(threshold=1, max_tokens=40, ignore_eos=True)
+    expected = [output.outputs[0] for _, output in llm.stream([llm.prompts.chat(asked.messages)], params, "drafts")]
+
+    async def dawdle():
+        steps = play(models, [asked], 0.001)
+        seen = [await anext(steps)]
+        while models["demo"].stats().running:
+            await asyncio.sleep(0.01)
+        return [side.answer for (side,) in seen + [step async for step in steps]]
+
+    assert len(expected) >= 40
+    assert [(a.text, a.draft) for a in asyncio.run(dawdle())] == [(a.text, a.draft) for a in expected]
+
+
+def test_leaving_aborts_the_request(models, monkeypatch):
+    step = models["demo"].engine.step
+    monkeypatch.setattr(models["demo"].engine, "step", lambda: time.sleep(0.1) or step())  # or it might finish first
+
+    async def leave():
+        steps = play(models, [take("sort 1 2", threshold="1", max_tokens="480", ignore_eos="true")], 0.001)
+        await anext(steps)
+        await steps.aclose()
+        while models["demo"].stats().running:
+            await asyncio.sleep(0.01)
+
+    before = models["demo"].stats().generated_tokens
+    asyncio.run(leave())
+    assert models["demo"].stats().generated_tokens - before < 480
+
+
+def test_a_refused_side_does_not_stop_the_other(models):
+    refused, empty, answered = watch(models, [take("7+5", entropy_bound="1"), take(" "), take("sort 7 3 9 1")])[-1]
+    assert "entropy_bound" in refused.error and "empty" in empty.error
+    assert answered.answer.text == "1 3 7 9"
+
+
+def test_settings_are_read_as_people_type_them():
+    typed = {"temperature": " .5 ", "seed": str(2**63 + 1), "steps": "", "ignore_eos": "true", "stop": '["a", "b"]'}
+    expected = SamplingParams(temperature=0.5, seed=2**63 + 1, ignore_eos=True, stop=["a", "b"])
+    assert read_settings(SamplingParams, typed) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("steps", "1.5"), ("top_p", "0,9"), ("top_p", "nan"), ("stop", "[a"), ("extra_args", '{"a": 1, "a": 2}')],
+)
+def test_a_faulty_setting_is_refused_by_name(name, text):
+    with pytest.raises(ParameterError, match=name):
+        read_settings(SamplingParams, {name: text})
+
+
+class Parsed(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes).get("class")))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_drafts_are_marked_and_whatever_a_model_writes_is_text(models):
+    (first,) = watch(models, [take("7+5-3*2", "demo-reasoning")], 0.001)[0]
+
+    def card(text):
+        draft = [DraftToken(None, "", False), DraftToken(1, text, False), DraftToken(2, text, True)]
+        answer = replace(
+            first.answer, text=text, thoughts=[Thought(6, text)], open_thought=Thought(6, text), draft=draft
+        )
+        output = replace(first.output, outputs=[answer])
+        return Parsed(views.cards([replace(first, model=text, question=text, output=output)]) + views.refusal(text))
+
+    markup = "<img src=x>\"'&amp;"
+    assert card(markup).tags == card("plain").tags
+    assert card(markup).text.count(markup) == 8
+    marks = [kind for _, kind in card(markup).tags if kind and kind.startswith("token")]
+    assert marks == ["token mask", "token drafted", "token edited"]

@@ -1,0 +1,1 @@
+"""A web page on which to watch models denoise, reason and decide."""

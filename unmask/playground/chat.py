@@ -1,0 +1,80 @@
+"""The chat tab. A visitor's history is their finished takes, and only a turn that succeeds joins it."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+import gradio as gr
+
+from unmask.errors import ParameterError
+from unmask.playground import views
+from unmask.playground.controls import PRIVATE, RunControls, Values, decoding_panel, model_picker, stage
+from unmask.playground.takes import Models, Take, play
+from unmask.reasoning import Ledger
+
+_OPENING = "Send a message to begin."
+
+
+def chat_tab(models: Models) -> None:
+    history = gr.State(())
+    with gr.Row():
+        with gr.Column(scale=1, min_width=300):
+            model = model_picker(models)
+            panel = decoding_panel()
+            with gr.Accordion("Conversation", open=False):
+                system = gr.Textbox(label="System message")
+                about = "Messages that a prompt holds; older turns leave only their notes. 0 is all."
+                keep_last = gr.Number(0, precision=0, label="keep_last", info=about)
+            controls = RunControls("Send")
+            clear = gr.Button("Clear the chat")
+            notes = stage(views.ledger(Ledger()))
+        with gr.Column(scale=2):
+            with gr.Column(elem_classes="transcript"):
+                live, past = stage(views.hint(_OPENING)), stage()
+            message = gr.Textbox(label="Message", max_lines=12)
+
+    async def send(values: Values) -> AsyncIterator[dict[Any, Any]]:
+        ledger = _ledger(values[history], values[system], values[keep_last] or 0)
+        question = values[message]
+        try:
+            take = Take(values[model], question, ledger.messages(question), panel.typed(values))
+        except ParameterError as error:
+            yield {live: _unchanged(str(error))}
+            return
+        async with aclosing(play(models, [take], values[controls.delay])) as steps:
+            async for (take,) in steps:
+                if not take.done:
+                    yield {live: views.cards([take])}
+        if problem := take.error or _overflow(take, models[take.model].engine.model.context):
+            yield {live: _unchanged(problem)}
+            return
+        takes = (*values[history], take)
+        ledger = _ledger(takes, ledger.system, ledger.keep_last)
+        yield {history: takes, past: views.cards(takes), live: "", notes: views.ledger(ledger), message: ""}
+
+    inputs = {history, model, system, keep_last, message, *panel.inputs}
+    sending = controls.bind(send, message, inputs, [history, past, live, notes, message])
+    controls.stop.click(lambda: "", None, live, **PRIVATE)
+    cleared = ((), "", views.hint(_OPENING), views.ledger(Ledger()))
+    clear.click(lambda: cleared, None, [history, past, live, notes], cancels=sending, **PRIVATE)
+
+
+def _ledger(takes: Sequence[Take], system: str | None, keep_last: int) -> Ledger:
+    ledger = Ledger(system or None, keep_last)
+    for take in takes:
+        assert take.answer
+        ledger.record(take.question, take.answer)
+    return ledger
+
+
+def _overflow(take: Take, context: int) -> str | None:
+    """A prompt can fit and still leave too little room for its answer."""
+    assert take.output and take.answer
+    length = len(take.output.prompt_token_ids) + len(take.answer.token_ids)
+    if take.answer.finish_reason == "length" and length >= context:
+        return f"This model's maximum context length is {context} tokens, and the answer ran into it"
+    return None
+
+
+def _unchanged(problem: str) -> str:
+    return views.refusal(f"{problem}. The chat is as it was.")

@@ -1,0 +1,66 @@
+"""Loads the models and serves the page, to this machine alone."""
+
+import gc
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+import uvicorn
+from fastapi import FastAPI
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+
+from unmask.engine.async_llm import AsyncLLM
+from unmask.errors import ParameterError
+from unmask.playground.page import build_page
+from unmask.playground.takes import Models
+
+HOST = "127.0.0.1"
+# Fonts that the visitor's machine has, so that none is fetched.
+SANS = [gr.themes.Font(name) for name in ("system-ui", "sans-serif")]
+MONO = [gr.themes.Font(name) for name in ("ui-monospace", "Menlo", "Consolas", "monospace")]
+
+
+def serve(names: Sequence[str], port: int, options: Mapping[str, Any]) -> None:
+    """Runs until a signal ends it."""
+    try:
+        listener = socket.create_server((HOST, port))
+    except OSError as error:
+        raise ParameterError("port", f"cannot listen on port {port}: {error.strerror}; choose another --port") from None
+    with listener, ExitStack() as stack:
+        models = {}
+        for number, name in enumerate(dict.fromkeys(names), 1):
+            # An engine fills the GPU up to its share, counting the engines before it.
+            share = {"gpu_memory_utilization": options["gpu_memory_utilization"] * number / len(set(names))}
+            models[name] = stack.enter_context(AsyncLLM(name, **{**options, **share}))
+            print(models[name].engine.describe(), file=sys.stderr)
+        server = build_server(models)
+        gc.freeze()  # a full collection stalls the engines, which would show in their tokens/s
+        stack.callback(gc.unfreeze)
+        print(f"The playground is at http://{HOST}:{listener.getsockname()[1]}; Ctrl-C ends it.", file=sys.stderr)
+        server.run([listener])
+
+
+def build_server(models: Models) -> uvicorn.Server:
+    """Mounted rather than launched, so that nothing in the environment can open a share link or another address."""
+    app = FastAPI(openapi_url=None)
+    app.add_middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"])  # against DNS rebinding
+    gr.mount_gradio_app(
+        app,
+        build_page(models),
+        "/",
+        server_name=HOST,
+        footer_links=[],
+        run_history=False,
+        ssr_mode=False,
+        enable_monitoring=False,
+        pwa=False,
+        mcp_server=False,
+        theme=gr.themes.Default(primary_hue="indigo", neutral_hue="slate", font=SANS, font_mono=MONO),
+        css=Path(__file__).with_name("style.css").read_text(),
+    )
+    # An open page holds a stream that never ends, so there is nothing to wait for at shutdown.
+    return uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1))
