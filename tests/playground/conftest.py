@@ -1,13 +1,11 @@
 import shutil
-import socket
-import threading
 
 import pytest
 
 from tests.diffusion_gemma import tiny
+from tests.playground.support import PATIENCE, serving
 from unmask.engine.async_llm import AsyncLLM
 
-PATIENCE = 120  # seconds; only a failing test waits for this long
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-sync"]
 QUIET += ["--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
@@ -27,15 +25,8 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def url(models):
-    from unmask.playground.run import build_server
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = build_server(models)
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server.should_exit = True
-        thread.join(PATIENCE)
+    with serving(models) as address:
+        yield address
 
 
 @pytest.fixture(scope="module")

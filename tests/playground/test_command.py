@@ -9,6 +9,7 @@ pytest.importorskip("gradio", reason="the playground extra is not installed")
 import httpx
 import uvicorn
 
+from tests.playground.support import PATIENCE, serving
 from unmask.cli.main import run
 
 
@@ -33,8 +34,15 @@ def test_a_mistake_gets_one_line(capsys, tmp_path):
 
 
 def test_it_has_no_public_api_no_analytics_and_answers_only_to_its_own_name(url):
-    with httpx.Client(base_url=url, trust_env=False, timeout=120) as client:
+    with httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE) as client:
         config = client.get("/config").json()
         assert config["analytics_enabled"] is False
         assert {event["api_visibility"] for event in config["dependencies"]} == {"private"}
         assert client.get("/config", headers={"host": "elsewhere.invalid"}).status_code == 400
+
+
+def test_it_ends_quietly_while_a_page_is_open(models, caplog):
+    with httpx.Client(trust_env=False, timeout=PATIENCE) as client, serving(models) as address:
+        heartbeat = client.send(client.build_request("GET", f"{address}/gradio_api/heartbeat/visitor"), stream=True)
+        assert heartbeat.status_code == 200
+    assert [record.message for record in caplog.records if record.levelname == "ERROR"] == []

@@ -62,5 +62,12 @@ def build_server(models: Models) -> uvicorn.Server:
         theme=gr.themes.Default(primary_hue="indigo", neutral_hue="slate", font=SANS, font_mono=MONO),
         css=Path(__file__).with_name("style.css").read_text(),
     )
-    # An open page holds a stream that never ends, so there is nothing to wait for at shutdown.
-    return uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1))
+    return _Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=10))
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """An open page holds a stream that never ends, so hang up rather than wait for it."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await super().shutdown(sockets)
