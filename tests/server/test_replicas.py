@@ -159,7 +159,8 @@ def test_a_killed_replica_fails_only_its_own_requests(server, tmp_path):
 def test_a_bad_model_gets_one_line_and_leaves_the_clusters_other_server_alone(server, tmp_path, capfd):
     assert run(["serve", "--replicas", "1", "--cpus-per-replica", "1", "--port", "0", "--model", str(tmp_path)]) == 1
     printed = capfd.readouterr().err
-    assert printed.endswith("has no config.json, so it is not a model\n") and "Traceback" not in printed
+    assert f"unmask: {tmp_path} has no config.json, so it is not a model" in printed.splitlines()
+    assert "Traceback" not in printed
     assert server.complete(max_tokens=1).choices
 
 

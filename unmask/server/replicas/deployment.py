@@ -21,6 +21,7 @@ ROUTER = "ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_rou
 IMBALANCE = 8  # requests by which the busiest replica may lead the idlest, before load counts for more than prefixes
 REMEMBERED_CHARACTERS = 4_000_000  # of each replica's prompts
 QUIET = LoggingConfig(log_level="ERROR", enable_access_log=False)
+CONTROLLER = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore"}}}  # it warns of its own use of Ray
 
 
 class Deployment:
@@ -39,6 +40,7 @@ class Deployment:
 @contextmanager
 def deploy(name: str, engine_config: EngineConfig, config: ServerConfig, placement: Placement) -> Iterator[Deployment]:
     """It does not wait for the replicas. They have no route, so no HTTP proxy of Ray's leads to them."""
+    private = placement.ray_address is None and not ray.is_initialized()  # then all of Ray ends with the block
     with place(engine_config, placement) as (cpus, gpus):
         replicas = serve.deployment(Replica).options(
             num_replicas=placement.replicas,
@@ -51,12 +53,13 @@ def deploy(name: str, engine_config: EngineConfig, config: ServerConfig, placeme
             graceful_shutdown_timeout_s=5,  # the front has drained by then
         )
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
-        serve.start(proxy_location="Disabled", logging_config=QUIET)
+        serve.start(proxy_location="Disabled", logging_config=QUIET, controller_options=CONTROLLER)
         try:
             target = serve.RunTarget(replicas.bind(engine_config, config), name, None, QUIET)
             yield Deployment(name, *serve.run_many([target], wait_for_applications_running=False))
         finally:
-            _remove(name)
+            if not private:
+                _remove(name)
 
 
 def _router(engine_config: EngineConfig) -> RequestRouterConfig:
@@ -69,7 +72,7 @@ def _router(engine_config: EngineConfig) -> RequestRouterConfig:
     root = logging.getLogger()
     level = root.level
     with patch.object(root, "handlers", []):  # importing the router turns the whole process's log into JSON
-        router = RequestRouterConfig(request_router_class=ROUTER, request_router_kwargs=options)
+        router = RequestRouterConfig(request_router_class=ROUTER, request_router_kwargs=options)  # type: ignore[arg-type]
     root.setLevel(level)
     return router
 

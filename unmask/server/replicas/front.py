@@ -77,7 +77,7 @@ def build_front(service: FrontService, api_key: str | None) -> FastAPI:
     paths = app.openapi()["paths"]
     app.router.routes.clear()
     for path, endpoint in (("/health", probes.health), ("/ready", probes.ready), ("/metrics", metrics)):
-        app.add_api_route(path, endpoint)  # type: ignore[arg-type]
+        app.add_api_route(path, endpoint)
     for path in paths.keys() - PROBES:
         app.add_api_route(path.replace("}", ":path}"), forward, methods=list(paths[path]))
     return app
