@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import pyarrow
 import pytest
@@ -32,3 +33,10 @@ def test_every_batch_format_keeps_conversations_token_ids_and_gaps(generate, bat
 def test_a_dataset_without_prompts_is_refused(generate):
     with pytest.raises(ParameterError, match="set prompt_column"):
         asyncio.run(generate(pyarrow.table({"question": ["a"]})))
+
+
+def test_a_dataset_may_hold_decisions(generate):
+    questions = {"task": {"type": "choice", "criteria": {"sort": None, "add": None}}}
+    expected = tiny_llm("demo", max_model_len=512).decide("sort 2 1", questions)["answers"]
+    table = asyncio.run(generate(pyarrow.table({"state": ["sort 2 1"], "questions": [json.dumps(questions)]})))
+    assert json.loads(table["output"][0].as_py())["answers"] == expected

@@ -251,3 +251,36 @@ def test_a_mistake_in_the_command_is_named(tmp_path, capsys, input, output, flag
     assert batch(tmp_path / input, tmp_path / output, *flags) == 1
     assert cause in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
+
+
+DECISION = {"state": "sort 2 1", "questions": {"task": {"type": "choice", "criteria": {"sort": None, "add": None}}}}
+
+
+def test_flags_that_a_decision_lacks_apply_to_the_prompts_beside_it(tmp_path, capsys):
+    wrapped = {"custom_id": "x", "url": "/v1/systemone", "body": DECISION}
+    given = [DECISION, wrapped, {"prompt": "hi"}, DECISION | {"temperature": 1}, DECISION | {"tools": [{}]}]
+    flags = ("--temperature", 0.5, "--max-tokens", 2, "--ignore-eos", "--seed", 1, "--no-thinking")
+    decision, line, prompt, *refused = answered(tmp_path, given, *flags, status=12)
+    assert decision["answers"]["task"]["choice"] and line["response"]["body"]["answers"] == decision["answers"]
+    assert prompt["usage"]["completion_tokens"] == 2
+    assert [row["error"]["message"].split("'")[1] for row in refused] == ["temperature", "tools"]
+    assert "not to the 4 decisions: --max-tokens, --temperature, --ignore-eos\n" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [(DECISION, "--temperature cannot be honoured"), ({"questions": "why?"}, "with --prompt-column")],
+)
+def test_a_file_in_which_every_row_would_fail_alike_is_refused(tmp_path, capsys, row, cause):
+    assert batch(write_jsonl(tmp_path / "in.jsonl", [row]), tmp_path / "out.jsonl", "--temperature", 1) == 1
+    assert cause in capsys.readouterr().err and not (tmp_path / "out.jsonl").exists()
+
+
+def test_each_way_in_which_a_row_switches_thinking_comes_before_the_flag(tmp_path):
+    turn, off = {"messages": user("7+5-3*2")}, {"chat_template_kwargs": {"enable_thinking": False}}
+    given = [turn, turn | {"thinking": False}, turn | off]
+    given += [{"custom_id": i, "url": "/v1/chat/completions", "body": row} for i, row in enumerate(given)]
+    lines = answered(tmp_path, given, "--model", "demo-reasoning", "--thinking")
+    messages = lines[:3] + [line["response"]["body"]["choices"][0]["message"] for line in lines[3:]]
+    thought = tiny_llm("demo-reasoning").chat(turn["messages"])[0].outputs[0].reasoning
+    assert thought and [message.get("reasoning") for message in messages] == [thought, None, None] * 2

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.support import SDAR, edited_copy, tiny_llm
+from tests.support import DATA, SDAR, edited_copy, tiny_llm
 from unmask import ParameterError, SamplingParams
 from unmask.engine.outputs import Logprob
 from unmask.options import options_of
@@ -25,7 +25,7 @@ def test_a_body_is_answered_offline_and_left_as_it_was(llm):
     original = copy.deepcopy(body)
     call = parse_request("/v1/chat/completions", body, llm.engine, "tiny")
     assert body == original
-    assert call.params == SamplingParams(seed=1, max_tokens=5, logprobs=0)
+    assert call.params == SamplingParams(seed=1, max_tokens=5, logprobs=0, thinking=False)
     assert call.prompts[0].text == "<|im_start|>system\nhi<|im_end|>\n<|im_start|>assistant\n"
     outputs = llm.generate(call.prompts, call.params)
     response = call.response("id-1", outputs)
@@ -54,3 +54,31 @@ def test_prompt_tokens_are_bounded_over_all_answers(tmp_path):
     engine = tiny_llm(folder, max_model_len=8192, num_pages=8).engine
     with pytest.raises(ParameterError, match="counting each prompt n times"):
         parse_request("/v1/completions", {"prompt": [[5] * 4097] * 8, "n": 128}, engine, "tiny")
+
+
+def chat(engine, defaults=None, **fields):
+    body = {"messages": [{"role": "user", "content": "hi"}]} | fields
+    return parse_request("/v1/chat/completions", body, engine, "tiny", defaults)
+
+
+@pytest.mark.parametrize(("num_pages", "block_size", "total"), [(64, 4, 400), (20, 4, 320), (20, 48, 288)])
+def test_a_turn_with_no_limit_runs_as_far_as_the_context_and_the_pool_allow(num_pages, block_size, total):
+    llm = tiny_llm(max_model_len=400, num_pages=num_pages)
+    call = chat(llm.engine, ignore_eos=True, block_size=block_size, commit="static", steps=1)
+    assert call.usage(llm.generate(call.prompts, call.params))["total_tokens"] == total
+
+
+@pytest.mark.parametrize("model", ["demo", DATA / "dream"], ids=["its own", "bidirectional"])
+def test_a_turn_keeps_a_length_that_is_part_of_how_the_model_decodes(model):
+    assert chat(tiny_llm(model, num_pages=64).engine).params.max_tokens is None
+
+
+def test_a_turn_with_no_limit_stays_within_the_limit_on_logprobs(llm):
+    assert chat(llm.engine, n=128, logprobs=True, top_logprobs=63).params.max_tokens == 128
+
+
+def test_defaults_fill_in_only_what_a_body_leaves_out_in_every_spelling(llm):
+    defaults = {"max_tokens": 1000, "thinking": True, "logprobs": 2}
+    assert chat(llm.engine, defaults).params == SamplingParams(**defaults)
+    call = chat(llm.engine, defaults, max_completion_tokens=3, reasoning_effort="none", logprobs=False)
+    assert call.params == SamplingParams(max_tokens=3, thinking=False)

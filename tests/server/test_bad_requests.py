@@ -95,6 +95,11 @@ def test_a_body_that_is_no_usable_object_is_refused(server, raw):
     assert refusal(server.http.post(TEXT, content=raw))["param"] == "body"
 
 
+def test_a_number_that_the_reply_could_not_repeat_is_refused(server):
+    fields = {"state": "s", "questions": {"q": {"type": "score", "criteria": [float("nan"), 1]}}}
+    assert "not finite" in refusal(post(server, "/v1/systemone", fields), 422)["message"]
+
+
 def test_a_byte_order_mark_changes_nothing(server):
     assert server.http.post(TEXT, content=json.dumps(GOOD[TEXT]).encode("utf-8-sig")).status_code == 200
 

@@ -149,3 +149,22 @@ def test_echo_scores_the_prompt_as_transformers_does(tmp_path):
             assert best == pytest.approx(scores[:19].amax(-1).tolist(), abs=1e-4)
         listed = server.complete(ids, prompt_logprobs=0, max_tokens=1).choices[0].prompt_logprobs
         assert listed[1][str(ids[1])]["logprob"] == pytest.approx(scores[0, ids[1]].item(), abs=1e-4)
+
+
+def test_a_hybrid_models_thoughts_and_answer_equal_offline_plain_and_streamed():
+    llm, turn = tiny_llm("demo-reasoning"), [{"role": "user", "content": "7+5-3*2"}]
+    cases = [{}, {"max_tokens": 2}, {"thinking": False}, {"block_size_weights": {"6": 1, "12": 2}, "seed": 1}]
+    answers = [llm.chat(turn, SamplingParams(**fields))[0].outputs[0] for fields in cases]
+    assert [bool(answer.reasoning) for answer in answers] == [True, True, False, False]
+    with serving("demo-reasoning") as server:
+        for fields, answer in zip(cases, answers, strict=True):
+            message = server.chat(turn, **fields).choices[0].message
+            assert (message.content, message.model_extra.get("reasoning")) == (answer.text, answer.reasoning)
+            chunks = list(server.chat(turn, stream=True, **fields))
+            assert joined(chunks, lambda choice: choice.delta.content) == [answer.text]
+            assert joined(chunks, lambda choice: choice.delta.model_extra.get("reasoning")) == [answer.reasoning or ""]
+        assert server.chat(turn, reasoning_effort="none", logprobs=True).choices[0].logprobs.content
+        with pytest.raises(openai.BadRequestError, match="at most 1,024 block sizes"):
+            server.chat(turn, block_size_weights={str(size): 1 for size in range(1, 1026)})
+        with pytest.raises(openai.BadRequestError, match="maximum context length"):
+            server.complete([5] * 254, stream=True)

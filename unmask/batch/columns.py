@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, get_origin
 
 from unmask.options import options_of
@@ -11,12 +11,19 @@ from unmask.sampler.params import SamplingParams
 SETTINGS = {option.name: option.kind for option in options_of(SamplingParams)}
 TEMPLATE = ("tools", "chat_template_kwargs")
 KNOWN = frozenset({"id", "prompt", "messages", *TEMPLATE, *SETTINGS})
-DECISION = ("state", "questions", "instructions", "images", "preset")  # with the settings seed and thinking
+DECISION = ("state", "questions", "instructions", "images", "preset")
+DECISION_URL = "/v1/systemone"
+DECISION_SETTINGS = ("seed", "thinking", "cache_salt")  # those of SETTINGS that a decision has too
+
+
+def has_decision_columns(names: Collection[str]) -> bool:
+    """Alone, a column of questions is more likely one of prompts."""
+    return "questions" in names and ("state" in names or "images" in names)
 
 
 def is_decision(fields: Mapping[str, Any], prompt_column: str | None) -> bool:
     """Beside a prompt, a column of questions is only carried."""
-    return is_set(fields.get("questions")) and not any(is_set(fields.get(n)) for n in prompt_columns(prompt_column))
+    return has_decision_columns(fields) and not any(is_set(fields.get(name)) for name in prompt_columns(prompt_column))
 
 
 def is_openai(fields: Mapping[str, Any]) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unmask.batch.columns import is_carried, is_openai, prompt_columns
+from unmask.batch.columns import DECISION, has_decision_columns, is_carried, is_openai, prompt_columns
 from unmask.batch.readers import Record
 from unmask.batch.rows import RowOptions, free_name
 from unmask.engine.config import EngineConfig
@@ -45,9 +45,10 @@ class Generate:
         table = BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
         names = table.column_names
         openai, wanted = is_openai(dict.fromkeys(names)), prompt_columns(self._prompt_column)
-        if not openai and set(names).isdisjoint(wanted):
+        decision = DECISION if has_decision_columns(names) else ()
+        if not openai and not decision and set(names).isdisjoint(wanted):
             raise ParameterError("prompt_column", f"the dataset has {names} and not {wanted[0]!r}; set prompt_column")
-        read = [name for name in names if openai or not is_carried(name, self._prompt_column)]
+        read = [name for name in names if openai or name in decision or not is_carried(name, self._prompt_column)]
         # A dataset's rows have no numbers, and batches fall differently each time, so only `id` varies the seed.
         records = [Record(0, 0, _plain(fields), from_arrow=True) for fields in table.select(read).to_pylist()]
         answers = [json.loads(result.line) for result in await self._shared.answer(records)]

@@ -2,20 +2,22 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from unmask.batch.columns import DECISION_SETTINGS
 from unmask.batch.manifest import Manifest, answer_settings, path_of
 from unmask.batch.meter import Meter
 from unmask.batch.output import Output, scratch_of
 from unmask.batch.readers import Format, Record, format_of, read_records, unreadable
-from unmask.batch.replicas import Placement, Replicas, start_replicas
+from unmask.batch.replicas import Replicas, start_replicas
 from unmask.batch.rows import RowOptions
-from unmask.batch.survey import digest, survey
+from unmask.batch.survey import Survey, digest, survey
 from unmask.engine.config import EngineConfig
 from unmask.errors import ParameterError
+from unmask.placement import Placement
 
 if TYPE_CHECKING:
     from unmask.batch.worker import Worker
@@ -47,6 +49,7 @@ def run_job(job: Job) -> Summary:
     _check_paths(job.input, path)
     format, options, stamp = job.format or format_of(job.input), job.options, _stamp(job.input)
     found = survey(job.input, format, options.prompt_column)
+    _check_decision_flags(found, options)
     settings = answer_settings(job.config, options, format)
     manifest = Manifest(input=digest(job.input), model_name=job.config.model, settings=settings)
     with Output(path) as output:
@@ -90,7 +93,16 @@ def _start(job: Job, options: RowOptions) -> AbstractContextManager["Worker | Re
         return start_replicas(job.config, options, job.placement)
     from unmask.batch.worker import Worker  # imports torch, which a driver of replicas does without
 
-    return nullcontext(Worker(job.config, options))
+    return closing(Worker(job.config, options))
+
+
+def _check_decision_flags(found: Survey, options: RowOptions) -> None:
+    """A decision generates no text, so most decoding flags can only be meant for a file's other rows."""
+    if found.decisions and (names := [name for name in options.params.given() if name not in DECISION_SETTINGS]):
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in names)
+        if found.decisions == found.rows:
+            raise ParameterError(names[0], f"{flags} cannot be honoured: every row is a decision, which writes no text")
+        _say(f"flags that apply to prompts, and not to the {found.decisions:,} decisions: {flags}")
 
 
 def _check_paths(input: Path, output: Path) -> None:

@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
-from unmask.batch.columns import KNOWN, from_cell
+from unmask.batch.columns import KNOWN, from_cell, has_decision_columns
 from unmask.errors import ParameterError
 
 Format = Literal["jsonl", "parquet", "csv", "text"]
@@ -147,7 +147,7 @@ def _csv(path: Path, prompt_column: str) -> _Rows:
         spaced = f"{delimiter} " in first.text  # typed by hand, with a space after each delimiter
         split = partial(csv.reader, delimiter=delimiter, skipinitialspace=spaced)
         found = set(spelled(next(split([first.text]))))
-        if {prompt_column, "messages"} & found or {"state", "questions"} <= found:
+        if {prompt_column, "messages"} & found or has_decision_columns(found):
             break
     else:
         raise unreadable(

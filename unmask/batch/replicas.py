@@ -1,36 +1,25 @@
 """Several engines as Ray actors. Ray's pool routes chunks of rows, and Ray restarts and retries what dies."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from unmask import cluster
 from unmask.batch.output import Result
 from unmask.batch.readers import Record
 from unmask.batch.rows import RowOptions
 from unmask.engine.config import EngineConfig
-from unmask.errors import ModelError, ParameterError
+from unmask.errors import GenerationError, MissingExtraError, ModelError, ParameterError
+from unmask.placement import Placement, place
 
 if TYPE_CHECKING:
     from unmask.batch.worker import SharedWorker
 
-logger = logging.getLogger(__name__)
-
 CHUNK_ROWS = 16
 BATCHES_AHEAD = 4  # a chunk keeps its place until its longest row ends, so one batch would leave the engine short
 RESTARTS = 10  # of each replica. Retries have no limit: Ray spends them while it waits to learn that a machine is gone
-
-
-@dataclass(frozen=True, slots=True)
-class Placement:
-    replicas: int = 1
-    ray_address: str | None = None
-    cpus: int | None = None  # for each replica; by default an equal share
 
 
 class Replica:
@@ -88,12 +77,9 @@ class Replicas:
 
 @contextmanager
 def start_replicas(config: EngineConfig, options: RowOptions, placement: Placement) -> Iterator[Replicas]:
-    if config.device.startswith("cuda:"):
-        raise ParameterError("device", "Ray gives each replica its GPU; choose among them with CUDA_VISIBLE_DEVICES")
-    with cluster.connect(placement.ray_address, placement.replicas * (placement.cpus or 1)):
+    with place(config, placement) as (cpus, gpus):
         import ray
 
-        cpus, gpus = _share(config, placement)
         actor: Any = ray.remote(Replica).options(
             num_cpus=cpus, num_gpus=gpus, max_restarts=RESTARTS, max_task_retries=-1
         )
@@ -101,7 +87,7 @@ def start_replicas(config: EngineConfig, options: RowOptions, placement: Placeme
         try:
             yield Replicas(actors, config.max_num_seqs)
         except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, ParameterError | ModelError):
+            if isinstance(error.cause, ParameterError | ModelError | MissingExtraError | GenerationError | OSError):
                 raise error.cause from None
             raise
         except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
@@ -110,22 +96,3 @@ def start_replicas(config: EngineConfig, options: RowOptions, placement: Placeme
         finally:
             for each in actors:
                 ray.kill(each)
-
-
-def _share(config: EngineConfig, placement: Placement) -> tuple[int, int]:
-    """The CPUs and GPUs of one replica."""
-    import ray
-
-    total, count = ray.cluster_resources(), placement.replicas
-    gpus = int(config.device == "cuda" or (config.device == "auto" and "GPU" in total))
-    nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-    # The most for which all replicas fit: one cannot span machines.
-    fitting = (each for each in range(max(nodes), 0, -1) if sum(node // each for node in nodes) >= count)
-    cpus = placement.cpus or (1 if gpus else next(fitting, 1))
-    for kind, each in (("GPU", gpus), ("CPU", cpus)):
-        if (needed := each * count) > (there := total.get(kind, 0)):
-            shortage = f"--replicas {count} needs {needed} {kind}s, and Ray has {there:g}"
-            if placement.ray_address is None:
-                raise ParameterError("replicas", shortage)
-            logger.warning("%s; waiting for the cluster to grow", shortage)
-    return cpus, gpus

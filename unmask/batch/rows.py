@@ -3,13 +3,15 @@
 import json
 import reprlib
 from collections.abc import Collection, Generator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
 from unmask.batch.columns import (
     DECISION,
+    DECISION_SETTINGS,
+    DECISION_URL,
     TEMPLATE,
     is_carried,
     is_decision,
@@ -69,8 +71,10 @@ def _plain_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     if record.fault:
         return line | {"error": _error(record, "invalid_row", record.fault)}
     try:
-        params = SamplingParams(**_job_settings(record, options) | settings_of(fields, options.prompt_column))
-        generation = engine.intake.prepare(_prompt(fields, engine, options), params)
+        prompt, own = _prompt(fields, engine, options), settings_of(fields, options.prompt_column)
+        if prompt.thinking is not None:  # the row's template variable, which also comes before the flag
+            own.setdefault("thinking", prompt.thinking)
+        generation = engine.intake.prepare(prompt, SamplingParams(**_job_settings(record, options) | own))
     except ParameterError as error:
         return line | {"error": _refusal(record, error)}
     (output,) = yield [generation]
@@ -78,8 +82,8 @@ def _plain_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     line |= choices[0] | ({"choices": choices} if len(choices) > 1 else {})
     if output.prompt_logprobs:
         line["prompt_logprobs"] = _logprobs(output.prompt_logprobs)
-    prompt, completion = len(output.prompt_token_ids), sum(len(answer.token_ids) for answer in output.outputs)
-    usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    read, written = len(output.prompt_token_ids), sum(len(answer.token_ids) for answer in output.outputs)
+    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     return line | {"usage": usage, "error": _failure(record, [output])}
 
 
@@ -88,7 +92,7 @@ def _decision_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     line = {"id": id_of(record), "answers": None, "usage": None, "error": None}
     carried = (name for name in fields if is_carried(name, options.prompt_column) and name not in DECISION)
     line |= {free_name(name, WRITTEN | {"answers"}, fields): fields[name] for name in carried}
-    body = {name: fields[name] for name in DECISION if is_set(fields.get(name))}
+    body = {name: fields[name] for name in (*DECISION, *TEMPLATE) if is_set(fields.get(name))}
     try:
         reply = yield from _decide(body | settings_of(fields, options.prompt_column), record, engine, options)
     except (ParameterError, GenerationError) as error:
@@ -102,7 +106,7 @@ def _decide(body: Json, record: Record, engine: "Engine", options: RowOptions) -
 
     if record.from_arrow and not isinstance(body.get("questions"), str):
         raise ParameterError("questions", "questions must be JSON text here, or rows would get each other's criteria")
-    body = _job_settings(record, options) | body
+    body = {name: value for name, value in _job_settings(record, options).items() if name in DECISION_SETTINGS} | body
     for name in ("questions", "images"):
         try:
             body[name] = json.loads(body[name]) if isinstance(body.get(name), str) else body.get(name)
@@ -130,17 +134,18 @@ def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
         if fields.get("method", "POST") != "POST":
             raise ParameterError("method", f"method must be 'POST'; got {reprlib.repr(fields['method'])}")
         body: Any = _without_nulls(fields.get("body"))
-        if fields.get("url") == "/v1/systemone" and isinstance(body, dict):
+        if fields.get("url") == DECISION_URL:
+            if not isinstance(body, dict):
+                raise ParameterError("body", f"the body must be an object; got {reprlib.repr(body)}")
             return responded(200, (yield from _decide(body, record, engine, options)), None)
-        call = parse_request(fields.get("url", ""), body, engine, options.model_name or engine.config.model)
+        model_name = options.model_name or engine.config.model
+        call = parse_request(fields.get("url", ""), body, engine, model_name, _job_settings(record, options))
         if call.stream:
             raise ParameterError("stream", "a batch cannot stream; leave stream out")
-        unset = {name: value for name, value in _job_settings(record, options).items() if name not in body}
-        call = replace(call, params=call.params.over(SamplingParams(**unset)))
         generations = [engine.intake.prepare(prompt, call.params) for prompt in call.prompts]
     except ParameterError as error:
         status, refusal = error_response(error)
-        return responded(422 if fields.get("url") == "/v1/systemone" else status, refusal, _refusal(record, error))
+        return responded(422 if fields.get("url") == DECISION_URL else status, refusal, _refusal(record, error))
     except GenerationError as error:
         return responded(500, error_body(500, str(error)), _refusal(record, error))
     outputs = yield generations

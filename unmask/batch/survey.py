@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from unmask.batch.columns import DECISION, SETTINGS, is_carried, is_decision, is_openai, is_set, prompt_columns
+from unmask.batch.columns import (
+    DECISION,
+    DECISION_URL,
+    SETTINGS,
+    is_carried,
+    is_decision,
+    is_openai,
+    is_set,
+    prompt_columns,
+)
 from unmask.batch.readers import Format, Record, read_records, unreadable
 
 MAX_NAMED = 20  # columns in a message
@@ -21,6 +30,7 @@ class Survey:
     rows: int
     openai: bool  # the first readable row is an OpenAI Batch line, so unreadable ones are reported in that shape
     repeats: int  # rows with the id of an earlier one
+    decisions: int
     notes: list[str]  # for the user
 
 
@@ -39,11 +49,12 @@ def survey(path: Path, format: Format, prompt_column: str | None) -> Survey:
     columns: dict[str, None] = {}
     first: Record | None = None
     openai: bool | None = None
-    wanted = prompt_columns(prompt_column)
+    wanted, decisions = prompt_columns(prompt_column), 0
     for record in read_records(path, format, prompt_column):
         first = first or record
         hashes.append(hash(str(id_of(record))))
         batch_line, decision = is_openai(record.fields), is_decision(record.fields, prompt_column)
+        decisions += record.fields.get("url") == DECISION_URL if batch_line else decision
         if openai is None and (batch_line or decision or any(name in record.fields for name in wanted)):
             openai = batch_line
         if not batch_line and len(columns) < 10 * MAX_NAMED:
@@ -68,7 +79,7 @@ def survey(path: Path, format: Format, prompt_column: str | None) -> Survey:
         one, other = next(same), next(same)
         example = f"{reprlib.repr(id_of(one))} on lines {one.line} and {other.line}"
         notes.append(f"repeated ids: {repeats:,}, such as {example}. Each row is answered, and `row` tells them apart")
-    return Survey(len(hashes), openai, repeats, notes)
+    return Survey(len(hashes), openai, repeats, decisions, notes)
 
 
 def _named(names: list[str]) -> str:

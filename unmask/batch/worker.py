@@ -14,6 +14,7 @@ from unmask.batch.rows import Row, RowOptions, open_row
 from unmask.engine.config import EngineConfig
 from unmask.engine.engine import Engine
 from unmask.engine.outputs import RequestOutput
+from unmask.errors import ParameterError
 
 
 @dataclass(slots=True, eq=False)
@@ -29,10 +30,17 @@ class Task:
 class Worker:
     def __init__(self, config: EngineConfig, options: RowOptions) -> None:
         self.engine = Engine(config)
-        self.engine.intake.resolve(options.params)  # a bad flag stops the job, not each of its rows
+        try:
+            self.engine.intake.resolve(options.params)  # a bad flag stops the job, not each of its rows
+        except ParameterError:
+            self.close()
+            raise
         self._options = options
         self._queue: deque[Task] = deque()
         self._running: dict[str, Task] = {}  # by request id
+
+    def close(self) -> None:
+        self.engine.close()
 
     def identify(self) -> tuple[str, str]:
         """The model's digest, and a line about the engine."""

@@ -1,11 +1,14 @@
 """`/v1/chat/completions`."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 from xxhash import xxh3_64_hexdigest
 
+from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
 from unmask.engine.outputs import CompletionOutput, RequestOutput
+from unmask.errors import ContextLengthError
 from unmask.models.tokenizer import Tokenizer
 from unmask.protocol import limits
 from unmask.protocol.call import Call, ChoiceReader
@@ -15,7 +18,7 @@ from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
 from unmask.protocol.logprobs import chat_logprobs
 from unmask.protocol.tools import TokenRemover, ToolCallReader, ToolFormat, tool_format_of
-from unmask.sampler.params import MAX_LOGPROBS
+from unmask.sampler.params import MAX_LOGPROBS, SamplingParams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,14 +34,16 @@ class ChatCall(Call):
         return _Reader(self, xxh3_64_hexdigest(f"{request_id}/{index}".encode()))
 
 
-def parse_chat(fields: Fields, engine: Engine, model_name: str) -> ChatCall:
+def parse_chat(fields: Fields, engine: Engine, model_name: str, defaults: Json) -> ChatCall:
     conversation = Conversation(fields, engine)
     stream, stream_options = take_streaming(fields)
     parallel_tool_calls = fields.take("parallel_tool_calls", bool, True)
     fields.refuse_unless("echo", False)
     limit_name = merge_token_limits(fields)
     _merge_logprobs(fields)
-    params = fields.sampling_params()
+    if conversation.thinking is not None:
+        fields.rest.setdefault("thinking", conversation.thinking)
+    params = fields.sampling_params(defaults)
     resolved = engine.intake.resolve(params)
     tokenizer, tool_format, hidden = engine.intake.prompts.tokenizer, None, list[str]()
     if conversation.tools:
@@ -48,7 +53,11 @@ def parse_chat(fields: Fields, engine: Engine, model_name: str) -> ChatCall:
         if params.skip_special_tokens and special & tool_format.markers:
             params, hidden = replace(params, skip_special_tokens=False), sorted(special - tool_format.markers)
     prompts = limits.affordable("messages", [conversation.prompt()], resolved)
-    check_context(limit_name, params.max_tokens, prompts, engine.model.context)
+    check_context(limit_name, fields.rest.get("max_tokens"), prompts, engine.model.context)
+    # A model that sees all its masks at once spreads its answer over them, so it keeps the engine's length.
+    if resolved.max_tokens is None and not engine.scheme.infills:
+        params = replace(params, max_tokens=_longest_turn(prompts[0], params, engine))
+        resolved = replace(resolved, max_tokens=params.max_tokens)
     limits.check_logprobs(prompts, resolved)
     return ChatCall(
         model=model_name,
@@ -61,6 +70,25 @@ def parse_chat(fields: Fields, engine: Engine, model_name: str) -> ChatCall:
         parallel_tool_calls=parallel_tool_calls,
         hidden_tokens=hidden,
     )
+
+
+def _longest_turn(prompt: Prompt, params: SamplingParams, engine: Engine) -> int:
+    """The most tokens that the context, the KV pool and the limit on log-probabilities allow."""
+
+    def outgrows_pool(length: int) -> bool:
+        try:
+            engine.intake.prepare(prompt, replace(params, max_tokens=length, n=1))
+        except ContextLengthError:
+            return True
+        return False
+
+    most = engine.model.context - len(prompt.token_ids)
+    if params.logprobs is not None:
+        scored = 0 if params.prompt_logprobs is None else (params.prompt_logprobs + 1) * len(prompt.token_ids)
+        most = min(most, (limits.MAX_LOGPROB_ENTRIES // params.n - scored) // (params.logprobs + 1))
+    if engine.pool.num_pages * engine.pool.page_size < engine.model.context:  # only a decoder knows what it will hold
+        most = bisect_left(range(1, most + 1), True, key=outgrows_pool)
+    return max(most, 1)
 
 
 def _merge_logprobs(fields: Fields) -> None:

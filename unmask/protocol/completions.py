@@ -35,7 +35,7 @@ class CompletionCall(Call):
         return 0 if self.prompt_only else super().completion_tokens(output)
 
 
-def parse_completion(fields: Fields, engine: Engine, model_name: str) -> CompletionCall:
+def parse_completion(fields: Fields, engine: Engine, model_name: str, defaults: Json) -> CompletionCall:
     given = fields.require("prompt", object)
     inputs = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
     stream, stream_options = take_streaming(fields)
@@ -43,7 +43,7 @@ def parse_completion(fields: Fields, engine: Engine, model_name: str) -> Complet
     limit_name = merge_token_limits(fields)
     if prompt_only := echo and fields.rest.get("max_tokens") == 0:
         fields.rest["max_tokens"] = 1
-    asked = params = fields.sampling_params()
+    asked = params = fields.sampling_params(defaults)
     limits.at_most("prompt", len(inputs) * params.n, limits.MAX_ANSWERS, "answers (prompts times n)")
     if echo:
         params = _echoing(params, engine, suffix)
@@ -54,7 +54,7 @@ def parse_completion(fields: Fields, engine: Engine, model_name: str) -> Complet
         params = replace(params, max_tokens=None, ignore_eos=True)  # as offline, a gap is filled to its length
     else:
         prompts = limits.affordable("prompt", map(engine.intake.prompts.plain, inputs), resolved)
-        check_context(limit_name, params.max_tokens, prompts, engine.model.context)
+        check_context(limit_name, fields.rest.get("max_tokens"), prompts, engine.model.context)
     limits.check_logprobs(prompts, resolved)
     return CompletionCall(
         model=model_name,

@@ -28,6 +28,7 @@ class Conversation:
         limits.at_most("messages", len(messages), limits.MAX_MESSAGES, "messages")
         self._messages = [self._message(message) for message in fields.each("messages", messages)]
         self._variables = _template_variables(fields, self._prompts.tokenizer)
+        self.thinking: bool | None = self._variables.get("enable_thinking")
         fields.refuse_unless("add_generation_prompt", True)
         fields.refuse_unless("continue_final_message", False)
         self.tools = _tools(fields)

@@ -6,7 +6,7 @@ from typing import Any
 from unmask.errors import ParameterError
 from unmask.options import construct
 from unmask.protocol import limits
-from unmask.protocol.errors import UnknownModelError
+from unmask.protocol.errors import Json, UnknownModelError
 from unmask.sampler.params import SamplingParams
 
 # Features of other servers, with the values that ask for nothing. Clients send those without being told to.
@@ -93,12 +93,12 @@ class Fields:
     def error(self, name: str, problem: str) -> ParameterError:
         return ParameterError(self._prefix + name, f"{self._prefix}{name} {problem}")
 
-    def sampling_params(self) -> SamplingParams:
+    def sampling_params(self, defaults: Json) -> SamplingParams:
         """All the fields that are left."""
         for name in LABELS:
             self.take(name, object)
         for name, neutral in NOT_OFFERED.items():
             self.refuse_unless(name, *neutral)
-        params = construct(SamplingParams, self.rest)
+        params = construct(SamplingParams, defaults | self.rest)
         limits.check_settings(params)
         return params

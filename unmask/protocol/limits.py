@@ -1,6 +1,7 @@
 """Bounds on what one request can cost. docs/serving.md lists them."""
 
 import json
+import math
 from collections.abc import Iterable
 from itertools import chain
 
@@ -20,6 +21,7 @@ MAX_LOGPROB_ENTRIES = 2**20
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_IDS = 1024
+MAX_BLOCK_SIZES = 1024
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512
 MAX_SETTING_CHARACTERS = 4096  # of a cache salt or a template variable
@@ -47,13 +49,15 @@ def read_json(raw: bytes) -> object:
 
 
 def check_json(param: str, value: object) -> None:
-    """Refuses deep nesting, and the lone surrogates that JSON can spell but UTF-8 cannot."""
+    """Refuses deep nesting, and what Python reads but a reply could not hold: NaN, infinities and lone surrogates."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         try:
             "".join(item for item in level if isinstance(item, str)).encode()
         except UnicodeEncodeError:
             raise ParameterError(param, f"{param} is not valid Unicode: it holds a lone surrogate") from None
+        if not all(math.isfinite(item) for item in level if type(item) is float):
+            raise ParameterError(param, f"{param} holds a number that is not finite")
         containers = [item for item in level if isinstance(item, list | dict)]
         if not containers:
             return
@@ -67,6 +71,7 @@ def check_settings(params: SamplingParams) -> None:
     at_most("stop", len(stops), MAX_STOPS, "stop strings")
     at_most("stop", max(map(len, stops), default=0), MAX_STOP_CHARACTERS, "characters in a stop string")
     at_most("stop_token_ids", len(params.stop_token_ids or ()), MAX_STOP_IDS, "stop ids")
+    at_most("block_size_weights", len(params.block_size_weights or ()), MAX_BLOCK_SIZES, "block sizes")
     at_most("cache_salt", len(params.cache_salt or ""), MAX_SETTING_CHARACTERS, "characters in a salt")
 
 

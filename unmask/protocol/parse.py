@@ -7,15 +7,21 @@ from unmask.errors import ParameterError
 from unmask.protocol.call import Call
 from unmask.protocol.chat import parse_chat
 from unmask.protocol.completions import parse_completion
+from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 
 
-def parse_request(url: str, body: object, engine: Engine, model_name: str) -> Call:
-    """Raises `ParameterError`. It changes neither the body nor the engine, so any thread may call it."""
+def parse_request(url: str, body: object, engine: Engine, model_name: str, defaults: Json | None = None) -> Call:
+    """Raises `ParameterError`. It changes neither the body nor the engine, so any thread may call it.
+
+    `defaults` are fields of `SamplingParams`, for what the body leaves out.
+    """
     if url not in (COMPLETIONS, CHAT):
         raise ParameterError("url", f"url must be {COMPLETIONS} or {CHAT}; got {reprlib.repr(url)}")
     parse = parse_chat if url == CHAT else parse_completion
-    return parse(Fields.of_request(body, model_name), engine, model_name)
+    fields = Fields.of_request(body, model_name)
+    unset = {name: value for name, value in (defaults or {}).items() if name not in fields.rest}
+    return parse(fields, engine, model_name, unset)

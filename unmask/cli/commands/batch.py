@@ -33,13 +33,13 @@ def batch(
     replicas: Annotated[int | None, typer.Option(min=1, max=4096, help="Run this many engines on Ray.")] = None,
     ray_address: Annotated[str | None, typer.Option(help="Join this cluster; by default Ray starts here.")] = None,
     cpus_per_replica: Annotated[
-        int | None, typer.Option(min=1, help="By default an equal share, or one beside a GPU.")
+        int | None, typer.Option(min=1, help="By default an equal share, or one for each GPU.")
     ] = None,
 ) -> int:
     """Answer a file of prompts. After a crash, the same command does only the missing rows."""
     from unmask.batch.job import Job, run_job
-    from unmask.batch.replicas import Placement
     from unmask.batch.rows import RowOptions
+    from unmask.placement import Placement
 
     placement = Placement(replicas or 1, ray_address, cpus_per_replica) if replicas or ray_address else None
     if cpus_per_replica and not placement:

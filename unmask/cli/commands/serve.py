@@ -24,13 +24,13 @@ def serve(
     replicas: Annotated[int | None, typer.Option(min=1, max=4096, help="Run this many engines on Ray Serve.")] = None,
     ray_address: Annotated[str | None, typer.Option(help="Join this cluster; by default Ray starts here.")] = None,
     cpus_per_replica: Annotated[
-        int | None, typer.Option(min=1, help="By default an equal share, or one beside a GPU.")
+        int | None, typer.Option(min=1, help="By default an equal share, or one for each GPU.")
     ] = None,
 ) -> int:
     """Serve a model over OpenAI's API."""
     if api_key is not None and not api_key.strip():
         raise ParameterError("api_key", "the API key is blank; give one, or leave it out to serve without")
-    require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
+    require_extra("serve", "fastapi", "uvicorn", "prometheus_client", "zstandard")
     logging.getLogger("unmask.server").setLevel(logging.INFO)
     api_key = api_key and api_key.strip()
     if replicas or ray_address:
