@@ -150,3 +150,20 @@ def test_closing_ends_unfinished_requests(llm, gate):
 def test_a_model_that_cannot_load_raises_in_the_constructor(tmp_path):
     with pytest.raises(ModelError):
         AsyncLLM(tmp_path)
+
+
+def test_an_abort_is_not_lost_while_its_request_is_being_prepared(llm, gate):
+    async def main():
+        task = asyncio.create_task(last(llm.generate("hello", HELD, "early")))
+        await asyncio.sleep(0)
+        llm.abort("early")
+        await asyncio.to_thread(until, lambda: not llm._starting)
+        gate.allow()
+        return await task
+
+    assert asyncio.run(main()).outputs[0].finish_reason == "abort"
+
+
+def test_an_unknown_report_is_refused(llm):
+    with pytest.raises(ParameterError, match="report must be one of"):
+        asyncio.run(last(llm.generate("hello", report="draft")))

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from unmask.engine.config import EngineConfig
 from unmask.engine.engine_thread import EngineDeadError, EngineThread, Outputs
@@ -12,6 +12,7 @@ from unmask.engine.generation import Generation, Report
 from unmask.engine.outputs import EngineStats, RequestOutput
 from unmask.engine.prompts import PromptInput
 from unmask.engine.rounds import Rounds, run_rounds
+from unmask.errors import ParameterError
 from unmask.options import construct
 from unmask.sampler.params import SamplingParams
 
@@ -29,6 +30,7 @@ class AsyncLLM:
         self._thread = EngineThread(construct(EngineConfig, {"model": name, **options}))
         self.engine = self._thread.engine  # for its `intake` and its description; only its own thread may step it
         self.prompts = self.engine.intake.prompts
+        self._starting: dict[str | None, bool] = {}  # requests that the engine has yet to get: whether each is aborted
 
     def __enter__(self) -> Self:
         return self
@@ -47,8 +49,17 @@ class AsyncLLM:
 
         For a conversation, pass `llm.prompts.chat(messages)`.
         """
-        generation = await asyncio.to_thread(self.engine.intake.prepare, prompt, sampling_params, request_id, report)
-        with self.submit([generation]) as outputs:
+        if report not in get_args(Report):
+            raise ParameterError("report", f"report must be one of {get_args(Report)}; got {report!r}")
+        prepare, self._starting[request_id] = self.engine.intake.prepare, False
+        try:
+            generation = await asyncio.to_thread(prepare, prompt, sampling_params, request_id, report)
+            outputs = self.submit([generation])
+        finally:
+            aborted = self._starting.pop(request_id, False)
+        with outputs:
+            if aborted:
+                self.abort(generation.id)
             async for _, output in outputs:
                 yield output
 
@@ -63,6 +74,8 @@ class AsyncLLM:
 
     def abort(self, request_id: str) -> None:
         """Frees a request's pages before the next step. Its last output has the finish reason "abort"."""
+        if request_id in self._starting:
+            self._starting[request_id] = True
         self._thread.abort(request_id)
 
     def stats(self) -> EngineStats:
