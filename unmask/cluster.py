@@ -4,8 +4,10 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
@@ -13,35 +15,78 @@ from unmask.errors import ParameterError, require_extra
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
+_lock = threading.RLock()
+_blocks: set[object] = set()  # those of `connect` that are open
+_connection = ExitStack()  # empty if Ray is the caller's own
+
 
 @contextmanager
 def connect(address: str | None = None, min_cpus: int = 1) -> Iterator[None]:
     """Ray is usable inside the block. A process that is already connected stays as it is.
 
-    Without an address, Ray starts here with at least `min_cpus` logical CPUs, and ends with the block or the process.
-    It listens on 127.0.0.1 only, and contacts no other host.
+    Without an address, Ray starts here with at least `min_cpus` logical CPUs, and ends with the last open block or the
+    process. It listens on 127.0.0.1 only, and contacts no other host.
     """
     require_extra("ray", "ray")
     import ray
 
-    if ray.is_initialized():
+    block = object()
+    try:
+        with _lock:
+            _blocks.add(block)
+            if not ray.is_initialized():
+                _open(address, min_cpus)
         yield
-        return
-    with ExitStack() as stack:
-        if address is None or urlsplit(f"//{address}").hostname in LOOPBACK:
-            # Ray swaps 127.0.0.1 for the outside address, unless it is in the one-machine mode that it uses on laptops.
-            stack.enter_context(patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
-            stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-        stack.enter_context(patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0"))
-        stack.callback(ray.shutdown)
-        on_sigterm = signal.getsignal(signal.SIGTERM)
-        if address is None:
-            _start(min_cpus)
-        else:
-            _join(address)
-        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own in place
-        yield
+    finally:
+        with _lock:
+            _blocks.discard(block)
+            if not _blocks:
+                _connection.close()
+
+
+def _open(address: str | None, min_cpus: int) -> None:
+    import ray
+
+    if address is None or urlsplit(f"//{address}").hostname in LOOPBACK:
+        # Ray swaps 127.0.0.1 for the outside address, unless it is in the one-machine mode that it uses on laptops.
+        _set_variable("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        _connection.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+    _set_variable("RAY_USAGE_STATS_ENABLED", "0")
+    closed = threading.Event()
+    _connection.callback(closed.set)
+    _connection.callback(ray.shutdown)
+    begin = partial(_start, min_cpus) if address is None else partial(_join, address)
+    if threading.current_thread() is not threading.main_thread():
+        return _on_lasting_thread(begin, closed)
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    begin()
+    if on_sigterm is not None:
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own in place
+
+
+def _set_variable(name: str, value: str) -> None:
+    """Until the connection ends. The program's own changes to the environment outlast it."""
+    if name in os.environ:
+        _connection.callback(os.environ.__setitem__, name, os.environ[name])
+    else:
+        _connection.callback(os.environ.pop, name, None)
+    os.environ[name] = value
+
+
+def _on_lasting_thread(begin: Callable[[], None], closed: threading.Event) -> None:
+    """Linux kills Ray's processes when the thread that started them ends."""
+    begun: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            begin()
+        except BaseException as error:  # noqa: BLE001 - raised again in the caller
+            return begun.set_exception(error)
+        begun.set_result(None)
+        closed.wait()
+
+    threading.Thread(target=run, name="unmask-ray", daemon=True).start()
+    begun.result()
 
 
 def _start(min_cpus: int) -> None:

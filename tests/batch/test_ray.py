@@ -8,7 +8,7 @@ import signal
 import psutil
 import pytest
 
-from tests.batch.support import SAMPLED, batch, by_row, read_jsonl, spawn, wait_for_lines
+from tests.batch.support import SAMPLED, batch, by_row, read_jsonl, spawn, wait_for_lines, write_jsonl
 from unmask import SamplingParams, cluster
 from unmask.batch import Generate
 
@@ -81,3 +81,9 @@ def test_map_batches_gives_the_commands_answers(address, unbroken):
         assert (row["text"], row["input_text"], row["error"]) == (line["text"], "mine", None)
         assert row["completion_tokens"] == line["usage"]["completion_tokens"]
         assert json.loads(row["output"]) | {"row": line["row"]} == line
+
+
+def test_a_replica_may_be_tensor_parallel(address, unbroken, tmp_path):
+    input, flags = write_jsonl(tmp_path / "in.jsonl", read_jsonl(unbroken.input)[:8]), ("--tensor-parallel-size", 2)
+    assert batch(input, tmp_path / "out.jsonl", *SAMPLED, "--replicas", 1, *flags) == 0
+    assert by_row(tmp_path / "out.jsonl") == unbroken.lines[:8]

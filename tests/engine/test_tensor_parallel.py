@@ -5,6 +5,7 @@ import pytest
 from tests.diffusion_gemma import tiny
 from tests.support import DATA, assert_conforms, load_cases, run_cases, tiny_llm, token_ids
 from unmask import ParameterError, SamplingParams, cluster
+from unmask.errors import GenerationError
 
 ray = pytest.importorskip("ray")
 
@@ -37,7 +38,7 @@ def test_nvfp4_with_biases_and_a_rank_that_dies(local_ray):
     with two_ranks(folder, quantization="nvfp4") as llm:
         assert token_ids(run_cases(llm, cases)) == token_ids(run_cases(tiny_llm(folder, quantization="nvfp4"), cases))
         ray.kill(llm.engine.runner._ranks[0])
-        with pytest.raises(RuntimeError):
+        with pytest.raises(GenerationError, match="rank has died"):
             for _ in range(100):  # the kill is not instant
                 run_cases(llm, cases)
 
@@ -49,6 +50,18 @@ def test_diffusion_gemma_with_nvfp4_experts_self_conditioning_and_an_image(local
         assert token_ids(llm.chat(turns, params)) == token_ids(
             tiny_llm(folder, quantization="nvfp4").chat(turns, params)
         )
+
+
+def test_ranks_that_were_interrupted_in_a_forward_are_never_used_again(local_ray, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with two_ranks(DATA / "sdar") as llm:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(llm.engine.runner, "_run", interrupt)
+            llm.generate("hi")
+        with pytest.raises(GenerationError, match="load the model again"):
+            llm.generate("hi")
 
 
 def test_a_size_that_does_not_divide_the_heads_is_refused():

@@ -6,7 +6,8 @@ Only the layers are split. Scheduling, the head and sampling run on rank 0 alone
 import logging
 import os
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -19,7 +20,7 @@ from unmask import cluster
 from unmask.engine.config import EngineConfig
 from unmask.engine.packing import Packed
 from unmask.engine.runner import Runner
-from unmask.errors import ModelError, ParameterError
+from unmask.errors import GenerationError, ModelError, ParameterError
 from unmask.kernels.interface import Kernels
 from unmask.kernels.select import select_kernels
 from unmask.models.base import Model
@@ -52,17 +53,24 @@ class _Group:
             self._backend = dist.ProcessGroupGloo(store, rank, size, options)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        self._backend.allreduce([x]).wait()
+        _wait(self._backend.allreduce([x]))
         return x
 
     def from_first(self, x: Tensor) -> Tensor:
-        self._backend.broadcast(x, 0).wait()
+        _wait(self._backend.broadcast(x, 0))
         return x
 
     def smallest(self, value: int) -> int:
         values = torch.zeros(self.shard.size, dtype=torch.int64, device=self._device)
         values[self.shard.rank] = value
         return int(self.all_reduce(values).min())
+
+
+def _wait(work: Any) -> None:
+    try:
+        work.wait()
+    except RuntimeError as error:
+        raise GenerationError("a tensor-parallel rank has died or hangs, perhaps for lack of memory") from error
 
 
 class _Rank:
@@ -78,21 +86,25 @@ class _Rank:
         self._model = load_model(folder, kernels, replace(options, shard=self._group.shard))
 
     def start(self, meeting_file: str) -> None:
-        self._group.connect(meeting_file)
-        self._runner = Runner(self._model, self._config, banned=-1, agree=self._group.smallest)
+        with self._or_die():
+            self._group.connect(meeting_file)
+            self._runner = Runner(self._model, self._config, banned=-1, agree=self._group.smallest)
 
     def execute(self, packed: Packed, runs: list[tuple[int, int]]) -> None:
         """`runs` has the first row and the length of each run of vectors that rank 0 is about to send."""
         model, lengths = self._model, [length for _, length in runs]
+        with self._or_die(), torch.inference_mode():
+            if runs:
+                kernels = model.kernels
+                room = torch.empty(sum(lengths), model.hidden_size, dtype=kernels.dtype, device=kernels.device)
+                parts = self._group.from_first(room).split_with_sizes(lengths)
+                packed = replace(packed, vectors=[(row, part) for (row, _), part in zip(runs, parts, strict=True)])
+            self._runner.execute(packed)
+
+    @contextmanager
+    def _or_die(self) -> Iterator[None]:
         try:
-            with torch.inference_mode():
-                if runs:
-                    room = torch.empty(
-                        sum(lengths), model.hidden_size, dtype=model.kernels.dtype, device=model.kernels.device
-                    )
-                    parts = self._group.from_first(room).split_with_sizes(lengths)
-                    packed = replace(packed, vectors=[(row, part) for (row, _), part in zip(runs, parts, strict=True)])
-                self._runner.execute(packed)
+            yield
         except Exception:
             logger.exception("Tensor-parallel rank %d failed", self._group.shard.rank)
             os._exit(1)  # the other ranks are waiting for this one, and only its death wakes them
@@ -119,15 +131,24 @@ class ParallelRunner(Runner):
             self._resources = stack.pop_all()
 
     def execute(self, packed: Packed) -> Tensor:
+        import ray
+
+        if not (self._ranks and ray.is_initialized()):  # a call to an actor would start a Ray with the defaults
+            raise GenerationError("the tensor-parallel ranks have ended; load the model again")
         runs = [(row, len(values)) for row, values in packed.vectors]
-        for rank in self._ranks:
-            rank.execute.remote(replace(packed, vectors=()), runs)
-        if runs:
-            self._group.from_first(torch.cat([values for _, values in packed.vectors]).to(self.kernels.dtype))
-        return super().execute(packed)
+        try:
+            for rank in self._ranks:
+                rank.execute.remote(replace(packed, vectors=()), runs)
+            if runs:
+                self._group.from_first(torch.cat([values for _, values in packed.vectors]).to(self.kernels.dtype))
+            return super().execute(packed)
+        except BaseException:  # Ctrl-C too: the others are in mid-forward, and would add its sums to the next one's
+            self.close()
+            raise
 
     def close(self) -> None:
         self._resources.close()
+        self._ranks.clear()
 
     def _start_ranks(
         self, stack: ExitStack, folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig
