@@ -161,6 +161,12 @@ def test_plain_continuation_in_blocks_of_drawn_sizes(network, tmp_path):
     assert 2 * sizes[5] < sizes[2] < 5 * sizes[5]
 
 
+def test_only_the_ratios_of_the_weights_matter(tmp_path):
+    each = [SamplingParams(block_size_weights={4: weight}, seed=0, max_tokens=40) for weight in (1, 5e-324)]
+    plain, tiny = tiny_llm(folder_with(tmp_path)).generate([[1], [1]], each)
+    assert plain.outputs == tiny.outputs
+
+
 def test_a_stream_only_grows_and_stops_apply_to_the_answer_alone(tmp_path):
     llm = tiny_llm(folder_with(tmp_path), max_model_len=64)
     plain = next(o for o in llm.generate(PROMPTS, SamplingParams(max_tokens=8)) if len(o.outputs[0].thoughts) > 1)

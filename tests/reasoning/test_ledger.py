@@ -1,9 +1,13 @@
 """The chat ledger and boxed answers."""
 
+import io
+
 import pytest
 
 from unmask import CompletionOutput
+from unmask.cli.main import run
 from unmask.engine.outputs import Thought
+from unmask.engine.prompts import PromptBuilder
 from unmask.reasoning import Ledger, boxed_answer
 
 
@@ -34,6 +38,17 @@ def test_older_turns_become_one_line_of_notes(keep_last, expected):
 
 def test_there_is_no_system_message_without_text_or_notes():
     assert ledger_after([[]], keep_last=1).messages("next") == [{"role": "user", "content": "next"}]
+
+
+def test_the_chat_command_keeps_notes_and_a_refused_turn_leaves_no_trace(monkeypatch, capsys):
+    sent, chat = [], PromptBuilder.chat
+    monkeypatch.setattr(PromptBuilder, "chat", lambda self, messages: sent.append(messages) or chat(self, messages))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"3*4+1\n1+2\n" + b"1+" * 400 + b"\n9-2*2\n")))
+    assert run(["chat", "--model", "demo-reasoning", "--device", "cpu", "--keep-last", "3"]) == 1
+    out, err = capsys.readouterr()
+    answers = out.splitlines()
+    assert list(map(boxed_answer, answers)) == ["13", "3", "5"] and "The conversation is as it was" in err
+    assert [message["content"] for message in sent[-1]] == ["Notes: 3*4=12; 12+1=13", "1+2", answers[1], "9-2*2"]
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,8 @@ class ContinuingDecoder(_FloatingBlocks):
     def _open_next(self) -> None:
         if not self.open:
             draw = uniform(self.request.seed, len(self.tokens), 0, Stream.BLOCK_SIZE).item() * self._edges[-1]
-            self._lay(min(self._sizes[bisect_right(self._edges, draw)], self.max_length - len(self.tokens)))
+            size = self._sizes[bisect_right(self._edges[:-1], draw)]  # rounding can put the draw on the last edge
+            self._lay(min(size, self.max_length - len(self.tokens)))
 
 
 class ReasoningDecoder(_FloatingBlocks):
