@@ -112,3 +112,8 @@ def test_the_command(gemma, answers, tmp_path, capsys, encoding):
     assert json.loads(capsys.readouterr().out)["answers"] == answers
     assert run(["decide", "--state", "s", "--questions", '{"q": {"type": "box"}}']) == 1
     assert capsys.readouterr().err.startswith("unmask: question 'q': type must be")
+
+
+def test_the_command_refuses_an_id_that_is_given_twice(capsys):
+    assert run(["decide", "--state", "s", "--questions", '{"q": {"type": "noul"}, "q": {"type": "noul"}}']) == 1
+    assert "the key 'q' appears twice" in capsys.readouterr().err

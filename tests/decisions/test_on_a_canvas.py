@@ -8,7 +8,7 @@ import transformers
 from tests.decisions.support import PARAGRAPHS, QUESTIONS, REQUEST, USER, assert_close, choices, messages, probabilities
 from tests.diffusion_gemma import oracle, tiny
 from tests.support import tiny_llm
-from unmask import SamplingParams
+from unmask import ContextLengthError, SamplingParams
 from unmask.decisions import requests
 from unmask.sampler.random import Stream, random_bits
 
@@ -211,3 +211,15 @@ def test_a_decision_is_the_same_in_a_batch_and_in_chunks(gemma, llm):
     batch.append({"state": "s", "questions": choices(12), "thinking": "off"})
     chunked = tiny_llm(gemma, max_model_len=1024, page_size=5, num_pages=200, max_num_batched_tokens=100)
     assert list(map(probabilities, chunked.decide_many(batch))) == [probabilities(llm.decide(**own)) for own in batch]
+
+
+@pytest.mark.parametrize("limit", ["max_model_len", "num_pages"])
+def test_auto_keeps_its_first_answer_when_no_thought_fits(gemma, llm, limit):
+    request = {"state": "s", "questions": {"q": {"type": "score", "criteria": list(range(26))}}}
+    replies = llm.decide_many([request | {"thinking": "off", "seed": seed} for seed in range(8)])
+    seed = next(seed for seed, reply in enumerate(replies) if reply["answers"]["q"]["confidence"] < 0.7)
+    sizes = {"max_model_len": 1024, "num_pages": 1024, limit: replies[seed]["usage"]["input_tokens"] + 16}
+    tight = tiny_llm(gemma, page_size=1, **sizes)
+    assert tight.decide(**request, seed=seed)["answers"] == replies[seed]["answers"]
+    with pytest.raises(ContextLengthError):
+        tight.decide(**request, thinking="always")

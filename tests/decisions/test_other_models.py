@@ -5,7 +5,17 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.decisions.support import PARAGRAPHS, QUESTIONS, REQUEST, assert_close, choices, messages, probabilities
+from tests.decisions.support import (
+    PARAGRAPHS,
+    QUESTIONS,
+    REQUEST,
+    SYSTEM,
+    USER,
+    assert_close,
+    choices,
+    messages,
+    probabilities,
+)
 from tests.support import DATA, SDAR, SMOLLM, edited_copy, tiny_llm
 from unmask import LLM
 
@@ -81,7 +91,8 @@ def test_an_autoregressive_model_recomputes_less_than_a_page_of_a_long_state(tmp
         ("dream", "Qwen2", 4096, 1),
     ],
 )
-def test_a_masked_model_reads_masks_in_one_forward_under_its_own_attention(family, kind, block, shift):
+@pytest.mark.parametrize("preset", ["none", "super-decider"])
+def test_a_masked_model_reads_masks_in_one_forward_under_its_own_attention(family, kind, block, shift, preset):
     llm = tiny_llm(DATA / family, max_model_len=512)
     config = getattr(transformers, f"{kind}Config").from_json_file(DATA / family / "config.json")
     config._attn_implementation = "sdpa"
@@ -89,8 +100,9 @@ def test_a_masked_model_reads_masks_in_one_forward_under_its_own_attention(famil
     assert set(model.load_state_dict(load_file(DATA / family / "model.safetensors"), strict=False).missing_keys) <= {
         "lm_head.weight"
     }
-    reply = llm.decide(**LETTERS)
-    assert llm.engine.stats().forwards == 1
+    llm.decide(**LETTERS)  # its pages must not be taken for those under ranges
+    reply = llm.decide(**LETTERS, preset=preset)
+    assert llm.engine.stats().forwards == 2
 
     tokenizer, mask, block = llm.engine.tokenizer, llm.engine.scheme.mask_id, block or config.bd_size
     closing = 'Reply with one line per question, in this order, formatted as "id: label".'
@@ -100,6 +112,12 @@ def test_a_masked_model_reads_masks_in_one_forward_under_its_own_attention(famil
     slots = [i for i, token in enumerate(ids) if token == mask]
     ids += [mask] * (-len(ids) % block if family in ("sdar", "fast_dllm_v2") else 0)
     blocks = (torch.arange(len(ids)) + (-len(prompt) % block if family == "a2d_bd3lm" else 0)) // block
+    if preset != "none":  # the blocks that hold the questions become one
+        text = llm.prompts.chat(messages(user)).text
+        first, end = (
+            len(tokenizer.encode(text[: text.index(at)], False)) for at in ("Question x", "\n\nReply with one")
+        )
+        blocks[(blocks >= blocks[first]) & (blocks <= blocks[end - 1])] = blocks[first].item()
     with torch.no_grad():
         logits = model(
             torch.tensor([ids]), attention_mask=torch.where(blocks[None] <= blocks[:, None], 0, -torch.inf)[None, None]
@@ -112,3 +130,29 @@ def test_the_other_masked_families_decide_in_one_forward(family):
     llm = tiny_llm(DATA / family, max_model_len=512)
     first, second = probabilities(llm.decide(**LETTERS))
     assert sum(first) == pytest.approx(1) and first != second and llm.engine.stats().forwards == 1
+
+
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
+def test_a_masked_lm_with_no_chat_template_reads_plain_text(hub_model, name):
+    folder = hub_model(name)
+    model, tokenizer = (
+        kind.from_pretrained(folder) for kind in (transformers.AutoModelForMaskedLM, transformers.AutoTokenizer)
+    )
+    form = f"refund: {tokenizer.mask_token}\nteam: {tokenizer.mask_token}\nanger: {tokenizer.mask_token}"
+    ids = tokenizer.encode(f"{SYSTEM}\n\n{USER}\n\n")
+    ids[-1:-1] = tokenizer.encode(form, add_special_tokens=False)
+    with torch.no_grad():
+        logits = model(torch.tensor([ids])).logits[0, torch.tensor(ids) == tokenizer.mask_token_id]
+    labels = (tokenizer.encode(text, add_special_tokens=False) for text in (" yes no", " A B C", " 1 2 3"))
+    expected = [row[own].softmax(-1).tolist() for row, own in zip(logits, labels, strict=True)]
+    assert_close(LLM(folder, dtype="float32", num_pages=64).decide(**REQUEST), expected)
+
+
+def test_a_hybrid_reasoner_reads_as_an_autoregressive_model_does():
+    llm = LLM("demo-reasoning", device="cpu")
+    model = transformers.Qwen3ForCausalLM.from_pretrained(llm.engine.folder.path, dtype=torch.float32)
+    encode = llm.engine.tokenizer.encode
+    user = "\n\n".join(["s", PARAGRAPHS[1], USER.rpartition("\n")[2]])
+    with torch.no_grad():
+        logits = model(torch.tensor([llm.prompts.chat(messages(user)).token_ids + encode("team: ")])).logits[0, -1]
+    assert_close(llm.decide("s", {"team": QUESTIONS["team"]}), [logits[encode("ABC")].softmax(-1).tolist()])

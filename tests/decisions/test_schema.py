@@ -61,15 +61,35 @@ def test_a_faulty_field(llm, name, value):
 def test_what_a_model_cannot_do():
     llm = tiny_llm(max_model_len=400)
     for fields, cause in [
-        ({"questions": {"q": NOUL}}, r"question 'q': its labels \(yes, no\) do not fit one slot"),
-        ({"thinking": "always"}, "no thought tags"),
+        (
+            {"questions": choices(12, "a") | {"q": NOUL} | choices(3, "b") | {"r": NOUL}},
+            r"question 'q': its labels \(yes, no\) do not fit one slot",
+        ),
+        ({"thinking": "always"}, "does not think that way"),
         ({"images": ["data:,"]}, "takes only text"),
-        ({"preset": "super-decider"}, "ranges need a causal prompt"),
     ]:
         with pytest.raises(ParameterError, match=cause):
             llm.decide(**{"state": "s", "questions": choices(1)} | fields)
     with pytest.raises(ContextLengthError):
         llm.decide("#" * 300, choices(1))
+
+
+def test_automatic_thinking_on_a_model_that_cannot_think_is_a_plain_read():
+    auto, off = tiny_llm(max_model_len=400).decide_many(
+        [{"state": "s", "questions": choices(1), "thinking": mode} for mode in ("auto", "off")]
+    )
+    assert auto["answers"] == off["answers"] and not auto["diagnostics"]["adaptive_think"]
+
+
+def test_the_largest_schema_is_refused_after_little_tokenizing(monkeypatch):
+    llm, lengths = tiny_llm(), []
+    encode = llm.engine.tokenizer.encode
+    monkeypatch.setattr(
+        llm.engine.tokenizer, "encode", lambda text, *a, **k: lengths.append(len(text)) or encode(text, *a, **k)
+    )
+    with pytest.raises(ContextLengthError) as caught:
+        llm.decide("s", {f"{n:0256}": {"type": "score", "criteria": list(range(26))} for n in range(64)})
+    assert caught.value.param == "state" and sum(lengths) < 30 * 64 * 256
 
 
 def test_more_than_nine_levels_take_letters():

@@ -1,14 +1,16 @@
 """One decision, as up to three rounds of ordinary engine requests: reads, thoughts, and reads after the thoughts."""
 
 import time
+from contextlib import suppress
 
 from unmask.decisions.answers import answer_for, is_unsure
 from unmask.decisions.requests import Requests
 from unmask.decisions.schema import DecisionRequest
 from unmask.engine.engine import Engine
+from unmask.engine.generation import Generation
 from unmask.engine.outputs import RequestOutput
 from unmask.engine.rounds import Rounds
-from unmask.errors import GenerationError, ParameterError
+from unmask.errors import ContextLengthError, GenerationError, ParameterError
 
 MAX_RETHOUGHT_GROUP = 2
 
@@ -17,13 +19,14 @@ def decide(engine: Engine, request: DecisionRequest, model_name: str | None = No
     """The caller runs the requests, so a decision shares the batch with anything else. Any thread may advance it."""
     started = time.perf_counter()
     requests = Requests(engine, request)
-    mode = request.settings.thinking or ("auto" if requests.can_think else "off")
-    if mode != "off" and not requests.can_think:
-        raise ParameterError("thinking", f"thinking={mode!r} cannot be honoured: this model has no thought tags")
+    mode = request.settings.thinking or "auto"
+    if mode == "always" and not requests.can_think:
+        cause = "a decision thinks between the tags of a chat template, and this model does not think that way"
+        raise ParameterError("thinking", f"thinking='always' cannot be honoured: {cause}")
     forms, groups = requests.forms, list(range(len(requests.forms)))
     readings: dict[str, list[float]] = {}
     reads: list[RequestOutput] = []
-    thoughts: list[RequestOutput] = []
+    thoughts: list[list[int]] = []
 
     def note(outputs: list[RequestOutput]) -> None:
         """A second read replaces only the answers that were unsure."""
@@ -33,20 +36,27 @@ def decide(engine: Engine, request: DecisionRequest, model_name: str | None = No
                 if question.id not in readings or is_unsure(question, readings[question.id]):
                     readings[question.id] = probabilities
 
-    def needs_thought(group: int) -> bool:
+    def thought_for(group: int) -> Generation | None:
+        if mode == "always":
+            return requests.thought(group)
         questions = forms[group].questions
-        unsure = any(is_unsure(question, readings[question.id]) for question in questions)
-        return mode == "auto" and not request.images and len(questions) <= MAX_RETHOUGHT_GROUP and unsure
+        may_think = (
+            mode == "auto" and requests.can_think and not request.images and len(questions) <= MAX_RETHOUGHT_GROUP
+        )
+        if may_think and any(is_unsure(question, readings[question.id]) for question in questions):
+            with suppress(ContextLengthError):  # with no room for a thought, the first answers stand
+                return requests.thought(group)
+        return None
 
     if mode != "always":
         note((yield [requests.read(group) for group in groups]))
     output_tokens = sum(len(form.token_ids) for form in forms)
-    if groups := [group for group in groups if mode == "always" or needs_thought(group)]:
-        thoughts = _succeeded((yield [requests.thought(group) for group in groups]))
-        pairs = zip(groups, thoughts, strict=True)
-        note((yield [requests.read(group, thought.outputs[0].token_ids) for group, thought in pairs]))
+    planned = {group: thought for group in groups if (thought := thought_for(group))}
+    if groups := list(planned):
+        thoughts = [requests.tokens_of(output.outputs[0]) for output in _succeeded((yield list(planned.values())))]
+        note((yield [requests.read(group, thought) for group, thought in zip(groups, thoughts, strict=True)]))
 
-    thought_tokens = sum(len(thought.outputs[0].token_ids) for thought in thoughts)
+    thought_tokens = sum(map(len, thoughts))
     return {
         "model": model_name or engine.config.model,
         "answers": {q.id: answer_for(q, readings[q.id], requests.preset) for q in request.questions},

@@ -1,10 +1,10 @@
 """The answer form: the text that the model is to write, with one slot of one token for each question's label."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from unmask.decisions.schema import Question, fault
-from unmask.errors import ParameterError
 from unmask.models.tokenizer import Tokenizer
 
 MAX_LINES = 10  # more questions than this share one line
@@ -25,53 +25,54 @@ def forms_for(questions: Sequence[Question], tokenizer: Tokenizer, room: int | N
         return [_form(questions, tokenizer)]
     forms = []
     while questions:
-        for count in range(len(questions), 0, -1):
-            group = questions[:count]
-            shortest = _encode(tokenizer, group, _first_labels(group), one_line=count > MAX_LINES)
-            if len(shortest) <= room and len((form := _form(group, tokenizer)).token_ids) <= room:
-                break
-        else:
-            raise fault(questions[0].id, f"its id does not fit the {room} tokens that the canvas has for answers")
-        forms.append(form)
-        questions = questions[count:]
+        forms.append(_longest_form(questions, tokenizer, room))
+        questions = questions[len(forms[-1].questions) :]
     return forms
 
 
+def _longest_form(questions: Sequence[Question], tokenizer: Tokenizer, room: int) -> Form:
+    def shortest(count: int) -> int:
+        return len(_encode(tokenizer, questions[:count], 0, one_line=True))
+
+    for count in range(bisect_right(range(1, len(questions) + 1), room, key=shortest), 0, -1):
+        if len((form := _form(questions[:count], tokenizer)).token_ids) <= room:
+            return form
+    raise fault(questions[0].id, f"its id does not fit the {room} tokens that the canvas has for answers")
+
+
 def _form(questions: Sequence[Question], tokenizer: Tokenizer) -> Form:
-    if len(questions) > MAX_LINES:
-        try:
-            return _find_slots(questions, tokenizer, one_line=True)
-        except ParameterError:
-            pass  # a label merges with its id
-    return _find_slots(questions, tokenizer, one_line=False)
+    """On one line a label may merge with its id, and then each question gets a line after all."""
+    for one_line in (True, False) if len(questions) > MAX_LINES else (False,):
+        if form := _find_slots(questions, tokenizer, one_line):
+            return form
+
+    def is_faulty(number: int) -> bool:
+        return _find_slots(questions[: number + 1], tokenizer, one_line=False) is None
+
+    question = questions[bisect_left(range(len(questions)), True, key=is_faulty)]
+    names = ", ".join(alternative.label for alternative in question.alternatives)
+    raise fault(question.id, f"its labels ({names}) do not fit one slot: this model does not have a token for each")
 
 
-def _find_slots(questions: Sequence[Question], tokenizer: Tokenizer, one_line: bool) -> Form:
-    """Changing a label must change exactly one token, and the same one for all of a question's labels."""
-    first = _first_labels(questions)
-    base = _encode(tokenizer, questions, first, one_line)
-    slots, labels = [], []
-    for number, question in enumerate(questions):
-        changed = [[*first[:number], other.label, *first[number + 1 :]] for other in question.alternatives[1:]]
-        variants = [_encode(tokenizer, questions, written, one_line) for written in changed]
-        places = {i for ids in variants for i, (a, b) in enumerate(zip(ids, base, strict=False)) if a != b}
-        fits = len(places) == 1 and all(len(ids) == len(base) for ids in variants)
-        tokens = [ids[min(places)] for ids in (base, *variants)] if fits else []
-        if len(set(tokens)) != len(question.alternatives):
-            names = ", ".join(alternative.label for alternative in question.alternatives)
-            raise fault(
-                question.id, f"its labels ({names}) do not fit one slot: this model needs other than a token each"
-            )
-        slots.append(min(places))
-        labels.append(tokens)
-    return Form(questions, one_line, base, slots, labels)
+def _find_slots(questions: Sequence[Question], tokenizer: Tokenizer, one_line: bool) -> Form | None:
+    """Changing labels must change exactly one token per question, always the same one, to a distinct id.
+
+    All questions change together, so the form is tokenized at most 26 times, however many there are.
+    """
+    counts = [len(question.alternatives) for question in questions]
+    variants = [_encode(tokenizer, questions, number, one_line) for number in range(max(counts))]
+    slots = [i for i, tokens in enumerate(zip(*variants, strict=False)) if len(set(tokens)) > 1]
+    if len(slots) != len(questions) or len(set(map(len, variants))) > 1:
+        return None
+    labels = [[ids[slot] for ids in variants[:count]] for slot, count in zip(slots, counts, strict=True)]
+    return (
+        Form(questions, one_line, variants[0], slots, labels) if [len(set(own)) for own in labels] == counts else None
+    )
 
 
-def _first_labels(questions: Sequence[Question]) -> list[str]:
-    return [question.alternatives[0].label for question in questions]
-
-
-def _encode(tokenizer: Tokenizer, questions: Sequence[Question], labels: list[str], one_line: bool) -> list[int]:
+def _encode(tokenizer: Tokenizer, questions: Sequence[Question], number: int, one_line: bool) -> list[int]:
+    """The form with each question's label of that number, or its last."""
+    labels = [question.alternatives[: number + 1][-1].label for question in questions]
     between, separator = ("", " ") if one_line else (": ", "\n")
     text = separator.join(question.id + between + label for question, label in zip(questions, labels, strict=True))
     return tokenizer.encode(text, add_special_tokens=False)

@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from unmask.decisions import wording
 from unmask.decisions.form import Form, forms_for
 from unmask.decisions.schema import DecisionRequest
-from unmask.decoders.autoregressive import Autoregressive
 from unmask.decoders.canvas import CanvasDiffusion
 from unmask.decoders.hybrid import Hybrid
 from unmask.decoders.prompt import Prompt, Template
 from unmask.engine.engine import Engine
 from unmask.engine.generation import Generation
+from unmask.engine.outputs import CompletionOutput
 from unmask.engine.thoughts import thought_tags
-from unmask.errors import ParameterError
-from unmask.models.tokenizer import Message
+from unmask.errors import ContextLengthError, ParameterError
+from unmask.models.tokenizer import Message, Tokenizer
 from unmask.sampler.params import SamplingParams
 from unmask.scheduler.layout import Span
 
@@ -37,16 +38,15 @@ class Requests:
         self._has_template = bool(self._tokenizer.pretrained.chat_template)
         self._turn_end = sorted(self._tokenizer.turn_end_ids) if self._has_template else []
         tags = thought_tags(self._tokenizer, "") if self._has_template else None
-        self._closer = self._tokenizer.id_of(tags.closer) if tags else None
-        self.can_think = self._closer is not None and not isinstance(engine.scheme, Hybrid)
-        self._opening = self._encode(f"{tags.opener}{tags.label}\n") if tags and self.can_think else []
-        self._closing = (
-            self._encode(tags.closer + ("" if self._on_canvas else "\n\n")) if tags and self.can_think else []
-        )
-        named = PRESET in engine.config.model.lower()
+        if isinstance(engine.scheme, Hybrid):  # a read has no place for its blocks of thought
+            tags = None
+        self.can_think = tags is not None
+        self._closer = tags.closer if tags else ""
+        self._closer_id = self._tokenizer.id_of(self._closer)  # None if it takes several tokens
+        self._opening = self._encode(f"{tags.opener}{tags.label}\n") if tags else []
+        self._closing = self._encode(tags.closer + ("" if self._on_canvas else "\n\n")) if tags else []
+        named = self._on_canvas and PRESET in engine.config.model.lower()
         self.preset = named if request.settings.preset is None else request.settings.preset == PRESET
-        if self.preset and not isinstance(engine.scheme, CanvasDiffusion | Autoregressive):
-            raise ParameterError("preset", f"preset {PRESET!r} cannot be honoured: its ranges need a causal prompt")
         if request.images and engine.model.vision is None:
             raise ParameterError("images", "images cannot be honoured: this model takes only text")
         self._room = CANVAS - len(self._opening + self._closing + self._turn_end) if self._on_canvas else None
@@ -56,12 +56,20 @@ class Requests:
         """Generates a thought, up to its closing tag."""
         prompt, form, scheme = self._prompt(group, thinking=True), self.forms[group], self._engine.scheme
         ids = prompt.token_ids + self._still_to_open(prompt)
-        room = self._engine.model.context - len(ids) - len(form.token_ids + self._closing) - CANVAS_STEP
-        settings: dict[str, Any] = {"max_tokens": max(1, min(THOUGHT_TOKENS, room)), "stop_token_ids": [self._closer]}
+        longest = min(self._engine.model.context, self._engine.pool.num_pages * self._engine.config.page_size)
+        room = longest - len(ids) - len(form.token_ids + self._closing) - CANVAS_STEP
+        if room < 1:
+            message = f"A request can take {longest} tokens, and the state and questions leave none for a thought"
+            raise ContextLengthError("thinking", message)
+        settings: dict[str, Any] = {"max_tokens": min(THOUGHT_TOKENS, room)}
+        settings |= {"stop": [self._closer]} if self._closer_id is None else {"stop_token_ids": [self._closer_id]}
         if isinstance(scheme, CanvasDiffusion):
             settings |= {"block_size": min(CANVAS, scheme.width), "steps": THOUGHT_STEPS}
-        ids = self._engine.intake.prompts.checked(ids)
         return self._prepare(replace(prompt, token_ids=ids, thought=None), group, **settings)
+
+    def tokens_of(self, thought: CompletionOutput) -> list[int]:
+        """Without its closing tag."""
+        return self._encode(thought.text) if thought.stop_reason == self._closer else thought.token_ids
 
     def read(self, group: int, thought: Sequence[int] | None = None) -> Generation:
         """Reads a group's slots, after its thought if it has one."""
@@ -87,11 +95,15 @@ class Requests:
     def _prompt(self, group: int, thinking: bool) -> Prompt:
         prompts, images = self._engine.intake.prompts, self._request.images
         text = wording.user_text(self._request, self.forms[group])
-        if not self._has_template:
-            return prompts.plain(wording.SYSTEM + wording.GAP + text + wording.GAP)
-        content = [*images, {"type": "text", "text": text}] if images else text
-        messages: list[Message] = [{"role": "system", "content": wording.SYSTEM}, {"role": "user", "content": content}]
+        messages: list[Message] = []
+        if self._has_template and _shows_system(self._tokenizer):
+            messages.append({"role": "system", "content": wording.SYSTEM})
+        else:
+            text = wording.SYSTEM + wording.GAP + text
+        messages.append({"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text})
         try:
+            if not self._has_template:
+                return prompts.plain(text + wording.GAP)
             return prompts.chat(messages, enable_thinking=thinking)
         except ParameterError as error:  # the caller sent no messages
             param = "images" if images and error.param == "messages" else "state"
@@ -121,3 +133,13 @@ class Requests:
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+@lru_cache(maxsize=4)
+def _shows_system(tokenizer: Tokenizer) -> bool:
+    """Some chat templates refuse a system message, and some leave it out."""
+    messages = [{"role": "system", "content": wording.SYSTEM}, {"role": "user", "content": "?"}]
+    try:
+        return wording.SYSTEM in tokenizer.render(messages)
+    except ParameterError:
+        return False

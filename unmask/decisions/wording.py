@@ -4,6 +4,7 @@ from itertools import accumulate
 
 from unmask.decisions.form import Form
 from unmask.decisions.schema import Alternative, DecisionRequest, Question
+from unmask.errors import ParameterError
 
 SYSTEM = (
     "Answer a fixed set of questions about the state the user provides. Each question lists its allowed answers; "
@@ -24,7 +25,9 @@ def user_text(request: DecisionRequest, form: Form) -> str:
 def question_ranges(rendered: str, form: Form) -> list[tuple[int, int]]:
     """The characters of each question in a rendered prompt. In the one-line form the last takes in the closing."""
     paragraphs = _paragraphs(form)
-    starts = accumulate((len(text + GAP) for text in paragraphs), initial=rendered.rindex(GAP.join(paragraphs)))
+    if (first := rendered.rfind(GAP.join(paragraphs))) < 0:
+        raise ParameterError("preset", "the preset cannot be honoured: the chat template rewrites the questions' text")
+    starts = accumulate((len(text + GAP) for text in paragraphs), initial=first)
     *ranges, closing = ((start, start + len(text)) for start, text in zip(starts, paragraphs, strict=False))
     return [*ranges[:-1], (ranges[-1][0], closing[1])] if form.one_line else ranges
 

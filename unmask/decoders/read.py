@@ -1,6 +1,7 @@
 """Reading slots: lays an answer template after a prompt, and takes a probability for each slot's labels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -84,9 +85,13 @@ class MaskedRead(Read):
             if not scheme.aligned_to_prompt:  # the last block is whole, as it is in generation
                 end = min(self.layout.reach(len(self.tokens) - 1), context)
                 self.tokens += [scheme.mask_id] * (end - len(self.tokens))
+            if template.ranges:  # a span holds whole blocks, so neighbouring ranges meet
+                end = min(self.layout.reach(template.ranges[-1].end - 1), len(self.tokens))
+                self.layout = replace(self.layout, spans=(Span(self.layout.cut(template.ranges[0].start), end, end),))
         self.frozen = self.needed = self.layout.cut(min(self.start, self.generated[0] - scheme.shift))
         self.max_length = len(self.tokens)
-        self.min_rows = max(self.layout.block, self.max_length - self.frozen)
+        spans = (span.end - span.start for span in self.layout.spans)
+        self.min_rows = max(self.layout.block, self.max_length - self.frozen, *spans)
         self._ask(slice(None))
 
 
