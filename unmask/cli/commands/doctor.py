@@ -1,26 +1,26 @@
-"""`unmask doctor`: reports the backend, and checks its kernels on the device at hand."""
+"""`unmask doctor`: reports the backend, and checks its kernels and a model on the device at hand."""
 
 import sys
 from itertools import groupby
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
+from unmask import EngineConfig, GenerationError, SamplingParams
+from unmask.cli.flags import with_flags
 
+
+@with_flags(config=EngineConfig)
 def doctor(
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    dtype: Annotated[
-        Literal["auto", "float32", "bfloat16", "float16"], typer.Option(help="The compute type.")
-    ] = "auto",
-    backend: Annotated[Literal["auto", "triton", "cpu", "reference"], typer.Option(help="The kernels.")] = "auto",
+    config: EngineConfig,
     quick: Annotated[bool, typer.Option("--quick", help="Run one small case of each kernel.")] = False,
 ) -> int:
-    """Report the backend, and check each of its kernels against the reference."""
+    """Report the backend, check each of its kernels against the reference, and run the model."""
     from unmask.benchmark.machine import describe_machine
     from unmask.kernels.check import check_kernels
     from unmask.kernels.select import select_kernels
 
-    kernels = select_kernels(device, dtype, backend)
+    kernels = select_kernels(config.device, config.dtype, config.backend)
     machine = describe_machine(kernels)
     print(f"{machine}\n{', '.join(f'{name} {version}' for name, version in machine.versions.items())}\n")
     failed = []
@@ -34,4 +34,16 @@ def doctor(
         failed += [kernel] * bool(faults)
     if failed:
         print(f"unmask: {', '.join(failed)} failed; --backend reference runs without these kernels", file=sys.stderr)
-    return int(bool(failed))
+        return 1
+    _run_model(config)
+    return 0
+
+
+def _run_model(config: EngineConfig) -> None:
+    from unmask import LLM
+
+    with LLM(**vars(config)) as llm:
+        (output,) = llm.generate([0], SamplingParams(max_tokens=1, ignore_eos=True), use_tqdm=False)
+        if error := output.outputs[0].error:
+            raise GenerationError(f"{config.model} loads, but a request fails: {error}")
+        print(f"\nA request ran through {llm.engine.describe()}")
