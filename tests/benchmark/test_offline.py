@@ -195,3 +195,20 @@ def test_the_results_never_overwrite_the_input(bench, tmp_path):
     path.write_text('{"prompt": "a"}\n')
     assert bench("--input", path, "--output", path)[0] == 1
     assert path.read_text() == '{"prompt": "a"}\n'
+
+
+def test_demo_reasoning_gets_its_own_task_and_a_boxed_answer_counts(bench, tmp_path):
+    _, report, _ = bench("--model", "demo-reasoning", "--requests", 4)
+    assert "arithmetic" in report["workload"] and report["results"][0]["accuracy"] == 1
+    (tmp_path / "a.csv").write_text("prompt,answer\n7+5-3*2,6\n7+5-3*2,7\n")
+    assert bench("--model", "demo-reasoning", "--input", tmp_path / "a.csv")[1]["results"][0]["accuracy"] == 0.5
+
+
+def test_a_setting_is_drawn_as_text_and_never_as_a_formula(bench, tmp_path):
+    assert bench("--requests", 1, "--sweep", r"stop=$\x$,b", "--plots", tmp_path)[0] == 0
+    assert (tmp_path / "accuracy.png").exists()
+
+
+def test_a_run_in_which_all_failed_has_no_profile(bench):
+    status, report, printed = bench(*TINY, "--prompt-tokens", 300, "--requests", 1, "--profile")
+    assert (status, report["results"][0]["profile"]) == (1, []) and "Profile" not in printed.out

@@ -13,7 +13,7 @@ from unmask.benchmark.results import Result
 from unmask.benchmark.session import Session
 from unmask.benchmark.shapes import SHAPES
 from unmask.benchmark.sweep import points_of, words
-from unmask.benchmark.workload import Item, PromptFile, random_items, spread, task_items
+from unmask.benchmark.workload import OWN_TASKS, Item, PromptFile, random_items, spread, task_items
 from unmask.engine.config import EngineConfig
 from unmask.engine.engine import Engine
 from unmask.errors import ParameterError, require_extra
@@ -22,6 +22,7 @@ from unmask.sampler.params import SamplingParams
 RANDOM_PROMPT_DEFAULTS = SamplingParams(max_tokens=64, ignore_eos=True)
 SERVER_VOCABULARY = 256  # a server does not tell its own, and every model has these ids
 MAX_REASONS = 5
+NOTHING_TO_SEND = "say what to send: --input FILE, --tasks all or --prompt-tokens 32-256"
 
 
 def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingParams, api_key: str | None) -> Report:
@@ -29,7 +30,9 @@ def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingP
     options.check_beside(config)
     points = points_of(options.concurrency, options.rate, options.sweep)
     count, lengths = options.requests or DEFAULT_REQUESTS, options.random_lengths
-    items = [] if lengths else _real_items(options, count)
+    items = _real_items(options, count) if options.input or options.tasks else []
+    if not (items or lengths or options.url or config.model in OWN_TASKS):
+        raise ParameterError("input", NOTHING_TO_SEND)
     _prepare_outputs(options)
 
     target = _target(options, config, api_key)
@@ -37,6 +40,11 @@ def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingP
     model = (
         target.model if isinstance(target, Client) else f"{options.shape} (dummy)" if options.shape else config.model
     )
+    if not (items or lengths):  # a server has only now told its model
+        if model not in OWN_TASKS:
+            raise ParameterError("input", NOTHING_TO_SEND)
+        options = replace(options, tasks=OWN_TASKS[model])
+        items = _real_items(options, count)
     if lengths:
         vocabulary = engine.model.vocab_size if engine else SERVER_VOCABULARY
         items = random_items(spread(*lengths, count), vocabulary, options.shared_tokens)
@@ -44,8 +52,6 @@ def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingP
         _note("On random tokens, a rule that goes by confidence misstates real speed: compare tokens/forward.")
     elif engine and not engine.tokenizer and any(item.check or item.chat for item in items):
         raise ParameterError("input", "chats and answers need a tokenizer, and this model has none")
-    elif not (options.input or options.tasks or model == "demo"):
-        raise ParameterError("input", "say what to send: --input FILE, --tasks all or --prompt-tokens 32-256")
     ceilings = matmul_ceilings(engine.kernels) if engine else {}
     report = Report(
         model=model,
@@ -86,7 +92,7 @@ def _source(options: BenchOptions) -> str:
     if lengths := options.random_lengths:
         shared = f" after {options.shared_tokens} shared" if options.shared_tokens else ""
         return f"{' to '.join(map(str, dict.fromkeys(lengths)))} random tokens{shared}"
-    return options.input or f"the demo's tasks ({options.tasks or 'all'})"
+    return options.input or f"the demo's tasks ({options.tasks})"
 
 
 def _target(options: BenchOptions, config: EngineConfig, api_key: str | None) -> Offline | Client:

@@ -27,7 +27,9 @@ class BenchOptions:
     prompt_column: str | None = option(None, "By default `prompt` or `messages`.")
     answer_column: str | None = option(None, "By default `answer`.")
     chat: bool = option(False, "Send each text prompt of the input as a user's turn.")
-    tasks: str | None = option(None, "The demo's tasks: all, or some such as sort,reverse.")
+    tasks: str | None = option(
+        None, "The demo's tasks: all, some such as sort,reverse, or demo-reasoning's: arithmetic."
+    )
     prompt_tokens: str | None = option(None, "Random prompts of this length, or of lengths in a range such as 32-256.")
     shared_tokens: int = option(0, "Start every random prompt with this many more tokens, the same in each.", low=0)
     requests: int | None = option(

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
@@ -12,6 +13,7 @@ from unmask.benchmark.report import Report
 from unmask.benchmark.results import Result
 
 
+@rc_context({"text.parse_math": False})  # names and settings are users' text
 def write_plots(report: Report, folder: Path) -> list[Path]:
     """A run in which every request failed has no point."""
     served = [result for result in report.results if result.tokens_per_second is not None]
@@ -22,7 +24,7 @@ def write_plots(report: Report, folder: Path) -> list[Path]:
             figure = Figure(figsize=(8, 4.8), layout="constrained")
             axes = figure.subplots()
             draw(axes, results)
-            axes.set_title(report.heading(), loc="left", fontsize=9, parse_math=False, wrap=True)
+            axes.set_title(report.heading(), loc="left", fontsize=9, wrap=True)
             axes.spines[["top", "right"]].set_visible(False)
             axes.grid(alpha=0.25)
             if any(axes.get_legend_handles_labels()):

@@ -37,7 +37,8 @@ class Session:
             if warmup:
                 target.run(items[:warmup], Load(point.load.concurrency))
             result = summarize(point, items, target.run(items, point.load), self.ceiling)
-            if engine and self.profile:  # a run of its own, since timing every kernel takes time
+            if engine and self.profile and result.failed < result.requests:
+                # A run of its own, since timing every kernel takes time.
                 with Profile(engine).recording() as profile:
                     target.run(items, point.load)
                 result = replace(result, profile=profile.shares())

@@ -10,11 +10,16 @@ from typing import Any
 
 from unmask.batch.columns import TEMPLATE, is_set, prompt_columns, settings_of
 from unmask.batch.readers import Format, Record, format_of, read_records, unreadable
+from unmask.demo import arithmetic
 from unmask.demo.tasks import MAX_UNSEEN, TASKS
 from unmask.errors import ParameterError
+from unmask.reasoning import boxed_answer
 from unmask.sampler.params import SamplingParams
 
 ANSWER = "answer"
+OWN_TASKS = {"demo": "all", "demo-reasoning": "arithmetic"}  # what each built-in model is sent by default
+_UNSEEN: dict[str, Callable[[int], Sequence[Any]]] = {name: task.unseen for name, task in TASKS.items()}
+_UNSEEN["arithmetic"] = arithmetic.unseen
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,13 +45,13 @@ def spread(shortest: int, longest: int, count: int) -> list[int]:
 
 
 def task_items(names: Sequence[str], count: int) -> list[Item]:
-    """Problems that the demo never saw in training, from each task in turn."""
+    """Problems that the built-in models never saw in training, from each task in turn. "all" is those of `demo`."""
     names = list(TASKS if list(names) == ["all"] else dict.fromkeys(names))
-    if not names or set(names) - TASKS.keys():
-        raise ParameterError("tasks", f"--tasks takes all, or some of {', '.join(TASKS)}; got {','.join(names)!r}")
+    if not names or set(names) - _UNSEEN.keys():
+        raise ParameterError("tasks", f"--tasks takes all, or some of {', '.join(_UNSEEN)}; got {','.join(names)!r}")
     if count > MAX_UNSEEN * len(names):
         raise ParameterError("requests", f"--requests is past the {MAX_UNSEEN} problems that each task has")
-    in_turn = zip(*(TASKS[name].unseen(-(-count // len(names))) for name in names), strict=True)
+    in_turn = zip(*(_UNSEEN[name](-(-count // len(names))) for name in names), strict=True)
     return [Item(_turn(p.prompt), chat=True, check=p.check) for p in islice(chain.from_iterable(in_turn), count)]
 
 
@@ -100,7 +105,7 @@ class PromptFile:
 
 
 def _matches(expected: str, answer: str) -> bool:
-    return answer.strip() == expected
+    return expected in (answer.strip(), boxed_answer(answer))
 
 
 def _turn(text: str) -> list[dict[str, str]]:
