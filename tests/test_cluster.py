@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests.support import SDAR, tiny_llm, token_ids
-from unmask import AsyncLLM, SamplingParams
+from unmask import AsyncLLM, ParameterError, SamplingParams, cluster
 from unmask.errors import GenerationError
 
 ray = pytest.importorskip("ray")
@@ -28,3 +28,11 @@ def test_it_lasts_until_the_last_engine_closes_and_leaves_the_environment_alone(
     with pytest.raises(GenerationError, match="load the model again"):
         second.generate("hi")
     assert not ray.is_initialized()
+
+
+@pytest.mark.parametrize("address", ["local", "", "head", "[::1", "auto"])
+def test_an_address_that_names_no_cluster_never_reaches_ray(monkeypatch, address):
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    monkeypatch.setattr(ray, "init", lambda *arguments, **options: pytest.fail("Ray would start with its defaults"))
+    with pytest.raises(ParameterError, match="must be HOST:PORT"), cluster.connect(address):
+        pass

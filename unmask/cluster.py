@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -9,11 +10,10 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest.mock import patch
-from urllib.parse import urlsplit
 
 from unmask.errors import ParameterError, require_extra
 
-LOOPBACK = ("127.0.0.1", "localhost", "::1")
+LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 _lock = threading.RLock()
 _blocks: set[object] = set()  # those of `connect` that are open
@@ -30,6 +30,8 @@ def connect(address: str | None = None, min_cpus: int = 1) -> Iterator[None]:
     require_extra("ray", "ray")
     import ray
 
+    if address is not None:
+        address = _cluster_address(address)
     block = object()
     try:
         with _lock:
@@ -44,10 +46,20 @@ def connect(address: str | None = None, min_cpus: int = 1) -> Iterator[None]:
                 _connection.close()
 
 
+def _cluster_address(given: str) -> str:
+    """Ray takes some addresses as a request to start itself, open to the network and with its statistics server."""
+    address = (os.environ.get("RAY_ADDRESS") or given) if given == "auto" else given
+    if not re.fullmatch(r"auto|ray://\S+|([\w.-]+|\[[0-9a-fA-F:.]+\]):[0-9]{1,5}", address):
+        source = "--ray-address" if address == given else "RAY_ADDRESS"
+        message = f"{source} must be HOST:PORT, ray://HOST:PORT or auto; got {address!r}"
+        raise ParameterError("ray_address", f"{message}. Without --ray-address, Ray starts here")
+    return address
+
+
 def _open(address: str | None, min_cpus: int) -> None:
     import ray
 
-    if address is None or urlsplit(f"//{address}").hostname in LOOPBACK:
+    if address is None or address.rpartition(":")[0] in LOOPBACK:
         # Ray swaps 127.0.0.1 for the outside address, unless it is in the one-machine mode that it uses on laptops.
         _set_variable("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         _connection.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))

@@ -18,6 +18,15 @@ class Placement:
     ray_address: str | None = None
     cpus: int | None = None  # for each replica; by default an equal share
 
+    @classmethod
+    def of_flags(cls, replicas: int | None, ray_address: str | None, cpus: int | None) -> "Placement | None":
+        """None if they do not ask for Ray."""
+        if replicas or ray_address is not None:
+            return cls(replicas or 1, ray_address, cpus)
+        if cpus:
+            raise ParameterError("cpus_per_replica", "--cpus-per-replica needs --replicas")
+        return None
+
 
 @contextmanager
 def place(config: EngineConfig, placement: Placement) -> Iterator[tuple[int, int]]:

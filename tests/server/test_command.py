@@ -15,8 +15,9 @@ import pytest
 from tests.server.mixins import PATIENCE, until
 from tests.server.support import MODEL, Remote, joined
 from tests.support import SDAR
-from unmask import SamplingParams
+from unmask import ParameterError, SamplingParams
 from unmask.cli.main import run
+from unmask.server.config import ServerConfig
 
 
 def test_sigterm_under_load_finishes_every_accepted_request(offline, tmp_path):
@@ -61,3 +62,14 @@ def test_a_mistake_gets_one_line(capsys, tmp_path):
         ):
             assert run(["serve", *arguments]) == 1
             assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_blank_host_from_an_unset_variable_does_not_open_the_server_to_the_network():
+    with pytest.raises(ParameterError, match="--host is blank"):
+        ServerConfig(host="")
+
+
+def test_a_missing_module_of_the_extra_is_named_before_the_server_is_imported(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "zstandard", None)
+    assert run(["serve", "--port", "0"]) == 1
+    assert "[serve]" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from unmask.errors import ParameterError
 from unmask.options import option, validate
 
 
@@ -17,3 +18,5 @@ class ServerConfig:
 
     def __post_init__(self) -> None:
         validate(self)
+        if not self.host.strip():  # the system would take it for 0.0.0.0
+            raise ParameterError("host", "--host is blank; give an address, or leave it out for 127.0.0.1")

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from unmask import EngineConfig, ParameterError, SamplingParams
+from unmask import EngineConfig, SamplingParams
 from unmask.cli.flags import with_flags
 
 # With failed rows, the exit status is 10 plus their number, up to 110: clear of 1, 2 and the shell's own.
@@ -41,9 +41,6 @@ def batch(
     from unmask.batch.rows import RowOptions
     from unmask.placement import Placement
 
-    placement = Placement(replicas or 1, ray_address, cpus_per_replica) if replicas or ray_address else None
-    if cpus_per_replica and not placement:
-        raise ParameterError("cpus_per_replica", "--cpus-per-replica needs --replicas")
     job = Job(
         input=input,
         output=output,
@@ -51,7 +48,7 @@ def batch(
         config=config,
         options=RowOptions(params, prompt_column, chat, served_model_name),
         ordered=ordered,
-        placement=placement,
+        placement=Placement.of_flags(replicas, ray_address, cpus_per_replica),
     )
     on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -8,6 +8,7 @@ import typer
 from unmask import EngineConfig, ParameterError
 from unmask.cli.flags import with_flags
 from unmask.errors import require_extra
+from unmask.placement import Placement
 from unmask.server.config import ServerConfig
 
 ApiKeyFlag = Annotated[
@@ -33,15 +34,11 @@ def serve(
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client", "zstandard")
     logging.getLogger("unmask.server").setLevel(logging.INFO)
     api_key = api_key and api_key.strip()
-    if replicas or ray_address:
+    if placement := Placement.of_flags(replicas, ray_address, cpus_per_replica):
         require_extra("ray", "ray")
-        from unmask.placement import Placement
         from unmask.server.replicas.front import Front
 
-        placement = Placement(replicas or 1, ray_address, cpus_per_replica)
         return Front(config, server, api_key, placement).run_until_stopped()
-    if cpus_per_replica:
-        raise ParameterError("cpus_per_replica", "--cpus-per-replica needs --replicas")
     from unmask.server.run import Server
 
     return Server(config, server, api_key).run_until_stopped()
