@@ -85,6 +85,25 @@ def test_cells_get_the_types_of_their_settings_and_all_else_stays_text(read):
     assert chat.fields == {"messages": [{"role": "user", "content": "hi"}]}
 
 
+def test_a_decimal_comma_is_read_and_a_mark_that_may_group_thousands_is_not_guessed(read):
+    records = read("in.csv", "prompt;max_tokens;temperature\na;8;0,7\nb;8;0,125\nc;1.000;1,200\nd;1,000;1.200\n")
+    read_as = [tuple(settings_of(record.fields, None).values()) for record in records]
+    assert read_as == [(8, 0.7), (8, 0.125), ("1.000", "1,200"), ("1,000", 1.2)]
+
+
+def test_unreadable_rows_are_counted_before_any_work(tmp_path):
+    (path := tmp_path / "in.txt").write_bytes("tea\n\ncafé\nthé\n".encode("cp1252"))
+    (note,) = survey(path, "text", None).notes
+    assert note.startswith("rows that cannot be read: 2. On line 3, the line is not UTF-8")
+
+
+def test_a_parquet_value_that_python_cannot_hold_is_refused(tmp_path):
+    columns = {"prompt": ["a"], "until": pyarrow.array([2**31 - 1], pyarrow.date32())}
+    parquet.write_table(pyarrow.table(columns), path := tmp_path / "in.parquet")
+    with pytest.raises(ParameterError, match="a value that cannot be read"):
+        survey(path, "parquet", None)
+
+
 @settings(max_examples=40, deadline=None)
 @given(st.lists(st.text(',;"\n\t |aé\u2028\\').filter(str.strip), min_size=1, max_size=4), st.sampled_from(",;\t"))
 def test_what_a_csv_writer_writes_reads_back(tmp_path_factory, prompts, delimiter):

@@ -7,8 +7,9 @@ import pytest
 
 from tests.batch.support import SAMPLED, batch, by_row, lines_in, read_jsonl, shuffles, spawn, wait_for_lines
 from tests.support import edited_copy
+from unmask.batch.manifest import model_digest
 from unmask.batch.worker import Worker
-from unmask.models.folder import BUILT_IN
+from unmask.models.folder import BUILT_IN, ModelFolder
 
 SLOW = ("--max-num-seqs", 1)
 
@@ -141,3 +142,13 @@ def test_an_input_that_changes_during_the_run_stops_it(tmp_path, capsys, monkeyp
     monkeypatch.setattr(Worker, "step", lambda worker: shuffles(input, 21) and step(worker))
     assert batch(input, tmp_path / "out.jsonl", *SLOW) == 1
     assert "it changed while the job ran" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["part-1.safetensors", "processor_config.json"])
+def test_a_model_is_known_by_shards_of_any_name_and_by_how_it_reads_images(tmp_path, name):
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"w": "part-1.safetensors"}}')
+    digests = set()
+    for content in ("before", "after"):
+        (tmp_path / name).write_text(content)
+        digests.add(model_digest(ModelFolder("mine", tmp_path)))
+    assert len(digests) == 2

@@ -7,7 +7,7 @@ import pytest
 from pyarrow import parquet
 
 from tests.batch.support import batch, by_row, read_jsonl, shuffles, write_jsonl
-from tests.support import tiny_llm
+from tests.support import edited_copy, tiny_llm
 from unmask import EngineConfig, SamplingParams
 from unmask.batch import rows, worker
 from unmask.batch.meter import Meter
@@ -15,6 +15,7 @@ from unmask.batch.output import Result, to_line
 from unmask.batch.readers import Record
 from unmask.batch.rows import RowOptions
 from unmask.batch.worker import SharedWorker, Worker
+from unmask.models.folder import BUILT_IN
 
 
 def user(text):
@@ -78,13 +79,14 @@ def test_bad_rows_get_error_rows_with_their_lines_and_are_counted_again_after_a_
         '{"prompt": "a", "temperature": "hot"}': "temperature must be",
         '{"prompt": "a", "tools": []}': "tools cannot be honoured",
         '{"messages": [{"role": "user", "content": "a"}], "chat_template_kwargs": 1}': "chat_template_kwargs must",
+        json.dumps({"messages": user("a"), "chat_template_kwargs": {"chat_template": "{{ 1 / 0 }}"}}): "variables",
         json.dumps({"prompt": "a" * 600}): "maximum context length",
     }
     input, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     input.write_text("\n\n".join(['{"prompt": "first"}', *bad, '{"prompt": "last"}']))
     for _ in range(2):
-        assert batch(input, output, "--max-tokens", 2) == 10 + 12
-        assert "2 answered, 12 failed" in capsys.readouterr().err
+        assert batch(input, output, "--max-tokens", 2) == 10 + 13
+        assert "2 answered, 13 failed" in capsys.readouterr().err
     first, *errors, last = by_row(output)
     assert first["error"] is None and last["error"] is None
     for index, (line, cause) in enumerate(zip(errors, bad.values(), strict=True)):
@@ -148,6 +150,21 @@ def test_every_format_gives_the_same_lines(tmp_path):
     assert len(outputs) == 1
 
 
+@pytest.mark.parametrize("wrapped", [False, True], ids=["plain", "OpenAI"])
+def test_a_parquet_row_is_not_shown_the_parameters_of_other_rows_tools(tmp_path, wrapped):
+    model = edited_copy(BUILT_IN / "demo", tmp_path / "model")
+    (model / "chat_template.jinja").write_text("<tool_call>{{ tools | tojson }}{{ messages | tojson }}")
+    tools = [{"function": {"name": "f", "parameters": {name: {"type": "string"}}}} for name in ("city", "day")]
+    given = [{"messages": user("hi"), "tools": [tool], "max_tokens": 1} for tool in tools]
+    if wrapped:
+        given = [{"custom_id": i, "url": "/v1/chat/completions", "body": row} for i, row in enumerate(given)]
+    parquet.write_table(pyarrow.Table.from_pylist(given), tmp_path / "in.parquet")
+    assert batch(tmp_path / "in.parquet", tmp_path / "out.jsonl", "--model", model) == 0
+    usages = [(line["response"]["body"] if wrapped else line)["usage"] for line in by_row(tmp_path / "out.jsonl")]
+    prompts = [f"<tool_call>{json.dumps([tool])}{json.dumps(user('hi'))}" for tool in tools]
+    assert [usage["prompt_tokens"] for usage in usages] == [len(prompt) for prompt in prompts]  # a token is a byte
+
+
 def test_a_thought_is_written_beside_the_text(llm):
     row = rows.open_row(Record(1, 1, {"prompt": "a"}), llm.engine, RowOptions())
     next(row)
@@ -163,6 +180,7 @@ def test_any_carried_value_is_written_as_one_line_of_strict_json():
     line = to_line({"text": text, "nan": [float("nan")], "bytes": b"\xff", "day": datetime.date(2024, 2, 1)})
     assert len(line.decode().splitlines()) == 1
     assert json.loads(line) == {"text": text, "nan": [None], "bytes": "/w==", "day": "2024-02-01"}
+    assert to_line({"map": {b"\xff": 1, datetime.date(2024, 2, 1): 2}}) == b'{"map": {"/w==": 1, "2024-02-01": 2}}\n'
 
 
 def uneven(count):
@@ -269,7 +287,11 @@ def test_flags_that_a_decision_lacks_apply_to_the_prompts_beside_it(tmp_path, ca
 
 @pytest.mark.parametrize(
     ("row", "cause"),
-    [(DECISION, "--temperature cannot be honoured"), ({"questions": "why?"}, "with --prompt-column")],
+    [
+        (DECISION, "--temperature cannot be honoured"),
+        ({"questions": "why?"}, "with --prompt-column"),
+        ({"custom_id": 1, "url": "/v1/completions", "body": {"model": "other", "prompt": "a"}}, "--served-model-name"),
+    ],
 )
 def test_a_file_in_which_every_row_would_fail_alike_is_refused(tmp_path, capsys, row, cause):
     assert batch(write_jsonl(tmp_path / "in.jsonl", [row]), tmp_path / "out.jsonl", "--temperature", 1) == 1

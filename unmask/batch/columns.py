@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, get_origin
 
@@ -14,6 +15,7 @@ KNOWN = frozenset({"id", "prompt", "messages", *TEMPLATE, *SETTINGS})
 DECISION = ("state", "questions", "instructions", "images", "preset")
 DECISION_URL = "/v1/systemone"
 DECISION_SETTINGS = ("seed", "thinking", "cache_salt")  # those of SETTINGS that a decision has too
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")  # 1.000 is one in some countries, and a thousand in others
 
 
 def has_decision_columns(names: Collection[str]) -> bool:
@@ -62,6 +64,10 @@ def from_cell(name: str, text: str, prompt_column: str) -> Any:
         return text or None
     if not text.strip():
         return None
+    if kind is int and _GROUPED.fullmatch(text.strip()):
+        return text
+    if kind is float and not _GROUPED.fullmatch(text.strip()) and re.fullmatch(r"\s*[0-9]+,[0-9]+\s*", text):
+        text = text.replace(",", ".")
     parsers: list[Any] = [int, float] if kind is int else [float] if kind is float else [json.loads]
     for parse in parsers:
         try:

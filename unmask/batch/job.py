@@ -1,5 +1,6 @@
 """One run of a job: check the files, find what is missing, answer it."""
 
+import reprlib
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -50,6 +51,7 @@ def run_job(job: Job) -> Summary:
     format, options, stamp = job.format or format_of(job.input), job.options, _stamp(job.input)
     found = survey(job.input, format, options.prompt_column)
     _check_decision_flags(found, options)
+    _check_model_name(found, options.model_name or job.config.model)
     settings = answer_settings(job.config, options, format)
     manifest = Manifest(input=digest(job.input), model_name=job.config.model, settings=settings)
     with Output(path) as output:
@@ -103,6 +105,16 @@ def _check_decision_flags(found: Survey, options: RowOptions) -> None:
         if found.decisions == found.rows:
             raise ParameterError(names[0], f"{flags} cannot be honoured: every row is a decision, which writes no text")
         _say(f"flags that apply to prompts, and not to the {found.decisions:,} decisions: {flags}")
+
+
+def _check_model_name(found: Survey, served: str) -> None:
+    """A file that was written for another service would otherwise end as a finished job of nothing but errors."""
+    if len(found.models) == 1 and found.models.isdisjoint((None, served)):
+        raise ParameterError(
+            "served_model_name",
+            f"every line asks for the model {reprlib.repr(*found.models)}, and this job runs {served!r}; "
+            "to answer them with it, give that name as --served-model-name",
+        )
 
 
 def _check_paths(input: Path, output: Path) -> None:

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
@@ -15,6 +15,9 @@ from unmask.engine.config import EngineConfig
 from unmask.errors import ParameterError
 from unmask.options import options_of
 
+if TYPE_CHECKING:
+    from unmask.models.folder import ModelFolder
+
 VERSION = 1  # of this file, of the output's lines, and of how rows are numbered and seeded
 
 # The other engine options change only speed or rounding, so a job may go on with other values or on another machine.
@@ -22,6 +25,7 @@ ANSWER_OPTIONS = ("variant", "dtype", "quantization", "load_format", "max_model_
 MODEL_FILES = (
     *("config.json", "generation_config.json", "hf_quant_config.json", "model*.safetensors"),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "vocab.json", "vocab.txt", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "processor_config.json", "preprocessor_config.json"),
 )
 
 
@@ -72,8 +76,10 @@ def answer_settings(config: EngineConfig, options: RowOptions, format: Format) -
     return json.loads(json.dumps(settings | {name: value for name, value in own.items() if value}))
 
 
-def model_digest(folder: Path) -> str:
-    files = sorted(file for pattern in MODEL_FILES for file in folder.glob(pattern))
+def model_digest(folder: "ModelFolder") -> str:
+    shards = set(folder.read("model.safetensors.index.json").get("weight_map", {}).values())  # under any names
+    found = {file for pattern in MODEL_FILES for file in folder.path.glob(pattern)}
+    files = sorted(file for file in found | {folder.path / name for name in shards} if file.is_file())
     return xxhash.xxh3_128_hexdigest(" ".join(map(digest, files)).encode())
 
 

@@ -4,6 +4,7 @@ import base64
 import datetime
 import fcntl
 import json
+import math
 import os
 import shutil
 import time
@@ -33,11 +34,20 @@ def to_line(fields: dict[str, Any]) -> bytes:
     """Strict JSON on one line, whatever a reader takes for a line's end."""
     try:
         text = json.dumps(fields, ensure_ascii=False, allow_nan=False, default=_as_text)
-    except ValueError:  # NaN and the infinities become null
-        return to_line(json.loads(json.dumps(fields, default=_as_text), parse_constant=lambda _: None))
+    except (ValueError, TypeError):
+        text = json.dumps(_for_json(fields), ensure_ascii=False, default=_as_text)
     for separator in "\x85\u2028\u2029":
         text = text.replace(separator, f"\\u{ord(separator):04x}")
     return text.encode(errors="backslashreplace") + b"\n"  # a lone surrogate turns into its JSON escape
+
+
+def _for_json(value: Any) -> Any:
+    """NaN and the infinities become null. The keys of a Parquet map, which may be of any type, become text."""
+    if isinstance(value, dict):
+        return {_as_text(key): _for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_for_json, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _as_text(value: Any) -> str:

@@ -213,8 +213,10 @@ def _parquet(path: Path, prompt_column: str) -> _Rows:
             yield from enumerate(chain.from_iterable(b.to_pylist(maps_as_pydicts="strict") for b in batches), 1)
     except ParameterError:
         raise
-    except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
-        raise unreadable(path, f"it is damaged, or is not Parquet: {error}") from None
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
+        raise unreadable(
+            path, f"it is damaged, is not Parquet, or holds a value that cannot be read: {error}"
+        ) from None
 
 
 def _check_names(path: Path, names: list[str]) -> None:

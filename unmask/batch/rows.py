@@ -3,7 +3,7 @@
 import json
 import reprlib
 from collections.abc import Collection, Generator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import xxhash
@@ -36,6 +36,7 @@ Json = dict[str, Any]
 Row = Generator[list["Generation"], list["RequestOutput"], Json]
 
 WRITTEN = frozenset({"row", "text", "reasoning", "finish_reason", "token_ids", "choices", "usage", "error"})
+_NOT_VARIABLES = ("self", "messages", "chat_template")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,10 @@ class RowOptions:
 
 def open_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     """Does no work until it is first advanced."""
+    if record.from_arrow:
+        nested = {*prompt_columns(options.prompt_column), *TEMPLATE, "extra_args"}
+        names = record.fields.keys() & ({"body"} if is_openai(record.fields) else nested)
+        record = replace(record, fields=record.fields | {name: _unpadded(record.fields[name]) for name in names})
     if is_openai(record.fields) or (record.fault and options.openai):
         return _openai_row(record, engine, options)
     return (_decision_row if is_decision(record.fields, options.prompt_column) else _plain_row)(record, engine, options)
@@ -182,13 +187,20 @@ def _prompt(fields: Json, engine: "Engine", options: RowOptions) -> "Prompt":
     else:
         return prompts.plain(value)
     variables = template.pop("chat_template_kwargs", {})
-    if not isinstance(variables, dict) or variables.keys() & {"self", "messages"}:
+    if not isinstance(variables, dict) or any(type(name) is not str or name in _NOT_VARIABLES for name in variables):
         raise ParameterError("chat_template_kwargs", "chat_template_kwargs must be an object of template variables")
     return prompts.chat(value, **variables | template)
 
 
+def _unpadded(value: Any) -> Any:
+    """Arrow gives each object in a column every key that any of them has, so a tool would show another's parameters."""
+    if isinstance(value, dict):
+        return {key: _unpadded(item) for key, item in value.items() if item is not None}
+    return list(map(_unpadded, value)) if isinstance(value, list) else value
+
+
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object in a column every key that any of them has."""
+    """At this level a null is the same as no key. Deeper, in JSON, it may be meant."""
     return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 

@@ -31,6 +31,7 @@ class Survey:
     openai: bool  # the first readable row is an OpenAI Batch line, so unreadable ones are reported in that shape
     repeats: int  # rows with the id of an earlier one
     decisions: int
+    models: set[str | None]  # a few of the names in OpenAI Batch lines; None stands for rows that need none
     notes: list[str]  # for the user
 
 
@@ -49,12 +50,18 @@ def survey(path: Path, format: Format, prompt_column: str | None) -> Survey:
     columns: dict[str, None] = {}
     first: Record | None = None
     openai: bool | None = None
-    wanted, decisions = prompt_columns(prompt_column), 0
+    broken: Record | None = None
+    models: set[str | None] = set()
+    wanted, decisions, faults = prompt_columns(prompt_column), 0, 0
     for record in read_records(path, format, prompt_column):
         first = first or record
         hashes.append(hash(str(id_of(record))))
         batch_line, decision = is_openai(record.fields), is_decision(record.fields, prompt_column)
         decisions += record.fields.get("url") == DECISION_URL if batch_line else decision
+        if record.fault:
+            broken, faults = broken or record, faults + 1
+        elif len(models) < MAX_NAMED:
+            models.add(_model_of(record))
         if openai is None and (batch_line or decision or any(name in record.fields for name in wanted)):
             openai = batch_line
         if not batch_line and len(columns) < 10 * MAX_NAMED:
@@ -67,6 +74,8 @@ def survey(path: Path, format: Format, prompt_column: str | None) -> Survey:
     if openai is None:
         raise unreadable(path, f"no row can be read as {format}. On line {first.line}, {first.fault or 'it is empty'}")
     notes = []
+    if broken:  # now, since a mended input is another job
+        notes.append(f"rows that cannot be read: {faults:,}. On line {broken.line}, {broken.fault}")
     if settings := [name for name in columns if name in SETTINGS and name != prompt_column]:
         notes.append(f"columns that set decoding parameters: {_named(settings)}")
     if carried := [name for name in columns if is_carried(name, prompt_column)]:
@@ -79,7 +88,14 @@ def survey(path: Path, format: Format, prompt_column: str | None) -> Survey:
         one, other = next(same), next(same)
         example = f"{reprlib.repr(id_of(one))} on lines {one.line} and {other.line}"
         notes.append(f"repeated ids: {repeats:,}, such as {example}. Each row is answered, and `row` tells them apart")
-    return Survey(len(hashes), openai, repeats, decisions, notes)
+    return Survey(len(hashes), openai, repeats, decisions, models, notes)
+
+
+def _model_of(record: Record) -> str | None:
+    """A decision may name any model."""
+    fields = record.fields
+    body = fields.get("body") if is_openai(fields) and fields.get("url") != DECISION_URL else None
+    return name if isinstance(body, dict) and isinstance(name := body.get("model"), str) else None
 
 
 def _named(names: list[str]) -> str:
