@@ -141,6 +141,9 @@ def test_other_models_paths_and_methods_get_the_same_shape(server):
 def test_nulls_and_neutral_values_ask_for_nothing(server):
     neutral = {"frequency_penalty": 0.0, "presence_penalty": 0, "logit_bias": {}, "repetition_penalty": 1.0}
     neutral |= {"response_format": {"type": "text"}, "stop": None, "tools": [], "user": "me", "unheard_of": None}
+    assert server.complete(max_tokens=1, add_special_tokens=True) and server.chat(
+        max_tokens=1, add_special_tokens=False
+    )
     assert server.chat(seed=1, max_tokens=8, **neutral).choices == server.chat(seed=1, max_tokens=8).choices
 
 

@@ -163,6 +163,10 @@ def test_a_hybrid_models_thoughts_and_answer_equal_offline_plain_and_streamed():
             chunks = list(server.chat(turn, stream=True, **fields))
             assert joined(chunks, lambda choice: choice.delta.content) == [answer.text]
             assert joined(chunks, lambda choice: choice.delta.model_extra.get("reasoning")) == [answer.reasoning or ""]
+        answer, choice = llm.generate("7+5-3*2")[0].outputs[0], server.complete("7+5-3*2").choices[0]
+        assert (choice.text, choice.reasoning) == (answer.text, answer.reasoning)
+        chunks = server.complete("7+5-3*2", stream=True)
+        assert joined(chunks, lambda choice: choice.model_extra.get("reasoning")) == [answer.reasoning]
         assert server.chat(turn, reasoning_effort="none", logprobs=True).choices[0].logprobs.content
         with pytest.raises(openai.BadRequestError, match="at most 1,024 block sizes"):
             server.chat(turn, block_size_weights={str(size): 1 for size in range(1, 1026)})

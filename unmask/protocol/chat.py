@@ -38,7 +38,8 @@ def parse_chat(fields: Fields, engine: Engine, model_name: str, defaults: Json) 
     conversation = Conversation(fields, engine)
     stream, stream_options = take_streaming(fields)
     parallel_tool_calls = fields.take("parallel_tool_calls", bool, True)
-    fields.refuse_unless("echo", False)
+    for name in ("echo", "add_special_tokens"):
+        fields.refuse_unless(name, False)
     limit_name = merge_token_limits(fields)
     _merge_logprobs(fields)
     if conversation.thinking is not None:

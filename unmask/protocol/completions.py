@@ -40,6 +40,7 @@ def parse_completion(fields: Fields, engine: Engine, model_name: str, defaults: 
     inputs = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
     stream, stream_options = take_streaming(fields)
     suffix, echo = fields.take("suffix", str, ""), fields.take("echo", bool, False)
+    fields.refuse_unless("add_special_tokens", True)
     limit_name = merge_token_limits(fields)
     if prompt_only := echo and fields.rest.get("max_tokens") == 0:
         fields.rest["max_tokens"] = 1
@@ -98,12 +99,15 @@ class _Reader(ChoiceReader):
         self._echo = call.echo
         # A space before a gap is left to the gap's first token, and the client already has it.
         self._trims = bool(prompt.gaps) and not (prompt.text or "")[-1:].strip()
-        self._characters = self._tokens = self._offset = 0
+        self._characters = self._thought = self._tokens = self._offset = 0
 
     def read(self, output: RequestOutput, answer: CompletionOutput) -> Json | None:
         call, prompt = self._call, self._prompt
         if call.prompt_only:
-            answer = replace(answer, text="", logprobs=[], finish_reason=answer.finish_reason and "length")
+            ending = answer.finish_reason and "length"
+            answer = replace(answer, text="", reasoning=None, logprobs=[], finish_reason=ending)
+        thought = (answer.reasoning or "")[self._thought :]
+        self._thought += len(thought)
         settled = answer.text.removeprefix(" ") if self._trims else answer.text
         text = settled[self._characters :]
         scored = (answer.logprobs or [])[self._tokens :]
@@ -116,11 +120,12 @@ class _Reader(ChoiceReader):
             if call.params.logprobs is not None:
                 tokens[:0] = [call.tokenizer.piece(token, False) for token in prompt.token_ids]
                 entries[:0] = output.prompt_logprobs or []
-        if not (text or entries or answer.finish_reason):
+        if not (text or thought or entries or answer.finish_reason):
             return None
         logprobs = None if call.params.logprobs is None else completion_logprobs(tokens, entries, self._offset)
         self._offset += sum(map(len, tokens))
-        return {"text": text, "logprobs": logprobs, "finish_reason": answer.finish_reason}
+        choice = {"text": text, "logprobs": logprobs, "finish_reason": answer.finish_reason}
+        return choice | {"reasoning": thought} if thought else choice
 
     def nothing(self) -> Json:
         return {"text": "", "logprobs": None, "finish_reason": None}
