@@ -37,6 +37,13 @@ def test_an_unknown_model(monkeypatch, name):
         ({"num_hidden_layers": 2}, "does not account for: model.layers.2.* and 8 more"),
         ({"num_hidden_layers": 4}, "model.layers.3.* is missing"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type 'dynamic' is not supported"),
+        ({"rope_scaling": {"type": "linear"}}, "linear rope scaling in config.json is not valid: .*factor"),
+        ({"rope_scaling": "none"}, "'rope_scaling' in .* must be an object"),
+        ({"rope_parameters": {"rope_theta": "1e6"}}, "'rope_theta' in .* must be a finite number"),
+        ({"rms_norm_eps": float("inf")}, "'rms_norm_eps' in .* must be a finite number"),
+        ({"tie_word_embeddings": "false"}, "'tie_word_embeddings' in .* must be true or false; got 'false'"),
+        ({"eos_token_id": ["7"]}, "'eos_token_id' in .* must be a token id"),
+        ({"architectures": "SDARForCausalLM"}, "'architectures' in .* must be a list"),
         ({"hidden_act": "relu"}, "activation 'relu' is not supported"),
         ({"decoding_defaults": {"block_size": 0}}, "decoding_defaults .* block_size must be"),
     ],
@@ -94,6 +101,13 @@ def test_json_as_windows_editors_save_it(folder):
     for name, encoding in (("config.json", "utf-8-sig"), ("generation_config.json", "utf-16")):
         (folder / name).write_text((folder / name).read_text(), encoding=encoding, newline="\r\n")
     assert_conforms(CASES, run_cases(tiny_llm(folder), CASES))
+
+
+def test_a_chat_template_as_windows_editors_save_it(folder):
+    template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8-sig", newline="\r\n")
+    (case,) = (case for case in load_cases("sdar") if "messages" in case)
+    assert tiny_llm(folder).prompts.chat(case["messages"]).token_ids == case["prompt_token_ids"]
 
 
 def test_code_that_a_folder_names_is_never_run(folder):

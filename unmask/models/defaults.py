@@ -10,7 +10,7 @@ def mask_id(folder: ModelFolder, *spellings: str) -> int:
     tokenizer = folder.tokenizer
     if tokenizer is None:  # dummy weights: any id will do, since being masked is a flag
         return folder.config.get("mask_token_id", folder.config.size("vocab_size") - 1)
-    ids = [*map(tokenizer.id_of, spellings), tokenizer.pretrained.mask_token_id, folder.config.get("mask_token_id")]
+    ids = [*map(tokenizer.id_of, spellings), tokenizer.pretrained.mask_token_id, *folder.config.ids("mask_token_id")]
     found = next((token for token in ids if token is not None), None)
     if found is None:
         raise ModelError(f"{folder.name} has no mask token: neither its tokenizer nor config.json names one")
@@ -36,7 +36,7 @@ def sampling_defaults(folder: ModelFolder) -> SamplingParams:
     config = folder.generation_config
     try:
         return SamplingParams(
-            temperature=config.get("temperature", 1.0) if config.get("do_sample") else 0.0,
+            temperature=config.get("temperature", 1.0) if config.get("do_sample", False) else 0.0,
             top_k=config.get("top_k"),
             top_p=config.get("top_p"),
             repetition_penalty=config.get("repetition_penalty"),

@@ -1,6 +1,9 @@
 """Finds a model's files and reads its JSON. No code from a model folder is ever run."""
 
 import json
+import math
+import reprlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +16,16 @@ from unmask.models.tokenizer import Tokenizer
 
 BUILT_IN = Path(__file__).parent.parent / "demo"
 
+# By the type of a key's default: what its value must be.
+_KINDS: dict[type, tuple[str, Callable[[Any], bool]]] = {
+    bool: ("true or false", lambda value: value in (True, False)),
+    int: ("an integer", lambda value: type(value) is int),
+    float: ("a finite number, at least 0", lambda value: type(value) in (int, float) and 0 <= value < math.inf),
+    str: ("a string", lambda value: isinstance(value, str)),
+    list: ("a list", lambda value: isinstance(value, list)),
+    dict: ("an object", lambda value: isinstance(value, dict)),
+}
+
 
 class Config(dict[str, Any]):
     """A JSON object whose missing keys are the model's fault, and in which null is the same as absent."""
@@ -24,8 +37,18 @@ class Config(dict[str, Any]):
     def __missing__(self, key: str) -> Any:
         raise ModelError(f"{self.name} has no {key!r}")
 
+    def get(self, key: str, default: Any = None, /) -> Any:
+        """A value must be of its default's kind: "false" in quotes would otherwise count as true."""
+        return super().get(key, default) if default is None or key not in self else self.typed(key, type(default))
+
+    def typed(self, key: str, kind: type) -> Any:
+        words, fits = _KINDS[kind]
+        if not fits(value := self[key]):
+            raise ModelError(f"{key!r} in {self.name} must be {words}; got {reprlib.repr(value)}")
+        return value
+
     def size(self, key: str, default: int | None = None) -> int:
-        value = self[key] if default is None else self.get(key, default)
+        value = self[key] if default is None else super().get(key, default)
         if type(value) is not int or value < 1:
             raise ModelError(f"{key!r} in {self.name} must be a positive integer; got {value!r}")
         return value
@@ -41,8 +64,11 @@ class Config(dict[str, Any]):
 
     def ids(self, key: str) -> frozenset[int]:
         """Token ids, which configs give as one or as a list."""
-        value = self.get(key, [])
-        return frozenset(value if isinstance(value, list) else [value])
+        value = super().get(key, [])
+        ids = value if isinstance(value, list) else [value]
+        if any(type(token) is not int for token in ids):
+            raise ModelError(f"{key!r} in {self.name} must be a token id or a list of them; got {reprlib.repr(value)}")
+        return frozenset(ids)
 
 
 @dataclass(frozen=True)
@@ -92,7 +118,7 @@ class ModelFolder:
         settings = self.read("tokenizer_config.json")
         generic = settings.get("tokenizer_class") in (None, "PreTrainedTokenizerFast", "TokenizersBackend")
         stock = not generic and "auto_map" not in settings  # with `auto_map`, the class is code in the folder
-        return Tokenizer.load(self.path, self.read("config.json").get("model_type"), stock)
+        return Tokenizer.load(self.path, self.read("config.json").get("model_type", ""), stock)
 
     def stop_ids(self) -> frozenset[int]:
         """The end-of-text ids of both configs."""

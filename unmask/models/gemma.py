@@ -167,7 +167,7 @@ def _attention(
 def _layer_kinds(config: Config) -> list[str]:
     count = config.size("num_hidden_layers")
     kinds = config.get("layer_types", [SLIDING if (index + 1) % 6 else FULL for index in range(count)])
-    if len(kinds) != count or set(kinds) - {SLIDING, FULL}:
+    if len(kinds) != count or any(kind not in (SLIDING, FULL) for kind in kinds):
         raise ModelError(f"layer_types in {config.name} must be {SLIDING} or {FULL} for each of {count} layers")
     return [*kinds[:-1], FULL]  # as transformers reads it
 
@@ -189,7 +189,7 @@ def _rotary(load: Loader, config: Config, kind: str, size: int, positions: int) 
     rope = config.section("rope_parameters").section(kind)
     if rope["rope_type"] not in ("default", "proportional"):
         raise ModelError(f"rope_type {rope['rope_type']!r} in {rope.name} is not supported")
-    radians = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
+    radians = 1.0 / rope.typed("rope_theta", float) ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
     if rope["rope_type"] == "proportional":
         radians /= rope.get("factor", 1.0)
         radians[int(rope.get("partial_rotary_factor", 1.0) * size // 2) :] = 0

@@ -8,6 +8,7 @@ from torch import Tensor
 from xxhash import xxh3_128
 
 from unmask.decoders.prompt import Image
+from unmask.errors import ModelError
 from unmask.models.base import Vision
 from unmask.models.folder import ModelFolder
 from unmask.models.layers import Linear
@@ -29,7 +30,7 @@ class GemmaVision(Vision):
         self._bidirectional = text.get("use_bidirectional_attention") == "vision"
         self._window = text.size("sliding_window")
         self._kernels = load.kernels
-        self._tower = _load_tower(load, config["vision_config"])
+        self._tower = _load_tower(load, config.typed("vision_config", dict))
         tower = self._tower.config
         self._projection = Linear(
             load, [Part(PROJECTION, text.size("hidden_size"))], tower.hidden_size, quantizable=False
@@ -72,9 +73,12 @@ class GemmaVision(Vision):
 def _load_tower(load: Loader, settings: dict[str, Any]) -> Any:
     from transformers import Gemma4VisionConfig, Gemma4VisionModel
 
-    config = Gemma4VisionConfig(**settings, attn_implementation="sdpa")
-    with torch.device("meta"):
-        tower = Gemma4VisionModel(config)
+    try:
+        config = Gemma4VisionConfig(**settings, attn_implementation="sdpa")
+        with torch.device("meta"):
+            tower = Gemma4VisionModel(config)
+    except Exception as error:  # transformers' validation raises types of its own
+        raise ModelError(f"vision_config in config.json is not valid: {error}") from error
     weights = {
         name: load.tensor(f"{TOWER}.{name}", *empty.shape, dummy=1.0 if empty.ndim == 1 else None)
         for name, empty in tower.state_dict().items()

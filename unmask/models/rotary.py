@@ -11,13 +11,11 @@ from unmask.models.folder import Config
 SCALED = ("linear", "llama3", "yarn")  # the kinds whose frequencies do not change with a sequence's length
 
 
-def rope_parameters(config: Config) -> dict[str, Any]:
+def rope_parameters(config: Config) -> Config:
     """transformers 5's `rope_parameters`, from that or from the older `rope_theta` and `rope_scaling`."""
-    rope = {
-        "rope_theta": config.get("rope_theta", 10000.0),
-        **config.section("rope_scaling"),
-        **config.section("rope_parameters"),
-    }
+    given = config.section("rope_scaling") | config.section("rope_parameters")
+    rope = Config(config.name, {"rope_theta": config.get("rope_theta", 10000.0), **given})
+    rope.typed("rope_theta", float)
     rope.setdefault("rope_type", rope.pop("type", "default"))
     if rope["rope_type"] not in ("default", *SCALED):
         raise ModelError(
@@ -34,8 +32,11 @@ def frequencies(rope: dict[str, Any], width: int, trained: int) -> tuple[Tensor,
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     rope = {key: value for key, value in rope.items() if key != "partial_rotary_factor"}  # `width` has it already
-    config = LlamaConfig(head_dim=width, max_position_embeddings=trained, rope_parameters=rope)
-    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    try:
+        config = LlamaConfig(head_dim=width, max_position_embeddings=trained, rope_parameters=rope)
+        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    except Exception as error:  # transformers' validation raises types of its own
+        raise ModelError(f"the {rope['rope_type']} rope scaling in config.json is not valid: {error}") from error
 
 
 def rotary_table(radians: Tensor, positions: int, device: torch.device, factor: float = 1.0) -> Tensor:

@@ -20,6 +20,8 @@ class Tokenizer:
         self.backend = pretrained.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
+        if isinstance(pretrained.chat_template, str):  # an editor's byte-order mark would open every conversation
+            pretrained.chat_template = pretrained.chat_template.removeprefix("\ufeff")
 
     @classmethod
     def load(cls, path: Path, model_type: str | None = None, stock: bool = False) -> "Tokenizer | None":

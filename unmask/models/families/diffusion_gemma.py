@@ -35,7 +35,7 @@ def scheme(folder: ModelFolder) -> Scheme:
     except ParameterError as error:
         raise ModelError(f"{generation.name} is not valid: {error}") from None
     low, high = generation.get("t_min", 0.4), generation.get("t_max", 0.8)
-    if not (isinstance(low, int | float) and isinstance(high, int | float) and 0 <= low <= high and high > 0):
+    if not (low <= high and high > 0):
         raise ModelError(f"{generation.name} needs 0 <= t_min <= t_max, with t_max above 0; got {low!r} and {high!r}")
     return CanvasDiffusion(
         defaults=decoding_defaults(folder, defaults),
