@@ -3,11 +3,14 @@
 import json
 import shutil
 from collections import Counter
+from functools import partial
 from pathlib import Path
+from threading import Barrier
 
 from safetensors.torch import load_file, save_file
 
 from unmask import LLM, SamplingParams
+from unmask.models.loader import Shard
 
 DATA = Path(__file__).parent / "data"
 SDAR = DATA / "sdar"
@@ -65,6 +68,20 @@ def assert_pages_add_up(scheduler):
         assert request.shared * pool.page_size <= request.final <= request.plan.frozen
         for page in request.pages[request.final // pool.page_size :]:
             assert held[page] == 1 and page not in pool.key_of, "a page that can still be written is shared"
+
+
+def thread_shards():
+    """Two tensor-parallel ranks, each to be run on a thread of its own."""
+    parts, meeting = [None, None], Barrier(2, timeout=60)
+
+    def all_reduce(rank, x):
+        parts[rank] = x
+        meeting.wait()
+        total = parts[0] + parts[1]
+        meeting.wait()
+        return total
+
+    return [Shard(rank, 2, partial(all_reduce, rank)) for rank in range(2)]
 
 
 def edited_copy(source, target, config=None, tensors=None):

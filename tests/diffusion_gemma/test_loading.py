@@ -4,21 +4,19 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
-from threading import Barrier
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.diffusion_gemma import tiny
-from tests.support import edited_copy, tiny_llm, token_ids
+from tests.support import edited_copy, thread_shards, tiny_llm, token_ids
 from unmask import SamplingParams
 from unmask.errors import ModelError
 from unmask.models import build
 from unmask.models.build import LoadOptions, load_model, rehearse
 from unmask.models.checkpoint import Checkpoint, Entry
 from unmask.models.folder import ModelFolder
-from unmask.models.loader import Shard
 from unmask.models.quantization import declared_layout
 from unmask.models.quantize import quantize_checkpoint
 from unmask.models.registry import scheme_of
@@ -117,6 +115,7 @@ def test_quantizing_ahead_or_while_loading_packs_the_experts_alone(gemma, quanti
         (None, lambda w: w.update({(n := f"{EXPERT}.up_proj.weight_scale"): w[n][:, :1]}), "weight_scale has shape"),
         (None, lambda w: w.pop("model.encoder.vision_tower.std_bias"), "std_bias is missing"),
         (None, lambda w: w.update({"model.decoder.more": torch.ones(1)}), "does not account for"),
+        ({"vision_config": {"patch_size": "2"}}, None, "vision_config in config.json is not valid: .*patch_size"),
         ({"text_config": tiny.tiny_config(use_bidirectional_attention="all")["text_config"]}, None, "'all'"),
     ],
 )
@@ -134,25 +133,16 @@ def test_dummy_weights_need_only_the_config(gemma, tmp_path, quantization):
 
 
 def test_two_shards_equal_the_whole_over_several_steps(gemma):
-    barrier, parts = Barrier(2, timeout=60), [None, None]
-
-    def rank_of(rank):
-        def all_reduce(x):
-            parts[rank] = x
-            barrier.wait()
-            total = parts[0] + parts[1]
-            barrier.wait()
-            return total
-
+    def llm_of(shard):
         llm = tiny_llm(gemma)
         engine = llm.engine
-        model = load_model(engine.folder, engine.kernels, LoadOptions(shard=Shard(rank, 2, all_reduce)))
+        model = load_model(engine.folder, engine.kernels, LoadOptions(shard=shard))
         engine.runner = type(engine.runner)(model, engine.config, -1)
         return llm
 
     whole = tiny_llm(gemma).generate([PROMPT], PARAMS)
     with ThreadPoolExecutor(2) as pool:
-        for outputs in pool.map(lambda llm: llm.generate([PROMPT], PARAMS), [rank_of(0), rank_of(1)]):
+        for outputs in pool.map(lambda llm: llm.generate([PROMPT], PARAMS), list(map(llm_of, thread_shards()))):
             assert token_ids(outputs) == token_ids(whole)
             assert outputs[0].outputs[0].cumulative_logprob == pytest.approx(
                 whole[0].outputs[0].cumulative_logprob, abs=1e-3

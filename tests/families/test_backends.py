@@ -1,19 +1,17 @@
 """Every network runs in NVFP4 and in shards, is exact in any batch on the CPU backend, and never waits for a GPU."""
 
 from concurrent.futures import ThreadPoolExecutor
-from threading import Barrier
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.families.support import random_prompt, raw_logits
-from tests.support import DATA, edited_copy, tiny_llm
+from tests.support import DATA, edited_copy, thread_shards, tiny_llm
 from unmask import SamplingParams
 from unmask.kernels.select import select_kernels
 from unmask.models.build import LoadOptions, load_model
 from unmask.models.folder import ModelFolder
-from unmask.models.loader import Shard
 from unmask.models.quantize import quantize_checkpoint
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -75,18 +73,6 @@ def test_the_forward_reads_no_value_on_the_host(folder):
 
 
 def test_two_shards_give_the_whole_models_logits(folder):
-    parts, meeting = [None, None], Barrier(2, timeout=60)
-
-    def shard_logits(rank):
-        def all_reduce(x):
-            parts[rank] = x
-            meeting.wait()
-            total = parts[0] + parts[1]
-            meeting.wait()
-            return total
-
-        return raw_logits(model_of(folder, shard=Shard(rank, 2, all_reduce)), IDS)
-
     with ThreadPoolExecutor(2) as ranks:
-        for logits in ranks.map(shard_logits, range(2)):
+        for logits in ranks.map(lambda shard: raw_logits(model_of(folder, shard=shard), IDS), thread_shards()):
             torch.testing.assert_close(logits, raw_logits(model_of(folder), IDS), atol=1e-3, rtol=0)
