@@ -81,3 +81,14 @@ def test_cuda_graphs_give_the_eager_tokens():
     graphed, eager = (LLM(SDAR, dtype="float32", enforce_eager=flag, num_pages=256) for flag in (False, True))
     assert graphed.engine.runner.static and not eager.engine.runner.static
     assert token_ids(run_cases(graphed, CASES)) == token_ids(run_cases(eager, CASES))
+
+
+@needs_gpu
+def test_an_engine_gets_the_memory_of_one_that_was_dropped():
+    pages = []
+    for _ in range(2):
+        llm = LLM(SDAR, dtype="float32", gpu_memory_utilization=0.5, max_num_seqs=2**16)
+        assert_conforms(CASES[:2], run_cases(llm, CASES[:2]))
+        pages.append(llm.engine.stats().num_pages)
+        del llm
+    assert pages[1] > 0.9 * pages[0]

@@ -5,6 +5,7 @@ import torch
 
 from tests.kernels.triton_pair import Pair
 from unmask.kernels.interface import Draws, Stat
+from unmask.kernels.triton import backend
 from unmask.kernels.triton.vocab import SEGMENT
 
 WIDE = 2 * SEGMENT + 77
@@ -75,3 +76,12 @@ def test_a_broken_row_gets_valid_ids_and_nan_and_harms_no_other(device, soft_cap
     assert all(token in range(WIDE) for token in stats[:, : Stat.PROBABILITY].flatten().tolist())
     assert stats[:7, Stat.PROBABILITY :].isnan().all()
     torch.testing.assert_close(stats[7], pair.reference.reduce_vocab(logits, draws)[7], rtol=2e-4, atol=1e-6)
+
+
+def test_floors_are_the_same_when_rows_are_sorted_a_few_at_a_time(device, monkeypatch):
+    monkeypatch.setattr(backend, "SORTED_LOGITS", 3 * 200)
+    pair = Pair(device)
+    logits, draws = pair.random(8, 200, scale=3), Draws(torch.linspace(0.3, 2, 8), torch.zeros(8), soft_cap=5.0)
+    top_k, top_p = torch.tensor([0.0, 5, 0, 20, 1, 0, 90, 0]), torch.linspace(1, 0.3, 8)
+    actual = pair.triton.logit_floor(logits.to(device), pair.metadata(draws), top_k.to(device), top_p.to(device))
+    assert torch.equal(actual.cpu(), pair.reference.logit_floor(logits, draws, top_k, top_p))

@@ -1,7 +1,9 @@
 """Forwards on static buffers, replayed as CUDA graphs. Off a GPU the replay is a plain call, which tests can run."""
 
+import gc
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -37,6 +39,8 @@ class StaticForward:
         self._inputs = torch.zeros(size, dtype=torch.int32, device=hidden.device)
         self._replays: dict[tuple[int, int], Callable[[], None]] = {}
         self._pool = torch.cuda.graph_pool_handle() if hidden.is_cuda else None
+        # PyTorch's own capture stream stays on whichever GPU the process first captured on.
+        self._stream = torch.cuda.Stream(hidden.device) if hidden.is_cuda else None
 
     def padding(self, rows: int, requests: int) -> tuple[int, int] | None:
         """The rows and requests to pack for, or None if no bucket is large enough.
@@ -65,6 +69,18 @@ class StaticForward:
             return run
         run()  # compiles the kernels. Running a step twice is harmless: it writes the same KV to the same slots
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+        with _no_collection(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             run()
         return graph.replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting a dropped engine destroys its graphs, and that breaks a capture in progress."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

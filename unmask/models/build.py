@@ -1,5 +1,6 @@
 """Builds a model twice: on the meta device, to check and weigh it, and then for real."""
 
+import gc
 from dataclasses import dataclass, field
 
 import torch
@@ -53,6 +54,9 @@ def rehearse(folder: ModelFolder, source: Source, options: LoadOptions, kernels:
 
 def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> Model:
     family = family_of(folder)
+    if kernels.device.type == "cuda":  # a dropped engine's memory counts as free only after both
+        gc.collect()
+        torch.cuda.empty_cache()
     source = open_source(folder, options, kernels.device)
     needed, free = rehearse(folder, source, options, kernels).nbytes, free_memory(kernels.device)
     if needed > free:

@@ -1,5 +1,7 @@
 """The kernel interface on Triton. Unquantized linear layers, lookups and the top-k sort stay with PyTorch."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,8 @@ from unmask.kernels.triton.launch import INTERPRETED, TYPES, Launcher
 from unmask.kernels.triton.packed import PackedWeight
 from unmask.kernels.triton.tiles import target_of
 from unmask.kernels.weights import plain
+
+SORTED_LOGITS = 2**24  # at a time. The sort's scratch is many times its input, and is memory that KV cannot have
 
 
 class TritonKernels(ReferenceKernels):
@@ -69,6 +73,15 @@ class TritonKernels(ReferenceKernels):
 
     def attend(self, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float, window: int = 0) -> Tensor:
         return attention.attend(self.launch, q, cache, batch, scale, window)
+
+    def logit_floor(self, logits: Tensor, draws: Draws, top_k: Tensor, top_p: Tensor) -> Tensor:
+        floors = logits.new_empty(len(logits))
+        height = max(1, SORTED_LOGITS // logits.shape[1])
+        for start in range(0, len(logits), height):
+            rows = slice(start, start + height)
+            own = replace(draws, temperature=draws.temperature[rows], uniform=draws.uniform[rows])
+            floors[rows] = super().logit_floor(logits[rows], own, top_k[rows], top_p[rows])
+        return floors
 
     def reduce_vocab(self, logits: Tensor, draws: Draws, keep_probabilities: bool = False) -> Tensor:
         return vocab.reduce_vocab(self.launch, logits, draws, keep_probabilities)
