@@ -1,6 +1,11 @@
 """The errors that callers handle. Those that input causes are `ValueError`s, and none leaves the engine unusable."""
 
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class ParameterError(ValueError):
@@ -16,6 +21,19 @@ class ParameterError(ValueError):
 
 class ContextLengthError(ParameterError):
     """A request does not fit the context or the KV pool."""
+
+
+def for_each_prompt(prepare: Callable[[T], R], prompts: Sequence[T]) -> list[R]:
+    """Among several prompts, an error says which one it is about."""
+    prepared = []
+    for number, prompt in enumerate(prompts, 1):
+        try:
+            prepared.append(prepare(prompt))
+        except ParameterError as error:
+            if len(prompts) == 1:
+                raise
+            raise type(error)(error.param, f"prompt {number} of {len(prompts)}: {error}") from None
+    return prepared
 
 
 class ModelError(ValueError):

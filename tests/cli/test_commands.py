@@ -4,11 +4,14 @@ import io
 import json
 import os
 import re
+import select
+import signal
 import subprocess
 import sys
 
 import pytest
 
+from tests.support import DATA
 from unmask.cli.console import MASK, printable
 from unmask.cli.main import run
 
@@ -39,6 +42,7 @@ def test_answers_go_to_standard_output_and_figures_to_standard_error(unmask, fla
         b"sort 7 3 9 1\nreverse planet",
         b"\xef\xbb\xbfsort 7 3 9 1\r\n\r\n \r\nreverse planet\r\n",
         b"sort 7 3 9 1\rreverse planet\r",
+        b"sort 7 3 9 1 \nreverse planet\t\n",
     ],
 )
 def test_prompts_from_standard_input(unmask, text):
@@ -71,6 +75,12 @@ def test_chat_survives_a_turn_that_does_not_fit(unmask):
 def test_quantize_and_run_the_result(unmask, tmp_path):
     assert unmask("quantize", "--output", tmp_path / "small", "--layout", "compressed-tensors")[0] == 0
     assert unmask("generate", "--model", tmp_path / "small", "sort 7 3 9 1")[:2] == (0, "1 3 7 9\n")
+    assert len({file.stat().st_mode for file in (tmp_path / "small").iterdir()}) == 1
+
+
+def test_quantize_records_the_variant_that_it_is_given(unmask, tmp_path):
+    assert unmask("quantize", "--model", DATA / "a2d_bd3lm", "--variant", "mdlm", "--output", tmp_path)[0] == 0
+    assert unmask("generate", "--model", tmp_path, "--infill", "a <gap> c")[0] == 0  # bd3lm cannot infill
 
 
 @pytest.mark.parametrize(
@@ -78,6 +88,8 @@ def test_quantize_and_run_the_result(unmask, tmp_path):
     [
         (["generate"], b"\n", "no prompts"),
         (["generate"], "sort 1".encode("utf-16"), "not UTF-8"),
+        (["generate"], "sort 1".encode("utf-16-le"), "is UTF-16"),
+        (["generate", "--chat", "a", "x" * 600], b"", "prompt 2 of 2: This model's maximum context"),
         (["generate", ""], b"", "the prompt is empty"),
         (["generate", "a", "--top-p", "2"], b"", "top_p must be"),
         (["generate", "a", "--max-tokens", "many"], b"", "--max-tokens"),
@@ -85,6 +97,8 @@ def test_quantize_and_run_the_result(unmask, tmp_path):
         (["generate", "a", "--logprobs", "1"], b"", "only with --json"),
         (["generate", "a", "--model", "./no/such/folder"], b"", "is not a folder"),
         (["generate", "a", "--sampler-mixins", "nowhere:Mixin"], b"", "--sampler-mixins cannot be read"),
+        (["generate", "a", "--sampler-mixins", "mine.py"], b"", "name the class too"),
+        (["generate", "a", "--sampler-mixins", f"{__file__}:Absent"], b"", "does not define 'Absent'"),
         (["generate", "a", "--extra-args", "{"], b"", "--extra-args cannot be read"),
         (["chat", "--commit", "static", "--threshold", "0.5"], b"", "threshold cannot be honoured"),
         (["quantize", "--output", "."], b"", "already exists"),
@@ -101,23 +115,44 @@ def test_a_models_escape_codes_do_not_reach_the_terminal():
     assert printable("a\x1b[2J\x9b\tb\r\n") == "a\ufffd[2J\ufffd\tb\n"
 
 
-def test_a_terminal_shows_the_masks_being_filled():
+def test_a_chat_in_a_terminal_shows_masks_edits_lines_and_survives_ctrl_c():
     pty = pytest.importorskip("pty")
+    pytest.importorskip("readline")
     screen, terminal = pty.openpty()
-    command = [sys.executable, "-m", "unmask", "generate", "--commit", "static", "--delay", "0.01", "sort 7 3 9 1"]
-    environment = os.environ | {"TERM": "xterm", "PYTHONUTF8": "1"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=environment) as process:
-        os.close(terminal)
+
+    def read_until(pattern):
         shown = b""
+        while not re.search(pattern, text := shown.decode(errors="ignore"), re.DOTALL):
+            assert select.select([screen], [], [], 120)[0], text
+            shown += os.read(screen, 65536)
+        return text
+
+    command = [sys.executable, "-m", "unmask", "chat", "--commit", "static", "--delay", "0.05"]
+    command += ["--ignore-eos", "--max-tokens", "400", "--stop", " 7 9"]  # only the second answer ends by itself
+    environment = os.environ | {"TERM": "xterm", "PYTHONUTF8": "1"}
+    with subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal, env=environment) as process:
+        os.close(terminal)
         try:
-            while chunk := os.read(screen, 65536):
-                shown += chunk
-        except OSError:  # how Linux ends a terminal's output
-            pass
-        os.close(screen)
-        assert process.stdout.read() == b"1 3 7 9\n"
-    frames = {line.count(MASK) for line in re.split(r"[\r\n]", shown.decode())}
-    assert len(frames) > 4 and re.search(FIGURES, shown.decode())
+            read_until("> ")
+            os.write(screen, b"upper moon\n")
+            read_until(MASK)
+            process.send_signal(signal.SIGINT)
+            read_until("interrupted.*> ")
+            os.write(screen, b"ort 7 3 9 1\x01s\n")  # Ctrl-A goes to the line's start
+            shown = read_until(f"{FIGURES}.*> ")
+            os.write(screen, b"\x04")
+            assert process.wait(120) == 0
+        finally:
+            process.kill()
+            os.close(screen)
+    assert "1 3\r\n" in shown
+    assert len({line.count(MASK) for line in re.split(r"[\r\n]", shown)}) > 4
+
+
+def test_answers_are_utf_8_in_any_locale():
+    command = [sys.executable, "-m", "unmask", "generate", "--model", DATA / "llada", "--infill", "\u732b <gap>"]
+    result = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert result.stdout.startswith("\u732b ".encode()), result.stderr
 
 
 def test_help_does_not_import_torch():

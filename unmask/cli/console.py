@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -75,7 +76,7 @@ def answer_all(
         return Group(*(render(answer, room) for answer in answers), progress.renderable())
 
     screen = Live(console=console, get_renderable=view, transient=True, refresh_per_second=12, redirect_stdout=False)
-    with screen if live else progress:
+    with closing(steps), screen if live else progress:
         for number, output in steps:
             unfinished[number] = output
             if live and delay and number == min(unfinished):

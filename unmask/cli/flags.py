@@ -61,12 +61,18 @@ def _parse(spec: Option, value: Any) -> Any:
             return json.loads(value)
         if spec.kind == Sequence[type]:
             return [_load_class(name) for name in value]
-    except (ValueError, ImportError, AttributeError, KeyError) as error:
-        raise ParameterError(spec.name, f"--{spec.name.replace('_', '-')} cannot be read: {error!r}") from None
+    except (ValueError, ImportError, AttributeError, SyntaxError) as error:
+        raise ParameterError(spec.name, f"--{spec.name.replace('_', '-')} cannot be read: {error}") from None
     return value
 
 
 def _load_class(name: str) -> Any:
     """`file.py:Class` or `module:Class`."""
     source, _, attribute = name.rpartition(":")
-    return runpy.run_path(source)[attribute] if source.endswith(".py") else pkgutil.resolve_name(name)
+    if name.endswith(".py"):
+        raise ValueError(f"name the class too, as in {name}:MyMixin")
+    if not source.endswith(".py"):
+        return pkgutil.resolve_name(name)
+    if attribute not in (defined := runpy.run_path(source)):
+        raise ValueError(f"{source} does not define {attribute!r}")
+    return defined[attribute]

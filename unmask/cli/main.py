@@ -34,5 +34,6 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # a locale's own may lack an answer's letters
     logging.basicConfig(format="unmask: %(message)s")
     sys.exit(run(sys.argv[1:]))

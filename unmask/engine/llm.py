@@ -1,7 +1,7 @@
 """The offline API: a batch of prompts in, their answers out."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from unmask.engine.outputs import RequestOutput
 from unmask.engine.progress import Progress
 from unmask.engine.prompts import PromptInput
 from unmask.engine.rounds import resume
-from unmask.errors import ParameterError
+from unmask.errors import ParameterError, for_each_prompt
 from unmask.models.tokenizer import Message
 from unmask.options import construct
 from unmask.sampler.params import SamplingParams
@@ -107,7 +107,7 @@ class LLM:
 
     def stream(
         self, prompts: Sequence[PromptInput], sampling_params: Params = None, report: Report = "text"
-    ) -> Iterator[tuple[int, RequestOutput]]:
+    ) -> Generator[tuple[int, RequestOutput], None, None]:
         """Yields a prompt's number and its output so far, as often as `report` says. Leaving early aborts the rest."""
         batch = [prompts] if isinstance(prompts, str) else prompts
         return self._steps(self._prepare(self.prompts.plain, batch, sampling_params, report))
@@ -118,15 +118,8 @@ class LLM:
     def _prepare(
         self, build: Callable[[Any], PromptInput], inputs: Any, params: Params, report: Report
     ) -> list[Generation]:
-        generations = []
-        for number, (item, own) in enumerate(zip(inputs, _one_each(params, len(inputs)), strict=True)):
-            try:
-                generations.append(self.engine.intake.prepare(build(item), own, report=report))
-            except ParameterError as error:
-                if len(inputs) == 1:
-                    raise
-                raise type(error)(error.param, f"prompt {number + 1} of {len(inputs)}: {error}") from None
-        return generations
+        pairs = list(zip(inputs, _one_each(params, len(inputs)), strict=True))
+        return for_each_prompt(lambda pair: self.engine.intake.prepare(build(pair[0]), pair[1], report=report), pairs)
 
     def _run(
         self, build: Callable[[Any], PromptInput], inputs: Any, params: Params, progress: bool
@@ -139,7 +132,7 @@ class LLM:
                 bar.add(output)
         return [outputs[number] for number in range(len(generations))]
 
-    def _steps(self, generations: list[Generation]) -> Iterator[tuple[int, RequestOutput]]:
+    def _steps(self, generations: list[Generation]) -> Generator[tuple[int, RequestOutput], None, None]:
         if self.engine.has_work:
             raise RuntimeError("this LLM is still streaming an earlier call; finish or close that first")
         numbers = {generation.id: number for number, generation in enumerate(generations)}

@@ -29,6 +29,7 @@ def quantize_checkpoint(
     layout: str = "modelopt",
     revision: str | None = None,
     shard_bytes: int = SHARD_BYTES,
+    variant: str | None = None,
 ) -> int:
     """Quantizes the matrices that `quantization="nvfp4"` would, and returns the size of the weights in bytes.
 
@@ -40,7 +41,7 @@ def quantize_checkpoint(
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ParameterError("output", f"{output} already exists; give a new or empty folder")
     folder = ModelFolder.find(model, revision)
-    variant = variant_of(folder)
+    chosen = variant_of(folder, variant)
     if declared_layout(folder):
         raise ModelError(f"{model} is already quantized")
     source = Checkpoint(folder.name, open_entries(folder), None, torch.device("cpu"))
@@ -54,8 +55,8 @@ def quantize_checkpoint(
     dense = {name.removesuffix(".weight") for name in kept if len(source.entries[name].shape) == 2} | {"lm_head"}
     config = json.loads((folder.path / "config.json").read_bytes())
     config["quantization_config"] = _declaration(LAYOUTS[layout], sorted(dense))
-    if variant:  # the new folder's name may not tell it
-        config[VARIANT_KEY] = variant.name
+    if chosen:  # the new folder's name may not tell it
+        config[VARIANT_KEY] = chosen.name
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}-") as scratch:
         staged = Path(scratch, "model")
@@ -109,6 +110,7 @@ def _write_shards(folder: Path, groups: Iterator[dict[str, Tensor]], limit: int)
     for number, shard in enumerate(_shards(groups, limit), 1):
         file = f"model-{number:05}.safetensors"
         save_file(shard, folder / file, metadata={"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / file)  # safetensors lets only its owner read it
         files |= dict.fromkeys(shard, file)
         size += sum(tensor.nbytes for tensor in shard.values())
     if number == 1:

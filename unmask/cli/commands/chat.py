@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import takewhile
 from typing import Annotated
 
 import typer
@@ -23,7 +25,7 @@ def chat(
     live: LiveFlag = True,
     delay: DelayFlag = 0,
 ) -> int:
-    """Talk to a model. /clear forgets the conversation; /exit or Ctrl-D ends it."""
+    """Talk to a model. Ctrl-C stops an answer; /clear forgets the conversation; /exit or Ctrl-D ends it."""
     for name, value in params.given().items():
         if name in ("n", "logprobs", "prompt_logprobs"):
             raise ParameterError(
@@ -42,6 +44,10 @@ def chat(
             failure = output.outputs[0].error
         except ParameterError as error:
             failure = str(error)
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            failure = "the answer was interrupted"
         if failure:
             print(f"unmask: {failure}. The conversation is as it was; /clear empties it.", file=sys.stderr)
             status = 1
@@ -53,11 +59,24 @@ def chat(
 
 
 def _turns() -> Iterator[str]:
+    lines = _edited_lines() if sys.stdin.isatty() and sys.stdout.isatty() else _plain_lines()
+    return takewhile(lambda line: line != "/exit", filter(None, map(str.strip, lines)))
+
+
+def _edited_lines() -> Iterator[str]:
+    """With history and cursor keys. Without readline, a terminal also cuts a line at 4,095 bytes."""
+    with suppress(ImportError):
+        import readline  # noqa: F401 - `input` uses it once it is imported
+    with suppress(EOFError):
+        while True:
+            yield input("> ")
+    print()
+
+
+def _plain_lines() -> Iterator[str]:
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
-        line = sys.stdin.buffer.readline().decode("utf-8-sig", errors="surrogateescape")  # the prompt's check names it
-        if not line or line.strip() == "/exit":
+        if not (line := sys.stdin.buffer.readline()):
             return
-        if line.strip():
-            yield line.strip()
+        yield line.decode("utf-8-sig", errors="surrogateescape")  # the prompt's check names it

@@ -3,8 +3,9 @@
 import io
 import json
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +13,10 @@ from unmask import EngineConfig, ParameterError, SamplingParams
 from unmask.cli.console import DelayFlag, LiveFlag, answer_all, print_answer, start_llm
 from unmask.cli.flags import with_flags
 from unmask.engine.progress import Progress
+from unmask.errors import for_each_prompt
+
+if TYPE_CHECKING:
+    from unmask.engine.prompts import PromptInput
 
 
 @with_flags(config=EngineConfig, params=SamplingParams)
@@ -39,7 +44,9 @@ def generate(
             progress.add(output)
         figures = progress.summary()
     else:
-        inputs = [llm.prompts.chat([{"role": "user", "content": text}]) if chat else text for text in texts]
+        inputs: Sequence[PromptInput] = texts
+        if chat:
+            inputs = for_each_prompt(lambda text: llm.prompts.chat([{"role": "user", "content": text}]), texts)
         outputs, figures = answer_all(llm, inputs, params, live, delay)
     status = 0
     for number, output in enumerate(outputs, 1):
@@ -60,7 +67,9 @@ def _lines_of_standard_input() -> list[str]:
         text = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ParameterError("prompts", f"standard input is not UTF-8 (byte {error.start}); save it as UTF-8") from None
-    lines = [line.removesuffix("\n") for line in io.StringIO(text, newline=None) if line.strip()]
+    if "\0" in text:
+        raise ParameterError("prompts", "standard input is UTF-16 or binary; save it as UTF-8")
+    lines = [line.rstrip(" \t\n") for line in io.StringIO(text, newline=None) if line.strip()]
     if not lines:
         raise ParameterError("prompts", "no prompts; give them as arguments, or one per line on standard input")
     return lines
