@@ -12,8 +12,10 @@ ray = pytest.importorskip("ray")
 
 @pytest.fixture(scope="module")
 def local_ray():
-    with cluster.connect():
-        yield
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONWARNINGS", "error:The given NumPy array is not writable")  # for the ranks
+        with cluster.connect():
+            yield
 
 
 def two_ranks(folder, **options):

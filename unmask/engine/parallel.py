@@ -93,6 +93,7 @@ class _Rank:
     def execute(self, packed: Packed, runs: list[tuple[int, int]]) -> None:
         """`runs` has the first row and the length of each run of vectors that rank 0 is about to send."""
         model, lengths = self._model, [length for _, length in runs]
+        packed = replace(packed, buffer=packed.buffer.copy())  # Ray's arrays are read-only, which a tensor cannot be
         with self._or_die(), torch.inference_mode():
             if runs:
                 kernels = model.kernels
