@@ -108,7 +108,7 @@ def test_the_key_the_limits_and_the_errors_are_the_single_servers(server):
     ):
         response = server.http.post("/v1/completions", content=body, headers=key)
         assert (response.status_code, response.json()["error"]["param"]) == (status, param)
-        assert response.headers["x-request-id"] == "mine"
+        assert response.headers["x-request-id"] == response.headers["x-typesafe-request-id"] == "mine"
     packed = zstandard.compress(b'{"prompt": "hello"}')
     counted = server.http.post("/tokenize", content=packed, headers=key | {"Content-Encoding": "zstd"})
     assert (

@@ -31,7 +31,8 @@ class Edge:
             return await self._app(scope, receive, send)
         arrived, headers, state = time.perf_counter(), Headers(scope=scope), scope.setdefault("state", {})
         state["own_id"] = secrets.token_hex(16)  # a client's id need not be unique
-        request_id = given if _REQUEST_ID.fullmatch(given := headers.get("x-request-id", "")) else state["own_id"]
+        given = headers.get("x-request-id", "")
+        request_id = state["request_id"] = given if _REQUEST_ID.fullmatch(given) else state["own_id"]
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

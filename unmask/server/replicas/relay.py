@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from unmask.errors import ParameterError
 from unmask.protocol import limits
+from unmask.server.edge import ID_HEADERS
 from unmask.server.replicas.replica import RoutingKey
 from unmask.server.responses import ServiceError
 from unmask.server.service import Job
@@ -22,7 +23,8 @@ _PASSED = ("type", "http_version", "method", "scheme", "path", "raw_path", "root
 
 def relay(request: Request, handle: Any) -> Response:
     scope = {name: request.scope[name] for name in _PASSED}
-    scope["headers"] = _without(request.headers.raw, b"authorization")
+    named = (b"x-request-id", request.state.request_id.encode())  # so a replica logs a fault under the client's id
+    scope["headers"] = [*_without(request.headers.raw, b"authorization", b"x-request-id"), named]
 
     async def call(job: Job, body: bytes) -> Response:
         text = await asyncio.to_thread(routing_text, body)
@@ -66,7 +68,7 @@ class _Relayed(Response):
             async for piece in self._pieces:
                 message = piece.message
                 if message["type"] == "http.response.start":
-                    await send({**message, "headers": _without(message["headers"], b"x-request-id")})
+                    await send({**message, "headers": _without(message["headers"], *ID_HEADERS)})
                     continue
                 scope["state"]["status"] = piece.status
                 await send(message)
@@ -77,5 +79,5 @@ class _Relayed(Response):
         raise ServiceError(503, "engine_dead", "the replica failed before the request finished; try again")
 
 
-def _without(headers: list[tuple[bytes, bytes]], name: bytes) -> list[tuple[bytes, bytes]]:
-    return [header for header in headers if header[0] != name]
+def _without(headers: list[tuple[bytes, bytes]], *names: bytes) -> list[tuple[bytes, bytes]]:
+    return [header for header in headers if header[0] not in names]
