@@ -27,6 +27,9 @@ NOUL = QUESTIONS["refund"]
         ("q", {"type": "choice", "criteria": {"a": None}}, "from 2 to 26 alternatives, and has 1"),
         ("q", {"type": "score", "criteria": ["a"] * 27}, "from 2 to 26 alternatives, and has 27"),
         ("q", {"type": "score", "criteria": "ab"}, "must list the levels"),
+        ("q", {"type": "score", "criteria": [float("nan"), 1]}, "must be text or JSON"),
+        ("q", NOUL | {"instructions": {1, 2}}, "must be text or JSON"),
+        ("q", {"type": "choice", "criteria": {"\ud83d": None, "b": None}}, "not valid Unicode"),
         ("q" * 130, NOUL, "does not fit"),
     ],
 )

@@ -100,6 +100,11 @@ def _question(key: Any, question: Any) -> Question:
         raise fault(key, f"type must be 'noul', 'choice' or 'score'; got {reprlib.repr(kind)}")
     for name in question.keys() - {"type", "instructions", "criteria"}:
         raise fault(key, f"there is no field {reprlib.repr(name)}")
+    try:  # the reply repeats parts of it
+        json.dumps([key, question], ensure_ascii=False, allow_nan=False, default=_mapping).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        cause = "it is not valid Unicode" if isinstance(error, UnicodeError) else f"it must be text or JSON: {error}"
+        raise fault(key, cause) from None
     where = f"questions.{key}"
     instructions = _text(question.get("instructions"), where)
     if kind == "noul":
@@ -120,6 +125,12 @@ def _question(key: Any, question: Any) -> Question:
     labelled = zip("123456789" if len(criteria) <= 9 else ascii_uppercase, criteria, strict=False)
     alternatives = tuple(Alternative(label, _text(level, where)) for label, level in labelled)
     return Question(key, kind, instructions, alternatives, tuple(criteria))
+
+
+def _mapping(value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"got {reprlib.repr(value)}")
+    return dict(value)
 
 
 def _text(value: Any, param: str) -> str:
