@@ -97,6 +97,7 @@ def test_chat_keeps_a_ledger_and_a_full_context_leaves_it_as_it_was(page):
 
     unfold(chat, "Conversation")
     field(chat, "keep_last").fill("1")
+    expect(chat.locator(".ledger .carried")).to_have_count(2)
     notes = chat.locator(".ledger p").all_inner_texts()
     assert notes[0].startswith("7+5=12; ")
     send(MARKUP, 3)
@@ -115,6 +116,14 @@ def test_chat_keeps_a_ledger_and_a_full_context_leaves_it_as_it_was(page):
     slow_motion(chat, 0)
     send("2+2", 1)
     assert exported(turns.last)["messages"] == [{"role": "user", "content": "2+2"}]
+
+    slow_motion(chat, 0.25)
+    message.fill("7+5-3*2")
+    press(chat, "Send")
+    expect(chat.locator(".card.running")).to_be_visible()
+    message.fill("typed meanwhile")
+    expect(turns).to_have_count(2)
+    expect(message).to_have_value("typed meanwhile")
 
 
 def test_compare_runs_each_side_with_its_own_model_and_settings(page):

@@ -9,6 +9,7 @@ import pytest
 
 pytest.importorskip("gradio", reason="the playground extra is not installed")
 
+from tests.reasoning.support import TURNS, chat_model, reciting
 from unmask import LLM, ParameterError, SamplingParams
 from unmask.engine.outputs import DraftToken, Thought
 from unmask.playground import views
@@ -110,3 +111,12 @@ def test_drafts_are_marked_and_whatever_a_model_writes_is_text(models):
     assert card(markup).text.count(markup) == 8
     marks = [kind for _, kind in card(markup).tags if kind and kind.startswith("token")]
     assert marks == ["token mask", "token drafted", "token edited"]
+
+
+def test_a_thought_between_tags_is_not_called_a_block(tmp_path):
+    llm = reciting(
+        chat_model(tmp_path, TURNS + "<think>"), "<|turn>user\nhi<turn|><|turn>assistant\n<think>hm</think>Yes<turn|>"
+    )
+    (output,) = llm.chat([{"role": "user", "content": "hi"}])
+    shown = Parsed(views.cards([replace(take("hi"), params=SamplingParams(), output=output)])).text.split()
+    assert shown[1:5] == ["Thinking", "thoughthm", "Answer", "Yes"]

@@ -49,11 +49,12 @@ def chat_tab(models: Models) -> None:
             yield {live: _unchanged(problem)}
             return
         takes = (*values[history], take)
-        ledger = _ledger(takes, ledger.system, ledger.keep_last)
-        yield {history: takes, past: views.cards(takes), live: "", notes: views.ledger(ledger), message: ""}
+        yield {history: takes, past: views.cards(takes), live: "", notes: _notes(takes, values[keep_last])}
 
     inputs = {history, model, system, keep_last, message, *panel.inputs}
-    sending = controls.bind(send, message, inputs, [history, past, live, notes, message])
+    sending = controls.bind(send, message, inputs, [history, past, live, notes])
+    past.change(_without_the_sent, [history, message], message, **PRIVATE)
+    keep_last.change(_notes, [history, keep_last], notes, **PRIVATE)
     controls.stop.click(lambda: "", None, live, **PRIVATE)
     cleared = ((), "", views.hint(_OPENING), views.ledger(Ledger()))
     clear.click(lambda: cleared, None, [history, past, live, notes], cancels=sending, **PRIVATE)
@@ -65,6 +66,15 @@ def _ledger(takes: Sequence[Take], system: str | None, keep_last: int) -> Ledger
         assert take.answer
         ledger.record(take.question, take.answer)
     return ledger
+
+
+def _notes(takes: Sequence[Take], keep_last: int | None) -> str:
+    return views.ledger(_ledger(takes, None, max(keep_last or 0, 0)))
+
+
+def _without_the_sent(takes: Sequence[Take], typed: str) -> Any:
+    """Empties the message box, unless the visitor wrote in it while the turn played."""
+    return "" if takes and typed == takes[-1].question else gr.skip()
 
 
 def _overflow(take: Take, context: int) -> str | None:

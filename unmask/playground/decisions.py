@@ -8,8 +8,9 @@ from unmask.engine.async_llm import EngineDeadError
 from unmask.errors import GenerationError, MissingExtraError, ParameterError
 from unmask.playground import views
 from unmask.playground.controls import PRIVATE, Values, model_picker, stage
-from unmask.playground.settings import SettingsPanel, read_json, read_settings
+from unmask.playground.settings import SettingsPanel, read_settings
 from unmask.playground.takes import Models
+from unmask.strict_json import read_json
 
 _STATE = "I was charged twice."
 _QUESTIONS = """{

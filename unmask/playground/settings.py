@@ -1,15 +1,12 @@
 """Derives a panel of controls from a dataclass of options, and reads what was typed into them."""
 
-import json
-import reprlib
-from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
 import gradio as gr
 
-from unmask.errors import ParameterError
 from unmask.options import Option, options_of
+from unmask.strict_json import read_json
 
 T = TypeVar("T")
 Typed = Mapping[str, str]  # by option; empty is the default
@@ -31,18 +28,6 @@ class SettingsPanel:
 def read_settings(cls: type[T], typed: Typed) -> T:
     given = [spec for spec in options_of(cast(Any, cls)) if typed.get(spec.name, "").strip()]
     return cls(**{spec.name: _read(spec, typed[spec.name].strip()) for spec in given})
-
-
-def read_json(name: str, text: str) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-            raise ValueError(f"the key {reprlib.repr(repeated[0])} appears twice")
-        return dict(pairs)
-
-    try:
-        return json.loads(text, object_pairs_hook=without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise ParameterError(name, f"{name} cannot be read as JSON: {error}") from None
 
 
 def _is_json(spec: Option) -> bool:

@@ -6,6 +6,7 @@ from contextlib import aclosing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from unmask.decoders.hybrid import Hybrid
 from unmask.engine.async_llm import AsyncLLM, EngineDeadError
 from unmask.engine.outputs import CompletionOutput, RequestOutput
 from unmask.errors import ParameterError
@@ -28,6 +29,7 @@ class Take:
     messages: Sequence[Mapping[str, str]] | None  # None continues the question, with no chat template
     settings: Typed
     params: SamplingParams | None = None  # with the model's defaults filled in
+    thinks_in_blocks: bool = False  # rather than between tags
     output: RequestOutput | None = None
     error: str | None = None
 
@@ -88,7 +90,9 @@ async def _record(models: Models, take: Take, reel: asyncio.Queue[Take]) -> None
         if not take.question.strip():
             raise ParameterError("prompt", "the prompt is empty")
         params = read_settings(SamplingParams, take.settings)
-        take = replace(take, params=llm.engine.intake.resolve(params))
+        take = replace(
+            take, params=llm.engine.intake.resolve(params), thinks_in_blocks=isinstance(llm.engine.scheme, Hybrid)
+        )
         prompt = take.question if take.messages is None else await asyncio.to_thread(llm.prompts.chat, take.messages)
         async with aclosing(llm.generate(prompt, params, report="drafts")) as outputs:
             async for output in outputs:

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +10,7 @@ import typer
 from unmask import EngineConfig, ParameterError
 from unmask.cli.console import start_llm
 from unmask.cli.flags import with_flags
+from unmask.strict_json import read_json
 
 
 @with_flags(config=EngineConfig)
@@ -35,7 +35,7 @@ def decide(
         body = _object(sys.stdin.buffer.read() if str(request) == "-" else request.read_bytes(), str(request))
     flags: dict[str, Any] = {
         "state": state,
-        "questions": questions and _object(questions, "--questions"),
+        "questions": None if questions is None else _object(questions, "--questions"),
         "images": image,
     }
     flags |= {"instructions": instructions, "thinking": thinking, "seed": seed, "preset": preset}
@@ -44,18 +44,7 @@ def decide(
     print(json.dumps(start_llm(config).decide_many([body])[0], indent=2))
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A question that was copied and not renamed would silently replace the first."""
-    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-        raise ValueError(f"the key {repeated[0]!r} appears twice in one object")
-    return dict(pairs)
-
-
 def _object(text: str | bytes, source: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise ParameterError("request", f"{source} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
+    if not isinstance(value := read_json(source, text), dict):
         raise ParameterError("request", f"{source} must hold a JSON object")
     return value
