@@ -3,8 +3,10 @@
 import json
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
-from tests.families.support import FOLDERS, llm_of
+from tests.families.support import FOLDERS, llm_of, raw_logits
 from tests.support import DATA, edited_copy, load_cases, tiny_llm, token_ids
 from unmask import ModelError, ParameterError, SamplingParams
 from unmask.mixins import SamplerMixin
@@ -91,3 +93,11 @@ def test_the_user_overrides_the_name_with_a_variant_that_exists():
 def test_a_config_that_asks_for_other_arithmetic_is_refused(tmp_path, family, config, message):
     with pytest.raises(ModelError, match=message):
         tiny_llm(edited_copy(DATA / family, tmp_path / "model", config))
+
+
+def test_tiny_a2d_on_qwen2_has_the_logits_of_fast_dllms_qwen2_network(tmp_path):
+    config = {"model_type": "a2d-qwen2", "architectures": ["A2DQwen2LMHeadModel"], "mask_token_id": 319}
+    llm = tiny_llm(edited_copy(DATA / "fast_dllm_v2", tmp_path / "bd3lm", config))
+    step = load_file(DATA / "fast_dllm_v2" / "first_step.safetensors")
+    logits = raw_logits(llm.engine.model, step["input_ids"][0], step["attention_mask"])
+    torch.testing.assert_close(logits, step["logits"][0], atol=1e-3, rtol=0)

@@ -12,7 +12,7 @@ import pytest
 from tests.kernels.triton_compile import CASES, SM_90_ONLY, Report
 from unmask.kernels import triton as backend
 
-SHARED_KB = {80: 163, 90: 227, 100: 227, 120: 99}
+SHARED_KB = {80: 99, 90: 227, 100: 227, 120: 99}  # sm_80 has 163, but sm_86 and sm_89 take its tiles
 BEST_MULTIPLY = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma", 120: "mma.sync"}
 every_architecture = pytest.mark.parametrize("capability", SHARED_KB)
 
