@@ -2,18 +2,20 @@
 
 Each decodes the same prompts greedily to a fixed length, with the same threads. Time includes the prefill.
 In the float32 rows all compute in float32; unmask keeps the checkpoint's bfloat16 weights and widens them as it goes.
+llama.cpp f16 reads as many bytes as that.
 In the NVFP4 rows both keep the tied embedding in 16 bits.
 """
 
 import argparse
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from bench.timing import hardware
 from bench.workloads import MIXED_LENGTHS, NEW_TOKENS, SMOLLM, random_prompts
@@ -37,10 +39,16 @@ class Contender:
     single: bool = True  # it also runs one request
 
 
+class Result(NamedTuple):
+    tokens_per_second: float
+    answers: Tokens
+
+
 CONTENDERS = (
     Contender("unmask float32", "bench.peers:open_unmask", "float32"),
     Contender("unmask NVFP4", "bench.peers:open_unmask", "nvfp4"),
     Contender("llama.cpp f32", "bench.peers_llama_cpp:open_peer", "float32", "llama.cpp"),
+    Contender("llama.cpp f16", "bench.peers_llama_cpp:open_peer", "float16", "llama.cpp"),
     Contender("llama.cpp NVFP4", "bench.peers_llama_cpp:open_peer", "nvfp4", "llama.cpp"),
     Contender("transformers generate", "bench.peers_transformers:open_peer", "generate", "generate", False),
     Contender("transformers generate_batch", "bench.peers_transformers:open_peer", "batch", "generate_batch", False),
@@ -74,15 +82,16 @@ def open_unmask(folder: Path, way: str) -> Iterator[Generate]:
     yield generate
 
 
-def timed(generate: Generate, prompts: Tokens, count: int, rounds: int) -> tuple[float, Tokens]:
-    """The best round's tokens per second, and the answers."""
-    best = 0.0
-    for _ in range(rounds):
+def race(ways: dict[Contender, Generate], prompts: Tokens, count: int, rounds: int) -> dict[Contender, Result]:
+    """Each one's best round. They take turns, so that a slow spell touches them all."""
+    results = dict.fromkeys(ways, Result(0.0, []))
+    for contender, generate in [*ways.items()] * rounds:
         started = time.perf_counter()
         answers = generate(prompts, count)
-        best = max(best, len(prompts) * count / (time.perf_counter() - started))
+        speed = len(prompts) * count / (time.perf_counter() - started)
         assert [len(answer) for answer in answers] == [count] * len(prompts)
-    return best, answers
+        results[contender] = max(results[contender], Result(speed, answers))
+    return results
 
 
 def gaps(llm: Callable[[], LLM], prompts: Tokens, ours: Tokens, theirs: Tokens) -> list[float]:
@@ -125,23 +134,26 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--peers", nargs="*", choices=NEEDS, default=list(NEEDS), help="with no names, unmask alone")
     parser.add_argument("--requests", type=int, default=16, choices=range(1, 17), metavar="1..16", help="the shortest")
     parser.add_argument("--new-tokens", type=int, default=NEW_TOKENS)
-    parser.add_argument("--rounds", type=int, default=1, help="timed runs of each, of which the fastest counts")
+    parser.add_argument("--rounds", type=int, default=3, help="timed runs of each, of which the fastest counts")
     args = parser.parse_args(arguments)
     folder = ModelFolder.find(SMOLLM)
     folder.fetch_weights()
     prompts = random_prompts(MIXED_LENGTHS, folder.config.size("vocab_size"))[: args.requests]
     print(f"{hardware()}\n{len(prompts)} prompts, {sum(map(len, prompts))} tokens in all; {args.new_tokens} new each")
 
-    speeds, answers = {}, {}
-    for contender in installed(args.peers):
-        module, _, function = contender.opener.partition(":")
-        with getattr(import_module(module), function)(folder.path, contender.way) as generate:
-            generate(prompts[:2], 2)
-            speeds[contender.name, False], answers[contender] = timed(generate, prompts, args.new_tokens, args.rounds)
-            if contender.single:  # it is short, and so needs more rounds
-                one = prompts[: SINGLE + 1][-1:]
-                speeds[contender.name, True], _ = timed(generate, one, args.new_tokens, args.rounds + 1)
-        print(f"{contender.name}: {speeds[contender.name, False]:.1f} tokens/s", flush=True)
+    ways = {}
+    with ExitStack() as stack:
+        for contender in installed(args.peers):
+            module, _, function = contender.opener.partition(":")
+            ways[contender] = stack.enter_context(getattr(import_module(module), function)(folder.path, contender.way))
+            ways[contender](prompts[:2], 2)
+        together = race(ways, prompts, args.new_tokens, args.rounds)
+        singles = {contender: generate for contender, generate in ways.items() if contender.single}
+        alone = race(singles, prompts[: SINGLE + 1][-1:], args.new_tokens, args.rounds)
+    speeds = {
+        (c.name, results is alone): results[c].tokens_per_second for results in (together, alone) for c in results
+    }
+    answers = {contender: result.answers for contender, result in together.items()}
     print_speeds(speeds, len(prompts))
 
     widest = 0.0

@@ -30,7 +30,7 @@ def nvfp4_blocks(weight: Tensor) -> np.ndarray:
     return blocks
 
 
-def write_gguf(folder: Path, path: Path, nvfp4: bool) -> None:
+def write_gguf(folder: Path, path: Path, way: str) -> None:
     """Without a tokenizer, since prompts are token ids."""
     config = json.loads((folder / "config.json").read_text())
     head_dim = config["hidden_size"] // config["num_attention_heads"]
@@ -51,10 +51,12 @@ def write_gguf(folder: Path, path: Path, nvfp4: bool) -> None:
         name = names.get_name(stored, try_suffixes=(".weight",))
         if stored.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, not halves
             tensor = tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        if nvfp4 and "_proj" in stored:
+        if way == "nvfp4" and "_proj" in stored:
             writer.add_tensor(name, nvfp4_blocks(tensor), raw_dtype=gguf.GGMLQuantizationType.NVFP4)
         else:
-            writer.add_tensor(name, (tensor.half() if nvfp4 and tensor.ndim == 2 else tensor.float()).numpy())
+            writer.add_tensor(
+                name, (tensor.half() if way != "float32" and tensor.ndim == 2 else tensor.float()).numpy()
+            )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -71,7 +73,7 @@ def open_peer(folder: Path, way: str) -> Iterator[Generate]:
     print(f"llama-cpp-python {llama_cpp.__version__}, {features}")
     with ExitStack() as stack:
         path = Path(stack.enter_context(TemporaryDirectory())) / "model.gguf"
-        write_gguf(folder, path, way == "nvfp4")
+        write_gguf(folder, path, way)
         if not (model := llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())):
             raise SystemExit(f"llama.cpp could not load the {way} model")
         stack.callback(llama_cpp.llama_model_free, model)

@@ -1,19 +1,14 @@
 """Timing and a description of the hardware, shared by the benchmarks."""
 
-import platform
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-import torch
+from unmask.benchmark.machine import describe_machine
 
 
 def hardware() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    model = next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine())
-    capability = torch.backends.cpu.get_cpu_capability()
-    return f"{model}, {capability}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    machine = describe_machine()
+    return f"{machine}; torch {machine.versions['torch']}"
 
 
 def best_seconds(*runs: Callable[[], object], rounds: int = 5, seconds: float = 0.05) -> list[float]:
