@@ -16,6 +16,7 @@ FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=on", "-fno-math-errno", "-fv
 BUILDS = {"portable": []}
 if platform.machine() == "x86_64":
     BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    BUILDS["avx512"] = [*BUILDS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 
 class BuildKernels(build_ext):

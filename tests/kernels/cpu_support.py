@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from unmask.kernels.cpu import CpuKernels
-from unmask.kernels.cpu.library import best_build
+from unmask.kernels.cpu.library import builds
 from unmask.kernels.nvfp4 import quantize
 from unmask.kernels.reference import ReferenceKernels
 
@@ -19,7 +19,7 @@ ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "sigmoid"]
 
 every_build = pytest.mark.parametrize(
     "kernels",
-    [CpuKernels(CPU, torch.float32, build) for build in sorted({best_build(), "portable"})],
+    [CpuKernels(CPU, torch.float32, build) for build in builds()],
     ids=lambda kernels: kernels.build,
 )
 

@@ -28,6 +28,19 @@ def test_the_built_library_is_available():
     assert step().isfinite().all()
 
 
+def test_the_widest_build_that_torch_finds_instructions_for_is_chosen():
+    assert BEST.build == {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
+
+
+@pytest.mark.skipif(BEST.build != "avx512", reason="only the AVX-512 build has a layout of its own")
+def test_what_another_build_laid_out_is_refused():
+    narrow = CpuKernels(CPU, torch.float32, "avx2")
+    with pytest.raises(ValueError, match="avx2 build"):
+        narrow.linear(X, WEIGHT)
+    with pytest.raises(ValueError, match="a cache of"):
+        BEST.attend(HEADS, narrow.new_kv_cache(1, 4, 2, 16), BATCH, 1)
+
+
 @pytest.mark.parametrize(
     ("name", "value", "reason"), [("FOLDER", library.FOLDER / "none", "not built"), ("ABI", -1, "another version")]
 )

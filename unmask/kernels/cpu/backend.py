@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, get_num_threads
 
 from unmask.kernels.cpu.buffers import Buffers
-from unmask.kernels.cpu.library import ACTIVATIONS, Build, address, best_build, load
+from unmask.kernels.cpu.library import ACTIVATIONS, Build, address, builds, load
 from unmask.kernels.cpu.paging import batch_struct, fitting, new_cache, strided_heads
-from unmask.kernels.cpu.weights import PanelWeight, panels
+from unmask.kernels.cpu.weights import PanelWeight
 from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
@@ -27,8 +27,9 @@ class CpuKernels(Kernels):
         if device.type != "cpu" or dtype != torch.float32:
             raise ValueError(f"the CPU kernels compute in float32 on the CPU, not in {dtype} on {device}")
         super().__init__(device, dtype)
-        self.build = build or best_build()
+        self.build = build or builds()[-1]
         self._c = load(self.build)
+        self._panel = self._c.panel_width()
         self._empty = Buffers().empty
         self._last_batch: tuple[AttentionBatch | None, int, bytes] = (None, 0, b"")
 
@@ -36,24 +37,32 @@ class CpuKernels(Kernels):
         return PanelWeight(self._c, shape, storage)
 
     def new_kv_cache(self, num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> KVCache:
-        return new_cache(num_pages, page_size, kv_heads, head_dim)
+        return new_cache(num_pages, page_size, kv_heads, head_dim, self._panel)
+
+    def _panels(self, weight: Weight, dimensions: int = 2, quantized: bool = True) -> PanelWeight:
+        """The weight, if it is in this build's layout and the operation can take it."""
+        if not isinstance(weight, PanelWeight) or weight.panel != self._panel or len(weight.shape) != dimensions:
+            raise ValueError(f"expected a weight of the CPU backend's {self.build} build with {dimensions} dimensions")
+        if not quantized and weight.storage == "nvfp4":
+            raise ValueError("an embedding table cannot be NVFP4")
+        return weight
 
     def embed(self, ids: Tensor, table: Weight) -> Tensor:
-        w, ids, rows = panels(table, quantized=False), ids.contiguous(), ids.shape[0]
+        w, ids, rows = self._panels(table, quantized=False), ids.contiguous(), ids.shape[0]
         out = self._empty(rows, w.inputs)
         if not self._c.embed(w.struct, address(ids, (rows,), torch.int32), rows, out.data_ptr(), get_num_threads()):
             raise IndexError(f"a token id is outside the table of {w.outputs} rows")
         return out
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        w, x, rows = panels(weight), x.contiguous(), x.shape[0]
+        w, x, rows = self._panels(weight), x.contiguous(), x.shape[0]
         out = self._empty(rows, w.outputs)
         source, added = address(x, (rows, w.inputs)), address(bias, (w.outputs,))
         self._c.linear(w.struct, source, rows, added, out.data_ptr(), get_num_threads())
         return out
 
     def gated_linear(self, x: Tensor, gate_up: Weight, activation: Activation) -> Tensor:
-        w, x, rows = panels(gate_up), x.contiguous(), x.shape[0]
+        w, x, rows = self._panels(gate_up), x.contiguous(), x.shape[0]
         if w.outputs % 2:
             raise ValueError(f"{w.outputs} rows do not split into a gate and an up half")
         out = self._empty(rows, w.outputs // 2)
@@ -62,12 +71,12 @@ class CpuKernels(Kernels):
         return out
 
     def logits(self, x: Tensor, head: Weight, out: Tensor) -> None:
-        w, x, rows = panels(head), x.contiguous(), x.shape[0]
+        w, x, rows = self._panels(head), x.contiguous(), x.shape[0]
         source, target = address(x, (rows, w.inputs)), address(out, (rows, w.outputs))
         self._c.linear(w.struct, source, rows, None, target, get_num_threads())
 
     def mix_rows(self, probabilities: Tensor, table: Weight) -> Tensor:
-        w, x, rows = panels(table, quantized=False), probabilities.contiguous(), probabilities.shape[0]
+        w, x, rows = self._panels(table, quantized=False), probabilities.contiguous(), probabilities.shape[0]
         out = self._empty(rows, w.inputs)
         self._c.mix_rows(w.struct, address(x, (rows, w.outputs)), rows, out.data_ptr(), get_num_threads())
         return out
@@ -75,7 +84,7 @@ class CpuKernels(Kernels):
     def experts(
         self, x: Tensor, gate_up: Weight, down: Weight, chosen: Tensor, shares: Tensor, activation: Activation
     ) -> Tensor:
-        first, second = panels(gate_up, dimensions=3), panels(down, dimensions=3)
+        first, second = self._panels(gate_up, dimensions=3), self._panels(down, dimensions=3)
         if first.experts != second.experts or first.outputs != 2 * second.inputs:
             raise ValueError(f"experts of {list(gate_up.shape)} do not feed experts of {list(down.shape)}")
         x, chosen, shares = x.contiguous(), chosen.contiguous(), shares.contiguous()
@@ -121,7 +130,7 @@ class CpuKernels(Kernels):
         positions, width = (0, 0) if transform.rotary is None else transform.rotary.shape
         if width > dim or width % 2:
             raise ValueError(f"a rotation of {width} dimensions does not fit heads of {dim}")
-        cache, out = fitting(cache, heads, dim), self._empty(rows, heads, dim)
+        cache, out = fitting(cache, self._panel, heads, dim), self._empty(rows, heads, dim)
         paging, kv_shape = (cache.struct, self._describe(batch, rows)), (rows, cache.heads, dim)
         inputs = *strided_heads(q, (rows, heads, dim)), *strided_heads(k, kv_shape), *strided_heads(v, kv_shape), heads
         rotary = address(transform.rotary, (positions, width)), positions, width
@@ -133,7 +142,11 @@ class CpuKernels(Kernels):
     def attend(self, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float, window: int = 0) -> Tensor:
         q, (rows, heads, dim) = q.contiguous(), q.shape
         out = self._empty(rows, heads * dim)
-        inputs = fitting(cache, heads, dim).struct, self._describe(batch, rows), address(q, (rows, heads, dim))
+        inputs = (
+            fitting(cache, self._panel, heads, dim).struct,
+            self._describe(batch, rows),
+            address(q, (rows, heads, dim)),
+        )
         if not self._c.attend(*inputs, heads, scale, window, out.data_ptr(), get_num_threads()):
             raise IndexError("a request's rows are outside the batch, or its pages outside the table or the KV cache")
         return out

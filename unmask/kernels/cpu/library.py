@@ -4,24 +4,24 @@ import ctypes
 from ctypes import c_bool, c_float, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
-ABI = 1
-PANEL = 16
+ABI = 2
 MAX_HEAD_DIM = 512
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, "nvfp4": 3}
 ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "sigmoid": 3}
 FOLDER = Path(__file__).parent
 
-Build = Literal["avx2", "portable"]
+Build = Literal["portable", "avx2", "avx512"]  # a CPU that runs one runs those before it
 
 # Result, then arguments: p is a pointer, i an integer, f a float, b a bool and v nothing.
 _TYPES = {"p": c_void_p, "i": c_int64, "f": c_float, "b": c_bool, "v": None}
 _SIGNATURES = {
-    "runs_avx2": "b",
+    "panel_width": "i",
+    "best_build": "i",
     "write_floats": "v piiipi",
     "write_nvfp4": "v piiipppi",
     "embed": "b ppipi",
@@ -56,19 +56,20 @@ def _open(path: Path) -> ctypes.CDLL:
 @cache
 def load(build: Build) -> ctypes.CDLL:
     """Raises OSError if that build is missing, stale or not for this CPU."""
-    if build == "avx2" and best_build() != "avx2":
-        raise OSError("this CPU lacks AVX2, FMA or F16C")
+    if build != "portable" and build not in builds():
+        raise OSError(f"this CPU lacks the instructions of the {build} build")
     return _open(FOLDER / f"lib{build}.so")
 
 
-def best_build() -> Build:
-    return "avx2" if load("portable").runs_avx2() else "portable"
+def builds() -> tuple[Build, ...]:
+    """Those that this CPU runs, with the fastest last."""
+    return get_args(Build)[: load("portable").best_build() + 1]
 
 
 def unavailable() -> str | None:
     """Why the CPU backend cannot be used, or None if it can."""
     try:
-        load(best_build())
+        load(builds()[-1])
     except OSError as error:
         return str(error)
     return None

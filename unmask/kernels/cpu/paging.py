@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from unmask.kernels.cpu.library import MAX_HEAD_DIM, PANEL, address, mismatch
+from unmask.kernels.cpu.library import MAX_HEAD_DIM, address, mismatch
 from unmask.kernels.interface import AttentionBatch, KVCache
 
 
@@ -14,6 +14,7 @@ from unmask.kernels.interface import AttentionBatch, KVCache
 class PanelCache(KVCache):
     """Keys and values in the layout that attention multiplies. They are checked once, not at every call."""
 
+    panel: int
     heads: int = field(init=False)
     dim: int = field(init=False)
     struct: bytes = field(init=False)
@@ -22,25 +23,25 @@ class PanelCache(KVCache):
         pages, heads, dim, _ = self.keys.shape
         if dim > MAX_HEAD_DIM:
             raise ValueError(f"the CPU kernels take heads of up to {MAX_HEAD_DIM} dimensions, not {dim}")
-        shapes = _shapes(pages, self.page_size, heads, dim)
+        shapes = _shapes(pages, self.page_size, heads, dim, self.panel)
         pointers = address(self.keys, shapes[0]), address(self.values, shapes[1])
         object.__setattr__(self, "heads", heads)
         object.__setattr__(self, "dim", dim)
         object.__setattr__(self, "struct", struct.pack("2P4q", *pointers, pages, self.page_size, heads, dim))
 
 
-def _shapes(pages: int, page_size: int, heads: int, dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return (pages, heads, dim, page_size), (pages, heads, -(-dim // PANEL), page_size, PANEL)
+def _shapes(pages: int, page_size: int, heads: int, dim: int, panel: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return (pages, heads, dim, page_size), (pages, heads, -(-dim // panel), page_size, panel)
 
 
-def new_cache(pages: int, page_size: int, heads: int, dim: int) -> KVCache:
-    keys, values = (torch.empty(shape, dtype=torch.float32) for shape in _shapes(pages, page_size, heads, dim))
-    return PanelCache(keys, values, page_size)
+def new_cache(pages: int, page_size: int, heads: int, dim: int, panel: int) -> KVCache:
+    keys, values = (torch.empty(shape, dtype=torch.float32) for shape in _shapes(pages, page_size, heads, dim, panel))
+    return PanelCache(keys, values, page_size, panel)
 
 
-def fitting(cache: KVCache, query_heads: int, dim: int) -> PanelCache:
-    """The cache, if this backend made it and such queries can use it."""
-    if not isinstance(cache, PanelCache) or query_heads % cache.heads or dim != cache.dim:
+def fitting(cache: KVCache, panel: int, query_heads: int, dim: int) -> PanelCache:
+    """The cache, if this build of the backend made it and such queries can use it."""
+    if not isinstance(cache, PanelCache) or cache.panel != panel or query_heads % cache.heads or dim != cache.dim:
         raise ValueError(f"expected a cache of the CPU backend that suits {query_heads} query heads of {dim}")
     return cache
 

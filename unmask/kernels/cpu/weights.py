@@ -6,7 +6,7 @@ import struct
 import torch
 from torch import Tensor
 
-from unmask.kernels.cpu.library import FORMATS, PANEL, address
+from unmask.kernels.cpu.library import FORMATS, address
 from unmask.kernels.interface import Matrix, Storage, Weight
 from unmask.kernels.nvfp4 import GROUP, NVFP4Tensor
 
@@ -16,7 +16,7 @@ PIECE = 1 << 18  # elements converted at a time
 class PanelWeight(Weight):
     def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], storage: Storage) -> None:
         self._library = library
-        self.shape = shape
+        self.shape, self.panel = shape, library.panel_width()
         self.storage = storage if storage in FORMATS else torch.float32
         self.experts, self.outputs, self.inputs = shape if len(shape) == 3 else (1, *shape)
         if isinstance(self.storage, torch.dtype):
@@ -25,13 +25,15 @@ class PanelWeight(Weight):
             raise ValueError(f"an NVFP4 weight needs a multiple of {GROUP} columns, not {self.inputs}")
         else:
             row_bytes = self.inputs // 2 + self.inputs // GROUP
-        panels = -(-self.outputs // PANEL)
-        self._data = torch.empty(self.experts, panels, PANEL * row_bytes, dtype=torch.uint8)
-        self._row_scales = torch.zeros(self.experts, panels * PANEL if storage == "nvfp4" else 0, dtype=torch.float32)
-        if self.outputs % PANEL:
+        panels = -(-self.outputs // self.panel)
+        self._data = torch.empty(self.experts, panels, self.panel * row_bytes, dtype=torch.uint8)
+        self._row_scales = torch.zeros(
+            self.experts, panels * self.panel if storage == "nvfp4" else 0, dtype=torch.float32
+        )
+        if self.outputs % self.panel:
             self._data[:, -1] = 0  # the padding is multiplied too, and stray subnormals there would be slow
         pointers = self._data.data_ptr(), self._row_scales.data_ptr()
-        sizes = self.experts, self.outputs, self.inputs, panels, PANEL * row_bytes
+        sizes = self.experts, self.outputs, self.inputs, panels, self.panel * row_bytes
         self.struct = struct.pack("2P6q", *pointers, FORMATS[self.storage], *sizes)  # Weight in csrc/api.h
 
     @property
@@ -42,7 +44,7 @@ class PanelWeight(Weight):
         count = rows.shape[0]
         if not (0 <= start <= self.outputs - count and 0 <= expert < self.experts):
             raise ValueError(f"rows {start} to {start + count} of expert {expert} are outside {list(self.shape)}")
-        step = PANEL * max(1, PIECE // PANEL // self.inputs)
+        step = self.panel * max(1, PIECE // self.panel // self.inputs)
         for first in range(0, count, step):
             piece = rows[first : first + step]
             if isinstance(piece, NVFP4Tensor) and self.storage == "nvfp4":
@@ -65,12 +67,3 @@ class PanelWeight(Weight):
             address(scales, (count,)),
         )
         self._library.write_nvfp4(self.struct, expert, start, count, *sources, torch.get_num_threads())
-
-
-def panels(weight: Weight, dimensions: int = 2, quantized: bool = True) -> PanelWeight:
-    """The weight, if this backend made it and the operation can take it."""
-    if not isinstance(weight, PanelWeight) or len(weight.shape) != dimensions:
-        raise ValueError(f"expected a weight of the CPU backend with {dimensions} dimensions")
-    if not quantized and weight.storage == "nvfp4":
-        raise ValueError("an embedding table cannot be NVFP4")
-    return weight

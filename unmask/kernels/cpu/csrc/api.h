@@ -7,7 +7,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#define ABI 1
+#define ABI 2
 #define EXPORT __attribute__((visibility("default")))
 
 typedef int64_t i64;
@@ -15,7 +15,8 @@ typedef int64_t i64;
 enum { FLOAT32, BFLOAT16, FLOAT16, NVFP4 };
 enum { SILU, GELU, GELU_TANH, SIGMOID };
 enum { TOKEN, BEST, PROBABILITY, RAW_PROBABILITY, ENTROPY, MARGIN, STATS };
-enum { PANEL = 16, MAX_HEAD_DIM = 512 };
+enum { MAX_HEAD_DIM = 512 };
+enum { PORTABLE, AVX2, AVX512 };
 
 // [experts, out, in] as panels of PANEL outputs; see panels.h.
 typedef struct {
@@ -36,7 +37,8 @@ typedef struct {
 } Batch;
 
 EXPORT i64 abi(void);
-EXPORT bool runs_avx2(void);
+EXPORT i64 panel_width(void);  // PANEL, which differs between builds
+EXPORT i64 best_build(void);
 
 EXPORT void write_floats(const Weight *w, i64 expert, i64 start, i64 rows, const void *source, i64 threads);
 EXPORT void write_nvfp4(const Weight *w, i64 expert, i64 start, i64 rows, const uint8_t *codes,

@@ -13,7 +13,8 @@ INLINE void plain_tile(int rows, const float *const *from, i64 first, i64 depth,
     clear_tile(rows, sums);
     i64 i = 0;
     for (; i + 2 <= depth; i += 2, ahead += pace) {
-        __builtin_prefetch(ahead, 0, 2);
+        UNROLL for (int at = 0; at < MAX_PACE; at += CACHE_LINE)
+            __builtin_prefetch(ahead + at, 0, 2);
         add_products(rows, sums, x, i, lines[i]);
         add_products(rows, sums, x, i + 1, lines[i + 1]);
     }
@@ -65,7 +66,8 @@ INLINE void widening_tile(int format, int rows, int panels, bool keep, const flo
     } else {
         _Pragma("GCC unroll 2") for (i64 i = 0; i < depth; i++) {
             UNROLL for (int p = 0; p < panels; p++) {
-                if (!keep) __builtin_prefetch(stored[p] + i * line_bytes(format) + AHEAD);
+                for (int at = 0; !keep && at < line_bytes(format); at += CACHE_LINE)
+                    __builtin_prefetch(stored[p] + i * line_bytes(format) + at + AHEAD);
                 Line line = widen(format, stored[p] + i * line_bytes(format));
                 if (keep) lines[i] = line;
                 add_products(rows, sums[p], x, i, line);
@@ -76,13 +78,14 @@ INLINE void widening_tile(int format, int rows, int panels, bool keep, const flo
         add_tile(rows, sums[p], totals[p]);
 }
 
-// Each tile is a function of its own: inlined into one, they lose registers to each other.
+// Each tile is a function of its own: inlined into one, they lose registers to each other. Those past TILE_ROWS are
+// empty, and never called.
 typedef void Tile(const float *const *x, i64 first, i64 depth, const uint8_t *const *data, Line *lines,
                   Line (*totals)[BLOCK_ROWS]);
-#define TILE(name, format, rows, panels, keep)                                                             \
-    static void name(const float *const *x, i64 first, i64 depth, const uint8_t *const *data, Line *lines, \
-                     Line(*totals)[BLOCK_ROWS]) {                                                          \
-        widening_tile(format, rows, panels, keep, x, first, depth, data, lines, totals);                   \
+#define TILE(name, format, rows, panels, keep)                                                                       \
+    static void name(const float *const *x, i64 first, i64 depth, const uint8_t *const *data, Line *lines,           \
+                     Line(*totals)[BLOCK_ROWS]) {                                                                    \
+        if ((int)rows <= TILE_ROWS) widening_tile(format, rows, panels, keep, x, first, depth, data, lines, totals); \
     }
 #define TILES(f)                                \
     TILE(f##_1, f, 1, 2, false)                 \
@@ -91,12 +94,14 @@ typedef void Tile(const float *const *x, i64 first, i64 depth, const uint8_t *co
     TILE(f##_4, f, 4, 1, false)                 \
     TILE(f##_5, f, 5, 1, false)                 \
     TILE(f##_6, f, 6, 1, false)                 \
+    TILE(f##_7, f, 7, 1, false)                 \
+    TILE(f##_8, f, 8, 1, false)                 \
     TILE(f##_leading, f, LEADING_ROWS, 1, true) \
-    static Tile *const f##_TILES[] = {f##_1, f##_2, f##_3, f##_4, f##_5, f##_6, f##_leading};
+    static Tile *const f##_TILES[] = {f##_leading, f##_1, f##_2, f##_3, f##_4, f##_5, f##_6, f##_7, f##_8};
 
 enum {
-    PAIRED_ROWS = 2,   // up to here, one panel has too few sums to hide the multiply's latency
-    LEADING_ROWS = 4,  // the first of several tiles is short, as widening needs registers too
+    PAIRED_ROWS = 2,                     // up to here, one panel has too few sums to hide the multiply's latency
+    LEADING_ROWS = LANES == 16 ? 8 : 4,  // the first of several tiles leaves registers for the widening
 };
 TILES(FLOAT32)
 TILES(BFLOAT16)
@@ -109,7 +114,7 @@ void multiply_panels(const Weight *w, i64 expert, i64 panel, i64 other, const Bl
     i64 panels[2] = {panel, min(other, w->panels - 1)}, rows = block->rows;
     i64 others = rows - LEADING_ROWS, pace = prefetch_pace(w->format, others);
     const uint8_t *data[2] = {panel_data(w, expert, panels[0]), panel_data(w, expert, panels[1])};
-    Tile *tile = TILES_OF[w->format][min(rows - 1, TILE_ROWS)];
+    Tile *tile = TILES_OF[w->format][rows <= TILE_ROWS ? rows : 0];
     Line lines[DEPTH] __attribute__((aligned(64)));
     for (int p = 0; p < 2; p++) memset(totals[p], 0, rows * sizeof(Line));
 

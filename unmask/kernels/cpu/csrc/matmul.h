@@ -6,6 +6,8 @@
 enum {
     DEPTH = 256,       // inputs summed in one chain, whose widened lines fit the first-level cache
     BLOCK_ROWS = 160,  // rows that share one widening
+    CACHE_LINE = 64,
+    MAX_PACE = sizeof(Line),
 };
 
 typedef struct {
@@ -27,7 +29,7 @@ void multiply_lines(const float *const *x, i64 rows, i64 first, i64 depth, const
 
 // The pace at which `rows` rows prefetch as many stored lines as they multiply.
 INLINE i64 prefetch_pace(i64 format, i64 rows) {
-    return min(64, ceil_div(2 * line_bytes(format), max(1, ceil_div(rows, TILE_ROWS))));
+    return min(MAX_PACE, ceil_div(2 * line_bytes(format), max(1, ceil_div(rows, TILE_ROWS))));
 }
 
 // The block's products with two panels. A panel past the weight's end stands for the last.

@@ -4,7 +4,7 @@
 
 // A task has STRIPS strips of PANEL columns, and goes down the table STRIPS panels at a time: while it multiplies
 // strip s, it prefetches its part of the next step's panel s.
-enum { STRIPS = 8, STEP = STRIPS * PANEL };
+enum { STRIPS = 128 / PANEL, STEP = STRIPS * PANEL };
 
 // lines[i] = table[first + i][column : column + PANEL], for whole panels that cover `depth` rows of the table.
 INLINE void turn(int format, const Weight *w, i64 first, i64 depth, i64 column, Line *lines) {

@@ -5,7 +5,11 @@
 #include "attention.h"
 #include "functions.h"
 
-enum { CHUNK = 256 };
+enum {
+    CHUNK = 256,
+    PAGE = 16,                  // the page size that prefetching is laid out for
+    STREAMS = 2 * PANEL / PAGE  // a panel's pages of keys and of values
+};
 
 // The keys within `bounds` that any of the queries sees.
 INLINE Range seen_by(const Query *queries, i64 count, Range bounds) {
@@ -28,34 +32,42 @@ INLINE void find_values(const Context *c, i64 base, Range chunk, const float **v
     }
 }
 
-// The PANEL keys from `first` on as [dim][stride]: in place if they share a page, or else copied to `spare`.
-INLINE const float *key_panel(const Context *c, i64 first, Range seen, float *spare, i64 *stride) {
-    i64 size = c->cache->page_size, dim = c->cache->dim;
-    if (first % size + PANEL <= size && first / size == max(first, seen.lo) / size) {
-        *stride = size;
-        return c->cache->keys + page_head(c, first / size) * dim * size + first % size;
-    }
+// The PANEL keys from some position on, as two halves of [dim][stride].
+typedef struct {
+    const float *low, *high;
+    i64 stride;
+} Keys;
+
+INLINE const float *key_at(const Context *c, i64 key) {
+    i64 size = c->cache->page_size;
+    return c->cache->keys + page_head(c, key / size) * c->cache->dim * size + key % size;
+}
+
+// In place if no half can straddle two pages, or else copied to `spare`. A half that is not seen repeats the other.
+INLINE Keys key_panel(const Context *c, i64 first, Range seen, float *spare) {
+    i64 size = c->cache->page_size, dim = c->cache->dim, middle = first + LANES;
+    if (size % LANES == 0)
+        return (Keys){key_at(c, middle > seen.lo ? first : middle), key_at(c, middle < seen.hi ? middle : first), size};
     memset(spare, 0, dim * PANEL * sizeof *spare);
     for (i64 key = max(first, seen.lo); key < min(first + PANEL, seen.hi); key++) {
-        const float *source = c->cache->keys + page_head(c, key / size) * dim * size + key % size;
+        const float *source = key_at(c, key);
         for (i64 i = 0; i < dim; i++) spare[i * PANEL + key - first] = source[i * size];
     }
-    *stride = PANEL;
-    return spare;
+    return (Keys){spare, spare + LANES, PANEL};
 }
 
 // Meanwhile it prefetches from each of `ahead`, `pace` floats per dimension.
-INLINE void score_tile(int rows, const Query *queries, const float *keys, i64 stride, i64 dim, float *scores,
-                       const float *const ahead[2], i64 pace) {
+INLINE void score_tile(int rows, const Query *queries, Keys keys, i64 dim, float *scores,
+                       const float *const ahead[STREAMS], i64 pace) {
     const float *q[TILE_ROWS];
     Line sums[TILE_ROWS];
     UNROLL for (int r = 0; r < rows; r++)
         q[r] = queries[r].q;
     clear_tile(rows, sums);
     for (i64 i = 0; i < dim; i++) {
-        __builtin_prefetch(ahead[0] + i * pace, 0, 2);
-        __builtin_prefetch(ahead[1] + i * pace, 0, 2);
-        add_products(rows, sums, q, i, load_line(keys + i * stride));
+        UNROLL for (int s = 0; s < STREAMS; s++)
+            __builtin_prefetch(ahead[s] + i * pace, 0, 2);
+        add_products(rows, sums, q, i, (Line){load(keys.low + i * keys.stride), load(keys.high + i * keys.stride)});
     }
     UNROLL for (int r = 0; r < rows; r++)
         store_line(scores + r * CHUNK, sums[r]);
@@ -103,7 +115,7 @@ INLINE void value_tile(int rows, const float *weights, const float *const *value
 
 bool attend_together(const Context *c, const Query *queries, i64 count, float scale) {
     i64 dim = c->cache->dim, size = c->cache->page_size, strips = ceil_div(dim, PANEL);
-    i64 pace = ceil_div(PANEL, ceil_div(count, TILE_ROWS));
+    i64 pace = ceil_div(PAGE, ceil_div(count, TILE_ROWS));
     float scores[MAX_QUERIES * CHUNK] __attribute__((aligned(64))), spare[MAX_HEAD_DIM * PANEL], peaks[MAX_QUERIES];
     Line outputs[OUTPUT_LINES];
     vec totals[MAX_QUERIES];
@@ -120,18 +132,20 @@ bool attend_together(const Context *c, const Query *queries, i64 count, float sc
         find_values(c, base, chunk, values);
 
         for (i64 first = chunk.lo / PANEL * PANEL; first < chunk.hi; first += PANEL) {
-            i64 stride, next = min(first + PANEL, all.hi - 1) / size;
-            const float *keys = key_panel(c, first, chunk, spare, &stride);
+            Keys keys = key_panel(c, first, chunk, spare);
             // The tiles share out the prefetching of the next keys and of these keys' values.
-            const float *ahead[2] = {c->cache->keys + page_head(c, next) * dim * size,
-                                     values[max(first, chunk.lo) - base]};
+            const float *ahead[STREAMS];
+            for (i64 s = 0, key = first; s < STREAMS; s += 2, key += PAGE) {
+                ahead[s] = c->cache->keys + page_head(c, min(max(key + PANEL, all.lo), all.hi - 1) / size) * dim * size;
+                ahead[s + 1] = values[min(max(key, chunk.lo), chunk.hi - 1) - base];
+            }
             for (i64 i = 0, rows; i < count; i += rows) {
                 rows = next_tile(count - i);
                 if (first + PANEL <= spans[i].lo || first >= spans[i].hi) continue;
-#define CALL(n) score_tile(n, queries + i, keys, stride, dim, scores + i * CHUNK + first - base, ahead, pace)
+#define CALL(n) score_tile(n, queries + i, keys, dim, scores + i * CHUNK + first - base, ahead, pace)
                 WITH_ROWS(rows, CALL)
 #undef CALL
-                ahead[0] += dim * pace, ahead[1] += dim * pace;
+                for (int s = 0; s < STREAMS; s++) ahead[s] += dim * pace;
             }
         }
 

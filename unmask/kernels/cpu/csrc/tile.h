@@ -6,33 +6,21 @@
 
 #include "panels.h"
 
-enum { TILE_ROWS = 6 };
+enum { TILE_ROWS = LANES == 16 ? 8 : 6 };  // AVX-512 has twice the registers
 
 // Runs CALL(n) with n a constant equal to `rows`, so that a tile's loops unroll and its sums stay in registers.
-#define WITH_ROWS(rows, CALL) \
-    switch (rows) {           \
-        case 1:               \
-            CALL(1);          \
-            break;            \
-        case 2:               \
-            CALL(2);          \
-            break;            \
-        case 3:               \
-            CALL(3);          \
-            break;            \
-        case 4:               \
-            CALL(4);          \
-            break;            \
-        case 5:               \
-            CALL(5);          \
-            break;            \
-        default:              \
-            CALL(6);          \
-            break;            \
+#define ROWS_CASE(n, CALL)               \
+    case n:                              \
+        if (n <= TILE_ROWS) CALL(n);     \
+        break;
+#define WITH_ROWS(rows, CALL)                                                       \
+    switch (rows) {                                                                 \
+        ROWS_CASE(1, CALL) ROWS_CASE(2, CALL) ROWS_CASE(3, CALL) ROWS_CASE(4, CALL) \
+        ROWS_CASE(5, CALL) ROWS_CASE(6, CALL) ROWS_CASE(7, CALL) ROWS_CASE(8, CALL) \
     }
 
 // The next tile's share of the rows left. Even shares avoid a last tile too short to hide the multiply's latency.
-INLINE i64 next_tile(i64 left) { return left <= TILE_ROWS ? left : left <= 8 ? 4 : left <= 10 ? 5 : TILE_ROWS; }
+INLINE i64 next_tile(i64 left) { return left <= TILE_ROWS ? left : min(TILE_ROWS, ceil_div(left, 2)); }
 
 INLINE Line load_line(const float *p) { return (Line){load(p), load(p + LANES)}; }
 INLINE void store_line(float *p, Line line) { store(p, line.low), store(p + LANES, line.high); }
