@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -13,7 +14,7 @@ from unmask import LLM, SamplingParams
 from unmask.benchmark.offline import Offline
 from unmask.benchmark.shapes import SHAPES, model_folder
 from unmask.benchmark.sweep import Load, Point, points_of
-from unmask.benchmark.workload import Item, random_items
+from unmask.benchmark.workload import Item, PromptFile, random_items
 from unmask.demo.tasks import TASKS
 from unmask.models.build import LoadOptions, open_source, rehearse
 from unmask.models.folder import ModelFolder
@@ -177,6 +178,7 @@ def test_one_seed_gives_each_request_its_own():
         (None, ("--shape", "sdar-8b", "--model", "other"), "--model cannot be combined"),
         (None, ("--chat",), "--chat needs --input"),
         (None, ("--timeout", 5), "--timeout needs --url"),
+        (None, ("--output", "/proc/results.json"), "/proc/results.json"),
         (None, ("--url", ""), "--url is empty"),
         (None, TINY, "say what to send"),
     ],
@@ -212,3 +214,42 @@ def test_a_setting_is_drawn_as_text_and_never_as_a_formula(bench, tmp_path):
 def test_a_run_in_which_all_failed_has_no_profile(bench):
     status, report, printed = bench(*TINY, "--prompt-tokens", 300, "--requests", 1, "--profile")
     assert (status, report["results"][0]["profile"]) == (1, []) and "Profile" not in printed.out
+
+
+def test_an_answer_is_matched_as_tables_write_it(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,answer\na,6.0\nb,cafe\u0301\nc,6.5\nd,60\n", encoding="utf-8")
+    items = PromptFile(tmp_path / "a.csv").items(None)
+    accepted = [list(filter(item.check, ["6", "6.0", "caf\u00e9", "6.5", "60"])) for item in items]
+    assert accepted == [["6", "6.0"], ["caf\u00e9"], ["6.5"], ["60"]]
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The axes of each plot, by its name."""
+    found = {}
+    monkeypatch.setattr(Figure, "savefig", lambda figure, path, **_: found.update({path.stem: figure.axes[0]}))
+    return found
+
+
+def test_a_concurrency_is_reached_or_said_not_to_be(bench, drawn, tmp_path):
+    work = (*TINY, "--prompt-tokens", 4, "--max-tokens", 1, "--concurrency", "2,70")
+    assert [result["requests"] for result in bench(*work)[1]["results"]] == [70, 70]
+    _, _, printed = bench(*work, "--requests", 5, "--plots", tmp_path)
+    assert "a concurrency of 70 is never reached" in printed.err
+    assert list(drawn["throughput"].lines[0].get_xdata()) == [2, 5]
+
+
+def test_one_load_is_drawn_as_bars_and_accuracy_ends_at_100_percent(bench, drawn, tmp_path):
+    _, report, _ = bench("--tasks", "sort", "--requests", 2, "--sweep", "threshold=0.9,1", "--plots", tmp_path)
+    speeds = [result["tokens_per_second"] for result in report["results"]]
+    assert [bar.get_width() for bar in drawn["throughput"].patches] == speeds
+    assert report["results"][0]["accuracy"] == 1 < drawn["accuracy"].get_ylim()[1] < 1.01
+
+
+def test_the_results_are_saved_though_they_cannot_be_shown(bench, monkeypatch):
+    def closed(_):
+        raise OSError("standard output is closed")
+
+    monkeypatch.setattr("unmask.benchmark.job.results_table", closed)
+    status, report, _ = bench("--requests", 1)
+    assert (status, report["results"][0]["requests"]) == (1, 1)

@@ -29,7 +29,10 @@ def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingP
     """What can be refused without a model is refused before one loads."""
     options.check_beside(config)
     points = points_of(options.concurrency, options.rate, options.sweep)
-    count, lengths = options.requests or DEFAULT_REQUESTS, options.random_lengths
+    most = max(point.load.concurrency or 0 for point in points)
+    if not (options.requests or options.input):
+        options = replace(options, requests=max(DEFAULT_REQUESTS, most))
+    count, lengths = options.requests or 0, options.random_lengths
     items = _real_items(options, count) if options.input or options.tasks else []
     if not (items or lengths or options.url or config.model in OWN_TASKS):
         raise ParameterError("input", NOTHING_TO_SEND)
@@ -52,6 +55,8 @@ def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingP
         _note("On random tokens, a rule that goes by confidence misstates real speed: compare tokens/forward.")
     elif engine and not engine.tokenizer and any(item.check or item.chat for item in items):
         raise ParameterError("input", "chats and answers need a tokenizer, and this model has none")
+    if most > len(items):
+        _note(f"With {len(items):,} requests, a concurrency of {most:,} is never reached.")
     ceilings = matmul_ceilings(engine.kernels) if engine else {}
     report = Report(
         model=model,
@@ -73,7 +78,10 @@ def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingP
             _note(f"run {number} of {len(points)}: {result.seconds:.1f} s", *_failures(result))
     finally:  # after Ctrl-C, the finished runs are still shown and saved
         if report.results:
-            _publish(report, options)
+            try:
+                _show(report)
+            finally:  # standard output may be a pipe that has closed
+                _save(report, options)
     return report
 
 
@@ -111,6 +119,9 @@ def _prepare_outputs(options: BenchOptions) -> None:
         if path.is_dir() or (options.input and path.exists() and path.samefile(Path(options.input).expanduser())):
             raise ParameterError("output", f"--output cannot be a folder or the input, and {path} is")
         path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():  # so that a place that cannot be written is found before the runs
+            path.touch()
+            path.resolve().unlink()
 
 
 def _failures(result: Result) -> list[str]:
@@ -119,13 +130,16 @@ def _failures(result: Result) -> list[str]:
     return lines[:MAX_REASONS] + [f"unmask: and {more} more reasons, which --output keeps"] * (more > 0)
 
 
-def _publish(report: Report, options: BenchOptions) -> None:
+def _show(report: Report) -> None:
     print(results_table(report.results))
     if any(result.latency_seconds for result in report.results):
         print("\nTimes are the 50th / 90th / 99th percentiles.")
     for number, result in enumerate(report.results, 1):
         if result.profile:
             print(f"\nProfile of run {number}\n\n{profile_table(result.profile)}")
+
+
+def _save(report: Report, options: BenchOptions) -> None:
     if options.output:
         report.write(Path(options.output).expanduser())
     if options.plots:

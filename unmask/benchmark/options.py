@@ -33,7 +33,10 @@ class BenchOptions:
     prompt_tokens: str | None = option(None, "Random prompts of this length, or of lengths in a range such as 32-256.")
     shared_tokens: int = option(0, "Start every random prompt with this many more tokens, the same in each.", low=0)
     requests: int | None = option(
-        None, f"Requests per run; by default {DEFAULT_REQUESTS}, or every row of the input.", low=1, high=10**6
+        None,
+        f"Requests per run; by default the whole input, or {DEFAULT_REQUESTS} or the top concurrency if that is more.",
+        low=1,
+        high=10**6,
     )
 
     concurrency: str | None = option(None, "The most requests in flight; 1,8,32 is three runs. By default no limit.")

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from textwrap import fill
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -11,6 +12,7 @@ from matplotlib.ticker import NullLocator, PercentFormatter
 
 from unmask.benchmark.report import Report
 from unmask.benchmark.results import Result
+from unmask.benchmark.sweep import Load
 
 
 @rc_context({"text.parse_math": False})  # names and settings are users' text
@@ -18,8 +20,9 @@ def write_plots(report: Report, folder: Path) -> list[Path]:
     """A run in which every request failed has no point."""
     served = [result for result in report.results if result.tokens_per_second is not None]
     scored = [result for result in served if result.accuracy is not None]
+    throughput = _throughput if len({result.point.load for result in served}) > 1 else _bars
     paths = []
-    for name, draw, results in (("throughput", _throughput, served), ("accuracy", _accuracy, scored)):
+    for name, draw, results in (("throughput", throughput, served), ("accuracy", _accuracy, scored)):
         if results:
             figure = Figure(figsize=(8, 4.8), layout="constrained")
             axes = figure.subplots()
@@ -27,6 +30,7 @@ def write_plots(report: Report, folder: Path) -> list[Path]:
             axes.set_title(report.heading(), loc="left", fontsize=9, wrap=True)
             axes.spines[["top", "right"]].set_visible(False)
             axes.grid(alpha=0.25)
+            axes.set_axisbelow(True)
             if any(axes.get_legend_handles_labels()):
                 figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=8)
             paths.append(folder / f"{name}.png")
@@ -38,7 +42,8 @@ def _throughput(axes: Axes, results: Sequence[Result]) -> None:
     by_rate = len({result.point.load.rate for result in results}) > 1
 
     def load(result: Result) -> float:
-        return (result.point.load.rate if by_rate else result.point.load.concurrency) or result.requests
+        in_flight = min(result.point.load.concurrency or result.requests, result.requests)
+        return (result.point.load.rate or 0) if by_rate else in_flight
 
     def name(result: Result) -> str:
         limit = result.point.load.concurrency
@@ -54,16 +59,26 @@ def _throughput(axes: Axes, results: Sequence[Result]) -> None:
     axes.set(xlabel="arrivals per second" if by_rate else "concurrent requests", ylabel="returned tokens per second")
 
 
+def _bars(axes: Axes, results: Sequence[Result]) -> None:
+    """Under one load there is no curve, so each setting gets a bar."""
+    speeds = [result.tokens_per_second or 0 for result in results]
+    labels = [fill(result.point.label, 36) for result in results]
+    axes.bar_label(axes.barh(range(len(results)), speeds, height=0.6, tick_label=labels), fmt="{:,.1f}", padding=3)
+    axes.invert_yaxis()
+    axes.margins(x=0.15)
+    axes.set(xlabel=f"returned tokens per second; {_load_name(results[0].point.load)}")
+
+
+def _load_name(load: Load) -> str:
+    return f"concurrency {load.concurrency or 'all'}" + (f"; {load.rate:g} arrivals/s" if load.rate else "")
+
+
 def _accuracy(axes: Axes, results: Sequence[Result]) -> None:
     """A line for each sweep under each load. Its points are marked with the values that differ along it."""
     several_loads = len({result.point.load for result in results}) > 1
 
     def name(result: Result) -> str:
-        load = result.point.load
-        parts = [result.point.series]
-        if several_loads:
-            parts += [f"concurrency {load.concurrency or 'all'}", f"{load.rate:g} arrivals/s" if load.rate else ""]
-        return "; ".join(filter(None, parts))
+        return "; ".join(filter(None, [result.point.series, _load_name(result.point.load) * several_loads]))
 
     for label, line in _grouped(results, name).items():
         places = [(result.tokens_per_second or 0, result.accuracy or 0) for result in line]
@@ -74,6 +89,9 @@ def _accuracy(axes: Axes, results: Sequence[Result]) -> None:
             axes.annotate(mark, place, (5, 5), textcoords="offset points", fontsize=8, color=drawn.get_color())
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.margins(0.08)
+    low, high = axes.get_ylim()
+    room = (high - low) / 15  # for a point at 0 or 100%, and its mark
+    axes.set_ylim(max(low, -room), min(high, 1 + room))
     axes.set(xlabel="returned tokens per second", ylabel="accuracy")
 
 

@@ -1,12 +1,14 @@
 """The requests of a benchmark: rows of a file, the demo's tasks, or random token ids."""
 
 import random
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from unmask.batch.columns import TEMPLATE, is_set, prompt_columns, settings_of
 from unmask.batch.readers import Format, Record, format_of, read_records, unreadable
@@ -97,15 +99,16 @@ class PromptFile:
     def _check(self, fields: dict[str, Any]) -> Callable[[str], bool] | None:
         column = (self.answer_column or ANSWER).casefold()
         answer = next((value for name, value in fields.items() if name.casefold() == column and is_set(value)), "")
-        if isinstance(answer, float) and answer.is_integer():
-            answer = int(answer)  # an integer column that has gaps is often stored as floats
         if isinstance(answer, bool) or not isinstance(answer, str | int | float):
             raise ParameterError("input", "an answer must be text or a number")
         return partial(_matches, expected) if (expected := str(answer).strip()) else None
 
 
 def _matches(expected: str, answer: str) -> bool:
-    return expected in (answer.strip(), boxed_answer(answer))
+    """Tables write an integer column that has gaps as floats, and systems differ in how they compose accents."""
+    expected, answer = normalize("NFC", expected), normalize("NFC", answer)
+    spellings = {expected, re.sub(r"^(-?[0-9]+)\.0$", r"\1", expected)}
+    return not spellings.isdisjoint((answer.strip(), boxed_answer(answer)))
 
 
 def _turn(text: str) -> list[dict[str, str]]:
