@@ -18,7 +18,7 @@ def undisturbed():
 def test_preemption_at_any_step_changes_nothing(undisturbed):
     """An older request grows into the last free page, so the newer one gives way and later hits its own pages."""
     for moment in range(1, undisturbed.metrics.forwards):
-        engine = tiny_llm(page_size=4, num_pages=64).engine
+        engine = tiny_llm(page_size=1, num_pages=256).engine  # so the older one asks for a page at every step
         engine.add(engine.intake.prepare([7], SamplingParams(max_tokens=60, block_size=1, ignore_eos=True), "old"))
         engine.add(engine.intake.prepare(PROMPT, SEEDED, "new"))
         for _ in range(moment):
