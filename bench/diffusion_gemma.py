@@ -6,27 +6,14 @@ import tempfile
 import torch
 from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
+from bench.shapes import SHAPES
 from bench.timing import best_seconds, hardware
 from unmask import LLM, SamplingParams
 
-PROMPT, NEW_TOKENS, CANVAS, STEPS, VOCABULARY = 96, 128, 64, 6, 32768
+SHAPE = SHAPES["diffusion-gemma-small"]
+CANVAS, VOCABULARY = SHAPE["canvas_length"], SHAPE["text_config"]["vocab_size"]
+PROMPT, NEW_TOKENS, STEPS = 96, 128, 6
 NEVER = 1e-30  # no canvas has so little entropy, so every one takes all its steps
-TEXT = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 512,
-    "num_hidden_layers": 6,
-    "intermediate_size": 384,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 64,
-    "num_global_key_value_heads": 2,
-    "global_head_dim": 128,
-    "num_experts": 16,
-    "top_k_experts": 4,
-    "moe_intermediate_size": 128,
-    "sliding_window": 128,
-    "max_position_embeddings": 1024,
-}
 VISION = {"model_type": "gemma4_vision", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}  # not run
 
 
@@ -37,7 +24,7 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    config = DiffusionGemmaConfig(text_config=TEXT, vision_config=VISION, canvas_length=CANVAS)
+    config = DiffusionGemmaConfig(text_config=dict(SHAPE["text_config"]), vision_config=VISION, canvas_length=CANVAS)
     peer = DiffusionGemmaForBlockDiffusion(config).eval()
     prompts = torch.randint(3, VOCABULARY, (args.batch, PROMPT))
     params = SamplingParams(max_tokens=NEW_TOKENS, steps=STEPS, confidence_threshold=NEVER, ignore_eos=True, seed=0)
