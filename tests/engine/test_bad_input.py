@@ -132,6 +132,7 @@ def test_sampling_params_must_match_the_prompts(llm):
         ({"page_size": 0}, "page_size must be"),
         ({"dtype": "int8"}, "dtype must be one of"),
         ({"device": "tpu"}, "device must be"),
+        ({"device": "meta"}, "holds no values"),
         ({"device": "cuda:99"}, "'cuda:99' is not there"),
         ({"device": "cpu", "backend": "cpu", "dtype": "bfloat16"}, "computes in float32"),
         ({"quantization": "awq"}, "quantization must be one of 'nvfp4'"),

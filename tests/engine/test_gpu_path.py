@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from tests.support import SDAR, assert_conforms, load_cases, run_cases, tiny_llm, token_ids
-from unmask import LLM, SamplingParams
+from unmask import LLM, ModelError, SamplingParams
+from unmask.kernels.select import select_kernels
 from unmask.sampler.batch import SampleBatch
 
 CASES = load_cases("sdar")
@@ -53,11 +54,22 @@ def test_the_rehearsal_that_sizes_the_pool_writes_no_kv():
     assert all((cache.keys == 7).all() for cache in llm.engine.runner.caches)
 
 
+def test_a_rehearsal_that_runs_out_of_memory_names_the_option_to_lower(monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    runner = tiny_llm().engine.runner
+    monkeypatch.setattr(runner.model, "run", exhausted)
+    with pytest.raises(ModelError, match="lower max_num_batched_tokens"):
+        runner.rehearse()
+
+
 @pytest.mark.parametrize("quantization", [None, "nvfp4"])
-def test_the_forward_and_the_head_never_read_a_tensor_on_the_host(quantization):
+def test_the_forward_and_the_head_never_read_a_tensor_on_the_host(quantization, monkeypatch):
     """Meta tensors have no values, so any hidden sync raises."""
     pytest.importorskip("triton")
-    engine = LLM(SDAR, device="meta", backend="triton", dtype="bfloat16", quantization=quantization).engine
+    monkeypatch.setattr("unmask.engine.engine.select_kernels", lambda *_: select_kernels("meta", "bfloat16", "triton"))
+    engine = LLM(SDAR, quantization=quantization).engine
     params = SamplingParams(temperature=0.7, top_k=5, top_p=0.9, repetition_penalty=1.2, logprobs=2)
     generations = [engine.intake.prepare([5] * length, own) for length, own in ((9, params), (3, None))]
     for generation in generations:

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import SDAR, assert_conforms, drain, edited_copy, load_cases, run_cases, tiny_llm, token_ids
 from unmask import SamplingParams
-from unmask.mixins import SamplerMixin
+from unmask.mixins import APDCommitMixin, SamplerMixin
 
 ROOT = Path(__file__).parents[2]
 CASES = load_cases("sdar")
@@ -32,6 +32,10 @@ def test_the_documented_mixin_changes_only_the_requests_that_ask():
     assert capped.outputs == two_a_step.outputs
     assert Counter(free.outputs[0].commit_steps) == {0: 8, 1: 8}
     assert_conforms(CASES, run_cases(llm, CASES))
+
+
+def test_the_built_in_mixins_may_be_listed_too():
+    assert_conforms(CASES, run_cases(tiny_llm(sampler_mixins=[SamplerMixin, APDCommitMixin]), CASES))
 
 
 def test_the_maps_hold_what_reaches_each_request():

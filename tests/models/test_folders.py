@@ -42,6 +42,8 @@ def test_an_unknown_model(monkeypatch, name):
         ({"rope_parameters": {"rope_theta": "1e6"}}, "'rope_theta' in .* must be a finite number"),
         ({"rms_norm_eps": float("inf")}, "'rms_norm_eps' in .* must be a finite number"),
         ({"tie_word_embeddings": "false"}, "'tie_word_embeddings' in .* must be true or false; got 'false'"),
+        ({"use_sliding_window": "false"}, "'use_sliding_window' in .* must be true or false"),
+        ({"use_sliding_window": True, "sliding_window": 8, "layer_types": ["full_attention"]}, "each of 3 layers"),
         ({"eos_token_id": ["7"]}, "'eos_token_id' in .* must be a token id"),
         ({"architectures": "SDARForCausalLM"}, "'architectures' in .* must be a list"),
         ({"hidden_act": "relu"}, "activation 'relu' is not supported"),

@@ -37,6 +37,8 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         validate(self)
+        if self.device == "meta":  # the kernels take it, to work out shapes
+            raise ParameterError("device", "device 'meta' holds no values, so an engine cannot run on it")
         for mixin in self.sampler_mixins:
             if not hasattr(mixin, "postprocess"):
                 raise ParameterError("sampler_mixins", f"sampler mixin {mixin.__name__} has no postprocess method")

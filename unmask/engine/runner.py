@@ -85,6 +85,13 @@ class Runner:
     @torch.inference_mode()
     def rehearse(self) -> None:
         """Runs the largest step on padding. PyTorch keeps the memory that it took, so what stays free is the pool's."""
+        try:
+            self._largest_step()
+        except torch.OutOfMemoryError as error:
+            message = f"a step of {self.max_rows} rows does not fit beside the weights; lower max_num_batched_tokens"
+            raise ModelError(message) from error
+
+    def _largest_step(self) -> None:
         caches = self._new_caches(1)
         packed = pack([], self.page_size, (self.max_rows, 1))
         buffer = torch.from_numpy(np.append(packed.buffer, np.int32(0))).to(self.device)  # a page table of one page

@@ -55,7 +55,7 @@ class Shape:
     @classmethod
     def read(cls, config: Config, **differences: Any) -> "Shape":
         """From Llama's config keys."""
-        if config.get("mlp_bias"):
+        if config.get("mlp_bias", False):
             raise ModelError(f"mlp_bias in {config.name} is not supported")
         hidden, heads, rope = config.size("hidden_size"), config.size("num_attention_heads"), rope_parameters(config)
         values = {
@@ -80,13 +80,13 @@ class Shape:
 
 
 def _windows(config: Config) -> list[int]:
-    if not config.get("use_sliding_window") or "sliding_window" not in config:
+    if not config.get("use_sliding_window", False) or "sliding_window" not in config:
         return []
     first = config.get("max_window_layers", 28)
     by_depth = ["sliding_attention" if i >= first else "" for i in range(config.size("num_hidden_layers"))]
-    return [
-        config.size("sliding_window") * (kind == "sliding_attention") for kind in config.get("layer_types", by_depth)
-    ]
+    if len(kinds := config.get("layer_types", by_depth)) != len(by_depth):
+        raise ModelError(f"layer_types in {config.name} must have an entry for each of {len(by_depth)} layers")
+    return [config.size("sliding_window") * (kind == "sliding_attention") for kind in kinds]
 
 
 # (the loader, a layer's module name, its index) -> its feed-forward part, or None for the dense MLP

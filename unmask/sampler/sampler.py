@@ -27,8 +27,8 @@ class SamplerMixin:
 class Sampler:
     def __init__(self, mixins: list[type], vocab_size: int) -> None:
         """The first of `mixins` is the outermost: it has the last word."""
-        bases = dict.fromkeys([*mixins, SamplerMixin])
-        self._mixins: SamplerMixin = type("Mixins", tuple(bases), {})()
+        bases = dict.fromkeys(mixin for mixin in mixins if mixin is not SamplerMixin)
+        self._mixins: SamplerMixin = type("Mixins", (*bases, SamplerMixin), {})()
         self._vocab_size = vocab_size
 
     def commit(self, batch: SampleBatch, stats: NDArray[np.float32]) -> tuple[SampleOutput, dict[str, str]]:
