@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 
 import pytest
 
@@ -36,3 +37,12 @@ def test_an_address_that_names_no_cluster_never_reaches_ray(monkeypatch, address
     monkeypatch.setattr(ray, "init", lambda *arguments, **options: pytest.fail("Ray would start with its defaults"))
     with pytest.raises(ParameterError, match="must be HOST:PORT"), cluster.connect(address):
         pass
+
+
+def test_an_address_at_which_nothing_listens_is_refused_without_rays_retries(monkeypatch):
+    monkeypatch.setattr(ray, "init", lambda *arguments, **options: pytest.fail("Ray would retry for minutes"))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        with pytest.raises(ParameterError, match="cannot join the Ray cluster"), cluster.connect(address):
+            pass

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import signal
+import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -14,6 +15,7 @@ from unittest.mock import patch
 from unmask.errors import ParameterError, require_extra
 
 LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+JOIN_SECONDS = 10
 
 _lock = threading.RLock()
 _blocks: set[object] = set()  # those of `connect` that are open
@@ -49,7 +51,7 @@ def connect(address: str | None = None, min_cpus: int = 1) -> Iterator[None]:
 def _cluster_address(given: str) -> str:
     """Ray takes some addresses as a request to start itself, open to the network and with its statistics server."""
     address = (os.environ.get("RAY_ADDRESS") or given) if given == "auto" else given
-    if not re.fullmatch(r"auto|ray://\S+|([\w.-]+|\[[0-9a-fA-F:.]+\]):[0-9]{1,5}", address):
+    if not re.fullmatch(r"auto|(ray://)?([\w.-]+|\[[0-9a-fA-F:.]+\]):[0-9]{1,5}", address):
         source = "--ray-address" if address == given else "RAY_ADDRESS"
         message = f"{source} must be HOST:PORT, ray://HOST:PORT or auto; got {address!r}"
         raise ParameterError("ray_address", f"{message}. Without --ray-address, Ray starts here")
@@ -121,6 +123,9 @@ def _join(address: str) -> None:
     import ray
 
     try:
+        if address != "auto":  # Ray would try a wrong address for many minutes
+            host, _, port = address.removeprefix("ray://").rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), JOIN_SECONDS).close()
         ray.init(address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise ParameterError("ray_address", f"cannot join the Ray cluster at {address!r}: {error}") from None

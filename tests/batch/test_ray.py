@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from tests.batch.support import SAMPLED, batch, by_row, read_jsonl, spawn, wait_for_lines, write_jsonl
+from tests.server.mixins import until
 from unmask import SamplingParams, cluster
 from unmask.batch import Generate
 
@@ -52,6 +53,18 @@ def test_two_replicas_give_one_engines_answers_though_one_is_killed(address, unb
     assert process.exitcode == 0, process.log.read_text()
     assert by_row(output) == unbroken.lines
     assert sorted(actor["NumRestarts"] for actor in ray._private.state.actors().values()) == [0, 1]
+
+
+def test_ctrl_c_ends_the_replicas_without_talk_of_retries(address, unbroken, tmp_path):
+    output = tmp_path / "out.jsonl"
+    flags = ("--replicas", 1, "--ray-address", address, "--cpus-per-replica", 1, "--max-num-seqs", 1)
+    process = spawn(unbroken.input, output, *SAMPLED, *flags)
+    wait_for_lines(process, output, 1)
+    os.kill(process.pid, signal.SIGINT)
+    process.join()
+    log = process.log.read_text()
+    assert process.exitcode == 130 and "task" not in log.lower(), log
+    until(lambda: all(actor["State"] == "DEAD" for actor in ray._private.state.actors().values()))
 
 
 def test_a_replicas_refusal_reaches_the_user_as_one_line(address, unbroken, tmp_path, capsys):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -52,6 +52,7 @@ class Replicas:
         self.actors = actors
         self._chunk_rows = min(CHUNK_ROWS, max_num_seqs)
         self._chunks_each = BATCHES_AHEAD * max_num_seqs // self._chunk_rows
+        self._calls: dict[int, Any] = {}  # those not yet answered, by their first row
 
     def identify(self) -> tuple[str, str]:
         import ray
@@ -67,25 +68,44 @@ class Replicas:
 
         pool = ActorPool(self.actors * self._chunks_each)  # it gives each entry one call at a time
         remaining = iter(records)
+
+        def call(actor: Any, chunk: list[Record]) -> Any:
+            return self._calls.setdefault(chunk[0].number, actor.answer.remote(chunk))
+
+        def next_answered() -> list[Result]:
+            results = pool.get_next_unordered()
+            del self._calls[results[0].row]
+            return results
+
         while chunk := list(islice(remaining, self._chunk_rows)):
             if not pool.has_free():
-                yield pool.get_next_unordered()
-            pool.submit(lambda actor, rows: actor.answer.remote(rows), chunk)
+                yield next_answered()
+            pool.submit(call, chunk)
         while pool.has_next():
-            yield pool.get_next_unordered()
+            yield next_answered()
+
+    def close(self) -> None:
+        """Ray would log each call that it has not finished as one to be retried."""
+        import ray
+
+        for call in self._calls.values():
+            ray.cancel(call)
 
 
 @contextmanager
 def start_replicas(config: EngineConfig, options: RowOptions, placement: Placement) -> Iterator[Replicas]:
-    with place(config, placement) as (cpus, gpus):
+    with ExitStack() as afterwards, place(config, placement) as (cpus, gpus):
         import ray
 
         actor: Any = ray.remote(Replica).options(
             num_cpus=cpus, num_gpus=gpus, max_restarts=RESTARTS, max_task_retries=-1
         )
         actors = [actor.remote(config, options, cpus) for _ in range(placement.replicas)]
+        # They end with the connection, unless that is the caller's own.
+        afterwards.callback(lambda: [ray.kill(each) for each in actors if ray.is_initialized()])
         try:
-            yield Replicas(actors, config.max_num_seqs)
+            with closing(Replicas(actors, config.max_num_seqs)) as replicas:
+                yield replicas
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, ParameterError | ModelError | MissingExtraError | GenerationError | OSError):
                 raise error.cause from None
@@ -93,6 +113,3 @@ def start_replicas(config: EngineConfig, options: RowOptions, placement: Placeme
         except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
             cause = str(error).strip().splitlines()[-1]
             raise ChildProcessError(f"a replica keeps dying ({cause}); the same command resumes the job") from None
-        finally:
-            for each in actors:
-                ray.kill(each)
