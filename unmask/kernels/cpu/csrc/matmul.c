@@ -32,8 +32,7 @@ void multiply_lines(const float *const *x, i64 rows, i64 first, i64 depth, const
     }
 }
 
-// A tile straight from the stored weights of one or two panels. With `keep` it leaves the widened lines in `lines`;
-// without, no other tile follows and it does the prefetching itself.
+// A tile straight from the stored weights of one or two panels. With `keep` it leaves the widened lines in `lines`.
 INLINE void widening_tile(int format, int rows, int panels, bool keep, const float *const *from, i64 first, i64 depth,
                           const uint8_t *const *data, Line *lines, Line (*totals)[BLOCK_ROWS]) {
     enum { AHEAD = 2048 };
@@ -51,7 +50,7 @@ INLINE void widening_tile(int format, int rows, int panels, bool keep, const flo
                 scales[p] = load_scales(stored[p]), stored[p] += PANEL;
             _Pragma("GCC unroll 1") for (int quad = 0; quad < GROUP / 4; quad++, i += 4) {
                 UNROLL for (int p = 0; p < panels; p++) {
-                    if (!keep) __builtin_prefetch(stored[p] + AHEAD);
+                    __builtin_prefetch(stored[p] + AHEAD);
                     uvec pair;
                     UNROLL for (int j = 0; j < 4; j++) {
                         if (j % 2 == 0) pair = load_pair(stored[p], j / 2);
@@ -66,7 +65,7 @@ INLINE void widening_tile(int format, int rows, int panels, bool keep, const flo
     } else {
         _Pragma("GCC unroll 2") for (i64 i = 0; i < depth; i++) {
             UNROLL for (int p = 0; p < panels; p++) {
-                for (int at = 0; !keep && at < line_bytes(format); at += CACHE_LINE)
+                for (int at = 0; at < line_bytes(format); at += CACHE_LINE)
                     __builtin_prefetch(stored[p] + i * line_bytes(format) + at + AHEAD);
                 Line line = widen(format, stored[p] + i * line_bytes(format));
                 if (keep) lines[i] = line;

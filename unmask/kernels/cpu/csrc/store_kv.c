@@ -18,6 +18,13 @@ static void transform(const float *x, i64 dim, bool norm, const float *weight, f
     }
 }
 
+// A key has one float in each of many cache lines. Stores would wait for those one by one.
+INLINE void prefetch_keys(const Cache *cache, i64 slot) {
+    i64 size = cache->page_size, lines = cache->heads * cache->dim;
+    const float *keys = cache->keys + slot / size * lines * size + slot % size;
+    for (i64 i = 0; i < lines; i++) __builtin_prefetch(keys + i * size, 1);
+}
+
 bool store_kv(const Cache *cache, const Batch *batch, const float *q, i64 q_stride, const float *k, i64 k_stride,
               const float *v, i64 v_stride, i64 heads, const float *rotary, i64 positions, i64 width,
               const float *q_norm, const float *k_norm, i64 v_norm, float eps, float *out, i64 threads) {
@@ -28,6 +35,8 @@ bool store_kv(const Cache *cache, const Batch *batch, const float *q, i64 q_stri
     }
 #pragma omp parallel for num_threads(team(threads, batch->rows *(heads + 8 * cache->heads) * dim))
     for (i64 row = 0; row < batch->rows; row++) {
+        if (batch->slots[row] >= 0 && (!row || batch->slots[row] != batch->slots[row - 1] + 1))
+            prefetch_keys(cache, batch->slots[row]);
         const float *angles = rotary ? rotary + batch->positions[row] * width : NULL;
         for (i64 h = 0; h < heads; h++)
             transform(q + row * q_stride + h * dim, dim, q_norm, q_norm, eps, angles, width / 2,
