@@ -45,6 +45,8 @@ class Target:
 
     def matmul(self, rows: int, dtype: torch.dtype, packed: bool) -> Tile:
         """For a weight that meets about `rows` rows. The loop takes 64 input features at a time."""
+        if dtype == torch.float32 and self.capability // 10 in (10, 11):
+            return Tile(16, 64, warps=2, stages=2)  # with 4 warps, Triton 3.6 uses TF32 there even when told not to
         if dtype == torch.float32:
             return Tile(16 if rows <= 16 else 32, 64, stages=2)
         if rows <= 32:
