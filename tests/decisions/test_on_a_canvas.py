@@ -188,9 +188,17 @@ def test_with_an_image(llm, dense, gemma, thinking, monkeypatch):
         own.token_ids.extend(dense.encode(OPEN))
         lead = [*dense.encode(OPEN), *think(llm, own, 96)[:89], tiny.ID[CLOSE]]
     inputs = {name: pixels[name] for name in ("pixel_values", "image_position_ids")}
-    expected = dense.read(
-        prompt, lead=lead, mm_token_type_ids=(torch.tensor([prompt]) == tiny.ID["<|image|>"]).long(), **inputs
+    # transformers 5.17 builds the image's mask in `generate`, but drops it in a plain forward.
+    encoder, ids = dense.model.model.encoder, torch.tensor([prompt])
+    masks = encoder.create_masks_for_generate(
+        encoder.config.get_text_config(),
+        encoder.get_input_embeddings()(ids),
+        None,
+        None,
+        torch.arange(len(prompt))[None],
+        mm_token_type_ids=(ids == tiny.ID["<|image|>"]).long(),
     )
+    expected = dense.read(prompt, lead=lead, attention_mask=masks, **inputs)
     assert_close(
         llm.decide(**REQUEST, images=[tiny.data_url(picture)], thinking="always" if thinking else None), expected
     )
