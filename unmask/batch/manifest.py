@@ -77,9 +77,8 @@ def answer_settings(config: EngineConfig, options: RowOptions, format: Format) -
 
 
 def model_digest(folder: "ModelFolder") -> str:
-    shards = set(folder.read("model.safetensors.index.json").get("weight_map", {}).values())  # under any names
     found = {file for pattern in MODEL_FILES for file in folder.path.glob(pattern)}
-    files = sorted(file for file in found | {folder.path / name for name in shards} if file.is_file())
+    files = sorted(file for file in found | {folder.path / name for name in folder.weight_files()} if file.is_file())
     return xxhash.xxh3_128_hexdigest(" ".join(map(digest, files)).encode())
 
 

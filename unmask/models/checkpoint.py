@@ -33,9 +33,8 @@ class Entry:
 def open_entries(folder: ModelFolder) -> dict[str, Entry]:
     """Every tensor of the folder's weight files. Only their headers are read."""
     folder.fetch_weights()
-    listed = folder.read("model.safetensors.index.json").section("weight_map")
     entries: dict[str, Entry] = {}
-    for file in sorted({listed.typed(name, str) for name in listed}) or ["model.safetensors"]:
+    for file in sorted(folder.weight_files()):
         path = folder.path / file
         if not path.is_file():
             raise ModelError(f"{folder.name} has no {file}; weights must be safetensors, as nothing is unpickled")

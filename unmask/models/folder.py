@@ -92,6 +92,11 @@ class ModelFolder:
         if self.on_hub:
             _download(self.name, self.path.name, ["model*.safetensors"])  # a snapshot is named after its commit
 
+    def weight_files(self) -> set[str]:
+        """The shards that the index lists, under any names, or else the one file."""
+        listed = self.read("model.safetensors.index.json").section("weight_map")
+        return {listed.typed(name, str) for name in listed} or {"model.safetensors"}
+
     def read(self, file: str) -> Config:
         """A JSON file; an empty object if there is none."""
         path = self.path / file
