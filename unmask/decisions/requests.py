@@ -56,7 +56,7 @@ class Requests:
         """Generates a thought, up to its closing tag."""
         prompt, form, scheme = self._prompt(group, thinking=True), self.forms[group], self._engine.scheme
         ids = prompt.token_ids + self._still_to_open(prompt)
-        longest = min(self._engine.model.context, self._engine.pool.num_pages * self._engine.config.page_size)
+        longest = min(self._engine.model.context, self._engine.pool.slots)
         room = longest - len(ids) - len(form.token_ids + self._closing) - CANVAS_STEP
         if room < 1:
             message = f"A request can take {longest} tokens, and the state and questions leave none for a thought"

@@ -127,9 +127,8 @@ class Engine:
         )
 
     def describe(self) -> str:
-        kernels, pool = self.kernels, self.pool
+        kernels, slots = self.kernels, self.pool.slots
         dtype = str(kernels.dtype).removeprefix("torch.")
-        slots = pool.num_pages * pool.page_size
         return f"{self.config.model} on {kernels.device}: {kernels.name} backend, {dtype}, KV for {slots:,} tokens"
 
     def close(self) -> None:

@@ -87,7 +87,7 @@ def _longest_turn(prompt: Prompt, params: SamplingParams, engine: Engine) -> int
     if params.logprobs is not None:
         scored = 0 if params.prompt_logprobs is None else (params.prompt_logprobs + 1) * len(prompt.token_ids)
         most = min(most, (limits.MAX_LOGPROB_ENTRIES // params.n - scored) // (params.logprobs + 1))
-    if engine.pool.num_pages * engine.pool.page_size < engine.model.context:  # only a decoder knows what it will hold
+    if engine.pool.slots < engine.model.context:  # only a decoder knows what it will hold
         most = bisect_left(range(1, most + 1), True, key=outgrows_pool)
     return max(most, 1)
 

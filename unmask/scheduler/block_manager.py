@@ -22,6 +22,10 @@ class BlockManager:
         self.key_of: dict[int, PageKey] = {}
 
     @property
+    def slots(self) -> int:
+        return self.num_pages * self.page_size
+
+    @property
     def available(self) -> int:
         return len(self.free) + len(self.cached)
 
