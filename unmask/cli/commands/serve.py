@@ -8,7 +8,6 @@ import typer
 from unmask import EngineConfig, ParameterError
 from unmask.cli.flags import with_flags
 from unmask.errors import require_extra
-from unmask.placement import Placement
 from unmask.server.config import ServerConfig
 
 ApiKeyFlag = Annotated[
@@ -34,6 +33,8 @@ def serve(
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client", "zstandard")
     logging.getLogger("unmask.server").setLevel(logging.INFO)
     api_key = api_key and api_key.strip()
+    from unmask.placement import Placement
+
     if placement := Placement.of_flags(replicas, ray_address, cpus_per_replica):
         require_extra("ray", "ray")
         from unmask.server.replicas.front import Front
