@@ -7,7 +7,6 @@ In the NVFP4 rows both keep the tied embedding in 16 bits.
 """
 
 import argparse
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.timing import hardware
+from bench.timing import best_seconds, hardware
 from bench.workloads import MIXED_LENGTHS, NEW_TOKENS, SMOLLM, random_prompts
 from unmask import LLM, SamplingParams
 from unmask.benchmark.report import table
@@ -83,15 +82,15 @@ def open_unmask(folder: Path, way: str) -> Iterator[Generate]:
 
 
 def race(ways: dict[Contender, Generate], prompts: Tokens, count: int, rounds: int) -> dict[Contender, Result]:
-    """Each one's best round. They take turns, so that a slow spell touches them all."""
-    results = dict.fromkeys(ways, Result(0.0, []))
-    for contender, generate in [*ways.items()] * rounds:
-        started = time.perf_counter()
-        answers = generate(prompts, count)
-        speed = len(prompts) * count / (time.perf_counter() - started)
-        assert [len(answer) for answer in answers] == [count] * len(prompts)
-        results[contender] = max(results[contender], Result(speed, answers))
-    return results
+    """Each one's best round, and its answers."""
+    answers = {}
+
+    def run(contender: Contender) -> None:
+        answers[contender] = ways[contender](prompts, count)
+        assert [len(answer) for answer in answers[contender]] == [count] * len(prompts)
+
+    times = best_seconds(*(partial(run, contender) for contender in ways), rounds=rounds, seconds=1e-3)
+    return {c: Result(len(prompts) * count / seconds, answers[c]) for c, seconds in zip(ways, times, strict=True)}
 
 
 def gaps(llm: Callable[[], LLM], prompts: Tokens, ours: Tokens, theirs: Tokens) -> list[float]:
