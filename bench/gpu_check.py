@@ -25,10 +25,10 @@ class Part:
 
 
 PARTS = {
-    "tests": Part(("-m", "bench.gpu_check_tests"), 130),
-    "kernels": Part(("-m", "bench.gpu_check_kernels"), 110),
-    "diffusion-gemma": Part(("-m", "bench.gpu_check_models", "diffusion-gemma-26b"), 130),
-    "sdar": Part(("-m", "bench.gpu_check_models", "sdar-8b"), 80),
+    "tests": Part(("-m", "bench.gpu.tests"), 130),
+    "kernels": Part(("-m", "bench.gpu.kernels"), 110),
+    "diffusion-gemma": Part(("-m", "bench.gpu.models", "diffusion-gemma-26b"), 130),
+    "sdar": Part(("-m", "bench.gpu.models", "sdar-8b"), 80),
 }
 
 

@@ -10,7 +10,7 @@ from threading import Barrier
 from safetensors.torch import load_file, save_file
 
 from unmask import LLM, SamplingParams
-from unmask.models.loader import Shard
+from unmask.models.loading.loader import Shard
 
 DATA = Path(__file__).parent / "data"
 SDAR = DATA / "sdar"

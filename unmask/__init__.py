@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from unmask.engine.config import EngineConfig
-from unmask.engine.outputs import CompletionOutput, RequestOutput
+from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.errors import ContextLengthError, GenerationError, ModelError, ParameterError
 from unmask.sampler.params import SamplingParams
 
 if TYPE_CHECKING:
-    from unmask.engine.async_llm import AsyncLLM, EngineDeadError
-    from unmask.engine.llm import LLM
+    from unmask.entrypoints.async_llm import AsyncLLM, EngineDeadError
+    from unmask.entrypoints.llm import LLM
 
 __all__ = [
     "LLM",
@@ -28,9 +28,9 @@ __all__ = [
 
 # These import torch, which takes seconds that `unmask --help` should not.
 _LAZY = {
-    "LLM": "unmask.engine.llm",
-    "AsyncLLM": "unmask.engine.async_llm",
-    "EngineDeadError": "unmask.engine.async_llm",
+    "LLM": "unmask.entrypoints.llm",
+    "AsyncLLM": "unmask.entrypoints.async_llm",
+    "EngineDeadError": "unmask.entrypoints.async_llm",
 }
 
 

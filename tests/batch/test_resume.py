@@ -9,7 +9,7 @@ from tests.batch.support import SAMPLED, batch, by_row, lines_in, read_jsonl, sh
 from tests.support import edited_copy
 from unmask.batch.manifest import model_digest
 from unmask.batch.worker import Worker
-from unmask.models.folder import BUILT_IN, ModelFolder
+from unmask.models.loading.folder import BUILT_IN, ModelFolder
 
 SLOW = ("--max-num-seqs", 1)
 

@@ -15,7 +15,7 @@ from unmask.batch.output import Result, to_line
 from unmask.batch.readers import Record
 from unmask.batch.rows import RowOptions
 from unmask.batch.worker import SharedWorker, Worker
-from unmask.models.folder import BUILT_IN
+from unmask.models.loading.folder import BUILT_IN
 
 
 def user(text):

@@ -16,8 +16,8 @@ from unmask.benchmark.shapes import SHAPES, model_folder
 from unmask.benchmark.sweep import Load, Point, points_of
 from unmask.benchmark.workload import Item, PromptFile, random_items
 from unmask.demo.tasks import TASKS
-from unmask.models.build import LoadOptions, open_source, rehearse
-from unmask.models.folder import ModelFolder
+from unmask.models.loading.build import LoadOptions, open_source, rehearse
+from unmask.models.loading.folder import ModelFolder
 
 TINY = ("--model", SDAR, "--device", "cpu", "--max-model-len", 256)
 FIXED = ("--max-tokens", 8, "--ignore-eos", "--temperature", 0)

@@ -4,8 +4,10 @@ import re
 import subprocess
 import sys
 
-from bench import gpu_check, peers, targets
+from bench import gpu_check
+from bench.engine import targets
 from bench.gpu_check import Part
+from bench.peers import smollm as peers
 
 
 def test_the_small_gpu_check_passes(pytestconfig):

@@ -8,7 +8,7 @@ from tests.families.support import llm_of
 from tests.support import DATA
 from unmask import ParameterError, SamplingParams
 from unmask.cli.main import run
-from unmask.engine.infill import GappedText
+from unmask.engine.inputs.infill import GappedText
 
 
 def test_the_given_text_is_kept_to_the_character():

@@ -4,7 +4,7 @@ import pytest
 
 from unmask import LLM, SamplingParams
 from unmask.demo.tasks import TASKS
-from unmask.models.folder import BUILT_IN
+from unmask.models.loading.folder import BUILT_IN
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from PIL import Image
 from tests.diffusion_gemma.tiny import data_url, encoded, picture
 from tests.support import tiny_llm
 from unmask import errors
-from unmask.engine import images
+from unmask.engine.inputs import images
 from unmask.errors import ContextLengthError, MissingExtraError, ParameterError
 
 

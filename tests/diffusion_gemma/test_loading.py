@@ -13,12 +13,12 @@ from tests.diffusion_gemma import tiny
 from tests.support import edited_copy, thread_shards, tiny_llm, token_ids
 from unmask import SamplingParams
 from unmask.errors import ModelError
-from unmask.models import build
-from unmask.models.build import LoadOptions, load_model, rehearse
-from unmask.models.checkpoint import Checkpoint, Entry
-from unmask.models.folder import ModelFolder
-from unmask.models.quantization import declared_layout
-from unmask.models.quantize import quantize_checkpoint
+from unmask.models.loading import build
+from unmask.models.loading.build import LoadOptions, load_model, rehearse
+from unmask.models.loading.checkpoint import Checkpoint, Entry
+from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.quantization import declared_layout
+from unmask.models.loading.quantize import quantize_checkpoint
 from unmask.models.registry import scheme_of
 
 PARAMS = SamplingParams(seed=0, ignore_eos=True, logprobs=0)

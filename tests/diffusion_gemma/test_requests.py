@@ -11,11 +11,11 @@ from tests.diffusion_gemma.tiny import CANVAS, STEPS, VOCABULARY
 from tests.support import drain, tiny_llm, token_ids
 from unmask import SamplingParams
 from unmask.engine.config import EngineConfig
-from unmask.engine.runner import Runner
+from unmask.engine.worker.runner import Runner
 from unmask.errors import ParameterError
 from unmask.kernels.reference import ReferenceKernels
 from unmask.mixins import SamplerMixin
-from unmask.models.build import LoadOptions, load_model
+from unmask.models.loading.build import LoadOptions, load_model
 from unmask.sampler.batch import SampleBatch
 from unmask.scheduler.request import Window
 

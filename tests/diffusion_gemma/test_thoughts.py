@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from tests.diffusion_gemma import tiny
 from tests.support import tiny_llm
 from unmask import SamplingParams
-from unmask.engine.thoughts import ThinkingStream, thought_tags
+from unmask.engine.output.thoughts import ThinkingStream, thought_tags
 from unmask.mixins import SamplerMixin
 from unmask.models.tokenizer import Tokenizer
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import load_cases, tiny_llm
 from unmask import SamplingParams
-from unmask.engine.text import TextStream
+from unmask.engine.output.text import TextStream
 
 (CASE,) = (case for case in load_cases("sdar") if case["name"] == "threshold_with_quota")
 PROMPT, FULL, TEXT = CASE["prompt_token_ids"], CASE["output_token_ids"], CASE["output_text"]

@@ -10,9 +10,9 @@ from tests.families.support import random_prompt, raw_logits
 from tests.support import DATA, edited_copy, thread_shards, tiny_llm
 from unmask import SamplingParams
 from unmask.kernels.select import select_kernels
-from unmask.models.build import LoadOptions, load_model
-from unmask.models.folder import ModelFolder
-from unmask.models.quantize import quantize_checkpoint
+from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.quantize import quantize_checkpoint
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 IDS = random_prompt(37)

@@ -10,7 +10,7 @@ from tests.families.support import FOLDERS, llm_of, raw_logits
 from tests.support import DATA, edited_copy, load_cases, tiny_llm, token_ids
 from unmask import ModelError, ParameterError, SamplingParams
 from unmask.mixins import SamplerMixin
-from unmask.models.folder import ModelFolder
+from unmask.models.loading.folder import ModelFolder
 from unmask.models.registry import variant_of
 
 

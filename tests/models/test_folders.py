@@ -8,7 +8,7 @@ from huggingface_hub import constants
 
 from tests.support import SDAR, assert_conforms, edited_copy, load_cases, run_cases, tiny_llm, token_ids
 from unmask import LLM, ModelError, SamplingParams
-from unmask.models import build
+from unmask.models.loading import build
 
 CASES = load_cases("sdar")[:3]
 NORM = "model.norm.weight"

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from tests.support import SDAR, edited_copy, load_cases, run_cases, tiny_llm, token_ids
 from unmask import ModelError, ParameterError
-from unmask.models.quantize import quantize_checkpoint
+from unmask.models.loading.quantize import quantize_checkpoint
 
 CASES = load_cases("sdar")[:6]
 VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])

@@ -4,7 +4,7 @@ import pytest
 
 from tests.diffusion_gemma import tiny
 from tests.playground.support import PATIENCE, serving
-from unmask.engine.async_llm import AsyncLLM
+from unmask.entrypoints.async_llm import AsyncLLM
 
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-sync"]
 QUIET += ["--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]

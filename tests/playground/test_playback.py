@@ -11,7 +11,7 @@ pytest.importorskip("gradio", reason="the playground extra is not installed")
 
 from tests.reasoning.support import TURNS, chat_model, reciting
 from unmask import LLM, ParameterError, SamplingParams
-from unmask.engine.outputs import DraftToken, Thought
+from unmask.engine.output.records import DraftToken, Thought
 from unmask.playground import views
 from unmask.playground.settings import read_settings
 from unmask.playground.takes import Take, play

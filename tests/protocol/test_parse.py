@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import DATA, SDAR, edited_copy, tiny_llm
 from unmask import ParameterError, SamplingParams
-from unmask.engine.outputs import Logprob
+from unmask.engine.output.records import Logprob
 from unmask.options import options_of
 from unmask.protocol import error_response, parse_request
 from unmask.protocol.fields import LABELS, NOT_OFFERED

@@ -6,8 +6,8 @@ import pytest
 
 from unmask import CompletionOutput
 from unmask.cli.main import run
-from unmask.engine.outputs import Thought
-from unmask.engine.prompts import PromptBuilder
+from unmask.engine.inputs.prompts import PromptBuilder
+from unmask.engine.output.records import Thought
 from unmask.reasoning import Ledger, boxed_answer
 
 

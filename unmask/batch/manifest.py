@@ -16,7 +16,7 @@ from unmask.errors import ParameterError
 from unmask.options import options_of
 
 if TYPE_CHECKING:
-    from unmask.models.folder import ModelFolder
+    from unmask.models.loading.folder import ModelFolder
 
 VERSION = 1  # of this file, of the output's lines, and of how rows are numbered and seeded
 

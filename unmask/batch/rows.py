@@ -28,8 +28,8 @@ from unmask.sampler.params import SamplingParams
 if TYPE_CHECKING:
     from unmask.decoders.prompt import Prompt
     from unmask.engine.engine import Engine
-    from unmask.engine.generation import Generation
-    from unmask.engine.outputs import CompletionOutput, RequestOutput
+    from unmask.engine.output.records import CompletionOutput, RequestOutput
+    from unmask.engine.parent_request import Generation
 
 Json = dict[str, Any]
 # For each round it yields one or more prepared requests and is sent their outputs. It returns its line's fields.

@@ -13,7 +13,7 @@ from unmask.batch.readers import Record
 from unmask.batch.rows import Row, RowOptions, open_row
 from unmask.engine.config import EngineConfig
 from unmask.engine.engine import Engine
-from unmask.engine.outputs import RequestOutput
+from unmask.engine.output.records import RequestOutput
 from unmask.errors import ParameterError
 
 

@@ -16,7 +16,7 @@ from unmask.benchmark.sweep import Load
 from unmask.benchmark.workload import Item
 from unmask.engine.config import EngineConfig
 from unmask.engine.engine import Engine
-from unmask.engine.outputs import RequestOutput
+from unmask.engine.output.records import RequestOutput
 from unmask.errors import ParameterError
 
 

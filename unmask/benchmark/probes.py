@@ -15,7 +15,7 @@ import torch
 from unmask.benchmark.machine import clock
 from unmask.benchmark.results import Share
 from unmask.engine.engine import Engine
-from unmask.engine.packing import pack
+from unmask.engine.worker.packing import pack
 from unmask.kernels.interface import Kernels, Weight
 
 KERNELS = sorted(name for name in Kernels.__abstractmethods__ if not name.startswith("new_"))

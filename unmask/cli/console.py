@@ -12,11 +12,11 @@ from rich.live import Live
 from rich.text import Text
 
 from unmask import CompletionOutput, EngineConfig, RequestOutput, SamplingParams
-from unmask.engine.progress import Progress
+from unmask.entrypoints.progress import Progress
 
 if TYPE_CHECKING:
     from unmask import LLM
-    from unmask.engine.prompts import PromptInput
+    from unmask.engine.inputs.prompts import PromptInput
 
 MASK = "\N{MEDIUM SHADE}"
 # A model's output is shown as text: it must not move the cursor or set colours.

@@ -7,8 +7,8 @@ from unmask.decisions.answers import answer_for, is_unsure
 from unmask.decisions.requests import Requests
 from unmask.decisions.schema import DecisionRequest
 from unmask.engine.engine import Engine
-from unmask.engine.generation import Generation
-from unmask.engine.outputs import RequestOutput
+from unmask.engine.output.records import RequestOutput
+from unmask.engine.parent_request import Generation
 from unmask.engine.rounds import Rounds
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
 

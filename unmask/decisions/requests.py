@@ -12,9 +12,9 @@ from unmask.decoders.canvas import CanvasDiffusion
 from unmask.decoders.hybrid import Hybrid
 from unmask.decoders.prompt import Prompt, Template
 from unmask.engine.engine import Engine
-from unmask.engine.generation import Generation
-from unmask.engine.outputs import CompletionOutput
-from unmask.engine.thoughts import thought_tags
+from unmask.engine.output.records import CompletionOutput
+from unmask.engine.output.thoughts import thought_tags
+from unmask.engine.parent_request import Generation
 from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.tokenizer import Message, Tokenizer
 from unmask.sampler.params import SamplingParams

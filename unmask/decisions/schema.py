@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any, Literal
 
-from unmask.engine.images import MAX_IMAGES
+from unmask.engine.inputs.images import MAX_IMAGES
 from unmask.errors import ParameterError
 from unmask.options import construct, option, validate
 

@@ -13,18 +13,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unmask.decoders.base import Step
-from unmask.engine.answer import Answer, logprobs_of
 from unmask.engine.config import EngineConfig
-from unmask.engine.generation import Generation
-from unmask.engine.intake import Intake
-from unmask.engine.outputs import EngineStats, RequestOutput
-from unmask.engine.parallel import ParallelRunner
-from unmask.engine.runner import Runner
+from unmask.engine.inputs.processor import Intake
+from unmask.engine.output.answer import Answer, logprobs_of
+from unmask.engine.output.records import EngineStats, RequestOutput
+from unmask.engine.parent_request import Generation
+from unmask.engine.worker.parallel import ParallelRunner
+from unmask.engine.worker.runner import Runner
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.select import select_kernels
 from unmask.mixins import APDCommitMixin, EditWritesMixin
-from unmask.models.build import LoadOptions, load_model
-from unmask.models.folder import ModelFolder
+from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.folder import ModelFolder
 from unmask.models.registry import scheme_of
 from unmask.sampler.batch import SampleBatch
 from unmask.sampler.head import read_scores

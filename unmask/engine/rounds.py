@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Generator
 from typing import Any
 
-from unmask.engine.generation import Generation
-from unmask.engine.outputs import RequestOutput
+from unmask.engine.output.records import RequestOutput
+from unmask.engine.parent_request import Generation
 
 # It yields each round's requests, is sent their outputs in order, and returns its result.
 Rounds = Generator[list[Generation], list[RequestOutput], dict[str, Any]]

@@ -10,8 +10,8 @@ from torch import Tensor
 from unmask.decoders.base import Scheme
 from unmask.decoders.prompt import Image
 from unmask.kernels.interface import AttentionBatch, Kernels, KVCache, Weight
-from unmask.models.folder import ModelFolder
-from unmask.models.loader import Loader
+from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.loader import Loader
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture

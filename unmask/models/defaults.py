@@ -1,7 +1,7 @@
 """Reads what a folder says about decoding: special tokens and default settings."""
 
 from unmask.errors import ModelError, ParameterError
-from unmask.models.folder import ModelFolder
+from unmask.models.loading.folder import ModelFolder
 from unmask.sampler.params import SamplingParams
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from unmask.kernels.interface import AttentionBatch, HeadTransform, KVCache
 from unmask.models.base import Model
-from unmask.models.folder import Config
 from unmask.models.layers import Attention, Linear, activation_named
-from unmask.models.loader import Loader, Part
+from unmask.models.loading.folder import Config
+from unmask.models.loading.loader import Loader, Part
 
 logger = logging.getLogger(__name__)
 

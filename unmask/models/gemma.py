@@ -9,9 +9,9 @@ from unmask.decoders.inserts import RowMode
 from unmask.errors import ModelError
 from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache
 from unmask.models.base import Model, SideInputs
-from unmask.models.folder import Config
 from unmask.models.layers import Attention, Experts, GatedMLP, Linear, activation_named
-from unmask.models.loader import Loader, Part
+from unmask.models.loading.folder import Config
+from unmask.models.loading.loader import Loader, Part
 
 DECODER = "model.decoder"
 ENCODER = "model.encoder.language_model"  # it shares every weight but its layers' scalars

@@ -10,9 +10,9 @@ from xxhash import xxh3_128
 from unmask.decoders.prompt import Image
 from unmask.errors import ModelError
 from unmask.models.base import Vision
-from unmask.models.folder import ModelFolder
 from unmask.models.layers import Linear
-from unmask.models.loader import Loader, Part
+from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.loader import Loader, Part
 from unmask.scheduler.layout import Span
 
 if TYPE_CHECKING:

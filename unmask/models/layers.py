@@ -6,7 +6,7 @@ from torch import Tensor
 
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache
-from unmask.models.loader import Loader, Part, Split
+from unmask.models.loading.loader import Loader, Part, Split
 
 FeedForward = Callable[[Tensor], Tensor]
 

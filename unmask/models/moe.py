@@ -11,9 +11,9 @@ from torch import Tensor
 
 from unmask.errors import ModelError
 from unmask.kernels.interface import Activation
-from unmask.models.folder import Config
 from unmask.models.layers import Experts, GatedMLP
-from unmask.models.loader import Loader, Part
+from unmask.models.loading.folder import Config
+from unmask.models.loading.loader import Loader, Part
 
 
 class Router:

@@ -10,8 +10,8 @@ from unmask.decoders.base import Scheme
 from unmask.errors import ModelError, ParameterError
 from unmask.models import families
 from unmask.models.base import Family, Variant
-from unmask.models.folder import ModelFolder
 from unmask.models.hybrid import hybrid_scheme
+from unmask.models.loading.folder import ModelFolder
 
 logger = logging.getLogger(__name__)
 

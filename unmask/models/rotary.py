@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from unmask.errors import ModelError
-from unmask.models.folder import Config
+from unmask.models.loading.folder import Config
 
 SCALED = ("linear", "llama3", "yarn")  # the kinds whose frequencies do not change with a sequence's length
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from unmask.errors import ModelError
 from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache
 from unmask.models.base import Model
-from unmask.models.folder import Config
 from unmask.models.layers import Attention, FeedForward, GatedMLP, activation_named
-from unmask.models.loader import Loader, Part
+from unmask.models.loading.folder import Config
+from unmask.models.loading.loader import Loader, Part
 from unmask.models.rotary import frequencies, rope_parameters, rotary_table
 
 

@@ -4,7 +4,7 @@ import gradio as gr
 
 from unmask.decisions.decide import decide
 from unmask.decisions.schema import DecisionRequest, DecisionSettings
-from unmask.engine.async_llm import EngineDeadError
+from unmask.entrypoints.async_llm import EngineDeadError
 from unmask.errors import GenerationError, MissingExtraError, ParameterError
 from unmask.playground import views
 from unmask.playground.controls import PRIVATE, Values, model_picker, stage

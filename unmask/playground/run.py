@@ -13,7 +13,7 @@ import uvicorn
 from fastapi import FastAPI
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
-from unmask.engine.async_llm import AsyncLLM
+from unmask.entrypoints.async_llm import AsyncLLM
 from unmask.errors import ParameterError
 from unmask.playground.page import build_page
 from unmask.playground.takes import Models

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from unmask.decoders.hybrid import Hybrid
-from unmask.engine.async_llm import AsyncLLM, EngineDeadError
-from unmask.engine.outputs import CompletionOutput, RequestOutput
+from unmask.engine.output.records import CompletionOutput, RequestOutput
+from unmask.entrypoints.async_llm import AsyncLLM, EngineDeadError
 from unmask.errors import ParameterError
 from unmask.playground.settings import Typed, read_settings
 from unmask.reasoning import boxed_answer

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from unmask.decoders.prompt import Prompt
-from unmask.engine.generation import Report
-from unmask.engine.outputs import CompletionOutput, RequestOutput
+from unmask.engine.output.records import CompletionOutput, RequestOutput
+from unmask.engine.parent_request import Report
 from unmask.protocol.errors import Json
 from unmask.protocol.logprobs import prompt_logprobs
 from unmask.sampler.params import SamplingParams

@@ -7,7 +7,7 @@ from xxhash import xxh3_64_hexdigest
 
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
-from unmask.engine.outputs import CompletionOutput, RequestOutput
+from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.errors import ContextLengthError
 from unmask.models.tokenizer import Tokenizer
 from unmask.protocol import limits

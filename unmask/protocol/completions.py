@@ -5,8 +5,8 @@ from typing import Any
 
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
-from unmask.engine.infill import GappedText
-from unmask.engine.outputs import CompletionOutput, RequestOutput
+from unmask.engine.inputs.infill import GappedText
+from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.errors import ParameterError
 from unmask.models.tokenizer import Tokenizer
 from unmask.protocol import limits

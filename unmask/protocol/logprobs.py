@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-from unmask.engine.outputs import Logprob
+from unmask.engine.output.records import Logprob
 from unmask.protocol.errors import Json
 
 Entry = Mapping[int, Logprob]  # the token itself first, then the likeliest

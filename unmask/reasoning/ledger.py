@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from unmask.engine.outputs import CompletionOutput
+from unmask.engine.output.records import CompletionOutput
 from unmask.errors import ParameterError
 
 

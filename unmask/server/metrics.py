@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from unmask.engine.async_llm import AsyncLLM
-from unmask.engine.outputs import RequestOutput
+from unmask.engine.output.records import RequestOutput
+from unmask.entrypoints.async_llm import AsyncLLM
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 TOKENS = (0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 32, 64)

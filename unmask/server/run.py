@@ -10,8 +10,8 @@ from types import FrameType
 
 import uvicorn
 
-from unmask.engine.async_llm import AsyncLLM
 from unmask.engine.config import EngineConfig
+from unmask.entrypoints.async_llm import AsyncLLM
 from unmask.errors import ParameterError
 from unmask.server.app import build_app
 from unmask.server.config import ServerConfig

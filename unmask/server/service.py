@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from starlette.requests import Request
 
-from unmask.engine.async_llm import AsyncLLM, Outputs
-from unmask.engine.generation import Generation
-from unmask.engine.outputs import RequestOutput
+from unmask.engine.output.records import RequestOutput
+from unmask.engine.parent_request import Generation
+from unmask.entrypoints.async_llm import AsyncLLM, Outputs
 from unmask.server.config import ServerConfig
 from unmask.server.metrics import Metrics
 from unmask.server.responses import ServiceError

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from unmask.engine.async_llm import EngineDeadError
+from unmask.entrypoints.async_llm import EngineDeadError
 from unmask.errors import ParameterError
 from unmask.protocol import error_response, limits
 from unmask.protocol.errors import Json

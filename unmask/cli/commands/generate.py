@@ -12,11 +12,11 @@ import typer
 from unmask import EngineConfig, ParameterError, SamplingParams
 from unmask.cli.console import DelayFlag, LiveFlag, answer_all, print_answer, start_llm
 from unmask.cli.flags import with_flags
-from unmask.engine.progress import Progress
+from unmask.entrypoints.progress import Progress
 from unmask.errors import for_each_prompt
 
 if TYPE_CHECKING:
-    from unmask.engine.prompts import PromptInput
+    from unmask.engine.inputs.prompts import PromptInput
 
 
 @with_flags(config=EngineConfig, params=SamplingParams)

@@ -15,7 +15,7 @@ def quantize(
     layout: Annotated[str, typer.Option(metavar="modelopt|compressed-tensors", help="The tensor names.")] = "modelopt",
 ) -> None:
     """Write a copy of a model with NVFP4 weights."""
-    from unmask.models.quantize import quantize_checkpoint
+    from unmask.models.loading.quantize import quantize_checkpoint
 
     size = quantize_checkpoint(model, output, layout, revision, variant=variant)
     print(f"Wrote {size / 1e6:,.1f} MB of weights to {output}", file=sys.stderr)

@@ -10,7 +10,7 @@ from unmask.decoders.quota import rounded_share
 from unmask.models.base import Family, Variant
 from unmask.models.defaults import decoding_defaults, mask_id, tokenizer_stop_ids
 from unmask.models.families.llama import qwen2, qwen3
-from unmask.models.folder import ModelFolder
+from unmask.models.loading.folder import ModelFolder
 from unmask.sampler.params import SamplingParams
 
 

@@ -5,8 +5,8 @@ from unmask.decoders.bidirectional import Bidirectional
 from unmask.models.base import Family, Model
 from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.encoder import Encoder, EncoderNames
-from unmask.models.folder import ModelFolder
-from unmask.models.loader import Loader
+from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.loader import Loader
 from unmask.sampler.params import SamplingParams
 
 BERT = EncoderNames("bert", "cls.predictions", "cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm")

@@ -6,7 +6,7 @@ from unmask.decoders.quota import linear_noise
 from unmask.models.base import Family
 from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.families.llama import qwen2
-from unmask.models.folder import ModelFolder
+from unmask.models.loading.folder import ModelFolder
 from unmask.sampler.params import SamplingParams
 
 DEFAULTS = SamplingParams(commit="ancestral", steps=512, temperature=0.0)  # its authors call this rule `origin`

@@ -5,7 +5,7 @@ from unmask.decoders.block import BlockDiffusion
 from unmask.models.base import Family
 from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.families.llama import qwen2
-from unmask.models.folder import ModelFolder
+from unmask.models.loading.folder import ModelFolder
 from unmask.sampler.params import SamplingParams
 
 DEFAULTS = SamplingParams(sub_block_size=8, commit="threshold", threshold=1.0, temperature=0.0, top_p=0.95)

@@ -4,9 +4,9 @@ from unmask.decoders.base import Scheme
 from unmask.decoders.bidirectional import Bidirectional
 from unmask.models.base import Family, Model
 from unmask.models.defaults import decoding_defaults, mask_id
-from unmask.models.folder import ModelFolder
 from unmask.models.layers import activation_named
-from unmask.models.loader import Loader
+from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.loader import Loader
 from unmask.models.rotary import rope_parameters
 from unmask.models.transformer import Names, Shape, Transformer
 from unmask.sampler.params import SamplingParams

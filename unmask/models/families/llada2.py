@@ -6,9 +6,9 @@ from unmask.decoders.base import DEFAULT_MAX_TOKENS, Scheme
 from unmask.decoders.block import BlockDiffusion
 from unmask.models.base import Family, Model, Variant
 from unmask.models.defaults import decoding_defaults, mask_id, tokenizer_stop_ids
-from unmask.models.folder import ModelFolder
 from unmask.models.layers import FeedForward
-from unmask.models.loader import Loader
+from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.loader import Loader
 from unmask.models.moe import GroupedRouter, MixtureOfExperts
 from unmask.models.transformer import Names, Shape, Transformer
 from unmask.sampler.params import SamplingParams

@@ -4,8 +4,8 @@ from unmask.decoders.autoregressive import Autoregressive
 from unmask.decoders.base import Scheme
 from unmask.models.base import Family, Model
 from unmask.models.defaults import decoding_defaults, sampling_defaults
-from unmask.models.folder import ModelFolder
-from unmask.models.loader import Loader
+from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.loader import Loader
 from unmask.models.transformer import Shape, Transformer
 from unmask.sampler.params import SamplingParams
 

@@ -5,7 +5,7 @@ from unmask.decoders.block import BlockDiffusion
 from unmask.models.base import Family
 from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.families.llama import qwen3
-from unmask.models.folder import ModelFolder
+from unmask.models.loading.folder import ModelFolder
 from unmask.sampler.params import SamplingParams
 
 DEFAULTS = SamplingParams(block_size=4, commit="threshold", threshold=0.85, temperature=1.0)

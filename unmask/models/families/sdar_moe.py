@@ -2,9 +2,9 @@
 
 from unmask.models.base import Family, Model
 from unmask.models.families.sdar import scheme
-from unmask.models.folder import ModelFolder
 from unmask.models.layers import FeedForward
-from unmask.models.loader import Loader
+from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.loader import Loader
 from unmask.models.moe import MixtureOfExperts, SoftmaxRouter
 from unmask.models.transformer import Shape, Transformer
 

@@ -13,8 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
 from starlette.types import Message, Scope
 
-from unmask.engine.async_llm import AsyncLLM
 from unmask.engine.config import EngineConfig
+from unmask.entrypoints.async_llm import AsyncLLM
 from unmask.errors import MissingExtraError, ModelError, ParameterError
 from unmask.server.app import build_app
 from unmask.server.config import ServerConfig

@@ -6,8 +6,8 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from unmask.engine.generation import Generation
-from unmask.engine.outputs import RequestOutput
+from unmask.engine.output.records import RequestOutput
+from unmask.engine.parent_request import Generation
 from unmask.protocol import Call, limits, parse_request
 from unmask.protocol.call import Chunker
 from unmask.protocol.parse import CHAT, COMPLETIONS

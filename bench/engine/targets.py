@@ -1,0 +1,179 @@
+"""The engine's CPU targets that need no peer, each beside its baseline: `python -m bench.engine.targets [names]`."""
+
+import argparse
+import inspect
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from unittest.mock import patch
+
+import torch
+
+from bench.shapes import SMALL_SDAR, TINY_SDAR
+from bench.timing import hardware
+from unmask import EngineConfig, SamplingParams
+from unmask.benchmark.machine import matmul_ceilings
+from unmask.benchmark.offline import Offline, dummy_engine
+from unmask.benchmark.probes import Profile
+from unmask.benchmark.report import profile_table, table
+from unmask.benchmark.results import Run
+from unmask.benchmark.sweep import Load
+from unmask.benchmark.workload import Item, random_items, spread
+from unmask.engine.engine import Engine
+from unmask.kernels.interface import Stat
+
+PER_STEP = {4: 2, 32: 4}  # tokens that the static rule keeps in a step, by block size
+
+
+def static_rule(block: int, new_tokens: int) -> SamplingParams:
+    steps = block // PER_STEP[block]
+    return SamplingParams(
+        max_tokens=new_tokens, block_size=block, commit="static", steps=steps, ignore_eos=True, seed=0
+    )
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
+
+
+def small_sdar(args: argparse.Namespace, **options: bool) -> Offline:
+    offline = Offline(dummy_engine(TINY_SDAR if args.tiny else SMALL_SDAR, EngineConfig(device="cpu", **options)))
+    offline.run([Item([1] * 64, params=static_rule(4, 4))], Load())
+    return offline
+
+
+def measure(offline: Offline, items: list[Item], params: SamplingParams, profiled: bool) -> Run:
+    items = [replace(item, params=params) for item in items]
+    run = offline.run(items, Load())
+    assert [outcome.tokens for outcome in run.outcomes] == [params.max_tokens] * len(items), run.outcomes[0]
+    if profiled:
+        with Profile(offline.engine).recording() as profile:
+            offline.run(items, Load())
+        print(profile_table(profile.shares()) + "\n")
+    return run
+
+
+def needed_rows(prompt: int, new_tokens: int, block: int) -> tuple[int, int]:
+    """The rows that block diffusion cannot do without: through the layers, and through the head.
+
+    All but the last block are stored once. Each step runs its whole block, and the head on the masked rows alone.
+    """
+    starts = range(prompt // block * block, prompt + new_tokens, block)
+    masked = [left for start in starts for left in range(min(start + block - prompt, block), 0, -PER_STEP[block])]
+    return starts[-1] + block * len(masked), sum(masked)
+
+
+def flops(args: argparse.Namespace) -> None:
+    """Useful FLOP/s: two per weight for each row that the rule needs and the engine ran, over wall time.
+
+    Attention, norms and sampling take time and count as none.
+    """
+    offline, rows = small_sdar(args), []
+    model, lengths = offline.engine.model, spread(32, 256, args.requests or 64)
+    ceilings = [matmul_ceilings(model.kernels)]
+    for block in args.blocks:
+        run = measure(offline, random_items(lengths, model.vocab_size - 1), static_rule(block, 64), args.profile)
+        ceilings.append(matmul_ceilings(model.kernels))
+        layers, head = map(sum, zip(*(needed_rows(length, 64, block) for length in lengths), strict=True))
+        needed = layers * offline.flops_per_row + head * 2 * model.vocab_size * model.hidden_size
+        useful = min(needed, run.engine.matmul_flops)  # a request can end before its last block is full
+        ceiling = max(*ceilings[-2].values(), *ceilings[-1].values())  # from just before the run and just after
+        share = useful / run.seconds / ceiling
+        speed = f"{64 * len(lengths) / run.seconds:.0f}", f"{run.tokens_per_forward:.2f}"
+        rates = f"{useful / run.engine.matmul_flops:.1%}", f"{useful / run.seconds / 1e9:.0f}", f"{ceiling / 1e9:.0f}"
+        rows.append([str(block), *speed, *rates, f"{share:.1%}", f"75%: {verdict(share >= 0.75)}"])
+    best = ", ".join(f"{name} {max(each[name] for each in ceilings) / 1e9:.0f}" for name in ceilings[0])
+    print(f"{len(lengths)} prompts of 32 to 256 tokens, 64 new tokens each. Matmuls reach, in GFLOP/s: {best}\n")
+    header = ["block", "tokens/s", "tokens/forward", "useful work", "useful GFLOP/s", "ceiling", "share", "target"]
+    print(table(header, rows))
+
+
+def host_only(stack: ExitStack, requests: int, context: int, new_tokens: int) -> Engine:
+    """An engine past its prefill, whose layers and vocabulary kernels return at once. All else runs as it does."""
+    pages = requests * (context + new_tokens + 96) // 16
+    engine = dummy_engine(TINY_SDAR, EngineConfig(device="cpu", max_num_batched_tokens=2**21, num_pages=pages))
+    hidden, stats = torch.zeros(1, 1), torch.rand(engine.runner.head.chunk_rows, len(Stat))
+    stats[:, : Stat.PROBABILITY] = torch.randint(1000, (len(stats), 1))
+    for owner, name, instant in (
+        (engine.model, "run", lambda ids, *_: hidden.expand(len(ids), 1)),
+        (engine.model, "logits", lambda *_: None),
+        (engine.kernels, "reduce_vocab", lambda logits, *_: stats[: len(logits)]),
+    ):
+        stack.enter_context(patch.object(owner, name, instant))
+    # Unequal lengths, so that some requests finish a block in every step.
+    for item in random_items([context + number % 32 for number in range(requests)], 1000):
+        engine.add(engine.intake.prepare(item.prompt, static_rule(32, new_tokens)))
+    for _ in range(8):
+        engine.step()
+    return engine
+
+
+def host(args: argparse.Namespace) -> None:
+    """The host's time per step, with the device's work left out: the mean over a block's 8 steps, in the best round."""
+    requests, rounds, contexts = args.requests or 256, 6, (400, 4000)
+    best = dict.fromkeys(contexts, float("inf"))
+    with ExitStack() as stack:
+        # A round adds 32 tokens, so the contexts are those of the middle one.
+        engines = {context: host_only(stack, requests, context - 32 * (2 + rounds // 2), 512) for context in contexts}
+        for context in contexts * rounds:
+            started = time.perf_counter()
+            for _ in range(8):
+                engines[context].step()
+            best[context] = min(best[context], (time.perf_counter() - started) / 8)
+        assert all(engine.stats().running == requests and not engine.stats().preemptions for engine in engines.values())
+        for context in contexts if args.profile else ():
+            with Profile(engines[context]).recording() as profile:
+                for _ in range(16):
+                    engines[context].step()
+            print(f"{context} tokens of context\n\n{profile_table(profile.shares())}\n")
+    short, long = best.values()
+    print(f"{requests} requests, blocks of 32, 4 tokens per forward\n")
+    rows = [
+        ["400", f"{short * 1e3:.2f}", "1.00x", f"5 ms: {verdict(short <= 5e-3)}"],
+        ["4,000", f"{long * 1e3:.2f}", f"{long / short:.2f}x", f"1.2x: {verdict(long <= 1.2 * short)}"],
+    ]
+    print(table(["context", "ms per step", "ratio", "target"], rows))
+
+
+def prefix(args: argparse.Namespace) -> None:
+    """Prompts that share 1,000 tokens and add 20, sent together to an empty cache, against the same with no cache."""
+    runs, lengths = [], [20] * (args.requests or 32)
+    for cached in (False, True):
+        offline = small_sdar(args, enable_prefix_caching=cached)
+        items = random_items(lengths, offline.engine.model.vocab_size - 1, shared=1000)
+        runs.append(measure(offline, items, static_rule(4, 16), args.profile and cached))
+    rows = []
+    for name, run in zip(("off", "on"), runs, strict=True):
+        ratio = runs[0].seconds / run.seconds
+        speed = f"{run.seconds:.2f}", f"{16 * len(lengths) / run.seconds:.0f}", f"{run.tokens_per_forward:.2f}"
+        target = f"6x: {verdict(ratio >= 6)}" if name == "on" else ""
+        rows.append([name, f"{run.engine.rows:,}", *speed, f"{ratio:.1f}x", target])
+    print(f"{len(lengths)} prompts, 16 new tokens each, in blocks of 4\n")
+    print(table(["prefix cache", "rows", "seconds", "tokens/s", "tokens/forward", "ratio", "target"], rows))
+    if [o.token_ids for o in runs[0].outcomes] != [o.token_ids for o in runs[1].outcomes]:
+        raise SystemExit("the prefix cache changed the answers")
+    print("\nThe answers are the same token for token.")
+
+
+TARGETS: dict[str, Callable[[argparse.Namespace], None]] = {"flops": flops, "host": host, "prefix": prefix}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="|".join(TARGETS), help="by default all")
+    parser.add_argument("--requests", type=int, help="in place of each target's own count")
+    parser.add_argument("--blocks", type=int, nargs="+", choices=PER_STEP, default=list(PER_STEP), help="for flops")
+    parser.add_argument("--profile", action="store_true", help="run again, and show where the time goes")
+    parser.add_argument("--tiny", action="store_true", help="a toy model, to check that this script runs")
+    args = parser.parse_args(arguments)
+    if unknown := set(args.names) - TARGETS.keys():
+        parser.error(f"there is no target {min(unknown)!r}")
+    print(hardware())
+    for name in args.names or TARGETS:
+        print(f"\n## {name}{' (on a toy model)' * args.tiny}\n\n{inspect.getdoc(TARGETS[name])}\n", flush=True)
+        TARGETS[name](args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""Text with gaps: from markers to a prompt, and from the generated tokens back to the whole text."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+from unmask.decoders.prompt import Prompt
+from unmask.engine.inputs.prompts import PromptBuilder
+from unmask.engine.output.records import RequestOutput
+from unmask.errors import ContextLengthError, ParameterError
+from unmask.sampler.params import SamplingParams
+
+MARKERS = "<gap:N> for N tokens, or <gap> or the model's mask token for one"
+# Given text after which a word takes no space of its own: none, whitespace, or an opening quote or bracket.
+_OPEN_END = re.compile(r"""((\A|\s)["']?|[(\[{\u201c\u2018\u00ab])\Z""")
+
+
+@dataclass(frozen=True, slots=True)
+class GappedText:
+    pieces: Sequence[str]  # the given text: before, between and after the gaps
+    lengths: Sequence[int]  # of the gaps, in tokens
+
+    @classmethod
+    def parse(cls, text: str, mask_token: str | None) -> "GappedText":
+        """Markers that touch make one gap."""
+        if not isinstance(text, str):
+            raise ParameterError("prompt", f"a text to infill is a string; got {type(text).__name__}")
+        pieces, lengths, end = [], list[int](), 0
+        for marker in re.finditer(r"<gap(?::([^<>]*))?>" + (f"|{re.escape(mask_token)}" if mask_token else ""), text):
+            size = "1" if marker[1] is None else marker[1].strip()
+            if not re.fullmatch(r"[0-9]{1,100}", size) or not int(size):
+                raise ParameterError(
+                    "prompt", f"the gap {marker[0][:40]!r} needs a length of at least 1; use {MARKERS}"
+                )
+            if lengths and marker.start() == end:
+                lengths[-1] += int(size)
+            else:
+                pieces.append(text[end : marker.start()])
+                lengths.append(int(size))
+            end = marker.end()
+        if not lengths:
+            raise ParameterError("prompt", f"the text has no gap; mark one with {MARKERS}")
+        return cls([*pieces, text[end:]], lengths)
+
+    def prompt(self, prompts: PromptBuilder, mask_id: int, context: int, text: str | None = None) -> Prompt:
+        """Tokenizers put a word's leading space in its first token, so a space before a gap is left to the gap."""
+        if sum(self.lengths) > context:
+            message = f"This model's maximum context length is {context} tokens, but the gaps have {sum(self.lengths)}"
+            raise ContextLengthError("prompt", message)
+        opening, closing = prompts.tokenizer.wrapping
+        ids, gaps = list(opening), list[int]()
+        for piece, length in zip(self.pieces, self.lengths, strict=False):
+            ids += prompts.encode(piece.removesuffix(" "), add_special_tokens=False)
+            gaps += range(len(ids), len(ids) + length)
+            ids += [max(mask_id, 0)] * length
+        ids += prompts.encode(self.pieces[-1], add_special_tokens=False) + closing
+        return Prompt(prompts.checked(ids, room=0), text, gaps=tuple(gaps))
+
+    def fill(self, output: RequestOutput, prompts: PromptBuilder, skip_special_tokens: bool) -> None:
+        """Makes each answer's text the whole text. The given pieces are copied, never decoded, so none changes."""
+        edges = list(pairwise(accumulate(self.lengths, initial=0)))
+        for answer in output.outputs:
+            fills = [prompts.tokenizer.continuation(answer.token_ids[a:b], skip_special_tokens) for a, b in edges]
+            answer.fills = [
+                fill.removeprefix(" ") if _OPEN_END.search(piece) else fill
+                for piece, fill in zip(self.pieces, fills, strict=False)
+            ]
+            answer.text = "".join(piece + fill for piece, fill in zip(self.pieces, [*answer.fills, ""], strict=True))
+
+
+def infill_params(params: SamplingParams | None) -> SamplingParams:
+    """A gap is filled to its marked length, whatever it holds."""
+    if not isinstance(params, SamplingParams | None):
+        raise ParameterError("sampling_params", f"expected SamplingParams; got {type(params).__name__}")
+    params = params or SamplingParams()
+    for name in ("max_tokens", "stop", "stop_token_ids"):
+        if getattr(params, name):
+            raise ParameterError(name, f"{name} cannot be honoured: the gaps' markers give their lengths")
+    return replace(params, ignore_eos=True)

@@ -1,0 +1,153 @@
+"""Turns users' text, token ids and chat messages into checked prompts. Safe to call from any thread."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from unmask.decoders.prompt import Image, Prompt
+from unmask.engine.inputs.images import MAX_IMAGES, PART_TYPES, read_image
+from unmask.engine.output.thoughts import thought_tags
+from unmask.errors import ContextLengthError, ParameterError
+from unmask.models.base import Model, Vision
+from unmask.models.tokenizer import Message, Tokenizer
+
+MAX_CHARACTERS_PER_TOKEN = 64  # on average over a prompt: lets a huge text be refused without tokenizing it
+
+PromptInput = str | Sequence[int] | Prompt
+
+
+class PromptBuilder:
+    def __init__(self, tokenizer: Tokenizer | None, model: Model) -> None:
+        self._tokenizer = tokenizer
+        self._model = model
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ParameterError("prompt", "this model has no tokenizer, so it takes and returns token ids only")
+        return self._tokenizer
+
+    def plain(self, prompt: PromptInput) -> Prompt:
+        """Text or token ids as they are, with no chat template."""
+        if isinstance(prompt, Prompt):
+            return prompt
+        if isinstance(prompt, str):
+            return Prompt(self.checked(self.encode(prompt, add_special_tokens=True) if prompt else []), prompt)
+        if not isinstance(prompt, list | tuple | range | np.ndarray):
+            raise ParameterError("prompt", f"a prompt is a string or a list of token ids; got {reprlib.repr(prompt)}")
+        return Prompt(self.checked(prompt))
+
+    def chat(self, messages: Sequence[Message], **template_variables: Any) -> Prompt:
+        """A conversation through the model's template, up to where the assistant speaks.
+
+        A content part of type "image" may name a file to open; one of type "image_url" is only ever a data URL.
+        """
+        if not isinstance(messages, list | tuple) or not messages:
+            raise ParameterError("messages", "a conversation is a list of at least one message")
+        tokenizer, vision = self.tokenizer, self._model.vision
+        parts: list[Mapping[str, Any]] = []
+        shown = [_for_template(message, parts if vision else None) for message in messages]
+        if len(parts) > MAX_IMAGES:
+            raise ParameterError("messages", f"the conversation has {len(parts)} images, and the limit is {MAX_IMAGES}")
+        text = tokenizer.render(shown, **template_variables)
+        ids = self.encode(text, add_special_tokens=False)
+        ids, images = self._with_images(ids, parts, vision) if vision and parts else (ids, ())
+        switch = "enable_thinking" in str(tokenizer.pretrained.chat_template)
+        return Prompt(
+            self.checked(ids),
+            text,
+            tokenizer.turn_end_ids,
+            images=images,
+            thought=thought_tags(tokenizer, text),
+            thinking=bool(template_variables["enable_thinking"]) if "enable_thinking" in template_variables else None,
+            with_thinking=(lambda on: self.chat(messages, **template_variables | {"enable_thinking": on}))
+            if switch
+            else None,
+        )
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self._model.context:
+            raise self._too_long(f"{len(text)} characters")
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def checked(self, ids: Any, room: int = 1) -> list[int]:
+        """The ids as a list, if they are valid and leave `room` positions of the context."""
+        if not len(ids):
+            raise ParameterError("prompt", "the prompt is empty")
+        if len(ids) + room > self._model.context:
+            raise self._too_long(f"{len(ids)} tokens")
+        if any(kind is bool or not issubclass(kind, Integral) for kind in set(map(type, ids))):
+            raise ParameterError("prompt", f"a prompt is a string or a list of token ids; got {reprlib.repr(ids)}")
+        self.check_vocabulary("prompt", ids)
+        return list(map(int, ids))
+
+    def check_vocabulary(self, param: str, ids: Sequence[int]) -> None:
+        size = self._model.vocab_size
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < size:
+                raise ParameterError(param, f"{param} has token id {token}, outside the vocabulary (0 to {size - 1})")
+
+    def _with_images(
+        self, ids: list[int], parts: list[Mapping[str, Any]], vision: Vision
+    ) -> tuple[list[int], tuple[Image, ...]]:
+        if (places := ids.count(vision.placeholder)) != len(parts):
+            cause = (
+                f"text beside an image must not hold {self.tokenizer.piece(vision.placeholder, False)!r}"
+                if places > len(parts)
+                else "the chat template leaves images out of some messages; put them in a user's"
+            )
+            raise ParameterError("messages", f"the prompt has {places} places for {len(parts)} images: {cause}")
+        images, position = [], 0
+        for number, part in enumerate(parts, 1):
+            position = ids.index(vision.placeholder, position)
+            tokens, image = vision.place(read_image(part, number), position)
+            ids[position : position + 1] = tokens
+            position += len(tokens)
+            images.append(image)
+        return ids, tuple(images)
+
+    def _too_long(self, length: str) -> ContextLengthError:
+        return ContextLengthError(
+            "prompt",
+            f"This model's maximum context length is {self._model.context} tokens (max_model_len), the answer "
+            f"included, but the prompt has {length}",
+        )
+
+
+def _for_template(message: Any, images: list[Mapping[str, Any]] | None) -> Message:
+    """Checks a message, and joins OpenAI-style content parts, which most templates would print as a Python list.
+
+    Image parts are added to `images`, which is None for a model that takes none.
+    """
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ParameterError("messages", f"a message needs a role and content; got {reprlib.repr(message)}")
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if isinstance(content, list | tuple):
+        if images is not None and any(map(_is_image, content)):
+            images += filter(_is_image, content)
+            parts = [
+                {"type": "image"} if _is_image(p) else {"type": "text", "text": _text_of(p, True)} for p in content
+            ]
+            return {**message, "content": parts}
+        content = "".join(_text_of(part, images is not None) for part in content)
+    if not isinstance(content, str):
+        raise ParameterError("messages", f"a message's content is a string or a list; got {reprlib.repr(content)}")
+    return {**message, "content": content}
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in PART_TYPES
+
+
+def _text_of(part: Any, takes_images: bool) -> str:
+    if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+        types = "'text', 'image' or 'image_url'" if takes_images else "'text'"
+        raise ParameterError(
+            "messages", f"this model takes only content parts of type {types}; got {reprlib.repr(part)}"
+        )
+    return part["text"]

@@ -1,0 +1,1 @@
+"""From what each step settles to the text and records that callers get."""

@@ -1,0 +1,1 @@
+"""`LLM` and `AsyncLLM`, which drive an engine for Python programs."""

@@ -1,0 +1,91 @@
+"""The online API: requests join and leave the running batch at any step."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import ExitStack
+from typing import Any, Self, get_args
+
+from unmask.engine.config import EngineConfig
+from unmask.engine.inputs.prompts import PromptInput
+from unmask.engine.output.records import EngineStats, RequestOutput
+from unmask.engine.parent_request import Generation, Report
+from unmask.engine.rounds import Rounds, run_rounds
+from unmask.entrypoints.engine_thread import EngineDeadError, EngineThread, Outputs
+from unmask.errors import ParameterError
+from unmask.options import construct
+from unmask.sampler.params import SamplingParams
+
+__all__ = ["AsyncLLM", "EngineDeadError", "Outputs"]
+
+
+class AsyncLLM:
+    """Takes the fields of `EngineConfig` as keywords, and returns once the model is loaded.
+
+    The engine runs on its own thread until `close`. Any number of tasks and event loops may share it.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = "demo", **options: Any) -> None:
+        name = os.fspath(model) if isinstance(model, os.PathLike) else model
+        self._thread = EngineThread(construct(EngineConfig, {"model": name, **options}))
+        self.engine = self._thread.engine  # for its `intake` and its description; only its own thread may step it
+        self.prompts = self.engine.intake.prompts
+        self._starting: dict[str | None, bool] = {}  # requests that the engine has yet to get: whether each is aborted
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def generate(
+        self,
+        prompt: PromptInput,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        report: Report = "text",
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields the output so far, as often as `report` says. Cancelling or closing it aborts the request.
+
+        For a conversation, pass `llm.prompts.chat(messages)`.
+        """
+        if report not in get_args(Report):
+            raise ParameterError("report", f"report must be one of {get_args(Report)}; got {report!r}")
+        prepare, self._starting[request_id] = self.engine.intake.prepare, False
+        try:
+            generation = await asyncio.to_thread(prepare, prompt, sampling_params, request_id, report)
+            outputs = self.submit([generation])
+        finally:
+            aborted = self._starting.pop(request_id, False)
+        with outputs:
+            if aborted:
+                self.abort(generation.id)
+            async for _, output in outputs:
+                yield output
+
+    async def run_rounds(self, rounds: Rounds) -> dict[str, Any]:
+        """Runs work of several rounds, such as `unmask.decisions.decide`, and returns its result."""
+        with ExitStack() as running:
+            return await run_rounds(rounds, lambda generations: running.enter_context(self.submit(generations)))
+
+    def submit(self, generations: Sequence[Generation]) -> Outputs:
+        """Starts requests from `engine.intake.prepare`. Use the result in a `with` block."""
+        return self._thread.submit(generations)
+
+    def abort(self, request_id: str) -> None:
+        """Frees a request's pages before the next step. Its last output has the finish reason "abort"."""
+        if request_id in self._starting:
+            self._starting[request_id] = True
+        self._thread.abort(request_id)
+
+    def stats(self) -> EngineStats:
+        return self._thread.stats
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine takes no more requests, if so."""
+        return self._thread.failure
+
+    def close(self) -> None:
+        """Waits for the step in progress. Unfinished requests get an `EngineDeadError`."""
+        self._thread.close()

@@ -1,0 +1,195 @@
+"""Runs an engine on a thread of its own, and hands its outputs to event loops."""
+
+import asyncio
+import logging
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Self
+
+from unmask.engine.config import EngineConfig
+from unmask.engine.engine import Engine
+from unmask.engine.output.records import EngineStats, RequestOutput
+from unmask.engine.parent_request import Generation
+from unmask.errors import ParameterError
+
+logger = logging.getLogger(__name__)
+
+DRAFT_BACKLOG = 1024  # drafts kept for a reader that has fallen behind, over all its answers
+
+
+class EngineDeadError(RuntimeError):
+    """The engine has failed or has been closed, and takes no more requests."""
+
+
+class Outputs:
+    """The outputs of requests that were submitted together, each with its request's number. Closing aborts them.
+
+    An output holds all that came before it, so a slow reader skips to the newest and never holds the engine up.
+    """
+
+    def __init__(self, generations: Sequence[Generation], abort: Callable[["Outputs"], object]) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.ids = [generation.id for generation in generations]
+        drafts = sum(len(generation.answers) for generation in generations if generation.report == "drafts")
+        self._backlog = max(DRAFT_BACKLOG // drafts, 1) if drafts else 1
+        self._abort = abort
+        self._unread: dict[int, deque[RequestOutput]] = {}
+        self._unfinished = len(generations)
+        self._error: Exception | None = None
+        self._arrived = asyncio.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._unfinished:
+            self._abort(self)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[int, RequestOutput]:
+        while not self._unread:
+            if not self._unfinished:
+                raise StopAsyncIteration
+            if self._error:
+                raise self._error
+            self._arrived.clear()
+            await self._arrived.wait()
+        number = next(iter(self._unread))
+        queue = self._unread.pop(number)
+        output = queue.popleft()
+        if queue:
+            self._unread[number] = queue
+        return number, output
+
+    def put(self, number: int, news: RequestOutput | Exception) -> None:
+        if isinstance(news, Exception):
+            self._error = news
+        else:
+            self._unread.setdefault(number, deque(maxlen=self._backlog)).append(news)
+            self._unfinished -= news.finished
+        self._arrived.set()
+
+
+Delivery = tuple[Outputs, int, RequestOutput | Exception]
+
+
+class EngineThread:
+    """Any thread may call the public methods. They take effect between two steps, in the order of the calls."""
+
+    engine: Engine
+    stats: EngineStats  # as of the last step, so that reading it never waits for a forward
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.failure: str | None = None  # why it takes no more requests
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._inbox_lock = threading.Lock()  # nothing enters the inbox once `failure` is set
+        self._readers: dict[str, tuple[Outputs, int]] = {}
+        self._outbox: list[Delivery] = []
+        loaded: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, args=(config, loaded), name="unmask-engine", daemon=True)
+        self._thread.start()
+        loaded.result()
+
+    def submit(self, generations: Sequence[Generation]) -> Outputs:
+        outputs = Outputs(generations, lambda outputs: self._send(partial(self._abort_all, outputs)))
+        if not self._send(partial(self._add, generations, outputs)):
+            raise EngineDeadError(self.failure)
+        return outputs
+
+    def abort(self, request_id: str) -> None:
+        self._send(partial(self._abort, request_id))
+
+    def close(self) -> None:
+        self._send(partial(self._fail, "the engine was closed"))
+        self._thread.join()
+
+    def _send(self, command: Callable[[], None]) -> bool:
+        with self._inbox_lock:
+            if self.failure is None:
+                self._inbox.put(command)
+            return self.failure is None
+
+    def _run(self, config: EngineConfig, loaded: Future[None]) -> None:
+        # Loading here too keeps the process to one OpenMP team: with more threads than cores, its barriers sleep.
+        try:
+            self.engine = Engine(config)
+            self.stats = self.engine.stats()
+        except BaseException as error:  # noqa: BLE001 - raised again by the constructor
+            return loaded.set_exception(error)
+        loaded.set_result(None)
+        try:
+            while self.failure is None:
+                self._turn()
+        except BaseException as error:  # whatever it is, the callers must not wait for ever
+            logger.exception("The engine has failed")
+            self._fail(f"the engine has failed with {type(error).__name__}; its log has the cause")
+        while not self._inbox.empty():
+            self._inbox.get()()
+        self._outbox += [(*reader, EngineDeadError(self.failure)) for reader in self._readers.values()]
+        self._deliver()
+        self.engine.close()
+
+    def _turn(self) -> None:
+        for _ in range(self._inbox.qsize() or not self.engine.has_work):  # an idle engine waits for one command
+            self._inbox.get()()
+        if self.engine.has_work and self.failure is None:
+            self._publish()  # requests that have come or gone show before a long forward
+            for output in self.engine.step():
+                self._route(output)
+        self._publish()
+
+    def _fail(self, reason: str) -> None:
+        with self._inbox_lock:
+            self.failure = self.failure or reason
+
+    def _add(self, generations: Sequence[Generation], outputs: Outputs) -> None:
+        for number, generation in enumerate(generations):
+            try:
+                if self.failure:
+                    raise EngineDeadError(self.failure)
+                self.engine.add(generation)
+            except (ParameterError, EngineDeadError) as error:
+                self._outbox.append((outputs, number, error))
+                return
+            self._readers[generation.id] = outputs, number
+
+    def _abort(self, request_id: str) -> None:
+        if self.failure is None and (output := self.engine.abort(request_id)):
+            self._route(output)
+
+    def _abort_all(self, outputs: Outputs) -> None:
+        for request_id in outputs.ids:
+            if request_id in self._readers and self._readers[request_id][0] is outputs:
+                self._abort(request_id)
+
+    def _route(self, output: RequestOutput) -> None:
+        reader = self._readers.pop(output.request_id) if output.finished else self._readers[output.request_id]
+        self._outbox.append((*reader, output))
+
+    def _publish(self) -> None:
+        self.stats = self.engine.stats()
+        self._deliver()
+
+    def _deliver(self) -> None:
+        """Wakes each event loop once for a whole step."""
+        by_loop: dict[asyncio.AbstractEventLoop, list[Delivery]] = defaultdict(list)
+        for delivery in self._outbox:
+            by_loop[delivery[0].loop].append(delivery)
+        self._outbox = []
+        for loop, deliveries in by_loop.items():
+            try:
+                loop.call_soon_threadsafe(_hand_over, deliveries)
+            except RuntimeError:  # the loop has closed, so nobody is left to read
+                for outputs, _, _ in deliveries:
+                    self._abort_all(outputs)
+
+
+def _hand_over(deliveries: list[Delivery]) -> None:
+    for outputs, number, news in deliveries:
+        outputs.put(number, news)

@@ -1,0 +1,153 @@
+"""The offline API: a batch of prompts in, their answers out."""
+
+import os
+from collections.abc import Callable, Generator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, Self
+
+from unmask.decisions import DecisionRequest, decide
+from unmask.decoders.prompt import Prompt
+from unmask.engine.config import EngineConfig
+from unmask.engine.engine import Engine
+from unmask.engine.inputs.infill import GappedText, infill_params
+from unmask.engine.inputs.prompts import PromptInput
+from unmask.engine.output.records import RequestOutput
+from unmask.engine.parent_request import Generation, Report
+from unmask.engine.rounds import resume
+from unmask.entrypoints.progress import Progress
+from unmask.errors import ParameterError, for_each_prompt
+from unmask.models.tokenizer import Message
+from unmask.options import construct
+from unmask.sampler.params import SamplingParams
+
+Params = SamplingParams | Sequence[SamplingParams | None] | None
+
+
+class LLM:
+    """Takes the fields of `EngineConfig` as keywords. Use it from one thread at a time.
+
+    Every call checks all its requests before it starts any, and raises `ValueError` for the first bad one.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = "demo", **options: Any) -> None:
+        name = os.fspath(model) if isinstance(model, os.PathLike) else model
+        self.engine = Engine(construct(EngineConfig, {"model": name, **options}))
+        self.prompts = self.engine.intake.prompts
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.engine.close()
+
+    def generate(
+        self, prompts: PromptInput | Sequence[PromptInput], sampling_params: Params = None, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Continues each prompt, given as text or token ids, with no chat template."""
+        several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral))
+        return self._run(self.prompts.plain, prompts if several else [prompts], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        conversations: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers each conversation through the chat template, and stops at the end of the turn."""
+        variables = {**(chat_template_kwargs or {}), **({"tools": tools} if tools else {})}
+        several = isinstance(conversations, list | tuple) and not (
+            conversations and isinstance(conversations[0], Mapping)
+        )
+        batch = conversations if several else [conversations]
+        return self._run(lambda messages: self.prompts.chat(messages, **variables), batch, sampling_params, use_tqdm)
+
+    def infill(
+        self, texts: str | Sequence[str], sampling_params: Params = None, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Fills the gaps of each text: `<gap:N>` for N tokens, `<gap>` or the model's mask token for one.
+
+        An answer's `text` is the whole text, and its `token_ids` and `fills` are the gaps'.
+        """
+        batch = texts if isinstance(texts, list | tuple) else [texts]
+        each = [infill_params(params) for params in _one_each(sampling_params, len(batch))]
+        gapped = []
+
+        def build(text: str) -> Prompt:
+            mask_id = self.engine.scheme.mask_id
+            mask_token = self.prompts.tokenizer.backend.id_to_token(mask_id) if mask_id >= 0 else None
+            gapped.append(GappedText.parse(text, mask_token))
+            return gapped[-1].prompt(self.prompts, mask_id, self.engine.model.context, text)
+
+        outputs = self._run(build, batch, each, use_tqdm)
+        for text, output, params in zip(gapped, outputs, each, strict=True):
+            text.fill(output, self.prompts, params.skip_special_tokens)
+        return outputs
+
+    def decide(self, state: Any, questions: Mapping[str, Mapping[str, Any]], **fields: Any) -> dict[str, Any]:
+        """A probability for every allowed answer to each question about the state.
+
+        `fields` are `instructions`, `images` (files, PIL images or data URLs), `thinking`, `seed` and `preset`.
+        """
+        return self.decide_many([{"state": state, "questions": questions, **fields}])[0]
+
+    def decide_many(self, requests: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """Several decisions in one batch."""
+        work = [decide(self.engine, DecisionRequest.parse(request, open_files=True)) for request in requests]
+        states = [resume(rounds) for rounds in work]
+        while generations := [generation for state in states if isinstance(state, list) for generation in state]:
+            outputs = {output.request_id: output for _, output in self._steps(generations)}
+            states = [
+                resume(rounds, [outputs[generation.id] for generation in state]) if isinstance(state, list) else state
+                for rounds, state in zip(work, states, strict=True)
+            ]
+        return [state for state in states if isinstance(state, dict)]
+
+    def stream(
+        self, prompts: Sequence[PromptInput], sampling_params: Params = None, report: Report = "text"
+    ) -> Generator[tuple[int, RequestOutput], None, None]:
+        """Yields a prompt's number and its output so far, as often as `report` says. Leaving early aborts the rest."""
+        batch = [prompts] if isinstance(prompts, str) else prompts
+        return self._steps(self._prepare(self.prompts.plain, batch, sampling_params, report))
+
+    def reset_prefix_cache(self) -> None:
+        self.engine.pool.forget()
+
+    def _prepare(
+        self, build: Callable[[Any], PromptInput], inputs: Any, params: Params, report: Report
+    ) -> list[Generation]:
+        pairs = list(zip(inputs, _one_each(params, len(inputs)), strict=True))
+        return for_each_prompt(lambda pair: self.engine.intake.prepare(build(pair[0]), pair[1], report=report), pairs)
+
+    def _run(
+        self, build: Callable[[Any], PromptInput], inputs: Any, params: Params, progress: bool
+    ) -> list[RequestOutput]:
+        outputs = {}
+        generations = self._prepare(build, inputs, params, "final")
+        with Progress(len(generations), progress) as bar:
+            for number, output in self._steps(generations):
+                outputs[number] = output
+                bar.add(output)
+        return [outputs[number] for number in range(len(generations))]
+
+    def _steps(self, generations: list[Generation]) -> Generator[tuple[int, RequestOutput], None, None]:
+        if self.engine.has_work:
+            raise RuntimeError("this LLM is still streaming an earlier call; finish or close that first")
+        numbers = {generation.id: number for number, generation in enumerate(generations)}
+        try:
+            for generation in generations:
+                self.engine.add(generation)
+            while self.engine.has_work:
+                yield from ((numbers[output.request_id], output) for output in self.engine.step())
+        finally:
+            for request_id in numbers:  # after Ctrl-C, say
+                self.engine.abort(request_id)
+
+
+def _one_each(params: Params, count: int) -> Sequence[Any]:
+    each = params if isinstance(params, list | tuple) else [params] * count
+    if len(each) != count:
+        raise ParameterError("sampling_params", f"got {len(each)} sampling_params for {count} prompts")
+    return each

@@ -1,0 +1,74 @@
+"""Builds a model twice: on the meta device, to check and weigh it, and then for real."""
+
+import gc
+from dataclasses import dataclass, field
+
+import torch
+
+from unmask.errors import ModelError
+from unmask.kernels.interface import Kernels, Storage, Weight
+from unmask.kernels.memory import free_memory
+from unmask.kernels.reference import ReferenceKernels
+from unmask.kernels.select import DTYPES
+from unmask.kernels.weights import PlainWeight
+from unmask.models.base import Model
+from unmask.models.loading.checkpoint import Checkpoint, open_entries
+from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.loader import Loader, Shard
+from unmask.models.loading.quantization import declared_layout
+from unmask.models.loading.source import DummySource, Source
+from unmask.models.registry import family_of
+
+
+@dataclass(frozen=True, slots=True)
+class LoadOptions:
+    dummy: bool = False
+    quantize: bool = False
+    max_model_len: int | None = None
+    shard: Shard = field(default_factory=Shard)
+
+
+class _AsStored(ReferenceKernels):
+    """For weighing a model as the CPU backend holds it."""
+
+    def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
+        return PlainWeight(shape, storage, self.device)
+
+
+def open_source(folder: ModelFolder, options: LoadOptions, device: torch.device) -> Source:
+    layout = declared_layout(folder)
+    if options.dummy:
+        stored = folder.config.get("dtype", folder.config.get("torch_dtype", "float32"))
+        return DummySource(DTYPES.get(stored, torch.float32), device)
+    return Checkpoint(folder.name, open_entries(folder), layout, device)
+
+
+def rehearse(folder: ModelFolder, source: Source, options: LoadOptions, kernels: Kernels | None = None) -> Loader:
+    """Checks every tensor without reading one. The loader knows the bytes that `kernels` would hold, or as stored."""
+    kind = _AsStored if kernels is None or kernels.name == "cpu" else ReferenceKernels
+    load = _loader(folder, source, kind(torch.device("meta"), kernels.dtype if kernels else torch.float32), options)
+    family_of(folder).build(folder, load)
+    source.check_all_used()
+    return load
+
+
+def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> Model:
+    family = family_of(folder)
+    if kernels.device.type == "cuda":  # a dropped engine's memory counts as free only after both
+        gc.collect()
+        torch.cuda.empty_cache()
+    source = open_source(folder, options, kernels.device)
+    needed, free = rehearse(folder, source, options, kernels).nbytes, free_memory(kernels.device)
+    if needed > free:
+        cure = "" if options.quantize or declared_layout(folder) else "; quantization='nvfp4' makes them smaller"
+        raise ModelError(
+            f"{folder.name} needs {needed / 1e9:.1f} GB for its weights, and {kernels.device} has {free / 1e9:.1f} GB "
+            f"free{cure}"
+        )
+    return family.build(folder, _loader(folder, source, kernels, options))
+
+
+def _loader(folder: ModelFolder, source: Source, kernels: Kernels, options: LoadOptions) -> Loader:
+    # A quantized checkpoint is loaded as it is. Dummy weights follow its config.
+    quantize = options.dummy if declared_layout(folder) else options.quantize
+    return Loader(source, kernels, quantize, options.max_model_len, options.shard)

@@ -1,0 +1,140 @@
+"""Finds a model's files and reads its JSON. No code from a model folder is ever run."""
+
+import json
+import math
+import reprlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from unmask.errors import ModelError, ParameterError
+from unmask.models.tokenizer import Tokenizer
+
+BUILT_IN = Path(__file__).parents[2] / "demo"
+
+# By the type of a key's default: what its value must be.
+_KINDS: dict[type, tuple[str, Callable[[Any], bool]]] = {
+    bool: ("true or false", lambda value: value in (True, False)),
+    int: ("an integer", lambda value: type(value) is int),
+    float: ("a finite number, at least 0", lambda value: type(value) in (int, float) and 0 <= value < math.inf),
+    str: ("a string", lambda value: isinstance(value, str)),
+    list: ("a list", lambda value: isinstance(value, list)),
+    dict: ("an object", lambda value: isinstance(value, dict)),
+}
+
+
+class Config(dict[str, Any]):
+    """A JSON object whose missing keys are the model's fault, and in which null is the same as absent."""
+
+    def __init__(self, name: str, values: dict[str, Any]) -> None:
+        super().__init__({key: value for key, value in values.items() if value is not None})
+        self.name = name
+
+    def __missing__(self, key: str) -> Any:
+        raise ModelError(f"{self.name} has no {key!r}")
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        """A value must be of its default's kind: "false" in quotes would otherwise count as true."""
+        return super().get(key, default) if default is None or key not in self else self.typed(key, type(default))
+
+    def typed(self, key: str, kind: type) -> Any:
+        words, fits = _KINDS[kind]
+        if not fits(value := self[key]):
+            raise ModelError(f"{key!r} in {self.name} must be {words}; got {reprlib.repr(value)}")
+        return value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self[key] if default is None else super().get(key, default)
+        if type(value) is not int or value < 1:
+            raise ModelError(f"{key!r} in {self.name} must be a positive integer; got {value!r}")
+        return value
+
+    def require(self, **supported: Any) -> None:
+        """Refuses a config that sets one of these keys to another value."""
+        for key, value in supported.items():
+            if self.get(key, value) != value:
+                raise ModelError(f"{key}={self[key]!r} in {self.name} is not supported; only {value!r} is")
+
+    def section(self, key: str) -> "Config":
+        return Config(f"{key} in {self.name}", self.get(key, {}))
+
+    def ids(self, key: str) -> frozenset[int]:
+        """Token ids, which configs give as one or as a list."""
+        value = super().get(key, [])
+        ids = value if isinstance(value, list) else [value]
+        if any(type(token) is not int for token in ids):
+            raise ModelError(f"{key!r} in {self.name} must be a token id or a list of them; got {reprlib.repr(value)}")
+        return frozenset(ids)
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    name: str  # as the user gave it
+    path: Path
+    on_hub: bool = False
+
+    @classmethod
+    def find(cls, model: str, revision: str | None = None) -> "ModelFolder":
+        """A built-in name, a folder or a Hub id. Weights are fetched later, once the model is known to be supported."""
+        built_in = {config.parent.name: config.parent for config in BUILT_IN.glob("*/config.json")}
+        path = built_in.get(model, Path(model).expanduser())
+        if model and path.is_dir():
+            if revision:
+                raise ParameterError("revision", f"revision applies to Hub models, and {model!r} is a folder")
+            return cls(model, path)
+        return cls(model, _download(model, revision, ["*.json", "*.jinja", "merges.txt", "vocab.txt"]), on_hub=True)
+
+    def fetch_weights(self) -> None:
+        if self.on_hub:
+            _download(self.name, self.path.name, ["model*.safetensors"])  # a snapshot is named after its commit
+
+    def weight_files(self) -> set[str]:
+        """The shards that the index lists, under any names, or else the one file."""
+        listed = self.read("model.safetensors.index.json").section("weight_map")
+        return {listed.typed(name, str) for name in listed} or {"model.safetensors"}
+
+    def read(self, file: str) -> Config:
+        """A JSON file; an empty object if there is none."""
+        path = self.path / file
+        try:
+            values = json.loads(path.read_bytes()) if path.exists() else {}
+        except ValueError as error:
+            raise ModelError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(values, dict):
+            raise ModelError(f"{path} must hold a JSON object")
+        return Config(str(path), values)
+
+    @cached_property
+    def config(self) -> Config:
+        if not (self.path / "config.json").exists():
+            raise ModelError(f"{self.name} has no config.json, so it is not a model")
+        return self.read("config.json")
+
+    @cached_property
+    def generation_config(self) -> Config:
+        return self.read("generation_config.json")
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        settings = self.read("tokenizer_config.json")
+        generic = settings.get("tokenizer_class") in (None, "PreTrainedTokenizerFast", "TokenizersBackend")
+        stock = not generic and "auto_map" not in settings  # with `auto_map`, the class is code in the folder
+        return Tokenizer.load(self.path, self.read("config.json").get("model_type", ""), stock)
+
+    def stop_ids(self) -> frozenset[int]:
+        """The end-of-text ids of both configs."""
+        return self.generation_config.ids("eos_token_id") | self.config.ids("eos_token_id")
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise ModelError(
+            f"model {model!r} is not built in, is not a folder, and could not be fetched from the Hub: {cause}"
+        ) from error

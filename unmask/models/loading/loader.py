@@ -1,0 +1,192 @@
+"""What a model's constructor asks for its weights: fused, quantized, sharded and packed for the backend on the way."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from unmask.errors import ModelError, ParameterError
+from unmask.kernels.interface import Kernels, Storage, Weight
+from unmask.kernels.nvfp4 import GROUP
+from unmask.models.loading.source import Source, StoredMatrix, quantized
+
+Split = Literal["rows", "columns"] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """This process's part of a model that is split over several."""
+
+    rank: int = 0
+    size: int = 1
+    all_reduce: Callable[[Tensor], Tensor] = lambda x: x  # the sum over the ranks
+
+    def part(self, length: int, unit: int, name: str) -> range:
+        """This rank's run of whole units. With fewer units than ranks, neighbours hold the same one."""
+        units = length // unit
+        if self.size > 1 and (length % unit or (units % self.size and self.size % units)):
+            raise ParameterError(
+                "tensor_parallel_size",
+                f"tensor_parallel_size={self.size} cannot split {name}: {length} in runs of {unit}",
+            )
+        first = self.rank * units // self.size
+        return range(first * unit, (first + max(1, units // self.size)) * unit) if self.size > 1 else range(length)
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """A module's rows within a fused weight."""
+
+    module: str
+    rows: int
+    unit: int = 1  # rows that a shard keeps together: a head
+    start: int = 0  # with `stored_rows`, for a module that the checkpoint itself stores fused
+    stored_rows: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class _Slice:
+    matrix: StoredMatrix
+    rows: range
+    columns: range
+
+
+class Loader:
+    """On the meta device it reads nothing, which checks a whole checkpoint and weighs it before any work starts."""
+
+    def __init__(
+        self, source: Source, kernels: Kernels, quantize: bool, max_model_len: int | None, shard: Shard
+    ) -> None:
+        self.source = source
+        self.kernels = kernels
+        self.shard = shard
+        self.nbytes = 0
+        self.rounded: dict[str, StoredMatrix] = {}  # module -> its matrix, for those that `quantize` applied to
+        self._quantize = quantize
+        self._max_model_len = max_model_len
+        self._reads = kernels.device.type != "meta"
+
+    def context(self, trained: int) -> int:
+        """The number of positions to provide for."""
+        if self._max_model_len and self._max_model_len > trained:
+            raise ParameterError("max_model_len", f"max_model_len is past the model's context of {trained} tokens")
+        return self._max_model_len or trained
+
+    def tensor(self, name: str, *shape: int, dummy: float | None = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+        """A tensor that every rank holds whole, by default in the compute type."""
+        read = self.source.tensor(name, shape, dummy)
+        tensor = torch.empty(shape, dtype=dtype or self.kernels.dtype, device=self.kernels.device)
+        self.nbytes += tensor.nbytes
+        return tensor.copy_(read()) if self._reads else tensor
+
+    def bias(self, parts: Sequence[Part], split: Split = None) -> Tensor:
+        biases = []
+        for part in parts:
+            rows = self._rows(part, split)
+            biases.append(
+                self.tensor(f"{part.module}.bias", part.stored_rows or part.rows, dummy=0.0)[rows.start : rows.stop]
+            )
+        # On the meta device `cat` would import torch's compiler, which takes seconds.
+        return torch.cat(biases) if self._reads else biases[0].new_empty(sum(map(len, biases)))
+
+    def weight(self, parts: Sequence[Part], columns: int, split: Split = None, quantizable: bool = True) -> Weight:
+        """The parts' rows, one after another."""
+        slices = []
+        for part in parts:
+            matrix = self._matrix(part.module, (part.stored_rows or part.rows, columns), quantizable)
+            slices.append(_Slice(matrix, self._rows(part, split), self._columns(matrix, split)))
+        return self._pack([slices], stack=False)
+
+    def table(self, module: str, rows: int, columns: int) -> Weight:
+        """An embedding table."""
+        matrix = self._matrix(module, (rows, columns), quantizable=False)
+        if matrix.storage == "nvfp4":
+            raise ModelError(f"{matrix.name} is quantized, which is not supported for an embedding table")
+        return self._pack([[_Slice(matrix, range(rows), range(columns))]], stack=False)
+
+    def head(self, module: str, table_module: str, table: Weight, tied: bool) -> Weight:
+        """The output projection. A tied one is the table itself, unless the checkpoint also stores a different one."""
+        rows, columns = table.shape
+        if tied and not self.source.has(f"{module}.weight"):
+            return table
+        own, other = (self.source.matrix(name, (rows, columns), quantize=False) for name in (module, table_module))
+        if tied and (not self._reads or _equal(own, other)):
+            return table
+        return self._pack([[_Slice(own, range(rows), range(columns))]], stack=False)
+
+    def experts(self, module: str, count: int, hidden: int, width: int) -> tuple[Weight, Weight]:
+        """The stacks for `Kernels.experts`, from tensors stored expert by expert, or stacked as transformers does."""
+        own = self.shard.part(width, 1, module)
+        gate_up, down = [], []
+        for expert in range(count):
+            gate, up, out = (
+                self._expert(module, count, expert, name, hidden, width) for name in ("gate", "up", "down")
+            )
+            gate_up.append([_Slice(gate, own, range(hidden)), _Slice(up, own, range(hidden))])
+            down.append([_Slice(out, range(hidden), self._columns(out, "columns"))])
+        return self._pack(gate_up, stack=True), self._pack(down, stack=True)
+
+    def _expert(self, module: str, count: int, expert: int, name: str, hidden: int, width: int) -> StoredMatrix:
+        alone = f"{module}.{expert}.{name}_proj"
+        if not self.source.has(f"{module}.gate_up_proj"):
+            return self._matrix(alone, (hidden, width) if name == "down" else (width, hidden), quantizable=True)
+        if name == "down":
+            matrix = self.source.stacked(f"{module}.down_proj", (count, hidden, width), expert, range(hidden))
+        else:
+            rows = range(width) if name == "gate" else range(width, 2 * width)
+            matrix = self.source.stacked(f"{module}.gate_up_proj", (count, 2 * width, hidden), expert, rows)
+        if self._quantize:
+            matrix = self.rounded[alone] = quantized(
+                matrix, self.kernels.device if self._reads else torch.device("cpu")
+            )
+        return matrix
+
+    def _matrix(self, module: str, shape: tuple[int, int], quantizable: bool) -> StoredMatrix:
+        matrix = self.source.matrix(module, shape, self._quantize and quantizable)
+        if self._quantize and quantizable:
+            self.rounded[module] = matrix
+        return matrix
+
+    def _rows(self, part: Part, split: Split) -> range:
+        rows = self.shard.part(part.rows, part.unit, part.module) if split == "rows" else range(part.rows)
+        return range(part.start + rows.start, part.start + rows.stop)
+
+    def _columns(self, matrix: StoredMatrix, split: Split) -> range:
+        width = matrix.shape[1]
+        if split != "columns":
+            return range(width)
+        unit = GROUP if matrix.storage == "nvfp4" else 1
+        if width % (unit * self.shard.size):
+            message = f"tensor_parallel_size={self.shard.size} cannot split the {width} columns of {matrix.name}"
+            raise ParameterError("tensor_parallel_size", f"{message} in runs of {unit}")
+        return self.shard.part(width, unit, matrix.name)
+
+    def _pack(self, experts: list[list[_Slice]], stack: bool) -> Weight:
+        shape = (sum(len(piece.rows) for piece in experts[0]), len(experts[0][0].columns))
+        storage = _common_storage([piece.matrix for slices in experts for piece in slices])
+        weight = self.kernels.new_weight((len(experts), *shape) if stack else shape, storage)
+        self.nbytes += weight.nbytes
+        for expert, slices in enumerate(experts if self._reads else []):
+            start = 0
+            for piece in slices:
+                for rows in piece.matrix.pieces(piece.rows, piece.columns):
+                    weight.write(start, rows, expert)
+                    start += rows.shape[0]
+        return weight
+
+
+def _common_storage(matrices: list[StoredMatrix]) -> Storage:
+    dense = [matrix for matrix in matrices if matrix.storage != "nvfp4"]
+    if dense and len(dense) < len(matrices):
+        raise ModelError(f"{dense[0].name} is not quantized, but a matrix that runs fused with it is")
+    dtypes = {matrix.storage for matrix in dense if isinstance(matrix.storage, torch.dtype)}
+    return reduce(torch.promote_types, dtypes) if dtypes else "nvfp4"
+
+
+def _equal(first: StoredMatrix, second: StoredMatrix) -> bool:
+    whole = range(first.shape[0]), range(first.shape[1])
+    pairs = zip(first.pieces(*whole), second.pieces(*whole), strict=True)
+    return all(isinstance(a, Tensor) and isinstance(b, Tensor) and a.equal(b) for a, b in pairs)

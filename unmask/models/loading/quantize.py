@@ -1,0 +1,128 @@
+"""Writes an NVFP4 copy of a checkpoint."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from unmask.errors import ModelError, ParameterError
+from unmask.kernels.nvfp4 import GROUP, NVFP4Tensor
+from unmask.models.loading.build import LoadOptions, rehearse
+from unmask.models.loading.checkpoint import Checkpoint, open_entries
+from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.quantization import (
+    FORMAT_KEY,
+    FORMAT_VERSION,
+    LAYOUTS,
+    MODELOPT,
+    NVFP4Layout,
+    declared_layout,
+)
+from unmask.models.loading.source import StoredMatrix
+from unmask.models.registry import VARIANT_KEY, variant_of
+
+SHARD_BYTES = 2 * 10**9  # one shard is in memory at a time
+
+
+def quantize_checkpoint(
+    model: str,
+    output: str | Path,
+    layout: str = "modelopt",
+    revision: str | None = None,
+    shard_bytes: int = SHARD_BYTES,
+    variant: str | None = None,
+) -> int:
+    """Quantizes the matrices that `quantization="nvfp4"` would, and returns the size of the weights in bytes.
+
+    `output` appears complete or not at all.
+    """
+    output = Path(output).expanduser().resolve()
+    if layout not in LAYOUTS:
+        raise ParameterError("layout", f"layout must be {' or '.join(map(repr, LAYOUTS))}; got {layout!r}")
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise ParameterError("output", f"{output} already exists; give a new or empty folder")
+    folder = ModelFolder.find(model, revision)
+    chosen = variant_of(folder, variant)
+    if declared_layout(folder):
+        raise ModelError(f"{model} is already quantized")
+    source = Checkpoint(folder.name, open_entries(folder), None, torch.device("cpu"))
+    rounded = rehearse(folder, source, LoadOptions(quantize=True)).rounded
+    kept = sorted(source.entries.keys() - {matrix.name for matrix in rounded.values()})
+
+    def tensors() -> Iterator[dict[str, Tensor]]:
+        yield from ({name: source.entries[name].read(...).contiguous()} for name in kept)
+        yield from (_quantized_tensors(module, matrix, LAYOUTS[layout]) for module, matrix in rounded.items())
+
+    dense = {name.removesuffix(".weight") for name in kept if len(source.entries[name].shape) == 2} | {"lm_head"}
+    config = json.loads((folder.path / "config.json").read_bytes())
+    config["quantization_config"] = _declaration(LAYOUTS[layout], sorted(dense))
+    if chosen:  # the new folder's name may not tell it
+        config[VARIANT_KEY] = chosen.name
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}-") as scratch:
+        staged = Path(scratch, "model")
+        staged.mkdir()
+        for file in folder.path.iterdir():
+            if file.suffix in (".json", ".jinja", ".txt") and file.name != "model.safetensors.index.json":
+                shutil.copyfile(file, staged / file.name)
+        (staged / "config.json").write_text(json.dumps(config, indent=2))
+        size = _write_shards(staged, tensors(), shard_bytes)
+        staged.replace(output)
+    return size
+
+
+def _quantized_tensors(module: str, matrix: StoredMatrix, layout: NVFP4Layout) -> dict[str, Tensor]:
+    pieces = [p for p in matrix.pieces(range(matrix.shape[0]), range(matrix.shape[1])) if isinstance(p, NVFP4Tensor)]
+    scale = pieces[0].row_scales[0].clone()
+    return {
+        f"{module}.{layout.codes}": torch.cat([piece.codes for piece in pieces]),
+        f"{module}.{layout.group_scales}": torch.cat([piece.group_scales for piece in pieces]).view(
+            torch.float8_e4m3fn
+        ),
+        f"{module}.{layout.matrix_scale}": (1 / scale).reshape(1) if layout.divides else scale,
+    }
+
+
+def _declaration(layout: NVFP4Layout, dense: list[str]) -> dict[str, Any]:
+    common = {"quant_method": layout.name, "ignore": dense, FORMAT_KEY: FORMAT_VERSION}
+    if layout is MODELOPT:
+        return common | {"quant_algo": "NVFP4", "group_size": GROUP}
+    weights = {"num_bits": 4, "type": "float", "symmetric": True, "group_size": GROUP, "strategy": "tensor_group"}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return common | {"format": "nvfp4-pack-quantized", "quantization_status": "compressed", "config_groups": groups}
+
+
+def _shards(groups: Iterator[dict[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for group in groups:
+        added = sum(tensor.nbytes for tensor in group.values())
+        if shard and size + added > limit:
+            yield shard
+            shard, size = {}, 0
+        shard |= group
+        size += added
+    yield shard
+
+
+def _write_shards(folder: Path, groups: Iterator[dict[str, Tensor]], limit: int) -> int:
+    files: dict[str, str] = {}
+    size = 0
+    for number, shard in enumerate(_shards(groups, limit), 1):
+        file = f"model-{number:05}.safetensors"
+        save_file(shard, folder / file, metadata={"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / file)  # safetensors lets only its owner read it
+        files |= dict.fromkeys(shard, file)
+        size += sum(tensor.nbytes for tensor in shard.values())
+    if number == 1:
+        (folder / file).rename(folder / "model.safetensors")
+    else:
+        index = {"metadata": {"total_size": size}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    return size
