@@ -65,8 +65,8 @@ def assert_pages_add_up(scheduler):
     assert not any(request.pages for request in scheduler.waiting.values())
     assert set(pool.cached) <= set(pool.index.values()) == set(pool.key_of)
     for request in scheduler.running.values():
-        assert request.shared * pool.page_size <= request.final <= request.plan.frozen
-        for page in request.pages[request.final // pool.page_size :]:
+        assert request.num_cached_pages * pool.page_size <= request.num_computed_tokens <= request.plan.frozen
+        for page in request.pages[request.num_computed_tokens // pool.page_size :]:
             assert held[page] == 1 and page not in pool.key_of, "a page that can still be written is shared"
 
 

@@ -28,18 +28,18 @@ def main() -> None:
     gate_up, gate_ups = dummy_stack(kernels, 2 * INNER, HIDDEN)
     down, downs = dummy_stack(kernels, HIDDEN, INNER)
     x = torch.randn(ROWS, HIDDEN)
-    shares, chosen = torch.randn(ROWS, EXPERTS).softmax(dim=-1).topk(PER_ROW)
+    topk_weights, topk_ids = torch.randn(ROWS, EXPERTS).softmax(dim=-1).topk(PER_ROW)
 
     def ours() -> Tensor:
-        return kernels.experts(x, gate_up, down, chosen, shares, "gelu_tanh")
+        return kernels.experts(x, gate_up, down, topk_ids, topk_weights, "gelu_tanh")
 
     def baseline() -> Tensor:
         out = torch.zeros_like(x)
-        for expert in chosen.unique().tolist():
-            rows, choice = torch.where(chosen == expert)
+        for expert in topk_ids.unique().tolist():
+            rows, choice = torch.where(topk_ids == expert)
             gate, up = lookup_then_multiply(x[rows], gate_ups[expert]).chunk(2, dim=-1)
             result = lookup_then_multiply(F.gelu(gate, approximate="tanh") * up, downs[expert])
-            out.index_add_(0, rows, result * shares[rows, choice, None])
+            out.index_add_(0, rows, result * topk_weights[rows, choice, None])
         return out
 
     torch.testing.assert_close(ours(), baseline(), atol=1e-5, rtol=0)

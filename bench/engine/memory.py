@@ -20,7 +20,7 @@ from bench.timing import hardware
 from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.select import select_kernels
 from unmask.models.base import Model
-from unmask.models.loading.build import LoadOptions, load_model, open_source, rehearse
+from unmask.models.loading.build import LoadOptions, dry_run, load_model, open_source
 from unmask.models.loading.folder import ModelFolder
 from unmask.sampler.batch import OpenBlock, SampleBatch, SampleRequest
 from unmask.sampler.head import Head
@@ -46,7 +46,7 @@ def with_peak(run: Callable[[], T]) -> tuple[T, int]:
 
 def weigh(folder: ModelFolder, kernels: ReferenceKernels | None = None, context: int | None = None) -> int:
     options = LoadOptions(dummy=True, max_model_len=context)
-    return rehearse(folder, open_source(folder, options, META), options, kernels).nbytes
+    return dry_run(folder, open_source(folder, options, META), options, kernels).nbytes
 
 
 def head_peak(model: Model, requests: int, canvas: int) -> int:
@@ -56,7 +56,7 @@ def head_peak(model: Model, requests: int, canvas: int) -> int:
         for i in range(requests)
     ]
     for block in blocks:
-        block.wants_signal, block.signal = True, torch.ones(canvas, model.hidden_size)
+        block.wants_expected_embedding, block.expected_embedding = True, torch.ones(canvas, model.hidden_size)
     hidden, batch = torch.randn(canvas, model.hidden_size), SampleBatch(blocks)
     return with_peak(lambda: Head(model.kernels, model, -1).propose(hidden, batch.positions, batch))[1]
 

@@ -103,7 +103,7 @@ def host_only(stack: ExitStack, requests: int, context: int, new_tokens: int) ->
         stack.enter_context(patch.object(owner, name, instant))
     # Unequal lengths, so that some requests finish a block in every step.
     for item in random_items([context + number % 32 for number in range(requests)], 1000):
-        engine.add(engine.intake.prepare(item.prompt, static_rule(32, new_tokens)))
+        engine.add(engine.input_processor.prepare(item.prompt, static_rule(32, new_tokens)))
     for _ in range(8):
         engine.step()
     return engine

@@ -17,7 +17,7 @@ from torch import Tensor
 from bench.timing import best_seconds
 from unmask.benchmark.machine import describe_machine, matmul_ceilings
 from unmask.kernels.check import check_kernels
-from unmask.kernels.interface import AttentionBatch, Draws, HeadTransform, Kernels, KVCache, Weight
+from unmask.kernels.interface import AttentionBatch, HeadTransform, Kernels, KVCache, SamplingMetadata, Weight
 from unmask.kernels.select import select_kernels
 from unmask.models.loading.source import DummySource
 
@@ -83,9 +83,9 @@ def experts(kernels: Kernels, rows: int, count: int, hidden: int, width: int, nv
     gate_up, down = (dummy_weight(kernels, nvfp4, *shape) for shape in shapes)
     first, second = (random(kernels, *shape).mT for shape in shapes)
     x, grouped = random(kernels, rows, hidden), random(kernels, count, -(-rows * k // count), hidden)
-    shares, chosen = torch.rand(rows, count, device=x.device).topk(k)
-    ours = partial(kernels.experts, x, gate_up, down, chosen, shares, "silu")
-    traffic = (gate_up.nbytes + down.nbytes) * len(chosen.unique()) // count + 2 * x.nbytes
+    topk_weights, topk_ids = torch.rand(rows, count, device=x.device).topk(k)
+    ours = partial(kernels.experts, x, gate_up, down, topk_ids, topk_weights, "silu")
+    traffic = (gate_up.nbytes + down.nbytes) * len(topk_ids.unique()) // count + 2 * x.nbytes
     return Work(ours, lambda: gate(grouped @ first) @ second, 6 * rows * k * hidden * width, traffic)
 
 
@@ -130,7 +130,7 @@ def add_rms_norm(kernels: Kernels, rows: int, hidden: int) -> Work:
 def reduce_vocab(kernels: Kernels, rows: int, vocabulary: int) -> Work:
     """PyTorch only takes the softmax."""
     scores, half = random(kernels, rows, vocabulary).float(), torch.full((rows,), 0.5, device=kernels.device)
-    ours = partial(kernels.reduce_vocab, scores, Draws(half, half, soft_cap=30.0))
+    ours = partial(kernels.reduce_vocab, scores, SamplingMetadata(half, half, soft_cap=30.0))
     return Work(ours, partial(scores.softmax, -1), 0, scores.nbytes)
 
 

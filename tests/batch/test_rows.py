@@ -235,8 +235,10 @@ def test_an_engine_that_fails_fails_every_call(narrow):
 
 def test_a_row_may_take_several_rounds_of_several_requests(narrow, monkeypatch):
     def two_rounds(record, engine, options):
-        outputs = yield [engine.intake.prepare("a", SamplingParams(max_tokens=n, ignore_eos=True)) for n in (20, 2)]
-        outputs += yield [engine.intake.prepare("b", SamplingParams(max_tokens=3, ignore_eos=True))]
+        outputs = yield [
+            engine.input_processor.prepare("a", SamplingParams(max_tokens=n, ignore_eos=True)) for n in (20, 2)
+        ]
+        outputs += yield [engine.input_processor.prepare("b", SamplingParams(max_tokens=3, ignore_eos=True))]
         return {"lengths": [len(output.outputs[0].token_ids) for output in outputs], "error": None}
 
     monkeypatch.setattr(worker, "open_row", two_rounds)

@@ -16,7 +16,7 @@ from unmask.benchmark.shapes import SHAPES, model_folder
 from unmask.benchmark.sweep import Load, Point, points_of
 from unmask.benchmark.workload import Item, PromptFile, random_items
 from unmask.demo.tasks import TASKS
-from unmask.models.loading.build import LoadOptions, open_source, rehearse
+from unmask.models.loading.build import LoadOptions, dry_run, open_source
 from unmask.models.loading.folder import ModelFolder
 
 TINY = ("--model", SDAR, "--device", "cpu", "--max-model-len", 256)
@@ -135,7 +135,7 @@ def test_the_26b_shape_is_the_published_one():
 @pytest.mark.parametrize(("name", "billions"), [("sdar-small", 0.1), ("sdar-1.7b", 2.03), ("sdar-8b", 8.19)])
 def test_the_sdar_shapes_have_their_models_count_of_weights(tmp_path, name, billions):
     folder, options = ModelFolder.find(str(model_folder(SHAPES[name], tmp_path))), LoadOptions(True, max_model_len=8)
-    held = rehearse(folder, open_source(folder, options, torch.device("meta")), options).nbytes
+    held = dry_run(folder, open_source(folder, options, torch.device("meta")), options).nbytes
     assert held / 2e9 == pytest.approx(billions, abs=0.005)
 
 

@@ -10,7 +10,7 @@ from unmask import ParameterError, SamplingParams
 
 
 def resolved(family, **settings):
-    return llm_of(family).engine.intake.resolve(SamplingParams(**settings))
+    return llm_of(family).engine.input_processor.resolve(SamplingParams(**settings))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from tests.support import edited_copy, thread_shards, tiny_llm, token_ids
 from unmask import SamplingParams
 from unmask.errors import ModelError
 from unmask.models.loading import build
-from unmask.models.loading.build import LoadOptions, load_model, rehearse
+from unmask.models.loading.build import LoadOptions, dry_run, load_model
 from unmask.models.loading.checkpoint import Checkpoint, Entry
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.quantization import declared_layout
@@ -69,7 +69,7 @@ def test_the_26b_model_uses_every_published_tensor(tmp_path, layout, gigabytes):
     stored = sum(prod(e.shape) * {"BF16": 2, "F32": 4}.get(e.dtype, 1) for e in entries.values())
     assert stored / 1e9 == pytest.approx(gigabytes, abs=0.06)
     source = Checkpoint("26B", entries, declared_layout(folder), torch.device("cpu"))
-    held = rehearse(folder, source, LoadOptions(max_model_len=1024)).nbytes  # it refuses a missing or unused tensor
+    held = dry_run(folder, source, LoadOptions(max_model_len=1024)).nbytes  # it refuses a missing or unused tensor
     assert all("input_" in name for name in source._unused)
     assert stored < held < stored + 1.3e9  # the CPU holds the vision tower in float32
 

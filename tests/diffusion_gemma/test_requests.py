@@ -17,7 +17,7 @@ from unmask.kernels.reference import ReferenceKernels
 from unmask.mixins import SamplerMixin
 from unmask.models.loading.build import LoadOptions, load_model
 from unmask.sampler.batch import SampleBatch
-from unmask.scheduler.request import Window
+from unmask.scheduler.request import ScheduledRequest
 
 BASE = SamplingParams(seed=0, max_tokens=20, ignore_eos=True, logprobs=0)
 SETTINGS = [
@@ -65,7 +65,7 @@ def test_preempted_and_chunked_requests_give_what_they_give_alone(gemma, prompts
     options = {"page_size": 3, "num_pages": 48, "max_num_batched_tokens": 70, "enable_prefix_caching": caching}
     engine = tiny_llm(gemma, **options).engine
     for number in reversed(range(len(prompts))):
-        engine.add(engine.intake.prepare(prompts[number], SETTINGS[number], str(number)))
+        engine.add(engine.input_processor.prepare(prompts[number], SETTINGS[number], str(number)))
     finished = drain(engine)
     assert results(finished[str(number)] for number in range(len(prompts))) == alone
     assert engine.stats().preemptions
@@ -73,7 +73,7 @@ def test_preempted_and_chunked_requests_give_what_they_give_alone(gemma, prompts
 
 def test_a_request_preempted_at_any_step_keeps_its_signal_and_its_image(gemma, prompts, alone):
     engine = tiny_llm(gemma, enable_prefix_caching=False).engine
-    generation = engine.intake.prepare(prompts[-1], SETTINGS[-1])
+    generation = engine.input_processor.prepare(prompts[-1], SETTINGS[-1])
     engine.add(generation)
 
     def preempt():
@@ -185,7 +185,7 @@ def test_an_image_that_cannot_fit_one_forward_is_refused(gemma):
 
 def test_bfloat16_stays_near_float32_with_an_image(gemma, llm):
     narrow = tiny_llm(gemma, backend="reference", dtype="bfloat16")
-    narrow.engine.runner.rehearse()
+    narrow.engine.runner.profile_run()
     params = replace(BASE, max_tokens=CANVAS, steps=2, entropy_bound=0)
     (_, ours), (_, exact) = (oracle.run(model, with_image(model), params) for model in (narrow, llm))
     assert len(ours) == 2 and (ours[0] - exact[0]).abs().median() < 0.1 * exact[0].std()
@@ -228,13 +228,13 @@ def test_a_step_never_reads_the_device(llm, static):
     runner = Runner(model, EngineConfig(num_pages=16), -1)
     if static:
         runner.use_static_buffers()
-    answer = llm.engine.intake.prepare(with_image(llm), BASE).answers[0]
+    answer = llm.engine.input_processor.prepare(with_image(llm), BASE).answers[0]
     answer.request.pages.extend(range(16))
     image, canvas = answer.decoder.inserts
     image.vectors = torch.empty(image.end - image.start, model.hidden_size, device="meta")
     batch = SampleBatch(answer.decoder.blocks)
     for start in (0, canvas.start):
-        hidden = runner.forward([Window(answer.request, start, canvas.end, True)])
+        hidden = runner.forward([ScheduledRequest(answer.request, start, canvas.end, True)])
         assert runner.head.propose(hidden, batch.positions - start, batch).packed.is_meta
-        canvas.vectors = batch.blocks[0].signal
+        canvas.vectors = batch.blocks[0].expected_embedding
         assert canvas.vectors.shape == (CANVAS, model.hidden_size)

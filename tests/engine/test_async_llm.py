@@ -31,7 +31,7 @@ async def last(outputs):
 
 
 def submit(llm, request_id=None, params=HELD, report="text"):
-    return llm.submit([llm.engine.intake.prepare([1, 2, 3, 4], params, request_id, report)])
+    return llm.submit([llm.engine.input_processor.prepare([1, 2, 3, 4], params, request_id, report)])
 
 
 def test_staggered_requests_give_the_offline_answers(llm):

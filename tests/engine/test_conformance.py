@@ -120,7 +120,7 @@ def test_first_step_logits(backend):
     name = json.loads((SDAR / "cases.json").read_text())["first_step"]["case"]
     (case,) = (case for case in CASES if case["name"] == name)
     engine = tiny_llm(backend=backend).engine
-    engine.add(engine.intake.prepare(case["prompt_token_ids"], SamplingParams(**case["params"])))
+    engine.add(engine.input_processor.prepare(case["prompt_token_ids"], SamplingParams(**case["params"])))
     logits = torch.empty_like(expected["logits"][0])
     engine.model.logits(engine.runner.forward(engine.scheduler.schedule()), logits)
     torch.testing.assert_close(logits, expected["logits"][0], atol=1e-3, rtol=0)
@@ -130,7 +130,9 @@ def test_edits_on_top_of_any_rule_leave_the_pool_whole(uncached):
     engine = uncached.engine
     for case in CASES:
         engine.add(
-            engine.intake.prepare(case["prompt_token_ids"], SamplingParams(**case["params"], edit_threshold=0.3))
+            engine.input_processor.prepare(
+                case["prompt_token_ids"], SamplingParams(**case["params"], edit_threshold=0.3)
+            )
         )
     edited = token_ids(drain(engine).values())
     assert sorted(edited) != sorted([case["output_token_ids"]] for case in CASES)

@@ -99,10 +99,10 @@ def test_a_character_or_marker_split_across_tokens_is_held_back(llm, step):
 @pytest.mark.parametrize("text", ["<|MASK|> train for", "train <|MASK|> for", "train for<|MASK|>", "<|MASK|>"])
 def test_a_mask_token_in_the_prompt_is_not_denoised(llm, text):
     engine = llm.engine
-    generation = engine.intake.prepare(text, params(block_size=16, steps=16, max_tokens=6))
-    ids, decoder = list(generation.prompt.token_ids), generation.answers[0].decoder
+    parent = engine.input_processor.prepare(text, params(block_size=16, steps=16, max_tokens=6))
+    ids, decoder = list(parent.prompt.token_ids), parent.answers[0].decoder
     assert MASK in ids and decoder.blocks[0].candidates == list(range(len(ids), 16))
-    engine.add(generation)
+    engine.add(parent)
     while not (outputs := engine.step()):
         pass
     assert decoder.tokens[: len(ids)] == ids

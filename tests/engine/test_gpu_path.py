@@ -50,7 +50,7 @@ def test_the_rehearsal_that_sizes_the_pool_writes_no_kv():
     llm = tiny_llm(max_num_batched_tokens=128, num_pages=64)
     for cache in llm.engine.runner.caches:
         cache.keys.fill_(7)
-    llm.engine.runner.rehearse()
+    llm.engine.runner.profile_run()
     assert all((cache.keys == 7).all() for cache in llm.engine.runner.caches)
 
 
@@ -61,7 +61,7 @@ def test_a_rehearsal_that_runs_out_of_memory_names_the_option_to_lower(monkeypat
     runner = tiny_llm().engine.runner
     monkeypatch.setattr(runner.model, "run", exhausted)
     with pytest.raises(ModelError, match="lower max_num_batched_tokens"):
-        runner.rehearse()
+        runner.profile_run()
 
 
 @pytest.mark.parametrize("quantization", [None, "nvfp4"])
@@ -71,11 +71,11 @@ def test_the_forward_and_the_head_never_read_a_tensor_on_the_host(quantization, 
     monkeypatch.setattr("unmask.engine.engine.select_kernels", lambda *_: select_kernels("meta", "bfloat16", "triton"))
     engine = LLM(SDAR, quantization=quantization).engine
     params = SamplingParams(temperature=0.7, top_k=5, top_p=0.9, repetition_penalty=1.2, logprobs=2)
-    generations = [engine.intake.prepare([5] * length, own) for length, own in ((9, params), (3, None))]
-    for generation in generations:
-        engine.add(generation)
+    parents = [engine.input_processor.prepare([5] * length, own) for length, own in ((9, params), (3, None))]
+    for parent in parents:
+        engine.add(parent)
     hidden = engine.runner.forward(engine.scheduler.schedule())
-    batch = SampleBatch([generation.answers[0].decoder.blocks[0] for generation in generations])
+    batch = SampleBatch([parent.answers[0].decoder.blocks[0] for parent in parents])
     proposals = engine.runner.head.propose(hidden, np.array([9, 10, 11, 15]), batch)
     assert hidden.shape == (16, 64)
     with pytest.raises(NotImplementedError, match="meta"):

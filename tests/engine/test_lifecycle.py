@@ -19,8 +19,10 @@ def test_preemption_at_any_step_changes_nothing(undisturbed):
     """An older request grows into the last free page, so the newer one gives way and later hits its own pages."""
     for moment in range(1, undisturbed.metrics.forwards):
         engine = tiny_llm(page_size=1, num_pages=256).engine  # so the older one asks for a page at every step
-        engine.add(engine.intake.prepare([7], SamplingParams(max_tokens=60, block_size=1, ignore_eos=True), "old"))
-        engine.add(engine.intake.prepare(PROMPT, SEEDED, "new"))
+        engine.add(
+            engine.input_processor.prepare([7], SamplingParams(max_tokens=60, block_size=1, ignore_eos=True), "old")
+        )
+        engine.add(engine.input_processor.prepare(PROMPT, SEEDED, "new"))
         for _ in range(moment):
             engine.step()
         grow, refusals = engine.pool.grow, [False]
@@ -47,8 +49,8 @@ def test_an_abort_in_any_phase_frees_its_pages(undisturbed):
     phases = set()
     for moment in range(22):
         engine = tiny_llm(page_size=4, num_pages=13, max_num_batched_tokens=12).engine
-        engine.add(engine.intake.prepare(PROMPT, SEEDED, "kept"))
-        victim = engine.intake.prepare(
+        engine.add(engine.input_processor.prepare(PROMPT, SEEDED, "kept"))
+        victim = engine.input_processor.prepare(
             list(range(26)), SamplingParams(n=2, seed=0, max_tokens=20, ignore_eos=True), "x"
         )
         engine.add(victim)
@@ -76,9 +78,9 @@ def test_leaving_a_stream_early_aborts_its_requests(undisturbed):
 
 def test_an_id_cannot_be_in_progress_twice():
     engine = tiny_llm().engine
-    engine.add(engine.intake.prepare(PROMPT, SEEDED, "same"))
+    engine.add(engine.input_processor.prepare(PROMPT, SEEDED, "same"))
     with pytest.raises(ValueError, match="'same' is already in progress"):
-        engine.add(engine.intake.prepare([1], SEEDED, "same"))
+        engine.add(engine.input_processor.prepare([1], SEEDED, "same"))
     assert drain(engine)["same"].prompt_token_ids == PROMPT
 
 

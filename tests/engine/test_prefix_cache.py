@@ -26,7 +26,7 @@ def uncached():
 
 def test_a_block_that_is_being_denoised_is_not_indexed(uncached):
     engine = tiny_llm(page_size=2).engine
-    first, second = (engine.intake.prepare(prompt(10), greedy(commit="static")) for _ in range(2))
+    first, second = (engine.input_processor.prepare(prompt(10), greedy(commit="static")) for _ in range(2))
     engine.add(first)
     engine.step()
     assert len(engine.pool.index) == 4  # the two whole blocks, and not the page of the prompt's tail
@@ -91,7 +91,7 @@ def test_drafts_never_overwrite_shared_pages():
             now = torch.cat([t[page].flatten() for cache in engine.runner.caches for t in (cache.keys, cache.values)])
             assert torch.equal(snapshots.setdefault(page, now), now)
         if arrivals:
-            engine.add(engine.intake.prepare(arrivals.pop(0), greedy(commit="static")))
+            engine.add(engine.input_processor.prepare(arrivals.pop(0), greedy(commit="static")))
 
     check()
     outputs = drain(engine, check)
@@ -108,9 +108,9 @@ def test_stale_slots_do_not_leak_into_attention(uncached, backend, rows):
             cache.keys[engine.pool.free] = cache.values[engine.pool.free] = torch.nan
 
     prompts = [prompt(length, length) for length in (1, B - 1, B, B + 1, 3 * B + 5)]
-    generations = [engine.intake.prepare(own, greedy()) for own in prompts]
-    for generation in generations:
-        engine.add(generation)
+    parents = [engine.input_processor.prepare(own, greedy()) for own in prompts]
+    for parent in parents:
+        engine.add(parent)
     poison()
     outputs = drain(engine, poison)
-    assert token_ids(outputs[g.id] for g in generations) == token_ids(uncached.generate(prompts, greedy()))
+    assert token_ids(outputs[g.id] for g in parents) == token_ids(uncached.generate(prompts, greedy()))

@@ -36,7 +36,10 @@ FAULTS = [
     ("gated_linear", lambda f, x, weight, activation: f(x, weight, "gelu")),
     ("logits", lambda f, x, head, out: f(x[:-1], head, out[:-1])),
     ("mix_rows", lambda f, *a: last_row_zero(f(*a))),
-    ("experts", lambda f, x, up, down, chosen, shares, act: f(x, up, down, chosen, shares.flip(1), act)),
+    (
+        "experts",
+        lambda f, x, up, down, topk_ids, topk_weights, act: f(x, up, down, topk_ids, topk_weights.flip(1), act),
+    ),
     ("activate", lambda f, x, activation: f(x, activation).nan_to_num() * torch.nan),
     ("rms_norm", lambda f, x, weight, eps: f(x, None, eps)),
     ("add_rms_norm", lambda f, x, residual, *a: f(x, residual.clone(), *a)),
@@ -44,10 +47,10 @@ FAULTS = [
     ("store_kv", lambda f, q, k, v, *a: f(q, k, k, *a)),
     ("attend", lambda f, q, cache, batch, scale, window: f(q, cache, batch, scale, window + 1)),
     ("attend", lambda f, q, cache, batch, *a: f(q, cache, replace(batch, hi=batch.hi + (batch.hi > 0)), *a)),
-    ("logit_floor", lambda f, logits, draws, top_k, top_p: f(logits, draws, top_k, torch.ones_like(top_p))),
-    ("reduce_vocab", lambda f, logits, draws, **k: f(logits, replace(draws, banned=-1), **k)),
+    ("logit_floor", lambda f, logits, sampling, top_k, top_p: f(logits, sampling, top_k, torch.ones_like(top_p))),
+    ("reduce_vocab", lambda f, logits, sampling, **k: f(logits, replace(sampling, banned=-1), **k)),
     ("reduce_vocab", lambda f, *a, **k: next_token(f(*a, **k))),
-    ("reduce_vocab", lambda f, logits, draws, **k: f(logits, draws)),
+    ("reduce_vocab", lambda f, logits, sampling, **k: f(logits, sampling)),
 ]
 
 

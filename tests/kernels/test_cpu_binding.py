@@ -8,7 +8,7 @@ import torch
 
 from tests.kernels.cpu_support import BEST, CPU, REFERENCE, ints, normal, weight_pair
 from unmask.kernels.cpu import CpuKernels, library, unavailable
-from unmask.kernels.interface import AttentionBatch, Draws, HeadTransform
+from unmask.kernels.interface import AttentionBatch, HeadTransform, SamplingMetadata
 from unmask.kernels.nvfp4 import quantize
 
 X = normal(2, 32)
@@ -72,7 +72,7 @@ def test_a_missing_or_stale_library_says_so(monkeypatch, name, value, reason):
         lambda: BEST.experts(X, *STACKS[::-1], torch.zeros(2, 1).long(), torch.ones(2, 1), "silu"),
         lambda: BEST.add_rms_norm(X, X[:1], None, 1e-6),
         lambda: BEST.attend(HEADS, REFERENCE.new_kv_cache(1, 2, 2, 16), BATCH, 1),
-        lambda: BEST.reduce_vocab(X, Draws(torch.ones(1), torch.zeros(2))),
+        lambda: BEST.reduce_vocab(X, SamplingMetadata(torch.ones(1), torch.zeros(2))),
         lambda: step(HeadTransform(normal(2, 18))),
         lambda: step(heads=normal(2, 16, 2).transpose(1, 2)),
         lambda: step(hi=torch.tensor([1, 2])),

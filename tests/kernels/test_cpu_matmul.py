@@ -26,8 +26,8 @@ def shapes(storage):
 
 
 def routing(rows, experts, k):
-    shares, chosen = normal(rows, experts, seed=5).softmax(dim=-1).topk(k)
-    return chosen, shares
+    topk_weights, topk_ids = normal(rows, experts, seed=5).softmax(dim=-1).topk(k)
+    return topk_ids, topk_weights
 
 
 @pytest.mark.parametrize("storage", STORAGES)
@@ -122,10 +122,10 @@ def test_a_mix_does_not_depend_on_the_batch(kernels, storage):
 @pytest.mark.parametrize("storage", STORAGES)
 def test_experts_do_not_depend_on_the_batch_and_keep_a_nan_to_its_row(kernels, storage):
     gate_up, down = (weight_pair(kernels, shape, storage)[0] for shape in [(5, 96, 272), (5, 272, 48)])
-    x, (chosen, shares) = normal(40, 272), routing(40, 5, 3)
+    x, (topk_ids, topk_weights) = normal(40, 272), routing(40, 5, 3)
 
     def run(rows):
-        return kernels.experts(x[rows], gate_up, down, chosen[rows], shares[rows], "gelu")
+        return kernels.experts(x[rows], gate_up, down, topk_ids[rows], topk_weights[rows], "gelu")
 
     assert_rows_are_independent(run, len(x))
     expected = run(slice(None))

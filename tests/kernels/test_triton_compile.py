@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.triton_compile import CASES, SM_90_ONLY, Report
+from tests.kernels.triton_compile import CASES, SM_90_ONLY, CompiledKernel
 from unmask.kernels import triton as backend
 
 SHARED_KB = {80: 99, 90: 227, 100: 227, 120: 99}  # sm_80 has 163, but sm_86 and sm_89 take its tiles
@@ -23,7 +23,7 @@ def reports(capability):
     command = [sys.executable, "-m", "tests.kernels.triton_compile", str(capability)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return [Report(**json.loads(line)) for line in done.stdout.splitlines()]
+    return [CompiledKernel(**json.loads(line)) for line in done.stdout.splitlines()]
 
 
 @every_architecture

@@ -83,11 +83,11 @@ def test_experts(device, dtype, packed, rows, experts, k, gpu_tiles):
     gate_up, down = pair.weights((experts, 96, 80), packed), pair.weights((experts, 80, 48), packed)
     scores = pair.random(rows, experts)
     scores[:, 1], scores[:, 2] = -9, scores[:, 2] + 2  # one idle expert and one crowded
-    shares, chosen = scores.softmax(dim=1).topk(k)
+    topk_weights, topk_ids = scores.softmax(dim=1).topk(k)
     actual = pair.triton.experts(
-        pair.activations(x), gate_up[0], down[0], chosen.to(device), shares.to(device), "gelu_tanh"
+        pair.activations(x), gate_up[0], down[0], topk_ids.to(device), topk_weights.to(device), "gelu_tanh"
     )
-    pair.check(actual, pair.reference.experts(x, gate_up[1], down[1], chosen, shares, "gelu_tanh"))
+    pair.check(actual, pair.reference.experts(x, gate_up[1], down[1], topk_ids, topk_weights, "gelu_tanh"))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

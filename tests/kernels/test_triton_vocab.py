@@ -4,17 +4,17 @@ import pytest
 import torch
 
 from tests.kernels.triton_pair import Pair
-from unmask.kernels.interface import Draws, Stat
+from unmask.kernels.interface import SamplingMetadata, Stat
 from unmask.kernels.triton import backend
 from unmask.kernels.triton.vocab import SEGMENT
 
 WIDE = 2 * SEGMENT + 77
 
 
-def compare(pair, logits, draws):
+def compare(pair, logits, sampling):
     ours, theirs = logits.to(pair.device, copy=True), logits.clone()
-    actual = pair.triton.reduce_vocab(ours, pair.metadata(draws), keep_probabilities=True).cpu()
-    expected = pair.reference.reduce_vocab(theirs, draws, keep_probabilities=True)
+    actual = pair.triton.reduce_vocab(ours, pair.metadata(sampling), keep_probabilities=True).cpu()
+    expected = pair.reference.reduce_vocab(theirs, sampling, keep_probabilities=True)
     assert torch.equal(actual[:, : Stat.PROBABILITY], expected[:, : Stat.PROBABILITY])
     torch.testing.assert_close(actual, expected, rtol=2e-4, atol=1e-5)
     torch.testing.assert_close(ours.cpu(), theirs, rtol=2e-4, atol=1e-8)
@@ -30,7 +30,7 @@ def test_random_rows(device, vocabulary, gpu_tiles, soft_cap, floored, banned):
     uniform = torch.rand(13, generator=pair.generator)
     uniform[:4] = torch.tensor([-1, -1, 0, -1])
     floor = logits.topk(13).values.diagonal() if floored else None  # row 0 keeps only the banned token
-    compare(pair, logits, Draws(torch.linspace(0.3, 2, 13), uniform, floor, banned, soft_cap))
+    compare(pair, logits, SamplingMetadata(torch.linspace(0.3, 2, 13), uniform, floor, banned, soft_cap))
 
 
 @pytest.mark.parametrize("soft_cap", [0, 30.0])
@@ -43,24 +43,26 @@ def test_ties_empty_segments_and_extremes(device, soft_cap):
     logits[3, 3] = 25  # the banned token leaves the others no weight
     logits[5] *= 1e4
     temperature = torch.tensor([1, 1, 1, 1e-3, 1e-30, 1])
-    compare(pair, logits, Draws(temperature, torch.tensor([-1, 0.9, 0.5, 0.5, 0.99, -1]), floor, 3, soft_cap))
+    compare(
+        pair, logits, SamplingMetadata(temperature, torch.tensor([-1, 0.9, 0.5, 0.5, 0.99, -1]), floor, 3, soft_cap)
+    )
 
 
 def test_the_largest_uniform_never_picks_a_token_without_weight(device):
     pair = Pair(device, gpu_tiles=False)
     logits = pair.random(8, WIDE)
     logits[:, SEGMENT + 100 :] = -torch.inf
-    draws = Draws(torch.ones(8), torch.full((8,), 1 - 2.0**-24), banned=SEGMENT + 99)
-    stats = pair.triton.reduce_vocab(logits.to(device), pair.metadata(draws))
+    sampling = SamplingMetadata(torch.ones(8), torch.full((8,), 1 - 2.0**-24), banned=SEGMENT + 99)
+    stats = pair.triton.reduce_vocab(logits.to(device), pair.metadata(sampling))
     assert stats[:, Stat.TOKEN].tolist() == [SEGMENT + 98] * 8
 
 
 def test_the_largest_vocabulary(device):
     pair = Pair(device, gpu_tiles=False)
     logits = pair.random(1, 262_144, scale=4)
-    draws = Draws(torch.tensor([0.8]), torch.tensor([0.97]), soft_cap=30.0)
-    actual = pair.triton.reduce_vocab(logits.to(device, copy=True), pair.metadata(draws))
-    torch.testing.assert_close(actual.cpu(), pair.reference.reduce_vocab(logits, draws), rtol=2e-4, atol=1e-7)
+    sampling = SamplingMetadata(torch.tensor([0.8]), torch.tensor([0.97]), soft_cap=30.0)
+    actual = pair.triton.reduce_vocab(logits.to(device, copy=True), pair.metadata(sampling))
+    torch.testing.assert_close(actual.cpu(), pair.reference.reduce_vocab(logits, sampling), rtol=2e-4, atol=1e-7)
 
 
 @pytest.mark.parametrize("soft_cap", [0, 30.0])
@@ -71,17 +73,20 @@ def test_a_broken_row_gets_valid_ids_and_nan_and_harms_no_other(device, soft_cap
     logits[3, 9] = logits[4, 3] = torch.inf
     logits[5:7] = -torch.inf
     logits[6, 3] = 1
-    draws = Draws(torch.ones(8), torch.full((8,), 0.5), banned=3, soft_cap=soft_cap)
-    stats = pair.triton.reduce_vocab(logits.to(device, copy=True), pair.metadata(draws)).cpu()
+    sampling = SamplingMetadata(torch.ones(8), torch.full((8,), 0.5), banned=3, soft_cap=soft_cap)
+    stats = pair.triton.reduce_vocab(logits.to(device, copy=True), pair.metadata(sampling)).cpu()
     assert all(token in range(WIDE) for token in stats[:, : Stat.PROBABILITY].flatten().tolist())
     assert stats[:7, Stat.PROBABILITY :].isnan().all()
-    torch.testing.assert_close(stats[7], pair.reference.reduce_vocab(logits, draws)[7], rtol=2e-4, atol=1e-6)
+    torch.testing.assert_close(stats[7], pair.reference.reduce_vocab(logits, sampling)[7], rtol=2e-4, atol=1e-6)
 
 
 def test_floors_are_the_same_when_rows_are_sorted_a_few_at_a_time(device, monkeypatch):
     monkeypatch.setattr(backend, "SORTED_LOGITS", 3 * 200)
     pair = Pair(device)
-    logits, draws = pair.random(8, 200, scale=3), Draws(torch.linspace(0.3, 2, 8), torch.zeros(8), soft_cap=5.0)
+    logits, sampling = (
+        pair.random(8, 200, scale=3),
+        SamplingMetadata(torch.linspace(0.3, 2, 8), torch.zeros(8), soft_cap=5.0),
+    )
     top_k, top_p = torch.tensor([0.0, 5, 0, 20, 1, 0, 90, 0]), torch.linspace(1, 0.3, 8)
-    actual = pair.triton.logit_floor(logits.to(device), pair.metadata(draws), top_k.to(device), top_p.to(device))
-    assert torch.equal(actual.cpu(), pair.reference.logit_floor(logits, draws, top_k, top_p))
+    actual = pair.triton.logit_floor(logits.to(device), pair.metadata(sampling), top_k.to(device), top_p.to(device))
+    assert torch.equal(actual.cpu(), pair.reference.logit_floor(logits, sampling, top_k, top_p))

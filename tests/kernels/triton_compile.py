@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from unmask.kernels.interface import AttentionBatch, Draws, HeadTransform
+from unmask.kernels.interface import AttentionBatch, HeadTransform, SamplingMetadata
 from unmask.kernels.triton import TritonKernels
 from unmask.kernels.triton.launch import OPTIONS
 from unmask.kernels.triton.tiles import Target
@@ -28,7 +28,7 @@ floats = partial(torch.empty, dtype=torch.float32, device=META)
 
 
 @dataclass(frozen=True)
-class Report:
+class CompiledKernel:
     case: str
     kernel: str
     binary: str  # equal for launches that share a compilation
@@ -69,7 +69,7 @@ def report(case, compiled):
     ptx = compiled.asm["ptx"]
     multiplies = [kind for kind in ("mma.sync", "wgmma.mma_async", "tcgen05.mma") if kind in ptx]
     memory = compiled.metadata.shared, compiled.metadata.tmem_size or 0
-    return Report(case, compiled.name, compiled.hash, *memory, registers, stack, multiplies)
+    return CompiledKernel(case, compiled.name, compiled.hash, *memory, registers, stack, multiplies)
 
 
 def activations(kernels, *shape):
@@ -119,8 +119,8 @@ def norm(kernels, rows, features):
 
 def vocab(kernels, rows, vocabulary, soft_cap, floored):
     temperature, uniform, floor = floats(3, rows)
-    draws = Draws(temperature, uniform, floor if floored else None, soft_cap=soft_cap)
-    kernels.reduce_vocab(floats(rows, vocabulary), draws, keep_probabilities=True)
+    sampling = SamplingMetadata(temperature, uniform, floor if floored else None, soft_cap=soft_cap)
+    kernels.reduce_vocab(floats(rows, vocabulary), sampling, keep_probabilities=True)
 
 
 SDAR, SMOL, GEMMA_SLIDING, GEMMA_FULL = (32, 8, 128), (9, 3, 64), (16, 8, 256), (16, 2, 512)

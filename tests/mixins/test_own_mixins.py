@@ -51,7 +51,7 @@ def test_the_maps_hold_what_reaches_each_request():
     params = SamplingParams(
         temperature=0, block_size=8, max_tokens=16, commit="apd", edit_threshold=0.2, ignore_eos=True
     )
-    engine.add(engine.intake.prepare(PROMPT, params, "mine"))
+    engine.add(engine.input_processor.prepare(PROMPT, params, "mine"))
     answer = drain(engine)["mine"].outputs[0]
     replayed = {}
     for block, accepted, writes in log:

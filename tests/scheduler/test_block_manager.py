@@ -22,7 +22,7 @@ def hits(pool, tokens):
 def serve(pool, tokens):
     own = request(tokens)
     assert pool.admit(own, hits(pool, tokens))
-    own.final = len(tokens)
+    own.num_computed_tokens = len(tokens)
     pool.publish(own)
     pool.release(own)
 
@@ -47,7 +47,9 @@ def test_the_work_of_a_step_does_not_grow_with_the_context():
     def lines_run(context):
         engine = tiny_llm(max_model_len=4096).engine
         engine.add(
-            engine.intake.prepare([5] * context, SamplingParams(commit="static", max_tokens=64, ignore_eos=True))
+            engine.input_processor.prepare(
+                [5] * context, SamplingParams(commit="static", max_tokens=64, ignore_eos=True)
+            )
         )
         engine.step()
         events = []

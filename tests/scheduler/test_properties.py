@@ -85,7 +85,7 @@ def simulate(seed):
 
         for window in windows:
             request, start, end, whole = window.request, window.start, window.end, window.whole
-            assert request.final == start <= request.plan.needed and start < end
+            assert request.num_computed_tokens == start <= request.plan.needed and start < end
             assert whole == (end == len(request.plan.tokens))
             assert request.plan.sees(end - 1) == end, "a row looks across the window's end"
             memory |= {slot(request, position): kv(request, position) for position in range(start, end)}

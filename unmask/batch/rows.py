@@ -29,11 +29,11 @@ if TYPE_CHECKING:
     from unmask.decoders.prompt import Prompt
     from unmask.engine.engine import Engine
     from unmask.engine.output.records import CompletionOutput, RequestOutput
-    from unmask.engine.parent_request import Generation
+    from unmask.engine.parent_request import ParentRequest
 
 Json = dict[str, Any]
 # For each round it yields one or more prepared requests and is sent their outputs. It returns its line's fields.
-Row = Generator[list["Generation"], list["RequestOutput"], Json]
+Row = Generator[list["ParentRequest"], list["RequestOutput"], Json]
 
 WRITTEN = frozenset({"row", "text", "reasoning", "finish_reason", "token_ids", "choices", "usage", "error"})
 _NOT_VARIABLES = ("self", "messages", "chat_template")
@@ -79,10 +79,10 @@ def _plain_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
         prompt, own = _prompt(fields, engine, options), settings_of(fields, options.prompt_column)
         if prompt.thinking is not None:  # the row's template variable, which also comes before the flag
             own.setdefault("thinking", prompt.thinking)
-        generation = engine.intake.prepare(prompt, SamplingParams(**_job_settings(record, options) | own))
+        parent = engine.input_processor.prepare(prompt, SamplingParams(**_job_settings(record, options) | own))
     except ParameterError as error:
         return line | {"error": _refusal(record, error)}
-    (output,) = yield [generation]
+    (output,) = yield [parent]
     choices = [_choice(answer, with_ids=output.prompt is None) for answer in output.outputs]
     line |= choices[0] | ({"choices": choices} if len(choices) > 1 else {})
     if output.prompt_logprobs:
@@ -147,13 +147,13 @@ def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
         call = parse_request(fields.get("url", ""), body, engine, model_name, _job_settings(record, options))
         if call.stream:
             raise ParameterError("stream", "a batch cannot stream; leave stream out")
-        generations = [engine.intake.prepare(prompt, call.params) for prompt in call.prompts]
+        parents = [engine.input_processor.prepare(prompt, call.params) for prompt in call.prompts]
     except ParameterError as error:
         status, refusal = error_response(error)
         return responded(422 if fields.get("url") == DECISION_URL else status, refusal, _refusal(record, error))
     except GenerationError as error:
         return responded(500, error_body(500, str(error)), _refusal(record, error))
-    outputs = yield generations
+    outputs = yield parents
     if failure := _failure(record, outputs):
         return responded(500, error_body(500, failure["message"]), failure)
     return responded(200, call.response(request_id, outputs), None)
@@ -174,7 +174,7 @@ def _prompt(fields: Json, engine: "Engine", options: RowOptions) -> "Prompt":
     if len(given) != 1:
         problem = "both a prompt and messages; keep one" if given else f"no {' or '.join(map(repr, columns))}"
         raise ParameterError("prompt", f"the row has {problem}")
-    value, prompts = fields[given[0]], engine.intake.prompts
+    value, prompts = fields[given[0]], engine.input_processor.prompts
     template = {name: _without_nulls(fields[name]) for name in TEMPLATE if is_set(fields.get(name))}
     if given == ["messages"] or (isinstance(value, list) and value and isinstance(value[0], dict)):
         value = [_without_nulls(message) for message in value] if isinstance(value, list) else value

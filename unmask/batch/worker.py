@@ -31,7 +31,7 @@ class Worker:
     def __init__(self, config: EngineConfig, options: RowOptions) -> None:
         self.engine = Engine(config)
         try:
-            self.engine.intake.resolve(options.params)  # a bad flag stops the job, not each of its rows
+            self.engine.input_processor.resolve(options.params)  # a bad flag stops the job, not each of its rows
         except ParameterError:
             self.close()
             raise
@@ -85,17 +85,17 @@ class Worker:
         """Starts a row's next round, or finishes it."""
         outputs = [output for output in task.round.values() if output]
         try:
-            generations = task.row.send(outputs) if outputs else next(task.row)
+            parents = task.row.send(outputs) if outputs else next(task.row)
         except StopIteration as end:
             fields, number = end.value, task.record.number
             error = fields["error"] and f"line {fields['error']['line']}: {fields['error']['message']}"
             finished[task] = Result(number, to_line(fields | {"row": number}), error, task.tokens, task.forwards)
             return
-        task.round = dict.fromkeys(generation.id for generation in generations)
-        task.pending = len(generations)
-        for generation in generations:
-            self.engine.add(generation)
-            self._running[generation.id] = task
+        task.round = dict.fromkeys(parent.id for parent in parents)
+        task.pending = len(parents)
+        for parent in parents:
+            self.engine.add(parent)
+            self._running[parent.id] = task
 
 
 class SharedWorker:

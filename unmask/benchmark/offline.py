@@ -77,10 +77,12 @@ class Offline:
         return Run(ordered, seconds, sum(o.tokens for o in ordered) / forwards if forwards else None, figures)
 
     def _add(self, item: Item) -> str:
-        intake = self.engine.intake
-        generation = intake.prepare(intake.prompts.chat(item.prompt) if item.chat else item.prompt, item.params)
-        self.engine.add(generation)
-        return generation.id
+        input_processor = self.engine.input_processor
+        parent = input_processor.prepare(
+            input_processor.prompts.chat(item.prompt) if item.chat else item.prompt, item.params
+        )
+        self.engine.add(parent)
+        return parent.id
 
 
 def _outcome(output: RequestOutput, arrival: float) -> Outcome:

@@ -28,7 +28,7 @@ class Session:
         for point in points:
             first = point.apply(self.items, self.params)[0]
             if engine:
-                engine.intake.resolve(first.params)
+                engine.input_processor.resolve(first.params)
         # A GPU compiles kernels and captures graphs as each size of batch first turns up.
         on_gpu = engine is not None and engine.kernels.device.type == "cuda"
         warmup = self.warmup if self.warmup is not None else len(self.items) if on_gpu else 1

@@ -8,7 +8,7 @@ from unmask.decisions.requests import Requests
 from unmask.decisions.schema import DecisionRequest
 from unmask.engine.engine import Engine
 from unmask.engine.output.records import RequestOutput
-from unmask.engine.parent_request import Generation
+from unmask.engine.parent_request import ParentRequest
 from unmask.engine.rounds import Rounds
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
 
@@ -36,7 +36,7 @@ def decide(engine: Engine, request: DecisionRequest, model_name: str | None = No
                 if question.id not in readings or is_unsure(question, readings[question.id]):
                     readings[question.id] = probabilities
 
-    def thought_for(group: int) -> Generation | None:
+    def thought_for(group: int) -> ParentRequest | None:
         if mode == "always":
             return requests.thought(group)
         questions = forms[group].questions

@@ -14,7 +14,7 @@ from unmask.decoders.prompt import Prompt, Template
 from unmask.engine.engine import Engine
 from unmask.engine.output.records import CompletionOutput
 from unmask.engine.output.thoughts import thought_tags
-from unmask.engine.parent_request import Generation
+from unmask.engine.parent_request import ParentRequest
 from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.tokenizer import Message, Tokenizer
 from unmask.sampler.params import SamplingParams
@@ -33,7 +33,7 @@ class Requests:
     def __init__(self, engine: Engine, request: DecisionRequest) -> None:
         self._engine = engine
         self._request = request
-        self._tokenizer = engine.intake.prompts.tokenizer
+        self._tokenizer = engine.input_processor.prompts.tokenizer
         self._on_canvas = isinstance(engine.scheme, CanvasDiffusion)
         self._has_template = bool(self._tokenizer.pretrained.chat_template)
         self._turn_end = sorted(self._tokenizer.turn_end_ids) if self._has_template else []
@@ -52,7 +52,7 @@ class Requests:
         self._room = CANVAS - len(self._opening + self._closing + self._turn_end) if self._on_canvas else None
         self.forms = forms_for(request.questions, self._tokenizer, self._room)
 
-    def thought(self, group: int) -> Generation:
+    def thought(self, group: int) -> ParentRequest:
         """Generates a thought, up to its closing tag."""
         prompt, form, scheme = self._prompt(group, thinking=True), self.forms[group], self._engine.scheme
         ids = prompt.token_ids + self._still_to_open(prompt)
@@ -71,7 +71,7 @@ class Requests:
         """Without its closing tag."""
         return self._encode(thought.text) if thought.stop_reason == self._closer else thought.token_ids
 
-    def read(self, group: int, thought: Sequence[int] | None = None) -> Generation:
+    def read(self, group: int, thought: Sequence[int] | None = None) -> ParentRequest:
         """Reads a group's slots, after its thought if it has one."""
         prompt, form = self._prompt(group, thinking=thought is not None), self.forms[group]
         ranges = self._ranges(prompt, form)
@@ -87,13 +87,15 @@ class Requests:
         template = Template(ids, [len(lead) + slot for slot in form.slots], form.labels, ranges)
         return self._prepare(replace(prompt, template=template, thought=None), group, ignore_eos=True)
 
-    def _prepare(self, prompt: Prompt, group: int, **settings: Any) -> Generation:
+    def _prepare(self, prompt: Prompt, group: int, **settings: Any) -> ParentRequest:
         given = self._request.settings
         seed = (given.seed + GROUP_SEED_STRIDE * group) % 2**64
-        return self._engine.intake.prepare(prompt, SamplingParams(seed=seed, cache_salt=given.cache_salt, **settings))
+        return self._engine.input_processor.prepare(
+            prompt, SamplingParams(seed=seed, cache_salt=given.cache_salt, **settings)
+        )
 
     def _prompt(self, group: int, thinking: bool) -> Prompt:
-        prompts, images = self._engine.intake.prompts, self._request.images
+        prompts, images = self._engine.input_processor.prompts, self._request.images
         text = wording.user_text(self._request, self.forms[group])
         messages: list[Message] = []
         if self._has_template and _shows_system(self._tokenizer):

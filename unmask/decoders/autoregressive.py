@@ -33,7 +33,7 @@ class AutoregressiveDecoder(Decoder):
 
 @dataclass(frozen=True, kw_only=True)
 class Autoregressive(Scheme):
-    def objection(self, name: str, params: SamplingParams) -> str | None:
+    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
         already_so = (
             name in ("block_size", "sub_block_size", "steps", "min_tokens_per_step") and getattr(params, name) == 1
         )

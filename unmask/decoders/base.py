@@ -76,7 +76,7 @@ class Scheme(ABC):
         """The settings with every default filled in. Refuses those that would have no effect."""
         resolved = self.with_defaults(params)
         for name, value in params.given().items():
-            if value != getattr(NEUTRAL, name) and (reason := self.objection(name, resolved)):
+            if value != getattr(NEUTRAL, name) and (reason := self.why_unsupported(name, resolved)):
                 raise ParameterError(name, f"{name} cannot be honoured: {reason}")
         return resolved
 
@@ -84,7 +84,7 @@ class Scheme(ABC):
         return params.over(self.defaults, NEUTRAL)
 
     @abstractmethod
-    def objection(self, name: str, params: SamplingParams) -> str | None:
+    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
         """Why the setting `name` has no meaning for this model under `params`, if so."""
 
     @abstractmethod

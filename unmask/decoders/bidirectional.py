@@ -18,10 +18,10 @@ class Bidirectional(MaskedScheme):
 
     infills = True
 
-    def objection(self, name: str, params: SamplingParams) -> str | None:
+    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
         if name == "max_open_blocks":
             return "this model is fully bidirectional, and already runs all its blocks in every step"
-        return super().objection(name, params)
+        return super().why_unsupported(name, params)
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
         generated: Sequence[int] = prompt.gaps

@@ -16,10 +16,10 @@ class BlockDiffusion(MaskedScheme):
     # True: the grid starts at the prompt's end, and the last block is cut to the tokens still wanted.
     aligned_to_prompt: bool = False
 
-    def objection(self, name: str, params: SamplingParams) -> str | None:
+    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
         if name == "max_open_blocks" and self.shift:
             return "this model takes each block's first token from the finished block before it"
-        return super().objection(name, params)
+        return super().why_unsupported(name, params)
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
         return (ShiftedBlockDecoder if self.shift else BlockDecoder)(request, self, max_model_len)

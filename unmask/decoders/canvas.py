@@ -31,7 +31,7 @@ class CanvasDiffusion(Scheme):
     width: int  # of the canvas that the model was trained on
     temperatures: tuple[float, float]  # a canvas's steps cool from the second towards the first
 
-    def objection(self, name: str, params: SamplingParams) -> str | None:
+    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
         if name == "block_size":
             return (
                 f"this model's canvas is at most {self.width} wide" if (params.block_size or 0) > self.width else None
@@ -91,7 +91,7 @@ class CanvasDecoder(Decoder):
             return self._close()
         noise = self._scheme.noise(self.request.seed, positions, self.denoising_steps)
         self.tokens[positions.start :] = np.where(accepted, drawn, noise).tolist()
-        self._canvas.vectors = block.signal
+        self._canvas.vectors = block.expected_embedding
         self._plan()
 
     def draft(self) -> list[int | None]:
@@ -114,7 +114,7 @@ class CanvasDecoder(Decoder):
     def _plan(self) -> None:
         block, (low, high) = self.blocks[0], self._scheme.temperatures
         block.temperature = self._params.temperature or low + (high - low) * (block.steps - block.step) / block.steps
-        block.wants_signal = block.step + 1 < block.steps
+        block.wants_expected_embedding = block.step + 1 < block.steps
 
     def _note(self, best: NDArray[np.int64]) -> None:
         changed = np.flatnonzero(best != self._best)
@@ -127,6 +127,6 @@ class CanvasDecoder(Decoder):
         self.tokens[self._positions.start :] = self._best.tolist()
         self.commit_steps.update(zip(self._positions, self._changed_at.tolist(), strict=True))
         self.settled = min(self.settled + len(self._positions), len(self.generated))
-        self._canvas.vectors = self.blocks[0].signal = None
+        self._canvas.vectors = self.blocks[0].expected_embedding = None
         if self.settled < len(self.generated):
             self._open(self.blocks[0].index + 1)

@@ -31,7 +31,7 @@ class Hybrid(MaskedScheme):
     padding_id: int
     bidirectional_prompt: bool
 
-    def objection(self, name: str, params: SamplingParams) -> str | None:
+    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
         thinking = _thinks(params)
         if name == "block_size_weights":
             return "it is for thinking=False" if thinking else None
@@ -43,7 +43,7 @@ class Hybrid(MaskedScheme):
             return "some tokens of a thinking turn are not proposed by the model"
         if name in ("edit_threshold", "max_open_blocks") or (name == "commit" and params.commit == "refine"):
             return "in this model a row that is not masked predicts the next token, so blocks only fill, one at a time"
-        return super().objection(name, params)
+        return super().why_unsupported(name, params)
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
         return (ReasoningDecoder if _thinks(request.params) else ContinuingDecoder)(request, self, max_model_len)

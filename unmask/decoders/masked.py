@@ -52,7 +52,7 @@ class MaskedScheme(Scheme):
             return replace(resolved, min_tokens_per_step=None)
         return resolved
 
-    def objection(self, name: str, params: SamplingParams) -> str | None:
+    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
         if name in RULES_OF:
             rules = " or ".join(map(repr, RULES_OF[name]))
             return None if params.commit in RULES_OF[name] else f"it needs commit={rules}, not {params.commit!r}"

@@ -14,30 +14,26 @@ from torch import Tensor
 
 from unmask.decoders.base import Step
 from unmask.engine.config import EngineConfig
-from unmask.engine.inputs.processor import Intake
+from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.answer import Answer, logprobs_of
 from unmask.engine.output.records import EngineStats, RequestOutput
-from unmask.engine.parent_request import Generation
-from unmask.engine.worker.parallel import ParallelRunner
-from unmask.engine.worker.runner import Runner
+from unmask.engine.parent_request import ParentRequest
+from unmask.engine.worker.start import new_scheduler, start_runner
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.select import select_kernels
 from unmask.mixins import APDCommitMixin, EditWritesMixin
-from unmask.models.loading.build import LoadOptions, load_model
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.registry import scheme_of
 from unmask.sampler.batch import SampleBatch
 from unmask.sampler.head import read_scores
 from unmask.sampler.sampler import Sampler
-from unmask.scheduler.block_manager import BlockManager
-from unmask.scheduler.request import Window
-from unmask.scheduler.scheduler import Scheduler
+from unmask.scheduler.request import ScheduledRequest
 
 logger = logging.getLogger(__name__)
 
 
 class Engine:
-    """One thread at a time may call `add`, `abort` and `step`. `intake` prepares requests, on any thread."""
+    """One thread at a time may call `add`, `abort` and `step`. `input_processor` prepares requests, on any thread."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
@@ -46,15 +42,15 @@ class Engine:
         self.scheme = scheme_of(self.folder, config.variant)
         self.tokenizer = self.folder.tokenizer
         with self._on_device():
-            self.runner = self._start_runner()
+            self.runner = start_runner(config, self.folder, self.kernels, self.scheme.mask_id)
         self.model = self.runner.model
         if self.scheme.mask_id >= self.model.vocab_size:
             raise ModelError(f"the mask id {self.scheme.mask_id} is outside the vocabulary of {config.model}")
-        self.pool = BlockManager(self.runner.num_pages, config.page_size, config.enable_prefix_caching)
-        self.scheduler = Scheduler(self.pool, config.max_num_seqs, self.runner.max_rows)
+        self.scheduler = new_scheduler(config, self.runner)
+        self.pool = self.scheduler.pool
         self.sampler = Sampler([*config.sampler_mixins, EditWritesMixin, APDCommitMixin], self.model.vocab_size)
-        self.intake = Intake(self.scheme, self.tokenizer, self.runner, bool(config.sampler_mixins))
-        self._answers: dict[str, tuple[Generation, Answer]] = {}  # by answer id, until the whole request ends
+        self.input_processor = InputProcessor(self.scheme, self.tokenizer, self.runner, bool(config.sampler_mixins))
+        self._answers: dict[str, tuple[ParentRequest, Answer]] = {}  # by answer id, until the whole request ends
         self._totals: Counter[str] = Counter()
         logger.info("%s", self.describe())
 
@@ -62,25 +58,35 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self._answers)
 
-    def add(self, generation: Generation) -> None:
-        """Queues a request from `intake.prepare`. It joins the batch at a later step."""
-        if any(answer.request.id in self._answers for answer in generation.answers):
-            raise ParameterError("request_id", f"a request with the id {generation.id!r} is already in progress")
-        generation.metrics.arrival_time = time.perf_counter()
-        for answer in generation.answers:
-            self._answers[answer.request.id] = generation, answer
+    @property
+    def intake(self) -> InputProcessor:
+        """Another name for `input_processor`."""
+        return self.input_processor
+
+    @property
+    def failure(self) -> str | None:
+        """Why no step can run any more, if so. Any thread may ask."""
+        return self.runner.failure
+
+    def add(self, parent: ParentRequest) -> None:
+        """Queues a request from `input_processor.prepare`. It joins the batch at a later step."""
+        if any(answer.request.id in self._answers for answer in parent.answers):
+            raise ParameterError("request_id", f"a request with the id {parent.id!r} is already in progress")
+        parent.metrics.arrival_time = time.perf_counter()
+        for answer in parent.answers:
+            self._answers[answer.request.id] = parent, answer
             self.scheduler.add(answer.request)
 
     def abort(self, request_id: str) -> RequestOutput | None:
         """Ends a request and frees its pages at once. None if it has already ended."""
-        generation, _ = self._answers.get(request_id, (None, None))
-        if generation is None or generation.id != request_id:
+        parent, _ = self._answers.get(request_id, (None, None))
+        if parent is None or parent.id != request_id:
             return None
-        for answer in generation.answers:
+        for answer in parent.answers:
             if not answer.finish_reason:
                 answer.finish("abort")
             self.scheduler.remove(answer.request)
-        return self._report(generation)
+        return self._report(parent)
 
     def step(self) -> list[RequestOutput]:
         """Runs one forward. Returns the requests that ended, and the streaming ones that have news."""
@@ -106,9 +112,10 @@ class Engine:
                 return []
             batch = SampleBatch(blocks)
             rows = batch.positions + np.repeat(offsets, batch.counts)
-            stats, scores = self.runner.head.propose(hidden, rows, batch).to_host()
+            proposals = self.runner.head.propose(hidden, rows, batch)
+            stats, scores = proposals.to_host()
         output, faults = self.sampler.commit(batch, stats)
-        return self._advance(active, Step(output, output.writes()), scores, faults)
+        return self._advance(active, Step(output, output.writes()), scores, faults | proposals.faults)
 
     def stats(self) -> EngineStats:
         totals = self._totals
@@ -135,49 +142,46 @@ class Engine:
         """Ends the other tensor-parallel ranks now, rather than with the process."""
         self.runner.close()
 
-    def _start_runner(self) -> Runner:
-        config, banned = self.config, self.scheme.mask_id
-        options = LoadOptions(config.load_format == "dummy", config.quantization is not None, config.max_model_len)
-        if config.tensor_parallel_size > 1:
-            return ParallelRunner(self.folder, self.kernels, options, config, banned)
-        return Runner(load_model(self.folder, self.kernels, options), config, banned)
-
     def _on_device(self) -> AbstractContextManager[object]:
         """Triton and CUDA graphs use the calling thread's current GPU."""
         return torch.cuda.device(self.kernels.device) if self.kernels.device.type == "cuda" else nullcontext()
 
-    def _record(self, windows: list[Window], origins: list[int], hidden: Tensor) -> None:
+    def _record(self, windows: list[ScheduledRequest], origins: list[int], hidden: Tensor) -> None:
         """Books a forward to the scheduler and to each request that took part."""
         number = self._totals["forwards"]
         self._totals.update(forwards=1, rows=origins[-1] + windows[-1].end)
         for window, origin in zip(windows, origins, strict=True):
             self.scheduler.complete(window)
-            generation, _ = self._answers[window.request.id]
-            if generation.last_forward < 0:
-                generation.metrics.first_scheduled_time = time.perf_counter()
+            parent, _ = self._answers[window.request.id]
+            if parent.last_forward < 0:
+                parent.metrics.first_scheduled_time = time.perf_counter()
                 self._totals.update(
-                    prompt_tokens=len(generation.prompt.token_ids), cached_prompt_tokens=generation.cached_tokens
+                    prompt_tokens=len(parent.prompt.token_ids), cached_prompt_tokens=parent.cached_tokens
                 )
-            generation.metrics.forwards += generation.last_forward != number
-            generation.last_forward = number
-            if not window.request.takes_hits:
-                self._score_prompt(generation, window, origin, hidden)
+            parent.metrics.forwards += parent.last_forward != number
+            parent.last_forward = number
+            if not window.request.reads_prefix_cache:
+                self._score_prompt(parent, window, origin, hidden)
 
-    def _score_prompt(self, generation: Generation, window: Window, origin: int, hidden: Tensor) -> None:
+    def _score_prompt(self, parent: ParentRequest, window: ScheduledRequest, origin: int, hidden: Tensor) -> None:
         """Adds the log-probabilities of the prompt tokens that this window's rows predict."""
-        scored, prompt = generation.prompt_logprobs or [], generation.prompt.token_ids
+        scored, prompt = parent.prompt_logprobs or [], parent.prompt.token_ids
         if tokens := prompt[len(scored) : window.end + 1]:
             rows = origin + len(scored) - 1 + np.arange(len(tokens))
-            scores = self.runner.head.score(hidden, rows, tokens, generation.params.prompt_logprobs or 0)
+            scores = self.runner.head.score(hidden, rows, tokens, parent.params.prompt_logprobs or 0)
             scored += [logprobs_of(score.token, score, self.tokenizer) for score in scores]
-        window.request.takes_hits = len(scored) == len(prompt)
+        window.request.reads_prefix_cache = len(scored) == len(prompt)
 
     def _advance(
-        self, active: list[tuple[Generation, Answer]], step: Step, scores: NDArray[np.float32], faults: dict[str, str]
+        self,
+        active: list[tuple[ParentRequest, Answer]],
+        step: Step,
+        scores: NDArray[np.float32],
+        faults: dict[str, str],
     ) -> list[RequestOutput]:
-        news: dict[Generation, None] = {}
+        news: dict[ParentRequest, None] = {}
         first = tokens = 0
-        for generation, answer in active:
+        for parent, answer in active:
             decoder = answer.decoder
             last = first + len(decoder.blocks)
             settled = 0
@@ -189,34 +193,34 @@ class Engine:
                 decoder.advance(step, first)
                 decoder.request.forwards += 1
                 tokens += (settled := answer.collect(wrote=any(step.writes[first:last])))
-            if settled and generation.metrics.first_token_time is None:
-                generation.metrics.first_token_time = time.perf_counter()
+            if settled and parent.metrics.first_token_time is None:
+                parent.metrics.first_token_time = time.perf_counter()
             if answer.finish_reason:
                 self.scheduler.remove(answer.request)
-            if answer.finish_reason or generation.report == "drafts" or (settled and generation.report == "text"):
-                news[generation] = None
+            if answer.finish_reason or parent.report == "drafts" or (settled and parent.report == "text"):
+                news[parent] = None
             first = last
         self._totals.update(generated_tokens=tokens, proposing_forwards=len(active))
         return self._reports(news)
 
     def _fail(self, faults: dict[str, str]) -> list[RequestOutput]:
-        news: dict[Generation, None] = {}
+        news: dict[ParentRequest, None] = {}
         for answer_id, reason in faults.items():
-            generation, answer = self._answers[answer_id]
+            parent, answer = self._answers[answer_id]
             answer.finish("error", reason)
             self.scheduler.remove(answer.request)
-            news[generation] = None
+            news[parent] = None
         return self._reports(news)
 
-    def _reports(self, news: Iterable[Generation]) -> list[RequestOutput]:
-        return [self._report(generation) for generation in news if generation.report != "final" or generation.finished]
+    def _reports(self, news: Iterable[ParentRequest]) -> list[RequestOutput]:
+        return [self._report(parent) for parent in news if parent.report != "final" or parent.finished]
 
-    def _report(self, generation: Generation) -> RequestOutput:
-        if generation.finished:
-            generation.metrics.finished_time = time.perf_counter()
-            for answer in generation.answers:
+    def _report(self, parent: ParentRequest) -> RequestOutput:
+        if parent.finished:
+            parent.metrics.finished_time = time.perf_counter()
+            for answer in parent.answers:
                 del self._answers[answer.request.id]
-        return generation.output()
+        return parent.output()
 
 
 def _keep_scores(answer: Answer, step: Step, scores: NDArray[np.float32], first: int, last: int) -> None:

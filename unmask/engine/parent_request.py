@@ -9,16 +9,16 @@ from unmask.engine.output.records import Logprob, RequestMetrics, RequestOutput
 from unmask.sampler.params import SamplingParams
 
 # When `Engine.step` reports a request: at its end, whenever tokens settle, or at every step, with drafts.
-Report = Literal["final", "text", "drafts"]
+OutputKind = Literal["final", "text", "drafts"]
 
 
 @dataclass(slots=True, eq=False)
-class Generation:
+class ParentRequest:
     id: str
     prompt: Prompt
     params: SamplingParams  # with the model's defaults filled in
     answers: list[Answer]
-    report: Report
+    report: OutputKind
     metrics: RequestMetrics = field(default_factory=RequestMetrics)
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     last_forward: int = -1

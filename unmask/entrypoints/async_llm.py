@@ -9,7 +9,7 @@ from typing import Any, Self, get_args
 from unmask.engine.config import EngineConfig
 from unmask.engine.inputs.prompts import PromptInput
 from unmask.engine.output.records import EngineStats, RequestOutput
-from unmask.engine.parent_request import Generation, Report
+from unmask.engine.parent_request import OutputKind, ParentRequest
 from unmask.engine.rounds import Rounds, run_rounds
 from unmask.entrypoints.engine_thread import EngineDeadError, EngineThread, Outputs
 from unmask.errors import ParameterError
@@ -28,8 +28,10 @@ class AsyncLLM:
     def __init__(self, model: str | os.PathLike[str] = "demo", **options: Any) -> None:
         name = os.fspath(model) if isinstance(model, os.PathLike) else model
         self._thread = EngineThread(construct(EngineConfig, {"model": name, **options}))
-        self.engine = self._thread.engine  # for its `intake` and its description; only its own thread may step it
-        self.prompts = self.engine.intake.prompts
+        self.engine = (
+            self._thread.engine
+        )  # for its `input_processor` and its description; only its own thread may step it
+        self.prompts = self.engine.input_processor.prompts
         self._starting: dict[str | None, bool] = {}  # requests that the engine has yet to get: whether each is aborted
 
     def __enter__(self) -> Self:
@@ -43,15 +45,15 @@ class AsyncLLM:
         prompt: PromptInput,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
-        report: Report = "text",
+        report: OutputKind = "text",
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields the output so far, as often as `report` says. Cancelling or closing it aborts the request.
 
         For a conversation, pass `llm.prompts.chat(messages)`.
         """
-        if report not in get_args(Report):
-            raise ParameterError("report", f"report must be one of {get_args(Report)}; got {report!r}")
-        prepare, self._starting[request_id] = self.engine.intake.prepare, False
+        if report not in get_args(OutputKind):
+            raise ParameterError("report", f"report must be one of {get_args(OutputKind)}; got {report!r}")
+        prepare, self._starting[request_id] = self.engine.input_processor.prepare, False
         try:
             generation = await asyncio.to_thread(prepare, prompt, sampling_params, request_id, report)
             outputs = self.submit([generation])
@@ -68,8 +70,8 @@ class AsyncLLM:
         with ExitStack() as running:
             return await run_rounds(rounds, lambda generations: running.enter_context(self.submit(generations)))
 
-    def submit(self, generations: Sequence[Generation]) -> Outputs:
-        """Starts requests from `engine.intake.prepare`. Use the result in a `with` block."""
+    def submit(self, generations: Sequence[ParentRequest]) -> Outputs:
+        """Starts requests from `engine.input_processor.prepare`. Use the result in a `with` block."""
         return self._thread.submit(generations)
 
     def abort(self, request_id: str) -> None:

@@ -13,7 +13,7 @@ from typing import Self
 from unmask.engine.config import EngineConfig
 from unmask.engine.engine import Engine
 from unmask.engine.output.records import EngineStats, RequestOutput
-from unmask.engine.parent_request import Generation
+from unmask.engine.parent_request import ParentRequest
 from unmask.errors import ParameterError
 
 logger = logging.getLogger(__name__)
@@ -31,14 +31,14 @@ class Outputs:
     An output holds all that came before it, so a slow reader skips to the newest and never holds the engine up.
     """
 
-    def __init__(self, generations: Sequence[Generation], abort: Callable[["Outputs"], object]) -> None:
+    def __init__(self, parents: Sequence[ParentRequest], abort: Callable[["Outputs"], object]) -> None:
         self.loop = asyncio.get_running_loop()
-        self.ids = [generation.id for generation in generations]
-        drafts = sum(len(generation.answers) for generation in generations if generation.report == "drafts")
+        self.ids = [parent.id for parent in parents]
+        drafts = sum(len(parent.answers) for parent in parents if parent.report == "drafts")
         self._backlog = max(DRAFT_BACKLOG // drafts, 1) if drafts else 1
         self._abort = abort
         self._unread: dict[int, deque[RequestOutput]] = {}
-        self._unfinished = len(generations)
+        self._unfinished = len(parents)
         self._error: Exception | None = None
         self._arrived = asyncio.Event()
 
@@ -96,9 +96,9 @@ class EngineThread:
         self._thread.start()
         loaded.result()
 
-    def submit(self, generations: Sequence[Generation]) -> Outputs:
-        outputs = Outputs(generations, lambda outputs: self._send(partial(self._abort_all, outputs)))
-        if not self._send(partial(self._add, generations, outputs)):
+    def submit(self, parents: Sequence[ParentRequest]) -> Outputs:
+        outputs = Outputs(parents, lambda outputs: self._send(partial(self._abort_all, outputs)))
+        if not self._send(partial(self._add, parents, outputs)):
             raise EngineDeadError(self.failure)
         return outputs
 
@@ -148,16 +148,16 @@ class EngineThread:
         with self._inbox_lock:
             self.failure = self.failure or reason
 
-    def _add(self, generations: Sequence[Generation], outputs: Outputs) -> None:
-        for number, generation in enumerate(generations):
+    def _add(self, parents: Sequence[ParentRequest], outputs: Outputs) -> None:
+        for number, parent in enumerate(parents):
             try:
                 if self.failure:
                     raise EngineDeadError(self.failure)
-                self.engine.add(generation)
+                self.engine.add(parent)
             except (ParameterError, EngineDeadError) as error:
                 self._outbox.append((outputs, number, error))
                 return
-            self._readers[generation.id] = outputs, number
+            self._readers[parent.id] = outputs, number
 
     def _abort(self, request_id: str) -> None:
         if self.failure is None and (output := self.engine.abort(request_id)):

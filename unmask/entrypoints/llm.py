@@ -12,7 +12,7 @@ from unmask.engine.engine import Engine
 from unmask.engine.inputs.infill import GappedText, infill_params
 from unmask.engine.inputs.prompts import PromptInput
 from unmask.engine.output.records import RequestOutput
-from unmask.engine.parent_request import Generation, Report
+from unmask.engine.parent_request import OutputKind, ParentRequest
 from unmask.engine.rounds import resume
 from unmask.entrypoints.progress import Progress
 from unmask.errors import ParameterError, for_each_prompt
@@ -32,7 +32,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str] = "demo", **options: Any) -> None:
         name = os.fspath(model) if isinstance(model, os.PathLike) else model
         self.engine = Engine(construct(EngineConfig, {"model": name, **options}))
-        self.prompts = self.engine.intake.prompts
+        self.prompts = self.engine.input_processor.prompts
 
     def __enter__(self) -> Self:
         return self
@@ -97,16 +97,16 @@ class LLM:
         """Several decisions in one batch."""
         work = [decide(self.engine, DecisionRequest.parse(request, open_files=True)) for request in requests]
         states = [resume(rounds) for rounds in work]
-        while generations := [generation for state in states if isinstance(state, list) for generation in state]:
-            outputs = {output.request_id: output for _, output in self._steps(generations)}
+        while parents := [parent for state in states if isinstance(state, list) for parent in state]:
+            outputs = {output.request_id: output for _, output in self._steps(parents)}
             states = [
-                resume(rounds, [outputs[generation.id] for generation in state]) if isinstance(state, list) else state
+                resume(rounds, [outputs[parent.id] for parent in state]) if isinstance(state, list) else state
                 for rounds, state in zip(work, states, strict=True)
             ]
         return [state for state in states if isinstance(state, dict)]
 
     def stream(
-        self, prompts: Sequence[PromptInput], sampling_params: Params = None, report: Report = "text"
+        self, prompts: Sequence[PromptInput], sampling_params: Params = None, report: OutputKind = "text"
     ) -> Generator[tuple[int, RequestOutput], None, None]:
         """Yields a prompt's number and its output so far, as often as `report` says. Leaving early aborts the rest."""
         batch = [prompts] if isinstance(prompts, str) else prompts
@@ -116,29 +116,31 @@ class LLM:
         self.engine.pool.forget()
 
     def _prepare(
-        self, build: Callable[[Any], PromptInput], inputs: Any, params: Params, report: Report
-    ) -> list[Generation]:
+        self, build: Callable[[Any], PromptInput], inputs: Any, params: Params, report: OutputKind
+    ) -> list[ParentRequest]:
         pairs = list(zip(inputs, _one_each(params, len(inputs)), strict=True))
-        return for_each_prompt(lambda pair: self.engine.intake.prepare(build(pair[0]), pair[1], report=report), pairs)
+        return for_each_prompt(
+            lambda pair: self.engine.input_processor.prepare(build(pair[0]), pair[1], report=report), pairs
+        )
 
     def _run(
         self, build: Callable[[Any], PromptInput], inputs: Any, params: Params, progress: bool
     ) -> list[RequestOutput]:
         outputs = {}
-        generations = self._prepare(build, inputs, params, "final")
-        with Progress(len(generations), progress) as bar:
-            for number, output in self._steps(generations):
+        parents = self._prepare(build, inputs, params, "final")
+        with Progress(len(parents), progress) as bar:
+            for number, output in self._steps(parents):
                 outputs[number] = output
                 bar.add(output)
-        return [outputs[number] for number in range(len(generations))]
+        return [outputs[number] for number in range(len(parents))]
 
-    def _steps(self, generations: list[Generation]) -> Generator[tuple[int, RequestOutput], None, None]:
+    def _steps(self, parents: list[ParentRequest]) -> Generator[tuple[int, RequestOutput], None, None]:
         if self.engine.has_work:
             raise RuntimeError("this LLM is still streaming an earlier call; finish or close that first")
-        numbers = {generation.id: number for number, generation in enumerate(generations)}
+        numbers = {parent.id: number for number, parent in enumerate(parents)}
         try:
-            for generation in generations:
-                self.engine.add(generation)
+            for parent in parents:
+                self.engine.add(parent)
             while self.engine.has_work:
                 yield from ((numbers[output.request_id], output) for output in self.engine.step())
         finally:

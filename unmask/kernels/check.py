@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 
 from unmask.errors import ParameterError
-from unmask.kernels.interface import Activation, AttentionBatch, Draws, HeadTransform, Kernels, Stat, Storage, Weight
+from unmask.kernels.interface import (
+    Activation,
+    AttentionBatch,
+    HeadTransform,
+    Kernels,
+    SamplingMetadata,
+    Stat,
+    Storage,
+    Weight,
+)
 from unmask.kernels.nvfp4 import quantize
 from unmask.kernels.reference import ReferenceKernels
 
@@ -117,8 +126,8 @@ def _mix_rows(side: _Side, storage: Storage) -> list[Tensor]:
 
 def _experts(side: _Side, storage: Storage, rows: int, width: int) -> list[Tensor]:
     gate_up, down = side.weight(storage, 4, 128, width), side.weight(storage, 4, width, 64)
-    scores, chosen = side.floats(rows, 4).topk(2)
-    return [side.kernels.experts(side.random(rows, width), gate_up, down, chosen, scores.softmax(-1), "gelu_tanh")]
+    scores, topk_ids = side.floats(rows, 4).topk(2)
+    return [side.kernels.experts(side.random(rows, width), gate_up, down, topk_ids, scores.softmax(-1), "gelu_tanh")]
 
 
 def _activate(side: _Side, activation: Activation) -> list[Tensor]:
@@ -160,8 +169,8 @@ def _attention(side: _Side, head_dim: int, rows: int, window: int = 0, normed: b
     return results
 
 
-def _draws(side: _Side, soft_cap: float, floor: Tensor | None = None) -> Draws:
-    return Draws(side.tensor([1, 0.5, 1.5, 1]), side.tensor([-1, 0.3, 0.8, 0.55]), floor, 7, soft_cap)
+def _draws(side: _Side, soft_cap: float, floor: Tensor | None = None) -> SamplingMetadata:
+    return SamplingMetadata(side.tensor([1, 0.5, 1.5, 1]), side.tensor([-1, 0.3, 0.8, 0.55]), floor, 7, soft_cap)
 
 
 def _logit_floor(side: _Side, vocabulary: int, soft_cap: float) -> list[Tensor]:

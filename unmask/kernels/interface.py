@@ -73,7 +73,7 @@ class HeadTransform:
 
 
 @dataclass(frozen=True, slots=True)
-class Draws:
+class SamplingMetadata:
     """How to pick a token from each row of logits. Tensors are float32 [rows].
 
     The row's *distribution* is softmax(cap(logits) / temperature) over the tokens whose uncapped logit is at least
@@ -137,9 +137,9 @@ class Kernels(ABC):
 
     @abstractmethod
     def experts(
-        self, x: Tensor, gate_up: Weight, down: Weight, chosen: Tensor, shares: Tensor, activation: Activation
+        self, x: Tensor, gate_up: Weight, down: Weight, topk_ids: Tensor, topk_weights: Tensor, activation: Activation
     ) -> Tensor:
-        """For each row, the sum over its `chosen` (int64 [rows, k]) gated MLPs times `shares` (float32 [rows, k])."""
+        """Each row's weighted sum of its experts' gated MLPs. Ids are int64 and weights float32, both [rows, k]."""
 
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
@@ -167,7 +167,7 @@ class Kernels(ABC):
         """Paged attention, [rows, heads * head_dim]. Window 0 is a full layer. A row that sees nothing gets zeros."""
 
     @abstractmethod
-    def logit_floor(self, logits: Tensor, draws: Draws, top_k: Tensor, top_p: Tensor) -> Tensor:
+    def logit_floor(self, logits: Tensor, sampling: SamplingMetadata, top_k: Tensor, top_p: Tensor) -> Tensor:
         """The lowest logit of each row that top-k and then top-p keep, or -inf where both are off.
 
         `top_k` (0 is off) and `top_p` (1 is off) are float32 [rows]. Top-p keeps the fewest best tokens that hold at
@@ -175,7 +175,7 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def reduce_vocab(self, logits: Tensor, draws: Draws, keep_probabilities: bool = False) -> Tensor:
+    def reduce_vocab(self, logits: Tensor, sampling: SamplingMetadata, keep_probabilities: bool = False) -> Tensor:
         """Reduces contiguous float32 [rows, vocabulary] to float32 [rows, len(Stat)].
 
         `logits` is scratch: with `keep_probabilities` it ends up holding each row's distribution. -inf is a valid

@@ -15,11 +15,11 @@ from torch import Tensor
 from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
-    Draws,
     HeadTransform,
     Kernels,
     KVCache,
     Matrix,
+    SamplingMetadata,
     Storage,
     Weight,
 )
@@ -68,14 +68,14 @@ class ReferenceKernels(Kernels):
         return probabilities.to(self.dtype) @ self._dense(plain(table))
 
     def experts(
-        self, x: Tensor, gate_up: Weight, down: Weight, chosen: Tensor, shares: Tensor, activation: Activation
+        self, x: Tensor, gate_up: Weight, down: Weight, topk_ids: Tensor, topk_weights: Tensor, activation: Activation
     ) -> Tensor:
         out = torch.zeros(len(x), down.shape[1], dtype=torch.float32, device=x.device)
-        for expert in chosen.unique().tolist():
-            rows, choice = torch.where(chosen == expert)
+        for expert in topk_ids.unique().tolist():
+            rows, choice = torch.where(topk_ids == expert)
             gate, up = F.linear(x[rows], self._dense(plain(gate_up)[expert])).chunk(2, dim=-1)
             result = F.linear(self.activate(gate, activation) * up, self._dense(plain(down)[expert]))
-            out.index_add_(0, rows, result * shares[rows, choice, None])
+            out.index_add_(0, rows, result * topk_weights[rows, choice, None])
         return out.to(x.dtype)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
@@ -123,28 +123,28 @@ class ReferenceKernels(Kernels):
             out[rows] = attended.transpose(0, 1)
         return out.flatten(1)
 
-    def logit_floor(self, logits: Tensor, draws: Draws, top_k: Tensor, top_p: Tensor) -> Tensor:
+    def logit_floor(self, logits: Tensor, sampling: SamplingMetadata, top_k: Tensor, top_p: Tensor) -> Tensor:
         ranked = logits.sort(dim=-1, descending=True).values
         vocabulary = ranked.shape[1]
         kth = ranked.gather(1, torch.where(top_k > 0, top_k, vocabulary).clamp(max=vocabulary).long()[:, None] - 1)
-        tempered = soft_cap(ranked, draws.soft_cap) / draws.temperature[:, None]
+        tempered = soft_cap(ranked, sampling.soft_cap) / sampling.temperature[:, None]
         mass = tempered.masked_fill(ranked < kth, -torch.inf).softmax(dim=-1).cumsum(dim=-1)
         pth = ranked.gather(1, (mass < top_p[:, None]).sum(dim=-1, keepdim=True).clamp(max=vocabulary - 1))
         by_k = torch.where(top_k > 0, kth[:, 0], -torch.inf)
         return torch.where(top_p < 1, torch.maximum(by_k, pth[:, 0]), by_k)
 
-    def reduce_vocab(self, logits: Tensor, draws: Draws, keep_probabilities: bool = False) -> Tensor:
+    def reduce_vocab(self, logits: Tensor, sampling: SamplingMetadata, keep_probabilities: bool = False) -> Tensor:
         ids = torch.arange(logits.shape[1], device=logits.device)
-        best_logit, best = logits.masked_fill(ids == draws.banned, -torch.inf).max(dim=-1, keepdim=True)
-        capped = soft_cap(logits, draws.soft_cap)
-        tempered = (capped - capped.amax(dim=-1, keepdim=True)) / draws.temperature[:, None]
-        if draws.floor is not None:
-            tempered = tempered.masked_fill(logits < torch.minimum(draws.floor[:, None], best_logit), -torch.inf)
+        best_logit, best = logits.masked_fill(ids == sampling.banned, -torch.inf).max(dim=-1, keepdim=True)
+        capped = soft_cap(logits, sampling.soft_cap)
+        tempered = (capped - capped.amax(dim=-1, keepdim=True)) / sampling.temperature[:, None]
+        if sampling.floor is not None:
+            tempered = tempered.masked_fill(logits < torch.minimum(sampling.floor[:, None], best_logit), -torch.inf)
         distribution = tempered.softmax(dim=-1)
 
-        cdf = distribution.masked_fill(ids == draws.banned, 0).double().cumsum(dim=-1)
-        drawn = (cdf <= draws.uniform[:, None] * cdf[:, -1:]).sum(dim=-1, keepdim=True)
-        token = torch.where((draws.uniform[:, None] >= 0) & (cdf[:, -1:] > 0), drawn, best)
+        cdf = distribution.masked_fill(ids == sampling.banned, 0).double().cumsum(dim=-1)
+        drawn = (cdf <= sampling.uniform[:, None] * cdf[:, -1:]).sum(dim=-1, keepdim=True)
+        token = torch.where((sampling.uniform[:, None] >= 0) & (cdf[:, -1:] > 0), drawn, best)
 
         runner_up = distribution.masked_fill(ids == best, 0).amax(dim=-1, keepdim=True)
         stats = [

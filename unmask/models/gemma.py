@@ -79,9 +79,11 @@ class SelfConditioning:
         self.gate_up = load.weight(parts, hidden, quantizable=False)
         self.down = Linear(load, [Part(f"{module}.down_proj", hidden)], width, quantizable=False)
 
-    def __call__(self, embedded: Tensor, signal: Tensor) -> Tensor:
+    def __call__(self, embedded: Tensor, expected_embedding: Tensor) -> Tensor:
         kernels = self.kernels
-        gated = kernels.gated_linear(kernels.rms_norm(signal, self.norm, self.eps), self.gate_up, self.activation)
+        gated = kernels.gated_linear(
+            kernels.rms_norm(expected_embedding, self.norm, self.eps), self.gate_up, self.activation
+        )
         return kernels.add_rms_norm(embedded, self.down(gated), None, self.eps)
 
 
@@ -102,8 +104,8 @@ class Router:
         """Each row's experts and their shares."""
         scores = torch.empty(len(x), len(self.expert_scales), dtype=torch.float32, device=x.device)
         self.kernels.logits(self.kernels.rms_norm(x, self.norm, self.eps), self.weight, scores)
-        best, chosen = scores.topk(self.top, dim=-1)
-        return chosen, (best * self.temper).softmax(dim=-1) * self.expert_scales[chosen]
+        best, topk_ids = scores.topk(self.top, dim=-1)
+        return topk_ids, (best * self.temper).softmax(dim=-1) * self.expert_scales[topk_ids]
 
 
 class Layer:

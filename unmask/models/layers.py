@@ -115,5 +115,7 @@ class Experts:
         self.activation = activation
         self.all_reduce = load.shard.all_reduce
 
-    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        return self.all_reduce(self.kernels.experts(x, self.gate_up, self.down, chosen, shares, self.activation))
+    def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        return self.all_reduce(
+            self.kernels.experts(x, self.gate_up, self.down, topk_ids, topk_weights, self.activation)
+        )

@@ -39,8 +39,8 @@ class SoftmaxRouter(Router):
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.logits(x)
-        best, chosen = logits.topk(self.per_row)
-        return chosen, best.softmax(-1) if self.renormalize else logits.softmax(-1).gather(1, chosen)
+        best, topk_ids = logits.topk(self.per_row)
+        return topk_ids, best.softmax(-1) if self.renormalize else logits.softmax(-1).gather(1, topk_ids)
 
 
 class GroupedRouter(Router):
@@ -62,11 +62,11 @@ class GroupedRouter(Router):
         ranks = (scores + self.bias).unflatten(1, (self.groups, -1))
         worth = ranks.topk(2).values.sum(-1)  # [rows, groups]
         penalty = torch.full_like(worth, -torch.inf).scatter_(1, worth.topk(self.kept_groups).indices, 0.0)
-        chosen = (ranks + penalty[..., None]).flatten(1).topk(self.per_row).indices
-        shares = scores.gather(1, chosen)
+        topk_ids = (ranks + penalty[..., None]).flatten(1).topk(self.per_row).indices
+        topk_weights = scores.gather(1, topk_ids)
         if self.per_row > 1:
-            shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
-        return chosen, shares * self.scale
+            topk_weights = topk_weights / (topk_weights.sum(-1, keepdim=True) + 1e-20)
+        return topk_ids, topk_weights * self.scale
 
 
 class MixtureOfExperts:

@@ -91,7 +91,9 @@ async def _record(models: Models, take: Take, reel: asyncio.Queue[Take]) -> None
             raise ParameterError("prompt", "the prompt is empty")
         params = read_settings(SamplingParams, take.settings)
         take = replace(
-            take, params=llm.engine.intake.resolve(params), thinks_in_blocks=isinstance(llm.engine.scheme, Hybrid)
+            take,
+            params=llm.engine.input_processor.resolve(params),
+            thinks_in_blocks=isinstance(llm.engine.scheme, Hybrid),
         )
         prompt = take.question if take.messages is None else await asyncio.to_thread(llm.prompts.chat, take.messages)
         async with aclosing(llm.generate(prompt, params, report="drafts")) as outputs:

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from unmask.decoders.prompt import Prompt
 from unmask.engine.output.records import CompletionOutput, RequestOutput
-from unmask.engine.parent_request import Report
+from unmask.engine.parent_request import OutputKind
 from unmask.protocol.errors import Json
 from unmask.protocol.logprobs import prompt_logprobs
 from unmask.sampler.params import SamplingParams
@@ -53,7 +53,7 @@ class Call(ABC):
     chunk_object: ClassVar[str]
 
     @property
-    def report(self) -> Report:
+    def report(self) -> OutputKind:
         return "final" if not self.stream else "drafts" if self.stream_options.include_drafts else "text"
 
     @abstractmethod

@@ -45,8 +45,8 @@ def parse_chat(fields: Fields, engine: Engine, model_name: str, defaults: Json) 
     if conversation.thinking is not None:
         fields.rest.setdefault("thinking", conversation.thinking)
     params = fields.sampling_params(defaults)
-    resolved = engine.intake.resolve(params)
-    tokenizer, tool_format, hidden = engine.intake.prompts.tokenizer, None, list[str]()
+    resolved = engine.input_processor.resolve(params)
+    tokenizer, tool_format, hidden = engine.input_processor.prompts.tokenizer, None, list[str]()
     if conversation.tools:
         if not (tool_format := tool_format_of(template_of(tokenizer))):
             raise fields.error("tools", "needs a chat template with Qwen's or Gemma's tool calls; this one has neither")
@@ -78,7 +78,7 @@ def _longest_turn(prompt: Prompt, params: SamplingParams, engine: Engine) -> int
 
     def outgrows_pool(length: int) -> bool:
         try:
-            engine.intake.prepare(prompt, replace(params, max_tokens=length, n=1))
+            engine.input_processor.prepare(prompt, replace(params, max_tokens=length, n=1))
         except ContextLengthError:
             return True
         return False

@@ -48,13 +48,13 @@ def parse_completion(fields: Fields, engine: Engine, model_name: str, defaults: 
     limits.at_most("prompt", len(inputs) * params.n, limits.MAX_ANSWERS, "answers (prompts times n)")
     if echo:
         params = _echoing(params, engine, suffix)
-    resolved = engine.intake.resolve(params)
+    resolved = engine.input_processor.resolve(params)
     if suffix:
         length = params.max_tokens or DEFAULT_GAP
         prompts = limits.affordable("prompt", (_gapped(prompt, suffix, length, engine) for prompt in inputs), resolved)
         params = replace(params, max_tokens=None, ignore_eos=True)  # as offline, a gap is filled to its length
     else:
-        prompts = limits.affordable("prompt", map(engine.intake.prompts.plain, inputs), resolved)
+        prompts = limits.affordable("prompt", map(engine.input_processor.prompts.plain, inputs), resolved)
         check_context(limit_name, fields.rest.get("max_tokens"), prompts, engine.model.context)
     limits.check_logprobs(prompts, resolved)
     return CompletionCall(
@@ -75,7 +75,7 @@ def _echoing(params: SamplingParams, engine: Engine, suffix: str) -> SamplingPar
         raise ParameterError("echo", "echo needs a model with a tokenizer, and cannot be combined with suffix")
     if params.logprobs is None:
         return params
-    if engine.scheme.objection("prompt_logprobs", engine.intake.resolve(params)):
+    if engine.scheme.why_unsupported("prompt_logprobs", engine.input_processor.resolve(params)):
         raise ParameterError("echo", "echo with logprobs scores the prompt, which only autoregressive models can do")
     # Evaluation harnesses ask for one token and drop the last entry unseen, so a stop token must count as that one.
     scoring = params.max_tokens == 1
@@ -89,7 +89,7 @@ def _gapped(prompt: Any, suffix: str, length: int, engine: Engine) -> Prompt:
     if not isinstance(prompt, str):
         raise ParameterError("prompt", "with suffix, a prompt is a string")
     gapped = GappedText([prompt, suffix], [length])
-    return gapped.prompt(engine.intake.prompts, engine.scheme.mask_id, engine.model.context, prompt)
+    return gapped.prompt(engine.input_processor.prompts, engine.scheme.mask_id, engine.model.context, prompt)
 
 
 class _Reader(ChoiceReader):

@@ -23,7 +23,7 @@ class Conversation:
     """Takes its fields from a request and checks them. Rendering costs more, so it waits for the other checks."""
 
     def __init__(self, fields: Fields, engine: Engine) -> None:
-        self._prompts = engine.intake.prompts
+        self._prompts = engine.input_processor.prompts
         messages = fields.require("messages", list)
         limits.at_most("messages", len(messages), limits.MAX_MESSAGES, "messages")
         self._messages = [self._message(message) for message in fields.each("messages", messages)]

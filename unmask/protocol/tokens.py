@@ -15,13 +15,13 @@ def tokenize(body: object, engine: Engine, model_name: str) -> Json:
     else:
         text, special = fields.require("prompt", str), fields.take("add_special_tokens", bool, True)
         fields.close()
-        ids = engine.intake.prompts.encode(text, special)
+        ids = engine.input_processor.prompts.encode(text, special)
     return {"tokens": ids, "count": len(ids), "max_model_len": engine.model.context}
 
 
 def tokenizer_info(engine: Engine) -> Json:
     """lm-eval reads this before it trusts the other two."""
-    pretrained = engine.intake.prompts.tokenizer.pretrained
+    pretrained = engine.input_processor.prompts.tokenizer.pretrained
     return pretrained.special_tokens_map | {"chat_template": pretrained.chat_template}
 
 
@@ -31,5 +31,5 @@ def detokenize(body: object, engine: Engine, model_name: str) -> Json:
     fields.close()
     if set(map(type, ids)) - {int}:
         raise fields.error("tokens", "must be a list of token ids")
-    engine.intake.prompts.check_vocabulary("tokens", ids)
-    return {"prompt": engine.intake.prompts.tokenizer.decode(ids, skip_special_tokens=False)}
+    engine.input_processor.prompts.check_vocabulary("tokens", ids)
+    return {"prompt": engine.input_processor.prompts.tokenizer.decode(ids, skip_special_tokens=False)}

@@ -53,8 +53,20 @@ class OpenBlock:
     certain: bool = False  # its row becomes final and never runs again, so no rule or mixin can withhold its token
     choices: Sequence[Sequence[int]] = ()  # per candidate, tokens whose logits go to `SampleOutput.choice_logits`
     keeps_best: bool = False  # its output is each position's likeliest token at the last step, not the accepted draw
-    wants_signal: bool = False  # has the head write `signal`
-    signal: Tensor | None = None  # [proposals, hidden] on the device: the expected embedding of each distribution
+    wants_expected_embedding: bool = False  # has the head write `expected_embedding`
+    expected_embedding: Tensor | None = (
+        None  # [proposals, hidden] on the device: the expected embedding of each distribution
+    )
+
+    @property
+    def wants_signal(self) -> bool:
+        """Another name for `wants_expected_embedding`."""
+        return self.wants_expected_embedding
+
+    @property
+    def signal(self) -> Tensor | None:
+        """Another name for `expected_embedding`."""
+        return self.expected_embedding
 
 
 class SampleBatch:

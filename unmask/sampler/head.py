@@ -1,7 +1,7 @@
 """The vocabulary head: turns hidden states into proposals, one chunk of logits at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unmask.kernels.interface import Draws, Kernels, Stat
+from unmask.kernels.interface import Kernels, SamplingMetadata, Stat
 from unmask.kernels.reference import soft_cap
 from unmask.sampler.batch import OpenBlock, SampleBatch
 from unmask.sampler.output import Scores
@@ -35,6 +35,7 @@ class Proposals:
 
     packed: Tensor  # float32 [proposals, columns]: the stats, then those of `_score` if any request wants them
     stat_columns: int  # len(Stat), and the logits of the blocks' `choices`
+    faults: dict[str, str] = field(default_factory=dict)  # the reason for each request that has to end
 
     def to_host(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The step's one wait for the device: the stats, and the scores to read with `read_scores`."""
@@ -66,7 +67,9 @@ class Head:
         top = max((params.logprobs for params in batch.params if params.logprobs is not None), default=None)
         scored = batch.per_request(lambda params: params.logprobs is not None) if top is not None else None
         kept = None if scored is None else self._upload(batch.per_block(_kept_column, np.int64))
-        signalled = np.array([number for number, block in enumerate(batch.blocks) if block.wants_signal], np.int64)
+        signalled = np.array(
+            [number for number, block in enumerate(batch.blocks) if block.wants_expected_embedding], np.int64
+        )
         penalties = self._penalties(batch)
         choices = self._choices(batch)
         stat_columns = len(Stat) + (0 if choices is None else choices.shape[1])
@@ -81,12 +84,16 @@ class Head:
                 packed[chunk, len(Stat) : stat_columns] = soft_cap(chosen, self._projection.soft_cap)
             for penalty in penalties:
                 penalty.apply(logits, chunk)
-            draws = Draws(temperature[chunk], uniform[chunk], None, self._banned, self._projection.soft_cap)
+            sampling = SamplingMetadata(
+                temperature[chunk], uniform[chunk], None, self._banned, self._projection.soft_cap
+            )
             if filtered[chunk].any():
-                floor = self._kernels.logit_floor(logits, draws, top_k[chunk], top_p[chunk])
-                draws = Draws(draws.temperature, draws.uniform, floor, draws.banned, draws.soft_cap)
+                floor = self._kernels.logit_floor(logits, sampling, top_k[chunk], top_p[chunk])
+                sampling = SamplingMetadata(
+                    sampling.temperature, sampling.uniform, floor, sampling.banned, sampling.soft_cap
+                )
             here = _blocks_within(chunk, batch, signalled)
-            packed[chunk, : len(Stat)] = stats = self._kernels.reduce_vocab(logits, draws, bool(here))
+            packed[chunk, : len(Stat)] = stats = self._kernels.reduce_vocab(logits, sampling, bool(here))
             if here:
                 self._write_signals(logits, chunk, batch, here)
             if wanted is not None and untouched is not None and kept is not None:
@@ -115,10 +122,10 @@ class Head:
         mixed = self._projection.expected_embedding(probabilities[first:last])
         for number in numbers:
             block, start, end = batch.blocks[number], starts[number], starts[number + 1]
-            if block.signal is None:
-                block.signal = mixed.new_empty(end - start, mixed.shape[1])
+            if block.expected_embedding is None:
+                block.expected_embedding = mixed.new_empty(end - start, mixed.shape[1])
             low, high = max(start, first), min(end, last)
-            block.signal[low - start : high - start] = mixed[low - first : high - first]
+            block.expected_embedding[low - start : high - start] = mixed[low - first : high - first]
 
     def _score_width(self, top: int) -> int:
         return 3 + 2 * min(top, self._projection.vocab_size)

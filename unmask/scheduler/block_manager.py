@@ -34,7 +34,7 @@ class BlockManager:
 
     def reusable(self, request: Request) -> list[PageKey]:
         """The keys of the pages that the request could take from the cache."""
-        if not (self.prefix_caching and request.takes_hits):
+        if not (self.prefix_caching and request.reads_prefix_cache):
             return []
         count = request.plan.needed // self.page_size
         return self._keys(request, count)[:count]
@@ -58,8 +58,8 @@ class BlockManager:
             self.cached.pop(page, None)
             self.holders[page] += 1
         request.pages.extend(hits)
-        request.shared = len(hits)
-        request.final = len(hits) * self.page_size
+        request.num_cached_pages = len(hits)
+        request.num_computed_tokens = len(hits) * self.page_size
         return self.grow(request)
 
     def grow(self, request: Request) -> bool:
@@ -77,15 +77,15 @@ class BlockManager:
 
     def publish(self, request: Request) -> None:
         """Indexes the request's pages that have become wholly final. Nothing writes to them again."""
-        count = request.final // self.page_size
-        if count == request.shared or not self.prefix_caching:
+        count = request.num_computed_tokens // self.page_size
+        if count == request.num_cached_pages or not self.prefix_caching:
             return
         keys = self._keys(request, count)
-        for number in range(request.shared, count):
+        for number in range(request.num_cached_pages, count):
             key, page = keys[number], request.pages[number]
             if self.index.setdefault(key.digest, page) == page:
                 self.key_of[page] = key
-        request.shared = count
+        request.num_cached_pages = count
 
     def release(self, request: Request) -> None:
         for page in reversed(request.pages):  # the tail is evicted first: it is useless without the head
@@ -95,7 +95,7 @@ class BlockManager:
             elif self.holders[page] == 0:
                 self.free.append(page)
         del request.pages[:]
-        request.shared = request.final = 0
+        request.num_cached_pages = request.num_computed_tokens = 0
 
     def forget(self) -> None:
         """Empties the prefix cache of the pages that no request holds."""

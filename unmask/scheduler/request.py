@@ -24,23 +24,23 @@ class PageKey(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """Always shared * page_size <= final <= plan.frozen. Rows past `final` are drafts, overwritten by the next step."""
+    """Rows past `num_computed_tokens` are drafts, overwritten by the next step."""
 
     id: str
     plan: Plan
     cache_salt: str | None = None
-    takes_hits: bool = True  # false while the caller wants the output of every row
+    reads_prefix_cache: bool = True  # false while the caller wants the output of every row
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     keys: list[PageKey] = field(default_factory=list)  # of its first pages; each is computed once
-    shared: int = 0  # how many of its pages came from the prefix cache or have been offered to it
-    final: int = 0
+    num_cached_pages: int = 0  # how many of its pages came from the prefix cache or have been offered to it
+    num_computed_tokens: int = 0
     prefilled: bool = False  # it has run a whole window since it was last admitted
     cached_tokens: int | None = None  # the hit at its first admission
     preemptions: int = 0
 
 
 @dataclass(slots=True)
-class Window:
+class ScheduledRequest:
     """The rows [start, end) that one request runs in one step."""
 
     request: Request

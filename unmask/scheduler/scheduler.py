@@ -4,7 +4,7 @@ from collections import OrderedDict
 from itertools import islice
 
 from unmask.scheduler.block_manager import BlockManager
-from unmask.scheduler.request import Request, Window
+from unmask.scheduler.request import Request, ScheduledRequest
 
 
 class Scheduler:
@@ -27,12 +27,14 @@ class Scheduler:
         self.running.pop(request.id, None)
         self.pool.release(request)
 
-    def schedule(self) -> list[Window]:
+    def schedule(self) -> list[ScheduledRequest]:
         windows = []
         budget, page_size = self.max_rows, self.pool.page_size
         everyone_runs = True
         for request in list(self.running.values()):
-            window = self._window(request, request.final, budget) if request.pages else None  # no pages: just preempted
+            window = (
+                self._window(request, request.num_computed_tokens, budget) if request.pages else None
+            )  # no pages: just preempted
             if window and (len(request.plan.tokens) <= len(request.pages) * page_size or self._make_room(request)):
                 windows.append(window)
                 budget -= window.end - window.start
@@ -42,23 +44,23 @@ class Scheduler:
             self._admit(windows, budget)
         return windows
 
-    def complete(self, window: Window) -> None:
+    def complete(self, window: ScheduledRequest) -> None:
         """Records that a window ran. Call it before the plan changes."""
         request = window.request
         request.prefilled |= window.whole
-        if request.final < request.plan.frozen:
-            request.final = min(window.end, request.plan.frozen)
+        if request.num_computed_tokens < request.plan.frozen:
+            request.num_computed_tokens = min(window.end, request.plan.frozen)
             self.pool.publish(request)
 
-    def _window(self, request: Request, start: int, budget: int) -> Window | None:
+    def _window(self, request: Request, start: int, budget: int) -> ScheduledRequest | None:
         plan = request.plan
         end = len(plan.tokens)
         if end - start <= budget:
-            return Window(request, start, end, True)
+            return ScheduledRequest(request, start, end, True)
         if request.prefilled and end - start <= self.max_rows:
             return None  # cutting it would spend a forward on storing a block alone
         cut = plan.layout.cut(min(start + budget, plan.needed))
-        return Window(request, start, cut, False) if cut > start else None
+        return ScheduledRequest(request, start, cut, False) if cut > start else None
 
     def _make_room(self, request: Request) -> bool:
         """Preempts the newest requests until this one has its pages, or is itself the newest."""
@@ -74,8 +76,8 @@ class Scheduler:
                 return False
         return True
 
-    def _admit(self, windows: list[Window], budget: int) -> None:
-        computing = {key.digest for w in windows for key in w.request.keys[w.request.shared :]}
+    def _admit(self, windows: list[ScheduledRequest], budget: int) -> None:
+        computing = {key.digest for w in windows for key in w.request.keys[w.request.num_cached_pages :]}
         for request in list(islice(self.waiting.values(), self.max_requests - len(self.running))):
             keys = self.pool.reusable(request)
             hits = self.pool.match(keys)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from starlette.requests import Request
 
 from unmask.engine.output.records import RequestOutput
-from unmask.engine.parent_request import Generation
+from unmask.engine.parent_request import ParentRequest
 from unmask.entrypoints.async_llm import AsyncLLM, Outputs
 from unmask.server.config import ServerConfig
 from unmask.server.metrics import Metrics
@@ -107,11 +107,11 @@ class Job:
             self.interruption = reason
             self.deadline.reschedule(0)
 
-    def submit(self, generations: Sequence[Generation]) -> AsyncIterator[tuple[int, RequestOutput]]:
+    def submit(self, parents: Sequence[ParentRequest]) -> AsyncIterator[tuple[int, RequestOutput]]:
         """Raises at once if there is no room, so that a stream is refused before its headers."""
-        if (answers := sum(len(generation.answers) for generation in generations)) > 1:
+        if (answers := sum(len(parent.answers) for parent in parents)) > 1:
             self.service.reserve(self, answers)
-        return self._checked(self.cleanup.enter_context(self.llm.submit(generations)))
+        return self._checked(self.cleanup.enter_context(self.llm.submit(parents)))
 
     async def _checked(self, outputs: Outputs) -> AsyncIterator[tuple[int, RequestOutput]]:
         async for number, output in outputs:

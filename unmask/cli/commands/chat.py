@@ -32,7 +32,7 @@ def chat(
                 name, f"chat shows one answer's text, so {name}={value} needs `unmask generate --json`"
             )
     llm = start_llm(config)
-    llm.engine.intake.resolve(params)  # refuse bad settings before the first turn
+    llm.engine.input_processor.resolve(params)  # refuse bad settings before the first turn
     ledger = Ledger(system, keep_last)
     status = 0
     for line in _turns():

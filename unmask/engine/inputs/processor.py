@@ -11,7 +11,7 @@ from unmask.decoders.read import start_read
 from unmask.engine.inputs.prompts import PromptBuilder, PromptInput
 from unmask.engine.output.answer import Answer
 from unmask.engine.output.reasoned import ReasonedAnswer
-from unmask.engine.parent_request import Generation, Report
+from unmask.engine.parent_request import OutputKind, ParentRequest
 from unmask.engine.worker.runner import Runner
 from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.tokenizer import Tokenizer
@@ -20,7 +20,7 @@ from unmask.sampler.params import SamplingParams
 from unmask.sampler.random import Stream, random_bits
 
 
-class Intake:
+class InputProcessor:
     def __init__(self, scheme: Scheme, tokenizer: Tokenizer | None, runner: Runner, has_mixins: bool) -> None:
         self.prompts = PromptBuilder(tokenizer, runner.model)
         self._scheme = scheme
@@ -34,8 +34,8 @@ class Intake:
         prompt: PromptInput,
         params: SamplingParams | None = None,
         request_id: str | None = None,
-        report: Report = "final",
-    ) -> Generation:
+        report: OutputKind = "final",
+    ) -> ParentRequest:
         """A request that is ready for `Engine.add`, or a `ParameterError`."""
         prompt, params = self._agree_on_thinking(self.prompts.plain(prompt), params)
         if prompt.gaps and not self._scheme.infills:
@@ -57,11 +57,11 @@ class Intake:
                 answers.append(ReasonedAnswer(index, decoder, self._tokenizer, report != "final"))
             else:
                 answers.append(Answer(index, decoder, self._tokenizer, report != "final", prompt.thought))
-        generation = Generation(request_id, prompt, params, answers, report)
+        parent = ParentRequest(request_id, prompt, params, answers, report)
         if params.prompt_logprobs is not None:
-            generation.prompt_logprobs = [None]
-            answers[0].request.takes_hits = False
-        return generation
+            parent.prompt_logprobs = [None]
+            answers[0].request.reads_prefix_cache = False
+        return parent
 
     def resolve(self, params: SamplingParams | None) -> SamplingParams:
         """The settings that a request would run with."""

@@ -11,7 +11,7 @@ from unmask.decoders.inserts import Insert
 from unmask.kernels.interface import AttentionBatch
 from unmask.models.base import SideInputs
 from unmask.sampler.batch import int32
-from unmask.scheduler.request import Window
+from unmask.scheduler.request import ScheduledRequest
 
 ROW_FIELDS = 6  # ids, positions, slots, hi, anchors, modes
 
@@ -45,7 +45,7 @@ class Packed:
 
 
 def pack(
-    windows: list[Window],
+    windows: list[ScheduledRequest],
     page_size: int,
     padded: tuple[int, int] | None = None,
     inserts: Sequence[tuple[int, Insert]] = (),

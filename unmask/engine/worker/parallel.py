@@ -24,7 +24,7 @@ from unmask.errors import GenerationError, ModelError, ParameterError
 from unmask.kernels.interface import Kernels
 from unmask.kernels.select import select_kernels
 from unmask.models.base import Model
-from unmask.models.loading.build import LoadOptions, load_model, open_source, rehearse
+from unmask.models.loading.build import LoadOptions, dry_run, load_model, open_source
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Shard
 
@@ -88,7 +88,7 @@ class _Rank:
     def start(self, meeting_file: str) -> None:
         with self._or_die():
             self._group.connect(meeting_file)
-            self._runner = Runner(self._model, self._config, banned=-1, agree=self._group.smallest)
+            self._runner = Runner(self._model, self._config, banned=-1, min_across_ranks=self._group.smallest)
 
     def execute(self, packed: Packed, runs: list[tuple[int, int]]) -> None:
         """`runs` has the first row and the length of each run of vectors that rank 0 is about to send."""
@@ -121,14 +121,14 @@ class ParallelRunner(Runner):
             raise ParameterError("tensor_parallel_size", message)
         self._group = _Group(0, size, device)
         own = replace(options, shard=self._group.shard)
-        rehearse(folder, open_source(folder, own, device), own)  # refuse a bad split before Ray starts
+        dry_run(folder, open_source(folder, own, device), own)  # refuse a bad split before Ray starts
         with ExitStack() as stack:
             model = self._start_ranks(stack, folder, kernels, options, config)
             meeting_file = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "store")
             for rank in self._ranks:
                 rank.start.remote(meeting_file)
             self._group.connect(meeting_file)
-            super().__init__(model, config, banned, agree=self._group.smallest)
+            super().__init__(model, config, banned, min_across_ranks=self._group.smallest)
             self._resources = stack.pop_all()
 
     def execute(self, packed: Packed) -> Tensor:

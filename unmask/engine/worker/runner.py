@@ -15,11 +15,11 @@ from unmask.engine.worker.graphs import BUCKETS, StaticForward
 from unmask.engine.worker.packing import Packed, pack
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.check import require_sound
-from unmask.kernels.interface import AttentionBatch, Draws, KVCache
+from unmask.kernels.interface import AttentionBatch, KVCache, SamplingMetadata
 from unmask.kernels.memory import free_memory
 from unmask.models.base import Model, SideInputs
 from unmask.sampler.head import Head
-from unmask.scheduler.request import Window
+from unmask.scheduler.request import ScheduledRequest
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +27,12 @@ CPU_POOL_SHARE = 0.25  # of free memory, which a CPU shares with everything else
 
 
 class Runner:
-    def __init__(self, model: Model, config: EngineConfig, banned: int, agree: Callable[[int], int] = int) -> None:
-        """`agree` turns this process's pool size into the one that all tensor-parallel ranks can hold."""
+    failure: str | None = None  # why no forward can run any more
+
+    def __init__(
+        self, model: Model, config: EngineConfig, banned: int, min_across_ranks: Callable[[int], int] = int
+    ) -> None:
+        """`min_across_ranks` turns this process's pool size into the one that all tensor-parallel ranks can hold."""
         self.model = model
         self.kernels = model.kernels
         self.device = model.kernels.device
@@ -40,8 +44,8 @@ class Runner:
         self.static: StaticForward | None = None
         if self.device.type == "cuda":
             require_sound(self.kernels)
-            self.rehearse()
-        self.num_pages = agree(self._pool_size(config))
+            self.profile_run()
+        self.num_pages = min_across_ranks(self._pool_size(config))
         self.caches = self._new_caches(self.num_pages)
         if self.device.type == "cuda" and self.kernels.name == "triton" and not config.enforce_eager:
             self.use_static_buffers()
@@ -51,7 +55,7 @@ class Runner:
         pages = self._max_requests * self._pages_per_request
         self.static = StaticForward(self._run, hidden, self._max_requests, pages, self._vector_room(BUCKETS[-1]))
 
-    def embed_images(self, windows: list[Window]) -> dict[str, str]:
+    def embed_images(self, windows: list[ScheduledRequest]) -> dict[str, str]:
         """Runs the vision tower on these windows' images. Returns the reason for each request that has to end."""
         faults: dict[str, str] = {}
         if self.model.vision is None:
@@ -65,7 +69,7 @@ class Runner:
                     faults[windows[number].request.id] = f"the vision tower raised {error!r}"
         return faults
 
-    def forward(self, windows: list[Window]) -> Tensor:
+    def forward(self, windows: list[ScheduledRequest]) -> Tensor:
         """The hidden states of the windows' rows, in order, and maybe of some padding after them."""
         padded = self.static.padding(sum(w.end - w.start for w in windows), len(windows)) if self.static else None
         inserts = self._inserts(windows)
@@ -83,7 +87,7 @@ class Runner:
         """Ends any helper processes."""
 
     @torch.inference_mode()
-    def rehearse(self) -> None:
+    def profile_run(self) -> None:
         """Runs the largest step on padding. PyTorch keeps the memory that it took, so what stays free is the pool's."""
         try:
             self._largest_step()
@@ -99,7 +103,7 @@ class Runner:
         hidden = self.model.run(*packed.views(buffer), caches, side)
         logits = torch.zeros(self.head.chunk_rows, self.model.vocab_size, dtype=torch.float32, device=self.device)
         half = torch.full((len(logits),), 0.5, device=hidden.device)
-        self.kernels.logit_floor(logits, Draws(half, half), half * 0, half)
+        self.kernels.logit_floor(logits, SamplingMetadata(half, half), half * 0, half)
 
     def _eager(self, packed: Packed) -> Tensor:
         buffer = torch.from_numpy(packed.buffer).to(self.device, non_blocking=True)
@@ -108,7 +112,7 @@ class Runner:
     def _run(self, ids: Tensor, batch: AttentionBatch, side: SideInputs | None) -> Tensor:
         return self.model.run(ids, batch, self.caches, side)
 
-    def _inserts(self, windows: list[Window]) -> list[tuple[int, Insert]]:
+    def _inserts(self, windows: list[ScheduledRequest]) -> list[tuple[int, Insert]]:
         """Those that have rows in this forward, each with its window's number."""
         return [
             (number, insert)

@@ -10,10 +10,10 @@ from unmask.kernels.cpu.weights import PanelWeight
 from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
-    Draws,
     HeadTransform,
     Kernels,
     KVCache,
+    SamplingMetadata,
     Stat,
     Storage,
     Weight,
@@ -82,17 +82,17 @@ class CpuKernels(Kernels):
         return out
 
     def experts(
-        self, x: Tensor, gate_up: Weight, down: Weight, chosen: Tensor, shares: Tensor, activation: Activation
+        self, x: Tensor, gate_up: Weight, down: Weight, topk_ids: Tensor, topk_weights: Tensor, activation: Activation
     ) -> Tensor:
         first, second = self._panels(gate_up, dimensions=3), self._panels(down, dimensions=3)
         if first.experts != second.experts or first.outputs != 2 * second.inputs:
             raise ValueError(f"experts of {list(gate_up.shape)} do not feed experts of {list(down.shape)}")
-        x, chosen, shares = x.contiguous(), chosen.contiguous(), shares.contiguous()
-        rows, k = chosen.shape
+        x, topk_ids, topk_weights = x.contiguous(), topk_ids.contiguous(), topk_weights.contiguous()
+        rows, k = topk_ids.shape
         hidden, order = self._empty(rows * k, second.inputs), self._empty(rows * k + first.experts + 2)
         out = self._empty(rows, second.outputs)
         inputs = first.struct, second.struct, address(x, (rows, first.inputs)), rows
-        routing = address(chosen, (rows, k), torch.int64), address(shares, (rows, k)), k
+        routing = address(topk_ids, (rows, k), torch.int64), address(topk_weights, (rows, k)), k
         outputs = hidden.data_ptr(), order.data_ptr(), out.data_ptr()
         if not self._c.experts(*inputs, *routing, ACTIVATIONS[activation], *outputs, get_num_threads()):
             raise IndexError(f"a chosen expert is outside the {first.experts} that there are")
@@ -151,21 +151,21 @@ class CpuKernels(Kernels):
             raise IndexError("a request's rows are outside the batch, or its pages outside the table or the KV cache")
         return out
 
-    def logit_floor(self, logits: Tensor, draws: Draws, top_k: Tensor, top_p: Tensor) -> Tensor:
+    def logit_floor(self, logits: Tensor, sampling: SamplingMetadata, top_k: Tensor, top_p: Tensor) -> Tensor:
         (rows, vocabulary), threads = logits.shape, get_num_threads()
-        logits, temperature, top_k, top_p = (t.contiguous() for t in (logits, draws.temperature, top_k, top_p))
+        logits, temperature, top_k, top_p = (t.contiguous() for t in (logits, sampling.temperature, top_k, top_p))
         scratch, out = self._empty(threads, self._c.vocabulary_scratch(vocabulary)), self._empty(rows)
-        inputs = address(logits, (rows, vocabulary)), rows, vocabulary, address(temperature, (rows,)), draws.soft_cap
+        inputs = address(logits, (rows, vocabulary)), rows, vocabulary, address(temperature, (rows,)), sampling.soft_cap
         filters = address(top_k, (rows,)), address(top_p, (rows,))
         self._c.logit_floor(*inputs, *filters, scratch.data_ptr(), out.data_ptr(), threads)
         return out
 
-    def reduce_vocab(self, logits: Tensor, draws: Draws, keep_probabilities: bool = False) -> Tensor:
+    def reduce_vocab(self, logits: Tensor, sampling: SamplingMetadata, keep_probabilities: bool = False) -> Tensor:
         (rows, vocabulary), threads = logits.shape, get_num_threads()
-        temperature, uniform = draws.temperature.contiguous(), draws.uniform.contiguous()
-        floor = None if draws.floor is None else draws.floor.contiguous()
+        temperature, uniform = sampling.temperature.contiguous(), sampling.uniform.contiguous()
+        floor = None if sampling.floor is None else sampling.floor.contiguous()
         scratch, out = self._empty(threads, self._c.vocabulary_scratch(vocabulary)), self._empty(rows, len(Stat))
-        inputs = address(logits, (rows, vocabulary)), rows, vocabulary, address(temperature, (rows,)), draws.soft_cap
-        picks = address(uniform, (rows,)), address(floor, (rows,)), draws.banned
+        inputs = address(logits, (rows, vocabulary)), rows, vocabulary, address(temperature, (rows,)), sampling.soft_cap
+        picks = address(uniform, (rows,)), address(floor, (rows,)), sampling.banned
         self._c.reduce_vocab(*inputs, *picks, keep_probabilities, scratch.data_ptr(), out.data_ptr(), threads)
         return out

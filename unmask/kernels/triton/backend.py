@@ -5,7 +5,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from unmask.kernels.interface import Activation, AttentionBatch, Draws, HeadTransform, KVCache, Storage, Weight
+from unmask.kernels.interface import (
+    Activation,
+    AttentionBatch,
+    HeadTransform,
+    KVCache,
+    SamplingMetadata,
+    Storage,
+    Weight,
+)
 from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.triton import attention, epilogue, experts, kv, matmul, norm, vocab
 from unmask.kernels.triton.launch import INTERPRETED, TYPES, Launcher
@@ -56,9 +64,9 @@ class TritonKernels(ReferenceKernels):
             matmul.linear(self.launch, x, head, out)
 
     def experts(
-        self, x: Tensor, gate_up: Weight, down: Weight, chosen: Tensor, shares: Tensor, activation: Activation
+        self, x: Tensor, gate_up: Weight, down: Weight, topk_ids: Tensor, topk_weights: Tensor, activation: Activation
     ) -> Tensor:
-        return experts.experts(self.launch, x, gate_up, down, chosen, shares, activation)
+        return experts.experts(self.launch, x, gate_up, down, topk_ids, topk_weights, activation)
 
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         return norm.rms_norm(self.launch, x, None, weight, eps)
@@ -74,14 +82,14 @@ class TritonKernels(ReferenceKernels):
     def attend(self, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float, window: int = 0) -> Tensor:
         return attention.attend(self.launch, q, cache, batch, scale, window)
 
-    def logit_floor(self, logits: Tensor, draws: Draws, top_k: Tensor, top_p: Tensor) -> Tensor:
+    def logit_floor(self, logits: Tensor, sampling: SamplingMetadata, top_k: Tensor, top_p: Tensor) -> Tensor:
         floors = logits.new_empty(len(logits))
         height = max(1, SORTED_LOGITS // logits.shape[1])
         for start in range(0, len(logits), height):
             rows = slice(start, start + height)
-            own = replace(draws, temperature=draws.temperature[rows], uniform=draws.uniform[rows])
+            own = replace(sampling, temperature=sampling.temperature[rows], uniform=sampling.uniform[rows])
             floors[rows] = super().logit_floor(logits[rows], own, top_k[rows], top_p[rows])
         return floors
 
-    def reduce_vocab(self, logits: Tensor, draws: Draws, keep_probabilities: bool = False) -> Tensor:
-        return vocab.reduce_vocab(self.launch, logits, draws, keep_probabilities)
+    def reduce_vocab(self, logits: Tensor, sampling: SamplingMetadata, keep_probabilities: bool = False) -> Tensor:
+        return vocab.reduce_vocab(self.launch, logits, sampling, keep_probabilities)

@@ -12,9 +12,9 @@ from unmask.kernels.triton.matmul import Routes, multiply
 from unmask.kernels.triton.packed import PackedWeight
 
 
-@triton.jit(do_not_specialize=["total", "chosen"])
+@triton.jit(do_not_specialize=["total", "topk_ids"])
 def _route(
-    chosen: tl.tensor,
+    topk_ids: tl.tensor,
     choices: tl.tensor,
     experts: tl.tensor,
     counts: tl.tensor,
@@ -30,13 +30,13 @@ def _route(
     lane = tl.arange(0, BLOCK)
     lower = tl.full((BLOCK,), 0, tl.int32)
     for start in range(0, total, BLOCK):
-        lower += (tl.load(chosen + start + lane, lane < total - start, expert) < expert).to(tl.int32)
+        lower += (tl.load(topk_ids + start + lane, lane < total - start, expert) < expert).to(tl.int32)
     before = tl.sum(lower)
     first_tile = before // ROWS + expert
 
     count = 0
     for start in range(0, total, BLOCK):
-        mine = (tl.load(chosen + start + lane, lane < total - start, -1) == expert).to(tl.int32)
+        mine = (tl.load(topk_ids + start + lane, lane < total - start, -1) == expert).to(tl.int32)
         tl.store(choices + first_tile * ROWS + count + tl.cumsum(mine, 0) - 1, start + lane, mine != 0)
         count += tl.sum(mine)
 
@@ -47,27 +47,33 @@ def _route(
         tl.store(counts + first_tile + tile, count - tile * ROWS, tile < tiles)
 
 
-def route(launch: Launcher, chosen: Tensor, num_experts: int, tile_rows: int) -> Routes:
-    tiles = chosen.numel() // tile_rows + num_experts
-    choices, experts, counts = (chosen.new_empty(tiles, n, dtype=torch.int32) for n in (tile_rows, 1, 1))
-    arguments = chosen.contiguous(), choices, experts, counts, chosen.numel(), tile_rows
+def route(launch: Launcher, topk_ids: Tensor, num_experts: int, tile_rows: int) -> Routes:
+    tiles = topk_ids.numel() // tile_rows + num_experts
+    choices, experts, counts = (topk_ids.new_empty(tiles, n, dtype=torch.int32) for n in (tile_rows, 1, 1))
+    arguments = topk_ids.contiguous(), choices, experts, counts, topk_ids.numel(), tile_rows
     launch(_route, (num_experts,), *arguments, BLOCK=2048, num_warps=8)
     return Routes(choices, experts.flatten(), counts.flatten())
 
 
 def experts(
-    launch: Launcher, x: Tensor, gate_up: Weight, down: Weight, chosen: Tensor, shares: Tensor, activation: Activation
+    launch: Launcher,
+    x: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    activation: Activation,
 ) -> Tensor:
-    (rows, k), (num_experts, features, inner) = chosen.shape, down.shape
+    (rows, k), (num_experts, features, inner) = topk_ids.shape, down.shape
     # Routing is uneven, and a second tile reads the expert's weights again: leave room for twice the mean.
     expected = min(rows, 128, ceil_div(2 * rows * k, num_experts))
     packed = isinstance(gate_up, PackedWeight) and isinstance(down, PackedWeight)
     tile = launch.target.matmul(expected, x.dtype, packed)
-    routes = route(launch, chosen, num_experts, tile.rows)
+    routes = route(launch, topk_ids, num_experts, tile.rows)
     hidden = x.new_empty(rows * k, 1, inner)
     results = x.new_empty(rows * k, 1, features)
     out = x.new_empty(rows, features)
     multiply(launch, x, gate_up, hidden, tile, activation=activation, routes=routes)
-    multiply(launch, hidden[:, 0], down, results, tile, routes=routes, shares=shares.contiguous())
+    multiply(launch, hidden[:, 0], down, results, tile, routes=routes, topk_weights=topk_weights.contiguous())
     finish(launch, results.view(rows, k, features), out)
     return out

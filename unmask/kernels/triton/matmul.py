@@ -30,7 +30,7 @@ class Routes:
     counts: Tensor  # [tiles] how many of the tile's choices are real, if less than all
 
 
-@triton.jit(do_not_specialize=["rows", "row_tiles", "fan_out"], do_not_specialize_on_alignment=["shares"])
+@triton.jit(do_not_specialize=["rows", "row_tiles", "fan_out"], do_not_specialize_on_alignment=["topk_weights"])
 def _matmul(
     x: tl.tensor,
     weight: tl.tensor,
@@ -40,7 +40,7 @@ def _matmul(
     choices: tl.tensor,
     experts: tl.tensor,
     counts: tl.tensor,
-    shares: tl.tensor,
+    topk_weights: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     row_tiles: tl.tensor,
@@ -107,8 +107,8 @@ def _matmul(
     if ACTIVATION is not None:
         gate, up = total.reshape(2, WIDTH, ROWS).permute(1, 2, 0).split()
         total = activate(gate, ACTIVATION) * up
-    if shares is not None:
-        total *= tl.load(shares + row, real, 0.0)[None, :]
+    if topk_weights is not None:
+        total *= tl.load(topk_weights + row, real, 0.0)[None, :]
     feature = first_feature + tl.arange(0, WIDTH)[:, None]
     tl.store(out + (row[None, :] * parts + part) * features + feature, total, (feature < features) & real[None, :])
 
@@ -123,7 +123,7 @@ def multiply(
     bias: Tensor | None = None,
     activation: Activation | None = None,
     routes: Routes | None = None,
-    shares: Tensor | None = None,
+    topk_weights: Tensor | None = None,
 ) -> None:
     """Fills contiguous `out`, [rows, parts, features], where each part covers a share of the input features.
 
@@ -136,7 +136,7 @@ def multiply(
     grid = row_tiles * ceil_div(weight.shape[-2], tile.columns), parts
     sizes = rows, row_tiles, rows // max(len(x), 1), features, weight.shape[-1], x.stride(0)
     constants = activation, operand_type(x.dtype), launch.target.run, tile.rows, tile.columns
-    arguments = x, *matrix, bias, *routing, shares, out, *sizes, *constants
+    arguments = x, *matrix, bias, *routing, topk_weights, out, *sizes, *constants
     launch(_matmul, grid, *arguments, num_warps=tile.warps, num_stages=tile.stages)
 
 

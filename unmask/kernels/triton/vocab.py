@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from unmask.kernels.interface import Draws, Stat
+from unmask.kernels.interface import SamplingMetadata, Stat
 from unmask.kernels.triton.launch import Launcher, ceil_div
 from unmask.kernels.triton.tiles import power_of_two
 
@@ -180,15 +180,15 @@ def _normalize(
     tl.store(place, weights / tl.load(norms + row * 3 + 2, real, 1.0), inside)
 
 
-def reduce_vocab(launch: Launcher, logits: Tensor, draws: Draws, keep_probabilities: bool) -> Tensor:
+def reduce_vocab(launch: Launcher, logits: Tensor, sampling: SamplingMetadata, keep_probabilities: bool) -> Tensor:
     rows, vocabulary = logits.shape
     tile = launch.target.elementwise(min(vocabulary, SEGMENT))
     grid = row_tiles, segments = ceil_div(rows, tile.rows), ceil_div(vocabulary, tile.columns)
     summaries = logits.new_empty(rows, FIELDS.value, segments)
     stats, norms = logits.new_empty(rows, len(Stat)), logits.new_empty(rows, 3)  # norms: top logit, floor, mass
-    temperature, uniform = draws.temperature.contiguous(), draws.uniform.contiguous()
-    floor = None if draws.floor is None else draws.floor.contiguous()
-    sizes, constants = (rows, vocabulary, draws.banned), (float(draws.soft_cap), tile.rows, tile.columns)
+    temperature, uniform = sampling.temperature.contiguous(), sampling.uniform.contiguous()
+    floor = None if sampling.floor is None else sampling.floor.contiguous()
+    sizes, constants = (rows, vocabulary, sampling.banned), (float(sampling.soft_cap), tile.rows, tile.columns)
     launch(_summarize, grid, logits, summaries, temperature, floor, *sizes, *constants, num_warps=tile.warps)
     arguments = logits, summaries, stats, norms, temperature, uniform, floor, *sizes, *constants
     launch(_pick, (row_tiles,), *arguments, power_of_two(segments), num_warps=tile.warps)

@@ -43,7 +43,7 @@ def open_source(folder: ModelFolder, options: LoadOptions, device: torch.device)
     return Checkpoint(folder.name, open_entries(folder), layout, device)
 
 
-def rehearse(folder: ModelFolder, source: Source, options: LoadOptions, kernels: Kernels | None = None) -> Loader:
+def dry_run(folder: ModelFolder, source: Source, options: LoadOptions, kernels: Kernels | None = None) -> Loader:
     """Checks every tensor without reading one. The loader knows the bytes that `kernels` would hold, or as stored."""
     kind = _AsStored if kernels is None or kernels.name == "cpu" else ReferenceKernels
     load = _loader(folder, source, kind(torch.device("meta"), kernels.dtype if kernels else torch.float32), options)
@@ -58,7 +58,7 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
         gc.collect()
         torch.cuda.empty_cache()
     source = open_source(folder, options, kernels.device)
-    needed, free = rehearse(folder, source, options, kernels).nbytes, free_memory(kernels.device)
+    needed, free = dry_run(folder, source, options, kernels).nbytes, free_memory(kernels.device)
     if needed > free:
         cure = "" if options.quantize or declared_layout(folder) else "; quantization='nvfp4' makes them smaller"
         raise ModelError(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.nvfp4 import GROUP, NVFP4Tensor
-from unmask.models.loading.build import LoadOptions, rehearse
+from unmask.models.loading.build import LoadOptions, dry_run
 from unmask.models.loading.checkpoint import Checkpoint, open_entries
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.quantization import (
@@ -52,7 +52,7 @@ def quantize_checkpoint(
     if declared_layout(folder):
         raise ModelError(f"{model} is already quantized")
     source = Checkpoint(folder.name, open_entries(folder), None, torch.device("cpu"))
-    rounded = rehearse(folder, source, LoadOptions(quantize=True)).rounded
+    rounded = dry_run(folder, source, LoadOptions(quantize=True)).rounded
     kept = sorted(source.entries.keys() - {matrix.name for matrix in rounded.values()})
 
     def tensors() -> Iterator[dict[str, Tensor]]:

@@ -21,7 +21,7 @@ from unmask.server.config import ServerConfig
 from unmask.server.edge import PROBES
 from unmask.server.replicas.deployment import deploy
 from unmask.server.replicas.relay import relay
-from unmask.server.replicas.replica import Report
+from unmask.server.replicas.replica import ReplicaStatus
 from unmask.server.responses import ServiceError
 from unmask.server.routes import probes
 from unmask.server.run import Server
@@ -40,7 +40,7 @@ class FrontService(Service):
         super().__init__(config, engine_config.model)
         self._room = replicas * (engine_config.max_num_seqs + config.max_queue)
         self.handle: Any = None  # once all replicas have loaded
-        self.reports: list[Report] = []  # of those that work
+        self.reports: list[ReplicaStatus] = []  # of those that work
 
     def ready(self) -> Any:
         if self.draining:
@@ -139,7 +139,7 @@ class Front(Server):
             return len(self.service.reports)
         except RayServeException:  # there is no replica
             answers = []
-        reports = [answer for answer in answers if isinstance(answer, Report)]
+        reports = [answer for answer in answers if isinstance(answer, ReplicaStatus)]
         for report in reports:
             if strict and report.failure:
                 raise report.failure

@@ -36,7 +36,7 @@ class Piece:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class ReplicaStatus:
     metrics: list[Metric]
     description: str = ""
     failure: Exception | None = None
@@ -77,15 +77,15 @@ class Replica:
         finally:
             inbox.put_nowait({"type": "http.disconnect"})
 
-    async def report(self) -> Report:
+    async def report(self) -> ReplicaStatus:
         self._reported, llm = True, self._service.llm
         if llm is None or llm.failure:
-            return Report([], failure=ChildProcessError(llm.failure) if llm else self._refusal)
+            return ReplicaStatus([], failure=ChildProcessError(llm.failure) if llm else self._refusal)
         families = text_string_to_metric_families(self._service.metrics.render().decode())
         own = [family for family in families if not family.name.startswith("unmask:http_")]  # the front counts those
         for family in own:
             family.samples = [s._replace(labels=s.labels | {"replica": self._id}) for s in family.samples]
-        return Report(own, llm.engine.describe())
+        return ReplicaStatus(own, llm.engine.describe())
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises. One that could not load first gets to say why."""

@@ -7,7 +7,7 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from unmask.engine.output.records import RequestOutput
-from unmask.engine.parent_request import Generation
+from unmask.engine.parent_request import ParentRequest
 from unmask.protocol import Call, limits, parse_request
 from unmask.protocol.call import Chunker
 from unmask.protocol.parse import CHAT, COMPLETIONS
@@ -29,22 +29,22 @@ async def chat_completions(request: Request) -> Response:
 
 
 async def _answer(url: str, response_id: str, job: Job, raw: bytes) -> Response:
-    call, generations = await asyncio.to_thread(_prepare, url, job, raw)
-    outputs = job.submit(generations)
+    call, parents = await asyncio.to_thread(_prepare, url, job, raw)
+    outputs = job.submit(parents)
     if call.stream:
         return EventStream(_events(call, response_id, outputs))
     finished = {number: output async for number, output in outputs}
-    ordered = [finished[number] for number in range(len(generations))]
+    ordered = [finished[number] for number in range(len(parents))]
     if _is_large(call):
         return json_response(await asyncio.to_thread(lambda: encode_large(call.response(response_id, ordered))))
     return json_response(call.response(response_id, ordered))
 
 
-def _prepare(url: str, job: Job, raw: bytes) -> tuple[Call, list[Generation]]:
+def _prepare(url: str, job: Job, raw: bytes) -> tuple[Call, list[ParentRequest]]:
     """All of a request's prompts are checked before any starts."""
     engine = job.llm.engine
     call = parse_request(url, limits.read_json(raw), engine, job.service.model_name)
-    return call, [engine.intake.prepare(prompt, call.params, report=call.report) for prompt in call.prompts]
+    return call, [engine.input_processor.prepare(prompt, call.params, report=call.report) for prompt in call.prompts]
 
 
 async def _events(

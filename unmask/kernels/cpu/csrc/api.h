@@ -49,8 +49,9 @@ EXPORT void linear(const Weight *w, const float *x, i64 rows, const float *bias,
 EXPORT void gated_linear(const Weight *w, const float *x, i64 rows, i64 activation, float *out, i64 threads);
 EXPORT void mix_rows(const Weight *w, const float *x, i64 rows, float *out, i64 threads);
 // Scratch: `hidden` is [rows * k, down->in], `order` is [rows * k + experts + 2].
-EXPORT bool experts(const Weight *gate_up, const Weight *down, const float *x, i64 rows, const i64 *chosen,
-                    const float *shares, i64 k, i64 activation, float *hidden, int32_t *order, float *out, i64 threads);
+EXPORT bool experts(const Weight *gate_up, const Weight *down, const float *x, i64 rows, const i64 *topk_ids,
+                    const float *topk_weights, i64 k, i64 activation, float *hidden, int32_t *order, float *out,
+                    i64 threads);
 
 EXPORT void activate(const float *x, i64 count, i64 activation, float *out, i64 threads);
 EXPORT void rms_norm(const float *x, float *residual, const float *weight, i64 rows, i64 width, float eps, float *out,

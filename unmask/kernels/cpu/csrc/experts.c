@@ -3,20 +3,20 @@
 #include "threads.h"
 
 // Afterwards expert e has the choices order[starts[e]] up to order[starts[e + 1]].
-static void sort_choices(const i64 *chosen, i64 choices, i64 count, int32_t *order, int32_t *starts) {
+static void sort_choices(const i64 *topk_ids, i64 choices, i64 count, int32_t *order, int32_t *starts) {
     memset(starts, 0, (count + 2) * sizeof *starts);
-    for (i64 i = 0; i < choices; i++) starts[chosen[i] + 2]++;
+    for (i64 i = 0; i < choices; i++) starts[topk_ids[i] + 2]++;
     for (i64 e = 2; e < count + 2; e++) starts[e] += starts[e - 1];
-    for (i64 i = 0; i < choices; i++) order[starts[chosen[i] + 1]++] = i;
+    for (i64 i = 0; i < choices; i++) order[starts[topk_ids[i] + 1]++] = i;
 }
 
-bool experts(const Weight *gate_up, const Weight *down, const float *x, i64 rows, const i64 *chosen,
-             const float *shares, i64 k, i64 activation, float *hidden, int32_t *order, float *out, i64 threads) {
+bool experts(const Weight *gate_up, const Weight *down, const float *x, i64 rows, const i64 *topk_ids,
+             const float *topk_weights, i64 k, i64 activation, float *hidden, int32_t *order, float *out, i64 threads) {
     i64 choices = rows * k, inner = down->in, width = down->out;
     for (i64 i = 0; i < choices; i++)
-        if (chosen[i] < 0 || chosen[i] >= down->experts) return false;
+        if (topk_ids[i] < 0 || topk_ids[i] >= down->experts) return false;
     int32_t *starts = order + choices;
-    sort_choices(chosen, choices, down->experts, order, starts);
+    sort_choices(topk_ids, choices, down->experts, order, starts);
     memset(out, 0, rows * width * sizeof *out);
 
 #pragma omp parallel num_threads(team(threads, choices * gate_up->panels * gate_up->in * 4))
@@ -46,7 +46,7 @@ bool experts(const Weight *gate_up, const Weight *down, const float *x, i64 rows
                     multiply_panels(down, e, panel, panel + 1, &block, totals);
                     for (i64 p = 0, column = panel * PANEL; p < 2 && column < width; p++, column += PANEL) {
                         for (i64 r = 0; r < block.rows; r++) {
-                            vec share = splat(shares[order[first + r]]);
+                            vec share = splat(topk_weights[order[first + r]]);
                             Line sum = load_line_part(targets[r] + column, width - column);
                             sum.low = fmadd(share, totals[p][r].low, sum.low);
                             sum.high = fmadd(share, totals[p][r].high, sum.high);

@@ -1,0 +1,23 @@
+"""Starts a model's runner, and a scheduler for the pages that it holds."""
+
+from unmask.engine.config import EngineConfig
+from unmask.engine.worker.parallel import ParallelRunner
+from unmask.engine.worker.runner import Runner
+from unmask.kernels.interface import Kernels
+from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.folder import ModelFolder
+from unmask.scheduler.block_manager import BlockManager
+from unmask.scheduler.scheduler import Scheduler
+
+
+def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, banned: int) -> Runner:
+    """`banned` is the token that the head never proposes."""
+    options = LoadOptions(config.load_format == "dummy", config.quantization is not None, config.max_model_len)
+    if config.tensor_parallel_size > 1:
+        return ParallelRunner(folder, kernels, options, config, banned)
+    return Runner(load_model(folder, kernels, options), config, banned)
+
+
+def new_scheduler(config: EngineConfig, runner: Runner) -> Scheduler:
+    pool = BlockManager(runner.num_pages, config.page_size, config.enable_prefix_caching)
+    return Scheduler(pool, config.max_num_seqs, runner.max_rows)
