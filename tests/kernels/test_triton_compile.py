@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.triton_compile import CASES, SM_90_ONLY, CompiledKernel
+from bench.gpu.compiler import CompiledKernel
+from tests.kernels.triton_compile import CASES, SM_90_ONLY
 from unmask.kernels import triton as backend
 
 SHARED_KB = {80: 99, 90: 227, 100: 227, 120: 99}  # sm_80 has 163, but sm_86 and sm_89 take its tiles

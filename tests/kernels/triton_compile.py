@@ -6,70 +6,19 @@ It needs a process in which TRITON_INTERPRET is not set.
 """
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from functools import partial
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
+from bench.gpu.compiler import Compiler, report
 from unmask.kernels.interface import AttentionBatch, HeadTransform, SamplingMetadata
-from unmask.kernels.triton import TritonKernels
-from unmask.kernels.triton.launch import OPTIONS
 from unmask.kernels.triton.tiles import Target
 
 META = torch.device("meta")
 ints = partial(torch.empty, dtype=torch.int32, device=META)
 floats = partial(torch.empty, dtype=torch.float32, device=META)
-
-
-@dataclass(frozen=True)
-class CompiledKernel:
-    case: str
-    kernel: str
-    binary: str  # equal for launches that share a compilation
-    shared: int
-    tensor_memory: int  # columns, on sm_100
-    registers: int
-    spilled: int  # bytes of stack
-    multiplies: list[str]  # the kinds of tensor-core instruction
-
-
-@dataclass
-class Compiler:
-    """Stands in for both Triton's driver and the backend's launcher."""
-
-    target: Target
-    launched: list = field(default_factory=list)
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.target.capability, 32)
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def __call__(self, kernel, grid, *args, **options):
-        assert grid[0] < 2**31 and all(size < 2**16 for size in grid[1:])
-        self.launched.append(kernel.warmup(*args, grid=grid, **OPTIONS, **options))
-
-
-def report(case, compiled):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    ptx = compiled.asm["ptx"]
-    multiplies = [kind for kind in ("mma.sync", "wgmma.mma_async", "tcgen05.mma") if kind in ptx]
-    memory = compiled.metadata.shared, compiled.metadata.tmem_size or 0
-    return CompiledKernel(case, compiled.name, compiled.hash, *memory, registers, stack, multiplies)
 
 
 def activations(kernels, *shape):
@@ -165,12 +114,9 @@ SM_90_ONLY = "again", "kv smol", "vocab sdar", "attention float32 smol", "gate u
 
 def main(capability, only=""):
     compiler = Compiler(Target(int(capability), processors=132))
-    triton.runtime.driver.set_active(compiler)
     for case, (dtype, run, *arguments) in CASES.items():
         if only in case and (capability == "90" or not case.startswith(SM_90_ONLY)):
-            kernels = TritonKernels(META, dtype)
-            kernels.launch = compiler
-            run(kernels, *arguments)
+            run(compiler.kernels(dtype), *arguments)
             while compiler.launched:
                 print(json.dumps(asdict(report(case, compiler.launched.pop(0)))), flush=True)
 

@@ -1,0 +1,72 @@
+"""Compiles Triton kernels for a GPU that need not be present, and reports what each one uses.
+
+It needs a process in which TRITON_INTERPRET is not set.
+"""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from unmask.kernels.triton import TritonKernels
+from unmask.kernels.triton.launch import OPTIONS
+from unmask.kernels.triton.tiles import Target
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    case: str
+    kernel: str
+    binary: str  # equal for launches that share a compilation
+    shared: int
+    tensor_memory: int  # columns, on sm_100
+    registers: int
+    spilled: int  # bytes of stack
+    multiplies: list[str]  # the kinds of tensor-core instruction
+
+
+@dataclass
+class Compiler:
+    """Stands in for both Triton's driver and the backend's launcher. Each launch adds its binary to `launched`."""
+
+    target: Target
+    launched: list[Any] = field(default_factory=list)
+
+    def kernels(self, dtype: torch.dtype) -> TritonKernels:
+        """A backend on the meta device whose launches come here."""
+        kernels = TritonKernels(torch.device("meta"), dtype)
+        kernels.launch = self
+        return kernels
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.target.capability, 32)
+
+    def get_current_device(self) -> int:
+        return self.target.capability  # Triton keeps its binaries by device, so one process can serve several targets.
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
+        assert grid[0] < 2**31 and all(size < 2**16 for size in grid[1:])
+        triton.runtime.driver.set_active(self)
+        self.launched.append(kernel.warmup(*args, grid=grid, **OPTIONS, **options))
+
+
+def cuobjdump(compiled: Any, flag: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+
+
+def report(case: str, compiled: Any) -> CompiledKernel:
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", cuobjdump(compiled, "-res-usage")).groups())
+    multiplies = [kind for kind in ("mma.sync", "wgmma.mma_async", "tcgen05.mma") if kind in compiled.asm["ptx"]]
+    memory = compiled.metadata.shared, compiled.metadata.tmem_size or 0
+    return CompiledKernel(case, compiled.name, compiled.hash, *memory, registers, stack, multiplies)
