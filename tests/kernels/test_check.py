@@ -47,6 +47,7 @@ FAULTS = [
     ("store_kv", lambda f, q, k, v, *a: f(q, k, k, *a)),
     ("attend", lambda f, q, cache, batch, scale, window: f(q, cache, batch, scale, window + 1)),
     ("attend", lambda f, q, cache, batch, *a: f(q, cache, replace(batch, hi=batch.hi + (batch.hi > 0)), *a)),
+    ("penalize", lambda f, logits, counts, slots, factors: f(logits, counts, slots.clamp(min=0), factors)),
     ("logit_floor", lambda f, logits, sampling, top_k, top_p: f(logits, sampling, top_k, torch.ones_like(top_p))),
     ("reduce_vocab", lambda f, logits, sampling, **k: f(logits, replace(sampling, banned=-1), **k)),
     ("reduce_vocab", lambda f, *a, **k: next_token(f(*a, **k))),

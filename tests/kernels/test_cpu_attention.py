@@ -134,3 +134,5 @@ def test_pages_that_a_window_has_left_behind_are_not_read(kernels, page_size):
     expected = scene.run()[-5:]
     scene.pages[3 * scene.pages_each :][: (525 - 9) // page_size] = 2**30
     assert torch.equal(scene.run([(3, 525, 530)]), expected)
+    scene.pages[3 * scene.pages_each :][: (525 - 9) // page_size] = scene.pages[2 * scene.pages_each]  # full of NaN
+    assert torch.equal(scene.run([(3, 525, 530)]), expected)

@@ -23,6 +23,7 @@ from unmask.kernels.reference import ReferenceKernels
 
 # Of a result's largest magnitude.
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_IN_FLOAT32 = ("penalize", "logit_floor", "reduce_vocab")  # whatever the backend's type
 
 _passed: set[tuple[type, torch.device, torch.dtype]] = set()
 
@@ -39,7 +40,7 @@ def check_kernels(kernels: Kernels, quick: bool = False) -> Iterator[Finding]:
     """`quick` runs one small case of each kernel."""
     reference = ReferenceKernels(torch.device("cpu"), torch.float32)
     for kernel, (run, settings) in _CASES.items():
-        tolerance = TOLERANCE[torch.float32 if kernel in ("logit_floor", "reduce_vocab") else kernels.dtype]
+        tolerance = TOLERANCE[torch.float32 if kernel in _IN_FLOAT32 else kernels.dtype]
         for setting in settings[: 1 if quick else None]:
             case = ", ".join(f"{name} {value}".replace("torch.", "") for name, value in setting.items())
             with torch.inference_mode():
@@ -169,6 +170,12 @@ def _attention(side: _Side, head_dim: int, rows: int, window: int = 0, normed: b
     return results
 
 
+def _penalize(side: _Side, vocabulary: int) -> list[Tensor]:
+    logits, counts = side.floats(4, vocabulary), side.floats(3, vocabulary).abs().int()
+    side.kernels.penalize(logits, counts, side.tensor([2, 2, -1, 0], torch.int32), side.tensor([1.3, 0.5, 3, 2]))
+    return [logits]
+
+
 def _draws(side: _Side, soft_cap: float, floor: Tensor | None = None) -> SamplingMetadata:
     return SamplingMetadata(side.tensor([1, 0.5, 1.5, 1]), side.tensor([-1, 0.3, 0.8, 0.55]), floor, 7, soft_cap)
 
@@ -217,6 +224,7 @@ _CASES: dict[str, tuple[Callable[..., list[Tensor]], _Settings]] = {
     "add_rms_norm": (_add_rms_norm, _NORMS),
     "store_kv": (_attention, _STORES),
     "attend": (_attention, _HEADS),
+    "penalize": (_penalize, [{"vocabulary": 4173}, {"vocabulary": 40_000}]),
     "logit_floor": (_logit_floor, _VOCABULARIES),
     "reduce_vocab": (_reduce_vocab, _VOCABULARIES),
 }

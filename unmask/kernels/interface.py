@@ -57,7 +57,8 @@ class AttentionBatch:
     anchors: Tensor  # [rows]
     row_starts: Tensor  # [requests + 1] request r owns rows row_starts[r] to row_starts[r + 1]
     page_starts: Tensor  # [requests] position p of request r is on pages[page_starts[r] + p // page_size]
-    pages: Tensor  # every request's page table, end to end
+    pages: Tensor  # the page tables. Entries for pages wholly before a request's lowest lo may be stale
+    sliding: "AttentionBatch | None" = None  # the same rows, with the slots and pages of the sliding-window layers
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +166,14 @@ class Kernels(ABC):
     @abstractmethod
     def attend(self, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float, window: int = 0) -> Tensor:
         """Paged attention, [rows, heads * head_dim]. Window 0 is a full layer. A row that sees nothing gets zeros."""
+
+    @abstractmethod
+    def penalize(self, logits: Tensor, counts: Tensor, slots: Tensor, repetition: Tensor) -> None:
+        """The repetition penalty, in place on contiguous float32 [rows, vocabulary].
+
+        A row takes the counts of its slot (int32 [rows]; -1 skips the row) in contiguous int32 [slots, vocabulary].
+        Where a count is above 0, a negative logit is multiplied by `repetition` (float32 [rows]) and any other divided.
+        """
 
     @abstractmethod
     def logit_floor(self, logits: Tensor, sampling: SamplingMetadata, top_k: Tensor, top_p: Tensor) -> Tensor:

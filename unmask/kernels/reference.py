@@ -123,6 +123,11 @@ class ReferenceKernels(Kernels):
             out[rows] = attended.transpose(0, 1)
         return out.flatten(1)
 
+    def penalize(self, logits: Tensor, counts: Tensor, slots: Tensor, repetition: Tensor) -> None:
+        rows = torch.nonzero(slots >= 0).flatten()
+        x, factor = logits[rows], repetition[rows, None]
+        logits[rows] = torch.where(counts[slots[rows]] > 0, torch.where(x < 0, x * factor, x / factor), x)
+
     def logit_floor(self, logits: Tensor, sampling: SamplingMetadata, top_k: Tensor, top_p: Tensor) -> Tensor:
         ranked = logits.sort(dim=-1, descending=True).values
         vocabulary = ranked.shape[1]

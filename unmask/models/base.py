@@ -35,6 +35,10 @@ class Vision(ABC):
         """The tokens that replace a placeholder at `position`, and the image as the tower takes it. On any thread."""
 
     @abstractmethod
+    def largest(self) -> Image:
+        """A blank image of the size that costs the most memory. Neither this nor `embed` needs Pillow."""
+
+    @abstractmethod
     def embed(self, image: Image) -> Tensor:
         """[the length of its span, hidden]."""
 
@@ -45,11 +49,16 @@ class Model(ABC):
     vocab_size: int
     hidden_size: int
     kv_shapes: list[tuple[int, int]]  # per layer: KV heads, head size
+    kv_windows: list[int]  # per layer: its sliding window, or 0 for full attention
     head: Weight
     soft_cap: float = 0.0
-    sliding_window: int = 0  # of the layers that have one
     takes_side_inputs = False
     vision: Vision | None = None
+
+    @property
+    def sliding_window(self) -> int:
+        """Of the layers that have one, or 0."""
+        return max(self.kv_windows)
 
     @abstractmethod
     def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:

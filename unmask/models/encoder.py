@@ -71,6 +71,7 @@ class Encoder(Model):
         depth = config.size("num_hidden_layers")
         self.layers = [EncoderLayer(load, f"{names.body}.encoder.layer.{i}", config) for i in range(depth)]
         self.kv_shapes = [layer.attention.kv_shape for layer in self.layers]
+        self.kv_windows = [0] * depth
 
         self.head_dense = Linear(load, [Part(names.head_dense, hidden)], hidden, bias=True, quantizable=False)
         self.head_norm = LayerNorm(load, names.head_norm, config)

@@ -43,7 +43,7 @@ class DiffusionGemma(Model):
         self.final_norm = load.tensor(f"{DECODER}.norm.weight", self.hidden_size)
         self.head = load.head("lm_head", f"{DECODER}.embed_tokens", self.embedding, tied)
         self.kv_shapes = [layer.attention.kv_shape for layer in self.layers]
-        self.sliding_window = max(layer.attention.window for layer in self.layers)
+        self.kv_windows = [layer.attention.window for layer in self.layers]
 
     def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
         vectors = torch.zeros(len(ids), self.hidden_size, dtype=self.kernels.dtype, device=ids.device)

@@ -1,6 +1,7 @@
 """Gemma 4's images, through transformers' image processor and vision tower."""
 
 from functools import cached_property
+from math import isqrt
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +21,15 @@ if TYPE_CHECKING:
 
 TOWER = "model.encoder.vision_tower"
 PROJECTION = "model.encoder.embed_vision.embedding_projection"
+# The image processor's own defaults, repeated because it cannot be imported without Pillow.
+PROCESSING = {
+    "max_soft_tokens": 280,
+    "do_rescale": True,
+    "rescale_factor": 1 / 255,
+    "do_normalize": False,
+    "image_mean": 0.0,
+    "image_std": 1.0,
+}
 
 
 class GemmaVision(Vision):
@@ -36,9 +46,9 @@ class GemmaVision(Vision):
             load, [Part(PROJECTION, text.size("hidden_size"))], tower.hidden_size, quantizable=False
         )
         saved = folder.read("processor_config.json").section("image_processor")
-        self._settings = {"patch_size": tower.patch_size, "pooling_kernel_size": tower.pooling_kernel_size} | (
-            saved or folder.read("preprocessor_config.json")
-        )
+        given = saved or folder.read("preprocessor_config.json")
+        sizes = {"patch_size": tower.patch_size, "pooling_kernel_size": tower.pooling_kernel_size}
+        self._settings: dict[str, Any] = PROCESSING | sizes | given
 
     @cached_property
     def _processor(self) -> Any:
@@ -58,11 +68,19 @@ class GemmaVision(Vision):
         span = Span(start, start + count, start + self._window - 1, digest, self._bidirectional)
         return [self._wrapping[0], *[self.placeholder] * count, self._wrapping[1]], Image(span, patches, places)
 
+    def largest(self) -> Image:
+        settings = self._settings
+        count, pool = settings["max_soft_tokens"], settings["pooling_kernel_size"]
+        height = max(side for side in range(1, isqrt(count) + 1) if count % side == 0)
+        places = torch.cartesian_prod(torch.arange(height * pool), torch.arange(count // height * pool)).flip(1)
+        patches = torch.zeros(len(places), 3 * settings["patch_size"] ** 2, dtype=torch.uint8)
+        return Image(Span(1, 1 + count, self._window), patches, places)
+
     def embed(self, image: Image) -> Tensor:
-        processor, device = self._processor, self._kernels.device
-        pixels = image.patches.to(device).float() * (processor.rescale_factor if processor.do_rescale else 1)
-        if processor.do_normalize:
-            mean, std = (torch.tensor(values, device=device) for values in (processor.image_mean, processor.image_std))
+        settings, device = self._settings, self._kernels.device
+        pixels = image.patches.to(device).float() * (settings["rescale_factor"] if settings["do_rescale"] else 1)
+        if settings["do_normalize"]:
+            mean, std = (torch.tensor(settings[key], device=device) for key in ("image_mean", "image_std"))
             pixels = ((pixels.unflatten(1, (-1, 3)) - mean) / std).flatten(1)
         features = self._tower(pixel_values=pixels[None], pixel_position_ids=image.places.to(device)[None])
         return self._projection(

@@ -80,6 +80,8 @@ class Attention:
         self.kv_shape = (self.heads[1], self.head_dim)
 
     def __call__(self, x: Tensor, batch: AttentionBatch, cache: KVCache) -> Tensor:
+        if self.window:
+            batch = batch.sliding or batch
         q, *kv = self.qkv(x).view(x.shape[0], -1, self.head_dim).split_with_sizes(self.heads, 1)
         q = self.kernels.store_kv(q, kv[0], kv[-1], self.transform, cache, batch)
         return self.out(self.kernels.attend(q, cache, batch, self.scale, self.window))

@@ -136,7 +136,7 @@ class Transformer(Model):
         self.final_norm = load.tensor(f"{shape.names.final_norm}.weight", shape.hidden)
         self.head = load.head(shape.names.head, shape.names.embedding, self.embedding, shape.tied)
         self.kv_shapes = [layer.attention.kv_shape for layer in self.layers]
-        self.sliding_window = max(layer.attention.window for layer in self.layers)
+        self.kv_windows = [layer.attention.window for layer in self.layers]
 
     def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
         kernels = self.kernels

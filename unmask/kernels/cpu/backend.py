@@ -31,7 +31,7 @@ class CpuKernels(Kernels):
         self._c = load(self.build)
         self._panel = self._c.panel_width()
         self._empty = Buffers().empty
-        self._last_batch: tuple[AttentionBatch | None, int, bytes] = (None, 0, b"")
+        self._described: tuple[tuple[AttentionBatch, int, bytes], ...] = ()
 
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
         return PanelWeight(self._c, shape, storage)
@@ -117,11 +117,13 @@ class CpuKernels(Kernels):
         return out
 
     def _describe(self, batch: AttentionBatch, rows: int) -> bytes:
-        """Every layer gets the same batch, so only the first checks its tensors."""
-        last = self._last_batch
-        if last[0] is not batch or last[1] != rows:
-            self._last_batch = last = batch, rows, batch_struct(batch, rows)
-        return last[2]
+        """A forward's layers take one of two batches, full or sliding, so each is checked only once."""
+        for known, known_rows, struct in self._described:
+            if known is batch and known_rows == rows:
+                return struct
+        struct = batch_struct(batch, rows)
+        self._described = ((batch, rows, struct), *self._described[:1])
+        return struct
 
     def store_kv(
         self, q: Tensor, k: Tensor, v: Tensor, transform: HeadTransform, cache: KVCache, batch: AttentionBatch
@@ -150,6 +152,13 @@ class CpuKernels(Kernels):
         if not self._c.attend(*inputs, heads, scale, window, out.data_ptr(), get_num_threads()):
             raise IndexError("a request's rows are outside the batch, or its pages outside the table or the KV cache")
         return out
+
+    def penalize(self, logits: Tensor, counts: Tensor, slots: Tensor, repetition: Tensor) -> None:
+        (rows, vocabulary), slots, repetition = logits.shape, slots.contiguous(), repetition.contiguous()
+        table = address(counts, (len(counts), vocabulary), torch.int32), len(counts)
+        settings = address(slots, (rows,), torch.int32), address(repetition, (rows,))
+        if not self._c.penalize(address(logits, logits.shape), rows, vocabulary, *table, *settings, get_num_threads()):
+            raise IndexError(f"a slot is outside the {len(counts)} that have counts")
 
     def logit_floor(self, logits: Tensor, sampling: SamplingMetadata, top_k: Tensor, top_p: Tensor) -> Tensor:
         (rows, vocabulary), threads = logits.shape, get_num_threads()

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-ABI = 2
+ABI = 3
 MAX_HEAD_DIM = 512
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, "nvfp4": 3}
 ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "sigmoid": 3}
@@ -33,6 +33,7 @@ _SIGNATURES = {
     "rms_norm": "v pppiifpi",
     "store_kv": "b pppipipiipiippifpi",
     "attend": "b pppifipi",
+    "penalize": "b piipippi",
     "vocabulary_scratch": "i i",
     "logit_floor": "v piipfppppi",
     "reduce_vocab": "v piipfppiippi",

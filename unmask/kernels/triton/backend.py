@@ -15,7 +15,7 @@ from unmask.kernels.interface import (
     Weight,
 )
 from unmask.kernels.reference import ReferenceKernels
-from unmask.kernels.triton import attention, epilogue, experts, kv, matmul, norm, vocab
+from unmask.kernels.triton import attention, epilogue, experts, kv, matmul, norm, penalty, vocab
 from unmask.kernels.triton.launch import INTERPRETED, TYPES, Launcher
 from unmask.kernels.triton.packed import PackedWeight
 from unmask.kernels.triton.tiles import target_of
@@ -81,6 +81,9 @@ class TritonKernels(ReferenceKernels):
 
     def attend(self, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float, window: int = 0) -> Tensor:
         return attention.attend(self.launch, q, cache, batch, scale, window)
+
+    def penalize(self, logits: Tensor, counts: Tensor, slots: Tensor, repetition: Tensor) -> None:
+        penalty.penalize(self.launch, logits, counts, slots, repetition)
 
     def logit_floor(self, logits: Tensor, sampling: SamplingMetadata, top_k: Tensor, top_p: Tensor) -> Tensor:
         floors = logits.new_empty(len(logits))

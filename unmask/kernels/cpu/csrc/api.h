@@ -7,7 +7,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#define ABI 2
+#define ABI 3
 #define EXPORT __attribute__((visibility("default")))
 
 typedef int64_t i64;
@@ -62,6 +62,9 @@ EXPORT bool store_kv(const Cache *cache, const Batch *batch, const float *q, i64
                      const float *q_norm, const float *k_norm, i64 v_norm, float eps, float *out, i64 threads);
 EXPORT bool attend(const Cache *cache, const Batch *batch, const float *q, i64 heads, float scale, i64 window,
                    float *out, i64 threads);
+
+EXPORT bool penalize(float *logits, i64 rows, i64 vocabulary, const int32_t *counts, i64 slot_count,
+                     const int32_t *slots, const float *repetition, i64 threads);
 
 // Both take `scratch` of [threads, vocabulary_scratch(vocabulary)].
 EXPORT i64 vocabulary_scratch(i64 vocabulary);
