@@ -5,8 +5,7 @@ import torch
 
 from tests.kernels.triton_pair import Pair
 from unmask.kernels.interface import SamplingMetadata, Stat
-from unmask.kernels.triton import backend
-from unmask.kernels.triton.vocab import SEGMENT
+from unmask.kernels.triton.vocab import SEGMENT, logit_floor
 
 WIDE = 2 * SEGMENT + 77
 
@@ -80,13 +79,48 @@ def test_a_broken_row_gets_valid_ids_and_nan_and_harms_no_other(device, soft_cap
     torch.testing.assert_close(stats[7], pair.reference.reduce_vocab(logits, sampling)[7], rtol=2e-4, atol=1e-6)
 
 
-def test_floors_are_the_same_when_rows_are_sorted_a_few_at_a_time(device, monkeypatch):
-    monkeypatch.setattr(backend, "SORTED_LOGITS", 3 * 200)
+def floors(device, logits, top_k, top_p, temperature=1.0, soft_cap=0.0):
+    """Ours and the reference's. Settings are one for all rows, or one for each."""
     pair = Pair(device)
-    logits, sampling = (
-        pair.random(8, 200, scale=3),
-        SamplingMetadata(torch.linspace(0.3, 2, 8), torch.zeros(8), soft_cap=5.0),
+    top_k, top_p, temperature = (torch.as_tensor(x).float().expand(len(logits)) for x in (top_k, top_p, temperature))
+    sampling = SamplingMetadata(temperature, torch.zeros(len(logits)), soft_cap=soft_cap)
+    ours = logit_floor(
+        pair.triton.launch, logits.to(device), pair.metadata(sampling), top_k.to(device), top_p.to(device)
     )
-    top_k, top_p = torch.tensor([0.0, 5, 0, 20, 1, 0, 90, 0]), torch.linspace(1, 0.3, 8)
-    actual = pair.triton.logit_floor(logits.to(device), pair.metadata(sampling), top_k.to(device), top_p.to(device))
-    assert torch.equal(actual.cpu(), pair.reference.logit_floor(logits, sampling, top_k, top_p))
+    return ours.cpu(), pair.reference.logit_floor(logits.double(), sampling, top_k, top_p).float()
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(("vocabulary", "soft_cap"), [(20, 0.0), (200, 5.0), (WIDE, 0.0)])
+def test_floors_of_mixed_rows(device, vocabulary, soft_cap):
+    logits = normal(10, vocabulary) * 3 + torch.tensor([0, -40, 0, 0, 9, 0, 0, 0, 0, 0])[:, None] * (not soft_cap)
+    logits[:, 3:9] = -torch.inf
+    top_k, top_p = [0, 5, 0, 20, 1, 0, 150, 0, 10**6, 0], [1, 1, 0.9, 0.7, 0.5, 1e-9, 1, 0.99, 0.8, 0.4]
+    assert torch.equal(*floors(device, logits, top_k, top_p, torch.linspace(0.3, 2, 10), soft_cap))
+
+
+def test_floors_with_ties_and_extremes(device):
+    logits = normal(9, 300).round()  # both zeros too
+    logits[3] = 1 + torch.arange(300) * 2.0**-23  # adjacent floats
+    logits[4] = normal(300) * 1e37
+    logits[5, 4:] = -torch.inf
+    logits[6] = -2.5
+    logits[7, 32:64] += torch.linspace(8, 9, 32)  # one group holds the whole nucleus
+    top_k, top_p = [150, 30, 0, 77, 299, 9, 7, 0, 0], [1, 0.9, 0.6, 1, 1, 1, 0.5, 0.9, 0.9]
+    assert torch.equal(*floors(device, logits, top_k, top_p, [1] * 8 + [1e-30]))
+
+
+def test_floors_of_the_largest_vocabulary(device):
+    assert torch.equal(*floors(device, normal(2, 262_144) * 4, [64, 0], [0.95, 0.8], 0.8, 30.0))
+
+
+def test_the_floor_of_a_broken_row_harms_no_other(device):
+    logits = normal(6, 100)
+    logits[0, 5] = logits[1] = torch.nan
+    logits[2, 7], logits[3] = torch.inf, -torch.inf
+    logits[4, 9] = -torch.nan
+    ours, theirs = floors(device, logits, [3, 3, 0, 0, 0, 8], [1, 0.5, 0.5, 0.5, 0.5, 0.9])
+    assert not ours.isnan().any() and torch.equal(ours[[0, 3, 5]], theirs[[0, 3, 5]])

@@ -15,6 +15,7 @@ import torch
 from bench.gpu.compiler import Compiler, report
 from unmask.kernels.interface import AttentionBatch, HeadTransform, SamplingMetadata
 from unmask.kernels.triton.tiles import Target
+from unmask.kernels.triton.vocab import logit_floor
 
 META = torch.device("meta")
 ints = partial(torch.empty, dtype=torch.int32, device=META)
@@ -69,6 +70,8 @@ def norm(kernels, rows, features):
 def vocab(kernels, rows, vocabulary, soft_cap, floored):
     temperature, uniform, floor = floats(3, rows)
     sampling = SamplingMetadata(temperature, uniform, floor if floored else None, soft_cap=soft_cap)
+    if floored:
+        logit_floor(kernels.launch, floats(rows, vocabulary), sampling, *floats(2, rows))
     kernels.reduce_vocab(floats(rows, vocabulary), sampling, keep_probabilities=True)
 
 
@@ -98,15 +101,15 @@ CASES = {
     "experts canvases": (BF16, experts, 8192),
     "experts unquantized canvas": (BF16, experts, 256, BF16),
     "norm gemma": (BF16, norm, 256, 2816),
-    "vocab sdar": (BF16, vocab, 4, 151_936, 0.0, True),
-    "vocab gemma": (BF16, vocab, 256, 262_144, 30.0, False),
+    "vocab sdar": (BF16, vocab, 4, 151_936, 0.0, False),
+    "vocab gemma": (BF16, vocab, 256, 262_144, 30.0, True),
     # Other counts of rows and requests, for which nothing may be compiled anew.
     "again attention": (BF16, attend, 3, 3, *SDAR),
     "again kv": (F16, store_kv, 1, *SMOL, False),
     "again linear": (BF16, linear, 16, 6144, 4096),
     "again experts": (BF16, experts, 201),
     "again norm": (BF16, norm, 1, 2816),
-    "again vocab": (BF16, vocab, 1, 151_936, 0.0, True),
+    "again vocab": (BF16, vocab, 1, 151_936, 0.0, False),
 }
 # To save time: variants of kernels that other cases compile for every architecture.
 SM_90_ONLY = "again", "kv smol", "vocab sdar", "attention float32 smol", "gate unquantized", "experts canvases"

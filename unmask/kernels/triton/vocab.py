@@ -10,23 +10,15 @@ import triton.language as tl
 from torch import Tensor
 
 from unmask.kernels.interface import SamplingMetadata, Stat
+from unmask.kernels.triton.floor import INF, capped_gap
+from unmask.kernels.triton.floor import logit_floor as logit_floor
 from unmask.kernels.triton.launch import Launcher, ceil_div
 from unmask.kernels.triton.tiles import power_of_two
 
 SEGMENT = 2048
 FIELDS = tl.constexpr(6)  # of a summary: best logit, its id, second logit, mass, sum of weight x log weight, raw mass
 STATS = tl.constexpr(len(Stat))
-INF = tl.constexpr(float("inf"))
 UNALIGNED = ["temperatures", "uniforms", "floors", "rows", "banned"]
-
-
-@triton.jit
-def _gap(x: tl.tensor, top: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
-    """cap(x) - cap(top), and exactly 0 from the top on: a low temperature would magnify any rounding there."""
-    gap = x - top
-    if CAP > 0:  # tanh(u) = 1 - 2 / (1 + exp(2u))
-        gap = 2 * CAP * (1 / (1 + tl.exp(top * (2 / CAP))) - 1 / (1 + tl.exp(x * (2 / CAP))))
-    return tl.where(x >= top, 0.0, tl.minimum(gap, 0.0))
 
 
 @triton.jit(do_not_specialize=UNALIGNED)
@@ -55,7 +47,7 @@ def _summarize(
     best_id = tl.min(tl.where(allowed & (x == best), token, vocabulary - 1), 1, keep_dims=True)
     second = tl.max(tl.where(token == best_id, -INF, x), 1, keep_dims=True)
 
-    gap = _gap(x, best, CAP)
+    gap = capped_gap(x, best, CAP)
     raw_mass = tl.sum(tl.where(sound, tl.where(allowed, tl.exp(gap), 0.0), float("nan")), 1, keep_dims=True)
     if floors is not None:  # Where this lowers the floor, `_pick` drops the segment unless it holds the row's best.
         allowed &= x >= tl.minimum(tl.load(floors + row, real, 0.0), best)
@@ -75,7 +67,7 @@ def _weigh(
     x: tl.tensor, top: tl.tensor, floor: tl.tensor, temperature: tl.tensor, CAP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Relative to `top`: the weight in the row's distribution, its log (0 for no weight), and the raw weight."""
-    gap = _gap(x, top, CAP)
+    gap = capped_gap(x, top, CAP)
     weight = tl.where(x >= floor, tl.exp(gap / temperature), 0.0)
     return weight, tl.where(weight > 0, gap / temperature, 0.0), tl.exp(gap)
 

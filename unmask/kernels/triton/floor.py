@@ -1,0 +1,164 @@
+"""The cut-off of top-k and top-p, found by a search instead of a sort.
+
+One pass over the logits finds the *peak* (the best logit) and the mass of every group of 32. These give a lower bound
+for the cut-off. A program per row then searches only the groups whose peak reaches the bound: about k groups for top-k,
+and the whole row only when top-p meets a flat distribution. The search runs over *keys*, integers that order as the
+floats do, so it ends on an exact logit after at most 13 rounds, whatever the row holds.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from unmask.kernels.interface import SamplingMetadata
+from unmask.kernels.triton.launch import Launcher, ceil_div
+from unmask.kernels.triton.tiles import power_of_two
+
+GROUP = tl.constexpr(32)  # one cache line of logits
+GROUPS = tl.constexpr(128)  # that a program reads at a time
+INF = tl.constexpr(float("inf"))
+INF_KEY = tl.constexpr(0x7F800000)
+UNALIGNED = ["temperatures", "top_ks", "top_ps"]
+
+
+@triton.jit
+def capped_gap(x: tl.tensor, top: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """cap(x) - cap(top), and exactly 0 from the top on: a low temperature would magnify any rounding there."""
+    gap = x - top
+    if CAP > 0:  # tanh(u) = 1 - 2 / (1 + exp(2u))
+        gap = 2 * CAP * (1 / (1 + tl.exp(top * (2 / CAP))) - 1 / (1 + tl.exp(x * (2 / CAP))))
+    return tl.where(x >= top, 0.0, tl.minimum(gap, 0.0))
+
+
+@triton.jit
+def _key(x: tl.tensor) -> tl.tensor:
+    bits = x.to(tl.int32, bitcast=True).to(tl.int64)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def _logit(key: tl.tensor) -> tl.tensor:
+    return tl.where(key < 0, -key - 2**31, key).to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _read(logits: tl.tensor, group: tl.tensor, vocabulary: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The logits of these groups, and which of them exist. NaN ranks highest, as it does in a sort."""
+    token = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    x = tl.load(logits + token, token < vocabulary, -INF)
+    return tl.where(x < INF, x, INF), token < vocabulary
+
+
+@triton.jit(do_not_specialize=UNALIGNED)
+def _find_peaks(
+    logits: tl.tensor,
+    summaries: tl.tensor,
+    temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    vocabulary: tl.tensor,
+    CAP: tl.constexpr,
+) -> None:
+    """A row's summary is its groups' peaks, then their masses, each relative to its own peak."""
+    row, groups = tl.program_id(0).to(tl.int64), tl.cdiv(vocabulary, GROUP)
+    if (tl.load(top_ks + row) > 0) | (tl.load(top_ps + row) < 1):
+        group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
+        x, exists = _read(logits + row * vocabulary, group, vocabulary)
+        peak = tl.max(x, 1)
+        weight = tl.exp(capped_gap(x, peak[:, None], CAP) / tl.load(temperatures + row))
+        summary = summaries + row * 2 * groups + group
+        tl.store(summary, peak, group < groups)
+        tl.store(summary + groups, tl.sum(tl.where(exists, weight, 0.0), 1), group < groups)
+
+
+@triton.jit
+def _measure(row: tl.tuple, first: tl.tensor, step: tl.tensor, CAP: tl.constexpr, BY_MASS: tl.constexpr) -> tl.tuple:
+    """The number or the mass of the shortlisted logits that reach each of five evenly spaced keys.
+
+    These are a tuple and not an axis, which the compiler would spread over threads by way of shared memory.
+    """
+    logits, vocabulary, shortlist, length, top, coldness = row
+    pivots = [_logit(first + step * i) for i in (0, 1, 2, 3, 4)]
+    totals = [tl.full((GROUPS, GROUP), 0.0, tl.float32) for _ in pivots]
+    for start in tl.range(0, length, GROUPS, num_stages=3):
+        place = start + tl.arange(0, GROUPS)
+        x, exists = _read(logits, tl.load(shortlist + place, place < length, vocabulary), vocabulary)
+        weight = tl.where(exists, tl.exp(capped_gap(x, top, CAP) * coldness) if BY_MASS else 1.0, 0.0)
+        totals = [totals[i] + tl.where(x >= pivots[i], weight, 0.0) for i in (0, 1, 2, 3, 4)]
+    return [tl.sum(total) for total in totals]
+
+
+@triton.jit
+def _search(
+    row: tl.tuple, low: tl.tensor, high: tl.tensor, need: tl.tensor, CAP: tl.constexpr, BY_MASS: tl.constexpr
+) -> tl.tensor:
+    """The highest key up to `high` whose measure reaches `need`, and at least `low`."""
+    while low < high:
+        step = (high - low) // 6 + 1
+        measures = _measure(row, low + step, step, CAP, BY_MASS)
+        for i in tl.static_range(5):  # Measures fall as keys rise, so those that suffice come first.
+            low += tl.where((measures[i] >= need) & (low + step <= high), step, 0)
+        high = tl.minimum(high, low + step - 1)
+    return low
+
+
+@triton.jit(do_not_specialize=UNALIGNED)
+def _find_floor(
+    logits: tl.tensor,
+    summaries: tl.tensor,
+    shortlists: tl.tensor,
+    floors: tl.tensor,
+    temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    vocabulary: tl.tensor,
+    CAP: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    index, groups = tl.program_id(0).to(tl.int64), tl.cdiv(vocabulary, GROUP)
+    top_k, top_p = tl.floor(tl.minimum(tl.load(top_ks + index), vocabulary)), tl.load(top_ps + index)
+    low = tl.full((), -INF_KEY, tl.int64)
+    if (top_k > 0) | (top_p < 1):
+        coldness = tl.minimum(1 / tl.load(temperatures + index), 3e38)  # finite, since the top's gap is 0
+        group = tl.arange(0, WIDTH)
+        summary = summaries + index * 2 * groups + group
+        peaks = tl.load(summary, group < groups, -INF)
+        top = tl.max(peaks)
+        weights = tl.where(group < groups, tl.exp(capped_gap(peaks, top, CAP) * coldness), 0.0)
+        masses = weights * tl.load(summary + groups, group < groups, 0.0)
+        need = tl.where(top_k > 0, top_k, top_p * tl.sum(masses))
+
+        # A group whose peak reaches a pivot has at least that one logit there. It also has all of its mass there, but
+        # for what the other logits could weigh from below the pivot. The bound need not be tight, so this stops early.
+        high = _key(top)
+        for _ in range(16):
+            middle = (low + high) >> 1
+            pivot = _logit(middle)
+            certain = tl.maximum(weights, masses - GROUP * tl.exp(capped_gap(pivot, top, CAP) * coldness))
+            enough = tl.sum(tl.where(peaks >= pivot, tl.where(top_k > 0, 1.0, certain), 0.0)) >= need
+            low, high = tl.where(enough, middle, low), tl.where(enough, high, middle)
+
+        listed = ((peaks >= _logit(low)) & (group < groups)).to(tl.int32)
+        shortlist = shortlists + index * groups
+        tl.store(shortlist + tl.cumsum(listed, 0) - 1, group, listed != 0)
+        tl.debug_barrier()  # Threads read each other's entries.
+        row = logits + index * vocabulary, vocabulary, shortlist, tl.sum(listed), top, coldness
+        if top_k > 0:
+            low = _search(row, low, _key(top), top_k, CAP, False)
+        if top_p < 1:
+            if top_k > 0:
+                need = top_p * _measure(row, low, 0, CAP, True)[0]
+            low = _search(row, low, _key(top), need, CAP, True)
+    tl.store(floors + index, _logit(low))
+
+
+def logit_floor(launch: Launcher, logits: Tensor, sampling: SamplingMetadata, top_k: Tensor, top_p: Tensor) -> Tensor:
+    logits, (rows, vocabulary) = logits.contiguous(), logits.shape
+    groups = ceil_div(vocabulary, GROUP.value)
+    summaries, floors = logits.new_empty(rows, 2, groups), logits.new_empty(rows)
+    shortlists = logits.new_empty(rows, groups, dtype=torch.int32)
+    settings = *(t.contiguous() for t in (sampling.temperature, top_k, top_p)), vocabulary, float(sampling.soft_cap)
+    launch(_find_peaks, (rows, ceil_div(groups, GROUPS.value)), logits, summaries, *settings, num_warps=8)
+    launch(_find_floor, (rows,), logits, summaries, shortlists, floors, *settings, power_of_two(groups), num_warps=16)
+    return floors
