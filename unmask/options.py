@@ -4,17 +4,22 @@ import dataclasses
 import difflib
 import reprlib
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from numbers import Integral, Real
 from types import UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
+# Pydantic's validators without its model layer, whose import would add half to the time of `unmask --help`.
+from pydantic_core import CoreSchema, SchemaValidator, ValidationError, core_schema
+
 from unmask.errors import ParameterError
 
 T = TypeVar("T")
+_WORDS = {int: "an integer", float: "a finite number", bool: "true or false", str: "a string", type: "a class"}
+_MAX_FLOAT = 1e38  # so that it fits float32
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True)
 class Option:
     name: str
     kind: Any  # the annotation, without `| None`
@@ -33,17 +38,16 @@ class Option:
 
     def check(self, value: Any) -> Any:
         """The value in its plain, immutable form."""
-        if value is None and self.nullable:
-            return None
-        plain = _convert(value, self.kind)
-        if (
-            plain is _WRONG
-            or (self.low is not None and plain < self.low)
-            or (self.above is not None and plain <= self.above)
-            or (self.high is not None and plain > self.high)
-        ):
-            raise ParameterError(self.name, f"{self.name} must be {self.describe()}; got {reprlib.repr(value)}")
-        return plain
+        try:
+            return self._validator.validate_python(value)
+        except ValidationError:
+            message = f"{self.name} must be {self.describe()}; got {reprlib.repr(value)}"
+            raise ParameterError(self.name, message) from None
+
+    @cached_property
+    def _validator(self) -> SchemaValidator:
+        schema = _schema(self.kind, self.low, self.above, self.high)
+        return SchemaValidator(core_schema.nullable_schema(schema) if self.nullable else schema)
 
 
 def option(default: Any, help: str, **bounds: float) -> Any:
@@ -78,10 +82,6 @@ def construct(cls: type[T], values: Mapping[str, Any]) -> T:
     return cls(**values)
 
 
-_WRONG = object()
-_WORDS = {int: "an integer", float: "a finite number", bool: "true or false", str: "a string", type: "a class"}
-
-
 def _describe(kind: Any) -> str:
     if get_origin(kind) is Literal:
         return "one of " + ", ".join(map(repr, get_args(kind)))
@@ -90,19 +90,26 @@ def _describe(kind: Any) -> str:
     return "a mapping" if get_origin(kind) is Mapping else _WORDS[kind]
 
 
-def _convert(value: Any, kind: Any) -> Any:
-    origin = get_origin(kind)
+def _schema(kind: Any, low: Any = None, above: Any = None, high: Any = None) -> CoreSchema:
+    origin, converted = get_origin(kind), core_schema.no_info_before_validator_function
     if origin is Literal:
-        return value if isinstance(value, str) and value in get_args(kind) else _WRONG
+        return core_schema.literal_schema(list(get_args(kind)))
     if origin is Sequence:
-        listed = value if isinstance(value, list | tuple | set | frozenset | range) else [value]
-        items = tuple(_convert(item, get_args(kind)[0]) for item in listed)
-        return _WRONG if any(item is _WRONG for item in items) else items
-    if origin is Mapping:
-        return dict(value) if isinstance(value, Mapping) else _WRONG
+        return converted(_as_list, core_schema.tuple_variable_schema(_schema(get_args(kind)[0])))
     if kind is int:
-        return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else _WRONG
+        return converted(_as_number, core_schema.int_schema(strict=True, ge=low, gt=above, le=high))
     if kind is float:
-        number = isinstance(value, Real) and not isinstance(value, bool)
-        return float(value) if number and abs(value) < 1e38 else _WRONG  # it fits float32, and is not NaN
-    return value if isinstance(value, kind) else _WRONG
+        above = -_MAX_FLOAT if above is None else above
+        return converted(_as_number, core_schema.float_schema(strict=True, ge=low, gt=above, le=high, lt=_MAX_FLOAT))
+    return core_schema.dict_schema() if origin is Mapping else core_schema.is_instance_schema(kind)
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple | set | frozenset | range) else [value]
+
+
+def _as_number(value: Any) -> Any:
+    """On its own, strict pydantic refuses NumPy's integers, and takes anything with `__float__`, such as a tensor."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ValueError
+    return int(value) if isinstance(value, Integral) else value

@@ -114,6 +114,9 @@ def test_the_command(gemma, answers, tmp_path, capsys, encoding):
     assert capsys.readouterr().err.startswith("unmask: question 'q': type must be")
 
 
-def test_the_command_refuses_an_id_that_is_given_twice(capsys):
-    assert run(["decide", "--state", "s", "--questions", '{"q": {"type": "noul"}, "q": {"type": "noul"}}']) == 1
-    assert "the key 'q' appears twice" in capsys.readouterr().err
+def test_the_command_and_a_table_refuse_an_id_that_is_given_twice(capsys, tmp_path):
+    twice = '{"q": {"type": "noul"}, "q": {"type": "noul"}}'
+    assert run(["decide", "--state", "s", "--questions", twice]) == 1
+    assert "the key 'q' twice" in capsys.readouterr().err
+    assert batch(write_jsonl(tmp_path / "in.jsonl", [{"state": "s", "questions": twice}]), tmp_path / "out") == 11
+    assert "the key 'q' twice" in by_row(tmp_path / "out")[0]["error"]["message"]

@@ -4,7 +4,6 @@ import csv
 import json
 import re
 import reprlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +13,7 @@ from typing import Any, Literal
 
 from unmask.batch.columns import KNOWN, from_cell, has_decision_columns
 from unmask.errors import ParameterError
+from unmask.strict_json import most_repeated, unique_keys
 
 Format = Literal["jsonl", "parquet", "csv", "text"]
 SUFFIXES: dict[str, Format] = {
@@ -33,7 +33,7 @@ class Record:
     line: int  # where it starts in the file; in Parquet, its number
     fields: dict[str, Any]
     fault: str | None = None  # why it cannot be read
-    from_arrow: bool = False  # each object in a column has been given every key that any of them has
+    from_arrow: bool = False  # Arrow pads each object in a column with the others' keys, set to null
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +55,8 @@ def format_of(path: Path) -> Format:
 def read_records(path: Path, format: Format, prompt_column: str | None = None) -> Iterator[Record]:
     """A broken row is a record with a fault. A file in which rows cannot be told apart raises `ParameterError`."""
     for number, (line, row) in enumerate(_READERS[format](path, prompt_column or "prompt"), 1):
-        yield (
-            Record(number, line, {}, row)
-            if isinstance(row, str)
-            else Record(number, line, row, None, format == "parquet")
-        )
+        fields, fault = ({}, row) if isinstance(row, str) else (row, None)
+        yield Record(number, line, fields, fault, from_arrow=format == "parquet")
 
 
 def unreadable(path: Path, cause: str) -> ParameterError:
@@ -76,11 +73,11 @@ def _lines(path: Path) -> Iterator[_Line]:
                 quotes = text.count('"')
                 while text and not text.endswith("\n"):
                     quotes += (text := file.readline(MAX_LINE)).count('"')
-                # The stand-in leaves a CSV reader inside quotes if the line would have.
+                # A short line takes its place, with an open quote if it had one, so that a CSV reader stays in step.
                 text, fault = '"\n' if quotes % 2 else "-\n", f"the line is longer than {MAX_LINE:,} characters"
             elif not text.isascii() and _UNDECODED.search(text):
                 fault = "the line is not UTF-8; save the file as UTF-8"
-            yield _Line(number, text.removeprefix("\ufeff"), fault)  # joined files have a mark on later lines too
+            yield _Line(number, text.removeprefix("\ufeff"), fault)  # joined files have a BOM on later lines too
 
 
 def _filled_lines(path: Path) -> Iterator[_Line]:
@@ -118,16 +115,6 @@ def _deeper(value: Any, levels: int) -> bool:
     if not isinstance(value, dict | list):
         return False
     return not levels or any(_deeper(item, levels - 1) for item in (value.values() if type(value) is dict else value))
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
-        raise ValueError(f"it has the key {_repeated([key for key, _ in pairs])} twice")
-    return fields
-
-
-def _repeated(names: list[str]) -> str:
-    return reprlib.repr(Counter(names).most_common(1)[0][0])
 
 
 def _csv(path: Path, prompt_column: str) -> _Rows:
@@ -214,17 +201,16 @@ def _parquet(path: Path, prompt_column: str) -> _Rows:
     except ParameterError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
-        raise unreadable(
-            path, f"it is damaged, is not Parquet, or holds a value that cannot be read: {error}"
-        ) from None
+        cause = f"it is damaged, is not Parquet, or holds a value that cannot be read: {error}"
+        raise unreadable(path, cause) from None
 
 
 def _check_names(path: Path, names: list[str]) -> None:
     if len(set(names)) < len(names):
-        raise unreadable(path, f"it has two columns named {_repeated(names)}")
+        raise unreadable(path, f"it has two columns named {most_repeated(names)}")
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
+_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)
 _READERS: dict[Format, Callable[[Path, str], _Rows]] = {
     "jsonl": _jsonl,
     "parquet": _parquet,

@@ -1,6 +1,5 @@
 """The kinds of row. Each turns a record into engine requests, and their outputs into the fields of an output line."""
 
-import json
 import reprlib
 from collections.abc import Collection, Generator
 from dataclasses import dataclass, field, replace
@@ -24,6 +23,7 @@ from unmask.batch.readers import Record
 from unmask.batch.survey import id_of
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
 from unmask.sampler.params import SamplingParams
+from unmask.strict_json import read_json
 
 if TYPE_CHECKING:
     from unmask.decoders.prompt import Prompt
@@ -113,10 +113,8 @@ def _decide(body: Json, record: Record, engine: "Engine", options: RowOptions) -
         raise ParameterError("questions", "questions must be JSON text here, or rows would get each other's criteria")
     body = {name: value for name, value in _job_settings(record, options).items() if name in DECISION_SETTINGS} | body
     for name in ("questions", "images"):
-        try:
-            body[name] = json.loads(body[name]) if isinstance(body.get(name), str) else body.get(name)
-        except (ValueError, RecursionError) as error:
-            raise ParameterError(name, f"{name} is not valid JSON: {error}") from None
+        if isinstance(body.get(name), str):
+            body[name] = read_json(name, body[name])
     if isinstance(body.get("thinking"), bool):
         body["thinking"] = "always" if body["thinking"] else "off"
     reply = yield from decide(engine, DecisionRequest.parse(body), options.model_name)

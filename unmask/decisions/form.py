@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from unmask.decisions.schema import Question, fault
+from unmask.decisions.schema import Question, question_error
 from unmask.models.tokenizer import Tokenizer
 
 MAX_LINES = 10  # more questions than this share one line
@@ -37,7 +37,7 @@ def _longest_form(questions: Sequence[Question], tokenizer: Tokenizer, room: int
     for count in range(bisect_right(range(1, len(questions) + 1), room, key=shortest), 0, -1):
         if len((form := _form(questions[:count], tokenizer)).token_ids) <= room:
             return form
-    raise fault(questions[0].id, f"its id does not fit the {room} tokens that the canvas has for answers")
+    raise question_error(questions[0].id, f"its id does not fit the {room} tokens that the canvas has for answers")
 
 
 def _form(questions: Sequence[Question], tokenizer: Tokenizer) -> Form:
@@ -51,7 +51,7 @@ def _form(questions: Sequence[Question], tokenizer: Tokenizer) -> Form:
 
     question = questions[bisect_left(range(len(questions)), True, key=is_faulty)]
     names = ", ".join(alternative.label for alternative in question.alternatives)
-    raise fault(question.id, f"its labels ({names}) do not fit one slot: this model does not have a token for each")
+    raise question_error(question.id, f"its labels ({names}) do not fit one slot: this model lacks a token for some")
 
 
 def _find_slots(questions: Sequence[Question], tokenizer: Tokenizer, one_line: bool) -> Form | None:

@@ -4,8 +4,11 @@ import json
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from string import ascii_uppercase
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, InstanceOf, StrictStr, TypeAdapter, ValidationError
 
 from unmask.engine.inputs.images import MAX_IMAGES
 from unmask.errors import ParameterError
@@ -13,7 +16,7 @@ from unmask.options import construct, option, validate
 
 MAX_QUESTIONS = 64
 MAX_ID_LENGTH = 256
-TYPES = ("noul", "choice", "score")
+MAX_ALTERNATIVES = len(ascii_uppercase)
 NOT_OFFERED = ("span", "spans", "depends_on", "ask_if")
 
 
@@ -60,13 +63,11 @@ class DecisionRequest:
         fields = {name: value for name, value in body.items() if value is not None and name != "model"}
         state, questions = fields.pop("state", None), fields.pop("questions", None)
         instructions, images = fields.pop("instructions", None), fields.pop("images", [])
-        if not isinstance(images, list | tuple) or len(images) > MAX_IMAGES:
-            raise ParameterError("images", f"images must be a list of at most {MAX_IMAGES}")
+        _check(_IMAGES, images, "images", f"be a list of at most {MAX_IMAGES}")
         text = _text(state, "state")
         if not text.strip() and not images:
             raise ParameterError("state", "there is no state to decide about")
-        if not isinstance(questions, Mapping) or not 1 <= len(questions) <= MAX_QUESTIONS:
-            raise ParameterError("questions", f"questions must map from 1 to {MAX_QUESTIONS} ids to their questions")
+        _check(_QUESTIONS, questions, "questions", f"map from 1 to {MAX_QUESTIONS} ids to their questions")
         parts = (
             {"type": "image", "image": image} if open_files else {"type": "image_url", "image_url": {"url": image}}
             for image in images
@@ -75,56 +76,88 @@ class DecisionRequest:
         return cls(text, parsed, _text(instructions, "instructions"), tuple(parts), construct(DecisionSettings, fields))
 
 
-def fault(key: Any, problem: str) -> ParameterError:
-    """An error that names its question."""
+class _Question(BaseModel, extra="forbid"):
+    instructions: Any = None
+
+
+class _Noul(_Question):
+    type: Literal["noul"]
+    criteria: dict[Literal["true", "false"], Any] | None = None
+
+
+class _Choice(_Question):
+    type: Literal["choice"]
+    criteria: dict[Annotated[StrictStr, Field(min_length=1)], Any] = Field(min_length=2, max_length=MAX_ALTERNATIVES)
+
+
+class _Score(_Question):
+    type: Literal["score"]
+    criteria: list[Any] = Field(min_length=2, max_length=MAX_ALTERNATIVES)
+
+
+_QUESTION: TypeAdapter[Any] = TypeAdapter(Annotated[_Noul | _Choice | _Score, Field(discriminator="type")])
+_QUESTIONS: TypeAdapter[Any] = TypeAdapter(Annotated[dict, Field(min_length=1, max_length=MAX_QUESTIONS)])
+_IMAGES: TypeAdapter[Any] = TypeAdapter(Annotated[InstanceOf[list] | InstanceOf[tuple], Field(max_length=MAX_IMAGES)])
+_CRITERIA = {
+    "noul": "criteria may only describe 'true' and 'false'",
+    "choice": "criteria must map names to descriptions, and each name must be text that is not empty",
+    "score": "criteria must list the levels",
+}
+
+
+def question_error(key: Any, problem: str) -> ParameterError:
     name = str(key)[:MAX_ID_LENGTH]
     return ParameterError(f"questions.{name}", f"question {name!r}: {problem}")
 
 
+def _check(adapter: TypeAdapter[Any], value: Any, name: str, rule: str) -> None:
+    try:
+        adapter.validate_python(value)
+    except ValidationError:
+        raise ParameterError(name, f"{name} must {rule}") from None
+
+
 def _question(key: Any, question: Any) -> Question:
-    if (
-        not isinstance(key, str)
-        or not key.strip()
-        or len(key) > MAX_ID_LENGTH
-        or ":" in key
-        or key.splitlines() != [key]
-    ):
-        raise fault(key, f"an id is text of 1 to {MAX_ID_LENGTH} characters, with no colon or newline")
-    if not isinstance(question, Mapping):
-        raise fault(key, "it must be an object with a type")
-    kind, criteria = question.get("type"), question.get("criteria")
-    for name in [*question, kind]:
-        if name in NOT_OFFERED:
-            raise fault(key, f"{name} is not offered")
-    if kind not in TYPES:
-        raise fault(key, f"type must be 'noul', 'choice' or 'score'; got {reprlib.repr(kind)}")
-    for name in question.keys() - {"type", "instructions", "criteria"}:
-        raise fault(key, f"there is no field {reprlib.repr(name)}")
-    try:  # the reply repeats parts of it
+    is_one_line = isinstance(key, str) and key.strip() and key.splitlines() == [key]
+    if not is_one_line or len(key) > MAX_ID_LENGTH or ":" in key:
+        raise question_error(key, f"an id is text of 1 to {MAX_ID_LENGTH} characters, with no colon or newline")
+    try:
+        # The reply repeats parts of the question, so all of it must be JSON.
         json.dumps([key, question], ensure_ascii=False, allow_nan=False, default=_mapping).encode()
+        given = _QUESTION.validate_python(question)
+    except ValidationError as error:
+        raise question_error(key, _explain(error.errors()[0], question)) from None
     except (TypeError, ValueError, RecursionError) as error:
         cause = "it is not valid Unicode" if isinstance(error, UnicodeError) else f"it must be text or JSON: {error}"
-        raise fault(key, cause) from None
-    where = f"questions.{key}"
-    instructions = _text(question.get("instructions"), where)
-    if kind == "noul":
-        outcomes = {} if criteria is None else criteria
-        if not isinstance(outcomes, Mapping) or outcomes.keys() - {"true", "false"}:
-            raise fault(key, "criteria may only describe 'true' and 'false'")
-        pairs = (("yes", outcomes.get("true")), ("no", outcomes.get("false")))
-        return Question(key, kind, instructions, tuple(Alternative(label, "", _text(v, where)) for label, v in pairs))
-    if not isinstance(criteria, Mapping if kind == "choice" else list | tuple):
-        raise fault(key, "criteria must " + ("map names to descriptions" if kind == "choice" else "list the levels"))
-    if not 2 <= len(criteria) <= len(ascii_uppercase):
-        raise fault(key, f"it needs from 2 to {len(ascii_uppercase)} alternatives, and has {len(criteria)}")
-    if isinstance(criteria, Mapping):
-        if not all(isinstance(name, str) and name for name in criteria):
-            raise fault(key, "each alternative's name must be text, and not empty")
-        named = zip(ascii_uppercase, criteria.items(), strict=False)
-        return Question(key, kind, instructions, tuple(Alternative(a, name, _text(v, where)) for a, (name, v) in named))
-    labelled = zip("123456789" if len(criteria) <= 9 else ascii_uppercase, criteria, strict=False)
-    alternatives = tuple(Alternative(label, _text(level, where)) for label, level in labelled)
-    return Question(key, kind, instructions, alternatives, tuple(criteria))
+        raise question_error(key, cause) from None
+    text, criteria = partial(_text, param=f"questions.{key}"), given.criteria or {}
+    if given.type == "noul":
+        yes, no = text(criteria.get("true")), text(criteria.get("false"))
+        alternatives = [Alternative("yes", "", yes), Alternative("no", "", no)]
+    elif given.type == "choice":
+        alternatives = list(map(Alternative, ascii_uppercase, criteria, map(text, criteria.values())))
+    else:
+        labels = "123456789" if len(criteria) <= 9 else ascii_uppercase
+        alternatives = list(map(Alternative, labels, map(text, criteria)))
+    levels = tuple(criteria) if given.type == "score" else ()
+    return Question(key, given.type, text(given.instructions), tuple(alternatives), levels)
+
+
+def _explain(error: Mapping[str, Any], question: Any) -> str:
+    """What pydantic found wrong with a question, in the words of the docs."""
+    if not isinstance(question, Mapping):
+        return "it must be an object with a type"
+    kind = question.get("type")
+    for name in [*question, kind]:
+        if name in NOT_OFFERED:
+            return f"{name} is not offered"
+    if not error["loc"]:
+        return f"type must be 'noul', 'choice' or 'score'; got {reprlib.repr(kind)}"
+    if error["loc"][1] != "criteria":
+        return f"there is no field {reprlib.repr(error['loc'][1])}"
+    if error["type"] in ("too_short", "too_long"):
+        return f"it needs from 2 to {MAX_ALTERNATIVES} alternatives, and has {len(error['input'])}"
+    return _CRITERIA[error["loc"][0]]
 
 
 def _mapping(value: Any) -> dict[Any, Any]:
