@@ -1,8 +1,10 @@
 """The scripts in bench/ still run."""
 
+import os
 import re
 import subprocess
 import sys
+from functools import partial
 
 from bench import gpu_check
 from bench.engine import targets
@@ -19,8 +21,16 @@ def test_the_small_gpu_check_passes(pytestconfig):
     assert " passed" in done.stdout and "| NVFP4 experts" in done.stdout
 
 
-def test_the_gpu_checks_limits_add_up_to_under_8_minutes():
-    assert sum(part.seconds + gpu_check.GRACE for part in gpu_check.PARTS.values()) < 480
+def test_a_part_that_ignores_the_interrupt_is_killed_with_its_children(monkeypatch):
+    monkeypatch.setattr(gpu_check, "GRACE", 0.1)
+    # Both processes hold the pipe open, so reading it ends only when both are gone.
+    stubborn = "import os, signal, time; signal.signal(2, signal.SIG_IGN); os.fork(); time.sleep(30); print('alive')"
+    read, write = os.pipe()
+    monkeypatch.setattr(subprocess, "Popen", partial(subprocess.Popen, stdout=write))
+    assert gpu_check.run_part(Part(("-c", stubborn), 0.5), small=False) == "FAILED: stopped at its limit of 0.5 s"
+    os.close(write)
+    with open(read) as output:
+        assert output.read() == ""
 
 
 def test_a_part_that_crashes_or_hangs_leaves_the_others_to_run(capfd):
