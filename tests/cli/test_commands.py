@@ -155,9 +155,11 @@ def test_answers_are_utf_8_in_any_locale():
     assert result.stdout.startswith("\u732b ".encode()), result.stderr
 
 
-def test_help_does_not_import_torch():
-    code = (
-        "import sys; from unmask.cli.main import run; sys.exit(run(['generate', '--help']) or 'torch' in sys.modules)"
-    )
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "--apd-aggressiveness" in result.stdout and "--gpu-memory-utilization" in result.stdout
+@pytest.mark.parametrize(
+    ("command", "shown", "slow"),
+    [([], "playground", {"torch", "rich.live", "pydantic"}), (["generate"], "--apd-aggressiveness", {"torch"})],
+)
+def test_help_imports_nothing_slow(command, shown, slow):
+    code = "import sys; from unmask.cli.main import run; assert not run(sys.argv[1:]); print(*sys.modules)"
+    *page, modules = subprocess.check_output([sys.executable, "-c", code, *command, "--help"], text=True).splitlines()
+    assert shown in "".join(page) and slow.isdisjoint(modules.split())

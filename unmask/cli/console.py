@@ -4,33 +4,21 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Annotated
 
-import typer
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from unmask import CompletionOutput, EngineConfig, RequestOutput, SamplingParams
+from unmask import LLM, CompletionOutput, EngineConfig, RequestOutput, SamplingParams
+from unmask.engine.inputs.prompts import PromptInput
 from unmask.entrypoints.progress import Progress
-
-if TYPE_CHECKING:
-    from unmask import LLM
-    from unmask.engine.inputs.prompts import PromptInput
 
 MASK = "\N{MEDIUM SHADE}"
 # A model's output is shown as text: it must not move the cursor or set colours.
 _CONTROLS = {code: "\N{REPLACEMENT CHARACTER}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
-LiveFlag = Annotated[bool, typer.Option(help="Show the denoising, if standard error is a terminal.")]
-DelayFlag = Annotated[
-    float, typer.Option(min=0, max=10, help="Slow motion: seconds to hold each step of the live view.")
-]
 
-
-def start_llm(config: EngineConfig) -> "LLM":
-    from unmask import LLM
-
+def start_llm(config: EngineConfig) -> LLM:
     llm = LLM(**vars(config))
     print(llm.engine.describe(), file=sys.stderr)
     return llm
@@ -41,7 +29,7 @@ def printable(text: str) -> str:
 
 
 def print_answer(answer: CompletionOutput) -> None:
-    """A thought goes to standard error."""
+    """The text goes to standard output, and the reasoning to standard error."""
     for line in (answer.reasoning or "").splitlines():
         print(f"| {printable(line)}", file=sys.stderr)
     print(printable(answer.text) if sys.stdout.isatty() else answer.text, flush=True)
@@ -60,7 +48,7 @@ def render(answer: CompletionOutput, room: int) -> Text:
 
 
 def answer_all(
-    llm: "LLM", prompts: Sequence["PromptInput"], params: SamplingParams, live: bool, delay: float
+    llm: LLM, prompts: Sequence[PromptInput], params: SamplingParams, live: bool, delay: float
 ) -> tuple[list[RequestOutput], str]:
     """The outputs in order, and a line of figures. A terminal shows a progress bar and the first answers."""
     console = Console(stderr=True)

@@ -1,11 +1,11 @@
 """Derives command-line flags from the dataclasses that declare options."""
 
 import functools
-import inspect
 import json
 import pkgutil
 import runpy
 from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
@@ -14,6 +14,8 @@ from unmask.errors import ParameterError
 from unmask.options import Option, options_of
 
 Command = Callable[..., Any]
+LiveFlag = Annotated[bool, typer.Option(help="Show the denoising, if standard error is a terminal.")]
+DelayFlag = Annotated[float, typer.Option(min=0, max=10, help="Slow motion: seconds to hold each live step.")]
 
 
 def with_flags(**groups: type) -> Callable[[Command], Command]:
@@ -27,17 +29,17 @@ def with_flags(**groups: type) -> Callable[[Command], Command]:
                 values[name] = cls(**{spec.name: _parse(spec, v) for spec, v in given.items() if v is not None})
             return command(**values)
 
-        own = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
+        own = [p for p in signature(command).parameters.values() if p.name not in groups]
         parameters = own + [_flag(spec) for cls in groups.values() for spec in options_of(cls)]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
 
     return decorate
 
 
-def _flag(spec: Option) -> inspect.Parameter:
-    """Unset, a flag is None, so that the dataclass alone holds the defaults and the checks."""
+def _flag(spec: Option) -> Parameter:
+    """A flag that is not given is None, so that only the dataclass holds the defaults and the checks."""
     kind: Any = spec.kind
     text, metavar = spec.help, None
     if get_origin(kind) is Literal:
@@ -50,9 +52,7 @@ def _flag(spec: Option) -> inspect.Parameter:
         text += " Repeat the flag for several."
     default = False if spec.default in (None, ()) else str(spec.default)
     flag = typer.Option(help=text, metavar=metavar, show_default=default)
-    return inspect.Parameter(
-        spec.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, flag]
-    )
+    return Parameter(spec.name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, flag])
 
 
 def _parse(spec: Option, value: Any) -> Any:

@@ -34,6 +34,6 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # a locale's own may lack an answer's letters
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # the locale's encoding may lack letters
     logging.basicConfig(format="unmask: %(message)s")
     sys.exit(run(sys.argv[1:]))

@@ -1,1 +1,1 @@
-"""One module per subcommand, each with a function of its own name. They import torch only when they run."""
+"""One module per subcommand, each with a function of its own name. They import torch and rich only when run."""

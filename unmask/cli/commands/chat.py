@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 
 from unmask import EngineConfig, ParameterError, SamplingParams
-from unmask.cli.console import DelayFlag, LiveFlag, answer_all, print_answer, start_llm
-from unmask.cli.flags import with_flags
+from unmask.cli.flags import DelayFlag, LiveFlag, with_flags
 from unmask.reasoning import Ledger
 
 
@@ -26,11 +25,10 @@ def chat(
     delay: DelayFlag = 0,
 ) -> int:
     """Talk to a model. Ctrl-C stops an answer; /clear forgets the conversation; /exit or Ctrl-D ends it."""
-    for name, value in params.given().items():
-        if name in ("n", "logprobs", "prompt_logprobs"):
-            raise ParameterError(
-                name, f"chat shows one answer's text, so {name}={value} needs `unmask generate --json`"
-            )
+    for name in sorted(params.given().keys() & {"n", "logprobs", "prompt_logprobs"}):
+        raise ParameterError(name, f"chat shows one answer's text, so {name} needs `unmask generate --json`")
+    from unmask.cli.console import answer_all, print_answer, start_llm
+
     llm = start_llm(config)
     llm.engine.input_processor.resolve(params)  # refuse bad settings before the first turn
     ledger = Ledger(system, keep_last)
@@ -79,4 +77,4 @@ def _plain_lines() -> Iterator[str]:
             print("> ", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.buffer.readline()):
             return
-        yield line.decode("utf-8-sig", errors="surrogateescape")  # the prompt's check names it
+        yield line.decode("utf-8-sig", errors="surrogateescape")  # the engine refuses what is not UTF-8

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import typer
 
 from unmask import EngineConfig, ParameterError
-from unmask.cli.console import start_llm
 from unmask.cli.flags import with_flags
 from unmask.strict_json import read_json
 
@@ -28,17 +27,16 @@ def decide(
     preset: Annotated[str | None, typer.Option(metavar="super-decider|none", help="By default from the name.")] = None,
 ) -> None:
     """Print a probability for every allowed answer to each question, as JSON. Flags override the file's fields."""
+    from unmask.cli.console import start_llm
     from unmask.decisions import DecisionRequest
 
     body = {}
     if request:
         body = _object(sys.stdin.buffer.read() if str(request) == "-" else request.read_bytes(), str(request))
-    flags: dict[str, Any] = {
-        "state": state,
-        "questions": None if questions is None else _object(questions, "--questions"),
-        "images": image,
-    }
-    flags |= {"instructions": instructions, "thinking": thinking, "seed": seed, "preset": preset}
+    flags: dict[str, Any] = {"state": state, "instructions": instructions, "images": image}
+    flags |= {"thinking": thinking, "seed": seed, "preset": preset}
+    if questions is not None:
+        flags["questions"] = _object(questions, "--questions")
     body |= {name: value for name, value in flags.items() if value is not None}
     DecisionRequest.parse(body, open_files=True)  # refuse a faulty schema before the model loads
     print(json.dumps(start_llm(config).decide_many([body])[0], indent=2))

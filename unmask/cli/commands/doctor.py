@@ -16,6 +16,7 @@ def doctor(
     quick: Annotated[bool, typer.Option("--quick", help="Run one small case of each kernel.")] = False,
 ) -> int:
     """Report the backend, check each of its kernels against the reference, and run the model."""
+    from unmask import LLM
     from unmask.benchmark.machine import describe_machine
     from unmask.kernels.check import check_kernels
     from unmask.kernels.select import select_kernels
@@ -35,15 +36,9 @@ def doctor(
     if failed:
         print(f"unmask: {', '.join(failed)} failed; --backend reference runs without these kernels", file=sys.stderr)
         return 1
-    _run_model(config)
-    return 0
-
-
-def _run_model(config: EngineConfig) -> None:
-    from unmask import LLM
-
     with LLM(**vars(config)) as llm:
         (output,) = llm.generate([0], SamplingParams(max_tokens=1, ignore_eos=True), use_tqdm=False)
         if error := output.outputs[0].error:
             raise GenerationError(f"{config.model} loads, but a request fails: {error}")
         print(f"\nA request ran through {llm.engine.describe()}")
+    return 0

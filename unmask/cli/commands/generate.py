@@ -3,20 +3,14 @@
 import io
 import json
 import sys
-from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from unmask import EngineConfig, ParameterError, SamplingParams
-from unmask.cli.console import DelayFlag, LiveFlag, answer_all, print_answer, start_llm
-from unmask.cli.flags import with_flags
-from unmask.entrypoints.progress import Progress
+from unmask.cli.flags import DelayFlag, LiveFlag, with_flags
 from unmask.errors import for_each_prompt
-
-if TYPE_CHECKING:
-    from unmask.engine.inputs.prompts import PromptInput
 
 
 @with_flags(config=EngineConfig, params=SamplingParams)
@@ -36,6 +30,9 @@ def generate(
         raise ParameterError("logprobs", "log-probabilities are printed only with --json")
     if infill and (chat or delay):
         raise ParameterError("infill", "--infill cannot be combined with --chat or --delay")
+    from unmask.cli.console import answer_all, print_answer, start_llm
+    from unmask.entrypoints.progress import Progress
+
     llm = start_llm(config)
     if infill:
         progress = Progress(len(texts), visible=False)
@@ -44,10 +41,8 @@ def generate(
             progress.add(output)
         figures = progress.summary()
     else:
-        inputs: Sequence[PromptInput] = texts
-        if chat:
-            inputs = for_each_prompt(lambda text: llm.prompts.chat([{"role": "user", "content": text}]), texts)
-        outputs, figures = answer_all(llm, inputs, params, live, delay)
+        chats = for_each_prompt(llm.prompts.chat, [[{"role": "user", "content": t}] for t in texts]) if chat else None
+        outputs, figures = answer_all(llm, chats or texts, params, live, delay)
     status = 0
     for number, output in enumerate(outputs, 1):
         if as_json:
