@@ -8,7 +8,8 @@ from transformers import PreTrainedTokenizerFast
 from tests.diffusion_gemma import tiny
 from tests.support import tiny_llm
 from unmask import SamplingParams
-from unmask.engine.output.thoughts import ThinkingStream, thought_tags
+from unmask.engine.output.text import TextStream
+from unmask.engine.output.thoughts import thought_tags
 from unmask.mixins import SamplerMixin
 from unmask.models.tokenizer import Tokenizer
 
@@ -43,13 +44,13 @@ def test_both_parts_only_grow_and_end_the_same(style, prompt, written, reasoning
     tags = thought_tags(tokenizer, "model\n" + prompt.format(**spelled))
     ids = tokenizer.encode(written.format(**spelled), add_special_tokens=False)
     for size in (1, 3, len(ids)):
-        stream = ThinkingStream(tokenizer, ["STOP"], True, tags)
+        stream = TextStream(tokenizer, SamplingParams(stop=["STOP"]), tags, streaming=True)
         for start in range(0, len(ids), size):
             if stream.stop is None:
                 stream.add(ids[start : start + size])
-            assert text.startswith(stream.text) and (reasoning or "").startswith(stream.reasoning or "")
+            assert text.startswith(stream.text[:]) and (reasoning or "").startswith(stream.reasoning[:])
         stream.close()
-        assert (stream.reasoning, stream.text) == (reasoning, text)
+        assert (stream.reasoning[:] or None, stream.text[:]) == (reasoning, text)
 
 
 def test_a_model_without_tags_has_no_thoughts():

@@ -49,7 +49,7 @@ class Decoder(ABC):
         self.generated = generated  # the output's positions, up to its length limit
         self.settled = 0  # how many of them hold their last token
         self.denoising_steps = 0
-        self.commit_steps: dict[int, int] = {}  # position -> the denoising step that last wrote it
+        self.commit_steps: dict[int, int] = {}  # position -> the step that last wrote it, until that is reported
         self.edits: list[int] = []  # the positions whose token the last step replaced
         self.readings: list[list[float]] = []  # per slot of a template, its labels' probabilities
 
@@ -61,6 +61,21 @@ class Decoder(ABC):
         """The tokens of the unsettled `generated` positions that are being worked on; None is a mask."""
         return []
 
+    def settled_tokens(self, start: int) -> list[int]:
+        """The settled output, from its token number `start` on."""
+        if type(generated := self.generated) is range:
+            return self.tokens[generated.start + start : generated.start + self.settled]
+        return [self.tokens[position] for position in generated[start : self.settled]]
+
+    @property
+    def thought_tokens(self) -> int:
+        """How many of the settled tokens are a thought that the decoder itself laid out. No stop applies to them."""
+        return 0
+
+    def max_tokens_within(self, length: int) -> int:
+        """The largest `max_tokens` that keeps `max_length` within `length`, which is less than the context."""
+        return (self.request.params.max_tokens or DEFAULT_MAX_TOKENS) + length - self.max_length
+
 
 @dataclass(frozen=True, kw_only=True)
 class Scheme(ABC):
@@ -69,6 +84,7 @@ class Scheme(ABC):
     defaults: SamplingParams
     stop_ids: frozenset[int]
     mask_id: int = -1  # never proposed
+    open_ended_chats: bool = False  # without `max_tokens`, a chat runs until the model stops or there is no room
 
     infills: ClassVar[bool] = False  # its rows see the text after a gap
 

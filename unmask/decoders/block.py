@@ -36,11 +36,15 @@ class BlockDecoder(MaskedDecoder):
         generated = output_positions(request, max_model_len)
         super().__init__(request, generated, scheme)
         size = self.params.block_size or 1
+        self._cuts_last_block = scheme.aligned_to_prompt
         self.layout = Layout(size, -generated.start % size if scheme.aligned_to_prompt else 0)
         end = generated.stop if scheme.aligned_to_prompt else self.layout.reach(generated[-1])
         self.max_length = min(end, max_model_len)
         self.min_rows = min(size * self.max_open, self.max_length)
         self._plan()
+
+    def max_tokens_within(self, length: int) -> int:
+        return (length if self._cuts_last_block else self.layout.cut(length)) - self.generated[0]
 
     def _open_next(self) -> None:
         if not self.open or (len(self.open) < self.max_open and self._may_open_another()):

@@ -97,6 +97,9 @@ class CanvasDecoder(Decoder):
     def draft(self) -> list[int | None]:
         return [None if token < 0 else token for token in self._best.tolist()]
 
+    def max_tokens_within(self, length: int) -> int:
+        return (length - self.generated[0]) // self._width * self._width
+
     def _open(self, index: int, given: Sequence[int] = ()) -> None:
         self._positions = positions = range(len(self.tokens), min(len(self.tokens) + self._width, self.max_length))
         if len(given) > len(positions):

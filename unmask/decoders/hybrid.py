@@ -132,6 +132,10 @@ class ReasoningDecoder(_FloatingBlocks):
         if self.settled < len(self.generated):
             self._plan()
 
+    @property
+    def thought_tokens(self) -> int:
+        return self.settled if self.answer_start is None else self.answer_start - self.generated[0]
+
     def _plan(self) -> None:
         if not self.open and self.answer_start is None:
             self._after_thought()

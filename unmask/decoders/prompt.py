@@ -44,6 +44,7 @@ class Prompt:
     turn_end_ids: frozenset[int] = frozenset()  # a chat turn also stops at these
     gaps: tuple[int, ...] = ()  # for infilling: the positions to generate, ascending
     images: tuple[Image, ...] = ()
+    is_chat: bool = False  # it came through the chat template
     thought: ThoughtTags | None = None  # set if the answer's thought is to be returned apart
     template: Template | None = None  # read its slots instead of generating
     thinking: bool | None = None  # the `enable_thinking` that a conversation was rendered with

@@ -1,11 +1,10 @@
-"""The step loop: schedule, forward, propose, commit, advance."""
+"""The step loop: schedule, forward, propose, commit, advance, and then the outputs."""
 
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from itertools import accumulate
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -15,21 +14,32 @@ from torch import Tensor
 from unmask.decoders.base import Step
 from unmask.engine.config import EngineConfig
 from unmask.engine.inputs.processor import InputProcessor
-from unmask.engine.output.answer import Answer, logprobs_of
+from unmask.engine.output.delta import Delta
+from unmask.engine.output.processor import OutputProcessor
 from unmask.engine.output.records import EngineStats, RequestOutput
-from unmask.engine.parent_request import ParentRequest
+from unmask.engine.parent_request import ChildRequest, ParentRequest
 from unmask.engine.worker.start import new_scheduler, start_runner
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.select import select_kernels
 from unmask.mixins import APDCommitMixin, EditWritesMixin
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.registry import scheme_of
-from unmask.sampler.batch import SampleBatch
-from unmask.sampler.head import read_scores
+from unmask.sampler.batch import OpenBlock, SampleBatch
+from unmask.sampler.head import Proposals
 from unmask.sampler.sampler import Sampler
 from unmask.scheduler.request import ScheduledRequest
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Forward:
+    """A forward that has been launched. It holds its children themselves, since their ids may be used again."""
+
+    number: int
+    children: list[tuple[ParentRequest, ChildRequest]] = field(default_factory=list)  # all that have rows in it
+    proposing: list[tuple[ChildRequest, int, int]] = field(default_factory=list)  # each with its blocks [first, last)
+    sampling: tuple[SampleBatch, Proposals] | None = None  # None if it has only prefill chunks
 
 
 class Engine:
@@ -50,13 +60,16 @@ class Engine:
         self.pool = self.scheduler.pool
         self.sampler = Sampler([*config.sampler_mixins, EditWritesMixin, APDCommitMixin], self.model.vocab_size)
         self.input_processor = InputProcessor(self.scheme, self.tokenizer, self.runner, bool(config.sampler_mixins))
-        self._answers: dict[str, tuple[ParentRequest, Answer]] = {}  # by answer id, until the whole request ends
+        self.output_processor = OutputProcessor(self.tokenizer, self.scheduler.remove)
+        # Whether a step launches the next forward before it makes its outputs. A CPU runs the two in turn anyway.
+        self.overlap = self.kernels.device.type == "cuda"
+        self._in_flight: Forward | None = None
         self._totals: Counter[str] = Counter()
         logger.info("%s", self.describe())
 
     @property
     def has_work(self) -> bool:
-        return bool(self._answers)
+        return bool(self.output_processor.requests)
 
     @property
     def intake(self) -> InputProcessor:
@@ -70,52 +83,38 @@ class Engine:
 
     def add(self, parent: ParentRequest) -> None:
         """Queues a request from `input_processor.prepare`. It joins the batch at a later step."""
-        if any(answer.request.id in self._answers for answer in parent.answers):
+        if any(child.request.id in self.output_processor.requests for child in parent.answers):
             raise ParameterError("request_id", f"a request with the id {parent.id!r} is already in progress")
         parent.metrics.arrival_time = time.perf_counter()
-        for answer in parent.answers:
-            self._answers[answer.request.id] = parent, answer
-            self.scheduler.add(answer.request)
+        self.output_processor.add(parent)
+        for child in parent.answers:
+            self.scheduler.add(child.request)
 
     def abort(self, request_id: str) -> RequestOutput | None:
         """Ends a request and frees its pages at once. None if it has already ended."""
-        parent, _ = self._answers.get(request_id, (None, None))
-        if parent is None or parent.id != request_id:
-            return None
-        for answer in parent.answers:
-            if not answer.finish_reason:
-                answer.finish("abort")
-            self.scheduler.remove(answer.request)
-        return self._report(parent)
+        return self.output_processor.abort(request_id)
 
     def step(self) -> list[RequestOutput]:
-        """Runs one forward. Returns the requests that ended, and the streaming ones that have news."""
-        windows = self.scheduler.schedule()
-        if not windows:
-            return []
+        """Finishes one forward. Returns the requests that ended, and the streaming ones that have news."""
+        failures: list[Delta] = []
         with torch.inference_mode(), self._on_device():
-            if faults := self.runner.embed_images(windows):
-                return self._fail(faults)  # the other windows are scheduled again by the next step
-            hidden = self.runner.forward(windows)
-            # Position p of a window is row origin + p of the forward.
-            ends = accumulate(window.end - window.start for window in windows)
-            origins = [end - window.end for end, window in zip(ends, windows, strict=True)]
-            self._record(windows, origins, hidden)
-            active, blocks, offsets = [], [], []
-            for window, origin in zip(windows, origins, strict=True):
-                if window.whole:
-                    active.append(self._answers[window.request.id])
-                    for block in active[-1][1].decoder.blocks:
-                        blocks.append(block)
-                        offsets.append(origin - block.request.shift)
-            if not active:
-                return []
-            batch = SampleBatch(blocks)
-            rows = batch.positions + np.repeat(offsets, batch.counts)
-            proposals = self.runner.head.propose(hidden, rows, batch)
-            stats, scores = proposals.to_host()
-        output, faults = self.sampler.commit(batch, stats)
-        return self._advance(active, Step(output, output.writes()), scores, faults | proposals.faults)
+            forward = self._in_flight = self._still_wanted(self._in_flight) or self._launch(failures)
+            proposing = self._count(forward)
+            if forward.sampling:
+                batch, proposals = forward.sampling
+                stats, scores = proposals.to_host()
+                self._in_flight = None  # Ctrl-C during the wait leaves it to the next step
+                # From here to the next launch the device is idle, so only what that forward needs is done.
+                output, faults = self.sampler.commit(batch, stats)
+                step, scores = Step(output, output.writes()), scores.copy()  # the next forward may reuse the buffer
+                self._advance(proposing, step, faults | proposals.faults)
+            self._in_flight = self._launch(failures) if self.overlap else None
+        deltas = self._deltas(proposing, step, scores) if forward.sampling else []
+        return self.output_processor.process(deltas + failures)
+
+    def reset_prefix_cache(self) -> None:
+        """Forgets the cached pages that no request holds."""
+        self.pool.forget()
 
     def stats(self) -> EngineStats:
         totals = self._totals
@@ -127,7 +126,7 @@ class Engine:
             forwards=totals["forwards"],
             rows=totals["rows"],
             proposing_forwards=totals["proposing_forwards"],
-            generated_tokens=totals["generated_tokens"],
+            generated_tokens=self.output_processor.generated_tokens,
             prompt_tokens=totals["prompt_tokens"],
             cached_prompt_tokens=totals["cached_prompt_tokens"],
             preemptions=self.scheduler.preemptions,
@@ -146,89 +145,95 @@ class Engine:
         """Triton and CUDA graphs use the calling thread's current GPU."""
         return torch.cuda.device(self.kernels.device) if self.kernels.device.type == "cuda" else nullcontext()
 
-    def _record(self, windows: list[ScheduledRequest], origins: list[int], hidden: Tensor) -> None:
-        """Books a forward to the scheduler and to each request that took part."""
-        number = self._totals["forwards"]
-        self._totals.update(forwards=1, rows=origins[-1] + windows[-1].end)
-        for window, origin in zip(windows, origins, strict=True):
-            self.scheduler.complete(window)
-            parent, _ = self._answers[window.request.id]
-            if parent.last_forward < 0:
+    def _still_wanted(self, forward: Forward | None) -> Forward | None:
+        """None if all of the forward's requests have ended since its launch."""
+        if forward is None or not all(child.finish_reason for _, child in forward.children):
+            return forward
+        if forward.sampling:
+            forward.sampling[1].to_host()  # the device must have read its inputs before the next ones replace them
+        return None
+
+    def _launch(self, failures: list[Delta]) -> Forward:
+        """Starts a forward and its proposals, if there is work. Adds the requests that cannot run to `failures`."""
+        forward, requests = Forward(self._totals["forwards"]), self.output_processor.requests
+        if not (scheduled := self.scheduler.schedule()):
+            return forward
+        if faults := self.runner.embed_images(scheduled):
+            for child_id, reason in faults.items():
+                _, child = requests[child_id]
+                self.scheduler.remove(child.request)
+                child.fail(reason)
+                failures.append(child.failure())
+            return forward  # the other requests are scheduled again by the next step
+        hidden = self.runner.forward(scheduled)
+        blocks: list[OpenBlock] = []
+        offsets, rows = [], 0
+        for entry in scheduled:
+            state, child = requests[entry.request.id]
+            parent, origin = state.parent, rows - entry.start  # position p of this request is row origin + p
+            rows += entry.end - entry.start
+            forward.children.append((parent, child))
+            self.scheduler.complete(entry)
+            if parent.metrics.first_scheduled_time is None:
                 parent.metrics.first_scheduled_time = time.perf_counter()
-                self._totals.update(
-                    prompt_tokens=len(parent.prompt.token_ids), cached_prompt_tokens=parent.cached_tokens
-                )
-            parent.metrics.forwards += parent.last_forward != number
-            parent.last_forward = number
-            if not window.request.reads_prefix_cache:
-                self._score_prompt(parent, window, origin, hidden)
+                self._totals["prompt_tokens"] += len(parent.prompt.token_ids)
+                self._totals["cached_prompt_tokens"] += parent.cached_tokens
+            if not entry.request.reads_prefix_cache:
+                self._score_prompt(parent, entry, origin, hidden)
+            if entry.whole:
+                first = len(blocks)
+                blocks += child.decoder.blocks
+                offsets += [origin - child.decoder.request.shift] * (len(blocks) - first)
+                forward.proposing.append((child, first, len(blocks)))
+        self._totals.update(forwards=1, rows=rows)
+        if blocks:
+            batch = SampleBatch(blocks)
+            predicting = batch.positions + np.repeat(offsets, batch.counts)
+            forward.sampling = batch, self.runner.head.propose(hidden, predicting, batch)
+        return forward
 
-    def _score_prompt(self, parent: ParentRequest, window: ScheduledRequest, origin: int, hidden: Tensor) -> None:
-        """Adds the log-probabilities of the prompt tokens that this window's rows predict."""
-        scored, prompt = parent.prompt_logprobs or [], parent.prompt.token_ids
-        if tokens := prompt[len(scored) : window.end + 1]:
-            rows = origin + len(scored) - 1 + np.arange(len(tokens))
-            scores = self.runner.head.score(hidden, rows, tokens, parent.params.prompt_logprobs or 0)
-            scored += [logprobs_of(score.token, score, self.tokenizer) for score in scores]
-        window.request.reads_prefix_cache = len(scored) == len(prompt)
+    def _score_prompt(self, parent: ParentRequest, entry: ScheduledRequest, origin: int, hidden: Tensor) -> None:
+        """Takes the log-probabilities of the prompt tokens that these rows predict."""
+        start, prompt = parent.num_scored_tokens, parent.prompt.token_ids
+        if tokens := prompt[start : entry.end + 1]:
+            rows = origin + start - 1 + np.arange(len(tokens))
+            parent.prompt_scores += self.runner.head.score(hidden, rows, tokens, parent.params.prompt_logprobs or 0)
+            parent.num_scored_tokens += len(tokens)
+        entry.request.reads_prefix_cache = parent.num_scored_tokens == len(prompt)
 
-    def _advance(
-        self,
-        active: list[tuple[ParentRequest, Answer]],
-        step: Step,
-        scores: NDArray[np.float32],
-        faults: dict[str, str],
-    ) -> list[RequestOutput]:
-        news: dict[ParentRequest, None] = {}
-        first = tokens = 0
-        for parent, answer in active:
-            decoder = answer.decoder
-            last = first + len(decoder.blocks)
-            settled = 0
-            if faults and answer.request.id in faults:
-                answer.finish("error", faults[answer.request.id])
-            else:
-                if answer.scores is not None:
-                    _keep_scores(answer, step, scores, first, last)
-                decoder.advance(step, first)
-                decoder.request.forwards += 1
-                tokens += (settled := answer.collect(wrote=any(step.writes[first:last])))
-            if settled and parent.metrics.first_token_time is None:
-                parent.metrics.first_token_time = time.perf_counter()
-            if answer.finish_reason:
-                self.scheduler.remove(answer.request)
-            if answer.finish_reason or parent.report == "drafts" or (settled and parent.report == "text"):
-                news[parent] = None
-            first = last
-        self._totals.update(generated_tokens=tokens, proposing_forwards=len(active))
-        return self._reports(news)
+    def _count(self, forward: Forward) -> list[tuple[ChildRequest, int, int]]:
+        """Counts the forward for the requests that have not ended since its launch, and returns those that propose."""
+        for parent, child in forward.children:
+            if not child.finish_reason and parent.last_forward != forward.number:
+                parent.metrics.forwards += 1
+                parent.last_forward = forward.number
+        return [entry for entry in forward.proposing if not entry[0].finish_reason]
 
-    def _fail(self, faults: dict[str, str]) -> list[RequestOutput]:
-        news: dict[ParentRequest, None] = {}
-        for answer_id, reason in faults.items():
-            parent, answer = self._answers[answer_id]
-            answer.finish("error", reason)
-            self.scheduler.remove(answer.request)
-            news[parent] = None
-        return self._reports(news)
+    def _advance(self, proposing: list[tuple[ChildRequest, int, int]], step: Step, faults: dict[str, str]) -> None:
+        for child, first, _ in proposing:
+            try:
+                if faults and child.request.id in faults:
+                    child.fail(faults[child.request.id])
+                else:
+                    child.advance(step, first)
+            except Exception as error:  # noqa: BLE001 - one request's fault must not take the others down
+                child.fail_on(error)
+            if child.finish_reason:
+                self.scheduler.remove(child.request)
 
-    def _reports(self, news: Iterable[ParentRequest]) -> list[RequestOutput]:
-        return [self._report(parent) for parent in news if parent.report != "final" or parent.finished]
-
-    def _report(self, parent: ParentRequest) -> RequestOutput:
-        if parent.finished:
-            parent.metrics.finished_time = time.perf_counter()
-            for answer in parent.answers:
-                del self._answers[answer.request.id]
-        return parent.output()
-
-
-def _keep_scores(answer: Answer, step: Step, scores: NDArray[np.float32], first: int, last: int) -> None:
-    """Each token keeps the log-probabilities of the step that wrote it."""
-    batch, top = step.output.batch, answer.decoder.request.params.logprobs or 0
-    assert answer.scores is not None
-    for block in range(first, last):
-        start, end = batch.starts[block : block + 2]
-        for proposal, position in enumerate(batch.positions[start:end].tolist(), start):
-            if position in step.writes[block] or batch.blocks[block].keeps_best:
-                answer.scores[position] = read_scores(scores[proposal], top)
+    def _deltas(
+        self, proposing: list[tuple[ChildRequest, int, int]], step: Step, scores: NDArray[np.float32]
+    ) -> list[Delta]:
+        self._totals["proposing_forwards"] += len(proposing)
+        deltas = []
+        for child, first, last in proposing:
+            try:
+                delta = child.delta(step, first, last, scores)
+            except Exception as error:  # noqa: BLE001 - as in `_advance`
+                child.fail_on(error)
+                delta = child.failure()
+            if delta:
+                deltas.append(delta)
+                if delta.error:
+                    self.scheduler.remove(child.request)
+        return deltas

@@ -28,9 +28,7 @@ class AsyncLLM:
     def __init__(self, model: str | os.PathLike[str] = "demo", **options: Any) -> None:
         name = os.fspath(model) if isinstance(model, os.PathLike) else model
         self._thread = EngineThread(construct(EngineConfig, {"model": name, **options}))
-        self.engine = (
-            self._thread.engine
-        )  # for its `input_processor` and its description; only its own thread may step it
+        self.engine = self._thread.engine  # only its own thread may step it
         self.prompts = self.engine.input_processor.prompts
         self._starting: dict[str | None, bool] = {}  # requests that the engine has yet to get: whether each is aborted
 
@@ -55,20 +53,20 @@ class AsyncLLM:
             raise ParameterError("report", f"report must be one of {get_args(OutputKind)}; got {report!r}")
         prepare, self._starting[request_id] = self.engine.input_processor.prepare, False
         try:
-            generation = await asyncio.to_thread(prepare, prompt, sampling_params, request_id, report)
-            outputs = self.submit([generation])
+            parent = await asyncio.to_thread(prepare, prompt, sampling_params, request_id, report)
+            outputs = self.submit([parent])
         finally:
             aborted = self._starting.pop(request_id, False)
         with outputs:
             if aborted:
-                self.abort(generation.id)
+                self.abort(parent.id)
             async for _, output in outputs:
                 yield output
 
     async def run_rounds(self, rounds: Rounds) -> dict[str, Any]:
         """Runs work of several rounds, such as `unmask.decisions.decide`, and returns its result."""
         with ExitStack() as running:
-            return await run_rounds(rounds, lambda generations: running.enter_context(self.submit(generations)))
+            return await run_rounds(rounds, lambda parents: running.enter_context(self.submit(parents)))
 
     def submit(self, generations: Sequence[ParentRequest]) -> Outputs:
         """Starts requests from `engine.input_processor.prepare`. Use the result in a `with` block."""

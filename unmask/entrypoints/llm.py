@@ -79,7 +79,7 @@ class LLM:
             mask_id = self.engine.scheme.mask_id
             mask_token = self.prompts.tokenizer.backend.id_to_token(mask_id) if mask_id >= 0 else None
             gapped.append(GappedText.parse(text, mask_token))
-            return gapped[-1].prompt(self.prompts, mask_id, self.engine.model.context, text)
+            return gapped[-1].prompt(self.prompts, mask_id, self.engine.input_processor.max_model_len, text)
 
         outputs = self._run(build, batch, each, use_tqdm)
         for text, output, params in zip(gapped, outputs, each, strict=True):
@@ -113,7 +113,7 @@ class LLM:
         return self._steps(self._prepare(self.prompts.plain, batch, sampling_params, report))
 
     def reset_prefix_cache(self) -> None:
-        self.engine.pool.forget()
+        self.engine.reset_prefix_cache()
 
     def _prepare(
         self, build: Callable[[Any], PromptInput], inputs: Any, params: Params, report: OutputKind

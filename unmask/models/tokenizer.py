@@ -20,6 +20,7 @@ class Tokenizer:
         self.backend = pretrained.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
+        self._pieces: dict[tuple[int, bool], str] = {}
         if isinstance(pretrained.chat_template, str):  # an editor's byte-order mark would open every conversation
             pretrained.chat_template = pretrained.chat_template.removeprefix("\ufeff")
 
@@ -78,6 +79,17 @@ class Tokenizer:
         return frozenset(self.encode(tail, add_special_tokens=False)[:1]) & set(self.backend.get_added_tokens_decoder())
 
     @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The spelling of each token that `skip_special_tokens` hides."""
+        return {i: token.content for i, token in self.backend.get_added_tokens_decoder().items() if token.special}
+
+    @cached_property
+    def byte_tokens(self) -> dict[int, bytes]:
+        """The tokens, such as <0x0A>, with which a byte-fallback tokenizer spells what its vocabulary lacks."""
+        ids = {byte: self.id_of(f"<0x{byte:02X}>") for byte in range(256)}
+        return {i: bytes([byte]) for byte, i in ids.items() if i is not None and "<0x" not in self.decode([i], False)}
+
+    @cached_property
     def lead_in(self) -> tuple[list[int], int]:
         """Tokens to put before an answer's while decoding, and their text's length.
 
@@ -99,4 +111,6 @@ class Tokenizer:
         return self.decode([*lead_in, *ids], skip_special_tokens)[length:]
 
     def piece(self, token: int, skip_special_tokens: bool = True) -> str:
-        return self.continuation([token], skip_special_tokens)
+        if (key := (token, skip_special_tokens)) not in self._pieces:
+            self._pieces[key] = self.continuation([token], skip_special_tokens)
+        return self._pieces[key]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from unmask.decoders.prompt import Prompt
+from unmask.engine.output.logs import length_of
 from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.engine.parent_request import OutputKind
 from unmask.protocol.errors import Json
@@ -78,7 +79,7 @@ class Call(ABC):
         return {"prompt_logprobs": prompt_logprobs(listed)} if listed else {}
 
     def completion_tokens(self, output: RequestOutput) -> int:
-        return sum(len(answer.token_ids) for answer in output.outputs)
+        return sum(length_of(answer, "token_ids") for answer in output.outputs)
 
     def usage(self, outputs: Iterable[RequestOutput]) -> Json:
         prompt = completion = cached = 0

@@ -1,15 +1,13 @@
 """`/v1/chat/completions`."""
 
-from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 from xxhash import xxh3_64_hexdigest
 
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
+from unmask.engine.output.logs import tail
 from unmask.engine.output.records import CompletionOutput, RequestOutput
-from unmask.errors import ContextLengthError
-from unmask.models.tokenizer import Tokenizer
 from unmask.protocol import limits
 from unmask.protocol.call import Call, ChoiceReader
 from unmask.protocol.common import check_context, merge_token_limits, take_streaming
@@ -50,11 +48,12 @@ def parse_chat(fields: Fields, engine: Engine, model_name: str, defaults: Json) 
     if conversation.tools:
         if not (tool_format := tool_format_of(template_of(tokenizer))):
             raise fields.error("tools", "needs a chat template with Qwen's or Gemma's tool calls; this one has neither")
-        special = _special_tokens(tokenizer)
+        special = set(tokenizer.special_tokens.values())
         if params.skip_special_tokens and special & tool_format.markers:
             params, hidden = replace(params, skip_special_tokens=False), sorted(special - tool_format.markers)
     prompts = limits.affordable("messages", [conversation.prompt()], resolved)
-    check_context(limit_name, fields.rest.get("max_tokens"), prompts, engine.model.context)
+    check_context(limit_name, fields.rest.get("max_tokens"), prompts, engine.input_processor.max_model_len)
+    resolved = engine.input_processor.resolve(params, prompts[0])
     # A model that sees all its masks at once spreads its answer over them, so it keeps the engine's length.
     if resolved.max_tokens is None and not engine.scheme.infills:
         params = replace(params, max_tokens=_longest_turn(prompts[0], params, engine))
@@ -75,20 +74,10 @@ def parse_chat(fields: Fields, engine: Engine, model_name: str, defaults: Json) 
 
 def _longest_turn(prompt: Prompt, params: SamplingParams, engine: Engine) -> int:
     """The most tokens that the context, the KV pool and the limit on log-probabilities allow."""
-
-    def outgrows_pool(length: int) -> bool:
-        try:
-            engine.input_processor.prepare(prompt, replace(params, max_tokens=length, n=1))
-        except ContextLengthError:
-            return True
-        return False
-
-    most = engine.model.context - len(prompt.token_ids)
+    most = engine.input_processor.longest_answer(prompt, params)
     if params.logprobs is not None:
         scored = 0 if params.prompt_logprobs is None else (params.prompt_logprobs + 1) * len(prompt.token_ids)
         most = min(most, (limits.MAX_LOGPROB_ENTRIES // params.n - scored) // (params.logprobs + 1))
-    if engine.pool.slots < engine.model.context:  # only a decoder knows what it will hold
-        most = bisect_left(range(1, most + 1), True, key=outgrows_pool)
     return max(most, 1)
 
 
@@ -103,19 +92,17 @@ def _merge_logprobs(fields: Fields) -> None:
         raise fields.error("top_logprobs", "needs logprobs to be true")
 
 
-def _special_tokens(tokenizer: Tokenizer) -> set[str]:
-    return {token.content for token in tokenizer.backend.get_added_tokens_decoder().values() if token.special}
+class _TextReader:
+    """Reads what is new in one of an answer's texts."""
 
-
-class _Growth:
-    """The new part of a text that only grows."""
-
-    def __init__(self, hidden_tokens: list[str]) -> None:
+    def __init__(self, field: str, hidden_tokens: list[str]) -> None:
+        self._field = field
         self._remover = TokenRemover(hidden_tokens)
         self._length = 0
 
-    def read(self, text: str, last: bool) -> str:
-        new, self._length = text[self._length :], len(text)
+    def read(self, answer: CompletionOutput, last: bool) -> str:
+        new = tail(answer, self._field, self._length)
+        self._length += len(new)
         return self._remover.feed(new, last)
 
 
@@ -123,14 +110,15 @@ class _Reader(ChoiceReader):
     def __init__(self, call: ChatCall, key: str) -> None:
         self._call = call
         self._key = key  # makes its tool calls' ids unique
-        self._content, self._reasoning = _Growth(call.hidden_tokens), _Growth(call.hidden_tokens)
+        self._content = _TextReader("text", call.hidden_tokens)
+        self._reasoning = _TextReader("reasoning", call.hidden_tokens)
         self._tools = call.tool_format and ToolCallReader(call.tool_format)
         self._tokens = self._calls = 0
         self._opened = False
 
     def read(self, output: RequestOutput, answer: CompletionOutput) -> Json | None:
         delta = self._delta(answer)
-        scored = (answer.logprobs or [])[self._tokens :]
+        scored = tail(answer, "logprobs", self._tokens)
         self._tokens += len(scored)
         if not (delta or scored or answer.finish_reason):
             return None
@@ -156,9 +144,9 @@ class _Reader(ChoiceReader):
     def _delta(self, answer: CompletionOutput) -> Json:
         last = answer.finish_reason is not None
         delta: Json = {}
-        if thought := self._reasoning.read(answer.reasoning or "", last):
+        if thought := self._reasoning.read(answer, last):
             delta |= {"reasoning": thought, "reasoning_content": thought}  # clients differ in which they read
-        content = self._content.read(answer.text, last)
+        content = self._content.read(answer, last)
         content, calls = self._tools.feed(content, last) if self._tools else (content, [])
         if content:
             delta["content"] = content

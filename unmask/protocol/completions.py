@@ -6,6 +6,7 @@ from typing import Any
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
 from unmask.engine.inputs.infill import GappedText
+from unmask.engine.output.logs import tail
 from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.errors import ParameterError
 from unmask.models.tokenizer import Tokenizer
@@ -55,7 +56,7 @@ def parse_completion(fields: Fields, engine: Engine, model_name: str, defaults: 
         params = replace(params, max_tokens=None, ignore_eos=True)  # as offline, a gap is filled to its length
     else:
         prompts = limits.affordable("prompt", map(engine.input_processor.prompts.plain, inputs), resolved)
-        check_context(limit_name, fields.rest.get("max_tokens"), prompts, engine.model.context)
+        check_context(limit_name, fields.rest.get("max_tokens"), prompts, engine.input_processor.max_model_len)
     limits.check_logprobs(prompts, resolved)
     return CompletionCall(
         model=model_name,
@@ -89,7 +90,8 @@ def _gapped(prompt: Any, suffix: str, length: int, engine: Engine) -> Prompt:
     if not isinstance(prompt, str):
         raise ParameterError("prompt", "with suffix, a prompt is a string")
     gapped = GappedText([prompt, suffix], [length])
-    return gapped.prompt(engine.input_processor.prompts, engine.scheme.mask_id, engine.model.context, prompt)
+    inputs = engine.input_processor
+    return gapped.prompt(inputs.prompts, engine.scheme.mask_id, inputs.max_model_len, prompt)
 
 
 class _Reader(ChoiceReader):
@@ -106,12 +108,13 @@ class _Reader(ChoiceReader):
         if call.prompt_only:
             ending = answer.finish_reason and "length"
             answer = replace(answer, text="", reasoning=None, logprobs=[], finish_reason=ending)
-        thought = (answer.reasoning or "")[self._thought :]
+        thought, text = tail(answer, "reasoning", self._thought), tail(answer, "text", self._characters)
+        scored = tail(answer, "logprobs", self._tokens)
         self._thought += len(thought)
-        settled = answer.text.removeprefix(" ") if self._trims else answer.text
-        text = settled[self._characters :]
-        scored = (answer.logprobs or [])[self._tokens :]
-        self._characters, self._tokens = len(settled), self._tokens + len(scored)
+        self._characters += len(text)
+        self._tokens += len(scored)
+        if self._trims and text:
+            text, self._trims = text.removeprefix(" "), False
         tokens = [own(entry).decoded_token or "" for entry in scored]
         entries: list[Entry | None] = [*scored]
         if self._echo and call.tokenizer:

@@ -16,7 +16,7 @@ def tokenize(body: object, engine: Engine, model_name: str) -> Json:
         text, special = fields.require("prompt", str), fields.take("add_special_tokens", bool, True)
         fields.close()
         ids = engine.input_processor.prompts.encode(text, special)
-    return {"tokens": ids, "count": len(ids), "max_model_len": engine.model.context}
+    return {"tokens": ids, "count": len(ids), "max_model_len": engine.input_processor.max_model_len}
 
 
 def tokenizer_info(engine: Engine) -> Json:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from unmask.engine.output.text import overlap
+from unmask.engine.output.stops import overlap
 
 GEMMA_QUOTE = '<|"|>'
 

@@ -5,19 +5,18 @@ from dataclasses import replace
 from itertools import count
 
 from unmask.decoders.base import Decoder, Scheme
-from unmask.decoders.hybrid import Hybrid, ReasoningDecoder
+from unmask.decoders.hybrid import Hybrid
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.read import start_read
 from unmask.engine.inputs.prompts import PromptBuilder, PromptInput
-from unmask.engine.output.answer import Answer
-from unmask.engine.output.reasoned import ReasonedAnswer
-from unmask.engine.parent_request import OutputKind, ParentRequest
+from unmask.engine.parent_request import ChildRequest, OutputKind, ParentRequest
 from unmask.engine.worker.runner import Runner
 from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.tokenizer import Tokenizer
 from unmask.sampler.batch import SampleRequest
 from unmask.sampler.params import SamplingParams
 from unmask.sampler.random import Stream, random_bits
+from unmask.scheduler.request import Request
 
 
 class InputProcessor:
@@ -28,6 +27,16 @@ class InputProcessor:
         self._runner = runner
         self._has_mixins = has_mixins
         self._ids = count()
+
+    @property
+    def max_model_len(self) -> int:
+        """The model's context, in tokens."""
+        return self._runner.model.context
+
+    @property
+    def max_request_len(self) -> int:
+        """The most tokens that one request can hold: the context, or the whole KV pool if that is smaller."""
+        return min(self.max_model_len, self._runner.num_pages * self._runner.page_size)
 
     def prepare(
         self,
@@ -42,32 +51,37 @@ class InputProcessor:
             raise ParameterError(
                 "infill", "this model cannot infill: it does not see past a gap. LLaDA, Dream and masked LMs do"
             )
+        if params.max_tokens is None and self._is_open_ended(prompt):
+            params = replace(params, max_tokens=self._longest_answer(prompt, params))
         request_id = f"request-{next(self._ids)}" if request_id is None else request_id
         stop_ids = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_ids |= self._scheme.stop_ids | prompt.turn_end_ids
         seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
-        answers: list[Answer] = []
+        children = []
         for index, own_seed in enumerate(random_bits(seed, range(params.n), 0, Stream.SAMPLE).tolist()):
             own_id = f"{request_id}/{index}" if index else request_id
             request = SampleRequest(own_id, params, own_seed, stop_ids, list(prompt.token_ids))
             decoder = self._start(request, prompt)
             self._check_fit(decoder)
-            if isinstance(decoder, ReasoningDecoder):
-                answers.append(ReasonedAnswer(index, decoder, self._tokenizer, report != "final"))
-            else:
-                answers.append(Answer(index, decoder, self._tokenizer, report != "final", prompt.thought))
-        parent = ParentRequest(request_id, prompt, params, answers, report)
+            scheduled = Request(own_id, decoder, params.cache_salt)
+            children.append(ChildRequest(index, decoder, scheduled, wants_drafts=report == "drafts"))
         if params.prompt_logprobs is not None:
-            parent.prompt_logprobs = [None]
-            answers[0].request.reads_prefix_cache = False
-        return parent
+            children[0].request.reads_prefix_cache = False
+        return ParentRequest(request_id, prompt, params, children, report)
 
-    def resolve(self, params: SamplingParams | None) -> SamplingParams:
-        """The settings that a request would run with."""
+    def longest_answer(self, prompt: Prompt, params: SamplingParams | None = None) -> int:
+        """The largest `max_tokens` that the context and the KV pool allow, and at least 1."""
+        return self._longest_answer(*self._agree_on_thinking(prompt, params))
+
+    def resolve(self, params: SamplingParams | None, prompt: Prompt | None = None) -> SamplingParams:
+        """The settings that a request would run with. An open-ended chat gets no default for `max_tokens`."""
         if not isinstance(params, SamplingParams | None):
             raise ParameterError("sampling_params", f"expected SamplingParams; got {type(params).__name__}")
-        params = self._scheme.resolve(params or SamplingParams())
+        given = params or SamplingParams()
+        params = self._scheme.resolve(given)
+        if prompt and given.max_tokens is None and self._is_open_ended(prompt):
+            params = replace(params, max_tokens=None)
         self.prompts.check_vocabulary("stop_token_ids", params.stop_token_ids or ())
         self.prompts.check_vocabulary("canvas_token_ids", params.canvas_token_ids or ())
         if params.stop and self._tokenizer is None:
@@ -78,7 +92,7 @@ class InputProcessor:
 
     def _agree_on_thinking(self, prompt: Prompt, given: SamplingParams | None) -> tuple[Prompt, SamplingParams]:
         """A hybrid model's decoder switches thinking on and off. For any other, its chat template does."""
-        params = self.resolve(given)
+        params = self.resolve(given, prompt)
         if isinstance(self._scheme, Hybrid):
             if params.thinking is None and prompt.thinking is not None:
                 params = self.resolve(replace(given or SamplingParams(), thinking=prompt.thinking))
@@ -93,8 +107,17 @@ class InputProcessor:
             )
         return prompt, params
 
+    def _is_open_ended(self, prompt: Prompt) -> bool:
+        return self._scheme.open_ended_chats and prompt.is_chat and not prompt.template
+
+    def _longest_answer(self, prompt: Prompt, params: SamplingParams) -> int:
+        if self.max_request_len == self.max_model_len:  # every decoder stops at the context's end
+            return self.max_model_len - len(prompt.token_ids)
+        shortest = SampleRequest("", replace(params, max_tokens=1), 0, frozenset(), list(prompt.token_ids))
+        return max(self._start(shortest, prompt).max_tokens_within(self.max_request_len), 1)
+
     def _start(self, request: SampleRequest, prompt: Prompt) -> Decoder:
-        context = self._runner.model.context
+        context = self.max_model_len
         if prompt.template:
             return start_read(self._scheme, request, prompt, prompt.template, context)
         return self._scheme.start(request, prompt, context)

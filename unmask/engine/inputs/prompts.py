@@ -60,6 +60,7 @@ class PromptBuilder:
             self.checked(ids),
             text,
             tokenizer.turn_end_ids,
+            is_chat=True,
             images=images,
             thought=thought_tags(tokenizer, text),
             thinking=bool(template_variables["enable_thinking"]) if "enable_thinking" in template_variables else None,

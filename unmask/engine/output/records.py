@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from unmask.engine.output.logs import Snapshot
+
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
@@ -35,7 +37,7 @@ class Phase:
 
 
 @dataclass(slots=True)
-class CompletionOutput:
+class CompletionOutput(Snapshot):
     """One answer. While it streams, it holds only what is settled: later outputs add to it and never change it."""
 
     index: int

@@ -1,77 +1,79 @@
-"""Turns settled tokens into text, and finds stop strings in it."""
+"""Turns an answer's tokens into its thought and its text, up to the first stop string."""
 
-from collections.abc import Sequence
+from copy import copy
 
-from tokenizers.decoders import DecodeStream
-
+from unmask.decoders.prompt import ThoughtTags
+from unmask.engine.output.detokenizer import Detokenizer
+from unmask.engine.output.logs import TextLog
+from unmask.engine.output.stops import StopFinder
+from unmask.engine.output.thoughts import ThoughtSplitter
 from unmask.models.tokenizer import Tokenizer
+from unmask.sampler.params import SamplingParams
 
 
 class TextStream:
-    """`text` only ever grows, and ends the same however the tokens arrive."""
+    """`text` and `reasoning` hold only what is certain, and end the same however the tokens arrive."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], skip_special_tokens: bool, streaming: bool) -> None:
-        self._tokenizer = tokenizer
-        self._stops = stops
-        self._skip = skip_special_tokens
-        self._ids = list(tokenizer.lead_in[0])
-        # Without a reader or a stop string, one decode at the end is all it takes.
-        self._stream = DecodeStream(self._ids, skip_special_tokens) if stops or streaming else None
-        self._decoded = ""
-        self._seen = 0  # characters decoded, in the answer or not
-        self._closed = False
-        self.reasoning: str | None = None
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, tags: ThoughtTags | None, streaming: bool) -> None:
+        self.text, self.reasoning = TextLog(), TextLog()
+        self.thought = ThoughtSplitter(tags)
         self.thought_tokens = 0  # tags included
-        self.thought_closed = False
         self.stop: str | None = None  # the stop string that ended it
-
-    @property
-    def text(self) -> str:
-        """All that is certain: an unfinished character, or what may be the start of a stop string, is held back."""
-        if self._closed:
-            return self._decoded
-        return self._decoded[: len(self._decoded) - overlap(self._decoded, self._stops)]
+        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
+        self._stops = StopFinder(params.stop, self._detokenizer.hidden) if params.stop else None
+        self._trial: tuple[ThoughtSplitter, StopFinder] | None = None
+        self._incremental = bool(streaming or params.stop or tags)  # otherwise one decode at the end is enough
+        self._tokens = 0
 
     def add(self, ids: list[int]) -> int:
         """Returns how many of the tokens it took: fewer than all if one completes a stop string."""
-        if self._stream is None:
-            self._ids += ids
-            return len(ids)
-        for count, token in enumerate(ids, 1):
-            self._ids.append(token)
-            piece = self._stream.step(self._tokenizer.backend, token) or ""
-            self._seen += len(piece)
-            self._extend(self._answer_part(piece, last=False))
-            if self.stop is not None:
-                return count
+        if not self._incremental:
+            self._detokenizer.waiting += ids
+        elif self.thought.is_over and not self._stops:
+            self.text.append(self._detokenizer.add(ids))
+        else:
+            for count, token in enumerate(ids, 1):
+                was_thinking = self.thought.is_open
+                self._add_one(token)
+                self._tokens += 1
+                if was_thinking or self.thought.is_open:
+                    self.thought_tokens = self._tokens
+                if self.stop:
+                    return count
         return len(ids)
 
     def close(self) -> None:
-        if not self._closed:
-            whole = self._tokenizer.decode(self._ids, self._skip)
-            self._extend(self._answer_part(whole[self._tokenizer.lead_in[1] + self._seen :], last=True))
-            self._closed = True
+        self._feed(self._detokenizer.flush(), last=True)
 
-    def _answer_part(self, piece: str, last: bool) -> str:
-        """What a newly decoded piece adds to the answer."""
-        return piece
+    def _add_one(self, token: int) -> None:
+        detokenizer, thought, stops = self._detokenizer, self.thought, self._stops
+        if (spelling := detokenizer.hidden.get(token)) is None:
+            self._feed(detokenizer.add([token]))
+            if stops and (guess := detokenizer.guess(token)):
+                self._try(guess, stops)
+            return
+        if thought.awaits(spelling):
+            self._feed(detokenizer.flush())
+            if thought.awaits(spelling):  # the flush may have shown that there is no thought
+                return self._feed(spelling)
+        if stops and token in stops.stand_ins and not thought.is_open:
+            self._feed(detokenizer.flush() + stops.stand_ins[token])
 
-    def _extend(self, piece: str) -> None:
-        old = len(self._decoded)
-        self._decoded += piece
-        places = ((self._decoded.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops)
-        if found := [(place, stop) for place, stop in places if place >= 0]:
-            place, self.stop = min(found)
-            self._decoded = self._decoded[:place]
-            self._closed = True
+    def _feed(self, piece: str, last: bool = False) -> None:
+        if (piece or last) and not self.stop:
+            thought, answer = self.thought.feed(piece, last)
+            if self._stops:
+                answer = self._stops.feed(answer, last)
+                self.stop, self._trial = self._stops.found, None
+            self.reasoning.append(thought)
+            self.text.append(answer)
 
+    def _try(self, guess: str, stops: StopFinder) -> None:
+        """A stop string ends the answer at once, even inside a run of byte tokens whose text is not yet certain.
 
-def overlap(text: str, markers: Sequence[str]) -> int:
-    """The length of the longest end of `text` that more text could complete to one of the markers."""
-    longest = 0
-    for marker in markers:
-        start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
-        while start >= 0 and not marker.startswith(text[start:]):
-            start = text.find(marker[0], start + 1)
-        longest = max(longest, len(text) - start if start >= 0 else 0)
-    return longest
+        So copies read ahead. If they find one, nothing will follow the run, which makes the guesses right.
+        """
+        thought, stops = self._trial = self._trial or (copy(self.thought), copy(stops))
+        stops.feed(thought.feed(guess, False)[1], False)
+        if stops.found:
+            self._feed(self._detokenizer.flush())

@@ -40,6 +40,8 @@ def scheme(folder: ModelFolder) -> Scheme:
     return CanvasDiffusion(
         defaults=decoding_defaults(folder, defaults),
         stop_ids=folder.stop_ids(),
+        # The published max_new_tokens is one canvas, which a thought alone can fill.
+        open_ended_chats=decoding_defaults(folder, SamplingParams()).max_tokens is None,
         vocab_size=folder.config.section("text_config").size("vocab_size"),
         width=width,
         temperatures=(low, high),

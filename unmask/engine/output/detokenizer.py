@@ -1,0 +1,79 @@
+"""Decodes tokens as they arrive, into pieces that join to what `tokenizer.decode` gives for all of them."""
+
+from codecs import IncrementalDecoder, getincrementaldecoder
+
+from unmask.models.tokenizer import Tokenizer
+
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+MAX_CHARACTER_BYTES = 4
+
+
+class Detokenizer:
+    """Tokens wait until no later one can change their text.
+
+    Under a byte-level tokenizer, that is when the text ends in a whole character. Under a byte-fallback one, it is when
+    a run of byte tokens ends: one stray byte turns every byte of its run into U+FFFD, whole characters included.
+    The library's `DecodeStream` does not wait for that, and raises.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+        self.hidden = tokenizer.special_tokens if skip_special_tokens else {}
+        self.waiting: list[int] = []
+        self._tokenizer = tokenizer
+        self._skip = skip_special_tokens
+        self._bytes = tokenizer.byte_tokens
+        self._before, self._before_length = tokenizer.lead_in  # the last token decoded, and its text's length
+        self._run: IncrementalDecoder | None = None  # follows the waiting byte tokens, while they are valid
+
+    def add(self, ids: list[int]) -> str:
+        """The text that these tokens make certain."""
+        ids = [token for token in ids if self._has_text(token)]
+        if ids and not self.waiting and self._is_certain(text := self._decode(ids), ids[-1]):
+            self._move_past(ids[-1])
+            return text
+        return "".join(map(self._add_one, ids))
+
+    def flush(self) -> str:
+        """The text of the waiting tokens, as it reads if nothing follows them."""
+        if not self.waiting:
+            return ""
+        text = self._decode(self.waiting)
+        self._before, self._before_length = self._tokenizer.lead_in
+        self.waiting = []
+        return text
+
+    def guess(self, token: int) -> str:
+        """The character that the token just added completes within a run of byte tokens, if the run is still valid."""
+        if token not in self._bytes:
+            return ""
+        if len(self.waiting) == 1:
+            self._run = getincrementaldecoder("utf-8")()
+        try:
+            return self._run.decode(self._bytes[token]) if self._run else ""
+        except UnicodeDecodeError:
+            self._run = None
+            return ""
+
+    def _add_one(self, token: int) -> str:
+        self.waiting.append(token)
+        # The last few tokens decide it, so a long wait does not decode all of its tokens again at each one.
+        if not self._is_certain(self._decode(self.waiting[-MAX_CHARACTER_BYTES:]), token):
+            return ""
+        text = self.flush()
+        self._move_past(token)
+        return text
+
+    def _has_text(self, token: int) -> bool:
+        """A model's vocabulary is often padded past its tokenizer's."""
+        return token not in self.hidden and self._tokenizer.backend.id_to_token(token) is not None
+
+    def _is_certain(self, text: str, last: int) -> bool:
+        return last not in self._bytes if self._bytes else not text.endswith(REPLACEMENT)
+
+    def _decode(self, ids: list[int]) -> str:
+        """A token's spacing can depend on the one before it."""
+        return self._tokenizer.decode(self._before + ids, self._skip)[self._before_length :]
+
+    def _move_past(self, token: int) -> None:
+        self._before = [token]
+        self._before_length = len(self._tokenizer.decode(self._before, self._skip))
