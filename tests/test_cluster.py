@@ -1,33 +1,23 @@
 """The Ray that engines start for themselves."""
 
-import asyncio
 import os
 import socket
 
 import pytest
 
-from tests.support import SDAR, tiny_llm, token_ids
-from unmask import AsyncLLM, ParameterError, SamplingParams, cluster
-from unmask.errors import GenerationError
+from unmask import ParameterError, cluster
 
 ray = pytest.importorskip("ray")
 
 
-def test_it_lasts_until_the_last_engine_closes_and_leaves_the_environment_alone(monkeypatch):
-    async def answer(llm):
-        return [output async for output in llm.generate("hi", params, report="final")]
-
-    params, before = SamplingParams(seed=1, max_tokens=8), os.environ.get("RAY_USAGE_STATS_ENABLED")
-    expected = token_ids(tiny_llm().generate("hi", params))
-    with AsyncLLM(SDAR, device="cpu", max_model_len=256, tensor_parallel_size=2) as first:
+def test_it_lasts_until_the_last_block_ends_and_leaves_the_environment_alone(monkeypatch):
+    before = os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+    with cluster.connect():
         monkeypatch.setenv("SET_MEANWHILE", "kept")
-        with tiny_llm(tensor_parallel_size=2) as second:
-            assert token_ids(asyncio.run(answer(first))) == expected
-            first.close()  # and its thread ends
-            assert token_ids(second.generate("hi", params)) == expected
-    assert (os.environ["SET_MEANWHILE"], os.environ.get("RAY_USAGE_STATS_ENABLED")) == ("kept", before)
-    with pytest.raises(GenerationError, match="load the model again"):
-        second.generate("hi")
+        with cluster.connect():
+            pass
+        assert ray.is_initialized()
+    assert (os.environ["SET_MEANWHILE"], os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")) == ("kept", before)
     assert not ray.is_initialized()
 
 

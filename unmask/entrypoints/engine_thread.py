@@ -6,9 +6,11 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Self
+from weakref import WeakSet
 
 from unmask.engine.config import EngineConfig
 from unmask.engine.engine import Engine
@@ -19,6 +21,8 @@ from unmask.errors import ParameterError
 logger = logging.getLogger(__name__)
 
 DRAFT_BACKLOG = 1024  # drafts kept for a reader that has fallen behind, over all its answers
+WATCH_SECONDS = 0.1  # between two looks at the tensor-parallel ranks
+STUCK_SECONDS = 10  # after which `close` stops waiting for a step that has lost a rank
 
 
 class EngineDeadError(RuntimeError):
@@ -91,13 +95,19 @@ class EngineThread:
         self._inbox_lock = threading.Lock()  # nothing enters the inbox once `failure` is set
         self._readers: dict[str, tuple[Outputs, int]] = {}
         self._outbox: list[Delivery] = []
+        self._submitted: WeakSet[Outputs] = WeakSet()  # those still in the inbox too
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(config, loaded), name="unmask-engine", daemon=True)
         self._thread.start()
         loaded.result()
+        self._watcher = threading.Thread(target=self._watch, name="unmask-engine-watch", daemon=True)
+        if config.tensor_parallel_size > 1:
+            self._watcher.start()
 
     def submit(self, parents: Sequence[ParentRequest]) -> Outputs:
         outputs = Outputs(parents, lambda outputs: self._send(partial(self._abort_all, outputs)))
+        with self._inbox_lock:
+            self._submitted.add(outputs)
         if not self._send(partial(self._add, parents, outputs)):
             raise EngineDeadError(self.failure)
         return outputs
@@ -107,7 +117,7 @@ class EngineThread:
 
     def close(self) -> None:
         self._send(partial(self._fail, "the engine was closed"))
-        self._thread.join()
+        (self._watcher if self._watcher.ident else self._thread).join()
 
     def _send(self, command: Callable[[], None]) -> bool:
         with self._inbox_lock:
@@ -128,12 +138,26 @@ class EngineThread:
                 self._turn()
         except BaseException as error:  # whatever it is, the callers must not wait for ever
             logger.exception("The engine has failed")
-            self._fail(f"the engine has failed with {type(error).__name__}; its log has the cause")
+            cause = self.engine.failure or f"{type(error).__name__}, whose cause is in the log"
+            self._fail(f"the engine has failed: {cause}")
         while not self._inbox.empty():
             self._inbox.get()()
         self._outbox += [(*reader, EngineDeadError(self.failure)) for reader in self._readers.values()]
         self._deliver()
         self.engine.close()
+
+    def _watch(self) -> None:
+        """Fails the requests when a rank dies, without the engine's thread, which may be idle or stuck on the GPU."""
+        while self._thread.is_alive() and not self.engine.failure:
+            self._thread.join(WATCH_SECONDS)
+        if self.failure is None:
+            logger.error("The engine has failed: %s", self.engine.failure)
+            self._fail(f"the engine has failed: {self.engine.failure}")
+            with self._inbox_lock:
+                for outputs in self._submitted:
+                    with suppress(RuntimeError):  # its loop has closed
+                        outputs.loop.call_soon_threadsafe(outputs.put, 0, EngineDeadError(self.failure))
+        self._thread.join(STUCK_SECONDS)
 
     def _turn(self) -> None:
         for _ in range(self._inbox.qsize() or not self.engine.has_work):  # an idle engine waits for one command
@@ -147,6 +171,7 @@ class EngineThread:
     def _fail(self, reason: str) -> None:
         with self._inbox_lock:
             self.failure = self.failure or reason
+            self._inbox.put(lambda: None)  # wakes an idle engine
 
     def _add(self, parents: Sequence[ParentRequest], outputs: Outputs) -> None:
         for number, parent in enumerate(parents):

@@ -1,0 +1,72 @@
+"""The program of each tensor-parallel rank above 0: it loads a shard, then repeats every forward of rank 0.
+
+On its socket it gets the arguments of `follow`, sends None once loaded, gets None when all ranks have loaded, and then
+gets one message a step. All that it sends after that is the reason for its failure.
+"""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from dataclasses import replace
+from multiprocessing.connection import Connection
+
+import torch
+
+from unmask.engine.config import EngineConfig
+from unmask.engine.worker.group import Group
+from unmask.engine.worker.runner import Runner
+from unmask.errors import GenerationError, ModelError, ParameterError
+from unmask.kernels.select import select_kernels
+from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.folder import ModelFolder
+
+
+def follow(
+    link: Connection, group: Group, config: EngineConfig, folder: ModelFolder, options: LoadOptions, threads: int
+) -> None:
+    torch.set_num_threads(threads)
+    kernels = select_kernels(str(group.device), config.dtype, config.backend)
+    if kernels.device.type == "cuda":
+        torch.cuda.set_device(kernels.device)
+    model = load_model(folder, kernels, options)
+    link.send(None)
+    link.recv()
+    group.connect()
+    runner = Runner(model, config, banned=-1, min_across_ranks=group.min)
+    with torch.inference_mode():
+        while True:
+            packed, lengths = link.recv()  # `lengths` has the length of each run of vectors, by its first row
+            if lengths:
+                room = torch.empty(sum(lengths.values()), model.hidden_size, dtype=kernels.dtype, device=kernels.device)
+                runs = group.broadcast(room).split_with_sizes(list(lengths.values()))
+                packed = replace(packed, vectors=list(zip(lengths, runs, strict=True)))
+            runner.execute(packed)
+
+
+def _exit_with(parent: int) -> None:
+    """The socket's end would go unnoticed during a load or inside a collective."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def main(descriptor: int, parent: int) -> None:
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    link = Connection(descriptor)
+    try:
+        follow(link, *link.recv())
+    except (ModelError, ParameterError) as error:
+        link.send(str(error))
+    except Exception as error:  # noqa: BLE001 - rank 0 raises it
+        if isinstance(error, GenerationError | EOFError | ConnectionError):
+            time.sleep(1)  # most likely another rank has died, and that is the cause to report
+        traceback.print_exc()
+        link.send(f"{type(error).__name__}: {error}")
+    finally:
+        os._exit(1)  # an orderly exit would wait for the other ranks
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
