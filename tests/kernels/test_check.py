@@ -1,5 +1,6 @@
 """The kernel check passes sound backends, and catches a broken kernel of each kind."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -14,7 +15,7 @@ from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.select import select_kernels
 
 CPU = torch.device("cpu")
-KERNELS = {name for name in Kernels.__abstractmethods__ if not name.startswith("new_")}
+KERNELS = {name for name, member in vars(Kernels).items() if callable(member) and not name.startswith(("new_", "_"))}
 
 
 def last_row_zero(result):
@@ -52,6 +53,10 @@ FAULTS = [
     ("reduce_vocab", lambda f, logits, sampling, **k: f(logits, replace(sampling, banned=-1), **k)),
     ("reduce_vocab", lambda f, *a, **k: next_token(f(*a, **k))),
     ("reduce_vocab", lambda f, logits, sampling, **k: f(logits, sampling)),
+    ("select_experts", lambda f, x, router, routing: f(x, router, replace(routing, expert_scales=None))),
+    ("select_experts", lambda f, x, *a: f(x.roll(1, 1), *a)),
+    ("sandwich_norm", lambda f, *a: f(*a)[::-1]),
+    ("merge_branches", lambda f, dense, routed, residual, *a: f(dense, routed, residual.clone(), *a)),
 ]
 
 
@@ -87,7 +92,7 @@ def test_a_kernel_that_raises_is_reported_and_the_rest_are_still_checked():
 def test_the_full_form_catches_a_fault_that_needs_many_rows():
     kernels = broken("experts", lambda f, x, *a: last_row_zero(f(x, *a)) if len(x) > 128 else f(x, *a))
     assert failures(kernels, quick=True) == {}
-    assert list(failures(kernels, quick=False)) == ["experts"]
+    assert list(failures(kernels, quick=False)) == ["experts", "merge_branches"]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -123,4 +128,4 @@ def test_doctor_fails_and_names_a_broken_kernel(capsys, monkeypatch):
     monkeypatch.setattr(cpu.CpuKernels, "rms_norm", lambda self, x, weight, eps: x)
     assert run(["doctor", "--device", "cpu", "--quick"]) == 1
     out, err = capsys.readouterr()
-    assert "rms_norm      FAILED" in out and err.startswith("unmask: rms_norm failed")
+    assert re.search("^ *rms_norm +FAILED", out, re.M) and err.startswith("unmask: rms_norm, ")

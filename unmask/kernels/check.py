@@ -11,8 +11,10 @@ from unmask.errors import ParameterError
 from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
+    BranchNorms,
     HeadTransform,
     Kernels,
+    RoutedRows,
     SamplingMetadata,
     Stat,
     Storage,
@@ -20,6 +22,7 @@ from unmask.kernels.interface import (
 )
 from unmask.kernels.nvfp4 import quantize
 from unmask.kernels.reference import ReferenceKernels
+from unmask.kernels.routing import GroupedRouting, SoftmaxRouting
 
 # Of a result's largest magnitude.
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -125,10 +128,34 @@ def _mix_rows(side: _Side, storage: Storage) -> list[Tensor]:
     return [side.kernels.mix_rows((3 * side.floats(5, 203)).softmax(-1), side.weight(storage, 203, 64))]
 
 
-def _experts(side: _Side, storage: Storage, rows: int, width: int) -> list[Tensor]:
+def _routed(side: _Side, storage: Storage, rows: int, width: int) -> RoutedRows:
     gate_up, down = side.weight(storage, 4, 128, width), side.weight(storage, 4, width, 64)
     scores, topk_ids = side.floats(rows, 4).topk(2)
-    return [side.kernels.experts(side.random(rows, width), gate_up, down, topk_ids, scores.softmax(-1), "gelu_tanh")]
+    return RoutedRows(side.random(rows, width), gate_up, down, topk_ids, scores.softmax(-1), "gelu_tanh")
+
+
+def _experts(side: _Side, storage: Storage, rows: int, width: int) -> list[Tensor]:
+    return [side.kernels.experts(*_routed(side, storage, rows, width).arguments)]
+
+
+def _select_experts(side: _Side, experts: int, groups: int) -> list[Tensor]:
+    """The logits are exact in any type and a quarter apart, so that rounding cannot change the choice."""
+    router, vector = side.kernels.new_weight((experts, experts), side.kernels.dtype), side.floats(experts)
+    router.write(0, torch.eye(experts).roll(1, 0))
+    x = (side.floats(19, experts).argsort().to(side.kernels.dtype) - experts + 8) / 4
+    routing = GroupedRouting(4, vector, groups, 2, 2.5) if groups else SoftmaxRouting(4, True, 0.5, vector)
+    return list(side.kernels.select_experts(x, router, routing))
+
+
+def _sandwich_norm(side: _Side, width: int) -> list[Tensor]:
+    (x, residual), (weight, *following) = side.random(2, 5, width), side.random(4, width)
+    return [*side.kernels.sandwich_norm(4 * x, residual, weight, tuple(following), 1e-6), residual]
+
+
+def _merge_branches(side: _Side, storage: Storage, rows: int, width: int) -> list[Tensor]:
+    (dense, residual), (first, second, both, following) = side.random(2, rows, width), side.random(4, width)
+    routed, norms = _routed(side, storage, rows, width), BranchNorms(first, second, both, following, 1e-6)
+    return [side.kernels.merge_branches(dense, routed, residual, norms, side.random(rows)), residual]
 
 
 def _activate(side: _Side, activation: Activation) -> list[Tensor]:
@@ -227,4 +254,7 @@ _CASES: dict[str, tuple[Callable[..., list[Tensor]], _Settings]] = {
     "penalize": (_penalize, [{"vocabulary": 4173}, {"vocabulary": 40_000}]),
     "logit_floor": (_logit_floor, _VOCABULARIES),
     "reduce_vocab": (_reduce_vocab, _VOCABULARIES),
+    "select_experts": (_select_experts, [{"experts": 128, "groups": 0}, {"experts": 24, "groups": 4}]),
+    "sandwich_norm": (_sandwich_norm, [{"width": 576}, {"width": 2816}]),
+    "merge_branches": (_merge_branches, _MATMULS[:3]),
 }

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from unmask.kernels.nvfp4 import NVFP4Tensor
+from unmask.kernels.routing import GroupedRouting, Routing
 
 Matrix = Tensor | NVFP4Tensor
 Storage = torch.dtype | Literal["nvfp4"]
@@ -71,6 +72,33 @@ class HeadTransform:
     k_norm: Tensor | None = None  # [head_dim]
     v_norm: bool = False  # it has no weight
     eps: float = 1e-6
+
+
+@dataclass(frozen=True, slots=True)
+class RoutedRows:
+    """A call of `Kernels.experts` that is still to be made, so that a backend can fuse its sum into what follows."""
+
+    x: Tensor
+    gate_up: Weight
+    down: Weight
+    topk_ids: Tensor
+    topk_weights: Tensor
+    activation: Activation
+
+    @property
+    def arguments(self) -> tuple[Tensor, Weight, Weight, Tensor, Tensor, Activation]:
+        return self.x, self.gate_up, self.down, self.topk_ids, self.topk_weights, self.activation
+
+
+@dataclass(frozen=True, slots=True)
+class BranchNorms:
+    """The weights of the RMS norms that end a layer whose dense MLP runs beside its experts."""
+
+    dense: Tensor
+    routed: Tensor
+    both: Tensor  # of the two branches' sum
+    following: Tensor  # the next layer's first norm, or the model's last
+    eps: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,3 +218,27 @@ class Kernels(ABC):
         `logits` is scratch: with `keep_probabilities` it ends up holding each row's distribution. -inf is a valid
         logit. A row with NaN or +inf, or no finite logit to pick, gets valid token ids and NaN in the other columns.
         """
+
+    # The rest are made of the operations above. A backend that pays for each launch fuses them.
+
+    def select_experts(self, x: Tensor, router: Weight, routing: Routing) -> tuple[Tensor, Tensor]:
+        """The ids and weights for `experts`, best first, from the float32 logits x @ router.T. Ties go either way."""
+        logits = x.new_empty(len(x), router.shape[0], dtype=torch.float32)
+        self.logits(x, router, logits)
+        return routing.select(self.activate(logits, "sigmoid") if isinstance(routing, GroupedRouting) else logits)
+
+    def sandwich_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, next_weights: tuple[Tensor, ...], eps: float
+    ) -> tuple[Tensor, ...]:
+        """Adds the norm of x to `residual` in place, and returns the sum's norm under each of `next_weights`."""
+        first = self.add_rms_norm(self.rms_norm(x, weight, eps), residual, next_weights[0], eps)
+        return first, *[self.rms_norm(residual, other, eps) for other in next_weights[1:]]
+
+    def merge_branches(
+        self, dense: Tensor, routed: Tensor | RoutedRows, residual: Tensor, norms: BranchNorms, row_scales: Tensor
+    ) -> Tensor:
+        """Sets `residual` to (residual + norm(norm(dense) + norm(routed))) * row_scales, and returns its norm."""
+        routed = self.experts(*routed.arguments) if isinstance(routed, RoutedRows) else routed
+        dense, routed = self.rms_norm(dense, norms.dense, norms.eps), self.rms_norm(routed, norms.routed, norms.eps)
+        residual.add_(self.add_rms_norm(routed, dense, norms.both, norms.eps)).mul_(row_scales[:, None])
+        return self.rms_norm(residual, norms.following, norms.eps)

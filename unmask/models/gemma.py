@@ -7,11 +7,13 @@ from torch import Tensor
 
 from unmask.decoders.inserts import RowMode
 from unmask.errors import ModelError
-from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache
+from unmask.kernels.interface import Activation, AttentionBatch, BranchNorms, HeadTransform, KVCache
+from unmask.kernels.routing import SoftmaxRouting
 from unmask.models.base import Model, SideInputs
 from unmask.models.layers import Attention, Experts, GatedMLP, Linear, activation_named
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
+from unmask.models.moe import top_k
 
 DECODER = "model.decoder"
 ENCODER = "model.encoder.language_model"  # it shares every weight but its layers' scalars
@@ -40,7 +42,11 @@ class DiffusionGemma(Model):
             Layer(load, config, index, kind, heads[index], rotaries[kind, heads[index][1]])
             for index, kind in enumerate(kinds)
         ]
-        self.final_norm = load.tensor(f"{DECODER}.norm.weight", self.hidden_size)
+        self.first_norm = load.tensor(f"{DECODER}.layers.0.input_layernorm.weight", self.hidden_size)
+        self.decoder_scalars, self.encoder_scalars = (  # [layers, 1]
+            torch.stack([load.tensor(f"{stack}.layers.{index}.layer_scalar", 1) for index in range(len(kinds))])
+            for stack in (DECODER, ENCODER)
+        )
         self.head = load.head("lm_head", f"{DECODER}.embed_tokens", self.embedding, tied)
         self.kv_shapes = [layer.attention.kv_shape for layer in self.layers]
         self.kv_windows = [layer.attention.window for layer in self.layers]
@@ -56,9 +62,11 @@ class DiffusionGemma(Model):
         decoding = modes == RowMode.CANVAS
         x = torch.where(modes == RowMode.EMBEDDING, side.vectors, self.kernels.embed(ids, self.embedding) * self.scale)
         x = torch.where(decoding, self.conditioning(x, side.vectors * self.scale), x)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            layer.update(x, decoding, batch, cache)
-        return self.kernels.rms_norm(x, self.final_norm, self.eps)
+        scalars = torch.where(decoding.T, self.decoder_scalars, self.encoder_scalars)
+        normed = self.kernels.rms_norm(x, self.first_norm, self.eps)
+        for layer, scales, cache in zip(self.layers, scalars, caches, strict=True):
+            normed = layer(normed, x, scales, batch, cache)
+        return normed
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
         return self.kernels.mix_rows(probabilities, self.embedding)
@@ -87,27 +95,6 @@ class SelfConditioning:
         return kernels.add_rms_norm(embedded, self.down(gated), None, self.eps)
 
 
-class Router:
-    """Every rank holds it whole, so all choose the same experts."""
-
-    def __init__(self, load: Loader, config: Config, module: str) -> None:
-        hidden, count = config.size("hidden_size"), config.size("num_experts")
-        self.kernels, self.eps, self.top = load.kernels, _eps(config), config.size("top_k_experts")
-        if self.top > count:
-            raise ModelError(f"top_k_experts in {config.name} is more than its {count} experts")
-        self.norm = load.tensor(f"{module}.scale", hidden)
-        self.temper = hidden**-0.5
-        self.weight = load.weight([Part(f"{module}.proj", count)], hidden, quantizable=False)
-        self.expert_scales = load.tensor(f"{module}.per_expert_scale", count, dtype=torch.float32)
-
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's experts and their shares."""
-        scores = torch.empty(len(x), len(self.expert_scales), dtype=torch.float32, device=x.device)
-        self.kernels.logits(self.kernels.rms_norm(x, self.norm, self.eps), self.weight, scores)
-        best, topk_ids = scores.topk(self.top, dim=-1)
-        return topk_ids, (best * self.temper).softmax(dim=-1) * self.expert_scales[topk_ids]
-
-
 class Layer:
     """Attention, then a dense MLP beside the routed experts. Only the experts are ever quantized while loading."""
 
@@ -121,28 +108,36 @@ class Layer:
             return load.tensor(f"{module}.{name}.weight", hidden)
 
         self.attention = _attention(load, config, f"{module}.self_attn", kind, heads, rotary)
-        self.before_attention, self.after_attention = norm("input_layernorm"), norm("post_attention_layernorm")
+        self.after_attention = norm("post_attention_layernorm")
         self.mlp = GatedMLP(
             load, f"{module}.mlp", hidden, config.size("intermediate_size"), activation, quantizable=False
         )
-        self.before_mlp, self.after_mlp = norm("pre_feedforward_layernorm"), norm("post_feedforward_layernorm_1")
-        self.router = Router(load, config, f"{module}.router")
-        count, width = config.size("num_experts"), config.size("moe_intermediate_size")
-        self.experts = Experts(load, f"{module}.experts", count, hidden, width, activation)
-        self.before_experts = norm("pre_feedforward_layernorm_2")
-        self.after_experts = norm("post_feedforward_layernorm_2")
-        self.after_both = norm("post_feedforward_layernorm")
-        self.decoder_scalar = load.tensor(f"{module}.layer_scalar", 1)
-        self.encoder_scalar = load.tensor(f"{ENCODER}.layers.{index}.layer_scalar", 1)
+        self.experts = _experts(load, config, module)
+        router_norm = load.tensor(f"{module}.router.scale", hidden)
+        self.before_branches = norm("pre_feedforward_layernorm"), norm("pre_feedforward_layernorm_2"), router_norm
+        dense, routed, both = (norm(f"post_feedforward_layernorm{suffix}") for suffix in ("_1", "_2", ""))
+        last = index + 1 == config.size("num_hidden_layers")
+        following = f"{DECODER}.norm" if last else f"{DECODER}.layers.{index + 1}.input_layernorm"
+        self.after_branches = BranchNorms(dense, routed, both, load.tensor(f"{following}.weight", hidden), self.eps)
 
-    def update(self, x: Tensor, decoding: Tensor, batch: AttentionBatch, cache: KVCache) -> None:
-        """Changes the residual stream in place. `decoding` is bool [rows, 1]."""
-        norm, add_norm, eps = self.kernels.rms_norm, self.kernels.add_rms_norm, self.eps
-        attended = norm(self.attention(norm(x, self.before_attention, eps), batch, cache), self.after_attention, eps)
-        dense = norm(self.mlp(add_norm(attended, x, self.before_mlp, eps)), self.after_mlp, eps)
-        routed = norm(self.experts(norm(x, self.before_experts, eps), *self.router(x)), self.after_experts, eps)
-        x += add_norm(routed, dense, self.after_both, eps)
-        x *= torch.where(decoding, self.decoder_scalar, self.encoder_scalar)
+    def __call__(self, x: Tensor, residual: Tensor, scales: Tensor, batch: AttentionBatch, cache: KVCache) -> Tensor:
+        """From this layer's normed input to the next one's. The residual stream changes in place."""
+        attended = self.attention(x, batch, cache)
+        for_mlp, for_experts, for_router = self.kernels.sandwich_norm(
+            attended, residual, self.after_attention, self.before_branches, self.eps
+        )
+        dense, rows = self.mlp(for_mlp), self.experts.route(for_experts, for_router)
+        routed = self.experts.run(rows) if self.experts.shard.size > 1 else rows  # the ranks' sum precedes the norm
+        return self.kernels.merge_branches(dense, routed, residual, self.after_branches, scales)
+
+
+def _experts(load: Loader, config: Config, module: str) -> Experts:
+    hidden, count, width = (config.size(key) for key in ("hidden_size", "num_experts", "moe_intermediate_size"))
+    chosen = top_k(config, "top_k_experts")
+    router = load.weight([Part(f"{module}.router.proj", count)], hidden, quantizable=False)
+    scales = load.tensor(f"{module}.router.per_expert_scale", count, dtype=torch.float32)
+    routing = SoftmaxRouting(chosen, logit_scale=hidden**-0.5, expert_scales=scales)
+    return Experts(load, f"{module}.experts", router, routing, width, _activation(config))
 
 
 def _attention(

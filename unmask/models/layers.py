@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from unmask.errors import ModelError, ParameterError
-from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache
+from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache, RoutedRows, Weight
+from unmask.kernels.routing import Routing
 from unmask.models.loading.loader import Loader, Part, Split
 
 FeedForward = Callable[[Tensor], Tensor]
@@ -109,15 +110,22 @@ class GatedMLP:
 
 
 class Experts:
-    """Gated MLPs of which each row takes a few. A shard holds a slice of every one, so ranks get equal work."""
+    """Gated MLPs of which each row takes a few.
 
-    def __init__(self, load: Loader, module: str, count: int, hidden: int, width: int, activation: Activation) -> None:
-        self.kernels = load.kernels
+    A shard holds a slice of every one, so ranks get equal work, and the whole router, so they choose alike.
+    """
+
+    def __init__(
+        self, load: Loader, module: str, router: Weight, routing: Routing, width: int, activation: Activation
+    ) -> None:
+        self.kernels, self.shard = load.kernels, load.shard
+        self.router, self.routing, self.activation = router, routing, activation
+        count, hidden = router.shape
         self.gate_up, self.down = load.experts(module, count, hidden, width)
-        self.activation = activation
-        self.all_reduce = load.shard.all_reduce
 
-    def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        return self.all_reduce(
-            self.kernels.experts(x, self.gate_up, self.down, topk_ids, topk_weights, self.activation)
-        )
+    def route(self, x: Tensor, router_input: Tensor) -> RoutedRows:
+        chosen = self.kernels.select_experts(router_input, self.router, self.routing)
+        return RoutedRows(x, self.gate_up, self.down, *chosen, self.activation)
+
+    def run(self, rows: RoutedRows) -> Tensor:
+        return self.shard.all_reduce(self.kernels.experts(*rows.arguments))

@@ -1,6 +1,4 @@
-"""The kernel interface on Triton. Unquantized linear layers, lookups and the top-k sort stay with PyTorch."""
-
-from dataclasses import replace
+"""The kernel interface on Triton. Most unquantized linear layers and the lookups stay with PyTorch."""
 
 import torch
 from torch import Tensor
@@ -8,20 +6,22 @@ from torch import Tensor
 from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
+    BranchNorms,
     HeadTransform,
     KVCache,
+    RoutedRows,
     SamplingMetadata,
     Storage,
     Weight,
 )
 from unmask.kernels.reference import ReferenceKernels
-from unmask.kernels.triton import attention, epilogue, experts, kv, matmul, norm, penalty, vocab
-from unmask.kernels.triton.launch import INTERPRETED, TYPES, Launcher
+from unmask.kernels.routing import Routing
+from unmask.kernels.triton import attention, epilogue, experts, floor, kv, matmul, norm, penalty, sandwich, vocab
+from unmask.kernels.triton.launch import INTERPRETED, TYPES, Launcher, ceil_div
 from unmask.kernels.triton.packed import PackedWeight
+from unmask.kernels.triton.router import select_experts
 from unmask.kernels.triton.tiles import target_of
 from unmask.kernels.weights import plain
-
-SORTED_LOGITS = 2**24  # at a time. The sort's scratch is many times its input, and is memory that KV cannot have
 
 
 class TritonKernels(ReferenceKernels):
@@ -53,6 +53,12 @@ class TritonKernels(ReferenceKernels):
         out = x.new_empty(len(x), gate_up.shape[0] // 2)
         if isinstance(gate_up, PackedWeight):
             matmul.linear(self.launch, x, gate_up, out, activation=activation)
+            return out
+        # A product of about one wave of programs is so short that a second launch for the gate would show.
+        tile, processors = self.launch.target.matmul(min(len(x), 64), x.dtype, False), self.launch.target.processors
+        programs = ceil_div(len(x), tile.rows) * ceil_div(gate_up.shape[0], tile.columns)
+        if x.dtype != torch.float32 and processors // 2 <= programs <= 2 * processors:
+            matmul.multiply(self.launch, x, gate_up, out[:, None], tile, activation=activation)
         else:
             epilogue.finish(self.launch, self.linear(x, gate_up)[:, None], out, activation=activation)
         return out
@@ -66,7 +72,10 @@ class TritonKernels(ReferenceKernels):
     def experts(
         self, x: Tensor, gate_up: Weight, down: Weight, topk_ids: Tensor, topk_weights: Tensor, activation: Activation
     ) -> Tensor:
-        return experts.experts(self.launch, x, gate_up, down, topk_ids, topk_weights, activation)
+        parts = experts.expert_outputs(self.launch, x, gate_up, down, topk_ids, topk_weights, activation)
+        out = x.new_empty(len(x), down.shape[1])
+        epilogue.finish(self.launch, parts, out)
+        return out
 
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         return norm.rms_norm(self.launch, x, None, weight, eps)
@@ -86,13 +95,27 @@ class TritonKernels(ReferenceKernels):
         penalty.penalize(self.launch, logits, counts, slots, repetition)
 
     def logit_floor(self, logits: Tensor, sampling: SamplingMetadata, top_k: Tensor, top_p: Tensor) -> Tensor:
-        floors = logits.new_empty(len(logits))
-        height = max(1, SORTED_LOGITS // logits.shape[1])
-        for start in range(0, len(logits), height):
-            rows = slice(start, start + height)
-            own = replace(sampling, temperature=sampling.temperature[rows], uniform=sampling.uniform[rows])
-            floors[rows] = super().logit_floor(logits[rows], own, top_k[rows], top_p[rows])
-        return floors
+        return floor.logit_floor(self.launch, logits, sampling, top_k, top_p)
 
     def reduce_vocab(self, logits: Tensor, sampling: SamplingMetadata, keep_probabilities: bool = False) -> Tensor:
         return vocab.reduce_vocab(self.launch, logits, sampling, keep_probabilities)
+
+    def select_experts(self, x: Tensor, router: Weight, routing: Routing) -> tuple[Tensor, Tensor]:
+        if isinstance(router, PackedWeight):  # only if a checkpoint stores it so
+            return super().select_experts(x, router, routing)
+        return select_experts(self.launch, x, self._dense(plain(router)), routing)
+
+    def sandwich_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, next_weights: tuple[Tensor, ...], eps: float
+    ) -> tuple[Tensor, ...]:
+        return sandwich.sandwich(self.launch, x, residual, weight, next_weights, eps)
+
+    def merge_branches(
+        self, dense: Tensor, routed: Tensor | RoutedRows, residual: Tensor, norms: BranchNorms, row_scales: Tensor
+    ) -> Tensor:
+        if isinstance(routed, RoutedRows):
+            parts = experts.expert_outputs(self.launch, *routed.arguments)
+        else:
+            parts = routed.contiguous()[:, None]
+        second = parts, norms, row_scales.contiguous()
+        return sandwich.sandwich(self.launch, dense, residual, norms.dense, (norms.following,), norms.eps, second)[0]

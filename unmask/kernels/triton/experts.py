@@ -1,4 +1,4 @@
-"""The expert layer: choices sorted by expert on the device, two grouped matmuls, and a sum in the order of choice."""
+"""The expert layer: choices sorted by expert on the device, and then two grouped matmuls."""
 
 import torch
 import triton
@@ -6,7 +6,6 @@ import triton.language as tl
 from torch import Tensor
 
 from unmask.kernels.interface import Activation, Weight
-from unmask.kernels.triton.epilogue import finish
 from unmask.kernels.triton.launch import Launcher, ceil_div
 from unmask.kernels.triton.matmul import Routes, multiply
 from unmask.kernels.triton.packed import PackedWeight
@@ -55,7 +54,7 @@ def route(launch: Launcher, topk_ids: Tensor, num_experts: int, tile_rows: int) 
     return Routes(choices, experts.flatten(), counts.flatten())
 
 
-def experts(
+def expert_outputs(
     launch: Launcher,
     x: Tensor,
     gate_up: Weight,
@@ -64,6 +63,7 @@ def experts(
     topk_weights: Tensor,
     activation: Activation,
 ) -> Tensor:
+    """[rows, k, features]: each choice's weighted result, for the caller to sum in the order of choice."""
     (rows, k), (num_experts, features, inner) = topk_ids.shape, down.shape
     # Routing is uneven, and a second tile reads the expert's weights again: leave room for twice the mean.
     expected = min(rows, 128, ceil_div(2 * rows * k, num_experts))
@@ -72,8 +72,6 @@ def experts(
     routes = route(launch, topk_ids, num_experts, tile.rows)
     hidden = x.new_empty(rows * k, 1, inner)
     results = x.new_empty(rows * k, 1, features)
-    out = x.new_empty(rows, features)
     multiply(launch, x, gate_up, hidden, tile, activation=activation, routes=routes)
     multiply(launch, hidden[:, 0], down, results, tile, routes=routes, topk_weights=topk_weights.contiguous())
-    finish(launch, results.view(rows, k, features), out)
-    return out
+    return results.view(rows, k, features)

@@ -9,7 +9,7 @@ from unmask.models.defaults import decoding_defaults, mask_id, tokenizer_stop_id
 from unmask.models.layers import FeedForward
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
-from unmask.models.moe import GroupedRouter, MixtureOfExperts
+from unmask.models.moe import MixtureOfExperts, grouped_routing
 from unmask.models.transformer import Names, Shape, Transformer
 from unmask.sampler.params import SamplingParams
 
@@ -32,8 +32,8 @@ def build(folder: ModelFolder, load: Loader) -> Model:
     def experts(load: Loader, layer: str, index: int) -> FeedForward | None:
         if index < config.get("first_k_dense_replace", 0):
             return None
-        router, shared = GroupedRouter(load, f"{layer}.mlp.gate", config), config.get("num_shared_experts", 0)
-        return MixtureOfExperts(load, f"{layer}.mlp", config, shape.activation, router, shared)
+        routing, shared = grouped_routing(load, f"{layer}.mlp", config), config.get("num_shared_experts", 0)
+        return MixtureOfExperts(load, f"{layer}.mlp", config, shape.activation, routing, shared)
 
     return Transformer(load, shape, experts)
 

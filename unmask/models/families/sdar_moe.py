@@ -5,7 +5,7 @@ from unmask.models.families.sdar import scheme
 from unmask.models.layers import FeedForward
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
-from unmask.models.moe import MixtureOfExperts, SoftmaxRouter
+from unmask.models.moe import MixtureOfExperts, softmax_routing
 from unmask.models.transformer import Shape, Transformer
 
 
@@ -16,8 +16,7 @@ def build(folder: ModelFolder, load: Loader) -> Model:
     def experts(load: Loader, layer: str, index: int) -> FeedForward | None:
         if index in config.get("mlp_only_layers", []) or (index + 1) % config.size("decoder_sparse_step", 1):
             return None
-        router = SoftmaxRouter(load, f"{layer}.mlp.gate", config)
-        return MixtureOfExperts(load, f"{layer}.mlp", config, shape.activation, router)
+        return MixtureOfExperts(load, f"{layer}.mlp", config, shape.activation, softmax_routing(config))
 
     return Transformer(load, shape, experts)
 
