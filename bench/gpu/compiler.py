@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bench.gpu.sass import wgmma_hazards
+from bench.gpu.sass import prefetch_depth, wgmma_hazards
 from unmask.kernels.triton import TritonKernels
 from unmask.kernels.triton.launch import OPTIONS
 from unmask.kernels.triton.tiles import Target
@@ -30,6 +30,7 @@ class CompiledKernel:
     spilled: int  # bytes of stack
     multiplies: list[str]  # the kinds of tensor-core instruction
     hazards: list[str]  # writes to registers that a running wgmma still reads
+    prefetch: float  # loop iterations whose tiles load while the tensor cores work
 
 
 @dataclass
@@ -71,5 +72,6 @@ def report(case: str, compiled: Any) -> CompiledKernel:
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", cuobjdump(compiled, "-res-usage")).groups())
     multiplies = [kind for kind in ("mma.sync", "wgmma.mma_async", "tcgen05.mma") if kind in compiled.asm["ptx"]]
     memory = compiled.metadata.shared, compiled.metadata.tmem_size or 0
-    hazards = wgmma_hazards(cuobjdump(compiled, "-sass")) if "wgmma.mma_async" in multiplies else []
-    return CompiledKernel(case, compiled.name, compiled.hash, *memory, registers, stack, multiplies, hazards)
+    sass = cuobjdump(compiled, "-sass") if multiplies else ""
+    scans = wgmma_hazards(sass), prefetch_depth(sass)
+    return CompiledKernel(case, compiled.name, compiled.hash, *memory, registers, stack, multiplies, *scans)

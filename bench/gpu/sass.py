@@ -92,3 +92,32 @@ def wgmma_hazards(sass: str) -> list[str]:
                 else:
                     pending.append((step, min(closed + ("gsb0" in step.operands and not step.conditional), OLDEST)))
     return sorted(hazards)
+
+
+def prefetch_depth(sass: str) -> float:
+    """How many iterations' tiles are on their way to shared memory whenever the main loop multiplies, at the least.
+
+    `LDGSTS` starts a copy, `LDGDEPBAR` closes a group of them, and `DEPBAR.LE SB0, n` waits for all but the last n
+    groups. Only 16-byte copies count, which leaves out page numbers.
+    """
+    code = parse(sass)
+    loops = [
+        [step for step in code if int(branch.operands[-1], 16) <= step.address < branch.address]
+        for branch in code
+        if branch.name == "BRA" and (branch.conditional or len(branch.operands) > 1)
+    ]
+    body = min((loop for loop in loops if any(step.name.endswith("MMA") for step in loop)), key=len, default=[])
+    copies = [step for step in body if step.name == "LDGSTS" and ".128" in step.opcode]
+    groups, in_flight = [0], []  # copies in each group, of which the last is still open
+    for _ in range(8):  # to reach the steady state
+        in_flight.clear()
+        for step in body:
+            if step.name == "LDGSTS":
+                groups[-1] += step in copies
+            elif step.name == "LDGDEPBAR":
+                groups.append(0)
+            elif step.name == "DEPBAR" and step.operands[0] == "SB0":
+                del groups[: -1 - int(step.operands[1], 16)]
+            elif step.name.endswith("MMA"):
+                in_flight.append(sum(groups))
+    return min(in_flight) / len(copies) if copies else 0.0

@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.kernels.triton_pair import BF16, F16, F32, Pair
 from unmask.kernels.interface import AttentionBatch, HeadTransform, KVCache
@@ -45,6 +46,18 @@ def pack(requests, page_size):
     return AttentionBatch(*(torch.tensor(field, dtype=torch.int32) for field in fields)), tables
 
 
+@pytest.fixture
+def poisoned_scratch(monkeypatch):
+    """New buffers hold NaN, so reading what no program wrote shows."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*args, **options):
+        buffer = new_empty(*args, **options)
+        return buffer.fill_(torch.nan) if buffer.is_floating_point() else buffer
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
 def poisoned_caches(pair, batch, *shape):
     caches = [kernels.new_kv_cache(len(batch.pages) + 2, *shape) for kernels in (pair.triton, pair.reference)]
     for cache in caches:
@@ -61,16 +74,18 @@ def poisoned_caches(pair, batch, *shape):
         (F16, MIXED, 14, 2, 80, 5, 0, True),
         (BF16, MIXED, 2, 2, 256, 16, 20, True),
         (F16, [canvas(30, 39)], 8, 1, 512, 32, 0, True),
+        (BF16, [canvas(300, 320), PADDING], 8, 1, 320, 16, 0, True),  # slices, splits and a ragged head
         (F16, [causal(0, 90)], 3, 1, 24, 7, 33, True),
         (F32, ZIGZAG, 24, 8, 16, 4, 6, False),
         (F32, ZIGZAG, 2, 1, 32, 4, 6, True),
-        (F16, LONG, 4, 2, 48, 16, 0, True),  # split
+        (F16, LONG, 4, 2, 48, 16, 0, True),  # a split in which only the first request has keys for several parts
         (F32, LONG, 2, 1, 64, 48, 520, True),
         (F32, CROWD, 1, 1, 16, 4, 0, False),  # more requests than a program searches at a time
     ],
 )
+@pytest.mark.usefixtures("poisoned_scratch")
 def test_attention(device, dtype, requests, heads, kv_heads, head_dim, page_size, window, gpu_tiles):
-    pair = Pair(device, dtype, gpu_tiles)
+    pair = Pair(device, dtype, gpu_tiles, processors=20)  # On a small chip, some of these split and some do not.
     batch, tables = pack(requests, page_size)
     ours, theirs = poisoned_caches(pair, batch, page_size, kv_heads, head_dim)
     for rows, table in zip(requests, tables, strict=True):
@@ -82,6 +97,24 @@ def test_attention(device, dtype, requests, heads, kv_heads, head_dim, page_size
     q, scale = pair.random(len(batch.hi), heads, head_dim), 2 * head_dim**-0.5
     actual = pair.triton.attend(pair.activations(q), ours, pair.metadata(batch), scale, window)
     pair.check(actual, pair.reference.attend(q, theirs, batch, scale, window))
+
+
+@pytest.mark.parametrize("gpu_tiles", [False, True])
+def test_stale_pages_before_the_window_and_spare_table_entries_change_no_bit(device, gpu_tiles):
+    pair = Pair(device, F16, gpu_tiles)
+    batch, _ = pack([causal(700, 703) + PADDING], page_size=16)
+    cache, _ = poisoned_caches(pair, batch, 16, 1, 32)
+    for pages in cache.keys, cache.values:
+        pages[batch.pages] = pair.random(*pages[batch.pages].shape)
+    (unused, _) = set(range(len(cache.keys))) - set(batch.pages.tolist())  # It still holds NaN.
+    q, window = pair.activations(pair.random(6, 2, 32)), 541
+    stale = F.pad(batch.pages, (0, 5000), value=unused)
+    stale[: (700 - window + 1) // 16] = unused
+    expected, actual = (
+        pair.triton.attend(q, cache, pair.metadata(replace(batch, pages=pages)), 0.2, window)
+        for pages in (batch.pages, stale)
+    )
+    assert expected[:3].all() and torch.equal(actual, expected)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 
 from tests.kernels.triton_pair import Pair
 from unmask.kernels.interface import SamplingMetadata, Stat
-from unmask.kernels.triton.vocab import SEGMENT, logit_floor
+from unmask.kernels.triton.vocab import SEGMENT
 
 WIDE = 2 * SEGMENT + 77
 
@@ -84,9 +84,7 @@ def floors(device, logits, top_k, top_p, temperature=1.0, soft_cap=0.0):
     pair = Pair(device)
     top_k, top_p, temperature = (torch.as_tensor(x).float().expand(len(logits)) for x in (top_k, top_p, temperature))
     sampling = SamplingMetadata(temperature, torch.zeros(len(logits)), soft_cap=soft_cap)
-    ours = logit_floor(
-        pair.triton.launch, logits.to(device), pair.metadata(sampling), top_k.to(device), top_p.to(device)
-    )
+    ours = pair.triton.logit_floor(logits.to(device), pair.metadata(sampling), top_k.to(device), top_p.to(device))
     return ours.cpu(), pair.reference.logit_floor(logits.double(), sampling, top_k, top_p).float()
 
 

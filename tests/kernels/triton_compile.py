@@ -15,7 +15,6 @@ import torch
 from bench.gpu.compiler import Compiler, report
 from unmask.kernels.interface import AttentionBatch, HeadTransform, SamplingMetadata
 from unmask.kernels.triton.tiles import Target
-from unmask.kernels.triton.vocab import logit_floor
 
 META = torch.device("meta")
 ints = partial(torch.empty, dtype=torch.int32, device=META)
@@ -71,7 +70,7 @@ def vocab(kernels, rows, vocabulary, soft_cap, floored):
     temperature, uniform, floor = floats(3, rows)
     sampling = SamplingMetadata(temperature, uniform, floor if floored else None, soft_cap=soft_cap)
     if floored:
-        logit_floor(kernels.launch, floats(rows, vocabulary), sampling, *floats(2, rows))
+        kernels.logit_floor(floats(rows, vocabulary), sampling, *floats(2, rows))
     kernels.reduce_vocab(floats(rows, vocabulary), sampling, keep_probabilities=True)
 
 

@@ -18,13 +18,13 @@ TOLERANCE = {F32: 2e-5, BF16: 2e-2, F16: 2e-3}
 class Pair:
     """With `gpu_tiles`, the interpreter runs an H100's tiles, splits and weight layout in place of its own."""
 
-    def __init__(self, device, dtype=F32, gpu_tiles=True):
+    def __init__(self, device, dtype=F32, gpu_tiles=True, processors=132):
         self.device, self.dtype = torch.device(device), dtype
         self.triton = TritonKernels(self.device, dtype)
         self.reference = ReferenceKernels(torch.device("cpu"), F32)
         self.generator = torch.Generator().manual_seed(0)
         if gpu_tiles and self.device.type == "cpu":
-            self.triton.launch = Launcher(self.device, Target(capability=90, processors=132))
+            self.triton.launch = Launcher(self.device, Target(90, processors))
 
     def random(self, *shape, scale=1.0):
         """float32 values that the backend's type holds exactly."""

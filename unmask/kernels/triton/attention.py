@@ -4,8 +4,15 @@ A *query* is one row's head. The queries of a request that share a KV head are c
 a key tile is loaded once for the whole group, whatever its size. Request r's tiles begin at its first query // QUERIES
 + r: that leaves every request enough tiles, and the grid needs only the numbers of rows and requests.
 
-Where programs cost more than arithmetic, FOLD KV heads count as one: their keys alternate in a tile, and a mask shows
-each query its own.
+When the tiles are too few to fill the chip, each one's keys are split over several programs, and `_merge` combines
+their results. The host chooses the number of splits from shapes alone, so a short context leaves most of them with no
+keys. Those write one number a query and stop.
+
+A warp group has registers for the sums of 256 dimensions. So a wider head is cut into *slices* of its values, each with
+a program that computes the scores for itself.
+
+In the interpreter, where a program costs more than its arithmetic, FOLD KV heads count as one: their keys alternate in
+a tile, and a mask shows each query its own.
 """
 
 import math
@@ -17,9 +24,9 @@ from torch import Tensor
 
 from unmask.kernels.interface import AttentionBatch, KVCache
 from unmask.kernels.triton.launch import Launcher, ceil_div, operand_type
-from unmask.kernels.triton.tiles import power_of_two
+from unmask.kernels.triton.tiles import MAX_SPLITS, power_of_two
 
-KEYS_PER_SPLIT = 256  # fewer are not worth a program and its share of the merge
+KEYS_PER_SPLIT = tl.constexpr(256)  # fewer are not worth a program and its share of the merge
 SEARCH = tl.constexpr(256)  # requests that a program looks through at a time to find its own
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query with no key yet never computes inf - inf
 
@@ -30,6 +37,7 @@ def _attend(
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
+    partial: tl.tensor,
     log_sums: tl.tensor,
     his: tl.tensor,
     anchors: tl.tensor,
@@ -49,8 +57,9 @@ def _attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
+    SLICES: tl.constexpr,
 ) -> None:
-    tile, kv_head = tl.program_id(0), tl.program_id(1)
+    tile, kv_head, value_slice = tl.program_id(0), tl.program_id(1) // SLICES, tl.program_id(1) % SLICES
     request = -1
     for base in range(0, requests, SEARCH):
         other = base + tl.arange(0, SEARCH)
@@ -71,29 +80,33 @@ def _attend(
         lo = tl.maximum(tl.load(anchors + row, real, 0) - window + 1, 0)
         stop = tl.max(tl.where(lo < hi, hi, 0))
         start = tl.min(tl.where(lo < hi, lo, stop))
-    if log_sums is not None:
-        part, parts = tl.program_id(2), tl.num_programs(2)
-        share = tl.cdiv(stop - start, parts * KEYS) * KEYS
-        start += part * share
-        stop = tl.minimum(stop, start + share)
+    part, parts = tl.program_id(2), tl.num_programs(2)
+    index = (row * (KV_HEADS * GROUP) + head).to(tl.int64) * parts + part
+    share = tl.maximum(tl.cdiv(stop - start, parts * KEYS) * KEYS, KEYS_PER_SPLIT)
+    start += part * share
+    stop = tl.minimum(stop, start + share)
+    if (parts > 1) & (start >= stop):
+        tl.store(log_sums + index, NO_SCORE, real)
+        return
 
     d = tl.arange(0, WIDTH)[None, :]
-    inside = real[:, None] & (d < DIM)
-    queries = tl.load(q + (row.to(tl.int64) * q_stride + head * DIM)[:, None] + d, inside, 0.0).to(OPERAND)
+    value_d = value_slice * (WIDTH // SLICES) + tl.arange(0, WIDTH // SLICES)[None, :]
+    q += (row.to(tl.int64) * q_stride + head * DIM)[:, None]
+    queries = tl.load(q + d, real[:, None] & (d < DIM), 0.0).to(OPERAND)
     pages += tl.load(page_starts + request)
     key, folded = tl.arange(0, KEYS * FOLD) // FOLD, tl.arange(0, KEYS * FOLD) % FOLD
-    in_slot = (kv_head * FOLD + folded[:, None]) * DIM + d
+    in_slot = (kv_head * FOLD + folded[:, None]) * DIM
     top = tl.full((QUERIES,), NO_SCORE, tl.float32)
     mass = tl.full((QUERIES,), 0.0, tl.float32)
-    total = tl.full((QUERIES, WIDTH), 0.0, tl.float32)
+    total = tl.full((QUERIES, WIDTH // SLICES), 0.0, tl.float32)
     for base in range(start, stop, KEYS):
         position = base + key
         wanted = position < stop
         page = (position.to(tl.uint32) // PAGE).to(tl.int32)  # Unsigned division is a plain shift.
         slot = (tl.load(pages + page, wanted, 0) - page) * PAGE + position
         place = slot[:, None].to(tl.int64) * (KV_HEADS * FOLD * DIM) + in_slot
-        loaded = wanted[:, None] & (d < DIM)
-        scores = tl.dot(queries, tl.load(keys + place, loaded, 0.0).to(OPERAND).T, input_precision="ieee")
+        tile_keys = tl.load(keys + place + d, wanted[:, None] & (d < DIM), 0.0).to(OPERAND)
+        scores = tl.dot(queries, tile_keys.T, input_precision="ieee")
         visible = position[None, :] < hi[:, None]
         if anchors is not None:
             visible &= position[None, :] >= lo[:, None]
@@ -103,14 +116,16 @@ def _attend(
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, mass = new_top, mass * fade + tl.sum(weights, 1)
-        tile_values = tl.load(values + place, loaded, 0.0).to(OPERAND)
+        tile_values = tl.load(values + place + value_d, wanted[:, None] & (value_d < DIM), 0.0).to(OPERAND)
         total = tl.dot(weights.to(OPERAND), tile_values, total * fade[:, None], input_precision="ieee")
 
-    index = (row * (KV_HEADS * GROUP) + head).to(tl.int64)
-    if log_sums is not None:
-        index = index * parts + part
-        tl.store(log_sums + index, tl.where(mass == 0, NO_SCORE, top + tl.log2(mass)), real)
-    tl.store(out + index[:, None] * DIM + d, tl.where(mass[:, None] == 0, 0.0, total * (1 / mass)[:, None]), inside)
+    total = tl.where(mass[:, None] == 0, 0.0, total * (1 / mass)[:, None])
+    result, inside = index[:, None] * DIM + value_d, real[:, None] & (value_d < DIM)
+    if parts > 1:  # decided at run time, so that splitting compiles no second kernel
+        tl.store(log_sums + index, tl.where(mass == 0, NO_SCORE, top + tl.log2(mass)), real)  # alike in all slices
+        tl.store(partial + result, total, inside)
+    else:
+        tl.store(out + result, total, inside)
 
 
 @triton.jit(do_not_specialize=["queries", "parts"])
@@ -122,23 +137,18 @@ def _merge(
     parts: tl.tensor,
     DIM: tl.constexpr,
     QUERIES: tl.constexpr,
+    PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """Averages each query's results over the parts of its key range, weighted by their softmax masses."""
-    query = tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)[:, None]
-    d = tl.arange(0, WIDTH)[None, :]
-    inside = (query < queries) & (d < DIM)
-    top = tl.full((QUERIES, 1), NO_SCORE, tl.float32)
-    mass = tl.full((QUERIES, 1), 0.0, tl.float32)
-    total = tl.full((QUERIES, WIDTH), 0.0, tl.float32)
-    for part in range(parts):
-        index = query * parts + part
-        log_sum = tl.load(log_sums + index, query < queries, 0.0)
-        new_top = tl.maximum(top, log_sum)
-        weight, fade = tl.exp2(log_sum - new_top), tl.exp2(top - new_top)
-        top, mass = new_top, mass * fade + weight
-        total = total * fade + weight * tl.load(partial + index * DIM + d, inside, 0.0)
-    tl.store(out + query * DIM + d, total / mass, inside)
+    query = tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)[:, None, None]
+    part, d = tl.arange(0, PARTS)[None, :, None], tl.arange(0, WIDTH)[None, None, :]
+    index = query * parts + part
+    log_sum = tl.load(log_sums + index, (query < queries) & (part < parts), NO_SCORE)
+    weight = tl.exp2(log_sum - tl.max(log_sum, 1, keep_dims=True))
+    results = tl.load(partial + index * DIM + d, (log_sum != NO_SCORE) & (d < DIM), 0.0)
+    average = tl.sum(weight * results, 1, keep_dims=True) / tl.sum(weight, 1, keep_dims=True)
+    tl.store(out + query * DIM + d, average, (query < queries) & (d < DIM))
 
 
 def attend(launch: Launcher, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float, window: int) -> Tensor:
@@ -150,25 +160,23 @@ def attend(launch: Launcher, q: Tensor, cache: KVCache, batch: AttentionBatch, s
     fold = math.gcd(tile.heads, kv_heads)
     kv_heads //= fold
     group = heads // kv_heads
-    longest = min(len(batch.pages) * cache.page_size, window + rows if window else 2**31)
-    splits = launch.target.splits(tile, ceil_div(rows * group, tile.rows) * kv_heads, most=longest // KEYS_PER_SPLIT)
-    partial, log_sums = out, None
-    if splits > 1:
-        partial = q.new_empty(rows * heads, splits, head_dim, dtype=torch.float32)
-        log_sums = q.new_empty(rows * heads, splits, dtype=torch.float32)
+    programs = max(ceil_div(rows * group, tile.rows), min(requests, rows)) * kv_heads * tile.slices
+    splits = launch.target.splits(tile, programs, (window + rows) // KEYS_PER_SPLIT.value if window else MAX_SPLITS)
+    log_sums = q.new_empty(rows * heads * splits if splits > 1 else 1, dtype=torch.float32)
+    partial, width = log_sums.new_empty(len(log_sums), head_dim), max(16, power_of_two(head_dim))
     launch(
         _attend,
-        (rows * group // tile.rows + requests, kv_heads, splits),
-        *(q, cache.keys, cache.values, partial, log_sums),
+        (rows * group // tile.rows + requests, kv_heads * tile.slices, splits),
+        *(q, cache.keys, cache.values, out, partial, log_sums),
         *(batch.hi, batch.anchors if window else None, batch.row_starts, batch.page_starts, batch.pages),
         *(requests, window, q.stride(0), scale * math.log2(math.e)),
         *(kv_heads, fold, group, head_dim, cache.page_size, operand_type(q.dtype)),
-        *(tile.rows, tile.columns, max(16, power_of_two(head_dim))),
+        *(tile.rows, tile.columns, width, tile.slices),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
     if splits > 1:
-        tile = launch.target.elementwise(head_dim)
-        arguments = partial, log_sums, out, rows * heads, splits, head_dim, tile.rows, tile.columns
-        launch(_merge, (ceil_div(rows * heads, tile.rows),), *arguments, num_warps=tile.warps)
+        queries = max(1, 512 // width)
+        arguments = partial, log_sums, out, rows * heads, splits, head_dim, queries, MAX_SPLITS, width
+        launch(_merge, (ceil_div(rows * heads, queries),), *arguments, num_warps=8)
     return out

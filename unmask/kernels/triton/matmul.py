@@ -13,12 +13,15 @@ from torch import Tensor
 
 from unmask.kernels.interface import Activation, Weight
 from unmask.kernels.triton.epilogue import activate, finish
-from unmask.kernels.triton.launch import Launcher, ceil_div, operand_type
+from unmask.kernels.triton.launch import INTERPRETED, Launcher, ceil_div, operand_type
 from unmask.kernels.triton.packed import PANEL, PackedWeight, decode
 from unmask.kernels.triton.tiles import Tile
 from unmask.kernels.weights import plain
 
 BAND = tl.constexpr(8)  # row tiles that run side by side, so that both they and the weight tiles hit in the L2 cache
+# Before 3.9, Triton lets the next panel's decoding overwrite registers that a running wgmma still reads
+# (triton-lang/triton#9433). Waiting for each dot prevents that, but costs overlap, so it is done only where needed.
+WGMMA_RACES = not INTERPRETED and tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +54,7 @@ def _matmul(
     ACTIVATION: tl.constexpr,
     OPERAND: tl.constexpr,
     RUN: tl.constexpr,
+    WAIT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -88,7 +92,7 @@ def _matmul(
 
     part, parts = tl.program_id(1), tl.num_programs(1)
     first_panel, end_panel = panels * part // parts, panels * (part + 1) // parts
-    tl.assume(first_panel < end_panel)  # In a loop that might not run, ptxas waits after every wgmma.
+    tl.assume(first_panel < end_panel)  # If the loop might not run, ptxas waits after every wgmma.
     total = tl.full((COLUMNS, ROWS), 0.0, tl.float32)
     for panel in range(first_panel, end_panel):
         within = k < depth - panel * 64
@@ -99,6 +103,8 @@ def _matmul(
             tile = decode(tl.load(weight + start * 8), tl.load(group_scales + start), x.dtype.element_ty, RUN)
         inputs = tl.load(x + panel * 64, within[:, None] & real[None, :], 0.0)
         total = tl.dot(tile.to(OPERAND), inputs.to(OPERAND), total, input_precision="ieee")
+        if WAIT:  # Any use of the sum, even by no instruction, makes the compiler wait for the dot here.
+            total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=False, pack=1)
 
     if row_scales is not None:
         total *= tl.load(row_scales + expert * height + line)[:, None]
@@ -135,7 +141,8 @@ def multiply(
     row_tiles = ceil_div(rows, tile.rows) if routes is None else len(routes.counts)
     grid = row_tiles * ceil_div(weight.shape[-2], tile.columns), parts
     sizes = rows, row_tiles, rows // max(len(x), 1), features, weight.shape[-1], x.stride(0)
-    constants = activation, operand_type(x.dtype), launch.target.run, tile.rows, tile.columns
+    wait = WGMMA_RACES and launch.target.capability == 90 and isinstance(weight, PackedWeight) and x.itemsize == 2
+    constants = activation, operand_type(x.dtype), launch.target.run, wait, tile.rows, tile.columns
     arguments = x, *matrix, bias, *routing, topk_weights, out, *sizes, *constants
     launch(_matmul, grid, *arguments, num_warps=tile.warps, num_stages=tile.stages)
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+MAX_SPLITS = 16
+
 
 @dataclass(frozen=True, slots=True)
 class Tile:
@@ -14,6 +16,7 @@ class Tile:
     warps: int = 4
     stages: int = 3  # loop iterations whose loads are in flight
     heads: int = 1  # KV heads that share an attention tile, at most
+    slices: int = 1  # programs that share a head's values
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +39,7 @@ class Target:
     def splits(self, tile: Tile, programs: int, most: int) -> int:
         """Into how many parts to cut each program's loop, so that one wave of programs fills the chip."""
         resident = 3 if tile.warps <= 4 else 1
-        return max(1, min(resident * self.processors // max(programs, 1), most, 16))
+        return max(1, min(resident * self.processors // max(programs, 1), most, MAX_SPLITS))
 
     def elementwise(self, columns: int) -> Tile:
         """Whole rows of at least `columns`, as many as make a program worth its launch."""
@@ -61,17 +64,18 @@ class Target:
         width = power_of_two(head_dim)
         if dtype == torch.float32:
             return Tile(16, 32 if width <= 64 else 16, warps=4 if width <= 128 else 8, stages=1)
-        # Keys load behind their page numbers, so below 64 queries it takes 5 stages to have two key tiles in flight.
-        stages = 5 if self.roomy or width <= 256 else 3
-        if queries <= 16 or (width > 256 and not self.roomy):
-            return Tile(16, 64 if width <= 128 else 32, stages=stages)
-        if width <= 128 and not self.roomy:
-            return Tile(64, 32, stages=stages)
-        if width <= 128:
-            return Tile(128, 64, warps=8) if queries > 256 else Tile(64, 64)
-        if width <= 256 and queries > 64 and self.roomy:
-            return Tile(128 if self.capability == 90 else 64, 32, warps=8)
-        return Tile(32, 32, warps=4 if width <= 256 else 8, stages=stages)
+        # A key's address comes from the page table. That load takes half the stages, so it takes 5 to prefetch keys.
+        if width > (512 if self.roomy else 256):
+            return Tile(16, 16, stages=5)
+        if width > 128 and self.roomy:  # Wide heads keep up with memory in a tall tile too, so one serves every batch.
+            slices = width // 256
+            rows, keys = (128, 32 // slices) if self.capability == 90 else (64, 32)
+            return Tile(rows, keys, warps=8, stages=5, slices=slices)
+        if queries <= 16:
+            return Tile(16, 64 if width <= 128 else 32, stages=5)
+        if queries > 256 and self.roomy:
+            return Tile(128, 64, warps=8, stages=5)
+        return Tile(64 if width <= 128 else 32, 32, stages=5)
 
 
 class Interpreter(Target):

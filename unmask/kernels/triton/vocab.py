@@ -11,7 +11,6 @@ from torch import Tensor
 
 from unmask.kernels.interface import SamplingMetadata, Stat
 from unmask.kernels.triton.floor import INF, capped_gap
-from unmask.kernels.triton.floor import logit_floor as logit_floor
 from unmask.kernels.triton.launch import Launcher, ceil_div
 from unmask.kernels.triton.tiles import power_of_two
 
