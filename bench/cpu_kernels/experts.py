@@ -7,8 +7,8 @@ from torch import Tensor
 from bench.cpu_kernels.nvfp4_matmul import lookup_then_multiply
 from bench.timing import best_seconds, hardware
 from unmask.kernels.cpu import CpuKernels
+from unmask.kernels.formats.nvfp4 import NVFP4Tensor, quantize
 from unmask.kernels.interface import Kernels, Weight
-from unmask.kernels.nvfp4 import NVFP4Tensor, quantize
 
 HIDDEN, EXPERTS, INNER, PER_ROW, ROWS = 2816, 128, 704, 8, 256
 

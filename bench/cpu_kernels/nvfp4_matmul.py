@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bench.timing import best_seconds, hardware
 from unmask.kernels.cpu import CpuKernels
-from unmask.kernels.nvfp4 import GROUP, MAGNITUDES, NVFP4Tensor, quantize
+from unmask.kernels.formats.nvfp4 import GROUP, MAGNITUDES, NVFP4Tensor, quantize
 
 SHAPE = (2816, 1408)
 ROWS = (1, 4, 16, 64, 256)

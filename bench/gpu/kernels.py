@@ -17,6 +17,7 @@ from torch import Tensor
 from bench.timing import best_seconds
 from unmask.benchmark.machine import describe_machine, matmul_ceilings
 from unmask.kernels.check import check_kernels
+from unmask.kernels.formats import format_named
 from unmask.kernels.interface import AttentionBatch, HeadTransform, Kernels, KVCache, SamplingMetadata, Weight
 from unmask.kernels.select import select_kernels
 from unmask.models.loading.source import DummySource
@@ -51,7 +52,9 @@ def random(kernels: Kernels, *shape: int) -> Tensor:
 
 def dummy_weight(kernels: Kernels, nvfp4: bool, *shape: int) -> Weight:
     weight = kernels.new_weight(shape, "nvfp4" if nvfp4 else kernels.dtype)
-    matrix = DummySource(kernels.dtype, kernels.device).matrix("weight", shape[-2:], nvfp4)
+    source = DummySource(kernels.dtype, kernels.device)
+    matrix = source.matrix("weight", shape[-2:])
+    matrix = source.quantized(matrix, format_named("nvfp4")) if nvfp4 else matrix
     rows = matrix.read(range(shape[-2]), range(shape[-1]))
     for expert in range(shape[0] if len(shape) == 3 else 1):
         weight.write(0, rows, expert)

@@ -45,7 +45,7 @@ def test_nvfp4_equals_the_same_checkpoint_dequantized(folder, tmp_path):
 
     packed = raw_logits(model_of(tmp_path / "packed"), IDS)
     torch.testing.assert_close(packed, raw_logits(model_of(dense), IDS), atol=1e-3, rtol=0)
-    assert packed.equal(raw_logits(model_of(folder, quantize=True), IDS))
+    assert packed.equal(raw_logits(model_of(folder, quantization="nvfp4"), IDS))
     assert not packed.allclose(raw_logits(model_of(folder), IDS), atol=0.01)
 
 

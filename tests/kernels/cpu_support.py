@@ -7,7 +7,7 @@ import torch
 
 from unmask.kernels.cpu import CpuKernels
 from unmask.kernels.cpu.library import builds
-from unmask.kernels.nvfp4 import quantize
+from unmask.kernels.formats.nvfp4 import quantize
 from unmask.kernels.reference import ReferenceKernels
 
 CPU = torch.device("cpu")

@@ -8,8 +8,8 @@ import torch
 
 from tests.kernels.cpu_support import BEST, CPU, REFERENCE, ints, normal, weight_pair
 from unmask.kernels.cpu import CpuKernels, library, unavailable
+from unmask.kernels.formats.nvfp4 import quantize
 from unmask.kernels.interface import AttentionBatch, HeadTransform, SamplingMetadata
-from unmask.kernels.nvfp4 import quantize
 
 X = normal(2, 32)
 WEIGHT, FOREIGN = weight_pair(BEST, (20, 32), torch.bfloat16)

@@ -15,7 +15,7 @@ from tests.kernels.cpu_support import (
     normal,
     weight_pair,
 )
-from unmask.kernels.nvfp4 import NVFP4Tensor, quantize
+from unmask.kernels.formats.nvfp4 import NVFP4Tensor, quantize
 
 pytestmark = every_build
 

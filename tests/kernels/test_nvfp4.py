@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from unmask.kernels import nvfp4
-from unmask.kernels.nvfp4 import NVFP4Tensor
+from unmask.kernels.formats import nvfp4
+from unmask.kernels.formats.nvfp4 import NVFP4Tensor
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.kernels.triton_pair import BF16, DTYPES, F16, F32, Pair
-from unmask.kernels.nvfp4 import NVFP4Tensor
+from unmask.kernels.formats.nvfp4 import NVFP4Tensor
 from unmask.kernels.triton import TritonKernels
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from unmask.errors import ParameterError
+from unmask.kernels.formats import all_formats, format_named
 from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
@@ -20,7 +21,6 @@ from unmask.kernels.interface import (
     Storage,
     Weight,
 )
-from unmask.kernels.nvfp4 import quantize
 from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.routing import GroupedRouting, SoftmaxRouting
 
@@ -42,9 +42,10 @@ class Finding:
 def check_kernels(kernels: Kernels, quick: bool = False) -> Iterator[Finding]:
     """`quick` runs one small case of each kernel."""
     reference = ReferenceKernels(torch.device("cpu"), torch.float32)
+    lacking = {name for name, format in all_formats().items() if not format.runs_on(kernels.name)}
     for kernel, (run, settings) in _CASES.items():
         tolerance = TOLERANCE[torch.float32 if kernel in _IN_FLOAT32 else kernels.dtype]
-        for setting in settings[: 1 if quick else None]:
+        for setting in [s for s in settings if s.get("storage") not in lacking][: 1 if quick else None]:
             case = ", ".join(f"{name} {value}".replace("torch.", "") for name, value in setting.items())
             with torch.inference_mode():
                 expected = run(_Side(reference, kernels.dtype), **setting)
@@ -102,7 +103,10 @@ class _Side:
         weight = self.kernels.new_weight(shape, storage)
         for expert in range(shape[0] if len(shape) == 3 else 1):
             rows = (torch.randn(shape[-2:], generator=self._generator) * shape[-1] ** -0.5).to(self._rounding)
-            weight.write(0, rows.to(storage) if isinstance(storage, torch.dtype) else quantize(rows), expert)
+            if isinstance(storage, str):
+                weight.write(0, format_named(storage).quantize(rows, rows.abs().amax(1), rows.abs().max()), expert)
+            else:
+                weight.write(0, rows.to(storage), expert)
         return weight
 
 
@@ -190,7 +194,8 @@ def _attention(side: _Side, head_dim: int, rows: int, window: int = 0, normed: b
         slots = [*(table[p // page_size] * page_size + p % page_size for table, p in own), -1]
         hi = [*(p // 4 * 4 + 4 for _, p in own), 0]
         paging = [0, counts[0], len(own), len(own) + 1], [0, len(tables[0]), 0], [*tables[0], *tables[1]]
-        batch = AttentionBatch(*(side.tensor(v, torch.int32) for v in (positions, slots, hi, positions, *paging)))
+        columns: list[Any] = [side.tensor(v, torch.int32) for v in (positions, slots, hi, positions, *paging)]
+        batch = AttentionBatch(*columns)
         q, k, v = side.random(len(slots), 8, head_dim).split_with_sizes([4, 2, 2], 1)
         q = kernels.store_kv(q, k, v, transform, cache, batch)
         results += [q[:-1], kernels.attend(q, cache, batch, head_dim**-0.5, window)]
@@ -223,11 +228,10 @@ def _reduce_vocab(side: _Side, vocabulary: int, soft_cap: float) -> list[Tensor]
 _Settings = list[dict[str, object]]
 _DENSE = (torch.bfloat16, torch.float16, torch.float32)
 _TABLES: _Settings = [{"storage": storage} for storage in _DENSE]
-_MATMULS: _Settings = [
-    {"storage": storage, "rows": rows, "width": width}
-    for storage in ("nvfp4", *_DENSE)
-    for rows, width in ((5, 128), (1, 1024), (150, 208))
-]
+_SIZES: _Settings = [{"rows": rows, "width": width} for rows, width in ((5, 128), (1, 1024), (150, 208))]
+_QUANTIZED: _Settings = [{"storage": name, **size} for name in all_formats() for size in _SIZES]
+_UNQUANTIZED = [table | size for table in _TABLES for size in _SIZES]
+_MATMULS = _QUANTIZED + _UNQUANTIZED
 _NORMS: _Settings = [{"width": 576, "weighted": True}, {"width": 2816, "weighted": False}]
 _STORES: _Settings = [{"head_dim": 64, "rows": 4}, {"head_dim": 32, "rows": 4, "normed": False}]
 _HEADS: _Settings = [
@@ -243,7 +247,7 @@ _CASES: dict[str, tuple[Callable[..., list[Tensor]], _Settings]] = {
     "embed": (_embed, _TABLES),
     "linear": (_linear, _MATMULS),
     "gated_linear": (_gated_linear, _MATMULS),
-    "logits": (_logits, _MATMULS[3:] + _MATMULS[:3]),
+    "logits": (_logits, _UNQUANTIZED + _QUANTIZED),
     "mix_rows": (_mix_rows, _TABLES),
     "experts": (_experts, _MATMULS),
     "activate": (_activate, [{"activation": activation} for activation in get_args(Activation)]),
@@ -256,5 +260,5 @@ _CASES: dict[str, tuple[Callable[..., list[Tensor]], _Settings]] = {
     "reduce_vocab": (_reduce_vocab, _VOCABULARIES),
     "select_experts": (_select_experts, [{"experts": 128, "groups": 0}, {"experts": 24, "groups": 4}]),
     "sandwich_norm": (_sandwich_norm, [{"width": 576}, {"width": 2816}]),
-    "merge_branches": (_merge_branches, _MATMULS[:3]),
+    "merge_branches": (_merge_branches, _QUANTIZED),
 }

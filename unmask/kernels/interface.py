@@ -12,11 +12,11 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from unmask.kernels.nvfp4 import NVFP4Tensor
+from unmask.kernels.formats.base import QuantizedTensor
 from unmask.kernels.routing import GroupedRouting, Routing
 
-Matrix = Tensor | NVFP4Tensor
-Storage = torch.dtype | Literal["nvfp4"]
+Matrix = Tensor | QuantizedTensor
+Storage = torch.dtype | str  # or the name of a format of quantized weights
 Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]
 
 
@@ -138,7 +138,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
-        """Room for a weight that is stored as `storage`. NVFP4 stays packed; `in` is then a multiple of 16."""
+        """Room for a weight that is stored as `storage`. A quantized one stays packed."""
 
     @abstractmethod
     def new_kv_cache(self, num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> KVCache:

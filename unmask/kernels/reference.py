@@ -23,7 +23,6 @@ from unmask.kernels.interface import (
     Storage,
     Weight,
 )
-from unmask.kernels.nvfp4 import NVFP4Tensor
 from unmask.kernels.weights import PlainWeight, plain
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -42,14 +41,14 @@ class ReferenceKernels(Kernels):
     name = "reference"
 
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
-        return PlainWeight(shape, storage if storage == "nvfp4" else self.dtype, self.device)
+        return PlainWeight(shape, storage if isinstance(storage, str) else self.dtype, self.device)
 
     def new_kv_cache(self, num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> KVCache:
         keys, values = torch.empty(2, num_pages, page_size, kv_heads, head_dim, dtype=self.dtype, device=self.device)
         return KVCache(keys, values, page_size)
 
     def _dense(self, matrix: Matrix) -> Tensor:
-        return matrix.dequantize().to(self.dtype) if isinstance(matrix, NVFP4Tensor) else matrix
+        return matrix if isinstance(matrix, Tensor) else matrix.dequantize().to(self.dtype)
 
     def embed(self, ids: Tensor, table: Weight) -> Tensor:
         return F.embedding(ids, self._dense(plain(table)))

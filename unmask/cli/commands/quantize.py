@@ -1,4 +1,4 @@
-"""`unmask quantize`: writes an NVFP4 checkpoint."""
+"""`unmask quantize`: writes a quantized checkpoint."""
 
 import sys
 from pathlib import Path
@@ -12,10 +12,11 @@ def quantize(
     model: Annotated[str, typer.Option(help="A Hub id, a folder, or a built-in model.")] = "demo",
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hub model.")] = None,
     variant: Annotated[str | None, typer.Option(help="The way of decoding to record; by default by name.")] = None,
-    layout: Annotated[str, typer.Option(metavar="modelopt|compressed-tensors", help="The tensor names.")] = "modelopt",
+    layout: Annotated[str | None, typer.Option(help="The tensor names: modelopt or compressed-tensors.")] = None,
+    quantization: Annotated[str | None, typer.Option(help="The weights' format; by default NVFP4.")] = None,
 ) -> None:
-    """Write a copy of a model with NVFP4 weights."""
+    """Write a copy of a model with quantized weights."""
     from unmask.models.loading.quantize import quantize_checkpoint
 
-    size = quantize_checkpoint(model, output, layout, revision, variant=variant)
+    size = quantize_checkpoint(model, output, layout, revision, variant=variant, quantization=quantization)
     print(f"Wrote {size / 1e6:,.1f} MB of weights to {output}", file=sys.stderr)

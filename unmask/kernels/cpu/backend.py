@@ -6,7 +6,8 @@ from torch import Tensor, get_num_threads
 from unmask.kernels.cpu.buffers import Buffers
 from unmask.kernels.cpu.library import ACTIVATIONS, Build, address, builds, load
 from unmask.kernels.cpu.paging import batch_struct, fitting, new_cache, strided_heads
-from unmask.kernels.cpu.weights import PanelWeight
+from unmask.kernels.cpu.weights import FloatPanels, PanelWeight
+from unmask.kernels.formats import format_named
 from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
@@ -34,7 +35,9 @@ class CpuKernels(Kernels):
         self._described: tuple[tuple[AttentionBatch, int, bytes], ...] = ()
 
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
-        return PanelWeight(self._c, shape, storage)
+        if isinstance(storage, str):
+            return format_named(storage).weight_type(self.name)(self._c, shape)
+        return FloatPanels(self._c, shape, storage)
 
     def new_kv_cache(self, num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> KVCache:
         return new_cache(num_pages, page_size, kv_heads, head_dim, self._panel)
@@ -43,8 +46,8 @@ class CpuKernels(Kernels):
         """The weight, if it is in this build's layout and the operation can take it."""
         if not isinstance(weight, PanelWeight) or weight.panel != self._panel or len(weight.shape) != dimensions:
             raise ValueError(f"expected a weight of the CPU backend's {self.build} build with {dimensions} dimensions")
-        if not quantized and weight.storage == "nvfp4":
-            raise ValueError("an embedding table cannot be NVFP4")
+        if not quantized and not isinstance(weight, FloatPanels):
+            raise ValueError("an embedding table cannot be quantized")
         return weight
 
     def embed(self, ids: Tensor, table: Weight) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 ABI = 3
 MAX_HEAD_DIM = 512
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, "nvfp4": 3}
+FLOATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "sigmoid": 3}
 FOLDER = Path(__file__).parent
 

@@ -1,40 +1,32 @@
-"""A weight in the panel layout of csrc/panels.h, still in the type that its checkpoint stores."""
+"""Weights in the panel layout of csrc/panels.h, still in the type that their checkpoint stores."""
 
 import ctypes
 import struct
+from abc import abstractmethod
 
 import torch
 from torch import Tensor
 
-from unmask.kernels.cpu.library import FORMATS, address
-from unmask.kernels.interface import Matrix, Storage, Weight
-from unmask.kernels.nvfp4 import GROUP, NVFP4Tensor
+from unmask.kernels.cpu.library import FLOATS, address
+from unmask.kernels.interface import Matrix, Weight
 
 PIECE = 1 << 18  # elements converted at a time
 
 
 class PanelWeight(Weight):
-    def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], storage: Storage) -> None:
+    def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], code: int, row_bytes: int, scaled: bool) -> None:
+        """`code` is the format's number in csrc/api.h. A `scaled` one has a float32 scale for each row."""
         self._library = library
         self.shape, self.panel = shape, library.panel_width()
-        self.storage = storage if storage in FORMATS else torch.float32
         self.experts, self.outputs, self.inputs = shape if len(shape) == 3 else (1, *shape)
-        if isinstance(self.storage, torch.dtype):
-            row_bytes = self.inputs * self.storage.itemsize
-        elif self.inputs % GROUP:
-            raise ValueError(f"an NVFP4 weight needs a multiple of {GROUP} columns, not {self.inputs}")
-        else:
-            row_bytes = self.inputs // 2 + self.inputs // GROUP
         panels = -(-self.outputs // self.panel)
         self._data = torch.empty(self.experts, panels, self.panel * row_bytes, dtype=torch.uint8)
-        self._row_scales = torch.zeros(
-            self.experts, panels * self.panel if storage == "nvfp4" else 0, dtype=torch.float32
-        )
+        self._row_scales = torch.zeros(self.experts, panels * self.panel * scaled, dtype=torch.float32)
         if self.outputs % self.panel:
             self._data[:, -1] = 0  # the padding is multiplied too, and stray subnormals there would be slow
         pointers = self._data.data_ptr(), self._row_scales.data_ptr()
         sizes = self.experts, self.outputs, self.inputs, panels, self.panel * row_bytes
-        self.struct = struct.pack("2P6q", *pointers, FORMATS[self.storage], *sizes)  # Weight in csrc/api.h
+        self.struct = struct.pack("2P6q", *pointers, code, *sizes)  # Weight in csrc/api.h
 
     @property
     def nbytes(self) -> int:
@@ -46,24 +38,20 @@ class PanelWeight(Weight):
             raise ValueError(f"rows {start} to {start + count} of expert {expert} are outside {list(self.shape)}")
         step = self.panel * max(1, PIECE // self.panel // self.inputs)
         for first in range(0, count, step):
-            piece = rows[first : first + step]
-            if isinstance(piece, NVFP4Tensor) and self.storage == "nvfp4":
-                self._write_nvfp4(expert, start + first, piece)
-            elif isinstance(piece, Tensor) and isinstance(self.storage, torch.dtype):
-                piece = piece.to(self.storage).contiguous()
-                source = address(piece, (len(piece), self.inputs), self.storage)
-                self._library.write_floats(
-                    self.struct, expert, start + first, len(piece), source, torch.get_num_threads()
-                )
-            else:
-                raise ValueError(f"a weight stored as {self.storage} cannot take a {type(piece).__name__}")
+            self._write(expert, start + first, rows[first : first + step])
 
-    def _write_nvfp4(self, expert: int, start: int, rows: NVFP4Tensor) -> None:
-        count = rows.shape[0]
-        codes, groups, scales = rows.codes.contiguous(), rows.group_scales.contiguous(), rows.row_scales.contiguous()
-        sources = (
-            address(codes, (count, self.inputs // 2), torch.uint8),
-            address(groups, (count, self.inputs // GROUP), torch.uint8),
-            address(scales, (count,)),
-        )
-        self._library.write_nvfp4(self.struct, expert, start, count, *sources, torch.get_num_threads())
+    @abstractmethod
+    def _write(self, expert: int, start: int, rows: Matrix) -> None: ...
+
+
+class FloatPanels(PanelWeight):
+    def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self.dtype = dtype if dtype in FLOATS else torch.float32
+        super().__init__(library, shape, FLOATS[self.dtype], shape[-1] * self.dtype.itemsize, scaled=False)
+
+    def _write(self, expert: int, start: int, rows: Matrix) -> None:
+        if not isinstance(rows, Tensor):
+            raise ValueError(f"a weight stored as {self.dtype} cannot take a {type(rows).__name__}")
+        rows = rows.to(self.dtype).contiguous()
+        source = address(rows, (len(rows), self.inputs), self.dtype)
+        self._library.write_floats(self.struct, expert, start, len(rows), source, torch.get_num_threads())

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from unmask.kernels.formats import format_named
 from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
@@ -18,10 +19,9 @@ from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.routing import Routing
 from unmask.kernels.triton import attention, epilogue, experts, floor, kv, matmul, norm, penalty, sandwich, vocab
 from unmask.kernels.triton.launch import INTERPRETED, TYPES, Launcher, ceil_div
-from unmask.kernels.triton.packed import PackedWeight
 from unmask.kernels.triton.router import select_experts
 from unmask.kernels.triton.tiles import target_of
-from unmask.kernels.weights import plain
+from unmask.kernels.weights import PlainWeight, plain
 
 
 class TritonKernels(ReferenceKernels):
@@ -38,12 +38,12 @@ class TritonKernels(ReferenceKernels):
         self.launch = Launcher(device, target_of(device))
 
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
-        if storage == "nvfp4":
-            return PackedWeight(shape, self.device, self.launch.target.run)
+        if isinstance(storage, str):
+            return format_named(storage).weight_type(self.name)(shape, self.device, self.launch.target.run)
         return super().new_weight(shape, storage)
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        if not isinstance(weight, PackedWeight):
+        if isinstance(weight, PlainWeight):
             return super().linear(x, weight, bias)
         out = x.new_empty(len(x), weight.shape[0])
         matmul.linear(self.launch, x, weight, out, bias)
@@ -51,7 +51,7 @@ class TritonKernels(ReferenceKernels):
 
     def gated_linear(self, x: Tensor, gate_up: Weight, activation: Activation) -> Tensor:
         out = x.new_empty(len(x), gate_up.shape[0] // 2)
-        if isinstance(gate_up, PackedWeight):
+        if not isinstance(gate_up, PlainWeight):
             matmul.linear(self.launch, x, gate_up, out, activation=activation)
             return out
         # A product of about one wave of programs is so short that a second launch for the gate would show.
@@ -64,7 +64,7 @@ class TritonKernels(ReferenceKernels):
         return out
 
     def logits(self, x: Tensor, head: Weight, out: Tensor) -> None:
-        if self.dtype == torch.float32 and not isinstance(head, PackedWeight):
+        if self.dtype == torch.float32 and isinstance(head, PlainWeight):
             torch.mm(x, self._dense(plain(head)).T, out=out)
         else:
             matmul.linear(self.launch, x, head, out)
@@ -101,7 +101,7 @@ class TritonKernels(ReferenceKernels):
         return vocab.reduce_vocab(self.launch, logits, sampling, keep_probabilities)
 
     def select_experts(self, x: Tensor, router: Weight, routing: Routing) -> tuple[Tensor, Tensor]:
-        if isinstance(router, PackedWeight):  # only if a checkpoint stores it so
+        if not isinstance(router, PlainWeight):  # only a checkpoint can bring a quantized router
             return super().select_experts(x, router, routing)
         return select_experts(self.launch, x, self._dense(plain(router)), routing)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from unmask.kernels.interface import Activation, Weight
 from unmask.kernels.triton.launch import Launcher, ceil_div
 from unmask.kernels.triton.matmul import Routes, multiply
-from unmask.kernels.triton.packed import PackedWeight
+from unmask.kernels.weights import PlainWeight
 
 
 @triton.jit(do_not_specialize=["total", "topk_ids"])
@@ -67,7 +67,7 @@ def expert_outputs(
     (rows, k), (num_experts, features, inner) = topk_ids.shape, down.shape
     # Routing is uneven, and a second tile reads the expert's weights again: leave room for twice the mean.
     expected = min(rows, 128, ceil_div(2 * rows * k, num_experts))
-    packed = isinstance(gate_up, PackedWeight) and isinstance(down, PackedWeight)
+    packed = not isinstance(gate_up, PlainWeight) and not isinstance(down, PlainWeight)
     tile = launch.target.matmul(expected, x.dtype, packed)
     routes = route(launch, topk_ids, num_experts, tile.rows)
     hidden = x.new_empty(rows * k, 1, inner)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 
 from unmask.errors import ModelError
+from unmask.kernels.formats import DEFAULT_FORMAT, format_named
+from unmask.kernels.formats.base import WeightFormat
 from unmask.kernels.interface import Kernels, Storage, Weight
 from unmask.kernels.memory import free_memory
 from unmask.kernels.reference import ReferenceKernels
@@ -23,7 +25,7 @@ from unmask.models.registry import family_of
 @dataclass(frozen=True, slots=True)
 class LoadOptions:
     dummy: bool = False
-    quantize: bool = False
+    quantization: str | None = None  # the format to quantize to while loading
     max_model_len: int | None = None
     shard: Shard = field(default_factory=Shard)
 
@@ -45,6 +47,8 @@ def open_source(folder: ModelFolder, options: LoadOptions, device: torch.device)
 
 def dry_run(folder: ModelFolder, source: Source, options: LoadOptions, kernels: Kernels | None = None) -> Loader:
     """Checks every tensor without reading one. The loader knows the bytes that `kernels` would hold, or as stored."""
+    if kernels and (format := _format(folder, options)):
+        format.require(kernels.name)
     kind = _AsStored if kernels is None or kernels.name == "cpu" else ReferenceKernels
     load = _loader(folder, source, kind(torch.device("meta"), kernels.dtype if kernels else torch.float32), options)
     family_of(folder).build(folder, load)
@@ -60,7 +64,7 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
     source = open_source(folder, options, kernels.device)
     needed, free = dry_run(folder, source, options, kernels).nbytes, free_memory(kernels.device)
     if needed > free:
-        cure = "" if options.quantize or declared_layout(folder) else "; quantization='nvfp4' makes them smaller"
+        cure = "" if _format(folder, options) else f"; quantization={DEFAULT_FORMAT!r} makes them smaller"
         raise ModelError(
             f"{folder.name} needs {needed / 1e9:.1f} GB for its weights, and {kernels.device} has {free / 1e9:.1f} GB "
             f"free{cure}"
@@ -68,7 +72,13 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
     return family.build(folder, _loader(folder, source, kernels, options))
 
 
+def _format(folder: ModelFolder, options: LoadOptions) -> WeightFormat | None:
+    """That of the loaded weights. A quantized checkpoint is loaded as it is."""
+    layout = declared_layout(folder)
+    name = layout.storage if layout else DEFAULT_FORMAT if options.quantization is True else options.quantization
+    return format_named(name) if name else None
+
+
 def _loader(folder: ModelFolder, source: Source, kernels: Kernels, options: LoadOptions) -> Loader:
-    # A quantized checkpoint is loaded as it is. Dummy weights follow its config.
-    quantize = options.dummy if declared_layout(folder) else options.quantize
-    return Loader(source, kernels, quantize, options.max_model_len, options.shard)
+    rounds = options.dummy or not declared_layout(folder)  # dummy weights follow a quantized checkpoint's config
+    return Loader(source, kernels, _format(folder, options) if rounds else None, options.max_model_len, options.shard)

@@ -10,11 +10,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from unmask.errors import ModelError
-from unmask.kernels.interface import Matrix
-from unmask.kernels.nvfp4 import GROUP, NVFP4Tensor
+from unmask.kernels.formats.base import CheckpointLayout
 from unmask.models.loading.folder import ModelFolder
-from unmask.models.loading.quantization import NVFP4Layout
-from unmask.models.loading.source import Source, StoredMatrix, quantized
+from unmask.models.loading.source import Source, StoredMatrix
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +26,10 @@ class Entry:
     shape: tuple[int, ...]
     dtype: str  # in safetensors' spelling
     read: Callable[[Any], Tensor]  # takes an index
+
+    def piece(self, rows: range, columns: range, columns_per_element: int = 1) -> Tensor:
+        first, end = columns.start // columns_per_element, columns.stop // columns_per_element
+        return self.read((slice(rows.start, rows.stop), slice(first, end)))
 
 
 def open_entries(folder: ModelFolder) -> dict[str, Entry]:
@@ -55,11 +57,13 @@ def _reader(handle: Any, name: str) -> Callable[[Any], Tensor]:
 
 
 class Checkpoint(Source):
-    def __init__(self, name: str, entries: dict[str, Entry], layout: NVFP4Layout | None, device: torch.device) -> None:
+    def __init__(
+        self, name: str, entries: dict[str, Entry], layout: CheckpointLayout | None, device: torch.device
+    ) -> None:
+        super().__init__(device)
         self.name = name
         self.entries = entries
         self._layout = layout
-        self._device = device
         self._unused = set(entries)
         self._passed_over: set[str] = set()
 
@@ -67,26 +71,21 @@ class Checkpoint(Source):
         return name in self.entries
 
     def tensor(self, name: str, shape: tuple[int, ...], dummy: float | None) -> Callable[[], Tensor]:
-        entry = self._take(name, [shape], FLOATS)
+        entry = self.take(name, [shape])
         return lambda: entry.read(...)
 
-    def matrix(self, module: str, shape: tuple[int, int], quantize: bool) -> StoredMatrix:
-        layout = self._layout
-        if layout and self._is_packed(module, layout):
-            return self._packed(module, shape, layout)
-        entry = self._take(f"{module}.weight", [shape], FLOATS)
-        stored = StoredMatrix(
-            f"{module}.weight", shape, FLOATS[entry.dtype], lambda rows, columns: entry.read(_index(rows, columns))
-        )
-        return quantized(stored, self._device) if quantize else stored
+    def matrix(self, module: str, shape: tuple[int, int]) -> StoredMatrix:
+        name, layout = f"{module}.weight", self._layout
+        if layout and layout.holds(self, module):
+            self._passed_over |= {f"{module}.{suffix}" for suffix in layout.unused} & self._unused
+            return StoredMatrix(name, shape, layout.storage, layout.open(self, module, shape))
+        entry = self.take(name, [shape])
+        return StoredMatrix(name, shape, FLOATS[entry.dtype], entry.piece)
 
     def stacked(self, name: str, shape: tuple[int, int, int], expert: int, rows: range) -> StoredMatrix:
-        entry = self._take(name, [shape], FLOATS)
-
-        def read(wanted: range, columns: range) -> Matrix:
-            return entry.read((expert, *_index(rows[wanted.start : wanted.stop], columns)))
-
-        return StoredMatrix(name, (len(rows), shape[2]), FLOATS[entry.dtype], read)
+        entry = self.take(name, [shape])
+        own = Entry((len(rows), shape[2]), entry.dtype, lambda at: entry.read(expert)[rows.start : rows.stop][at])
+        return StoredMatrix(name, (len(rows), shape[2]), FLOATS[entry.dtype], own.piece)
 
     def check_all_used(self) -> None:
         redundant = self._passed_over | {name for name in self._unused if name.endswith(REDUNDANT)}
@@ -95,29 +94,8 @@ class Checkpoint(Source):
         if redundant:
             logger.warning("%s has tensors that this engine has no need of: %s", self.name, _some(redundant))
 
-    def _is_packed(self, module: str, layout: NVFP4Layout) -> bool:
-        codes = self.entries.get(f"{module}.{layout.codes}")
-        return (codes is not None and codes.dtype == "U8") or self.has(f"{module}.{layout.matrix_scale}")
-
-    def _packed(self, module: str, shape: tuple[int, int], layout: NVFP4Layout) -> StoredMatrix:
-        height, width = shape
-        codes = self._take(f"{module}.{layout.codes}", [(height, width // 2)], ["U8"])
-        groups = self._take(f"{module}.{layout.group_scales}", [(height, -(-width // GROUP))], ["F8_E4M3"])
-        scale_name = f"{module}.{layout.matrix_scale}"
-        scale = self._take(scale_name, [(), (1,)], FLOATS)
-        self._passed_over |= {f"{module}.{layout.input_scale}"} & self._unused
-
-        def read(rows: range, columns: range) -> Matrix:
-            stored = scale.read(...).float().reshape(())
-            factor = 1 / stored if layout.divides else stored
-            if not 0 <= factor < torch.inf:
-                raise ModelError(f"tensor {scale_name} is {stored.item()}, which is not a usable scale")
-            group_scales = groups.read(_index(rows, columns, GROUP)).view(torch.uint8)
-            return NVFP4Tensor(codes.read(_index(rows, columns, 2)), group_scales, factor.repeat(len(rows)))
-
-        return StoredMatrix(f"{module}.{layout.codes}", shape, "nvfp4", read)
-
-    def _take(self, name: str, shapes: list[tuple[int, ...]], dtypes: Collection[str]) -> Entry:
+    def take(self, name: str, shapes: list[tuple[int, ...]], dtypes: Collection[str] = FLOATS) -> Entry:
+        """Checks a tensor against the shapes and types that it may have, and marks it as used."""
         entry = self.entries.get(name)
         if entry is None:
             raise ModelError(f"tensor {name} is missing from {self.name}")
@@ -127,12 +105,6 @@ class Checkpoint(Source):
             raise ModelError(f"tensor {name} has shape {list(entry.shape)}, but its config implies {list(shapes[0])}")
         self._unused.discard(name)
         return entry
-
-
-def _index(rows: range, columns: range, columns_per_element: int = 1) -> tuple[slice, slice]:
-    return slice(rows.start, rows.stop), slice(
-        columns.start // columns_per_element, columns.stop // columns_per_element
-    )
 
 
 def _some(names: set[str]) -> str:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from unmask.errors import ModelError, ParameterError
+from unmask.kernels.formats import format_named
+from unmask.kernels.formats.base import WeightFormat
 from unmask.kernels.interface import Kernels, Storage, Weight
-from unmask.kernels.nvfp4 import GROUP
-from unmask.models.loading.source import Source, StoredMatrix, quantized
+from unmask.models.loading.source import Source, StoredMatrix
 
 Split = Literal["rows", "columns"] | None
 
@@ -58,14 +59,15 @@ class Loader:
     """On the meta device it reads nothing, which checks a whole checkpoint and weighs it before any work starts."""
 
     def __init__(
-        self, source: Source, kernels: Kernels, quantize: bool, max_model_len: int | None, shard: Shard
+        self, source: Source, kernels: Kernels, format: WeightFormat | None, max_model_len: int | None, shard: Shard
     ) -> None:
+        """With a `format`, it quantizes the matrices that may be."""
         self.source = source
         self.kernels = kernels
         self.shard = shard
         self.nbytes = 0
-        self.rounded: dict[str, StoredMatrix] = {}  # module -> its matrix, for those that `quantize` applied to
-        self._quantize = quantize
+        self.rounded: dict[str, StoredMatrix] = {}  # on the meta device: the matrices that it quantizes, by module
+        self._format = format
         self._max_model_len = max_model_len
         self._reads = kernels.device.type != "meta"
 
@@ -96,14 +98,15 @@ class Loader:
         """The parts' rows, one after another."""
         slices = []
         for part in parts:
-            matrix = self._matrix(part.module, (part.stored_rows or part.rows, columns), quantizable)
+            matrix = self.source.matrix(part.module, (part.stored_rows or part.rows, columns))
+            matrix = self._quantized(part.module, matrix) if quantizable else matrix
             slices.append(_Slice(matrix, self._rows(part, split), self._columns(matrix, split)))
         return self._pack([slices], stack=False)
 
     def table(self, module: str, rows: int, columns: int) -> Weight:
         """An embedding table."""
-        matrix = self._matrix(module, (rows, columns), quantizable=False)
-        if matrix.storage == "nvfp4":
+        matrix = self.source.matrix(module, (rows, columns))
+        if isinstance(matrix.storage, str):
             raise ModelError(f"{matrix.name} is quantized, which is not supported for an embedding table")
         return self._pack([[_Slice(matrix, range(rows), range(columns))]], stack=False)
 
@@ -112,7 +115,7 @@ class Loader:
         rows, columns = table.shape
         if tied and not self.source.has(f"{module}.weight"):
             return table
-        own, other = (self.source.matrix(name, (rows, columns), quantize=False) for name in (module, table_module))
+        own, other = (self.source.matrix(name, (rows, columns)) for name in (module, table_module))
         if tied and (not self._reads or _equal(own, other)):
             return table
         return self._pack([[_Slice(own, range(rows), range(columns))]], stack=False)
@@ -132,22 +135,19 @@ class Loader:
     def _expert(self, module: str, count: int, expert: int, name: str, hidden: int, width: int) -> StoredMatrix:
         alone = f"{module}.{expert}.{name}_proj"
         if not self.source.has(f"{module}.gate_up_proj"):
-            return self._matrix(alone, (hidden, width) if name == "down" else (width, hidden), quantizable=True)
-        if name == "down":
+            matrix = self.source.matrix(alone, (hidden, width) if name == "down" else (width, hidden))
+        elif name == "down":
             matrix = self.source.stacked(f"{module}.down_proj", (count, hidden, width), expert, range(hidden))
         else:
             rows = range(width) if name == "gate" else range(width, 2 * width)
             matrix = self.source.stacked(f"{module}.gate_up_proj", (count, 2 * width, hidden), expert, rows)
-        if self._quantize:
-            matrix = self.rounded[alone] = quantized(
-                matrix, self.kernels.device if self._reads else torch.device("cpu")
-            )
-        return matrix
+        return self._quantized(alone, matrix)
 
-    def _matrix(self, module: str, shape: tuple[int, int], quantizable: bool) -> StoredMatrix:
-        matrix = self.source.matrix(module, shape, self._quantize and quantizable)
-        if self._quantize and quantizable:
-            self.rounded[module] = matrix
+    def _quantized(self, module: str, matrix: StoredMatrix) -> StoredMatrix:
+        if self._format:
+            matrix = self.source.quantized(matrix, self._format)
+            if not self._reads:
+                self.rounded[module] = matrix
         return matrix
 
     def _rows(self, part: Part, split: Split) -> range:
@@ -158,7 +158,7 @@ class Loader:
         width = matrix.shape[1]
         if split != "columns":
             return range(width)
-        unit = GROUP if matrix.storage == "nvfp4" else 1
+        unit = format_named(matrix.storage).group if isinstance(matrix.storage, str) else 1
         if width % (unit * self.shard.size):
             message = f"tensor_parallel_size={self.shard.size} cannot split the {width} columns of {matrix.name}"
             raise ParameterError("tensor_parallel_size", f"{message} in runs of {unit}")
@@ -179,14 +179,12 @@ class Loader:
 
 
 def _common_storage(matrices: list[StoredMatrix]) -> Storage:
-    dense = [matrix for matrix in matrices if matrix.storage != "nvfp4"]
-    if dense and len(dense) < len(matrices):
-        raise ModelError(f"{dense[0].name} is not quantized, but a matrix that runs fused with it is")
-    dtypes = {matrix.storage for matrix in dense if isinstance(matrix.storage, torch.dtype)}
-    return reduce(torch.promote_types, dtypes) if dtypes else "nvfp4"
+    dense = {matrix.name: matrix.storage for matrix in matrices if isinstance(matrix.storage, torch.dtype)}
+    if dense and any(isinstance(matrix.storage, str) for matrix in matrices):
+        raise ModelError(f"{next(iter(dense))} is not quantized, but a matrix that runs fused with it is")
+    return reduce(torch.promote_types, set(dense.values())) if dense else matrices[0].storage
 
 
 def _equal(first: StoredMatrix, second: StoredMatrix) -> bool:
-    whole = range(first.shape[0]), range(first.shape[1])
-    pairs = zip(first.pieces(*whole), second.pieces(*whole), strict=True)
+    pairs = zip(first.pieces(), second.pieces(), strict=True)
     return all(isinstance(a, Tensor) and isinstance(b, Tensor) and a.equal(b) for a, b in pairs)

@@ -1,30 +1,22 @@
-"""Writes an NVFP4 copy of a checkpoint."""
+"""Writes a quantized copy of a checkpoint."""
 
 import json
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from unmask.errors import ModelError, ParameterError
-from unmask.kernels.nvfp4 import GROUP, NVFP4Tensor
+from unmask.kernels.formats import DEFAULT_FORMAT, format_named
+from unmask.kernels.formats.base import QuantizedTensor
 from unmask.models.loading.build import LoadOptions, dry_run
 from unmask.models.loading.checkpoint import Checkpoint, open_entries
 from unmask.models.loading.folder import ModelFolder
-from unmask.models.loading.quantization import (
-    FORMAT_KEY,
-    FORMAT_VERSION,
-    LAYOUTS,
-    MODELOPT,
-    NVFP4Layout,
-    declared_layout,
-)
-from unmask.models.loading.source import StoredMatrix
+from unmask.models.loading.quantization import FORMAT_KEY, FORMAT_VERSION, declared_layout
 from unmask.models.registry import VARIANT_KEY, variant_of
 
 SHARD_BYTES = 2 * 10**9  # one shard is in memory at a time
@@ -33,18 +25,22 @@ SHARD_BYTES = 2 * 10**9  # one shard is in memory at a time
 def quantize_checkpoint(
     model: str,
     output: str | Path,
-    layout: str = "modelopt",
+    layout: str | None = None,
     revision: str | None = None,
     shard_bytes: int = SHARD_BYTES,
     variant: str | None = None,
+    quantization: str | None = None,
 ) -> int:
-    """Quantizes the matrices that `quantization="nvfp4"` would, and returns the size of the weights in bytes.
+    """Quantizes the matrices that loading with `quantization` would, and returns the size of the weights in bytes.
 
     `output` appears complete or not at all.
     """
     output = Path(output).expanduser().resolve()
-    if layout not in LAYOUTS:
-        raise ParameterError("layout", f"layout must be {' or '.join(map(repr, LAYOUTS))}; got {layout!r}")
+    quantization = quantization or DEFAULT_FORMAT
+    layouts = format_named(quantization).layouts
+    layout = next(iter(layouts)) if layout is None else layout
+    if layout not in layouts:
+        raise ParameterError("layout", f"layout must be {' or '.join(map(repr, layouts))}; got {layout!r}")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ParameterError("output", f"{output} already exists; give a new or empty folder")
     folder = ModelFolder.find(model, revision)
@@ -52,16 +48,20 @@ def quantize_checkpoint(
     if declared_layout(folder):
         raise ModelError(f"{model} is already quantized")
     source = Checkpoint(folder.name, open_entries(folder), None, torch.device("cpu"))
-    rounded = dry_run(folder, source, LoadOptions(quantize=True)).rounded
+    rounded = dry_run(folder, source, LoadOptions(quantization=quantization)).rounded
     kept = sorted(source.entries.keys() - {matrix.name for matrix in rounded.values()})
 
     def tensors() -> Iterator[dict[str, Tensor]]:
         yield from ({name: source.entries[name].read(...).contiguous()} for name in kept)
-        yield from (_quantized_tensors(module, matrix, LAYOUTS[layout]) for module, matrix in rounded.items())
+        for module, matrix in rounded.items():
+            pieces = [piece for piece in matrix.pieces() if isinstance(piece, QuantizedTensor)]
+            stored = layouts[layout].tensors(type(pieces[0]).cat(pieces))
+            yield {f"{module}.{suffix}": tensor for suffix, tensor in stored.items()}
 
     dense = {name.removesuffix(".weight") for name in kept if len(source.entries[name].shape) == 2} | {"lm_head"}
     config = json.loads((folder.path / "config.json").read_bytes())
-    config["quantization_config"] = _declaration(LAYOUTS[layout], sorted(dense))
+    declared = {"quant_method": layout, "ignore": sorted(dense), FORMAT_KEY: FORMAT_VERSION}
+    config["quantization_config"] = declared | layouts[layout].declaration()
     if chosen:  # the new folder's name may not tell it
         config[VARIANT_KEY] = chosen.name
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -75,27 +75,6 @@ def quantize_checkpoint(
         size = _write_shards(staged, tensors(), shard_bytes)
         staged.replace(output)
     return size
-
-
-def _quantized_tensors(module: str, matrix: StoredMatrix, layout: NVFP4Layout) -> dict[str, Tensor]:
-    pieces = [p for p in matrix.pieces(range(matrix.shape[0]), range(matrix.shape[1])) if isinstance(p, NVFP4Tensor)]
-    scale = pieces[0].row_scales[0].clone()
-    return {
-        f"{module}.{layout.codes}": torch.cat([piece.codes for piece in pieces]),
-        f"{module}.{layout.group_scales}": torch.cat([piece.group_scales for piece in pieces]).view(
-            torch.float8_e4m3fn
-        ),
-        f"{module}.{layout.matrix_scale}": (1 / scale).reshape(1) if layout.divides else scale,
-    }
-
-
-def _declaration(layout: NVFP4Layout, dense: list[str]) -> dict[str, Any]:
-    common = {"quant_method": layout.name, "ignore": dense, FORMAT_KEY: FORMAT_VERSION}
-    if layout is MODELOPT:
-        return common | {"quant_algo": "NVFP4", "group_size": GROUP}
-    weights = {"num_bits": 4, "type": "float", "symmetric": True, "group_size": GROUP, "strategy": "tensor_group"}
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
-    return common | {"format": "nvfp4-pack-quantized", "quantization_status": "compressed", "config_groups": groups}
 
 
 def _shards(groups: Iterator[dict[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:

@@ -1,0 +1,118 @@
+"""A format of quantized weights that is defined here alone loads, runs, is written and loads again."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.families.support import random_prompt, raw_logits
+from tests.support import DATA, edited_copy, thread_shards
+from unmask import ModelError, ParameterError
+from unmask.cli.main import run
+from unmask.kernels.formats import all_formats
+from unmask.kernels.formats.base import CheckpointLayout, QuantizedTensor, WeightFormat
+from unmask.kernels.select import select_kernels
+from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.folder import ModelFolder
+
+MODEL, IDS = DATA / "sdar_moe", random_prompt(12)
+
+
+@dataclass(frozen=True)
+class Sevenths(QuantizedTensor):
+    counts: torch.Tensor
+    steps: torch.Tensor
+
+    @property
+    def shape(self):
+        return tuple(self.counts.shape)
+
+    def dequantize(self):
+        return self.counts * self.steps[..., None]
+
+
+class ToyLayout(CheckpointLayout):
+    storage, unused = "toy", ("comment",)
+
+    def holds(self, checkpoint, module):
+        return checkpoint.has(f"{module}.counts")
+
+    def open(self, checkpoint, module, shape):
+        counts = checkpoint.take(f"{module}.counts", [shape], ["I8"])
+        steps = checkpoint.take(f"{module}.steps", [shape[:1]])
+        return lambda rows, columns: Sevenths(counts.piece(rows, columns), steps.read(slice(rows.start, rows.stop)))
+
+    def tensors(self, matrix):
+        return {"counts": matrix.counts, "steps": matrix.steps, "comment": torch.zeros(1)}
+
+    def declaration(self):
+        return {"levels": 7}
+
+
+class Toy(WeightFormat):
+    name = "toy"
+    layouts = {"toolbox": ToyLayout()}  # noqa: RUF012
+
+    def detect(self, method, settings):
+        return self.layouts.get(method) if settings.get("levels") == 7 else None
+
+    def empty(self, shape, device):
+        return Sevenths(torch.empty(shape, dtype=torch.int8, device=device), torch.empty(shape[:-1], device=device))
+
+    def quantize(self, piece, row_largest, largest):
+        steps = row_largest.float() / 7
+        return Sevenths((piece / steps[:, None]).round().to(torch.int8), steps)
+
+
+@pytest.fixture(autouse=True)
+def toy(monkeypatch):
+    monkeypatch.setitem(all_formats(), "toy", Toy())
+
+
+@pytest.fixture
+def written(tmp_path):
+    assert not run(["quantize", "--model", str(MODEL), "--output", str(tmp_path / "toy"), "--quantization", "toy"])
+    return tmp_path / "toy"
+
+
+def logits(folder, backend="reference", **options):
+    kernels = select_kernels("cpu", "float32", backend)
+    return raw_logits(load_model(ModelFolder.find(str(folder)), kernels, LoadOptions(max_model_len=64, **options)), IDS)
+
+
+def test_quantizing_while_loading_or_ahead_gives_what_the_rounded_values_give(written, tmp_path):
+    def rounded(weights):
+        for name in (name for name in weights if name.endswith("_proj.weight")):
+            steps = weights[name].float().abs().amax(1, keepdim=True) / 7
+            weights[name] = (weights[name] / steps).round() * steps
+
+    expected = logits(edited_copy(MODEL, tmp_path / "dense", tensors=rounded))
+    assert logits(MODEL, quantization="toy").equal(expected) and logits(written).equal(expected)
+    assert not logits(MODEL).allclose(expected, atol=0.01)
+    declared = json.loads((written / "config.json").read_text())["quantization_config"]
+    assert declared.items() >= {"quant_method": "toolbox", "levels": 7}.items()
+    assert load_file(written / "model.safetensors")["model.layers.0.self_attn.o_proj.counts"].dtype == torch.int8
+
+
+def test_a_shard_rounds_its_columns_as_the_whole_matrix_does():
+    with ThreadPoolExecutor(2) as pool:
+        for result in pool.map(lambda shard: logits(MODEL, quantization="toy", shard=shard), thread_shards()):
+            torch.testing.assert_close(result, logits(MODEL, quantization="toy"), atol=1e-3, rtol=0)
+
+
+def test_dummy_weights_follow_the_declared_format(written):
+    dummy = logits(written, dummy=True)
+    assert dummy.equal(logits(MODEL, dummy=True, quantization="toy")) and not dummy.equal(logits(MODEL, dummy=True))
+
+
+def test_what_cannot_load_is_refused_by_name(written, tmp_path):
+    with pytest.raises(ParameterError, match="backend 'cpu' has no kernels for toy weights; use 'reference'"):
+        logits(written, "cpu")
+    with pytest.raises(ParameterError, match="one of 'nvfp4', 'toy'; got 'int3'"):
+        logits(MODEL, quantization="int3")
+    other = edited_copy(written, tmp_path / "other", {"quantization_config": {"quant_method": "toolbox", "levels": 3}})
+    with pytest.raises(ModelError, match=r"quantized as toolbox, .* nvfp4 or toy"):
+        logits(other)

@@ -1,0 +1,112 @@
+"""What a format of quantized weights defines: its tensor, how checkpoints hold it, and which kernels multiply it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor
+
+from unmask.errors import ParameterError
+
+if TYPE_CHECKING:
+    from unmask.models.loading.checkpoint import Checkpoint
+    from unmask.models.loading.folder import Config
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizedTensor(ABC):
+    """A matrix [out, in], or a stack [experts, out, in]. Every field is a tensor that starts with [..., out]."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """That of the values."""
+
+    @abstractmethod
+    def dequantize(self) -> Tensor:
+        """The dense float32 values, which the reference backend multiplies."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [getattr(self, field.name) for field in fields(self)]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def __getitem__(self, index: int | slice | Tensor) -> Self:
+        return type(self)(*(tensor[index] for tensor in self.tensors))
+
+    def copy_(self, source: Self) -> None:
+        for own, other in zip(self.tensors, source.tensors, strict=True):
+            own.copy_(other)
+
+    @classmethod
+    def cat(cls, pieces: Sequence[Self]) -> Self:
+        return cls(*(torch.cat(parts) for parts in zip(*(piece.tensors for piece in pieces), strict=True)))
+
+
+class CheckpointLayout(ABC):
+    """The names, shapes and declaration under which one tool's checkpoints hold a format."""
+
+    storage: str  # the format's name
+    unused: tuple[str, ...] = ()  # suffixes of a module's tensors that change no result here
+
+    @abstractmethod
+    def holds(self, checkpoint: "Checkpoint", module: str) -> bool:
+        """Whether this module is stored quantized."""
+
+    @abstractmethod
+    def open(
+        self, checkpoint: "Checkpoint", module: str, shape: tuple[int, int]
+    ) -> Callable[[range, range], QuantizedTensor]:
+        """Takes the module's tensors from the checkpoint, and returns what reads given rows and columns of them."""
+
+    @abstractmethod
+    def tensors(self, matrix: Any) -> dict[str, Tensor]:
+        """What to write for a whole quantized matrix, by suffix."""
+
+    @abstractmethod
+    def declaration(self) -> dict[str, Any]:
+        """What to write in `quantization_config`, beside its `quant_method`."""
+
+
+class WeightFormat(ABC):
+    name: str  # as the `quantization` option and `Kernels.new_weight` take it
+    group: int = 1  # columns that are stored together: a width, and a shard's, is a multiple of it
+    layouts: Mapping[str, CheckpointLayout]  # those that it writes, by `quant_method`. The first is the default
+    # By backend, "module:class" of the `Weight` that its kernels multiply. The reference backend needs none.
+    weight_types: Mapping[str, str] = {}
+
+    @abstractmethod
+    def detect(self, method: str, settings: "Config") -> CheckpointLayout | None:
+        """The layout that a checkpoint's `quant_method` and quantization settings declare, if it is this format's."""
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], device: torch.device) -> QuantizedTensor:
+        """Uninitialized."""
+
+    @abstractmethod
+    def quantize(self, piece: Tensor, row_largest: Tensor, largest: Tensor) -> QuantizedTensor:
+        """Rounds some rows and columns of a matrix, given the largest magnitude of each whole row and of it all."""
+
+    def random(self, rows: int, columns: int, generator: torch.Generator) -> QuantizedTensor:
+        """Dummy weights with a standard deviation of about 0.02."""
+        values = torch.randn(rows, columns, generator=generator, device=generator.device) * 0.02
+        return self.quantize(values, values.abs().amax(1), values.abs().max())
+
+    def runs_on(self, backend: str) -> bool:
+        return backend == "reference" or backend in self.weight_types
+
+    def require(self, backend: str) -> None:
+        if not self.runs_on(backend):
+            others = " or ".join(map(repr, [*self.weight_types, "reference"]))
+            raise ParameterError("backend", f"backend {backend!r} has no kernels for {self.name} weights; use {others}")
+
+    def weight_type(self, backend: str) -> Any:
+        """Imported only now, since a backend's library may not be installed."""
+        self.require(backend)
+        return resolve_name(self.weight_types[backend])
