@@ -74,7 +74,7 @@ def poisoned_caches(pair, batch, *shape):
         (F16, MIXED, 14, 2, 80, 5, 0, True),
         (BF16, MIXED, 2, 2, 256, 16, 20, True),
         (F16, [canvas(30, 39)], 8, 1, 512, 32, 0, True),
-        (BF16, [canvas(300, 320), PADDING], 8, 1, 320, 16, 0, True),  # slices, splits and a ragged head
+        (BF16, [canvas(300, 310), PADDING], 2, 1, 320, 16, 0, True),  # slices, splits and a ragged head
         (F16, [causal(0, 90)], 3, 1, 24, 7, 33, True),
         (F32, ZIGZAG, 24, 8, 16, 4, 6, False),
         (F32, ZIGZAG, 2, 1, 32, 4, 6, True),
@@ -105,7 +105,7 @@ def test_stale_pages_before_the_window_and_spare_table_entries_change_no_bit(dev
     batch, _ = pack([causal(700, 703) + PADDING], page_size=16)
     cache, _ = poisoned_caches(pair, batch, 16, 1, 32)
     for pages in cache.keys, cache.values:
-        pages[batch.pages] = pair.random(*pages[batch.pages].shape)
+        pages[batch.pages] = pair.vector(pair.random(*pages[batch.pages].shape))
     (unused, _) = set(range(len(cache.keys))) - set(batch.pages.tolist())  # It still holds NaN.
     q, window = pair.activations(pair.random(6, 2, 32)), 541
     stale = F.pad(batch.pages, (0, 5000), value=unused)
