@@ -58,16 +58,22 @@ def drain(engine, after_step=lambda: None, limit=5000):
 
 
 def assert_pages_add_up(scheduler):
-    pool = scheduler.pool
-    held = Counter(page for request in scheduler.running.values() for page in request.pages)
-    assert sorted([*pool.free, *pool.cached, *held]) == list(range(pool.num_pages))
-    assert {page: count for page, count in enumerate(pool.holders) if count} == held
-    assert not any(request.pages for request in scheduler.waiting.values())
-    assert set(pool.cached) <= set(pool.index.values()) == set(pool.key_of)
-    for request in scheduler.running.values():
-        assert request.num_cached_pages * pool.page_size <= request.num_computed_tokens <= request.plan.frozen
-        for page in request.pages[request.num_computed_tokens // pool.page_size :]:
-            assert held[page] == 1 and page not in pool.key_of, "a page that can still be written is shared"
+    manager, running = scheduler.pool, scheduler.running.values()
+    assert not any(request.pages or request.sliding_pages for request in scheduler.waiting.values())
+    assert len({request.slot for request in running}) == len(running)
+    for pool, tables in (
+        (manager, {request: (request.pages, 0) for request in running}),
+        (manager.sliding, {request: (request.sliding_pages, request.first_sliding_page) for request in running}),
+    ):
+        held = Counter(page for pages, first in tables.values() for page in pages[first:])
+        assert sorted([*pool.free, *pool.cached, *held]) == list(range(pool.num_pages))
+        assert {page: count for page, count in enumerate(pool.holders) if count} == held
+        assert set(pool.cached) <= set(pool.index.values()) == set(pool.key_of)
+        for request, (pages, _) in tables.items():
+            final = min(request.num_computed_tokens, request.plan.frozen)
+            assert request.num_cached_pages * manager.page_size <= final
+            for page in pages[final // manager.page_size :]:
+                assert held[page] == 1 and page not in pool.key_of, "a page that can still be written is shared"
 
 
 def thread_shards():

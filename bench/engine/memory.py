@@ -17,13 +17,13 @@ import torch
 from transformers import Gemma4VisionModel  # noqa: F401 - so that importing it does not count as loading
 
 from bench.timing import hardware
+from unmask.engine.worker.head import Head
 from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.select import select_kernels
 from unmask.models.base import Model
 from unmask.models.loading.build import LoadOptions, dry_run, load_model, open_source
 from unmask.models.loading.folder import ModelFolder
 from unmask.sampler.batch import OpenBlock, SampleBatch, SampleRequest
-from unmask.sampler.head import Head
 from unmask.sampler.params import NEUTRAL
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ def head_peak(model: Model, requests: int, canvas: int) -> int:
     for block in blocks:
         block.wants_expected_embedding, block.expected_embedding = True, torch.ones(canvas, model.hidden_size)
     hidden, batch = torch.randn(canvas, model.hidden_size), SampleBatch(blocks)
-    return with_peak(lambda: Head(model.kernels, model, -1).propose(hidden, batch.positions, batch))[1]
+    return with_peak(lambda: Head(model, -1, 1, len(batch)).propose(hidden, batch.positions, batch))[1]
 
 
 def main() -> None:

@@ -11,7 +11,6 @@ from unmask.benchmark.probes import Profile
 from unmask.benchmark.report import profile_table
 from unmask.benchmark.sweep import Load
 from unmask.benchmark.workload import random_items
-from unmask.engine.worker.graphs import BUCKETS
 
 GEMMA, PROMPT = "diffusion-gemma-26b", 128
 PARAMS = {
@@ -34,28 +33,28 @@ def main() -> None:
     config = EngineConfig(quantization="nvfp4" if args.shape == GEMMA else None, max_model_len=1024, max_num_seqs=128)
     engine = dummy_engine((TOYS if args.small else SHAPES)[args.shape], config)
     offline, runner = Offline(engine), engine.runner
-    if args.small and not runner.static:
+    if args.small and not runner.graphs:
         runner.use_static_buffers()  # the same path, with a call in place of the replay
-    graphs = runner.static
+    graphs = runner.graphs
     items = [replace(item, params=params) for item in random_items([PROMPT] * counts[-1], engine.model.vocab_size - 1)]
 
     print(
         f"{describe_machine(engine.kernels)}\n{args.shape}{' as a toy' * args.small}, {config.quantization or 'dense'}"
     )
-    print(f"{PROMPT} + {params.max_tokens} tokens. A forward of more than {BUCKETS[-1]} rows never runs as a graph.")
+    print(f"{PROMPT} + {params.max_tokens} tokens.")
     if args.shape == GEMMA:
         print("The target on an H100 is a step in 10 ms at 1 request.")
     print("\n| requests | CUDA graphs | median step ms | forwards | tokens/s | tokens/forward |\n" + "|---" * 6 + "|")
     for count in counts:
         for static in dict.fromkeys([graphs, None]):
-            runner.static = static
-            for _ in range(2):  # the first run compiles and captures
+            runner.graphs = runner.head.graphs = static
+            for _ in range(2):  # without graphs, the first run may compile
                 run = offline.run(items[:count], Load())
             if any(outcome.tokens != params.max_tokens for outcome in run.outcomes):
                 raise SystemExit(f"requests failed: { {outcome.error for outcome in run.outcomes} }")
             step = f"{run.engine.median_step_seconds * 1e3:.2f} | {run.engine.forwards}"
             speed = f"{count * params.max_tokens / run.seconds:,.0f} | {run.tokens_per_forward:.1f}"
-            print(f"| {count} | {'on' if runner.static else 'off'} | {step} | {speed} |")
+            print(f"| {count} | {'on' if runner.graphs else 'off'} | {step} | {speed} |")
     with Profile(engine).recording() as profile:
         offline.run(items[:1], Load())
     print(f"\nOne request, waiting for each kernel\n\n{profile_table(profile.shares())}")

@@ -89,7 +89,7 @@ def test_static_buffers_and_head_chunks_that_cut_canvases_change_nothing(gemma, 
     llm.engine.runner.use_static_buffers()
     llm.engine.runner.head.chunk_rows = 5
     assert results(llm.generate(prompts, SETTINGS)) == alone
-    assert llm.engine.runner.static._replays
+    assert llm.engine.runner.graphs.captures
 
 
 def test_a_finished_canvas_is_encoded_by_the_next_ones_first_forward_and_cached(llm):

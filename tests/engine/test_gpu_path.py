@@ -1,60 +1,170 @@
-"""The code that a GPU runs: static buffers, half precision, and a step with no host sync."""
+"""The code that a GPU runs: static buffers, the warm-up, half precision, and a step with no host sync."""
+
+import random
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 import pytest
 import torch
 
-from tests.support import SDAR, assert_conforms, load_cases, run_cases, tiny_llm, token_ids
-from unmask import LLM, ModelError, SamplingParams
+from tests.diffusion_gemma import tiny
+from tests.support import SDAR, assert_conforms, drain, load_cases, run_cases, tiny_llm, token_ids
+from unmask import LLM, EngineConfig, ModelError, SamplingParams
+from unmask.benchmark.offline import dummy_engine
+from unmask.benchmark.shapes import SHAPES
+from unmask.engine.worker import graphs
 from unmask.kernels.select import select_kernels
 from unmask.sampler.batch import SampleBatch
+from unmask.sampler.output import Proposals
 
 CASES = load_cases("sdar")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
 
+def warmed(llm):
+    """On a GPU the engine has done this already."""
+    runner = llm.engine.runner
+    if not runner.graphs:
+        runner.use_static_buffers()
+        runner.warm_up()
+    return llm
+
+
+@pytest.fixture
+def on_meta(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("unmask.engine.engine.select_kernels", lambda *_: select_kernels("meta", "bfloat16", "triton"))
+
+
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize("options", [{}, {"page_size": 1, "max_num_seqs": 3, "max_num_batched_tokens": 70}])
-def test_padding_to_a_bucket_changes_nothing(backend, options):
-    llm = tiny_llm(backend=backend, **options)
-    llm.engine.runner.use_static_buffers()
-    padded = []
-    replay = llm.engine.runner.static
-    llm.engine.runner.static = type(
-        "Spy",
-        (),
-        {
-            "padding": staticmethod(replay.padding),
-            "__call__": lambda _, packed, *rest: padded.append(packed.rows) or replay(packed, *rest),
-        },
-    )()
-    assert_conforms(CASES, run_cases(llm, CASES))
-    assert len(set(padded)) > 2
-    assert sum(padded) > llm.engine.stats().rows
+@pytest.mark.parametrize(("page_size", "seqs", "rows"), [(16, 256, 1200), (1, 3, 70)])
+def test_padding_to_a_bucket_changes_nothing_and_records_no_new_graph(backend, page_size, seqs, rows):
+    llm = warmed(tiny_llm(backend=backend, page_size=page_size, max_num_seqs=seqs, max_num_batched_tokens=rows))
+    runner, padded = llm.engine.runner, []
+    execute, captures = runner.execute, runner.graphs.captures
+    runner.execute = lambda packed: padded.append(packed.rows) or execute(packed)
+    assert_conforms(CASES * 2, run_cases(llm, CASES * 2))
+    assert len(set(padded)) > 2 and sum(padded) > llm.engine.stats().rows
+    assert runner.graphs.captures == captures > 0
 
 
-def test_triton_kernels_pass_over_padding(device):
+@pytest.mark.parametrize(("max_rows", "max_requests"), [(16384, 256), (1000, 3), (7, 100), (2050, 1)])
+def test_every_forward_has_a_bucket_that_holds_it_with_little_padding(max_rows, max_requests):
+    buckets = set(graphs.forward_buckets(max_rows, max_requests))
+    for rows in range(1, max_rows + 1):
+        padded = graphs.row_bucket(rows, max_rows)
+        assert rows <= padded <= max(rows + 15, rows * (1.25 if rows <= 1024 else 1.125))
+        for requests in {1, min(rows, max_requests), 1 + rows * 7 % min(rows, max_requests)}:
+            room = graphs.request_bucket(requests, padded, max_requests)
+            assert room >= requests and (padded, room) in buckets
+
+
+def test_a_batch_through_the_triton_kernels_and_graphs_is_the_references(device):
     llm = tiny_llm(backend="triton", device=device.type, dtype="float32")
-    llm.engine.runner.use_static_buffers()
+    llm.engine.runner.use_static_buffers(capture=device.type == "cuda")
     cases = [case for case in CASES if case["name"] in ("one_step", "admit_all")]
     assert_conforms(cases, run_cases(llm, cases))
+    base = SamplingParams(max_tokens=4, steps=2, seed=0, temperature=1.5, ignore_eos=True)
+    each = [replace(base, top_p=0.8), replace(base, top_k=5, repetition_penalty=1.5), base]
+    prompts = [[5] * 8, [6, 7] * 2, [9] * 12]
+    assert token_ids(llm.generate(prompts, each)) == token_ids(tiny_llm(backend="reference").generate(prompts, each))
 
 
-def test_a_forward_past_the_largest_bucket_runs_eagerly():
-    llm = tiny_llm(enable_prefix_caching=False)
-    llm.engine.runner.use_static_buffers()
-    assert_conforms(CASES * 4, run_cases(llm, CASES * 4))
+def test_diffusion_gemma_in_nvfp4_through_the_triton_kernels_and_graphs_is_the_references(device, tmp_path):
+    folder, options = tiny.build(tmp_path), {"quantization": "nvfp4", "page_size": 4}
+    llm = tiny_llm(folder, backend="triton", device=device.type, dtype="float32", **options)
+    llm.engine.runner.use_static_buffers(capture=device.type == "cuda")
+    base = SamplingParams(max_tokens=2 * tiny.CANVAS, steps=2, seed=0, ignore_eos=True)
+    prompts, each = [list(range(20, 41)), [30, 31, 32]], [base, replace(base, top_p=0.9)]
+    expected = tiny_llm(folder, backend="reference", **options).generate(prompts, each)
+    assert token_ids(llm.generate(prompts, each)) == token_ids(expected)
 
 
-def test_the_rehearsal_that_sizes_the_pool_writes_no_kv():
-    llm = tiny_llm(max_num_batched_tokens=128, num_pages=64)
-    for cache in llm.engine.runner.caches:
-        cache.keys.fill_(7)
-    llm.engine.runner.profile_run()
-    assert all((cache.keys == 7).all() for cache in llm.engine.runner.caches)
+@dataclass
+class Variants:
+    """A launcher that runs nothing, and notes the key under which Triton would look for each compiled kernel."""
+
+    target: object
+    keys: set = field(default_factory=set)
+
+    def __call__(self, kernel, grid, *args, **options):
+        _, specialization, extra = binder(kernel)(*args, **options)
+        self.keys.add((kernel.fn.__name__, str(specialization), str(extra)))
 
 
-def test_a_rehearsal_that_runs_out_of_memory_names_the_option_to_lower(monkeypatch):
+@cache
+def binder(kernel):
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+    from triton.runtime.jit import JITFunction, create_function_from_signature
+
+    jit = kernel if isinstance(kernel, JITFunction) else JITFunction(kernel.fn, **kernel.kwargs)
+    return create_function_from_signature(jit.signature, jit.params, make_backend(GPUTarget("cuda", 90, 32)))
+
+
+def random_proposals(self):
+    stats = np.random.default_rng(0).random(self.packed.shape, np.float32)
+    return stats[:, : self.stat_columns], stats[:, self.stat_columns :]
+
+
+GEMMA = SHAPES["diffusion-gemma-26b"]
+TWO_LAYERS = {
+    "sdar": SHAPES["sdar-8b"] | {"num_hidden_layers": 1},
+    "gemma": GEMMA | {"text_config": GEMMA["text_config"] | {"num_hidden_layers": 2}},
+}
+
+
+@pytest.mark.parametrize("shape", TWO_LAYERS)
+def test_after_the_warm_up_a_mixed_workload_compiles_and_captures_nothing(on_meta, monkeypatch, shape):
+    """At the real widths, with an H100's tiles, on tensors that hold no values."""
+    monkeypatch.setattr(Proposals, "to_host", random_proposals)
+    config = EngineConfig(quantization="nvfp4", max_model_len=4096, max_num_batched_tokens=1300, max_num_seqs=20)
+    engine = dummy_engine(TWO_LAYERS[shape], config)
+    runner, rng = engine.runner, random.Random(0)
+    engine.kernels.launch = variants = Variants(engine.kernels.launch.target)
+    runner.use_static_buffers()
+    runner.profile_run()
+    compiled, captures, variants.keys = variants.keys, runner.graphs.captures, set()
+    for _ in range(30):
+        own = {"repetition_penalty": rng.choice([1, 1.3])} if shape == "sdar" else {}
+        params = SamplingParams(
+            **own,
+            max_tokens=rng.randint(1, 20),
+            block_size=rng.choice([1, 4, 32, 256]),
+            steps=2,
+            temperature=rng.choice([0, 0.8]),
+            top_p=rng.choice([1, 1, 0.9]),
+            logprobs=rng.choice([None, None, 3]),
+            n=rng.choice([1, 1, 7]),
+            ignore_eos=True,
+        )
+        prompt = rng.choices(range(1000), k=rng.choice([1, 17, 300, 2500]))
+        engine.add(engine.input_processor.prepare(prompt, params))
+        for _ in range(rng.choice([0, 1, 4])):
+            engine.step()
+    drain(engine)
+    assert len(variants.keys) > 15 and variants.keys - compiled == set()
+    assert runner.graphs.captures == captures
+
+
+def test_the_profile_run_has_the_largest_step_the_log_probabilities_and_an_image_and_writes_no_kv(tmp_path):
+    runner = tiny_llm(tiny.build(tmp_path), max_num_batched_tokens=128, num_pages=64).engine.runner
+    for kv in runner.caches:
+        kv.keys.fill_(7)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        rows, run = [], runner.model.run
+        runner.model.run = lambda ids, *rest: rows.append(len(ids)) or run(ids, *rest)
+        runner.profile_run()
+    first_shapes = {(event.name, tuple(event.input_shapes[0])) for event in profile.events() if event.input_shapes}
+    assert rows == [128]
+    assert ("aten::log_softmax", (runner.head.chunk_rows, tiny.VOCABULARY)) in first_shapes
+    patches = 70 * 3 * 3  # the most tokens of an image, each pooled from 3 x 3
+    assert any(name == "aten::scaled_dot_product_attention" and patches in shape for name, shape in first_shapes)
+    assert all((kv.keys == 7).all() for kv in runner.caches)
+
+
+def test_a_profile_run_that_runs_out_of_memory_names_the_option_to_lower(monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError
 
@@ -65,19 +175,18 @@ def test_a_rehearsal_that_runs_out_of_memory_names_the_option_to_lower(monkeypat
 
 
 @pytest.mark.parametrize("quantization", [None, "nvfp4"])
-def test_the_forward_and_the_head_never_read_a_tensor_on_the_host(quantization, monkeypatch):
-    """Meta tensors have no values, so any hidden sync raises."""
-    pytest.importorskip("triton")
-    monkeypatch.setattr("unmask.engine.engine.select_kernels", lambda *_: select_kernels("meta", "bfloat16", "triton"))
+def test_the_forward_and_the_head_never_read_a_tensor_on_the_host(on_meta, quantization):
+    """Meta tensors have no values, so reading one raises."""
     engine = LLM(SDAR, quantization=quantization).engine
     params = SamplingParams(temperature=0.7, top_k=5, top_p=0.9, repetition_penalty=1.2, logprobs=2)
     parents = [engine.input_processor.prepare([5] * length, own) for length, own in ((9, params), (3, None))]
     for parent in parents:
         engine.add(parent)
-    hidden = engine.runner.forward(engine.scheduler.schedule())
-    batch = SampleBatch([parent.answers[0].decoder.blocks[0] for parent in parents])
+    scheduled = engine.scheduler.schedule()
+    hidden = engine.runner.forward(scheduled)
+    batch = SampleBatch([rows.request.plan.blocks[0] for rows in scheduled])
     proposals = engine.runner.head.propose(hidden, np.array([9, 10, 11, 15]), batch)
-    assert hidden.shape == (16, 64)
+    assert hidden.shape == (16, 64) and not proposals.faults
     with pytest.raises(NotImplementedError, match="meta"):
         proposals.to_host()
 
@@ -91,8 +200,9 @@ def test_half_precision_answers_the_demo(device, dtype):
 @needs_gpu
 def test_cuda_graphs_give_the_eager_tokens():
     graphed, eager = (LLM(SDAR, dtype="float32", enforce_eager=flag, num_pages=256) for flag in (False, True))
-    assert graphed.engine.runner.static and not eager.engine.runner.static
+    captures = graphed.engine.runner.graphs.captures
     assert token_ids(run_cases(graphed, CASES)) == token_ids(run_cases(eager, CASES))
+    assert graphed.engine.runner.graphs.captures == captures
 
 
 @needs_gpu

@@ -16,14 +16,15 @@ def request(tokens):
 
 
 def hits(pool, tokens):
-    return pool.match(pool.reusable(request(tokens)))
+    own = request(tokens)
+    return pool.match(own, pool.wanted_keys(own))
 
 
 def serve(pool, tokens):
     own = request(tokens)
-    assert pool.admit(own, hits(pool, tokens))
-    own.num_computed_tokens = len(tokens)
-    pool.publish(own)
+    own.keys = pool.wanted_keys(request(tokens))
+    assert pool.admit(own, hits(pool, tokens), len(tokens))
+    pool.publish(own, len(tokens))
     pool.release(own)
 
 
@@ -31,14 +32,22 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_tail():
     pool = BlockManager(num_pages=4, page_size=2)
     for tokens in ([1, 1, 1, 1], [2, 2, 2, 2], [1, 1, 1, 1], [3, 3]):
         serve(pool, tokens)
-    assert [len(hits(pool, [token] * 4)) for token in (1, 2, 3)] == [2, 1, 1]
+    assert [hits(pool, [token] * 4) for token in (1, 2, 3)] == [2, 1, 1]
 
 
 def test_a_hash_collision_is_not_a_hit(monkeypatch):
     monkeypatch.setattr(block_manager, "xxh3_128_digest", lambda content: b"always the same")
     pool = BlockManager(num_pages=4, page_size=2)
     serve(pool, [1, 2])
-    assert (len(hits(pool, [1, 2])), len(hits(pool, [3, 4]))) == (1, 0)
+    assert (hits(pool, [1, 2]), hits(pool, [3, 4])) == (1, 0)
+
+
+def test_a_hit_needs_only_the_sliding_pages_within_its_window():
+    pool, tokens = BlockManager(num_pages=20, page_size=2, window=5, sliding_pages=8), list(range(16))
+    serve(pool, tokens)
+    assert [hits(pool, tokens[:length]) for length in (4, 10, 16)] == [2, 5, 8]
+    serve(pool, [99] * 6)  # takes the three sliding pages that left the window first
+    assert [hits(pool, tokens[:length]) for length in (4, 8, 10, 16)] == [0, 0, 5, 8]
 
 
 def test_the_work_of_a_step_does_not_grow_with_the_context():

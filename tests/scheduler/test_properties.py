@@ -21,7 +21,7 @@ class RandomPlan:
         self.tokens = [0] * rng.randint(1, 24) + rng.choices([0, 1], k=rng.randint(0, 6))
         spans = ()
         if block == 1 and len(self.tokens) > 8 and rng.random() < 0.4:
-            spans = (Span(2, rng.choice([5, 8]), 8, content=rng.choice([b"", b"cat", b"dog"])),)
+            spans = (Span(2, rng.choice([5, 8]), rng.choice([2, 4, 8]), content=rng.choice([b"", b"cat", b"dog"])),)
         self.layout = Layout(block, rng.choice([0, 0, block - 1]), spans)
         self.max_length = self.sees(len(self.tokens) + rng.randint(0, 14))
         self.open_block()
@@ -57,16 +57,28 @@ def kv(request, position):
     return position, plan.tokens[:end], plan.layout.block, plan.layout.offset, spans, request.cache_salt
 
 
-def simulate(seed):
+def first_seen(plan, position, window):
+    """In a sliding layer."""
+    anchor = min([position] + [span.max_anchor for span in plan.layout.spans if span.start <= position < span.end])
+    return max(0, anchor - window + 1)
+
+
+def simulate(seed, slides):
     rng = random.Random(seed)
     page_size = rng.choice([1, 2, 3, 4, 8])
-    pool = BlockManager(-(-rng.choice([50, 60, 100, 400]) // page_size), page_size, prefix_caching=rng.random() < 0.9)
-    scheduler = Scheduler(pool, max_requests=rng.choice([1, 3, 16]), max_rows=rng.choice([6, 7, 13, 200]))
+    max_rows, window = rng.choice([6, 7, 13, 200]), rng.choice([1, 3, 8]) * slides
+    pages = -(-rng.choice([50, 60, 100, 400]) // page_size)
+    least = -(-(max_rows + max(window, max_rows)) // page_size) + 1
+    pool = BlockManager(pages, page_size, rng.random() < 0.9, window, min(pages, least * rng.choice([1, 2])) * slides)
+    scheduler = Scheduler(pool, rng.choice([1, 3, 16]), max_rows)
     arrivals = [Request(str(i), RandomPlan(rng), rng.choice([None, None, None, "salt"])) for i in range(14)]
     live, memory, events = [], {}, Counter()
 
     def slot(request, position):
         return request.pages[position // page_size], position % page_size
+
+    def sliding_slot(request, position):
+        return "sliding", request.sliding_pages[position // page_size], position % page_size
 
     for _ in range(5000):
         while arrivals and rng.random() < 0.6:
@@ -75,37 +87,43 @@ def simulate(seed):
         if live and rng.random() < 0.03:
             scheduler.remove(live.pop(rng.randrange(len(live))))
             events["aborts"] += 1
-        windows = scheduler.schedule()
+        scheduled = scheduler.schedule()
         assert_pages_add_up(scheduler)
-        assert bool(windows) == bool(live), "work is waiting, and nothing runs"
-        assert sum(window.end - window.start for window in windows) <= scheduler.max_rows
-        assert len({window.request.id for window in windows}) == len(windows)
+        assert bool(scheduled) == bool(live), "work is waiting, and nothing runs"
+        assert sum(rows.end - rows.start for rows in scheduled) <= scheduler.max_rows
+        assert len({rows.request.id for rows in scheduled}) == len(scheduled)
         assert len(scheduler.running) <= scheduler.max_requests
         assert {*scheduler.running.values(), *scheduler.waiting.values()} == set(live)
 
-        for window in windows:
-            request, start, end, whole = window.request, window.start, window.end, window.whole
+        for rows in scheduled:
+            request, start, end, whole = rows.request, rows.start, rows.end, rows.whole
             assert request.num_computed_tokens == start <= request.plan.needed and start < end
             assert whole == (end == len(request.plan.tokens))
             assert request.plan.sees(end - 1) == end, "a row looks across the window's end"
             memory |= {slot(request, position): kv(request, position) for position in range(start, end)}
-        for window in windows:
-            request = window.request
-            assert all(memory[slot(request, position)] == kv(request, position) for position in range(window.end))
-            scheduler.complete(window)
-            events["chunks"] += not window.whole
-            if window.whole and request.plan.advance():
+            memory |= {sliding_slot(request, p): kv(request, p) for p in range(start, end) if slides}
+        for rows in scheduled:
+            request = rows.request
+            assert all(memory[slot(request, position)] == kv(request, position) for position in range(rows.end))
+            if slides:
+                first = min(first_seen(request.plan, position, window) for position in range(rows.start, rows.end))
+                assert all(memory[sliding_slot(request, p)] == kv(request, p) for p in range(first, rows.end))
+                assert request.first_sliding_page == first // page_size, "it holds a page that it cannot see"
+            scheduler.complete(rows)
+            events["chunks"] += not rows.whole
+            if rows.whole and request.plan.advance():
                 scheduler.remove(request)
                 live.remove(request)
                 events["hits"] += request.cached_tokens > 0
         assert_pages_add_up(scheduler)
         if not live and not arrivals:
-            assert pool.available == pool.num_pages
+            assert pool.usage == 0
             return events + Counter(preemptions=scheduler.preemptions)
     raise AssertionError("the requests never finished")
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 50))
-def test_every_row_reads_the_kv_that_it_would_have_computed_itself(first_seed):
-    events = sum((simulate(seed) for seed in range(first_seed, first_seed + 50)), Counter())
+@pytest.mark.parametrize("slides", [False, True])
+@pytest.mark.parametrize("first_seed", range(0, 150, 50))
+def test_every_row_reads_the_kv_that_it_would_have_computed_itself(first_seed, slides):
+    events = sum((simulate(seed, slides) for seed in range(first_seed, first_seed + 50)), Counter())
     assert min(events[kind] for kind in ("aborts", "chunks", "hits", "preemptions")) > 20

@@ -4,26 +4,35 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
-import numpy as np
 import torch
 
 from unmask.benchmark.machine import clock
 from unmask.benchmark.results import Share
 from unmask.engine.engine import Engine
-from unmask.engine.worker.packing import pack
 from unmask.kernels.interface import Kernels, Weight
+from unmask.sampler.batch import SampleBatch
 
 KERNELS = sorted(name for name in Kernels.__abstractmethods__ if not name.startswith("new_"))
 
 
-def wrapped(owner: object, name: str, around: Callable[..., Any]) -> AbstractContextManager[object]:
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)
+
+
+def wrapped(owner: object, name: str, around: Callable[..., Any]) -> AbstractContextManager[None]:
     """Meanwhile, a call of that method becomes `around(method, *arguments)`."""
-    return patch.object(owner, name, partial(around, getattr(owner, name)))
+    return replaced(owner, name, partial(around, getattr(owner, name)))
 
 
 def matmul_flops(kernel: str, arguments: tuple[Any, ...]) -> int:
@@ -35,23 +44,23 @@ def matmul_flops(kernel: str, arguments: tuple[Any, ...]) -> int:
 
 def flops_per_row(engine: Engine) -> int:
     """Of the layers, without the vocabulary head: counted on a forward of one row of padding."""
-    padding = pack([], engine.config.page_size, (1, 1))
     with Profile(engine).recording() as profile, torch.inference_mode():
-        engine.runner.execute(replace(padding, buffer=np.append(padding.buffer, np.int32(0)), padded=False))
+        engine.runner.execute_padding(1)
     return sum(share.flops for share in profile.shares() if share.kernel)
 
 
 @contextmanager
 def counting_head_flops(engine: Engine) -> Iterator[list[int]]:
-    """The FLOPs of each call of the head. A call is a whole chunk of rows, so this can stay on in a timed run."""
-    model, calls = engine.model, list[int]()
+    """The FLOPs of the head in each step. It counts proposals, so it also sees the work inside CUDA graphs."""
+    per_row, steps = 2 * engine.model.vocab_size * engine.model.hidden_size, list[int]()
 
-    def count(method: Callable[..., Any], rows: torch.Tensor, *others: Any) -> Any:
-        calls.append(2 * len(rows) * model.vocab_size * model.hidden_size)
-        return method(rows, *others)
+    def count(propose: Callable[..., Any], hidden: torch.Tensor, rows: Any, batch: SampleBatch) -> Any:
+        mixed = sum(len(block.candidates) for block in batch.blocks if block.wants_expected_embedding)
+        steps.append(per_row * (len(rows) + mixed))
+        return propose(hidden, rows, batch)
 
-    with wrapped(model, "logits", count), wrapped(model, "expected_embedding", count):
-        yield calls
+    with wrapped(engine.runner.head, "propose", count):
+        yield steps
 
 
 class Profile:
@@ -78,7 +87,8 @@ class Profile:
     def recording(self) -> Iterator["Profile"]:
         """On a GPU it waits for every kernel and does without CUDA graphs, which hide them."""
         with ExitStack() as stack:
-            stack.enter_context(patch.object(self._engine.runner, "static", None))
+            for user in self._engine.runner, self._engine.runner.head:
+                stack.enter_context(replaced(user, "graphs", None))
             for stage, (owner, method) in self._stages.items():
                 stack.enter_context(wrapped(owner, method, partial(self._stage, stage)))
             for kernel in KERNELS:

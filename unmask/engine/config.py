@@ -34,6 +34,7 @@ class EngineConfig:
     tensor_parallel_size: int = option(1, "Split each layer over this many GPUs, or CPU processes.", low=1, high=64)
     enforce_eager: bool = option(False, "Do not use CUDA graphs.")
     sampler_mixins: Sequence[type] = option((), "Your own sampler mixins; the first has the last word.")
+    logits_processors: Sequence[type] = option((), "Your own logits processors, which run in this order.")
 
     def __post_init__(self) -> None:
         validate(self)
@@ -42,3 +43,6 @@ class EngineConfig:
         for mixin in self.sampler_mixins:
             if not hasattr(mixin, "postprocess"):
                 raise ParameterError("sampler_mixins", f"sampler mixin {mixin.__name__} has no postprocess method")
+        for processor in self.logits_processors:
+            if not hasattr(processor, "plan"):
+                raise ParameterError("logits_processors", f"{processor.__name__} is not a LogitsProcessor")

@@ -25,7 +25,7 @@ from unmask.mixins import APDCommitMixin, EditWritesMixin
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.registry import scheme_of
 from unmask.sampler.batch import OpenBlock, SampleBatch
-from unmask.sampler.head import Proposals
+from unmask.sampler.output import Proposals
 from unmask.sampler.sampler import Sampler
 from unmask.scheduler.request import ScheduledRequest
 

@@ -3,6 +3,7 @@
 import logging
 import os
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
@@ -14,11 +15,14 @@ from unmask.kernels.reference import ReferenceKernels
 logger = logging.getLogger(__name__)
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+ROOT = Path("/")
+# A container has these only if it was given a GPU. The second is how Windows lends one to Linux.
+NVIDIA_FILES = "dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so*"
 
 
 def select_kernels(device: str = "auto", dtype: str = "auto", backend: str = "auto") -> Kernels:
     """With "auto", the fastest backend that can run; a warning says why if that is the reference."""
-    where = _device(device)
+    where = _device("cpu" if (device, backend) == ("auto", "cpu") else device)
     precision = DTYPES.get(dtype, torch.bfloat16 if where.type == "cuda" else torch.float32)
     name = backend if backend != "auto" else "cpu" if where.type == "cpu" else "triton"
     if obstacle := _obstacle(name, where, precision):
@@ -34,6 +38,9 @@ def select_kernels(device: str = "auto", dtype: str = "auto", backend: str = "au
 
 
 def _device(name: str) -> torch.device:
+    if (name == "auto" or name.startswith("cuda")) and (reason := _why_gpu_is_unusable()):
+        message = f"this machine has an NVIDIA GPU that PyTorch {torch.__version__} cannot use: {reason}"
+        raise ParameterError("device", f"{message}. To run on the CPU, set device='cpu' (--device cpu)")
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = name.partition(":")
@@ -44,6 +51,21 @@ def _device(name: str) -> torch.device:
     if int(index or 0) >= torch.cuda.device_count():
         raise ParameterError("device", f"device {name!r} is not there: PyTorch sees {torch.cuda.device_count()} GPUs")
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def _why_gpu_is_unusable() -> str | None:
+    """None if PyTorch can use a GPU, if there is none, or if the user has hidden them all."""
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
+        return None
+    if not any(any(ROOT.glob(pattern)) for pattern in NVIDIA_FILES):
+        return None
+    if torch.version.cuda is None:
+        return "this build of it has no CUDA. Install a CUDA build"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:  # its first line tells an old driver from other causes
+        return f"{str(error).splitlines()[0].rstrip('.')}. This build needs a driver for CUDA {torch.version.cuda}"
+    return None
 
 
 def _obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:

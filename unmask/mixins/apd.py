@@ -15,8 +15,7 @@ class APDCommitMixin(SamplerMixin):
 
     def postprocess(self, batch: SampleBatch, output: SampleOutput) -> None:
         super().postprocess(batch, output)
-        if any(params.commit == "apd" for params in batch.params):
-            asked = batch.per_request(lambda params: params.commit == "apd")
+        if (asked := batch.commits.get("apd")) is not None:
             output.accepted[asked] = (_accept(batch, output) & batch.masked)[asked]
 
 

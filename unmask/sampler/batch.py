@@ -34,6 +34,10 @@ class SampleRequest:
     raw_confidence: bool = False  # confidence ignores temperature, top-k and top-p
     forwards: int = 0  # those that made proposals for it so far
     penalty_start: int = 0  # the repetition penalty counts the tokens from here on
+    slot: int = 0  # its row in the runner's persistent arrays, until it ends or is preempted
+    num_final_tokens: int = 0  # the first `tokens`, which never change again
+    processor_states: dict[Any, Any] = field(default_factory=dict)  # of the logits processors that it uses
+    processors_saw: SamplingParams | None = None  # the settings with which they were last asked
 
 
 @dataclass(slots=True, eq=False)
@@ -87,6 +91,13 @@ class SampleBatch:
         self.positions = int32(positions).astype(np.int64)
         self.masked: Flags = (np.arange(len(sizes)) % 2 == 0).repeat(sizes)  # it is a candidate
         self.block_of = np.arange(len(blocks)).repeat(self.counts)
+        # The batch is made while the forward runs, so it gathers now what every commit needs.
+        self.commits = self._by_value([params.commit for params in self.params])
+        self.rankings = self._by_value([params.rank_by for params in self.params])
+        self.certain: Flags = self.per_block(lambda block: block.certain)
+        self.raw_confidence: Flags = self.per_block(lambda block: block.request.raw_confidence)
+        self.threshold = self.per_request(lambda params: params.threshold, np.float32)
+        self._first = self.starts[self.block_of]
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -127,4 +138,8 @@ class SampleBatch:
         key = (self.block_of << 35) | (np.where(self.masked, tier, 4).astype(np.int64) << 32) | ordered
         rank = np.empty(len(self), np.int64)
         rank[np.argsort(key, kind="stable")] = np.arange(len(self))
-        return rank - self.starts[self.block_of]
+        return rank - self._first
+
+    def _by_value(self, values: list[Any]) -> dict[Any, Flags]:
+        """For each value that any block has, the proposals of those blocks."""
+        return {value: np.repeat([own == value for own in values], self.counts) for value in set(values)}

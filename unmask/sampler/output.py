@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from unmask.kernels.interface import Stat
 from unmask.sampler.batch import Flags, SampleBatch
@@ -21,6 +22,27 @@ class Scores:
     top: list[tuple[int, float]]
 
 
+@dataclass(frozen=True, slots=True)
+class Proposals:
+    """Still on the device."""
+
+    packed: Tensor  # float32 [proposals, columns]: the stats, then the scores if any request wants them
+    stat_columns: int  # len(Stat), and the logits of the blocks' `choices`
+    faults: dict[str, str]  # the reason for each request that has to end
+
+    def to_host(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """The step's one wait for the device: the stats, and the scores to read with `read_scores`."""
+        packed = self.packed.cpu().numpy()
+        return packed[:, : self.stat_columns], packed[:, self.stat_columns :]
+
+
+def read_scores(row: NDArray[np.float32], top: int) -> Scores:
+    """From a row of the head's: the token, its log-probability, its rank, then the likeliest ids and theirs."""
+    token, logprob, rank, *rest = row.tolist()
+    ids, values = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+    return Scores(int(token), logprob, int(rank), [(int(i), value) for i, value in zip(ids, values, strict=True)][:top])
+
+
 class SampleOutput:
     """Arrays are per proposal, in the batch's order. A mixin may change `tokens`, `accepted` and `edited` in place."""
 
@@ -30,8 +52,7 @@ class SampleOutput:
         self.choice_logits = stats[:, len(Stat) :]  # after the soft cap, before penalty and temperature
         self.tokens = stats[:, Stat.TOKEN].astype(np.int64)
         self.raw_confidence = stats[:, Stat.RAW_PROBABILITY]  # at temperature 1, before top-k and top-p
-        raw = batch.per_block(lambda block: block.request.raw_confidence)
-        self.confidence = np.where(raw, self.raw_confidence, stats[:, Stat.PROBABILITY])
+        self.confidence = np.where(batch.raw_confidence, self.raw_confidence, stats[:, Stat.PROBABILITY])
         self.entropy = stats[:, Stat.ENTROPY]
         self.margin = stats[:, Stat.MARGIN]
         self.accepted: Flags = np.zeros(len(batch), np.bool_)  # fills a masked position

@@ -17,7 +17,7 @@ def static(batch: SampleBatch, output: SampleOutput) -> Flags:
 
 def threshold(batch: SampleBatch, output: SampleOutput) -> Flags:
     """Every candidate above the threshold, or the quota's worth of best ones if that is more."""
-    confident = batch.masked & (output.confidence > batch.per_request(lambda p: p.threshold, np.float32))
+    confident = batch.masked & (output.confidence > batch.threshold)
     return np.where(batch.count(confident) >= batch.quota, confident, static(batch, output))
 
 
@@ -62,8 +62,8 @@ def refine_threshold(step: int) -> float:
 def _merit(batch: SampleBatch, output: SampleOutput) -> NDArray[np.float32]:
     merit = output.confidence
     for name, score in (("margin", output.margin), ("entropy", -output.entropy)):
-        if any(chosen := [params.rank_by == name for params in batch.params]):
-            merit = np.where(np.repeat(chosen, batch.counts), score, merit)
+        if name in batch.rankings:
+            merit = np.where(batch.rankings[name], score, merit)
     return merit
 
 

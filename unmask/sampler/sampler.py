@@ -18,10 +18,8 @@ class SamplerMixin:
 
     def postprocess(self, batch: SampleBatch, output: SampleOutput) -> None:
         """Applies each request's commit rule."""
-        names = [params.commit for params in batch.params]
-        for name in RULES.keys() & set(names):
-            asked = np.repeat([other == name for other in names], batch.counts)
-            output.accepted |= RULES[name](batch, output) & asked & batch.masked
+        for name in RULES.keys() & batch.commits.keys():
+            output.accepted |= RULES[name](batch, output) & batch.commits[name] & batch.masked
 
 
 class Sampler:
@@ -37,13 +35,13 @@ class Sampler:
         faults: dict[str, str] = {}
         if self._attempt(batch, output):
             output, faults = self._commit_one_by_one(batch, stats)
-        output.accepted |= batch.per_block(lambda block: block.certain)
+        output.accepted |= batch.certain
         outside = (output.tokens < 0) | (output.tokens >= self._vocab_size)
         for broken, reason in (
             (np.isnan(output.raw_confidence), "the model's logits are not finite"),
             (outside, "a sampler mixin wrote a token outside the vocabulary"),
         ):
-            for block in np.unique(batch.block_of[broken]):
+            for block in batch.block_of[broken].tolist():
                 faults.setdefault(batch.blocks[block].request.id, reason)
         return output, faults
 

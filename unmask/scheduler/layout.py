@@ -35,6 +35,11 @@ class Layout:
         span = self._span_at(position)
         return span.start if span else max(0, position - (position + self.offset) % self.block)
 
+    def anchor(self, position: int) -> int:
+        """Where the sliding window of `position` ends. No later row's ends earlier."""
+        span = self._span_at(position)
+        return min(position, span.max_anchor) if span else position
+
     def _span_at(self, position: int) -> Span | None:
         for span in self.spans:
             if span.bidirectional and span.start <= position < span.end:

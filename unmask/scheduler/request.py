@@ -30,9 +30,14 @@ class Request:
     plan: Plan
     cache_salt: str | None = None
     reads_prefix_cache: bool = True  # false while the caller wants the output of every row
+    slot: int = 0  # while it runs, its row in the runner's persistent arrays
     pages: "array[int]" = field(default_factory=lambda: array("i"))
+    sliding_pages: "array[int]" = field(default_factory=lambda: array("i"))
+    first_sliding_page: int = 0  # it no longer holds the sliding pages before this one
+    num_sent_pages: int = 0  # how much of each table the runner has
+    num_sent_sliding_pages: int = 0
     keys: list[PageKey] = field(default_factory=list)  # of its first pages; each is computed once
-    num_cached_pages: int = 0  # how many of its pages came from the prefix cache or have been offered to it
+    num_cached_pages: int = 0  # those that came from the prefix cache or have been offered to it
     num_computed_tokens: int = 0
     prefilled: bool = False  # it has run a whole window since it was last admitted
     cached_tokens: int | None = None  # the hit at its first admission

@@ -1,4 +1,4 @@
-"""Chooses each step's windows, under budgets for rows, requests and pages."""
+"""Chooses the rows of each step, under budgets for rows, requests and pages."""
 
 from collections import OrderedDict
 from itertools import islice
@@ -17,6 +17,7 @@ class Scheduler:
         self.waiting: OrderedDict[str, Request] = OrderedDict()
         self.running: dict[str, Request] = {}  # oldest first
         self.preemptions = 0
+        self._free_slots = list(reversed(range(max_requests)))
 
     def add(self, request: Request) -> None:
         self.waiting[request.id] = request
@@ -24,35 +25,35 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         """Ends a request in any phase."""
         self.waiting.pop(request.id, None)
-        self.running.pop(request.id, None)
-        self.pool.release(request)
+        if self.running.pop(request.id, None):
+            self._free_slots.append(request.slot)
+            self.pool.release(request)
 
     def schedule(self) -> list[ScheduledRequest]:
-        windows = []
-        budget, page_size = self.max_rows, self.pool.page_size
+        scheduled = []
+        budget, page_size, slides = self.max_rows, self.pool.page_size, self.pool.window
         everyone_runs = True
         for request in list(self.running.values()):
-            window = (
-                self._window(request, request.num_computed_tokens, budget) if request.pages else None
-            )  # no pages: just preempted
-            if window and (len(request.plan.tokens) <= len(request.pages) * page_size or self._make_room(request)):
-                windows.append(window)
-                budget -= window.end - window.start
+            held = len(request.pages) * page_size  # 0 if an older request has just preempted it
+            rows = self._rows(request, request.num_computed_tokens, budget) if held else None
+            if rows and ((len(request.plan.tokens) <= held and not slides) or self._make_room(request, rows.end)):
+                scheduled.append(rows)
+                budget -= rows.end - rows.start
             else:
                 everyone_runs = False
         if everyone_runs and self.waiting:
-            self._admit(windows, budget)
-        return windows
+            self._admit(scheduled, budget)
+        return scheduled
 
-    def complete(self, window: ScheduledRequest) -> None:
-        """Records that a window ran. Call it before the plan changes."""
-        request = window.request
-        request.prefilled |= window.whole
+    def complete(self, rows: ScheduledRequest) -> None:
+        """Records that the rows have been launched. Call it before the plan changes."""
+        request = rows.request
+        request.prefilled |= rows.whole
         if request.num_computed_tokens < request.plan.frozen:
-            request.num_computed_tokens = min(window.end, request.plan.frozen)
-            self.pool.publish(request)
+            request.num_computed_tokens = min(rows.end, request.plan.frozen)
+            self.pool.publish(request, request.num_computed_tokens)
 
-    def _window(self, request: Request, start: int, budget: int) -> ScheduledRequest | None:
+    def _rows(self, request: Request, start: int, budget: int) -> ScheduledRequest | None:
         plan = request.plan
         end = len(plan.tokens)
         if end - start <= budget:
@@ -62,11 +63,11 @@ class Scheduler:
         cut = plan.layout.cut(min(start + budget, plan.needed))
         return ScheduledRequest(request, start, cut, False) if cut > start else None
 
-    def _make_room(self, request: Request) -> bool:
+    def _make_room(self, request: Request, end: int) -> bool:
         """Preempts the newest requests until this one has its pages, or is itself the newest."""
-        while not self.pool.grow(request):
-            _, newest = self.running.popitem()
-            self.pool.release(newest)
+        while not (self.pool.grow(request) and self.pool.grow_sliding(request, end)):
+            newest = next(reversed(self.running.values()))
+            self.remove(newest)
             newest.prefilled = False
             newest.preemptions += 1
             self.preemptions += 1
@@ -76,19 +77,22 @@ class Scheduler:
                 return False
         return True
 
-    def _admit(self, windows: list[ScheduledRequest], budget: int) -> None:
-        computing = {key.digest for w in windows for key in w.request.keys[w.request.num_cached_pages :]}
-        for request in list(islice(self.waiting.values(), self.max_requests - len(self.running))):
-            keys = self.pool.reusable(request)
-            hits = self.pool.match(keys)
-            if len(hits) < len(keys) and keys[len(hits)].digest in computing:
+    def _admit(self, scheduled: list[ScheduledRequest], budget: int) -> None:
+        if not self._free_slots:
+            return
+        computing = {key.digest for rows in scheduled for key in rows.request.keys[rows.request.num_cached_pages :]}
+        for request in list(islice(self.waiting.values(), len(self._free_slots))):
+            keys = self.pool.wanted_keys(request)
+            hits = self.pool.match(request, keys)
+            if hits < len(keys) and keys[hits].digest in computing:
                 continue  # it keeps its place, and takes the hit when that page is final
-            window = self._window(request, len(hits) * self.pool.page_size, budget)
-            if not window or not self.pool.admit(request, hits):
+            rows = self._rows(request, hits * self.pool.page_size, budget)
+            if not rows or not self.pool.admit(request, hits, rows.end):
                 return
             self.running[request.id] = self.waiting.pop(request.id)
+            request.slot = self._free_slots.pop()
             if request.cached_tokens is None:
-                request.cached_tokens = window.start
-            computing.update(key.digest for key in keys[len(hits) :])
-            windows.append(window)
-            budget -= window.end - window.start
+                request.cached_tokens = rows.start
+            computing.update(key.digest for key in keys[hits:])
+            scheduled.append(rows)
+            budget -= rows.end - rows.start

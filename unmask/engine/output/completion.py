@@ -9,8 +9,7 @@ from unmask.engine.output.logs import Log, defer
 from unmask.engine.output.records import CompletionOutput, DraftToken, FinishReason, Logprob, Phase, Thought
 from unmask.engine.output.text import TextStream
 from unmask.models.tokenizer import Tokenizer
-from unmask.sampler.head import read_scores
-from unmask.sampler.output import Scores
+from unmask.sampler.output import Scores, read_scores
 
 
 class CompletionBuilder:

@@ -1,77 +1,93 @@
-"""Forwards on static buffers, replayed as CUDA graphs. Off a GPU the replay is a plain call, which tests can run."""
+"""CUDA graphs over static buffers, and the sizes that steps are padded to so that a few graphs serve them all."""
 
 import gc
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
-
-from unmask.engine.worker.packing import ROW_FIELDS, Packed
-from unmask.kernels.interface import AttentionBatch
-from unmask.models.base import SideInputs
-
-# Past the last, a forward takes long enough to hide its kernel launches.
-BUCKETS = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32), *range(512, 1025, 128))
 
 
-class StaticForward:
-    """One graph per bucket of rows and of requests, captured when it is first used."""
+def row_bucket(rows: int, most: int) -> int:
+    """Past 128 rows, padding adds at most a quarter, and past 1,024 an eighth."""
+    octave = 1 << (rows - 1).bit_length()
+    step = min(octave, 16) if rows <= 128 else 32 if rows <= 512 else max(128, octave // 16)
+    return min(rows + -rows % step, most)
 
-    def __init__(
-        self,
-        forward: Callable[[Tensor, AttentionBatch, SideInputs | None], Tensor],
-        hidden: Tensor,
-        max_requests: int,
-        max_pages: int,
-        vectors: Tensor | None = None,
-    ) -> None:
-        """`hidden` is the output buffer, [BUCKETS[-1], hidden], and `vectors` a like one for side inputs.
 
-        `max_pages` bounds all page tables together.
-        """
-        self._forward = forward
-        self._hidden = hidden
-        self._vectors = vectors
-        self._max_requests = max_requests
-        size = ROW_FIELDS * BUCKETS[-1] + 2 * max_requests + 3 + max_pages
-        self._inputs = torch.zeros(size, dtype=torch.int32, device=hidden.device)
-        self._replays: dict[tuple[int, int], Callable[[], None]] = {}
-        self._pool = torch.cuda.graph_pool_handle() if hidden.is_cuda else None
+def request_bucket(requests: int, rows: int, most: int) -> int:
+    """A power of 4. Attention picks its tiles by the rows per request, and from 512 on it picks the same ones."""
+    wanted = max(requests, rows // 512)
+    return min(4 ** (((wanted - 1).bit_length() + 1) // 2), rows, most)
+
+
+def row_buckets(most: int) -> list[int]:
+    """Largest first, so that the smaller graphs fit in the memory of the larger."""
+    buckets = [1]
+    while buckets[-1] < most:
+        buckets.append(row_bucket(buckets[-1] + 1, most))
+    return buckets[::-1]
+
+
+def forward_buckets(max_rows: int, max_requests: int) -> list[tuple[int, int]]:
+    """Every pair of rows and requests that a forward can be padded to."""
+    powers = [4**n for n in reversed(range(max_requests.bit_length()))]
+    pairs = ((rows, request_bucket(n, rows, max_requests)) for rows in row_buckets(max_rows) for n in powers)
+    return list(dict.fromkeys(pairs))
+
+
+class Graphs:
+    """Work that reads and writes only static buffers, recorded once for each key.
+
+    Without `capture`, as off a GPU, a replay calls the function that was recorded, so it is just as blind to new
+    arguments as a graph is.
+    """
+
+    def __init__(self, device: torch.device, capture: bool) -> None:
+        self.captures = 0
+        self._replays: dict[Hashable, Callable[[], None]] = {}
+        self._compiled: set[Hashable] = set()
         # PyTorch's own capture stream stays on whichever GPU the process first captured on.
-        self._stream = torch.cuda.Stream(hidden.device) if hidden.is_cuda else None
+        self._stream = torch.cuda.Stream(device) if capture else None
+        self._pool = torch.cuda.graph_pool_handle() if capture else None
 
-    def padding(self, rows: int, requests: int) -> tuple[int, int] | None:
-        """The rows and requests to pack for, or None if no bucket is large enough.
+    def run(self, key: Hashable, work: Callable[[], None]) -> None:
+        compiled = key in self._compiled
+        self.record(key, work)
+        if compiled:
+            self._replays[key]()
 
-        Requests have buckets too, since attention picks its tiles by the rows per request. One more owns the padding.
-        """
-        if rows > BUCKETS[-1]:
-            return None
-        bucket = BUCKETS[bisect_left(BUCKETS, rows)]
-        return bucket, min(1 << (requests - 1).bit_length(), self._max_requests) + 1
+    def record(self, key: Hashable, work: Callable[[], None]) -> None:
+        """The first time, this also runs the work, to compile its kernels."""
+        if key in self._replays:
+            return
+        self.captures += 1
+        if key not in self._compiled:
+            with self._on_capture_stream():
+                work()
+            self._compiled.add(key)
+        self._replays[key] = self._capture(work) if self._stream else work
 
-    def __call__(self, packed: Packed) -> Tensor:
-        """The result is valid until the next call."""
-        self._inputs[: len(packed.buffer)].copy_(torch.from_numpy(packed.buffer), non_blocking=True)
-        side = packed.side_inputs(self._inputs, self._vectors)
-        if (bucket := (packed.rows, packed.requests)) not in self._replays:
-            self._replays[bucket] = self._capture(*packed.views(self._inputs), side)
-        self._replays[bucket]()
-        return self._hidden[: packed.rows]
+    def clear(self) -> None:
+        """Frees the graphs' memory. Their kernels stay compiled."""
+        self._replays.clear()
+        if self._stream:
+            self._pool = torch.cuda.graph_pool_handle()
 
-    def _capture(self, ids: Tensor, batch: AttentionBatch, side: SideInputs | None) -> Callable[[], None]:
-        def run() -> None:
-            self._hidden[: len(ids)].copy_(self._forward(ids, batch, side))
-
-        if not self._hidden.is_cuda:
-            return run
-        run()  # compiles the kernels. Running a step twice is harmless: it writes the same KV to the same slots
+    def _capture(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
         with _no_collection(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            run()
+            work()
         return graph.replay
+
+    @contextmanager
+    def _on_capture_stream(self) -> Iterator[None]:
+        """cuBLAS makes a workspace for each stream at its first use, which must not happen inside a capture."""
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            yield
+        if self._stream:
+            torch.cuda.current_stream().wait_stream(self._stream)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
-"""Flattens a step's windows into one int32 buffer, so that a forward needs one copy to the device."""
+"""Keeps the running requests' page tables, and flattens a step's rows into one int32 buffer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,92 +9,118 @@ from torch import Tensor
 
 from unmask.decoders.inserts import Insert
 from unmask.kernels.interface import AttentionBatch
-from unmask.models.base import SideInputs
 from unmask.sampler.batch import int32
-from unmask.scheduler.request import ScheduledRequest
+from unmask.scheduler.request import Request, ScheduledRequest
 
-ROW_FIELDS = 6  # ids, positions, slots, hi, anchors, modes
+ROW_FIELDS = 7  # ids, modes, positions, hi, anchors, slots, and the slots of the sliding layers
 
 
 @dataclass(frozen=True, slots=True)
 class Packed:
     """All the inputs of one forward."""
 
-    # The row fields, then row starts, page starts and page tables. Only the last part's length varies by step.
-    buffer: NDArray[np.int32]
+    buffer: NDArray[np.int32]  # the row fields, then row starts and page starts: its length follows from the counts
     rows: int
     requests: int
     padded: bool = False
+    # New entries of the page tables, which stay on the device: their places, and their pages.
+    page_updates: NDArray[np.int32] = field(default_factory=lambda: np.zeros((2, 0), np.int32))
     vectors: Sequence[tuple[int, Tensor]] = ()  # a first row, and the vectors from there on, already on the device
 
-    def views(self, buffer: Tensor) -> tuple[Tensor, AttentionBatch]:
-        """The token ids and the attention metadata within a device buffer that starts with a copy of this one."""
-        sizes = [self.rows] * ROW_FIELDS + [self.requests + 1, self.requests]
-        ids, *fields = buffer.split_with_sizes([*sizes, len(buffer) - sum(sizes)])
-        del fields[ROW_FIELDS - 2]  # the modes
-        return ids, AttentionBatch(*fields)
 
-    def side_inputs(self, buffer: Tensor, room: Tensor | None) -> SideInputs | None:
-        """Lays the vectors out in `room`, [at least rows, hidden], which a model without side inputs does not have."""
-        if room is None:
-            return None
-        vectors = room[: self.rows].zero_()
-        for row, values in self.vectors:
-            vectors[row : row + len(values)] = values
-        return SideInputs(buffer[(ROW_FIELDS - 1) * self.rows : ROW_FIELDS * self.rows], vectors)
+def buffer_length(rows: int, requests: int) -> int:
+    return ROW_FIELDS * rows + 2 * requests + 1
 
 
-def pack(
-    windows: list[ScheduledRequest],
-    page_size: int,
-    padded: tuple[int, int] | None = None,
-    inserts: Sequence[tuple[int, Insert]] = (),
-) -> Packed:
-    """`padded` is a fixed count of rows and of requests; the last request owns the padding rows.
+def unpack(buffer: Tensor, rows: int, requests: int, tables: Tensor) -> tuple[Tensor, Tensor, AttentionBatch]:
+    """The token ids, row modes and attention metadata in a device's copy of `Packed.buffer` and of the page tables."""
+    fields = buffer.split_with_sizes([rows] * ROW_FIELDS + [requests + 1, requests])
+    ids, modes, positions, hi, anchors, slots, sliding_slots, row_starts, page_starts = fields
+    batch = AttentionBatch(positions, slots, hi, anchors, row_starts, page_starts, tables[0])
+    if len(tables) > 1:
+        batch = replace(batch, sliding=replace(batch, slots=sliding_slots, pages=tables[1]))
+    return ids, modes, batch
 
-    Each of `inserts` comes with the number of a window that it overlaps.
-    """
-    plans = [window.request.plan for window in windows]
-    per_window: list[int] = []
-    tokens: list[int] = []
-    for window, plan in zip(windows, plans, strict=True):
-        per_window += window.start, window.end, plan.layout.block, plan.layout.offset, len(window.request.pages)
-        tokens += plan.tokens[window.start : window.end]
-    start, end, block, offset, page_counts = int32(per_window).reshape(-1, 5).T
-    lengths = end - start
-    used = int(lengths.sum())
-    rows, requests = padded or (used, len(windows))
-    pages = np.frombuffer(b"".join([window.request.pages for window in windows]), np.int32)
 
-    buffer = np.zeros(ROW_FIELDS * rows + 2 * requests + 1 + len(pages), np.int32)
-    fields = buffer[: ROW_FIELDS * rows].reshape(ROW_FIELDS, rows)
-    row_starts, page_starts, tables = np.split(buffer[fields.size :], [requests + 1, 2 * requests + 1])
-    row_starts[1:] = used
-    row_starts[1 : len(windows) + 1] = lengths.cumsum()
-    row_starts[-1] = rows
-    page_starts[: len(windows)] = page_counts.cumsum() - page_counts
-    tables[:] = pages
-    fields[2, used:] = -1
+class InputBatch:
+    """A running request has a slot, and with it `width` entries of each table. A step sends only the new entries."""
 
-    ids, positions, slots, hi, anchors, modes = fields[:, :used]
-    ids[:] = int32(tokens)
-    origins = row_starts[: len(windows)] - start  # the row that each request's position 0 would have
-    anchors[:] = positions[:] = np.arange(used, dtype=np.int32) - origins.repeat(lengths)
-    page, within = np.divmod(positions, page_size)
-    slots[:] = pages[page_starts[: len(windows)].repeat(lengths) + page] * page_size + within
-    block = block.repeat(lengths)
-    hi[:] = np.minimum(positions + block - (positions + offset.repeat(lengths)) % block, end.repeat(lengths))
-    for window, plan, origin in zip(windows, plans, origins.tolist(), strict=True):
-        for span in plan.layout.spans:
-            if span.bidirectional and span.end > window.start and span.start < window.end:
-                inside = slice(origin + max(span.start, window.start), origin + span.end)
-                hi[inside] = span.end
-                anchors[inside] = np.minimum(anchors[inside], span.max_anchor)
-    vectors = []
-    for number, insert in inserts:
-        first, last = max(insert.start, windows[number].start), min(insert.end, windows[number].end)
-        row = int(origins[number]) + first
-        modes[row : row + last - first] = insert.mode
-        if insert.vectors is not None:
-            vectors.append((row, insert.vectors[first - insert.start : last - insert.start]))
-    return Packed(buffer, rows, requests, padded is not None, vectors)
+    def __init__(self, max_requests: int, width: int, page_size: int, slides: bool) -> None:
+        self.tables = np.zeros((1 + slides, max_requests * width), np.int32)
+        self._width = width
+        self._page_size = page_size
+
+    def pack(
+        self,
+        scheduled: list[ScheduledRequest],
+        padded: tuple[int, int] | None = None,
+        inserts: Sequence[tuple[int, Insert]] = (),
+    ) -> Packed:
+        """`padded` is a fixed count of rows and of requests, to which one request is added to own the padding rows.
+
+        Each of `inserts` comes with the number of the scheduled request whose rows it overlaps. The device waits
+        while this runs.
+        """
+        columns: list[int] = []
+        tokens: list[int] = []
+        places: list[int] = []
+        pages: list[int] = []
+        with_spans = []
+        for number, rows in enumerate(scheduled):
+            request, start, end = rows.request, rows.start, rows.end
+            layout = request.plan.layout
+            columns += start, end, layout.block, layout.offset, request.slot
+            tokens += request.plan.tokens[start:end]
+            if len(request.pages) > request.num_sent_pages or request.sliding_pages:
+                self._add_new_pages(request, places, pages)
+            if layout.spans:
+                with_spans.append((number, rows))
+        updates = int32(places + pages).reshape(2, -1)
+        self.tables.put(*updates)
+
+        starts, ends, block, offset, table_slots = int32(columns).reshape(-1, 5).T
+        lengths, used, count = ends - starts, len(tokens), len(scheduled)
+        total, requests = (padded[0], padded[1] + 1) if padded else (used, count)
+        buffer = np.zeros(buffer_length(total, requests), np.int32)
+        fields = buffer[: ROW_FIELDS * total].reshape(ROW_FIELDS, total)
+        row_starts, page_starts = buffer[fields.size : -requests], buffer[-requests:]
+        row_starts[1:] = used
+        row_starts[1 : count + 1] = lengths.cumsum()
+        row_starts[-1] = total
+        page_starts[:count] = table_slots * self._width
+        fields[-2:, used:] = -1
+
+        ids, modes, positions, hi, anchors, *slots = fields[:, :used]
+        ids[:] = int32(tokens)
+        origins = row_starts[:count] - starts  # the row that each request's position 0 would have
+        anchors[:] = positions[:] = np.arange(used, dtype=np.int32) - origins.repeat(lengths)
+        page = positions // self._page_size
+        entries, within = page_starts[:count].repeat(lengths) + page, positions - page * self._page_size
+        for table, own in zip(self.tables, slots, strict=False):
+            own[:] = table.take(entries) * self._page_size + within
+        block = block.repeat(lengths)
+        hi[:] = np.minimum(positions + block - (positions + offset.repeat(lengths)) % block, ends.repeat(lengths))
+        for number, rows in with_spans:
+            for span in rows.request.plan.layout.spans:
+                if span.bidirectional and span.end > rows.start and span.start < rows.end:
+                    inside = slice(origins[number] + max(span.start, rows.start), origins[number] + span.end)
+                    hi[inside] = span.end
+                    anchors[inside] = np.minimum(anchors[inside], span.max_anchor)
+        vectors = []
+        for number, insert in inserts:
+            first, last = max(insert.start, scheduled[number].start), min(insert.end, scheduled[number].end)
+            row = int(origins[number]) + first
+            modes[row : row + last - first] = insert.mode
+            if insert.vectors is not None:
+                vectors.append((row, insert.vectors[first - insert.start : last - insert.start]))
+        return Packed(buffer, total, requests, padded is not None, updates, vectors)
+
+    def _add_new_pages(self, request: Request, places: list[int], pages: list[int]) -> None:
+        base = request.slot * self._width
+        places += range(base + request.num_sent_pages, base + len(request.pages))
+        pages += request.pages[request.num_sent_pages :]
+        base += self.tables.shape[1]
+        first = max(request.num_sent_sliding_pages, request.first_sliding_page)
+        places += range(base + first, base + len(request.sliding_pages))
+        pages += request.sliding_pages[first:]
+        request.num_sent_pages, request.num_sent_sliding_pages = len(request.pages), len(request.sliding_pages)

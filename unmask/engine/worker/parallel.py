@@ -171,7 +171,8 @@ class ParallelRunner(Runner):
             return super().execute(packed)
 
     def close(self) -> None:
-        self.static = None  # NCCL cannot free a communicator that a CUDA graph still holds
+        if self.graphs:  # NCCL cannot free a communicator that a CUDA graph still holds
+            self.graphs.clear()
         self._close()
         self._restore_threads()
 

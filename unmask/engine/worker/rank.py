@@ -34,7 +34,7 @@ def follow(
     link.send(None)
     link.recv()
     group.connect()
-    runner = Runner(model, config, banned=-1, min_across_ranks=group.min)
+    runner = Runner(model, config, banned=-1, min_across_ranks=group.min, head=False)
     with torch.inference_mode():
         while True:
             packed, lengths = link.recv()  # `lengths` has the length of each run of vectors, by its first row

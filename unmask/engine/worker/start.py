@@ -12,12 +12,13 @@ from unmask.scheduler.scheduler import Scheduler
 
 def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, banned: int) -> Runner:
     """`banned` is the token that the head never proposes."""
-    options = LoadOptions(config.load_format == "dummy", config.quantization is not None, config.max_model_len)
+    options = LoadOptions(config.load_format == "dummy", config.quantization, config.max_model_len)
     if config.tensor_parallel_size > 1:
         return ParallelRunner(folder, kernels, options, config, banned)
     return Runner(load_model(folder, kernels, options), config, banned)
 
 
 def new_scheduler(config: EngineConfig, runner: Runner) -> Scheduler:
-    pool = BlockManager(runner.num_pages, config.page_size, config.enable_prefix_caching)
-    return Scheduler(pool, config.max_num_seqs, runner.max_rows)
+    sliding = runner.model.sliding_window, runner.num_sliding_pages
+    pool = BlockManager(runner.num_pages, config.page_size, config.enable_prefix_caching, *sliding)
+    return Scheduler(pool, runner.max_requests, runner.max_rows)
