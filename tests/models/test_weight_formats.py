@@ -111,7 +111,7 @@ def test_dummy_weights_follow_the_declared_format(written):
 def test_what_cannot_load_is_refused_by_name(written, tmp_path):
     with pytest.raises(ParameterError, match="backend 'cpu' has no kernels for toy weights; use 'reference'"):
         logits(written, "cpu")
-    with pytest.raises(ParameterError, match="one of 'nvfp4', 'toy'; got 'int3'"):
+    with pytest.raises(ParameterError, match=r"one of .*'nvfp4', 'toy'; got 'int3'"):
         logits(MODEL, quantization="int3")
     other = edited_copy(written, tmp_path / "other", {"quantization_config": {"quant_method": "toolbox", "levels": 3}})
     with pytest.raises(ModelError, match=r"quantized as toolbox, .* nvfp4 or toy"):

@@ -21,7 +21,15 @@ if TYPE_CHECKING:
 VERSION = 1  # of this file, of the output's lines, and of how rows are numbered and seeded
 
 # The other engine options change only speed or rounding, so a job may go on with other values or on another machine.
-ANSWER_OPTIONS = ("variant", "dtype", "quantization", "load_format", "max_model_len")
+ANSWER_OPTIONS = (
+    "variant",
+    "dtype",
+    "quantization",
+    "quantize_activations",
+    "kv_cache_dtype",
+    "load_format",
+    "max_model_len",
+)
 MODEL_FILES = (
     *("config.json", "generation_config.json", "hf_quant_config.json", "model*.safetensors"),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "vocab.json", "vocab.txt", "merges.txt"),

@@ -18,7 +18,11 @@ class EngineConfig:
     )
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")
     backend: Literal["auto", "triton", "cpu", "reference"] = option("auto", "The kernels; auto is the fastest.")
-    quantization: Literal["nvfp4"] | None = option(None, "Quantize while loading. Quantized checkpoints are detected.")
+    quantization: Literal["nvfp4", "int8", "fp8", "fp8_block"] | None = option(
+        None, "Quantize while loading. Quantized checkpoints are detected."
+    )
+    quantize_activations: bool = option(False, "Round the inputs of quantized weights too, for faster arithmetic.")
+    kv_cache_dtype: Literal["auto", "fp8"] = option("auto", "The type of cached keys and values; auto is `dtype`.")
     load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from config.json alone.")
     max_model_len: int | None = option(
         None, "The most tokens in a prompt and its answer; by default the model's.", low=2

@@ -47,7 +47,9 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self.kernels = select_kernels(config.device, config.dtype, config.backend)
+        self.kernels = select_kernels(
+            config.device, config.dtype, config.backend, config.quantize_activations, config.kv_cache_dtype
+        )
         self.folder = ModelFolder.find(config.model, config.revision)
         self.scheme = scheme_of(self.folder, config.variant)
         self.tokenizer = self.folder.tokenizer

@@ -7,17 +7,20 @@ reads a tensor's values on the host, so a forward never waits for the device and
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
 
-from unmask.kernels.formats.base import QuantizedTensor
+from unmask.errors import ParameterError
+from unmask.kernels.formats.base import QuantizedTensor, WeightFormat
 from unmask.kernels.routing import GroupedRouting, Routing
 
 Matrix = Tensor | QuantizedTensor
 Storage = torch.dtype | str  # or the name of a format of quantized weights
 Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]
+KVCacheDtype = Literal["auto", "fp8"]
+KernelOption = Literal["quantize_activations", "kv_cache_dtype"]
 
 
 class Weight(ABC):
@@ -131,10 +134,44 @@ class Kernels(ABC):
     """The operations that models and the vocabulary head are built from. Vectors (biases, norms) are in `dtype`."""
 
     name: ClassVar[str]
+    # A product with a quantized weight may round its input to 8 bits or fewer. Each row, or each group of columns
+    # within a row, has its own scale, so no result depends on the other rows. The backend chooses the group and the
+    # type. Products with unquantized weights do not change.
+    quantize_activations: bool = False
+    # With "fp8", `store_kv` rounds each key and value to the nearest float8 E4M3, unscaled and saturating at 448,
+    # and `attend` sees only those, a row's own included. With "auto" they are in `dtype`.
+    kv_cache_dtype: KVCacheDtype = "auto"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+
+    def configure(self, quantize_activations: bool = False, kv_cache_dtype: KVCacheDtype = "auto") -> Self:
+        """Sets the options, before any weight or cache is made. One that cannot run here is refused."""
+        self.quantize_activations, self.kv_cache_dtype = quantize_activations, kv_cache_dtype
+        asked: dict[KernelOption, bool] = {
+            "quantize_activations": quantize_activations,
+            "kv_cache_dtype": kv_cache_dtype != "auto",
+        }
+        for option, on in asked.items():
+            if on and (reason := self.obstacle(option)):
+                raise ParameterError(
+                    option, f"backend {self.name!r} cannot run {option}={vars(self)[option]!r}: {reason}"
+                )
+        return self
+
+    def obstacle(self, option: KernelOption) -> str | None:
+        """Why this backend, on this hardware, cannot run with the option on. None if it can."""
+        return "it has no kernels for that"
+
+    def require(self, format: WeightFormat) -> None:
+        """Refuses, before loading, weights that it cannot multiply on this hardware and with these options."""
+        format.require(self.name)
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        """The type of the cached keys and values."""
+        return torch.float8_e4m3fn if self.kv_cache_dtype == "fp8" else self.dtype
 
     @abstractmethod
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:

@@ -12,10 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unmask.kernels.formats.base import scale_for
+from unmask.kernels.formats.fp8 import to_fp8
 from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
     HeadTransform,
+    KernelOption,
     Kernels,
     KVCache,
     Matrix,
@@ -31,6 +34,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
 }
+ACTIVATION_GROUP = 32
 
 
 def soft_cap(logits: Tensor, cap: float) -> Tensor:
@@ -40,21 +44,28 @@ def soft_cap(logits: Tensor, cap: float) -> Tensor:
 class ReferenceKernels(Kernels):
     name = "reference"
 
+    def obstacle(self, option: KernelOption) -> str | None:
+        return None if self.name == "reference" else super().obstacle(option)  # a subclass has kernels of its own
+
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
         return PlainWeight(shape, storage if isinstance(storage, str) else self.dtype, self.device)
 
     def new_kv_cache(self, num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> KVCache:
-        keys, values = torch.empty(2, num_pages, page_size, kv_heads, head_dim, dtype=self.dtype, device=self.device)
+        keys, values = torch.empty(2, num_pages, page_size, kv_heads, head_dim, dtype=self.kv_dtype, device=self.device)
         return KVCache(keys, values, page_size)
 
     def _dense(self, matrix: Matrix) -> Tensor:
         return matrix if isinstance(matrix, Tensor) else matrix.dequantize().to(self.dtype)
 
+    def _product(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        rounds = self.quantize_activations and not isinstance(matrix, Tensor)
+        return F.linear(_round_to_int8(x) if rounds else x, self._dense(matrix), bias)
+
     def embed(self, ids: Tensor, table: Weight) -> Tensor:
         return F.embedding(ids, self._dense(plain(table)))
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        return F.linear(x, self._dense(plain(weight)), bias)
+        return self._product(x, plain(weight), bias)
 
     def gated_linear(self, x: Tensor, gate_up: Weight, activation: Activation) -> Tensor:
         gate, up = self.linear(x, gate_up).chunk(2, dim=-1)
@@ -72,8 +83,8 @@ class ReferenceKernels(Kernels):
         out = torch.zeros(len(x), down.shape[1], dtype=torch.float32, device=x.device)
         for expert in topk_ids.unique().tolist():
             rows, choice = torch.where(topk_ids == expert)
-            gate, up = F.linear(x[rows], self._dense(plain(gate_up)[expert])).chunk(2, dim=-1)
-            result = F.linear(self.activate(gate, activation) * up, self._dense(plain(down)[expert]))
+            gate, up = self._product(x[rows], plain(gate_up)[expert]).chunk(2, dim=-1)
+            result = self._product(self.activate(gate, activation) * up, plain(down)[expert])
             out.index_add_(0, rows, result * topk_weights[rows, choice, None])
         return out.to(x.dtype)
 
@@ -99,6 +110,8 @@ class ReferenceKernels(Kernels):
         if transform.rotary is not None:
             angles = transform.rotary[batch.positions]
             q, k = _rotate(q, angles), _rotate(k, angles)
+        if self.kv_cache_dtype == "fp8":
+            k, v = to_fp8(k), to_fp8(v)
         real = batch.slots >= 0
         cache.keys.flatten(0, 1)[batch.slots[real]] = k[real]
         cache.values.flatten(0, 1)[batch.slots[real]] = v[real]
@@ -114,7 +127,8 @@ class ReferenceKernels(Kernels):
             seen = torch.arange(int(lo[rows].min()), int(batch.hi[rows].max()), device=q.device)
             pages, offsets = batch.pages[batch.page_starts[request] + seen // cache.page_size], seen % cache.page_size
             heads_first = (
-                t.transpose(0, 1) for t in (q[rows], cache.keys[pages, offsets], cache.values[pages, offsets])
+                t.to(q.dtype).transpose(0, 1)
+                for t in (q[rows], cache.keys[pages, offsets], cache.values[pages, offsets])
             )
             visible = (seen >= lo[rows, None]) & (seen < batch.hi[rows, None])
             queries, keys, values = heads_first
@@ -161,6 +175,14 @@ class ReferenceKernels(Kernels):
         if keep_probabilities:
             logits.copy_(distribution)
         return torch.cat([token.float(), best.float(), *(s.where(valid, torch.nan) for s in stats)], dim=1)
+
+
+def _round_to_int8(x: Tensor) -> Tensor:
+    """The values that int8 codes give, under a scale for each group of a row's columns."""
+    width = x.shape[1]
+    groups = F.pad(x.float(), (0, -width % ACTIVATION_GROUP)).unflatten(1, (-1, ACTIVATION_GROUP))
+    scales = scale_for(groups.abs().amax(2, keepdim=True), 127)
+    return ((groups / scales).round() * scales).flatten(1)[:, :width].to(x.dtype)
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

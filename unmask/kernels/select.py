@@ -9,7 +9,7 @@ import torch
 
 from unmask.errors import ParameterError
 from unmask.kernels import cpu
-from unmask.kernels.interface import Kernels
+from unmask.kernels.interface import Kernels, KVCacheDtype
 from unmask.kernels.reference import ReferenceKernels
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,13 @@ ROOT = Path("/")
 NVIDIA_FILES = "dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so*"
 
 
-def select_kernels(device: str = "auto", dtype: str = "auto", backend: str = "auto") -> Kernels:
+def select_kernels(
+    device: str = "auto",
+    dtype: str = "auto",
+    backend: str = "auto",
+    quantize_activations: bool = False,
+    kv_cache_dtype: KVCacheDtype = "auto",
+) -> Kernels:
     """With "auto", the fastest backend that can run; a warning says why if that is the reference."""
     where = _device("cpu" if (device, backend) == ("auto", "cpu") else device)
     precision = DTYPES.get(dtype, torch.bfloat16 if where.type == "cuda" else torch.float32)
@@ -30,11 +36,15 @@ def select_kernels(device: str = "auto", dtype: str = "auto", backend: str = "au
             raise ParameterError("backend", f"backend {name!r} cannot run: {obstacle}")
         logger.warning("Using the slow reference backend, since backend %r cannot run: %s", name, obstacle)
         name = "reference"
+    return _backend(name)(where, precision).configure(quantize_activations, kv_cache_dtype)
+
+
+def _backend(name: str) -> type[Kernels]:
     if name == "triton":
         from unmask.kernels.triton import TritonKernels  # triton exists on Linux only, and is slow to import
 
-        return TritonKernels(where, precision)
-    return cpu.CpuKernels(where, precision) if name == "cpu" else ReferenceKernels(where, precision)
+        return TritonKernels
+    return cpu.CpuKernels if name == "cpu" else ReferenceKernels
 
 
 def _device(name: str) -> torch.device:

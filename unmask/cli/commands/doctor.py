@@ -21,7 +21,9 @@ def doctor(
     from unmask.kernels.check import check_kernels
     from unmask.kernels.select import select_kernels
 
-    kernels = select_kernels(config.device, config.dtype, config.backend)
+    kernels = select_kernels(
+        config.device, config.dtype, config.backend, config.quantize_activations, config.kv_cache_dtype
+    )
     machine = describe_machine(kernels)
     print(f"{machine}\n{', '.join(f'{name} {version}' for name, version in machine.versions.items())}\n")
     failed = []

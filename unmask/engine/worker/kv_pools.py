@@ -23,7 +23,7 @@ class KVBudget:
         self._page_size, self._window = config.page_size, model.sliding_window
         self.pages_per_request = self._pages_for(model.context)
         self.max_requests = min(config.max_num_seqs, max(1, MAX_TABLE_ENTRIES // self.pages_per_request))
-        per_value = 2 * model.kernels.dtype.itemsize * config.page_size
+        per_value = 2 * model.kernels.kv_dtype.itemsize * config.page_size
         layers = list(zip(model.kv_shapes, model.kv_windows, strict=True))
         self._full_bytes = per_value * sum(heads * size for (heads, size), window in layers if not window)
         self._sliding_bytes = per_value * sum(heads * size for (heads, size), window in layers if window)

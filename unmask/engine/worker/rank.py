@@ -27,7 +27,9 @@ def follow(
     link: Connection, group: Group, config: EngineConfig, folder: ModelFolder, options: LoadOptions, threads: int
 ) -> None:
     torch.set_num_threads(threads)
-    kernels = select_kernels(str(group.device), config.dtype, config.backend)
+    kernels = select_kernels(
+        str(group.device), config.dtype, config.backend, config.quantize_activations, config.kv_cache_dtype
+    )
     if kernels.device.type == "cuda":
         torch.cuda.set_device(kernels.device)
     model = load_model(folder, kernels, options)

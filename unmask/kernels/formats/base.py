@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from unmask.models.loading.folder import Config
 
 
+def scale_for(largest: Tensor, top: float) -> Tensor:
+    """The float32 scales under which these magnitudes become `top`. They are never 0, so they can divide."""
+    return torch.where(largest > 0, (largest.float() / top).clamp(min=torch.finfo(torch.float32).tiny), 1.0)
+
+
 @dataclass(frozen=True, slots=True)
 class QuantizedTensor(ABC):
     """A matrix [out, in], or a stack [experts, out, in]. Every field is a tensor that starts with [..., out]."""
@@ -77,13 +82,14 @@ class CheckpointLayout(ABC):
 class WeightFormat(ABC):
     name: str  # as the `quantization` option and `Kernels.new_weight` take it
     group: int = 1  # columns that are stored together: a width, and a shard's, is a multiple of it
-    layouts: Mapping[str, CheckpointLayout]  # those that it writes, by `quant_method`. The first is the default
+    ragged: bool = False  # a whole matrix's last group may be short
+    layouts: Mapping[str, CheckpointLayout] = {}  # those that it writes, by `quant_method`. The first is the default
     # By backend, "module:class" of the `Weight` that its kernels multiply. The reference backend needs none.
     weight_types: Mapping[str, str] = {}
 
-    @abstractmethod
     def detect(self, method: str, settings: "Config") -> CheckpointLayout | None:
         """The layout that a checkpoint's `quant_method` and quantization settings declare, if it is this format's."""
+        return None
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], device: torch.device) -> QuantizedTensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from unmask.errors import ModelError
+from unmask.errors import ModelError, ParameterError
 from unmask.kernels.formats import DEFAULT_FORMAT, format_named
 from unmask.kernels.formats.base import WeightFormat
 from unmask.kernels.interface import Kernels, Storage, Weight
@@ -48,7 +48,10 @@ def open_source(folder: ModelFolder, options: LoadOptions, device: torch.device)
 def dry_run(folder: ModelFolder, source: Source, options: LoadOptions, kernels: Kernels | None = None) -> Loader:
     """Checks every tensor without reading one. The loader knows the bytes that `kernels` would hold, or as stored."""
     if kernels and (format := _format(folder, options)):
-        format.require(kernels.name)
+        kernels.require(format)
+    elif kernels and kernels.quantize_activations:
+        message = f"quantize_activations needs quantized weights, and {folder.name} has none; set quantization too"
+        raise ParameterError("quantize_activations", message)
     kind = _AsStored if kernels is None or kernels.name == "cpu" else ReferenceKernels
     load = _loader(folder, source, kind(torch.device("meta"), kernels.dtype if kernels else torch.float32), options)
     family_of(folder).build(folder, load)

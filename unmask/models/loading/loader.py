@@ -156,7 +156,7 @@ class Loader:
 
     def _columns(self, matrix: StoredMatrix, split: Split) -> range:
         width = matrix.shape[1]
-        if split != "columns":
+        if split != "columns" or self.shard.size == 1:
             return range(width)
         unit = format_named(matrix.storage).group if isinstance(matrix.storage, str) else 1
         if width % (unit * self.shard.size):

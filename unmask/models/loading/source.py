@@ -61,7 +61,7 @@ class Source(ABC):
 
     def quantized(self, matrix: StoredMatrix, format: WeightFormat) -> StoredMatrix:
         """An unquantized matrix, rounded as it is read."""
-        if (width := matrix.shape[1]) % format.group:
+        if (width := matrix.shape[1]) % format.group and not format.ragged:
             raise ModelError(f"{matrix.name} has {width} columns, and {format.name} needs a multiple of {format.group}")
         return StoredMatrix(matrix.name, matrix.shape, format.name, self._rounding(matrix, format))
 

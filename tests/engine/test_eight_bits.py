@@ -1,0 +1,50 @@
+"""Quantized activations and the FP8 KV cache, as options of the engine."""
+
+import pytest
+import torch
+
+from tests.support import DATA, load_cases, run_cases, tiny_llm, token_ids
+from unmask import ParameterError
+from unmask.engine.worker.kv_pools import KVBudget
+from unmask.kernels.reference import ReferenceKernels
+
+MOE, CASES = DATA / "sdar_moe", load_cases("sdar_moe")[:3]
+
+
+def scores(llm):
+    return [output.outputs[0].cumulative_logprob for output in run_cases(llm, CASES, logprobs=0)]
+
+
+@pytest.mark.parametrize("quantization", ["int8", "fp8", "fp8_block", "nvfp4"])
+def test_quantized_activations_change_scores_and_do_not_depend_on_the_batch(quantization):
+    options = {"backend": "reference", "quantization": quantization}
+    llm = tiny_llm(MOE, **options, quantize_activations=True, enable_prefix_caching=False)
+    assert token_ids(run_cases(llm, CASES)) == [token_ids(run_cases(llm, [case]))[0] for case in CASES]
+    assert scores(llm) != scores(tiny_llm(MOE, **options))
+
+
+def test_an_fp8_cache_takes_a_quarter_of_the_bytes_and_the_budget_knows():
+    sizes = {}
+    for dtype in ("auto", "fp8"):
+        llm = tiny_llm(MOE, backend="reference", kv_cache_dtype=dtype, num_pages=32)
+        engine = llm.engine
+        budget = KVBudget(engine.model, engine.config, "cpu")
+        caches = [engine.kernels.new_kv_cache(32, 16, *shape) for shape in engine.model.kv_shapes]
+        sizes[dtype] = sum(cache.keys.nbytes + cache.values.nbytes for cache in caches)
+        assert budget.nbytes(budget.fixed(32)) == sizes[dtype]
+        assert all(score < 0 for score in scores(llm))
+    assert sizes["auto"] == 4 * sizes["fp8"]
+
+
+def test_quantized_activations_need_quantized_weights():
+    with pytest.raises(ParameterError, match="quantize_activations needs quantized weights"):
+        tiny_llm(backend="reference", quantize_activations=True)
+
+
+@pytest.mark.parametrize(("option", "value"), [("quantize_activations", True), ("kv_cache_dtype", "fp8")])
+def test_a_backend_refuses_an_option_that_it_does_not_claim(option, value):
+    class Newcomer(ReferenceKernels):
+        name = "new"
+
+    with pytest.raises(ParameterError, match=f"backend 'new' cannot run {option}={value!r}"):
+        Newcomer(torch.device("cpu"), torch.float32).configure(**{option: value})

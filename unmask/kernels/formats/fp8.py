@@ -1,0 +1,84 @@
+"""The FP8 weight formats: a float8 E4M3 for each weight, and a float32 scale for each row or group of columns."""
+
+from dataclasses import dataclass
+from types import MappingProxyType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unmask.kernels.formats.base import QuantizedTensor, WeightFormat, scale_for
+
+GROUP = 128
+MAX_VALUE = 448.0
+
+
+def to_fp8(values: Tensor) -> Tensor:
+    """The nearest float8 E4M3 values. It saturates, where a plain cast would give NaN."""
+    return values.clamp(-MAX_VALUE, MAX_VALUE).to(torch.float8_e4m3fn)
+
+
+@dataclass(frozen=True, slots=True)
+class FP8Tensor(QuantizedTensor):
+    """Its values are code x row scale."""
+
+    codes: Tensor  # uint8 [..., out, in], the bits of a float8 E4M3 that is not NaN
+    row_scales: Tensor  # float32 [..., out]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.codes.shape)
+
+    def dequantize(self) -> Tensor:
+        return self.codes.view(torch.float8_e4m3fn).float().mul_(self.row_scales[..., None])
+
+
+@dataclass(frozen=True, slots=True)
+class BlockFP8Tensor(QuantizedTensor):
+    """Its values are code x group scale."""
+
+    codes: Tensor  # uint8 [..., out, in], the bits of a float8 E4M3 that is not NaN
+    group_scales: Tensor  # float32 [..., out, ceil(in / 128)]: per row, since a shard or a fusion may cut a block
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.codes.shape)
+
+    def dequantize(self) -> Tensor:
+        return self.codes.view(torch.float8_e4m3fn).float().mul_(_by_column(self.group_scales, self.shape[-1]))
+
+
+def _by_column(group_scales: Tensor, width: int) -> Tensor:
+    return group_scales.repeat_interleave(GROUP, dim=-1)[..., :width]
+
+
+class FP8(WeightFormat):
+    name = "fp8"
+    weight_types = MappingProxyType({})
+
+    def empty(self, shape: tuple[int, ...], device: torch.device) -> FP8Tensor:
+        codes = torch.empty(shape, dtype=torch.uint8, device=device)
+        return FP8Tensor(codes, torch.empty(shape[:-1], dtype=torch.float32, device=device))
+
+    def quantize(self, piece: Tensor, row_largest: Tensor, largest: Tensor) -> FP8Tensor:
+        scales = scale_for(row_largest, MAX_VALUE)
+        return FP8Tensor(to_fp8(piece / scales[:, None]).view(torch.uint8), scales)
+
+
+class BlockFP8(WeightFormat):
+    name = "fp8_block"
+    group = GROUP
+    ragged = True
+    weight_types = MappingProxyType({})
+
+    def empty(self, shape: tuple[int, ...], device: torch.device) -> BlockFP8Tensor:
+        scales = torch.empty(*shape[:-1], -(-shape[-1] // GROUP), dtype=torch.float32, device=device)
+        return BlockFP8Tensor(torch.empty(shape, dtype=torch.uint8, device=device), scales)
+
+    def quantize(self, piece: Tensor, row_largest: Tensor, largest: Tensor) -> BlockFP8Tensor:
+        width = piece.shape[1]
+        scales = scale_for(F.pad(piece.abs(), (0, -width % GROUP)).unflatten(1, (-1, GROUP)).amax(2), MAX_VALUE)
+        return BlockFP8Tensor(to_fp8(piece / _by_column(scales, width)).view(torch.uint8), scales)
+
+
+FORMATS = [FP8(), BlockFP8()]

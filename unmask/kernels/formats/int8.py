@@ -1,0 +1,42 @@
+"""The int8 weight format: a signed byte for each weight and a float32 scale for each row."""
+
+from dataclasses import dataclass
+from types import MappingProxyType
+
+import torch
+from torch import Tensor
+
+from unmask.kernels.formats.base import QuantizedTensor, WeightFormat, scale_for
+
+MAX_CODE = 127
+
+
+@dataclass(frozen=True, slots=True)
+class Int8Tensor(QuantizedTensor):
+    """Its values are code x row scale."""
+
+    codes: Tensor  # int8 [..., out, in], from -127 to 127
+    row_scales: Tensor  # float32 [..., out]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.codes.shape)
+
+    def dequantize(self) -> Tensor:
+        return self.codes * self.row_scales[..., None]
+
+
+class Int8(WeightFormat):
+    name = "int8"
+    weight_types = MappingProxyType({})
+
+    def empty(self, shape: tuple[int, ...], device: torch.device) -> Int8Tensor:
+        codes = torch.empty(shape, dtype=torch.int8, device=device)
+        return Int8Tensor(codes, torch.empty(shape[:-1], dtype=torch.float32, device=device))
+
+    def quantize(self, piece: Tensor, row_largest: Tensor, largest: Tensor) -> Int8Tensor:
+        scales = scale_for(row_largest, MAX_CODE)
+        return Int8Tensor((piece / scales[:, None]).round_().to(torch.int8), scales)
+
+
+FORMATS = [Int8()]
