@@ -9,6 +9,7 @@ from tests.families.support import llm_of, random_prompt
 from tests.support import DATA, tiny_llm, token_ids
 from unmask import ParameterError, SamplingParams
 from unmask.decoders.open_blocks import RefinedBlock
+from unmask.decoders.quota import even
 from unmask.kernels.interface import Stat
 from unmask.mixins import APDCommitMixin, OpenBlock, SampleBatch, SampleOutput, SamplerMixin
 from unmask.sampler.batch import SampleRequest
@@ -80,7 +81,7 @@ def test_ancestral_takes_each_candidate_independently_and_skips_empty_steps():
 def test_refinement_masks_a_tenth_again_in_all_rounds_but_the_last():
     positions = range(5000)
     request = SampleRequest("r", SamplingParams(commit="refine", steps=3), 7, frozenset(), [])
-    block = RefinedBlock(request, 0, positions, positions)
+    block = RefinedBlock(request, 0, positions, positions, even)
     first, second, last = (set(block.advance(dict.fromkeys(positions, 1))) for _ in range(3))
     assert 430 < len(first) < 570 and 430 < len(second) < 570 and 25 < len(first & second) < 75
     assert not last and block.done

@@ -84,8 +84,9 @@ class MaskedDecoder(Decoder):
     def advance(self, step: Step, first: int) -> None:
         """Runs for every request in every step, while the device waits."""
         tokens, commit_steps, now = self.tokens, self.commit_steps, self.denoising_steps
-        self.denoising_steps += 1
-        self.edits = []
+        self.denoising_steps = now + 1
+        if self.edits:
+            self.edits = []
         for block in self.open:
             if not block.done:
                 writes = step.writes[first]
@@ -97,11 +98,10 @@ class MaskedDecoder(Decoder):
                     self.edits += [position for position in block.editable if position in writes]
                 for position in block.advance(writes):
                     tokens[position] = self.scheme.mask_id
-        oldest = self.open[0]
-        if self.max_open == 1 and not oldest.done:  # most steps: the same window runs again
-            if oldest.first_unsettled != self._first_unsettled:
-                self._settle(oldest.first_unsettled)
-            return oldest.plan(self.scheme.schedule, True) if self.settled < len(self.generated) else None
+        if self.max_open == 1 and not block.done:  # most steps: the same rows run again
+            if block.first_unsettled != self._first_unsettled:
+                self._settle(block.first_unsettled)
+            return block.plan()
         while self.open and self.open[0].done:
             self._settle(self.open.pop(0).positions[-1] + 1)
         if self.open:
@@ -110,20 +110,25 @@ class MaskedDecoder(Decoder):
             self._plan()
 
     def draft(self) -> list[int | None]:
-        filled = {position for block in self.open for position in set(block.writable).difference(block.masks)}
-        end = bisect_left(self.generated, len(self.tokens))
-        return [
-            self.tokens[position] if position in filled else None for position in self.generated[self.settled : end]
-        ]
+        masks = {position for block in self.open for position in block.masks}
+        tokens, last = self.tokens, self.open[-1].positions[-1] if self.open else -1
+        positions = self.generated[self.settled : self._count_before(len(tokens))]
+        return [None if position in masks or position > last else tokens[position] for position in positions]
 
     def _open(self, positions: Sequence[int], writable: Sequence[int]) -> None:
         kind = RefinedBlock if self.params.commit == "refine" else MaskedBlock
-        self.open.append(kind(self.request, self.opened, positions, writable))
+        self.open.append(kind(self.request, self.opened, positions, writable, self.scheme.schedule))
         self.opened += 1
 
     def _settle(self, position: int) -> None:
         self._first_unsettled = position
-        self.settled = bisect_left(self.generated, position, self.settled)
+        self.settled = self._count_before(position)
+
+    def _count_before(self, position: int) -> int:
+        """How many of the output's positions come before this one, which is not before the first."""
+        if type(generated := self.generated) is range:
+            return position - generated.start if position < generated.stop else len(generated)
+        return bisect_left(generated, position)
 
     def _plan(self) -> None:
         self._open_next()
@@ -131,7 +136,6 @@ class MaskedDecoder(Decoder):
         before = None
         for block in self.open:
             if not block.done:
-                has_quota = before is None or before.progress >= (self.params.semi_complete_threshold or 0)
-                block.plan(self.scheme.schedule, has_quota)
+                block.plan(has_quota=before is None or before.progress >= (self.params.semi_complete_threshold or 0))
                 self.blocks.append(block)
             before = block

@@ -14,57 +14,73 @@ REMASK_PROBABILITY = 0.1
 class MaskedBlock(OpenBlock):
     """Its masks are filled step by step. With edits on, it then stays open until a step changes nothing."""
 
-    __slots__ = ("done", "edit_steps_left", "masks", "positions", "writable")
+    __slots__ = (
+        "_fixed_quota",
+        "_schedule",
+        "_sub_block_size",
+        "done",
+        "edit_steps_left",
+        "first_unsettled",
+        "masks",
+        "positions",
+        "size",
+        "writable",
+    )
 
-    def __init__(self, request: SampleRequest, index: int, positions: Sequence[int], writable: Sequence[int]) -> None:
+    def __init__(
+        self, request: SampleRequest, index: int, positions: Sequence[int], writable: Sequence[int], schedule: Schedule
+    ) -> None:
         params = request.params
-        super().__init__(request, index, params.temperature or 0.0, steps=params.steps or len(positions))
+        super().__init__(request, index, params.temperature or 0.0)
+        self.size = size = len(positions)
+        self.steps = params.steps or size
         self.positions = positions  # all of the block, given tokens included
         self.writable = writable  # the ones that are generated
         self.masks = list(writable)  # being masked is this list, never a token's value
+        self.first_unsettled = writable[0]  # the first position whose token can still change
         self.edit_threshold = params.edit_threshold
         self.edit_steps_left = 0 if params.edit_threshold is None else params.max_edit_steps or 0
         self.done = False
+        self._schedule = schedule
+        self._sub_block_size = params.sub_block_size
+        self._fixed_quota = min(params.min_tokens_per_step or 0, size)  # if 0, the schedule decides
+        if params.commit == "apd" and not self._fixed_quota:
+            self._fixed_quota = -(-size // self.steps)
 
     @property
     def progress(self) -> float:
-        return (len(self.positions) - len(self.masks)) / len(self.positions)
+        return (self.size - len(self.masks)) / self.size
 
-    @property
-    def first_unsettled(self) -> int:
-        return self.masks[0] if self.edit_threshold is None else self.writable[0]
-
-    def plan(self, schedule: Schedule, has_quota: bool) -> None:
-        size = self.request.params.sub_block_size
-        self.candidates = self._leftmost_sub_block(size) if size and self.masks else self.masks
-        self.quota = self._quota(schedule) if has_quota and self.masks else 0
+    def plan(self, has_quota: bool = True) -> None:
+        masks = self.masks
+        self.candidates = self._leftmost_sub_block(self._sub_block_size) if self._sub_block_size and masks else masks
         if self.edit_threshold is not None:
-            self.editable = sorted(set(self.writable).difference(self.masks))
+            self.editable = sorted(set(self.writable).difference(masks))
+        if not (has_quota and masks):
+            self.quota = 0
+            return
+        while not (quota := self._fixed_quota or self._schedule(self.step, self.steps, self.size, len(masks))):
+            self.step += 1
+        self.quota = quota
 
     def advance(self, writes: dict[int, int]) -> Sequence[int]:
         """Returns the positions that go back to being masks."""
-        if self.masks:
+        if masks := self.masks:
             for position in writes.keys() - self.editable if self.editable else writes:
-                self.masks.remove(position)
-            self.step += self.quota > 0  # a block does not age while it waits for an earlier one
+                masks.remove(position)
+            if self.quota:  # a block does not age while it waits for an earlier one
+                self.step += 1
         else:
             self.edit_steps_left = self.edit_steps_left - 1 if writes else 0
-        self.done = not self.masks and not self.edit_steps_left
+        if not masks:
+            self.done = not self.edit_steps_left
+        elif self.edit_threshold is None:
+            self.first_unsettled = masks[0]
         return ()
 
     def _leftmost_sub_block(self, size: int) -> list[int]:
         end = (bisect_left(self.positions, self.masks[0]) // size + 1) * size
-        return self.masks[: bisect_left(self.masks, self.positions[end])] if end < len(self.positions) else self.masks
-
-    def _quota(self, schedule: Schedule) -> int:
-        params, size = self.request.params, len(self.positions)
-        if params.min_tokens_per_step:
-            return min(params.min_tokens_per_step, size)
-        if params.commit == "apd":
-            return -(-size // self.steps)
-        while not (quota := schedule(self.step, self.steps, size, len(self.masks))):
-            self.step += 1
-        return quota
+        return self.masks[: bisect_left(self.masks, self.positions[end])] if end < self.size else self.masks
 
 
 class RefinedBlock(MaskedBlock):
@@ -72,14 +88,10 @@ class RefinedBlock(MaskedBlock):
 
     __slots__ = ()
 
-    def plan(self, schedule: Schedule, has_quota: bool) -> None:
+    def plan(self, has_quota: bool = True) -> None:
         self.edit_threshold = refine_threshold(self.step)
         self.candidates = self.masks
         self.editable = sorted(set(self.writable).difference(self.masks))
-
-    @property
-    def first_unsettled(self) -> int:
-        return self.writable[0]
 
     def advance(self, writes: dict[int, int]) -> Sequence[int]:
         draws = uniform(self.request.seed, self.writable, self.step, Stream.NOISE)
