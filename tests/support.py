@@ -70,7 +70,7 @@ def assert_pages_add_up(scheduler):
         assert {page: count for page, count in enumerate(pool.holders) if count} == held
         assert set(pool.cached) <= set(pool.index.values()) == set(pool.key_of)
         for request, (pages, _) in tables.items():
-            final = min(request.num_computed_tokens, request.plan.frozen)
+            final = min(request.num_computed_tokens, request.plan.shareable)
             assert request.num_cached_pages * manager.page_size <= final
             for page in pages[final // manager.page_size :]:
                 assert held[page] == 1 and page not in pool.key_of, "a page that can still be written is shared"

@@ -70,7 +70,8 @@ def budget():
 def test_at_32000_tokens_the_published_model_holds_under_a_fifth_of_its_whole_kv(budget):
     class Plan:
         tokens, layout = [0] * 32_000, Layout(spans=(Span(31_744, 32_000, 31_744),))
-        frozen = needed = 31_744
+        shareable = window_start = 31_744
+        window_end, reusable = None, 0
 
     text = json.loads((tiny.PUBLISHED / "config.json").read_text())["text_config"]
     sizes = budget.filling(40 * 10**9)

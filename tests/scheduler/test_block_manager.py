@@ -12,7 +12,9 @@ from unmask.scheduler.request import Request
 
 
 def request(tokens):
-    return Request("id", SimpleNamespace(tokens=tokens, layout=Layout(), frozen=len(tokens), needed=len(tokens)))
+    return Request(
+        "id", SimpleNamespace(tokens=tokens, layout=Layout(), shareable=len(tokens), window_start=len(tokens))
+    )
 
 
 def hits(pool, tokens):

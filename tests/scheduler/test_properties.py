@@ -24,7 +24,11 @@ class RandomPlan:
             spans = (Span(2, rng.choice([5, 8]), rng.choice([2, 4, 8]), content=rng.choice([b"", b"cat", b"dog"])),)
         self.layout = Layout(block, rng.choice([0, 0, block - 1]), spans)
         self.max_length = self.sees(len(self.tokens) + rng.randint(0, 14))
+        self.window_end, self.reusable = None, 0
         self.open_block()
+
+    def preempted(self):
+        pass
 
     def sees(self, position):
         """The end of what a position sees, by definition rather than by `Layout`'s arithmetic."""
@@ -35,7 +39,7 @@ class RandomPlan:
 
     def open_block(self):
         self.first = len(self.tokens)
-        self.frozen = self.needed = self.layout.cut(self.first)
+        self.shareable = self.window_start = self.layout.cut(self.first)
         self.tokens += [9] * (self.sees(self.first) - self.first)
 
     def advance(self):
@@ -97,7 +101,7 @@ def simulate(seed, slides):
 
         for rows in scheduled:
             request, start, end, whole = rows.request, rows.start, rows.end, rows.whole
-            assert request.num_computed_tokens == start <= request.plan.needed and start < end
+            assert request.num_computed_tokens == start <= request.plan.window_start and start < end
             assert whole == (end == len(request.plan.tokens))
             assert request.plan.sees(end - 1) == end, "a row looks across the window's end"
             memory |= {slot(request, position): kv(request, position) for position in range(start, end)}

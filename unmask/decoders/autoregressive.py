@@ -25,10 +25,10 @@ class AutoregressiveDecoder(Decoder):
         self._plan()
 
     def _plan(self) -> None:
-        self.frozen = len(self.tokens)
-        self.needed = self.frozen - 1
+        self.shareable = len(self.tokens)
+        self.window_start = self.shareable - 1
         self.blocks[0].index = self.settled
-        self.blocks[0].candidates = [self.frozen]
+        self.blocks[0].candidates = [self.shareable]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,15 +33,17 @@ class Step:
 class Decoder(ABC):
     """One answer's state. Its attributes are always the plan for its next step, so planning costs and changes nothing.
 
-    It is a `scheduler.request.Plan`, which explains `tokens`, `layout`, `frozen`, `needed` and `max_length`.
+    It is a `scheduler.request.Plan`, which explains the attributes from `tokens` to `max_length`.
     """
 
     def __init__(self, request: SampleRequest, generated: Sequence[int]) -> None:
         self.request = request
         self.tokens = request.tokens
         self.layout = Layout()
-        self.frozen = 0
-        self.needed = 0
+        self.window_start = 0
+        self.window_end: int | None = None
+        self.shareable = 0
+        self.reusable = 0
         self.max_length = 0
         self.min_rows = 1  # the longest run of rows that can never be cut
         self.blocks: list[OpenBlock] = []  # those that want proposals
@@ -56,6 +58,9 @@ class Decoder(ABC):
     @abstractmethod
     def advance(self, step: Step, first: int) -> None:
         """Applies a step, in whose batch `blocks` start at number `first`, and plans the next."""
+
+    def preempted(self) -> None:  # noqa: B027 - exact KV is computed again with no help from the decoder
+        """Plans again, if the plan counted on `reusable` KV."""
 
     def draft(self) -> list[int | None]:
         """The tokens of the unsettled `generated` positions that are being worked on; None is a mask."""

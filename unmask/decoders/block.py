@@ -26,7 +26,7 @@ class BlockDiffusion(MaskedScheme):
 
 
 class BlockDecoder(MaskedDecoder):
-    """A finished block only moves `frozen`.
+    """A finished block only moves `shareable`.
 
     Its rows are then still past the request's final KV, so they run once more, on their last tokens, in the forward
     that starts the next block.
@@ -52,7 +52,7 @@ class BlockDecoder(MaskedDecoder):
             end = min(self.layout.reach(first), self.max_length)
             self.tokens += [self.scheme.mask_id] * (end - first)
             self._open(range(self.layout.cut(first), end), range(first, end))
-        self.frozen = self.needed = self.open[0].positions[0]
+        self.shareable = self.window_start = self.open[0].positions[0]
 
     def _may_open_another(self) -> bool:
         return (
@@ -81,5 +81,5 @@ class ShiftedBlockDecoder(BlockDecoder):
         position = len(self.tokens)
         if self.open or self.layout.cut(position) < position:
             return super()._plan()
-        self.frozen, self.needed = position, position - 1
+        self.shareable, self.window_start = position, position - 1
         self.blocks = [OpenBlock(self.request, self.opened, temperature=0.0, candidates=[position], certain=True)]

@@ -52,7 +52,7 @@ def lay_canvas(decoder: Decoder, ids: list[int], images: Sequence[Image], spans:
     """Plans a canvas after the decoder's tokens. Those are encoded causally, but for their images and `spans`."""
     start, end = len(decoder.tokens), len(decoder.tokens) + len(ids)
     decoder.tokens += ids
-    decoder.frozen = decoder.needed = start
+    decoder.shareable = decoder.window_start = start
     before = sorted([*spans, *(image.span for image in images)], key=lambda span: span.start)
     decoder.layout = Layout(spans=(*before, Span(start, end, max_anchor=start)))
     whole = (span.end - span.start for span in decoder.layout.spans if span.bidirectional)
@@ -64,7 +64,7 @@ def lay_canvas(decoder: Decoder, ids: list[int], images: Sequence[Image], spans:
 
 
 class CanvasDecoder(Decoder):
-    """A finished canvas only moves `frozen`, so it is encoded in the forward that starts the next."""
+    """A finished canvas only moves `shareable`, so it is encoded in the forward that starts the next."""
 
     def __init__(self, request: SampleRequest, prompt: Prompt, scheme: CanvasDiffusion, max_model_len: int) -> None:
         generated = output_positions(request, max_model_len)

@@ -67,7 +67,7 @@ class _FloatingBlocks(MaskedDecoder):
         positions = range(len(self.tokens), len(self.tokens) + size)
         self.tokens += [self.scheme.mask_id] * size
         self.layout = Layout(spans=(*self.layout.spans, Span(positions.start, positions.stop, positions.stop)))
-        self.frozen = self.needed = positions.start
+        self.shareable = self.window_start = positions.start
         self._open(positions, positions)
         return positions
 
@@ -143,9 +143,9 @@ class ReasoningDecoder(_FloatingBlocks):
         if self.open:
             return super()._plan()
         # The row before gives the next token, so this forward also stores the thought that has just finished.
-        self.frozen, self.needed = len(self.tokens), len(self.tokens) - 1
+        self.shareable, self.window_start = len(self.tokens), len(self.tokens) - 1
         block = OpenBlock(
-            self.request, self.opened, self.params.temperature or 0.0, candidates=[self.frozen], certain=True
+            self.request, self.opened, self.params.temperature or 0.0, candidates=[self.shareable], certain=True
         )
         if self.answer_start is None:
             block.choices = [sorted([*self.scheme.size_ids.values(), self.scheme.end_id])]

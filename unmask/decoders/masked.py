@@ -79,7 +79,7 @@ class MaskedDecoder(Decoder):
 
     @abstractmethod
     def _open_next(self) -> None:
-        """Calls `_open` if a block is due, and sets `frozen` and `needed`."""
+        """Calls `_open` if a block is due, and sets `shareable` and `window_start`."""
 
     def advance(self, step: Step, first: int) -> None:
         """Runs for every request in every step, while the device waits."""

@@ -88,10 +88,10 @@ class MaskedRead(Read):
             if template.ranges:  # a span holds whole blocks, so neighbouring ranges meet
                 end = min(self.layout.reach(template.ranges[-1].end - 1), len(self.tokens))
                 self.layout = replace(self.layout, spans=(Span(self.layout.cut(template.ranges[0].start), end, end),))
-        self.frozen = self.needed = self.layout.cut(min(self.start, self.generated[0] - scheme.shift))
+        self.shareable = self.window_start = self.layout.cut(min(self.start, self.generated[0] - scheme.shift))
         self.max_length = len(self.tokens)
         spans = (span.end - span.start for span in self.layout.spans)
-        self.min_rows = max(self.layout.block, self.max_length - self.frozen, *spans)
+        self.min_rows = max(self.layout.block, self.max_length - self.shareable, *spans)
         self._ask(slice(None))
 
 
@@ -110,5 +110,5 @@ class SequentialRead(Read):
 
     def _plan(self) -> None:
         self.tokens += self.template.token_ids[len(self.tokens) - self.start : self.template.slots[self.settled]]
-        self.frozen, self.needed = len(self.tokens), len(self.tokens) - 1
+        self.shareable, self.window_start = len(self.tokens), len(self.tokens) - 1
         self._ask(slice(self.settled, self.settled + 1))

@@ -40,7 +40,7 @@ class BlockManager(PagePool):
         """The keys of the pages that the request could take from the cache."""
         if not (self.prefix_caching and request.reads_prefix_cache):
             return []
-        count = request.plan.needed // self.page_size
+        count = min(request.plan.window_start, request.plan.shareable) // self.page_size
         return self._keys(request, count)[:count]
 
     def match(self, request: Request, keys: list[PageKey]) -> int:

@@ -8,13 +8,21 @@ from unmask.scheduler.layout import Layout
 
 
 class Plan(Protocol):
-    """What a decoder shows of its next step: run the rows up to len(tokens). Always needed <= frozen <= len(tokens)."""
+    """What a decoder shows of its next step: a window of rows to run, and which KV outlasts the step.
+
+    Before the window, the scheduler runs whichever rows the request holds no KV for.
+    """
 
     tokens: list[int]  # the prompt, the settled output, then drafts
     layout: Layout
-    frozen: int  # tokens before this never change, and see nothing past it: once run, their KV is final
-    needed: int  # the step reads the output of rows from here on, so they run together and never come from the cache
+    window_start: int  # the window's rows run in one forward, and never come from a cache
+    window_end: int | None  # None is len(tokens). Rows past it must hold KV that an earlier step left as `reusable`
+    shareable: int  # tokens before this never change and see nothing past it, so their KV can serve other requests
+    reusable: int  # KV before this is kept for the request's own next step, exact or not. Shareable KV always is
     max_length: int  # the most that len(tokens) can reach
+
+    def preempted(self) -> None:
+        """The request has lost its KV. A plan that counts on `reusable` KV must now plan to compute it again."""
 
 
 class PageKey(NamedTuple):

@@ -35,7 +35,8 @@ class Scheduler:
         everyone_runs = True
         for request in list(self.running.values()):
             held = len(request.pages) * page_size  # 0 if an older request has just preempted it
-            rows = self._rows(request, request.num_computed_tokens, budget) if held else None
+            start = min(request.num_computed_tokens, request.plan.window_start)
+            rows = self._rows(request, start, budget) if held else None
             if rows and ((len(request.plan.tokens) <= held and not slides) or self._make_room(request, rows.end)):
                 scheduled.append(rows)
                 budget -= rows.end - rows.start
@@ -47,33 +48,39 @@ class Scheduler:
 
     def complete(self, rows: ScheduledRequest) -> None:
         """Records that the rows have been launched. Call it before the plan changes."""
-        request = rows.request
+        request, plan = rows.request, rows.request.plan
         request.prefilled |= rows.whole
-        if request.num_computed_tokens < request.plan.frozen:
-            request.num_computed_tokens = min(rows.end, request.plan.frozen)
-            self.pool.publish(request, request.num_computed_tokens)
+        if request.num_computed_tokens != plan.shareable or plan.reusable:
+            held = max(request.num_computed_tokens, rows.end)
+            request.num_computed_tokens = min(held, max(plan.shareable, plan.reusable))
+            self.pool.publish(request, min(held, plan.shareable))
+
+    def preempt(self) -> Request:
+        """Takes the newest running request's pages, and puts it first in the queue."""
+        request = next(reversed(self.running.values()))
+        self.remove(request)
+        request.plan.preempted()
+        request.prefilled = False
+        request.preemptions += 1
+        self.preemptions += 1
+        self.waiting[request.id] = request
+        self.waiting.move_to_end(request.id, last=False)
+        return request
 
     def _rows(self, request: Request, start: int, budget: int) -> ScheduledRequest | None:
         plan = request.plan
-        end = len(plan.tokens)
+        end = plan.window_end or len(plan.tokens)
         if end - start <= budget:
             return ScheduledRequest(request, start, end, True)
         if request.prefilled and end - start <= self.max_rows:
             return None  # cutting it would spend a forward on storing a block alone
-        cut = plan.layout.cut(min(start + budget, plan.needed))
+        cut = plan.layout.cut(min(start + budget, plan.window_start))
         return ScheduledRequest(request, start, cut, False) if cut > start else None
 
     def _make_room(self, request: Request, end: int) -> bool:
         """Preempts the newest requests until this one has its pages, or is itself the newest."""
         while not (self.pool.grow(request) and self.pool.grow_sliding(request, end)):
-            newest = next(reversed(self.running.values()))
-            self.remove(newest)
-            newest.prefilled = False
-            newest.preemptions += 1
-            self.preemptions += 1
-            self.waiting[newest.id] = newest
-            self.waiting.move_to_end(newest.id, last=False)
-            if newest is request:
+            if self.preempt() is request:
                 return False
         return True
 

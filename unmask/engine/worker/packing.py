@@ -68,9 +68,9 @@ class InputBatch:
         with_spans = []
         for number, rows in enumerate(scheduled):
             request, start, end = rows.request, rows.start, rows.end
-            layout = request.plan.layout
-            columns += start, end, layout.block, layout.offset, request.slot
-            tokens += request.plan.tokens[start:end]
+            layout, own = request.plan.layout, request.plan.tokens
+            columns += start, end, len(own), layout.block, layout.offset, request.slot
+            tokens += own[start:end]
             if len(request.pages) > request.num_sent_pages or request.sliding_pages:
                 self._add_new_pages(request, places, pages)
             if layout.spans:
@@ -78,7 +78,7 @@ class InputBatch:
         updates = int32(places + pages).reshape(2, -1)
         self.tables.put(*updates)
 
-        starts, ends, block, offset, table_slots = int32(columns).reshape(-1, 5).T
+        starts, ends, limits, block, offset, table_slots = int32(columns).reshape(-1, 6).T
         lengths, used, count = ends - starts, len(tokens), len(scheduled)
         total, requests = (padded[0], padded[1] + 1) if padded else (used, count)
         buffer = np.zeros(buffer_length(total, requests), np.int32)
@@ -99,11 +99,11 @@ class InputBatch:
         for table, own in zip(self.tables, slots, strict=False):
             own[:] = table.take(entries) * self._page_size + within
         block = block.repeat(lengths)
-        hi[:] = np.minimum(positions + block - (positions + offset.repeat(lengths)) % block, ends.repeat(lengths))
+        hi[:] = np.minimum(positions + block - (positions + offset.repeat(lengths)) % block, limits.repeat(lengths))
         for number, rows in with_spans:
             for span in rows.request.plan.layout.spans:
                 if span.bidirectional and span.end > rows.start and span.start < rows.end:
-                    inside = slice(origins[number] + max(span.start, rows.start), origins[number] + span.end)
+                    inside = slice(*origins[number] + (max(span.start, rows.start), min(span.end, rows.end)))
                     hi[inside] = span.end
                     anchors[inside] = np.minimum(anchors[inside], span.max_anchor)
         vectors = []

@@ -124,7 +124,7 @@ class Runner:
                 insert.vectors = None  # its KV is final after this forward
         for rows in scheduled:
             decoder = cast(Decoder, rows.request.plan)
-            decoder.request.slot, decoder.request.num_final_tokens = rows.request.slot, decoder.frozen
+            decoder.request.slot, decoder.request.num_final_tokens = rows.request.slot, decoder.shareable
         return hidden
 
     def execute(self, packed: Packed) -> Tensor:

@@ -1,0 +1,55 @@
+"""A decoder can name a window of its own and reuse KV that no other request may take."""
+
+import pytest
+
+from tests.support import DATA, drain, load_cases, tiny_llm
+from unmask import SamplingParams
+from unmask.decoders import bidirectional
+
+CASES = [case for case in load_cases("llada") if case["params"].get("block_size")]
+
+
+class TwoPassDecoder(bidirectional.BidirectionalDecoder):
+    """Runs the whole sequence only for its KV, and then takes the step from the open block's rows alone.
+
+    No token changes between the two, so it has to give the plain decoder's answer.
+    """
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.reusable = len(self.tokens)
+
+    def advance(self, step, first):
+        if self.window_end is None:
+            positions = self.open[0].positions
+            self.window_start, self.window_end = positions[0], positions[-1] + 1
+        else:
+            super().advance(step, first)
+            self.preempted()
+
+    def preempted(self):
+        self.window_start, self.window_end = 0, None
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("preempting", [False, True])
+def test_a_window_sees_the_reused_kv_on_both_of_its_sides(monkeypatch, backend, preempting):
+    monkeypatch.setattr(bidirectional, "BidirectionalDecoder", TwoPassDecoder)
+    engine = tiny_llm(DATA / "llada", backend=backend, page_size=4).engine
+    parents = [engine.input_processor.prepare(c["prompt_token_ids"], SamplingParams(**c["params"])) for c in CASES]
+    for parent in parents:
+        engine.add(parent)
+    schedule, inner = engine.scheduler.schedule, []
+
+    def watched():
+        if preempting and engine.stats().forwards % 4 == 3 and engine.scheduler.running:
+            engine.scheduler.preempt()
+        scheduled = schedule()
+        inner.extend(rows for rows in scheduled if 0 < rows.start < rows.end < len(rows.request.plan.tokens))
+        return scheduled
+
+    engine.scheduler.schedule = watched
+    finished = drain(engine)
+    assert [finished[parent.id].outputs[0].token_ids for parent in parents] == [c["output_token_ids"] for c in CASES]
+    assert inner and bool(engine.stats().preemptions) == preempting
+    assert not engine.pool.index and not engine.stats().cached_prompt_tokens
