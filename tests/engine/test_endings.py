@@ -11,9 +11,11 @@ PROMPT, FULL, TEXT = CASE["prompt_token_ids"], CASE["output_token_ids"], CASE["o
 MASK = 311
 
 
-@pytest.fixture(scope="module")
-def llm():
-    return tiny_llm()
+@pytest.fixture(scope="module", params=[False, True], ids=["in turn", "overlapped"])
+def llm(request):
+    llm = tiny_llm()
+    llm.engine.overlap = request.param
+    return llm
 
 
 def params(**changes):

@@ -85,7 +85,8 @@ def test_a_mixin_can_write_through_the_maps():
     ("fault", "cause"),
     [("raises", "ZeroDivisionError"), ("bad token", "outside the vocabulary"), ("stalls", "write nothing")],
 )
-def test_a_faulty_mixin_ends_only_the_request_that_it_fails_on(fault, cause):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_faulty_mixin_ends_only_the_request_that_it_fails_on(fault, cause, overlap):
     class Faulty(SamplerMixin):
         def postprocess(self, batch, output):
             super().postprocess(batch, output)
@@ -99,6 +100,7 @@ def test_a_faulty_mixin_ends_only_the_request_that_it_fails_on(fault, cause):
                 output.accepted[asked] = False
 
     llm = tiny_llm(sampler_mixins=[Faulty])
+    llm.engine.overlap = overlap
     params = [SamplingParams(**case["params"]) for case in CASES[:3]]
     params[1] = SamplingParams(extra_args={"on": True})
     first, failed, last = llm.generate([case["prompt_token_ids"] for case in CASES[:3]], params)
