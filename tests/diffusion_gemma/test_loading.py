@@ -109,7 +109,7 @@ def test_quantizing_ahead_or_while_loading_packs_the_experts_alone(gemma, quanti
     ("config", "tensors", "cause"),
     [
         ({"quantization_config": {"quant_method": "awq"}}, None, "quantized as awq"),
-        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}}, None, "modelopt FP8"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "MXFP8"}}, None, "modelopt MXFP8"),
         (None, lambda w: [w.pop(name) for name in list(w) if name.startswith(EXPERT)], f"{EXPERT}.* is missing"),
         (None, lambda w: w.update({f"{EXPERT}.up_proj.weight_scale_2": torch.ones(2)}), "weight_scale_2 has shape"),
         (None, lambda w: w.update({(n := f"{EXPERT}.up_proj.weight_scale"): w[n][:, :1]}), "weight_scale has shape"),

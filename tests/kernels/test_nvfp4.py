@@ -29,6 +29,13 @@ def test_quantizing_agrees_in_all_but_a_few_bytes(theirs):
     assert (nvfp4.quantize(weight).codes == packed.qdata.view(torch.uint8)).float().mean() > 0.999
 
 
+def test_choosing_scales_by_error_hurts_no_group_and_takes_a_fifth_off_the_error(theirs):
+    weight, packed = theirs
+    results = nvfp4.quantize(weight, by_error=True).dequantize(), packed.dequantize(torch.float32)
+    ours, nearest = ((values - weight).view(-1, 16).square().sum(1) for values in results)
+    assert (ours <= nearest * 1.001).all() and ours.sum() < 0.8 * nearest.sum()
+
+
 def test_ties_round_to_the_even_code_and_the_even_column_is_the_low_nibble():
     row = torch.tensor([[6, -0.5, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 0.26, 0.74, 4.9, 5.1, -2.5, -3.5, 0]]) * 448
     packed = nvfp4.quantize(row)
@@ -37,4 +44,4 @@ def test_ties_round_to_the_even_code_and_the_even_column_is_the_low_nibble():
 
 
 def test_zeros_stay_zeros():
-    assert not nvfp4.quantize(torch.zeros(2, 32)).dequantize().any()
+    assert not nvfp4.quantize(torch.zeros(2, 32), by_error=True).dequantize().any()

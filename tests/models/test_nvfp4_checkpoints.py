@@ -89,15 +89,16 @@ def test_a_written_checkpoint_equals_quantizing_while_loading(tmp_path, layout, 
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
-def test_format_1_is_the_published_layout_and_close_to_the_original(tmp_path):
+def test_format_2_is_the_published_layout_and_close_to_the_original(tmp_path):
     quantize_checkpoint(str(SDAR), tmp_path)
     declared = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    assert declared.items() >= (DECLARED["modelopt"] | {"unmask_format": 1}).items()
-    stored, original = load_file(tmp_path / "model.safetensors"), load_file(SDAR / "model.safetensors")[f"{UP}.weight"]
+    assert declared.items() >= {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4", "unmask_format": 2}.items()
+    stored, originals = load_file(tmp_path / "model.safetensors"), load_file(SDAR / "model.safetensors")
+    original, gate = originals[f"{UP}.weight"], originals[f"{UP}.weight".replace("up_", "gate_")]
     codes, scale = stored[f"{UP}.weight"].long(), stored[f"{UP}.weight_scale_2"]
     values = VALUES[torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)]
     values *= stored[f"{UP}.weight_scale"].float().repeat_interleave(16, dim=1) * scale
-    assert scale == original.abs().max() / 2688
+    assert scale == torch.cat([gate, original]).abs().max() / 2688
     assert (values - original).norm() / original.norm() < 0.11
 
 
@@ -135,10 +136,10 @@ def test_a_damaged_scale_stops_the_load(tmp_path, damage, cause):
     ("declared", "cause"),
     [
         ({"quant_method": "awq", "bits": 4}, "quantized as awq"),
-        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "quantized as modelopt FP8"),
+        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "quantized as modelopt MXFP8"),
         ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "pack-quantized, which is not supported"),
         (DECLARED["modelopt"] | {"group_size": 32}, "groups of {32}"),
-        (DECLARED["modelopt"] | {"unmask_format": 2}, "format 2; upgrade"),
+        (DECLARED["modelopt"] | {"unmask_format": 3}, "format 3; upgrade"),
     ],
 )
 def test_another_quantization_is_refused_by_name(tmp_path, declared, cause):

@@ -85,7 +85,7 @@ def logits(folder, backend="reference", **options):
 
 def test_quantizing_while_loading_or_ahead_gives_what_the_rounded_values_give(written, tmp_path):
     def rounded(weights):
-        for name in (name for name in weights if name.endswith("_proj.weight")):
+        for name in (name for name in weights if name.endswith(("_proj.weight", "lm_head.weight"))):
             steps = weights[name].float().abs().amax(1, keepdim=True) / 7
             weights[name] = (weights[name] / steps).round() * steps
 

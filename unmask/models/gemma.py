@@ -47,7 +47,7 @@ class DiffusionGemma(Model):
             torch.stack([load.tensor(f"{stack}.layers.{index}.layer_scalar", 1) for index in range(len(kinds))])
             for stack in (DECODER, ENCODER)
         )
-        self.head = load.head("lm_head", f"{DECODER}.embed_tokens", self.embedding, tied)
+        self.head = load.head("lm_head", f"{DECODER}.embed_tokens", self.embedding, tied, quantizable=not load.coarse)
         self.kv_shapes = [layer.attention.kv_shape for layer in self.layers]
         self.kv_windows = [layer.attention.window for layer in self.layers]
 
@@ -110,7 +110,7 @@ class Layer:
         self.attention = _attention(load, config, f"{module}.self_attn", kind, heads, rotary)
         self.after_attention = norm("post_attention_layernorm")
         self.mlp = GatedMLP(
-            load, f"{module}.mlp", hidden, config.size("intermediate_size"), activation, quantizable=False
+            load, f"{module}.mlp", hidden, config.size("intermediate_size"), activation, quantizable=not load.coarse
         )
         self.experts = _experts(load, config, module)
         router_norm = load.tensor(f"{module}.router.scale", hidden)
@@ -157,7 +157,7 @@ def _attention(
         out_bias=bias,
         scale=1.0,
         window=config.size("sliding_window") if kind == SLIDING else 0,
-        quantizable=False,
+        quantizable=not load.coarse,
     )
 
 

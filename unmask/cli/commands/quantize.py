@@ -12,8 +12,8 @@ def quantize(
     model: Annotated[str, typer.Option(help="A Hub id, a folder, or a built-in model.")] = "demo",
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hub model.")] = None,
     variant: Annotated[str | None, typer.Option(help="The way of decoding to record; by default by name.")] = None,
-    layout: Annotated[str | None, typer.Option(help="The tensor names: modelopt or compressed-tensors.")] = None,
-    quantization: Annotated[str | None, typer.Option(help="The weights' format; by default NVFP4.")] = None,
+    layout: Annotated[str | None, typer.Option(help="compressed-tensors, or modelopt for nvfp4.")] = None,
+    quantization: Annotated[str | None, typer.Option(help="nvfp4 (the default), int8 or fp8.")] = None,
 ) -> None:
     """Write a copy of a model with quantized weights."""
     from unmask.models.loading.quantize import quantize_checkpoint

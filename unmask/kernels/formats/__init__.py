@@ -12,7 +12,8 @@ DEFAULT_FORMAT = "nvfp4"
 
 @cache
 def all_formats() -> dict[str, WeightFormat]:
-    modules = (import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__) if module.name != "base")
+    names = (module.name for module in iter_modules(__path__) if module.name not in ("base", "layouts"))
+    modules = (import_module(f"{__name__}.{name}") for name in names)
     return {format.name: format for module in modules for format in module.FORMATS}
 
 

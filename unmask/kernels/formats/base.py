@@ -82,6 +82,8 @@ class CheckpointLayout(ABC):
 class WeightFormat(ABC):
     name: str  # as the `quantization` option and `Kernels.new_weight` take it
     group: int = 1  # columns that are stored together: a width, and a shard's, is a multiple of it
+    bits: int = 8  # of a code. Under 8, a family may keep the matrices that suffer most as they are
+    head: str | None = None  # the format that it gives a model's head, if not itself
     ragged: bool = False  # a whole matrix's last group may be short
     layouts: Mapping[str, CheckpointLayout] = {}  # those that it writes, by `quant_method`. The first is the default
     # By backend, "module:class" of the `Weight` that its kernels multiply. The reference backend needs none.
@@ -97,7 +99,10 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def quantize(self, piece: Tensor, row_largest: Tensor, largest: Tensor) -> QuantizedTensor:
-        """Rounds some rows and columns of a matrix, given the largest magnitude of each whole row and of it all."""
+        """Rounds some rows and columns of a matrix, given the largest magnitude of each whole row and of it all.
+
+        Matrices that run fused count as one, since other engines keep a single matrix scale for them.
+        """
 
     def random(self, rows: int, columns: int, generator: torch.Generator) -> QuantizedTensor:
         """Dummy weights with a standard deviation of about 0.02."""

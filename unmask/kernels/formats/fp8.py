@@ -1,16 +1,38 @@
 """The FP8 weight formats: a float8 E4M3 for each weight, and a float32 scale for each row or group of columns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unmask.kernels.formats.base import QuantizedTensor, WeightFormat, scale_for
+from unmask.errors import ModelError
+from unmask.kernels.formats.base import CheckpointLayout, QuantizedTensor, WeightFormat, scale_for
+from unmask.kernels.formats.layouts import (
+    COMPRESSED_TENSORS,
+    PER_CHANNEL,
+    PER_TENSOR,
+    Scaling,
+    block_scaling,
+    byte_scaling,
+    compressed_tensors,
+)
+
+if TYPE_CHECKING:
+    from unmask.models.loading.checkpoint import Checkpoint
+    from unmask.models.loading.folder import Config
 
 GROUP = 128
 MAX_VALUE = 448.0
+_MODELOPT = {
+    "FP8": PER_TENSOR,
+    "W8A16_FP8": PER_TENSOR,
+    "FP8_PER_CHANNEL_PER_TOKEN": PER_CHANNEL,
+    "FP8_PB_WO": Scaling(GROUP, GROUP),
+}
 
 
 def to_fp8(values: Tensor) -> Tensor:
@@ -52,9 +74,72 @@ def _by_column(group_scales: Tensor, width: int) -> Tensor:
     return group_scales.repeat_interleave(GROUP, dim=-1)[..., :width]
 
 
+class Layout(CheckpointLayout):
+    """The codes are `weight`. The scales are `weight_scale` or `weight_scale_inv`, and multiply under either name."""
+
+    unused = ("input_scale", "activation_scale", "output_scale")
+
+    def __init__(self, scaling: Scaling, usual: str = "weight_scale") -> None:
+        self.storage = "fp8_block" if scaling.columns else "fp8"
+        self._scaling = scaling
+        self._suffixes = usual, "weight_scale", "weight_scale_inv"
+
+    def _scales(self, checkpoint: "Checkpoint", module: str) -> str:
+        names = [f"{module}.{suffix}" for suffix in self._suffixes]
+        return next(filter(checkpoint.has, names), names[0])
+
+    def holds(self, checkpoint: "Checkpoint", module: str) -> bool:
+        return checkpoint.stored_as(f"{module}.weight", "F8_E4M3") or checkpoint.has(self._scales(checkpoint, module))
+
+    def open(
+        self, checkpoint: "Checkpoint", module: str, shape: tuple[int, int]
+    ) -> Callable[[range, range], QuantizedTensor]:
+        stored = checkpoint.take(f"{module}.weight", [shape], ["F8_E4M3"])
+        scales = self._scaling.open(checkpoint, self._scales(checkpoint, module), shape)
+
+        def read(rows: range, columns: range) -> QuantizedTensor:
+            codes = stored.piece(rows, columns).view(torch.uint8)
+            if (codes | 0x80).max() == 0xFF:  # the kernels decode by shifting bits, which would make a number of it
+                raise ModelError(f"tensor {module}.weight holds NaN")
+            if not self._scaling.columns:
+                return FP8Tensor(codes, scales(rows)[:, 0])
+            return BlockFP8Tensor(codes, scales(rows)[:, columns.start // GROUP : -(-columns.stop // GROUP)])
+
+        return read
+
+    def tensors(self, matrix: FP8Tensor) -> dict[str, Tensor]:
+        return {"weight": matrix.codes.view(torch.float8_e4m3fn), "weight_scale": matrix.row_scales[:, None]}
+
+    def declaration(self) -> dict[str, Any]:
+        """With activations that are scaled as they come, since vLLM has no FP8 experts without."""
+        fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+        weights, inputs = fp8 | {"strategy": "channel"}, fp8 | {"strategy": "token", "dynamic": True}
+        return compressed_tensors("float-quantized", weights, inputs)
+
+
+def _declared_scaling(method: str, settings: "Config") -> Scaling | None:
+    if method == "fp8":
+        settings.require(fmt="e4m3", expert_dtype="fp8")
+        return block_scaling(settings, "weight_block_size") if "weight_block_size" in settings else PER_TENSOR
+    if method == "modelopt":
+        return _MODELOPT.get(settings.get("quant_algo", "").upper())
+    if method == COMPRESSED_TENSORS and settings.get("format") in ("float-quantized", "naive-quantized"):
+        return byte_scaling(settings, "float")
+    return None
+
+
 class FP8(WeightFormat):
     name = "fp8"
+    layouts = MappingProxyType({COMPRESSED_TENSORS: Layout(PER_CHANNEL)})
     weight_types = MappingProxyType({})
+
+    def detect(self, method: str, settings: "Config") -> CheckpointLayout | None:
+        """The layouts of `BlockFP8` too."""
+        if not (scaling := _declared_scaling(method, settings)):
+            return None
+        if scaling.columns not in (0, GROUP):
+            raise ModelError(f"{settings.name} has a scale for {scaling.columns} columns; only {GROUP} is supported")
+        return Layout(scaling, "weight_scale_inv" if method == "fp8" and scaling.columns else "weight_scale")
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> FP8Tensor:
         codes = torch.empty(shape, dtype=torch.uint8, device=device)

@@ -1,12 +1,21 @@
 """The int8 weight format: a signed byte for each weight and a float32 scale for each row."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from unmask.kernels.formats.base import QuantizedTensor, WeightFormat, scale_for
+from unmask.errors import ModelError
+from unmask.kernels.formats.base import CheckpointLayout, QuantizedTensor, WeightFormat, scale_for
+from unmask.kernels.formats.layouts import COMPRESSED_TENSORS, PER_CHANNEL, Scaling, byte_scaling, compressed_tensors
+
+if TYPE_CHECKING:
+    from unmask.models.loading.checkpoint import Checkpoint
+    from unmask.models.loading.folder import Config
 
 MAX_CODE = 127
 
@@ -15,7 +24,7 @@ MAX_CODE = 127
 class Int8Tensor(QuantizedTensor):
     """Its values are code x row scale."""
 
-    codes: Tensor  # int8 [..., out, in], from -127 to 127
+    codes: Tensor  # int8 [..., out, in]. Rounding here gives no -128, but a checkpoint may hold it
     row_scales: Tensor  # float32 [..., out]
 
     @property
@@ -26,9 +35,63 @@ class Int8Tensor(QuantizedTensor):
         return self.codes * self.row_scales[..., None]
 
 
+@dataclass
+class Layout(CheckpointLayout):
+    """compressed-tensors' two: int8 as it is, or `packed` with 128 added, four to an int32."""
+
+    scaling: Scaling
+    packed: bool
+    storage: str = "int8"
+    unused: tuple[str, ...] = ("input_scale", "input_zero_point", "output_scale")
+
+    def holds(self, checkpoint: "Checkpoint", module: str) -> bool:
+        return checkpoint.has(f"{module}.weight_scale") or checkpoint.stored_as(self._codes(module), "I8", "I32")
+
+    def _codes(self, module: str) -> str:
+        return f"{module}.weight_packed" if self.packed else f"{module}.weight"
+
+    def open(
+        self, checkpoint: "Checkpoint", module: str, shape: tuple[int, int]
+    ) -> Callable[[range, range], Int8Tensor]:
+        scales = self.scaling.open(checkpoint, f"{module}.weight_scale", shape)
+        if not self.packed:
+            codes = checkpoint.take(self._codes(module), [shape], ["I8"])
+            return lambda rows, columns: Int8Tensor(codes.piece(rows, columns), scales(rows)[:, 0])
+        words = checkpoint.take(self._codes(module), [(shape[0], -(-shape[1] // 4))], ["I32"])
+        checkpoint.take(f"{module}.weight_shape", [(2,)], ["I64", "I32"])
+
+        def read(rows: range, columns: range) -> Int8Tensor:
+            offset = words.read(slice(rows.start, rows.stop)).view(torch.int8)[:, columns.start : columns.stop]
+            return Int8Tensor(offset ^ -128, scales(rows)[:, 0])
+
+        return read
+
+    def tensors(self, matrix: Int8Tensor) -> dict[str, Tensor]:
+        return {
+            "weight_packed": F.pad(matrix.codes ^ -128, (0, -matrix.shape[1] % 4)).view(torch.int32),
+            "weight_scale": matrix.row_scales[:, None],
+            "weight_shape": torch.tensor(matrix.shape),
+        }
+
+    def declaration(self) -> dict[str, Any]:
+        """Packed, because vLLM takes the other layout only with int8 activations, which need smoothed weights."""
+        weights = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
+        return compressed_tensors("pack-quantized", weights)
+
+
 class Int8(WeightFormat):
     name = "int8"
+    layouts = MappingProxyType({COMPRESSED_TENSORS: Layout(PER_CHANNEL, packed=True)})
     weight_types = MappingProxyType({})
+
+    def detect(self, method: str, settings: "Config") -> CheckpointLayout | None:
+        stored = settings.get("format", "") if method == COMPRESSED_TENSORS else None
+        if stored not in ("int-quantized", "naive-quantized", "pack-quantized"):
+            return None
+        scaling = byte_scaling(settings, "int")
+        if scaling and scaling.columns:
+            raise ModelError(f"{settings.name} declares int8 in groups; only per tensor or per channel is supported")
+        return Layout(scaling, packed=stored == "pack-quantized") if scaling else None
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> Int8Tensor:
         codes = torch.empty(shape, dtype=torch.int8, device=device)

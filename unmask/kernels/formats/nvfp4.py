@@ -10,6 +10,7 @@ from torch import Tensor
 
 from unmask.errors import ModelError
 from unmask.kernels.formats.base import CheckpointLayout, QuantizedTensor, WeightFormat
+from unmask.kernels.formats.layouts import COMPRESSED_TENSORS, compressed_tensors, weight_schemes
 
 if TYPE_CHECKING:
     from unmask.models.loading.checkpoint import Checkpoint
@@ -19,6 +20,9 @@ GROUP = 16
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # bits 0 to 2 of a code; bit 3 is the sign
 MAX_GROUP_SCALE = 448.0
 MIN_GROUP_SCALE = 2.0**-9
+# The scales that a group tries, in float8 steps from the one that makes its largest value 6. The last two make it
+# about 4, where codes lie closer. Trying all twelve from -3 to 8 takes only 3% more off SmolLM2's squared error.
+SCALE_STEPS = (0, -1, 4, 5)
 
 _VALUES = torch.tensor(MAGNITUDES + tuple(-m for m in MAGNITUDES))
 # Both values of each byte as one int64, so that decoding is a single gather.
@@ -48,14 +52,33 @@ def matrix_scale(largest: Tensor) -> Tensor:
     return torch.where(largest > 0, largest.float() / (MAGNITUDES[-1] * MAX_GROUP_SCALE), 1.0)
 
 
-def quantize(weight: Tensor, scale: Tensor | None = None) -> NVFP4Tensor:
-    """Rounds [out, in] to the nearest NVFP4 values. Give `scale` when these rows are part of a larger matrix."""
+def _least_error(magnitudes: Tensor, group_scales: Tensor) -> Tensor:
+    """For [..., 16] magnitudes over the matrix scale: the scale near each group's own with the least squared error."""
+    tried = torch.stack([(group_scales.view(torch.uint8).short() + step).clamp(1, 0x7E) for step in SCALE_STEPS], -1)
+    tried, errors = tried.to(torch.uint8), []
+    scaled, nearest, carrier = (torch.empty_like(magnitudes) for _ in range(3))
+    for scales in tried.view(torch.float8_e4m3fn).float().unbind(-1):
+        torch.div(magnitudes, scales[..., None], out=scaled)
+        # Adding 2**22 times a value's power of two, at least 1, leaves it the one bit of mantissa that a code has.
+        torch.clamp(scaled, min=1, out=carrier).view(torch.int32).bitwise_and_(0x7F800000).add_(22 << 23)
+        torch.add(scaled, carrier, out=nearest).sub_(carrier).clamp_(max=MAGNITUDES[-1])
+        errors.append(nearest.sub_(scaled).square_().sum(-1) * scales.square())
+    return tried.gather(-1, torch.stack(errors, -1).argmin(-1, keepdim=True))[..., 0].view(torch.float8_e4m3fn)
+
+
+def quantize(weight: Tensor, scale: Tensor | None = None, by_error: bool = False) -> NVFP4Tensor:
+    """Rounds [out, in] to the nearest NVFP4 values. Give `scale` when these rows are part of a larger matrix.
+
+    A group's scale makes its largest value 6, or with `by_error` is chosen among `SCALE_STEPS`.
+    """
     rows, columns = weight.shape
     groups = weight.float().reshape(rows, columns // GROUP, GROUP)
     largest = groups.abs().amax(dim=-1)
     if scale is None:
         scale = matrix_scale(largest.max())
     group_scales = (largest / MAGNITUDES[-1] / scale).clamp(MIN_GROUP_SCALE, MAX_GROUP_SCALE).to(torch.float8_e4m3fn)
+    if by_error:
+        group_scales = _least_error(groups.abs().div_(scale), group_scales)
     scaled = (groups / (group_scales.float() * scale)[..., None]).view(rows, columns)
     magnitude = scaled.abs()
     codes = scaled.signbit().to(torch.uint8) << 3
@@ -77,8 +100,7 @@ class Layout(CheckpointLayout):
     storage: str = "nvfp4"
 
     def holds(self, checkpoint: "Checkpoint", module: str) -> bool:
-        codes = checkpoint.entries.get(f"{module}.{self.codes}")
-        return (codes is not None and codes.dtype == "U8") or checkpoint.has(f"{module}.{self.matrix_scale}")
+        return checkpoint.stored_as(f"{module}.{self.codes}", "U8") or checkpoint.has(f"{module}.{self.matrix_scale}")
 
     def open(
         self, checkpoint: "Checkpoint", module: str, shape: tuple[int, int]
@@ -111,19 +133,18 @@ class Layout(CheckpointLayout):
 
 
 _WEIGHTS = {"num_bits": 4, "type": "float", "symmetric": True, "group_size": GROUP, "strategy": "tensor_group"}
-_PACKED = {
-    "format": "nvfp4-pack-quantized",
-    "quantization_status": "compressed",
-    "config_groups": {"group_0": {"targets": ["Linear"], "weights": _WEIGHTS}},
-}
-MODELOPT = Layout("weight", "weight_scale_2", False, {"quant_algo": "NVFP4", "group_size": GROUP}, ("input_scale",))
-COMPRESSED_TENSORS = Layout("weight_packed", "weight_global_scale", True, _PACKED, ("input_global_scale",))
+_PACKED = compressed_tensors("nvfp4-pack-quantized", _WEIGHTS)
+_WEIGHTS_ALONE = {"quant_algo": "W4A16_NVFP4", "group_size": GROUP}  # "NVFP4" promises scales for activations too
+MODELOPT = Layout("weight", "weight_scale_2", False, _WEIGHTS_ALONE, ("input_scale",))
+PACKED = Layout("weight_packed", "weight_global_scale", True, _PACKED, ("input_global_scale",))
 
 
 class NVFP4(WeightFormat):
     name = "nvfp4"
     group = GROUP
-    layouts = MappingProxyType({"modelopt": MODELOPT, "compressed-tensors": COMPRESSED_TENSORS})
+    bits = 4
+    head = "int8"  # a 4-bit head alone costs SmolLM2 more than all of its 4-bit layers
+    layouts = MappingProxyType({"modelopt": MODELOPT, COMPRESSED_TENSORS: PACKED})
     weight_types = MappingProxyType(
         {"cpu": "unmask.kernels.cpu.nvfp4:NVFP4Panels", "triton": "unmask.kernels.triton.packed:PackedWeight"}
     )
@@ -131,9 +152,8 @@ class NVFP4(WeightFormat):
     def detect(self, method: str, settings: "Config") -> CheckpointLayout | None:
         if method == "modelopt" and settings.get("quant_algo") in ("NVFP4", "W4A16_NVFP4"):
             sizes = {settings.get("group_size", GROUP)}
-        elif method == "compressed-tensors" and settings.get("format") == _PACKED["format"]:
-            groups = settings.section("config_groups")
-            sizes = {groups.section(name).section("weights").get("group_size", GROUP) for name in groups}
+        elif method == COMPRESSED_TENSORS and settings.get("format") == _PACKED["format"]:
+            sizes = {scheme.get("group_size", GROUP) for scheme in weight_schemes(settings)}
         else:
             return None
         if sizes - {GROUP}:
@@ -146,7 +166,7 @@ class NVFP4(WeightFormat):
         return NVFP4Tensor(codes, groups, torch.empty(*outer, dtype=torch.float32, device=device))
 
     def quantize(self, piece: Tensor, row_largest: Tensor, largest: Tensor) -> NVFP4Tensor:
-        return quantize(piece, matrix_scale(largest))
+        return quantize(piece, matrix_scale(largest), by_error=True)
 
     def random(self, rows: int, columns: int, generator: torch.Generator) -> NVFP4Tensor:
         """Random codes, which are far quicker to make than rounded values."""

@@ -17,7 +17,7 @@ from unmask.models.base import Model
 from unmask.models.loading.checkpoint import Checkpoint, open_entries
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader, Shard
-from unmask.models.loading.quantization import declared_layout
+from unmask.models.loading.quantization import declared_layout, rounds_the_rest
 from unmask.models.loading.source import DummySource, Source
 from unmask.models.registry import family_of
 
@@ -56,6 +56,9 @@ def dry_run(folder: ModelFolder, source: Source, options: LoadOptions, kernels: 
     load = _loader(folder, source, kind(torch.device("meta"), kernels.dtype if kernels else torch.float32), options)
     family_of(folder).build(folder, load)
     source.check_all_used()
+    if kernels:
+        for name in sorted(load.formats):  # the head may have a format of its own
+            kernels.require(format_named(name))
     return load
 
 
@@ -83,5 +86,6 @@ def _format(folder: ModelFolder, options: LoadOptions) -> WeightFormat | None:
 
 
 def _loader(folder: ModelFolder, source: Source, kernels: Kernels, options: LoadOptions) -> Loader:
-    rounds = options.dummy or not declared_layout(folder)  # dummy weights follow a quantized checkpoint's config
+    # Dummy weights follow a quantized checkpoint's config.
+    rounds = options.dummy or not declared_layout(folder) or rounds_the_rest(folder)
     return Loader(source, kernels, _format(folder, options) if rounds else None, options.max_model_len, options.shard)

@@ -11,14 +11,21 @@ from torch import Tensor
 
 from unmask.errors import ModelError
 from unmask.kernels.formats.base import CheckpointLayout
+from unmask.kernels.interface import Matrix
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.source import Source, StoredMatrix
 
 logger = logging.getLogger(__name__)
 
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-# Tensors that change no result here: buffers computed from the config, and scales for an 8-bit KV cache.
-REDUNDANT = ("rotary_emb.inv_freq", "embeddings.position_ids", ".k_scale", ".v_scale")
+# Tensors that change no result here: buffers computed from the config, and what other engines use for 8-bit attention.
+REDUNDANT = (
+    *("rotary_emb.inv_freq", "embeddings.position_ids"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale", ".prob_output_scale"),
+    *(".q_zero_point", ".k_zero_point", ".v_zero_point", ".k_proj.k_bias", ".v_proj.v_bias"),
+)
+# What transformers appends to the name of a stack of FP8 experts, and the suffix of the same tensor in a lone module.
+STACKED = {"": "weight", "_scale_inv": "weight_scale_inv", "_activation_scale": "activation_scale"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +33,9 @@ class Entry:
     shape: tuple[int, ...]
     dtype: str  # in safetensors' spelling
     read: Callable[[Any], Tensor]  # takes an index
+
+    def at(self, first: int) -> "Entry":
+        return Entry(self.shape[1:], self.dtype, lambda index: self.read(first)[index])
 
     def piece(self, rows: range, columns: range, columns_per_element: int = 1) -> Tensor:
         first, end = columns.start // columns_per_element, columns.stop // columns_per_element
@@ -70,6 +80,9 @@ class Checkpoint(Source):
     def has(self, name: str) -> bool:
         return name in self.entries
 
+    def stored_as(self, name: str, *dtypes: str) -> bool:
+        return self.has(name) and self.entries[name].dtype in dtypes
+
     def tensor(self, name: str, shape: tuple[int, ...], dummy: float | None) -> Callable[[], Tensor]:
         entry = self.take(name, [shape])
         return lambda: entry.read(...)
@@ -83,9 +96,19 @@ class Checkpoint(Source):
         return StoredMatrix(name, shape, FLOATS[entry.dtype], entry.piece)
 
     def stacked(self, name: str, shape: tuple[int, int, int], expert: int, rows: range) -> StoredMatrix:
-        entry = self.take(name, [shape])
-        own = Entry((len(rows), shape[2]), entry.dtype, lambda at: entry.read(expert)[rows.start : rows.stop][at])
-        return StoredMatrix(name, (len(rows), shape[2]), FLOATS[entry.dtype], own.piece)
+        module, entries = f"{name}[{expert}]", {}
+        for ending, suffix in STACKED.items():
+            if not ending or (self._layout and self.has(name + ending)):
+                stack = self.entries.get(name + ending)
+                one = stack.shape[1:] if stack and ending else shape[1:]  # the layout checks a scale's shape
+                stack = self.take(name + ending, [(shape[0], *one)], [stack.dtype] if stack else FLOATS)
+                entries[f"{module}.{suffix}"] = stack.at(expert)
+        whole = Checkpoint(self.name, entries, self._layout, self._device).matrix(module, shape[1:])
+
+        def read(own: range, columns: range) -> Matrix:
+            return whole.read(rows[own.start : own.stop], columns)
+
+        return StoredMatrix(name, (len(rows), shape[2]), whole.storage, read)
 
     def check_all_used(self) -> None:
         redundant = self._passed_over | {name for name in self._unused if name.endswith(REDUNDANT)}

@@ -89,8 +89,11 @@ class ModelFolder:
         return cls(model, _download(model, revision, ["*.json", "*.jinja", "merges.txt", "vocab.txt"]), on_hub=True)
 
     def fetch_weights(self) -> None:
+        self.fetch("model*.safetensors")
+
+    def fetch(self, *patterns: str) -> None:
         if self.on_hub:
-            _download(self.name, self.path.name, ["model*.safetensors"])  # a snapshot is named after its commit
+            _download(self.name, self.path.name, list(patterns))  # a snapshot is named after its commit
 
     def weight_files(self) -> set[str]:
         """The shards that the index lists, under any names, or else the one file."""

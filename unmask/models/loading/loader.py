@@ -61,12 +61,14 @@ class Loader:
     def __init__(
         self, source: Source, kernels: Kernels, format: WeightFormat | None, max_model_len: int | None, shard: Shard
     ) -> None:
-        """With a `format`, it quantizes the matrices that may be."""
+        """With a `format`, it quantizes the matrices that may be and are not yet."""
         self.source = source
         self.kernels = kernels
         self.shard = shard
         self.nbytes = 0
         self.rounded: dict[str, StoredMatrix] = {}  # on the meta device: the matrices that it quantizes, by module
+        self.formats: set[str] = set()  # of the quantized weights
+        self.coarse = format is not None and format.bits < 8  # if so, a family may keep its sensitive matrices dense
         self._format = format
         self._max_model_len = max_model_len
         self._reads = kernels.device.type != "meta"
@@ -96,11 +98,13 @@ class Loader:
 
     def weight(self, parts: Sequence[Part], columns: int, split: Split = None, quantizable: bool = True) -> Weight:
         """The parts' rows, one after another."""
-        slices = []
-        for part in parts:
-            matrix = self.source.matrix(part.module, (part.stored_rows or part.rows, columns))
-            matrix = self._quantized(part.module, matrix) if quantizable else matrix
-            slices.append(_Slice(matrix, self._rows(part, split), self._columns(matrix, split)))
+        modules = {part.module: (part.stored_rows or part.rows, columns) for part in parts}
+        matrices = {module: self.source.matrix(module, shape) for module, shape in modules.items()}
+        matrices = self._quantized(matrices, self._format if quantizable else None)
+        slices = [
+            _Slice(matrices[part.module], self._rows(part, split), self._columns(matrices[part.module], split))
+            for part in parts
+        ]
         return self._pack([slices], stack=False)
 
     def table(self, module: str, rows: int, columns: int) -> Weight:
@@ -110,45 +114,63 @@ class Loader:
             raise ModelError(f"{matrix.name} is quantized, which is not supported for an embedding table")
         return self._pack([[_Slice(matrix, range(rows), range(columns))]], stack=False)
 
-    def head(self, module: str, table_module: str, table: Weight, tied: bool) -> Weight:
-        """The output projection. A tied one is the table itself, unless the checkpoint also stores a different one."""
+    def head(self, module: str, table_module: str, table: Weight, tied: bool, quantizable: bool = True) -> Weight:
+        """The output projection. A tied one has the table's values, unless the checkpoint also stores different ones.
+
+        Quantized, it is a copy: lookups keep the exact table, and each step reads only the smaller matrix.
+        """
         rows, columns = table.shape
-        if tied and not self.source.has(f"{module}.weight"):
+        shared = self.source.matrix(table_module, (rows, columns))
+        matrix = (
+            shared if tied and not self.source.has(f"{module}.weight") else self.source.matrix(module, shared.shape)
+        )
+        if self._format and quantizable and not self._format.head:  # until every backend multiplies int8
+            format = format_named(self._format.head or self._format.name)
+            if not tied and format is self._format:
+                matrix = self._quantized({module: matrix}, format)[module]
+            elif not isinstance(matrix.storage, str):  # not in `rounded`: a checkpoint has no place for it
+                (matrix,) = self.source.quantized([matrix], format)
+        if (
+            tied
+            and not isinstance(matrix.storage, str)
+            and (matrix is shared or not self._reads or _equal(matrix, shared))
+        ):
             return table
-        own, other = (self.source.matrix(name, (rows, columns)) for name in (module, table_module))
-        if tied and (not self._reads or _equal(own, other)):
-            return table
-        return self._pack([[_Slice(own, range(rows), range(columns))]], stack=False)
+        return self._pack([[_Slice(matrix, range(rows), range(columns))]], stack=False)
 
     def experts(self, module: str, count: int, hidden: int, width: int) -> tuple[Weight, Weight]:
         """The stacks for `Kernels.experts`, from tensors stored expert by expert, or stacked as transformers does."""
         own = self.shard.part(width, 1, module)
         gate_up, down = [], []
         for expert in range(count):
-            gate, up, out = (
-                self._expert(module, count, expert, name, hidden, width) for name in ("gate", "up", "down")
-            )
+            gate, up = self._expert(module, count, expert, ("gate", "up"), hidden, width)
+            (out,) = self._expert(module, count, expert, ("down",), hidden, width)
             gate_up.append([_Slice(gate, own, range(hidden)), _Slice(up, own, range(hidden))])
             down.append([_Slice(out, range(hidden), self._columns(out, "columns"))])
         return self._pack(gate_up, stack=True), self._pack(down, stack=True)
 
-    def _expert(self, module: str, count: int, expert: int, name: str, hidden: int, width: int) -> StoredMatrix:
-        alone = f"{module}.{expert}.{name}_proj"
-        if not self.source.has(f"{module}.gate_up_proj"):
-            matrix = self.source.matrix(alone, (hidden, width) if name == "down" else (width, hidden))
-        elif name == "down":
-            matrix = self.source.stacked(f"{module}.down_proj", (count, hidden, width), expert, range(hidden))
-        else:
-            rows = range(width) if name == "gate" else range(width, 2 * width)
-            matrix = self.source.stacked(f"{module}.gate_up_proj", (count, 2 * width, hidden), expert, rows)
-        return self._quantized(alone, matrix)
+    def _expert(
+        self, module: str, count: int, expert: int, names: Sequence[str], hidden: int, width: int
+    ) -> list[StoredMatrix]:
+        fused = {}
+        for name in names:
+            alone = f"{module}.{expert}.{name}_proj"
+            if not self.source.has(f"{module}.gate_up_proj"):
+                fused[alone] = self.source.matrix(alone, (hidden, width) if name == "down" else (width, hidden))
+            elif name == "down":
+                fused[alone] = self.source.stacked(f"{module}.down_proj", (count, hidden, width), expert, range(hidden))
+            else:
+                rows = range(width) if name == "gate" else range(width, 2 * width)
+                fused[alone] = self.source.stacked(f"{module}.gate_up_proj", (count, 2 * width, hidden), expert, rows)
+        return list(self._quantized(fused, self._format).values())
 
-    def _quantized(self, module: str, matrix: StoredMatrix) -> StoredMatrix:
-        if self._format:
-            matrix = self.source.quantized(matrix, self._format)
+    def _quantized(self, fused: dict[str, StoredMatrix], format: WeightFormat | None) -> dict[str, StoredMatrix]:
+        """Matrices that run as one, by module."""
+        if format and not any(isinstance(matrix.storage, str) for matrix in fused.values()):
+            fused = dict(zip(fused, self.source.quantized(list(fused.values()), format), strict=True))
             if not self._reads:
-                self.rounded[module] = matrix
-        return matrix
+                self.rounded |= fused
+        return fused
 
     def _rows(self, part: Part, split: Split) -> range:
         rows = self.shard.part(part.rows, part.unit, part.module) if split == "rows" else range(part.rows)
@@ -169,6 +191,7 @@ class Loader:
         storage = _common_storage([piece.matrix for slices in experts for piece in slices])
         weight = self.kernels.new_weight((len(experts), *shape) if stack else shape, storage)
         self.nbytes += weight.nbytes
+        self.formats |= {storage} if isinstance(storage, str) else set()
         for expert, slices in enumerate(experts if self._reads else []):
             start = 0
             for piece in slices:

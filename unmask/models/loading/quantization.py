@@ -6,7 +6,13 @@ from unmask.kernels.formats.base import CheckpointLayout
 from unmask.models.loading.folder import ModelFolder
 
 FORMAT_KEY = "unmask_format"
-FORMAT_VERSION = 1  # of the checkpoints that `unmask quantize` writes
+# Of the checkpoints that `unmask quantize` writes. From 2 on, loading rounds a head that had to be stored unquantized.
+FORMAT_VERSION = 2
+
+
+def rounds_the_rest(folder: ModelFolder) -> bool:
+    """Whether loading this quantized checkpoint finishes what quantizing while loading would do."""
+    return folder.config.section("quantization_config").get(FORMAT_KEY) == FORMAT_VERSION
 
 
 def declared_layout(folder: ModelFolder) -> CheckpointLayout | None:
@@ -15,9 +21,9 @@ def declared_layout(folder: ModelFolder) -> CheckpointLayout | None:
     modelopt = folder.read("hf_quant_config.json").section("quantization")
     if not declared and not modelopt:
         return None
-    if (version := declared.get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+    if (version := declared.get(FORMAT_KEY, FORMAT_VERSION)) not in (1, FORMAT_VERSION):
         raise ModelError(
-            f"{folder.name} is in quantized format {version}; upgrade unmask, which reads {FORMAT_VERSION}"
+            f"{folder.name} is in quantized format {version}; upgrade unmask, which reads up to {FORMAT_VERSION}"
         )
     method = declared.get("quant_method", "modelopt" if modelopt or "quant_algo" in declared else "unnamed")
     settings = (modelopt or declared.section("quantization") or declared) if method == "modelopt" else declared

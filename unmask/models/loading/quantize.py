@@ -20,6 +20,8 @@ from unmask.models.loading.quantization import FORMAT_KEY, FORMAT_VERSION, decla
 from unmask.models.registry import VARIANT_KEY, variant_of
 
 SHARD_BYTES = 2 * 10**9  # one shard is in memory at a time
+# Other engines run the code that `auto_map` names, which may read a vocabulary of its own. Here it is only copied.
+CODE = (".py", ".model", ".tiktoken")
 
 
 def quantize_checkpoint(
@@ -38,6 +40,8 @@ def quantize_checkpoint(
     output = Path(output).expanduser().resolve()
     quantization = quantization or DEFAULT_FORMAT
     layouts = format_named(quantization).layouts
+    if not layouts:
+        raise ParameterError("quantization", f"{quantization} cannot be written; it is for quantizing while loading")
     layout = next(iter(layouts)) if layout is None else layout
     if layout not in layouts:
         raise ParameterError("layout", f"layout must be {' or '.join(map(repr, layouts))}; got {layout!r}")
@@ -58,8 +62,14 @@ def quantize_checkpoint(
             stored = layouts[layout].tensors(type(pieces[0]).cat(pieces))
             yield {f"{module}.{suffix}": tensor for suffix, tensor in stored.items()}
 
-    dense = {name.removesuffix(".weight") for name in kept if len(source.entries[name].shape) == 2} | {"lm_head"}
+    dense = {name.removesuffix(".weight") for name in kept if len(source.entries[name].shape) == 2}
+    # vLLM builds these even where a checkpoint ties them to others: the head, and Gemma's values.
+    dense |= {"lm_head", *(name.replace(".k_proj", ".v_proj") for name in dense)} - rounded.keys()
+    folder.fetch(*(f"*{suffix}" for suffix in CODE))
     config = json.loads((folder.path / "config.json").read_bytes())
+    if "auto_map" in config:
+        classes = folder.config.section("auto_map")
+        config["auto_map"] = {role: name for role, name in classes.items() if _has_code(folder, name)}
     declared = {"quant_method": layout, "ignore": sorted(dense), FORMAT_KEY: FORMAT_VERSION}
     config["quantization_config"] = declared | layouts[layout].declaration()
     if chosen:  # the new folder's name may not tell it
@@ -69,12 +79,23 @@ def quantize_checkpoint(
         staged = Path(scratch, "model")
         staged.mkdir()
         for file in folder.path.iterdir():
-            if file.suffix in (".json", ".jinja", ".txt") and file.name != "model.safetensors.index.json":
+            if (
+                file.suffix in (".json", ".jinja", ".txt", *CODE)
+                and file.is_file()
+                and file.name != "model.safetensors.index.json"
+            ):
                 shutil.copyfile(file, staged / file.name)
         (staged / "config.json").write_text(json.dumps(config, indent=2))
         size = _write_shards(staged, tensors(), shard_bytes)
         staged.replace(output)
     return size
+
+
+def _has_code(folder: ModelFolder, name: object) -> bool:
+    """For an entry of `auto_map`: "module.Class", "repository--module.Class", or a list of those."""
+    if isinstance(name, list):
+        return all(_has_code(folder, each) for each in name if each)
+    return "--" in str(name) or (folder.path / f"{str(name).rpartition('.')[0]}.py").is_file()
 
 
 def _shards(groups: Iterator[dict[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:

@@ -1,9 +1,9 @@
 """Where weights come from: matrices that are read a few rows at a time, and random ones for benchmarks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -59,30 +59,32 @@ class Source(ABC):
     def check_all_used(self) -> None:  # noqa: B027 - only a checkpoint can have tensors left over
         """Refuses a checkpoint with tensors that the model did not ask for."""
 
-    def quantized(self, matrix: StoredMatrix, format: WeightFormat) -> StoredMatrix:
-        """An unquantized matrix, rounded as it is read."""
-        if (width := matrix.shape[1]) % format.group and not format.ragged:
-            raise ModelError(f"{matrix.name} has {width} columns, and {format.name} needs a multiple of {format.group}")
-        return StoredMatrix(matrix.name, matrix.shape, format.name, self._rounding(matrix, format))
+    def quantized(self, fused: Sequence[StoredMatrix], format: WeightFormat) -> list[StoredMatrix]:
+        """Unquantized matrices that run as one, rounded as they are read."""
+        if (width := fused[0].shape[1]) % format.group and not format.ragged:
+            name = fused[0].name
+            raise ModelError(f"{name} has {width} columns, and {format.name} needs a multiple of {format.group}")
+        readers = zip(fused, self._rounding(fused, format), strict=True)
+        return [StoredMatrix(matrix.name, matrix.shape, format.name, read) for matrix, read in readers]
 
-    def _rounding(self, matrix: StoredMatrix, format: WeightFormat) -> Reader:
+    def _rounding(self, fused: Sequence[StoredMatrix], format: WeightFormat) -> list[Reader]:
         def dense(piece: Matrix) -> Tensor:
             assert isinstance(piece, Tensor)
             return piece.to(self._device)
 
         @cache
-        def largest() -> Tensor:
+        def row_largest(matrix: StoredMatrix) -> Tensor:
             by_row = torch.cat([dense(piece).abs().amax(1) for piece in matrix.pieces()])
             if not by_row.isfinite().all():
                 raise ModelError(f"{matrix.name} holds values that are not finite, so it cannot be quantized")
             return by_row
 
-        def read(rows: range, columns: range) -> Matrix:
-            return format.quantize(
-                dense(matrix.read(rows, columns)), largest()[rows.start : rows.stop], largest().max()
-            )
+        def read(matrix: StoredMatrix, rows: range, columns: range) -> Matrix:
+            largest = torch.cat([row_largest(each) for each in fused]).max()
+            piece = dense(matrix.read(rows, columns))
+            return format.quantize(piece, row_largest(matrix)[rows.start : rows.stop], largest)
 
-        return read
+        return [partial(read, matrix) for matrix in fused]
 
 
 class DummySource(Source):
@@ -104,8 +106,11 @@ class DummySource(Source):
 
         return StoredMatrix(module, shape, self._dtype, read)
 
-    def _rounding(self, matrix: StoredMatrix, format: WeightFormat) -> Reader:
-        return lambda rows, columns: format.random(len(rows), len(columns), self._generator(matrix.name, rows, columns))
+    def _rounding(self, fused: Sequence[StoredMatrix], format: WeightFormat) -> list[Reader]:
+        def read(name: str, rows: range, columns: range) -> Matrix:
+            return format.random(len(rows), len(columns), self._generator(name, rows, columns))
+
+        return [partial(read, matrix.name) for matrix in fused]
 
     def _generator(self, *words: object) -> torch.Generator:
         return torch.Generator(self._device).manual_seed(xxh32_intdigest(" ".join(map(str, words)).encode()))
