@@ -13,7 +13,6 @@ from tests.diffusion_gemma import tiny
 from tests.support import edited_copy, thread_shards, tiny_llm, token_ids
 from unmask import SamplingParams
 from unmask.errors import ModelError
-from unmask.models.loading import build
 from unmask.models.loading.build import LoadOptions, dry_run, load_model
 from unmask.models.loading.checkpoint import Checkpoint, Entry
 from unmask.models.loading.folder import ModelFolder
@@ -82,7 +81,7 @@ def test_the_published_settings_are_the_defaults():
 
 
 def test_a_model_too_large_for_memory_is_refused_before_it_is_read(gemma, monkeypatch):
-    monkeypatch.setattr(build, "free_memory", lambda device: 10**5)
+    monkeypatch.setattr("unmask.engine.worker.memory_check.free_memory", lambda *_: 10**5)
     with pytest.raises(ModelError, match=r"GB for its weights.*quantization='nvfp4'"):
         tiny_llm(gemma)
 

@@ -8,7 +8,6 @@ from huggingface_hub import constants
 
 from tests.support import SDAR, assert_conforms, edited_copy, load_cases, run_cases, tiny_llm, token_ids
 from unmask import LLM, ModelError, SamplingParams
-from unmask.models.loading import build
 
 CASES = load_cases("sdar")[:3]
 NORM = "model.norm.weight"
@@ -93,7 +92,7 @@ def test_pickled_weights_and_a_missing_shard_are_named(folder):
 
 
 def test_a_model_too_large_for_memory_is_refused_before_it_is_read(monkeypatch):
-    monkeypatch.setattr(build, "free_memory", lambda device: 500_000)
+    monkeypatch.setattr("unmask.engine.worker.memory_check.free_memory", lambda *_: 500_000)
     with pytest.raises(ModelError, match="for its weights"):
         tiny_llm()
     assert run_cases(tiny_llm(quantization="nvfp4"), CASES[:1])[0].finished

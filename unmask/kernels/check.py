@@ -1,6 +1,6 @@
 """Checks every kernel of a backend, on its device, against the reference in float32 on the CPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -15,6 +15,7 @@ from unmask.kernels.interface import (
     BranchNorms,
     HeadTransform,
     Kernels,
+    Matrix,
     RoutedRows,
     SamplingMetadata,
     Stat,
@@ -27,8 +28,10 @@ from unmask.kernels.routing import GroupedRouting, SoftmaxRouting
 # Of a result's largest magnitude.
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _IN_FLOAT32 = ("penalize", "logit_floor", "reduce_vocab")  # whatever the backend's type
+# The reference rounds neither activations nor KV, and a faulty kernel is off by about 1.
+ROUNDED_ACTIVATIONS_TOLERANCE, ROUNDED_KV_TOLERANCE = 0.35, 0.15
 
-_passed: set[tuple[type, torch.device, torch.dtype]] = set()
+_passed: set[Hashable] = set()
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,43 +44,89 @@ class Finding:
 
 def check_kernels(kernels: Kernels, quick: bool = False) -> Iterator[Finding]:
     """`quick` runs one small case of each kernel."""
-    reference = ReferenceKernels(torch.device("cpu"), torch.float32)
-    lacking = {name for name, format in all_formats().items() if not format.runs_on(kernels.name)}
-    for kernel, (run, settings) in _CASES.items():
-        tolerance = TOLERANCE[torch.float32 if kernel in _IN_FLOAT32 else kernels.dtype]
-        for setting in [s for s in settings if s.get("storage") not in lacking][: 1 if quick else None]:
-            case = ", ".join(f"{name} {value}".replace("torch.", "") for name, value in setting.items())
-            with torch.inference_mode():
-                expected = run(_Side(reference, kernels.dtype), **setting)
-                try:
-                    actual = [result.cpu() for result in run(_Side(kernels, kernels.dtype), **setting)]
-                    error = max(_error(*pair) for pair in zip(actual, expected, strict=True))
-                    fault = None if error <= tolerance else f"off by {error:.2g}, where {tolerance:g} is allowed"
-                except Exception as raised:  # noqa: BLE001 - compilers and drivers raise types of their own
-                    error, fault = torch.inf, f"raised {type(raised).__name__}: {raised}"
-            yield Finding(kernel, case, error, fault)
+    for kernel, (_, settings) in _CASES.items():
+        usable = [setting for setting in settings if _can_store(kernels, setting.get("storage"))]
+        yield from (_check(kernels, kernel, setting) for setting in usable[: 1 if quick else None])
 
 
 def require_sound(kernels: Kernels) -> None:
-    """The quick check, once per process for each backend, device and type. Refuses a backend that fails it."""
-    key = type(kernels), kernels.device, kernels.dtype
-    if key in _passed:
-        return
-    for finding in check_kernels(kernels, quick=True):
+    """The quick check, once per process for each backend and its settings. Refuses a backend that fails it."""
+    key = type(kernels), kernels.device, kernels.dtype, kernels.quantize_activations, kernels.kv_cache_dtype
+    if key not in _passed:
+        _require(kernels, check_kernels(kernels, quick=True))
+        _passed.add(key)
+
+
+def require_sound_at_vocabulary(kernels: Kernels, vocabulary: int, soft_cap: float) -> None:
+    """Checks the kernels that work on logits."""
+    size = {"vocabulary": max(vocabulary, 32)}
+    capped = size | {"soft_cap": soft_cap}
+    settings = {"penalize": size, "logit_floor": capped, "reduce_vocab": capped}
+    _require(kernels, (_check(kernels, *case) for case in settings.items()))
+
+
+def refusal(kernels: Kernels, kernel: str, fault: str) -> ParameterError:
+    return ParameterError(
+        "backend",
+        f"the {kernels.name} backend's {kernel} failed its check on {kernels.device}: {fault}. "
+        "`unmask doctor` checks every kernel, and backend='reference' does without them",
+    )
+
+
+def tolerance(kernels: Kernels, kernel: str, quantized: bool) -> float:
+    """The largest error that rounding explains. `quantized` says whether the call has a quantized weight."""
+    if quantized and kernels.quantize_activations:
+        return ROUNDED_ACTIVATIONS_TOLERANCE
+    if kernel in ("store_kv", "attend") and kernels.kv_cache_dtype != "auto":
+        return ROUNDED_KV_TOLERANCE
+    return TOLERANCE[torch.float32 if kernel in _IN_FLOAT32 else kernels.dtype]
+
+
+def random_rows(shape: tuple[int, int], storage: Storage, rounding: torch.dtype, generator: torch.Generator) -> Matrix:
+    """Of a weight that keeps its input's magnitude. The type `rounding` holds the unquantized values exactly."""
+    rows = (torch.randn(shape, generator=generator, device=generator.device) * shape[1] ** -0.5).to(rounding)
+    if isinstance(storage, str):
+        return format_named(storage).quantize(rows, rows.abs().amax(1), rows.abs().max())
+    return rows.to(storage)
+
+
+def _can_store(kernels: Kernels, storage: object) -> bool:
+    try:
+        if isinstance(storage, str):
+            kernels.require(format_named(storage))
+    except ParameterError:
+        return False
+    return True
+
+
+@torch.inference_mode()
+def _check(kernels: Kernels, kernel: str, setting: Mapping[str, object]) -> Finding:
+    run, allowed = _CASES[kernel][0], tolerance(kernels, kernel, isinstance(setting.get("storage"), str))
+    expected = run(_Side(ReferenceKernels(torch.device("cpu"), torch.float32), kernels.dtype), **setting)
+    try:
+        actual = [result.cpu() for result in run(_Side(kernels, kernels.dtype), **setting)]
+        error = max(largest_error(*pair) for pair in zip(actual, expected, strict=True))
+        fault = None if error <= allowed else f"off by {error:.2g}, where {allowed:g} is allowed"
+    except Exception as raised:  # noqa: BLE001 - compilers and drivers raise types of their own
+        error, fault = torch.inf, f"raised {type(raised).__name__}: {raised}"
+    case = ", ".join(f"{name} {value}".replace("torch.", "") for name, value in setting.items())
+    return Finding(kernel, case, error, fault)
+
+
+def _require(kernels: Kernels, findings: Iterator[Finding]) -> None:
+    for finding in findings:
         if finding.fault:
-            raise ParameterError(
-                "backend",
-                f"the {kernels.name} backend's {finding.kernel} failed its check on {kernels.device}: {finding.fault}. "
-                "`unmask doctor` checks every kernel, and backend='reference' does without them",
-            )
-    _passed.add(key)
+            raise refusal(kernels, finding.kernel, finding.fault)
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
+def largest_error(actual: Tensor, expected: Tensor) -> float:
+    """As a share of the largest magnitude that was expected."""
     if actual.shape != expected.shape:
         return torch.inf
+    if torch.equal(actual.to(expected.dtype), expected):
+        return 0.0
     if not expected.is_floating_point():
-        return 0.0 if torch.equal(actual, expected) else torch.inf
+        return torch.inf
     difference = (actual.float() - expected).masked_fill(actual == expected, 0).abs()
     return float(difference.nan_to_num(torch.inf, torch.inf).max() / expected[expected.isfinite()].abs().max())
 
@@ -102,11 +151,7 @@ class _Side:
     def weight(self, storage: Storage, *shape: int) -> Weight:
         weight = self.kernels.new_weight(shape, storage)
         for expert in range(shape[0] if len(shape) == 3 else 1):
-            rows = (torch.randn(shape[-2:], generator=self._generator) * shape[-1] ** -0.5).to(self._rounding)
-            if isinstance(storage, str):
-                weight.write(0, format_named(storage).quantize(rows, rows.abs().amax(1), rows.abs().max()), expert)
-            else:
-                weight.write(0, rows.to(storage), expert)
+            weight.write(0, random_rows((shape[-2], shape[-1]), storage, self._rounding, self._generator), expert)
         return weight
 
 
@@ -214,11 +259,11 @@ def _draws(side: _Side, soft_cap: float, floor: Tensor | None = None) -> Samplin
 
 def _logit_floor(side: _Side, vocabulary: int, soft_cap: float) -> list[Tensor]:
     top_k, top_p = side.tensor([0, 5, 0, 20]), side.tensor([1, 1, 0.5, 0.8])
-    return [side.kernels.logit_floor(4 * side.floats(4, vocabulary), _draws(side, soft_cap), top_k, top_p)]
+    return [side.kernels.logit_floor(8 * side.floats(4, vocabulary), _draws(side, soft_cap), top_k, top_p)]
 
 
 def _reduce_vocab(side: _Side, vocabulary: int, soft_cap: float) -> list[Tensor]:
-    logits = 4 * side.floats(4, vocabulary)
+    logits = 8 * side.floats(4, vocabulary)
     logits[0, 7] = logits[0].max() + 1  # the banned token
     floor = logits.topk(30).values[:, -1].contiguous() if soft_cap else None
     stats = side.kernels.reduce_vocab(logits, _draws(side, soft_cap, floor), keep_probabilities=True)
@@ -262,3 +307,4 @@ _CASES: dict[str, tuple[Callable[..., list[Tensor]], _Settings]] = {
     "sandwich_norm": (_sandwich_norm, [{"width": 576}, {"width": 2816}]),
     "merge_branches": (_merge_branches, _QUANTIZED),
 }
+KERNELS = tuple(_CASES)

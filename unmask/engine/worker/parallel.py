@@ -27,7 +27,7 @@ from unmask.engine.worker.packing import Packed
 from unmask.engine.worker.runner import Runner
 from unmask.errors import GenerationError, ModelError, ParameterError
 from unmask.kernels.interface import Kernels
-from unmask.models.loading.build import LoadOptions, dry_run, load_model, open_source
+from unmask.models.loading.build import LoadOptions, load_model
 from unmask.models.loading.folder import ModelFolder
 
 GRACE_SECONDS = 2  # for a watcher to name the rank that has died, or to abort the communicator
@@ -153,7 +153,6 @@ class ParallelRunner(Runner):
             torch.set_num_threads(share)
         self._restore_threads = weakref.finalize(self, torch.set_num_threads, threads)
         with self._in_lockstep(ModelError):
-            dry_run(folder, open_source(folder, own, device), own)  # refuse a bad split before any process starts
             self.ranks.start(config, folder, options, share)
             model = load_model(folder, kernels, own)
             self.ranks.connect()

@@ -16,6 +16,7 @@ import torch
 
 from unmask.engine.config import EngineConfig
 from unmask.engine.worker.group import Group
+from unmask.engine.worker.memory_check import require_room
 from unmask.engine.worker.runner import Runner
 from unmask.errors import GenerationError, ModelError, ParameterError
 from unmask.kernels.select import select_kernels
@@ -32,6 +33,7 @@ def follow(
     )
     if kernels.device.type == "cuda":
         torch.cuda.set_device(kernels.device)
+    require_room(folder, kernels, options, config)
     model = load_model(folder, kernels, options)
     link.send(None)
     link.recv()

@@ -1,11 +1,16 @@
 """Starts a model's runner, and a scheduler for the pages that it holds."""
 
+from dataclasses import replace
+
 from unmask.engine.config import EngineConfig
+from unmask.engine.worker.kernel_check import require_sound_kernels
+from unmask.engine.worker.memory_check import require_room
 from unmask.engine.worker.parallel import ParallelRunner
 from unmask.engine.worker.runner import Runner
 from unmask.kernels.interface import Kernels
 from unmask.models.loading.build import LoadOptions, load_model
 from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.loader import Shard
 from unmask.scheduler.block_manager import BlockManager
 from unmask.scheduler.scheduler import Scheduler
 
@@ -13,6 +18,9 @@ from unmask.scheduler.scheduler import Scheduler
 def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, banned: int) -> Runner:
     """`banned` is the token that the head never proposes."""
     options = LoadOptions(config.load_format == "dummy", config.quantization, config.max_model_len)
+    first_shard = replace(options, shard=Shard(0, config.tensor_parallel_size))
+    require_room(folder, kernels, first_shard, config)
+    require_sound_kernels(folder, kernels, first_shard, config)
     if config.tensor_parallel_size > 1:
         return ParallelRunner(folder, kernels, options, config, banned)
     return Runner(load_model(folder, kernels, options), config, banned)

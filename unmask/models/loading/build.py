@@ -1,22 +1,23 @@
 """Builds a model twice: on the meta device, to check and weigh it, and then for real."""
 
-import gc
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from unmask.errors import ModelError, ParameterError
-from unmask.kernels.formats import DEFAULT_FORMAT, format_named
+from unmask.errors import ParameterError
+from unmask.kernels.formats import format_named
 from unmask.kernels.formats.base import WeightFormat
 from unmask.kernels.interface import Kernels, Storage, Weight
-from unmask.kernels.memory import free_memory
 from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.select import DTYPES
 from unmask.kernels.weights import PlainWeight
 from unmask.models.base import Model
 from unmask.models.loading.checkpoint import Checkpoint, open_entries
 from unmask.models.loading.folder import ModelFolder
-from unmask.models.loading.loader import Loader, Shard
+from unmask.models.loading.loader import Loader, Part, Shard, Split
 from unmask.models.loading.quantization import declared_layout, rounds_the_rest
 from unmask.models.loading.source import DummySource, Source
 from unmask.models.registry import family_of
@@ -37,6 +38,23 @@ class _AsStored(ReferenceKernels):
         return PlainWeight(shape, storage, self.device)
 
 
+class _Unread(Loader):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._reads = False
+
+    def tensor(self, name: str, *shape: int, **options: Any) -> Tensor:
+        return _made_up(super().tensor(name, *shape, **options))
+
+    def bias(self, parts: Sequence[Part], split: Split = None) -> Tensor:
+        return _made_up(super().bias(parts, split))
+
+
+def _made_up(tensor: Tensor) -> Tensor:
+    """Small values keep the scores of normed heads mild, so that rounding moves attention little."""
+    return tensor.uniform_(0.2, 0.5, generator=torch.Generator(tensor.device).manual_seed(0))
+
+
 def open_source(folder: ModelFolder, options: LoadOptions, device: torch.device) -> Source:
     layout = declared_layout(folder)
     if options.dummy:
@@ -47,45 +65,49 @@ def open_source(folder: ModelFolder, options: LoadOptions, device: torch.device)
 
 def dry_run(folder: ModelFolder, source: Source, options: LoadOptions, kernels: Kernels | None = None) -> Loader:
     """Checks every tensor without reading one. The loader knows the bytes that `kernels` would hold, or as stored."""
+    return outline(folder, source, options, kernels)[1]
+
+
+def outline(folder: ModelFolder, source: Source, options: LoadOptions, kernels: Kernels | None) -> tuple[Model, Loader]:
+    """`dry_run`, with the model that it built on the meta device."""
     if kernels and (format := _format(folder, options)):
         kernels.require(format)
     elif kernels and kernels.quantize_activations:
         message = f"quantize_activations needs quantized weights, and {folder.name} has none; set quantization too"
         raise ParameterError("quantize_activations", message)
     kind = _AsStored if kernels is None or kernels.name == "cpu" else ReferenceKernels
-    load = _loader(folder, source, kind(torch.device("meta"), kernels.dtype if kernels else torch.float32), options)
-    family_of(folder).build(folder, load)
+    meta = kind(torch.device("meta"), kernels.dtype if kernels else torch.float32)
+    load = _loader(folder, source, meta.configure(kv_cache_dtype=kernels.kv_cache_dtype) if kernels else meta, options)
+    model = family_of(folder).build(folder, load)
     source.check_all_used()
     if kernels:
         for name in sorted(load.formats):  # the head may have a format of its own
             kernels.require(format_named(name))
-    return load
+    return model, load
 
 
 def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> Model:
-    family = family_of(folder)
-    if kernels.device.type == "cuda":  # a dropped engine's memory counts as free only after both
-        gc.collect()
-        torch.cuda.empty_cache()
-    source = open_source(folder, options, kernels.device)
-    needed, free = dry_run(folder, source, options, kernels).nbytes, free_memory(kernels.device)
-    if needed > free:
-        cure = "" if _format(folder, options) else f"; quantization={DEFAULT_FORMAT!r} makes them smaller"
-        raise ModelError(
-            f"{folder.name} needs {needed / 1e9:.1f} GB for its weights, and {kernels.device} has {free / 1e9:.1f} GB "
-            f"free{cure}"
-        )
+    family, source = family_of(folder), open_source(folder, options, kernels.device)
+    dry_run(folder, source, options, kernels)
     return family.build(folder, _loader(folder, source, kernels, options))
+
+
+def build_unread(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> Model:
+    """With the checkpoint's shapes and types. Its matrices are as `kernels` makes them, and its vectors are made up."""
+    source = open_source(folder, options, kernels.device)
+    return family_of(folder).build(folder, _loader(folder, source, kernels, options, _Unread))
 
 
 def _format(folder: ModelFolder, options: LoadOptions) -> WeightFormat | None:
     """That of the loaded weights. A quantized checkpoint is loaded as it is."""
     layout = declared_layout(folder)
-    name = layout.storage if layout else DEFAULT_FORMAT if options.quantization is True else options.quantization
+    name = layout.storage if layout else options.quantization
     return format_named(name) if name else None
 
 
-def _loader(folder: ModelFolder, source: Source, kernels: Kernels, options: LoadOptions) -> Loader:
+def _loader(
+    folder: ModelFolder, source: Source, kernels: Kernels, options: LoadOptions, kind: type[Loader] = Loader
+) -> Loader:
     # Dummy weights follow a quantized checkpoint's config.
     rounds = options.dummy or not declared_layout(folder) or rounds_the_rest(folder)
-    return Loader(source, kernels, _format(folder, options) if rounds else None, options.max_model_len, options.shard)
+    return kind(source, kernels, _format(folder, options) if rounds else None, options.max_model_len, options.shard)

@@ -1,0 +1,117 @@
+"""Before any weight is read, the start refuses kernels that are wrong at the model's shapes, and too little memory."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.diffusion_gemma import tiny
+from tests.support import DATA, SDAR, tiny_llm
+from unmask import EngineConfig, ModelError, ParameterError
+from unmask.benchmark.shapes import SHAPES, model_folder
+from unmask.engine.worker import memory_check
+from unmask.engine.worker.kernel_check import check_at_real_shapes
+from unmask.kernels.reference import ReferenceKernels
+from unmask.kernels.select import select_kernels
+from unmask.models.loading import source
+from unmask.models.loading.build import LoadOptions
+from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.loader import Shard
+
+CONFIG = EngineConfig(max_num_batched_tokens=150, max_num_seqs=5, page_size=4)
+
+
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    return tiny.build(tmp_path_factory.mktemp("gemma"))
+
+
+@pytest.fixture
+def unreadable(monkeypatch):
+    monkeypatch.setattr(source.StoredMatrix, "pieces", lambda *_: pytest.fail("a weight was read"))
+
+
+def check(folder, kernels, **options):
+    check_at_real_shapes(ModelFolder.find(str(folder)), kernels, LoadOptions(**options), CONFIG)
+
+
+@pytest.mark.parametrize("family", ["sdar", "sdar_moe", "llada", "llada2", "dream", "gemma"])
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        (("float32", "cpu"), {"shard": Shard(0, 2, None)}),
+        (("bfloat16", "reference"), {"quantization": "nvfp4"}),
+        (("bfloat16", "reference", True, "fp8"), {"quantization": "int8"}),
+    ],
+)
+def test_sound_kernels_pass(gemma, unreadable, family, settings, options):
+    state = torch.get_rng_state()
+    check(gemma if family == "gemma" else DATA / family, select_kernels("cpu", *settings), **options)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+# Each is wrong only at a shape that the tiny DiffusionGemma has, or only at some counts of rows or requests.
+FAULTS = {
+    "linear": lambda f, x, *a: f(x, *a) * (1 + (len(x) == 150)),
+    "gated_linear": lambda f, x, *a: f(x, *a) * (1 + (len(x) == 1)),
+    "attend": lambda f, q, cache, batch, scale, window: f(q, cache, batch, scale, window * (len(batch.row_starts) < 7)),
+    "store_kv": lambda f, q, k, v, transform, *a: f(q, k, v, replace(transform, rotary=None), *a),
+    "select_experts": lambda f, x, *a: f(x.roll(len(x) > 64, 0), *a),
+    "merge_branches": lambda f, dense, routed, residual, *a: f(dense, routed, residual.clone(), *a),
+    "logits": lambda f, x, head, out: f(x, head, out) if head.shape[0] != tiny.VOCABULARY else None,
+    "mix_rows": lambda f, *a: 1 / 0,
+    "reduce_vocab": lambda f, logits, *a, **k: f(logits * (1 + (logits.shape[1] == tiny.VOCABULARY)), *a, **k),
+}
+
+
+@pytest.mark.parametrize("kernel", FAULTS)
+def test_a_kernel_that_is_wrong_at_the_models_shapes_is_named(gemma, kernel):
+    sound = getattr(ReferenceKernels(torch.device("cpu"), torch.float32), kernel)
+    kind = type("Broken", (ReferenceKernels,), {kernel: lambda _, *a, **k: FAULTS[kernel](sound, *a, **k)})
+    with pytest.raises(ParameterError, match=f"{kernel} failed its check"):
+        check(gemma, kind(torch.device("cpu"), torch.float32))
+
+
+def test_a_faulty_triton_kernel_stops_the_start_before_the_weights_load(device, unreadable, monkeypatch):
+    from unmask.kernels.triton import TritonKernels
+
+    attend = TritonKernels.attend
+    monkeypatch.setattr(TritonKernels, "attend", lambda *arguments: -attend(*arguments))
+    with pytest.raises(ParameterError, match="triton backend's attend failed"):
+        tiny_llm(backend="triton", device=device.type)
+
+
+def refusal_on_a_gpu(tmp_path, monkeypatch, shape, gigabytes, **options):
+    """None if the model fits."""
+    monkeypatch.setattr(memory_check, "free_memory", lambda device, share: gigabytes * 1e9 * share)
+    monkeypatch.setattr(memory_check, "open_source", lambda *_: source.DummySource(torch.bfloat16, torch.device("cpu")))
+    config, kernels = EngineConfig(**options), ReferenceKernels(torch.device("cuda", 0), torch.bfloat16)
+    load = LoadOptions(True, config.quantization, shard=Shard(0, config.tensor_parallel_size))
+    try:
+        memory_check.require_room(ModelFolder.find(str(model_folder(SHAPES[shape], tmp_path))), kernels, load, config)
+    except (ModelError, ParameterError) as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "options", "cures"),
+    [
+        (20.5, {}, {"max_num_batched_tokens", "gpu_memory_utilization", "quantization", "tensor_parallel_size"}),
+        (12, {}, {"quantization", "tensor_parallel_size"}),
+        (40, {"num_pages": 10**6}, {"num_pages"}),
+        (2, {}, set()),
+    ],
+)
+def test_too_little_memory_is_refused_with_options_that_fit(tmp_path, monkeypatch, gigabytes, options, cures):
+    message = refusal_on_a_gpu(tmp_path, monkeypatch, "sdar-8b", gigabytes, **options)
+    offered = dict(re.findall(r"with (\w+)=([\w.']+)", message))
+    assert set(offered) == cures
+    assert options or "16.4 GB for its weights" in message  # 8.2 billion parameters
+    for name, value in offered.items():
+        assert not refusal_on_a_gpu(tmp_path, monkeypatch, "sdar-8b", gigabytes, **options | {name: eval(value)})
+
+
+def test_a_pool_that_cannot_fit_is_refused_before_the_weights_load(unreadable):
+    with pytest.raises(ParameterError, match=r"num_pages=1000000000000 needs.*would fit with num_pages=\d+"):
+        tiny_llm(SDAR, num_pages=10**12)

@@ -1,0 +1,77 @@
+"""Checks a backend against the reference at the shapes of a model, before any of the model's weights is read."""
+
+import gc
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unmask.engine.config import EngineConfig
+from unmask.engine.worker.graphs import forward_buckets
+from unmask.engine.worker.head import chunk_rows
+from unmask.engine.worker.kv_pools import KVBudget
+from unmask.engine.worker.packing import unpack
+from unmask.kernels.check import require_sound, require_sound_at_vocabulary
+from unmask.kernels.interface import AttentionBatch, Kernels
+from unmask.kernels.lockstep import Lockstep
+from unmask.models.base import SideInputs
+from unmask.models.loading.build import LoadOptions, build_unread
+from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.loader import Shard
+
+CONTEXT = 2048  # past a sliding window, and long enough for attention to split its keys
+
+
+def require_sound_kernels(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> None:
+    """Triton compiles other code for other shapes. The CPU kernels do not, so small cases serve for them."""
+    if kernels.name == "triton" and kernels.device.type == "cuda":
+        check_at_real_shapes(folder, kernels, options, config)
+        gc.collect()
+        torch.cuda.empty_cache()
+    elif kernels.name == "triton" and kernels.device.type == "cpu":  # the interpreter takes seconds for a few rows
+        check_at_real_shapes(folder, kernels, options, replace(config, max_num_batched_tokens=3, max_num_seqs=1), 3)
+    elif kernels.name == "cpu":
+        require_sound(kernels)
+
+
+@torch.inference_mode()
+def check_at_real_shapes(
+    folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig, min_rows: int = 1
+) -> None:
+    """Runs the model on random weights, at each power of two of rows. Raises at the first kernel that disagrees."""
+    lockstep, device = Lockstep(kernels), kernels.device
+    alone = Shard(options.shard.rank, options.shard.size)  # a shard's shapes, with no sum over the ranks
+    model = build_unread(folder, lockstep.kernels, replace(options, shard=alone))
+    budget, page_size = KVBudget(model, config, device.type), config.page_size
+    max_rows, pages = budget.max_rows, -(-budget.max_rows // page_size)
+    kinds = zip(model.kv_windows, model.kv_shapes, strict=True)
+    caches = [lockstep.new_kv_cache(window, pages, page_size, *shape) for window, shape in kinds]
+    generator, previous = torch.Generator(device).manual_seed(0), 0
+    for rows, requests in forward_buckets(max_rows, budget.max_requests):  # the first writes every slot
+        if rows != max_rows and (rows.bit_count() > 1 or rows < min_rows):
+            continue
+        if rows != previous:
+            lockstep.forget_results()
+        seen, previous = min(CONTEXT, model.context, max_rows), rows
+        ids, modes, batch = _inputs(rows, requests, seen, pages, page_size, model.vocab_size, device)
+        vectors = torch.randn(rows, model.hidden_size, generator=generator, device=device).to(kernels.dtype)
+        hidden = model.run(ids, batch, caches, SideInputs(modes, vectors) if model.takes_side_inputs else None)
+        logits = hidden.new_zeros(min(rows, chunk_rows(model.vocab_size, device)), model.vocab_size).float()
+        model.logits(hidden[: len(logits)], logits)
+        if model.takes_side_inputs:
+            model.expected_embedding(logits.softmax(-1))
+    require_sound_at_vocabulary(kernels, model.vocab_size, model.soft_cap)
+
+
+def _inputs(
+    rows: int, requests: int, seen: int, pages: int, page_size: int, vocab_size: int, device: torch.device
+) -> tuple[Tensor, Tensor, AttentionBatch]:
+    """Laid out as a padded step is. All requests have one page table, and each row sees some of its first slots."""
+    random, table, row = np.random.default_rng(0), np.arange(pages)[::-1], np.arange(rows)
+    ids, positions = random.integers(vocab_size, size=rows), random.integers(seen // 2, seen, size=rows)
+    slots = table[row // page_size] * page_size + row % page_size
+    row_starts = [*(np.arange(requests + 1) * rows // requests), rows]
+    fields = ids, row % 3, positions, positions + 1, positions, slots, slots, row_starts, [0] * (requests + 1)
+    buffer, tables = (torch.tensor(np.concatenate(part), device=device).int() for part in (fields, [table]))
+    return unpack(buffer, rows, requests + 1, tables[None])

@@ -1,0 +1,95 @@
+"""Refuses a model that cannot fit before any weight is read, and says what would."""
+
+import gc
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import ceil
+
+import torch
+
+from unmask.engine.config import EngineConfig
+from unmask.engine.worker.head import chunk_rows
+from unmask.engine.worker.kv_pools import KVBudget
+from unmask.errors import ModelError, ParameterError
+from unmask.kernels.interface import Kernels
+from unmask.kernels.memory import free_memory
+from unmask.models.loading.build import LoadOptions, open_source, outline
+from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.loader import Shard
+from unmask.models.loading.quantization import declared_layout
+
+# Both are low, so that nothing which fits is refused. On a GPU the profile run measures the true peak.
+HIDDEN_STATES_A_ROW = 8
+LOGITS_CHUNKS = 3  # the logits, their copy from before the processors, and its log-softmax
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """The fewest bytes with which an engine can run on one device."""
+
+    weights: int
+    step: int
+    kv: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.step + self.kv
+
+
+def weigh(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> Needs:
+    """Also checks the name and shape of every tensor."""
+    model, load = outline(folder, open_source(folder, options, kernels.device), options, kernels)
+    budget = KVBudget(model, config, kernels.device.type)
+    activations = budget.max_rows * HIDDEN_STATES_A_ROW * model.hidden_size * kernels.dtype.itemsize
+    logits = LOGITS_CHUNKS * chunk_rows(model.vocab_size, kernels.device) * model.vocab_size * 4
+    step = activations + logits if kernels.device.type == "cuda" else 0  # a CPU takes it only when a step needs it
+    return Needs(load.nbytes, step, budget.nbytes(budget.fixed(config.num_pages or 1)))
+
+
+def require_room(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> None:
+    if kernels.device.type == "cuda":  # a dropped engine's memory counts as free only after both
+        gc.collect()
+        torch.cuda.empty_cache()
+    needs, free = weigh(folder, kernels, options, config), _free(kernels, config)
+    if needs.total <= free:
+        return
+    cures = ", or with ".join(_cures(folder, kernels, options, config, needs))
+    advice = f"{kernels.device} has {free / 1e9:.1f} GB free. " + (
+        f"It would fit with {cures}" if cures else "No one option would make it fit"
+    )
+    if config.num_pages and needs.weights + needs.step < free:
+        message = f"num_pages={config.num_pages} needs {needs.kv / 1e9:.1f} GB beside the model, and {advice}"
+        raise ParameterError("num_pages", message)
+    step = f" and {needs.step / 1e9:.1f} GB for a step" if needs.step else ""
+    raise ModelError(f"{folder.name} needs {needs.weights / 1e9:.1f} GB for its weights{step}, and {advice}")
+
+
+def _free(kernels: Kernels, config: EngineConfig) -> int:
+    return free_memory(kernels.device, 1.0 if config.num_pages else config.gpu_memory_utilization)
+
+
+def _cures(
+    folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig, needs: Needs
+) -> Iterator[str]:
+    """For each option, the mildest value with which the model fits, if there is one."""
+    on_gpu, free = kernels.device.type == "cuda", _free(kernels, config)
+    candidates: dict[str, list[object]] = {
+        "max_num_batched_tokens": [8192, 4096, 2048] * on_gpu,
+        "gpu_memory_utilization": [0.95, 0.98] * on_gpu,
+        "quantization": [] if declared_layout(folder) else ["fp8" if on_gpu else "int8", "nvfp4"],
+        "tensor_parallel_size": [size for size in (2, 4, 8) if on_gpu and size > config.tensor_parallel_size],
+    }
+    if config.num_pages and (spare := free - needs.weights - needs.step) > 0:
+        # Sliding pages stop growing with the pool, so a smaller pool's pages may cost more each.
+        fitting = config.num_pages * spare / needs.kv
+        candidates = {"num_pages": [ceil(fitting * 0.9 / 2**n) for n in range(8)]} | candidates
+    for name, values in candidates.items():
+        for value in values:
+            other = replace(config, **{name: value})  # type: ignore[arg-type]
+            loaded = replace(options, quantization=other.quantization, shard=Shard(0, other.tensor_parallel_size))
+            try:
+                if weigh(folder, kernels, loaded, other).total <= _free(kernels, other):
+                    yield f"{name}={value!r}"
+                    break
+            except (ModelError, ParameterError):  # this model cannot be split or quantized so
+                continue
