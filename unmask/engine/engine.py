@@ -61,7 +61,8 @@ class Engine:
         self.scheduler = new_scheduler(config, self.runner)
         self.pool = self.scheduler.pool
         self.sampler = Sampler([*config.sampler_mixins, EditWritesMixin, APDCommitMixin], self.model.vocab_size)
-        self.input_processor = InputProcessor(self.scheme, self.tokenizer, self.runner, bool(config.sampler_mixins))
+        has_plugins = bool(config.sampler_mixins or config.logits_processors)
+        self.input_processor = InputProcessor(self.scheme, self.tokenizer, self.runner, has_plugins)
         self.output_processor = OutputProcessor(self.tokenizer, self.scheduler.remove)
         # Whether a step launches the next forward before it makes its outputs. A CPU runs the two in turn anyway.
         self.overlap = self.kernels.device.type == "cuda"

@@ -20,12 +20,12 @@ from unmask.scheduler.request import Request
 
 
 class InputProcessor:
-    def __init__(self, scheme: Scheme, tokenizer: Tokenizer | None, runner: Runner, has_mixins: bool) -> None:
+    def __init__(self, scheme: Scheme, tokenizer: Tokenizer | None, runner: Runner, has_plugins: bool) -> None:
         self.prompts = PromptBuilder(tokenizer, runner.model)
         self._scheme = scheme
         self._tokenizer = tokenizer
         self._runner = runner
-        self._has_mixins = has_mixins
+        self._has_plugins = has_plugins
         self._ids = count()
 
     @property
@@ -86,8 +86,17 @@ class InputProcessor:
         self.prompts.check_vocabulary("canvas_token_ids", params.canvas_token_ids or ())
         if params.stop and self._tokenizer is None:
             raise ParameterError("stop", "stop strings need a tokenizer, and this model has none")
-        if params.extra_args and not self._has_mixins:
-            raise ParameterError("extra_args", "extra_args is for sampler mixins, and this engine was given none")
+        if params.extra_args and not self._has_plugins:
+            message = "extra_args is for sampler mixins and logits processors, and this engine was given none"
+            raise ParameterError("extra_args", message)
+        for processor in self._runner.head.processors:
+            try:
+                processor.validate_params(params)
+            except ParameterError:
+                raise
+            except Exception as error:  # users' code, which may trip over a bad value in any way
+                message = f"the logits processor {type(processor).__name__} refused the request: {error}"
+                raise ParameterError("extra_args", message) from error
         return params
 
     def _agree_on_thinking(self, prompt: Prompt, given: SamplingParams | None) -> tuple[Prompt, SamplingParams]:
