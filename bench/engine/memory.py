@@ -17,7 +17,9 @@ import torch
 from transformers import Gemma4VisionModel  # noqa: F401 - so that importing it does not count as loading
 
 from bench.timing import hardware
+from unmask import EngineConfig
 from unmask.engine.worker.head import Head
+from unmask.engine.worker.kv_pools import KVBudget, PoolSizes
 from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.select import select_kernels
 from unmask.models.base import Model
@@ -84,12 +86,16 @@ def main() -> None:
         print(f"the head, {requests} x {args.canvas} rows: peaks at {peak / 2**20:.1f} MiB")
 
     full, gpu = ModelFolder.find(str(PUBLISHED)), ReferenceKernels(META, torch.bfloat16)
-    values = 2 * sum(heads * size for heads, size in load_model(full, gpu, LoadOptions(dummy=True)).kv_shapes)
+    budget = KVBudget(load_model(full, gpu, LoadOptions(dummy=True)), EngineConfig(page_size=1), "cuda")
+    window = model.sliding_window + args.canvas
+    sizes = PoolSizes(1, 0), PoolSizes(0, 1), PoolSizes(32_000, window)
     for name, holder, width in (("GPU, bfloat16", gpu, 2), ("CPU, float32", None, 4)):
         whole, short = (weigh(full, holder, context) / 1e9 for context in (None, 8192))
+        full_kv, sliding_kv, long = (budget.nbytes(each) * width // 2 for each in sizes)
         print(
             f"thirty layers on a {name}: weights {whole:.1f} GB ({short:.1f} with max_model_len=8192), "
-            f"KV {values * width / 1024:.0f} KiB a token, "
+            f"KV {full_kv >> 10} KiB a token and {sliding_kv >> 10} more for the last {window}, "
+            f"{long / 1e9:.2f} GB for 32,000 tokens, "
             f"signal {256 * model.hidden_size * width / 2**20:.1f} MiB a request"
         )
 
