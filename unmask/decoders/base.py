@@ -59,6 +59,13 @@ class Decoder(ABC):
     def advance(self, step: Step, first: int) -> None:
         """Applies a step, in whose batch `blocks` start at number `first`, and plans the next."""
 
+    def write_ahead(self, step: Step, first: int) -> bool:
+        """Whether `advance` can wait until the next forward is launched, since the step changes only `tokens`.
+
+        If so, this has written them. The rest of the plan must stay as it is, and the answer must not end.
+        """
+        return False
+
     def preempted(self) -> None:  # noqa: B027 - exact KV is computed again with no help from the decoder
         """Plans again, if the plan counted on `reusable` KV."""
 

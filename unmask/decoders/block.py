@@ -41,7 +41,20 @@ class BlockDecoder(MaskedDecoder):
         end = generated.stop if scheme.aligned_to_prompt else self.layout.reach(generated[-1])
         self.max_length = min(end, max_model_len)
         self.min_rows = min(size * self.max_open, self.max_length)
+        self._fills_in_turn = (
+            self.max_open == 1 and self.params.edit_threshold is None and self.params.commit != "refine"
+        )
+        self._masks: list[int] = []  # of the open block, while only its last one can change the plan or end the answer
         self._plan()
+
+    def write_ahead(self, step: Step, first: int) -> bool:
+        tokens, writes = self.tokens, step.writes[first]
+        if len(writes) >= len(self._masks) or not self.request.stop_ids.isdisjoint(writes.values()):
+            self._masks = []
+            return False
+        for position, token in writes.items():
+            tokens[position] = token
+        return True
 
     def max_tokens_within(self, length: int) -> int:
         return (length if self._cuts_last_block else self.layout.cut(length)) - self.generated[0]
@@ -52,6 +65,7 @@ class BlockDecoder(MaskedDecoder):
             end = min(self.layout.reach(first), self.max_length)
             self.tokens += [self.scheme.mask_id] * (end - first)
             self._open(range(self.layout.cut(first), end), range(first, end))
+            self._masks = self.open[0].masks if self._fills_in_turn and end <= self.generated[-1] + 1 else []
         self.shareable = self.window_start = self.open[0].positions[0]
 
     def _may_open_another(self) -> bool:

@@ -82,7 +82,6 @@ class MaskedDecoder(Decoder):
         """Calls `_open` if a block is due, and sets `shareable` and `window_start`."""
 
     def advance(self, step: Step, first: int) -> None:
-        """Runs for every request in every step, while the device waits."""
         tokens, commit_steps, now = self.tokens, self.commit_steps, self.denoising_steps
         self.denoising_steps = now + 1
         if self.edits:

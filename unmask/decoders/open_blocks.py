@@ -67,7 +67,7 @@ class MaskedBlock(OpenBlock):
         """Returns the positions that go back to being masks."""
         if masks := self.masks:
             for position in writes.keys() - self.editable if self.editable else writes:
-                masks.remove(position)
+                del masks[bisect_left(masks, position)]
             if self.quota:  # a block does not age while it waits for an earlier one
                 self.step += 1
         else:

@@ -31,6 +31,8 @@ from unmask.scheduler.request import ScheduledRequest
 
 logger = logging.getLogger(__name__)
 
+Proposing = list[tuple[ChildRequest, int, int]]  # children, each with its blocks [first, last) of a batch
+
 
 @dataclass(slots=True)
 class Forward:
@@ -38,7 +40,7 @@ class Forward:
 
     number: int
     children: list[tuple[ParentRequest, ChildRequest]] = field(default_factory=list)  # all that have rows in it
-    proposing: list[tuple[ChildRequest, int, int]] = field(default_factory=list)  # each with its blocks [first, last)
+    proposing: Proposing = field(default_factory=list)
     sampling: tuple[SampleBatch, Proposals] | None = None  # None if it has only prefill chunks
 
 
@@ -101,7 +103,8 @@ class Engine:
         """Finishes one forward. Returns the requests that ended, and the streaming ones that have news."""
         failures: list[Delta] = []
         with torch.inference_mode(), self._on_device():
-            forward = self._in_flight = self._still_wanted(self._in_flight) or self._launch(failures)
+            forward = self._still_wanted(self._in_flight) or self._propose(*self._launch(failures))
+            self._in_flight = forward if forward.sampling else None
             proposing = self._count(forward)
             if forward.sampling:
                 batch, proposals = forward.sampling
@@ -110,8 +113,12 @@ class Engine:
                 # From here to the next launch the device is idle, so only what that forward needs is done.
                 output, faults = self.sampler.commit(batch, stats)
                 step, scores = Step(output, output.writes()), scores.copy()  # the next forward may reuse the buffer
-                self._advance(proposing, step, faults | proposals.faults)
-            self._in_flight = self._launch(failures) if self.overlap else None
+                later = self._advance(proposing, step, faults | proposals.faults, may_wait=self.overlap)
+            if self.overlap:
+                launched = self._launch(failures)
+                if forward.sampling:
+                    self._advance(later, step, {})
+                self._in_flight = self._propose(*launched)
         deltas = self._deltas(proposing, step, scores) if forward.sampling else []
         return self.output_processor.process(deltas + failures)
 
@@ -156,25 +163,32 @@ class Engine:
             forward.sampling[1].to_host()  # the device must have read its inputs before the next ones replace them
         return None
 
-    def _launch(self, failures: list[Delta]) -> Forward:
-        """Starts a forward and its proposals, if there is work. Adds the requests that cannot run to `failures`."""
-        forward, requests = Forward(self._totals["forwards"]), self.output_processor.requests
+    def _launch(self, failures: list[Delta]) -> tuple[list[ScheduledRequest], Tensor | None]:
+        """Starts a forward, if there is work. Adds the requests that cannot run to `failures`."""
         if not (scheduled := self.scheduler.schedule()):
-            return forward
+            return [], None
         if faults := self.runner.embed_images(scheduled):
             for child_id, reason in faults.items():
-                _, child = requests[child_id]
+                _, child = self.output_processor.requests[child_id]
                 self.scheduler.remove(child.request)
                 child.fail(reason)
                 failures.append(child.failure())
-            return forward  # the other requests are scheduled again by the next step
-        hidden = self.runner.forward(scheduled)
+            return [], None  # the other requests are scheduled again by the next step
+        return scheduled, self.runner.forward(scheduled)
+
+    def _propose(self, scheduled: list[ScheduledRequest], hidden: Tensor | None) -> Forward:
+        """Queues the vocabulary head behind the forward."""
+        forward, requests = Forward(self._totals["forwards"]), self.output_processor.requests
+        if hidden is None:
+            return forward
         blocks: list[OpenBlock] = []
         offsets, rows = [], 0
         for entry in scheduled:
             state, child = requests[entry.request.id]
             parent, origin = state.parent, rows - entry.start  # position p of this request is row origin + p
             rows += entry.end - entry.start
+            if child.finish_reason:  # its decoder failed after the launch
+                continue
             forward.children.append((parent, child))
             self.scheduler.complete(entry)
             if parent.metrics.first_scheduled_time is None:
@@ -204,7 +218,7 @@ class Engine:
             parent.num_scored_tokens += len(tokens)
         entry.request.reads_prefix_cache = parent.num_scored_tokens == len(prompt)
 
-    def _count(self, forward: Forward) -> list[tuple[ChildRequest, int, int]]:
+    def _count(self, forward: Forward) -> Proposing:
         """Counts the forward for the requests that have not ended since its launch, and returns those that propose."""
         for parent, child in forward.children:
             if not child.finish_reason and parent.last_forward != forward.number:
@@ -212,21 +226,25 @@ class Engine:
                 parent.last_forward = forward.number
         return [entry for entry in forward.proposing if not entry[0].finish_reason]
 
-    def _advance(self, proposing: list[tuple[ChildRequest, int, int]], step: Step, faults: dict[str, str]) -> None:
-        for child, first, _ in proposing:
+    def _advance(self, proposing: Proposing, step: Step, faults: dict[str, str], may_wait: bool = False) -> Proposing:
+        """With `may_wait`, it leaves out and returns those that the next forward does not need advanced."""
+        later = []
+        for entry in proposing:
+            child, first, _ = entry
             try:
                 if faults and child.request.id in faults:
                     child.fail(faults[child.request.id])
+                elif may_wait and child.decoder.write_ahead(step, first):
+                    later.append(entry)
                 else:
                     child.advance(step, first)
             except Exception as error:  # noqa: BLE001 - one request's fault must not take the others down
                 child.fail_on(error)
             if child.finish_reason:
                 self.scheduler.remove(child.request)
+        return later
 
-    def _deltas(
-        self, proposing: list[tuple[ChildRequest, int, int]], step: Step, scores: NDArray[np.float32]
-    ) -> list[Delta]:
+    def _deltas(self, proposing: Proposing, step: Step, scores: NDArray[np.float32]) -> list[Delta]:
         self._totals["proposing_forwards"] += len(proposing)
         deltas = []
         for child, first, last in proposing:

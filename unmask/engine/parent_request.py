@@ -42,7 +42,7 @@ class ChildRequest:
     _scores: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by position, until the token settles
 
     def advance(self, step: Step, first: int) -> None:
-        """Applies a step, and checks for a stop id and the length limit. The device waits for this, so it is brief."""
+        """Applies a step, and checks for a stop id and the length limit."""
         decoder = self.decoder
         decoder.advance(step, first)
         decoder.request.forwards += 1

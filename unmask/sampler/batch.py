@@ -97,7 +97,10 @@ class SampleBatch:
         self.certain: Flags = self.per_block(lambda block: block.certain)
         self.raw_confidence: Flags = self.per_block(lambda block: block.request.raw_confidence)
         self.threshold = self.per_request(lambda params: params.threshold, np.float32)
-        self._first = self.starts[self.block_of]
+        self._place = np.arange(len(self)) - self.starts[self.block_of]
+        self._groups = (self.block_of << 35) | (
+            (~self.masked).astype(np.int64) << 34
+        )  # the high bits of `rank`'s sort key
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -132,13 +135,14 @@ class SampleBatch:
         Non-finite scores come last in their tier, ties go to the lower position, and editable positions follow all
         candidates.
         """
-        falling = np.where(np.isfinite(score), 0.0 - score, np.inf).astype(np.float32)
-        bits = falling.view(np.int32).astype(np.int64)
-        ordered = np.where(bits < 0, ~bits, bits + 2**31)  # as unsigned integers, in the order of the floats
-        key = (self.block_of << 35) | (np.where(self.masked, tier, 4).astype(np.int64) << 32) | ordered
+        falling = np.where(np.isfinite(score), 0.0 - score, np.inf).astype(np.float32, copy=False)
+        bits = falling.view(np.int32)
+        key = self._groups | (bits ^ (bits >> 31 | -(2**31))).view(np.uint32)  # in the order of the floats
+        if np.any(tier):
+            key |= (self.masked * tier).astype(np.int64) << 32
         rank = np.empty(len(self), np.int64)
-        rank[np.argsort(key, kind="stable")] = np.arange(len(self))
-        return rank - self._first
+        rank[key.argsort(kind="stable")] = self._place
+        return rank
 
     def _by_value(self, values: list[Any]) -> dict[Any, Flags]:
         """For each value that any block has, the proposals of those blocks."""

@@ -35,9 +35,10 @@ class Scheduler:
         everyone_runs = True
         for request in list(self.running.values()):
             held = len(request.pages) * page_size  # 0 if an older request has just preempted it
-            start = min(request.num_computed_tokens, request.plan.window_start)
+            plan, computed = request.plan, request.num_computed_tokens
+            start = computed if computed < plan.window_start else plan.window_start  # `min` is slower
             rows = self._rows(request, start, budget) if held else None
-            if rows and ((len(request.plan.tokens) <= held and not slides) or self._make_room(request, rows.end)):
+            if rows and ((len(plan.tokens) <= held and not slides) or self._make_room(request, rows.end)):
                 scheduled.append(rows)
                 budget -= rows.end - rows.start
             else:
