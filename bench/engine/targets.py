@@ -2,13 +2,8 @@
 
 import argparse
 import inspect
-import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
-from unittest.mock import patch
-
-import torch
 
 from bench.shapes import SMALL_SDAR, TINY_SDAR
 from bench.timing import hardware
@@ -20,8 +15,6 @@ from unmask.benchmark.report import profile_table, table
 from unmask.benchmark.results import Run
 from unmask.benchmark.sweep import Load
 from unmask.benchmark.workload import Item, random_items, spread
-from unmask.engine.engine import Engine
-from unmask.kernels.interface import Stat
 
 PER_STEP = {4: 2, 32: 4}  # tokens that the static rule keeps in a step, by block size
 
@@ -89,53 +82,6 @@ def flops(args: argparse.Namespace) -> None:
     print(table(header, rows))
 
 
-def host_only(stack: ExitStack, requests: int, context: int, new_tokens: int) -> Engine:
-    """An engine past its prefill, whose layers and vocabulary kernels return at once. All else runs as it does."""
-    pages = requests * (context + new_tokens + 96) // 16
-    engine = dummy_engine(TINY_SDAR, EngineConfig(device="cpu", max_num_batched_tokens=2**21, num_pages=pages))
-    hidden, stats = torch.zeros(1, 1), torch.rand(engine.runner.head.chunk_rows, len(Stat))
-    stats[:, : Stat.PROBABILITY] = torch.randint(1000, (len(stats), 1))
-    for owner, name, instant in (
-        (engine.model, "run", lambda ids, *_: hidden.expand(len(ids), 1)),
-        (engine.model, "logits", lambda *_: None),
-        (engine.kernels, "reduce_vocab", lambda logits, *_: stats[: len(logits)]),
-    ):
-        stack.enter_context(patch.object(owner, name, instant))
-    # Unequal lengths, so that some requests finish a block in every step.
-    for item in random_items([context + number % 32 for number in range(requests)], 1000):
-        engine.add(engine.input_processor.prepare(item.prompt, static_rule(32, new_tokens)))
-    for _ in range(8):
-        engine.step()
-    return engine
-
-
-def host(args: argparse.Namespace) -> None:
-    """The host's time per step, with the device's work left out: the mean over a block's 8 steps, in the best round."""
-    requests, rounds, contexts = args.requests or 256, 6, (400, 4000)
-    best = dict.fromkeys(contexts, float("inf"))
-    with ExitStack() as stack:
-        # A round adds 32 tokens, so the contexts are those of the middle one.
-        engines = {context: host_only(stack, requests, context - 32 * (2 + rounds // 2), 512) for context in contexts}
-        for context in contexts * rounds:
-            started = time.perf_counter()
-            for _ in range(8):
-                engines[context].step()
-            best[context] = min(best[context], (time.perf_counter() - started) / 8)
-        assert all(engine.stats().running == requests and not engine.stats().preemptions for engine in engines.values())
-        for context in contexts if args.profile else ():
-            with Profile(engines[context]).recording() as profile:
-                for _ in range(16):
-                    engines[context].step()
-            print(f"{context} tokens of context\n\n{profile_table(profile.shares())}\n")
-    short, long = best.values()
-    print(f"{requests} requests, blocks of 32, 4 tokens per forward\n")
-    rows = [
-        ["400", f"{short * 1e3:.2f}", "1.00x", f"5 ms: {verdict(short <= 5e-3)}"],
-        ["4,000", f"{long * 1e3:.2f}", f"{long / short:.2f}x", f"1.2x: {verdict(long <= 1.2 * short)}"],
-    ]
-    print(table(["context", "ms per step", "ratio", "target"], rows))
-
-
 def prefix(args: argparse.Namespace) -> None:
     """Prompts that share 1,000 tokens and add 20, sent together to an empty cache, against the same with no cache."""
     runs, lengths = [], [20] * (args.requests or 32)
@@ -156,7 +102,7 @@ def prefix(args: argparse.Namespace) -> None:
     print("\nThe answers are the same token for token.")
 
 
-TARGETS: dict[str, Callable[[argparse.Namespace], None]] = {"flops": flops, "host": host, "prefix": prefix}
+TARGETS: dict[str, Callable[[argparse.Namespace], None]] = {"flops": flops, "prefix": prefix}
 
 
 def main(arguments: list[str] | None = None) -> None:

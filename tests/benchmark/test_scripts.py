@@ -6,8 +6,10 @@ import subprocess
 import sys
 from functools import partial
 
+import torch
+
 from bench import gpu_check
-from bench.engine import targets
+from bench.engine import host, targets
 from bench.gpu_check import Part
 from bench.peers import smollm as peers
 
@@ -48,6 +50,15 @@ def test_a_part_that_crashes_or_hangs_leaves_the_others_to_run(capfd):
 
 def test_every_target_runs_on_a_toy_model(capsys):
     targets.main(["--tiny", "--requests", "2"])
+    assert len(re.findall(r": (met|MISSED) \|", capsys.readouterr().out)) == 3
+
+
+def test_the_host_benchmark_runs_at_toy_sizes(capsys):
+    threads = torch.get_num_threads()
+    try:
+        host.main(["--tiny", "--rounds", "1"])
+    finally:
+        torch.set_num_threads(threads)
     assert len(re.findall(r": (met|MISSED) \|", capsys.readouterr().out)) == 5
 
 
