@@ -10,8 +10,9 @@ import pytest
 
 from tests.batch.support import SAMPLED, batch, by_row, read_jsonl, spawn, wait_for_lines, write_jsonl
 from tests.server.mixins import until
-from unmask import SamplingParams, cluster
+from unmask import SamplingParams
 from unmask.batch import Generate
+from unmask.distributed import cluster
 
 ray = pytest.importorskip("ray")
 

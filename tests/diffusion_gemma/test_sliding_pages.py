@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from unmask.scheduler.block_manager import BlockManager
 from unmask.scheduler.layout import Layout, Span
 from unmask.scheduler.request import Request
 from unmask.scheduler.scheduler import Scheduler
+from unmask.server.metrics import Metrics
 
 PARAMS = SamplingParams(max_tokens=3 * tiny.CANVAS, seed=3, ignore_eos=True)
 STEM = random.Random(0).choices(range(20, tiny.VOCABULARY), k=150)
@@ -49,6 +51,17 @@ def test_prompts_far_longer_than_the_sliding_pool_match_transformers(gemma, expe
     assert token_ids(finished[parent.id] for parent in parents) == expected * 2
     assert engine.stats().preemptions and engine.pool.usage == 0
     assert (engine.stats().cached_prompt_tokens > 100) == caching
+
+
+def test_the_servers_kv_usage_is_that_of_the_sliding_pool_when_it_is_fuller(gemma):
+    engine = tiny_llm(gemma, page_size=4, num_pages=200, max_num_seqs=1, max_num_batched_tokens=24).engine
+    engine.add(engine.input_processor.prepare(STEM[:20], PARAMS))
+    engine.step()
+    metrics = Metrics("tiny")
+    metrics.watch(SimpleNamespace(engine=engine, stats=engine.stats))
+    (usage,) = (family for family in metrics.families(http=False) if family.name == "vllm:kv_cache_usage_perc")
+    full, sliding = (sum(map(bool, pool.holders)) / pool.num_pages for pool in (engine.pool, engine.pool.sliding))
+    assert usage.samples[0].value == pytest.approx(sliding) and sliding > full
 
 
 def test_a_prefix_is_a_hit_long_after_it_left_the_window_while_memory_lasts(gemma, expected):

@@ -16,8 +16,9 @@ import zstandard
 from tests.server.mixins import PATIENCE, until
 from tests.server.support import HELLO, MODEL, Remote, joined
 from tests.support import SDAR
-from unmask import SamplingParams, cluster
+from unmask import SamplingParams
 from unmask.cli.main import run
+from unmask.distributed import cluster
 from unmask.protocol.limits import MAX_BODY_BYTES
 
 ray = pytest.importorskip("ray")

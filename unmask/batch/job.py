@@ -2,26 +2,34 @@
 
 import reprlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from unmask.batch.columns import DECISION_SETTINGS
 from unmask.batch.manifest import Manifest, answer_settings, path_of
 from unmask.batch.meter import Meter
-from unmask.batch.output import Output, scratch_of
+from unmask.batch.output import Output, Result, scratch_of
 from unmask.batch.readers import Format, Record, format_of, read_records, unreadable
-from unmask.batch.replicas import Replicas, start_replicas
 from unmask.batch.rows import RowOptions
 from unmask.batch.survey import Survey, digest, survey
 from unmask.engine.config import EngineConfig
 from unmask.errors import ParameterError
-from unmask.placement import Placement
 
-if TYPE_CHECKING:
-    from unmask.batch.worker import Worker
+
+class Engines(Protocol):
+    """One `Worker` in this process, or several elsewhere."""
+
+    def identify(self) -> tuple[str, str]: ...
+    def run(self, records: Iterable[Record]) -> Iterator[list[Result]]: ...
+
+
+def start_worker(config: EngineConfig, options: RowOptions) -> AbstractContextManager[Engines]:
+    from unmask.batch.worker import Worker  # imports torch, which a driver of replicas does without
+
+    return closing(Worker(config, options))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +40,6 @@ class Job:
     config: EngineConfig = field(default_factory=EngineConfig)
     options: RowOptions = field(default_factory=RowOptions)
     ordered: bool = False
-    placement: Placement | None = None  # None runs the engine in this process, without Ray
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +51,7 @@ class Summary:
     repeated_ids: int
 
 
-def run_job(job: Job) -> Summary:
+def run_job(job: Job, start: Callable[[EngineConfig, RowOptions], AbstractContextManager[Engines]]) -> Summary:
     """Answers the rows that the output lacks. It may be interrupted at any point, and run again."""
     path = job.output.resolve()
     _check_paths(job.input, path)
@@ -56,9 +63,9 @@ def run_job(job: Job) -> Summary:
     manifest = Manifest(input=digest(job.input), model_name=job.config.model, settings=settings)
     with Output(path) as output:
         if not output.is_empty:
-            manifest.check(path)  # all but the model, before the wait for it to load
+            manifest.check(path)  # all but the model's digest, so that a mismatch is refused before the load
         _say(*found.notes)
-        with _start(job, replace(options, openai=found.openai)) as engines:
+        with start(job.config, replace(options, openai=found.openai)) as engines:
             model, description = engines.identify()
             manifest = replace(manifest, model=model)
             if output.is_empty:
@@ -88,14 +95,6 @@ def run_job(job: Job) -> Summary:
             with _writing(path):
                 output.sort()
         return Summary(found.rows, output.failed, found.repeats)
-
-
-def _start(job: Job, options: RowOptions) -> AbstractContextManager["Worker | Replicas"]:
-    if job.placement:
-        return start_replicas(job.config, options, job.placement)
-    from unmask.batch.worker import Worker  # imports torch, which a driver of replicas does without
-
-    return closing(Worker(job.config, options))
 
 
 def _check_decision_flags(found: Survey, options: RowOptions) -> None:

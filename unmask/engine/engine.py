@@ -133,6 +133,7 @@ class Engine:
             waiting=len(self.scheduler.waiting),
             num_pages=self.pool.num_pages,
             held_pages=self.pool.num_pages - self.pool.available,
+            kv_cache_usage=self.pool.usage,
             forwards=totals["forwards"],
             rows=totals["rows"],
             proposing_forwards=totals["proposing_forwards"],

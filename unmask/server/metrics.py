@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from unmask.engine.output.records import RequestOutput
@@ -52,6 +53,11 @@ class Metrics:
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
+    def families(self, http: bool) -> list[Metric]:
+        """Either the counts of responses or all the rest, named as a scrape would find them."""
+        families = text_string_to_metric_families(self.render().decode())
+        return [family for family in families if family.name.startswith("unmask:http_") == http]
+
     def _histogram(self, name: str, text: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:
         return Histogram(name, text, ["model_name"], registry=self._registry, buckets=buckets).labels(self._model_name)
 
@@ -70,7 +76,7 @@ class _EngineCollector(Collector):
         for name, text, value in (
             ("vllm:num_requests_running", "Answers in the batch.", stats.running),
             ("vllm:num_requests_waiting", "Answers that wait for a place in it.", stats.waiting),
-            ("vllm:kv_cache_usage_perc", "The share of pages held, from 0 to 1.", stats.held_pages / stats.num_pages),
+            ("vllm:kv_cache_usage_perc", "The share of pages held in the fuller pool.", stats.kv_cache_usage),
             ("unmask:tokens_per_forward", "Per answer, since the start.", tokens_per_forward),
         ):
             yield _single(GaugeMetricFamily, name, text, value, self._labels)

@@ -27,6 +27,7 @@ class Service:
         self.metrics = Metrics(self.model_name)
         self.llm: AsyncLLM | None = None
         self.draining = False
+        self.capacity = 0  # answers, running and queued
         self._jobs: dict[Job, int] = {}  # with the number of its answers, taken as 1 until that is known
         self._load = 0  # their sum
         self._idle = asyncio.Event()
@@ -38,6 +39,7 @@ class Service:
 
     def start(self, llm: AsyncLLM) -> None:
         self.metrics.watch(llm)
+        self.capacity = llm.engine.config.max_num_seqs + self.config.max_queue
         self.llm = llm
 
     async def take_turn(self) -> None:
@@ -47,6 +49,9 @@ class Service:
         """
         async with self._turns:
             await asyncio.sleep(0)
+
+    def scrape(self) -> bytes:
+        return self.metrics.render()
 
     def check_alive(self) -> None:
         if self.llm and self.llm.failure:
@@ -76,7 +81,7 @@ class Service:
     def reserve(self, job: "Job", answers: int) -> None:
         """Any room at all admits a whole request, or one with many answers might never get in."""
         others = self._load - self._jobs.get(job, 0)
-        if others >= job.llm.engine.config.max_num_seqs + self.config.max_queue:
+        if others >= self.capacity:
             raise ServiceError(503, "queue_full", "the queue is full; try again shortly")
         self._jobs[job], self._load = answers, others + answers
         self._idle.clear()

@@ -3,6 +3,7 @@
 import signal
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,15 +11,17 @@ import typer
 
 from unmask import EngineConfig, SamplingParams
 from unmask.cli.flags import with_flags
+from unmask.distributed.placement import Placement
 
 # With failed rows, the exit status is 10 plus their number, up to 110: clear of 1, 2 and the shell's own.
 FAILED_ROWS, MAX_COUNTED = 10, 100
 
 
-@with_flags(config=EngineConfig, params=SamplingParams)
+@with_flags(config=EngineConfig, params=SamplingParams, placement=Placement)
 def batch(
     config: EngineConfig,
     params: SamplingParams,
+    placement: Placement,
     input: Annotated[Path, typer.Option(help="JSON Lines, Parquet, CSV, or text with a prompt on each line.")],
     output: Annotated[Path, typer.Option(help="JSON Lines. If it exists, only its missing rows are done.")],
     input_format: Annotated[
@@ -30,16 +33,11 @@ def batch(
     served_model_name: Annotated[
         str | None, typer.Option(help="What OpenAI Batch lines call the model; by default --model.")
     ] = None,
-    replicas: Annotated[int | None, typer.Option(min=1, max=4096, help="Run this many engines on Ray.")] = None,
-    ray_address: Annotated[str | None, typer.Option(help="Join this cluster; by default Ray starts here.")] = None,
-    cpus_per_replica: Annotated[
-        int | None, typer.Option(min=1, help="By default an equal share, or one for each GPU.")
-    ] = None,
 ) -> int:
     """Answer a file of prompts. After a crash, the same command does only the missing rows."""
-    from unmask.batch.job import Job, run_job
+    from unmask.batch.job import Job, run_job, start_worker
     from unmask.batch.rows import RowOptions
-    from unmask.placement import Placement
+    from unmask.distributed.batch import start_replicas
 
     job = Job(
         input=input,
@@ -48,12 +46,11 @@ def batch(
         config=config,
         options=RowOptions(params, prompt_column, chat, served_model_name),
         ordered=ordered,
-        placement=Placement.of_flags(replicas, ray_address, cpus_per_replica),
     )
     on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with redirect_stdout(sys.stderr):  # Ray prints its news to standard output
-            summary = run_job(job)
+            summary = run_job(job, partial(start_replicas, placement) if placement.count else start_worker)
     except KeyboardInterrupt:
         print("unmask: stopped. Finished rows are saved, and the same command resumes the job", file=sys.stderr)
         return 130

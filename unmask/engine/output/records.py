@@ -98,6 +98,7 @@ class EngineStats:
     waiting: int
     num_pages: int
     held_pages: int  # by running requests; cached pages that none holds can be reused, so they are not counted
+    kv_cache_usage: float  # the share that is held of the fuller pool: full-attention or sliding-window pages
     forwards: int
     rows: int
     proposing_forwards: int  # one for each answer that got proposals in each forward

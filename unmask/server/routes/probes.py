@@ -23,4 +23,4 @@ async def ready(request: Request) -> Response:
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    return Response(Service.of(request).metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(Service.of(request).scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -4,24 +4,22 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from unittest.mock import patch
 
 import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.schema import ApplicationStatus, LoggingConfig
 
+from unmask.distributed.internals import ROUTER, ROUTER_ACTOR
+from unmask.distributed.placement import Placement, place
+from unmask.distributed.serve.replica import Replica
 from unmask.engine.config import EngineConfig
-from unmask.placement import Placement, place
 from unmask.server.config import ServerConfig
-from unmask.server.replicas.replica import Replica
 
-# Its public name is in `ray.serve.llm`, which also imports Ray's own LLM server.
-ROUTER = "ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router.PrefixCacheAffinityRouter"
 IMBALANCE = 8  # requests by which the busiest replica may lead the idlest, before load counts for more than prefixes
 REMEMBERED_CHARACTERS = 4_000_000  # of each replica's prompts
 QUIET = LoggingConfig(log_level="ERROR", enable_access_log=False)
-CONTROLLER = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore"}}}  # it warns of its own use of Ray
+CONTROLLER = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore"}}}  # it warns about its own calls to Ray
 
 
 class Deployment:
@@ -39,11 +37,11 @@ class Deployment:
 
 @contextmanager
 def deploy(name: str, engine_config: EngineConfig, config: ServerConfig, placement: Placement) -> Iterator[Deployment]:
-    """It does not wait for the replicas. They have no route, so no HTTP proxy of Ray's leads to them."""
+    """Does not wait for the replicas. They have no route prefix, so Ray's HTTP proxies cannot reach them."""
     private = placement.ray_address is None and not ray.is_initialized()  # then all of Ray ends with the block
     with place(engine_config, placement) as (cpus, gpus):
         replicas = serve.deployment(Replica).options(
-            num_replicas=placement.replicas,
+            num_replicas=placement.count,
             ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
             max_ongoing_requests=2**30,  # an engine has its own queue, and says when that is full
             request_router_config=_router(engine_config),
@@ -70,18 +68,18 @@ def _router(engine_config: EngineConfig) -> RequestRouterConfig:
         "eviction_target_chars": REMEMBERED_CHARACTERS * 9 // 10,
     }
     root = logging.getLogger()
-    level = root.level
-    with patch.object(root, "handlers", []):  # importing the router turns the whole process's log into JSON
-        router = RequestRouterConfig(request_router_class=ROUTER, request_router_kwargs=options)  # type: ignore[arg-type]
+    handlers, level = root.handlers[:], root.level  # importing the router turns the whole process's log into JSON
+    router = RequestRouterConfig(request_router_class=ROUTER, request_router_kwargs=options)  # type: ignore[arg-type]
+    root.handlers = handlers
     root.setLevel(level)
     return router
 
 
 def _remove(name: str) -> None:
-    """Ray Serve itself stays if others use it."""
+    """Removes the application, and Ray Serve too unless others use it."""
     status = serve.status()
     if not status.proxies and status.applications.keys() <= {name}:
         return serve.shutdown()
     serve.delete(name)
     with suppress(ValueError):  # the router's memory of prompts, if it was made, outlives the application
-        ray.kill(ray.get_actor("LlmPrefixTreeActor", f"serve::{name}::{Replica.__name__}"))
+        ray.kill(ray.get_actor(ROUTER_ACTOR, f"serve::{name}::{Replica.__name__}"))

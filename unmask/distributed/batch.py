@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 from unmask.batch.output import Result
 from unmask.batch.readers import Record
 from unmask.batch.rows import RowOptions
+from unmask.distributed.placement import REFUSALS, Placement, place
 from unmask.engine.config import EngineConfig
-from unmask.errors import GenerationError, MissingExtraError, ModelError, ParameterError
-from unmask.placement import Placement, place
+from unmask.errors import GenerationError, ModelError
 
 if TYPE_CHECKING:
     from unmask.batch.worker import SharedWorker
 
 CHUNK_ROWS = 16
-BATCHES_AHEAD = 4  # a chunk keeps its place until its longest row ends, so one batch would leave the engine short
-RESTARTS = 10  # of each replica. Retries have no limit: Ray spends them while it waits to learn that a machine is gone
+BATCHES_AHEAD = 4  # a chunk is answered only when its longest row ends, so one batch of rows would not fill the engine
+RESTARTS = 10  # of each replica. Retries of calls have no limit, as Ray uses them up before it notices a lost machine
 
 
 class Replica:
@@ -85,7 +85,7 @@ class Replicas:
             yield next_answered()
 
     def close(self) -> None:
-        """Ray would log each call that it has not finished as one to be retried."""
+        """Cancels the open calls, or Ray would log that it will retry each."""
         import ray
 
         for call in self._calls.values():
@@ -93,21 +93,21 @@ class Replicas:
 
 
 @contextmanager
-def start_replicas(config: EngineConfig, options: RowOptions, placement: Placement) -> Iterator[Replicas]:
+def start_replicas(placement: Placement, config: EngineConfig, options: RowOptions) -> Iterator[Replicas]:
     with ExitStack() as afterwards, place(config, placement) as (cpus, gpus):
         import ray
 
         actor: Any = ray.remote(Replica).options(
             num_cpus=cpus, num_gpus=gpus, max_restarts=RESTARTS, max_task_retries=-1
         )
-        actors = [actor.remote(config, options, cpus) for _ in range(placement.replicas)]
+        actors = [actor.remote(config, options, cpus) for _ in range(placement.count)]
         # They end with the connection, unless that is the caller's own.
         afterwards.callback(lambda: [ray.kill(each) for each in actors if ray.is_initialized()])
         try:
             with closing(Replicas(actors, config.max_num_seqs)) as replicas:
                 yield replicas
         except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, ParameterError | ModelError | MissingExtraError | GenerationError | OSError):
+            if isinstance(error.cause, (*REFUSALS, GenerationError)):
                 raise error.cause from None
             raise
         except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:

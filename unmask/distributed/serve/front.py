@@ -9,36 +9,35 @@ from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
-from prometheus_client.parser import text_string_to_metric_families
 from ray.serve.exceptions import RayServeException
 
+from unmask.distributed.placement import Placement
+from unmask.distributed.serve.deployment import deploy
+from unmask.distributed.serve.relay import relay
+from unmask.distributed.serve.replica import ReplicaStatus
 from unmask.engine.config import EngineConfig
-from unmask.placement import Placement
 from unmask.server.app import build_app
 from unmask.server.config import ServerConfig
 from unmask.server.edge import PROBES
-from unmask.server.replicas.deployment import deploy
-from unmask.server.replicas.relay import relay
-from unmask.server.replicas.replica import ReplicaStatus
 from unmask.server.responses import ServiceError
 from unmask.server.routes import probes
 from unmask.server.run import Server
-from unmask.server.service import Job, Service
+from unmask.server.service import Service
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("unmask.server.replicas")  # `unmask serve` shows INFO only under unmask.server
 
 POLL_SECONDS = 0.5
-REPORT_SECONDS = 5  # after which the last reports stand, until Ray has replaced the replica that hangs
+REPORT_SECONDS = 5  # if a replica takes longer, the last reports are kept until Ray has replaced it
 
 
 class FrontService(Service):
-    """Its jobs have no engine. It knows the replicas by their last reports, so no probe waits for one."""
+    """A service with no engine. It answers probes from the replicas' last reports, so they never wait."""
 
     def __init__(self, config: ServerConfig, engine_config: EngineConfig, replicas: int) -> None:
         super().__init__(config, engine_config.model)
-        self._room = replicas * (engine_config.max_num_seqs + config.max_queue)
+        self.capacity = replicas * (engine_config.max_num_seqs + config.max_queue)
         self.handle: Any = None  # once all replicas have loaded
         self.reports: list[ReplicaStatus] = []  # of those that work
 
@@ -48,14 +47,11 @@ class FrontService(Service):
         if self.handle is None or not self.reports:
             raise ServiceError(503, "loading", "the replicas are still loading")
 
-    def reserve(self, job: Job, answers: int) -> None:
-        if self._load >= self._room:
-            raise ServiceError(503, "queue_full", "the queue is full; try again shortly")
-        self._jobs[job], self._load = answers, self._load + answers
-        self._idle.clear()
+    def scrape(self) -> bytes:
+        return generate_latest(self)
 
     def collect(self) -> list[Metric]:
-        families = [f for f in text_string_to_metric_families(self.metrics.render().decode()) if "http_" in f.name]
+        families = self.metrics.families(http=True)
         families.append(GaugeMetricFamily("unmask:replicas", "Replicas that work.", len(self.reports)))
         families += [family for report in self.reports for family in report.metrics]
         merged = {family.name: Metric(family.name, family.documentation, family.type) for family in families}
@@ -70,14 +66,10 @@ def build_front(service: FrontService, api_key: str | None) -> FastAPI:
     async def forward(request: Request) -> Response:
         return relay(request, service.handle)
 
-    async def metrics() -> Response:
-        return Response(generate_latest(service), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
     app = build_app(service, api_key)
     paths = app.openapi()["paths"]
     app.router.routes.clear()
-    for path, endpoint in (("/health", probes.health), ("/ready", probes.ready), ("/metrics", metrics)):
-        app.add_api_route(path, endpoint)
+    app.include_router(probes.router)
     for path in paths.keys() - PROBES:
         app.add_api_route(path.replace("}", ":path}"), forward, methods=list(paths[path]))
     return app
@@ -91,7 +83,7 @@ class Front(Server):
     ) -> None:
         super().__init__(engine_config, config, api_key)
         self._placement = placement
-        self.service = FrontService(config, engine_config, placement.replicas)
+        self.service = FrontService(config, engine_config, placement.count)
         self.config.app = build_front(self.service, api_key)
 
     def run_until_stopped(self) -> int:
@@ -102,7 +94,7 @@ class Front(Server):
             return super().run_until_stopped()
 
     async def main_loop(self) -> None:
-        count = self._placement.replicas
+        count = self._placement.count
         logger.info("loading %d x %s; listening on %s", count, self._engine_config.model, self.url)
         while not (await asyncio.to_thread(self._deployment.has_started) and await self._poll(strict=True)):
             if self.should_exit:
@@ -128,7 +120,7 @@ class Front(Server):
             await asyncio.sleep(POLL_SECONDS)
             before = len(self.service.reports)
             if (working := await self._poll()) != before:
-                logger.warning("%d of %d replicas work", working, self._placement.replicas)
+                logger.warning("%d of %d replicas work", working, self._placement.count)
 
     async def _poll(self, strict: bool = False) -> int:
         """Returns how many replicas work. If `strict`, it raises the error of one that does not."""

@@ -9,10 +9,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from unmask.distributed.serve.replica import RoutingKey
 from unmask.errors import ParameterError
 from unmask.protocol import limits
 from unmask.server.edge import ID_HEADERS
-from unmask.server.replicas.replica import RoutingKey
 from unmask.server.responses import ServiceError
 from unmask.server.service import Job
 from unmask.server.supervised import Supervised
@@ -39,7 +39,7 @@ def relay(request: Request, handle: Any) -> Response:
 
 
 def routing_text(body: bytes) -> str:
-    """The start of the conversation or prompt. It is empty for any other body, which is the replica's to judge."""
+    """The start of the conversation or prompt. It is empty for any other body; the replica reports the error."""
     try:
         fields = limits.read_json(body)
     except ParameterError:

@@ -5,17 +5,15 @@ import gc
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
-from unittest.mock import patch
 
-import ray
 from prometheus_client.core import Metric
-from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
 from starlette.types import Message, Scope
 
+from unmask.distributed.internals import confine_replica_port
+from unmask.distributed.placement import REFUSALS
 from unmask.engine.config import EngineConfig
 from unmask.entrypoints.async_llm import AsyncLLM
-from unmask.errors import MissingExtraError, ModelError, ParameterError
 from unmask.server.app import build_app
 from unmask.server.config import ServerConfig
 from unmask.server.run import SWITCH_SECONDS
@@ -32,7 +30,7 @@ class RoutingKey:
 @dataclass(frozen=True, slots=True)
 class Piece:
     message: Message  # of an ASGI response
-    status: int  # so far: a stream can fail after its header
+    status: int  # the response's outcome so far, since a stream can fail after its header
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +42,7 @@ class ReplicaStatus:
 
 class Replica:
     def __init__(self, engine_config: EngineConfig, config: ServerConfig) -> None:
-        _confine_grpc()
+        confine_replica_port()
         self._id = serve.get_replica_context().replica_id.unique_id
         self._service = Service(replace(config, log_requests=False), engine_config.model)
         self._app = build_app(self._service)
@@ -53,7 +51,7 @@ class Replica:
         self._reported = False
         try:
             self._service.start(AsyncLLM(**vars(engine_config)))
-        except (ParameterError, ModelError, MissingExtraError, OSError) as error:
+        except REFUSALS as error:
             self._refusal = error  # raised here, it would reach the command only as the text of a traceback
         gc.freeze()
         sys.setswitchinterval(SWITCH_SECONDS)
@@ -81,28 +79,14 @@ class Replica:
         self._reported, llm = True, self._service.llm
         if llm is None or llm.failure:
             return ReplicaStatus([], failure=ChildProcessError(llm.failure) if llm else self._refusal)
-        families = text_string_to_metric_families(self._service.metrics.render().decode())
-        own = [family for family in families if not family.name.startswith("unmask:http_")]  # the front counts those
+        own = self._service.metrics.families(http=False)  # the front counts the responses
         for family in own:
             family.samples = [s._replace(labels=s.labels | {"replica": self._id}) for s in family.samples]
         return ReplicaStatus(own, llm.engine.describe())
 
     async def check_health(self) -> None:
-        """Ray replaces a replica for which this raises. One that could not load first gets to say why."""
+        """Ray replaces a replica for which this raises. One that could not load is kept until it has reported why."""
         if self._refusal and self._reported:
             raise self._refusal
         if self._service.llm and self._service.llm.failure:
             raise ChildProcessError(self._service.llm.failure)
-
-
-def _confine_grpc() -> None:
-    """After the constructor, Ray opens a port for calls on all interfaces, and no option changes that.
-
-    It takes pickles and no key, so it must listen only where the rest of Ray does.
-    """
-    from ray._common.network_utils import build_address
-    from ray._common.tls_utils import add_port_to_grpc_server
-
-    address = build_address(ray.util.get_node_ip_address(), 0)
-    target = "ray.serve._private.replica.add_port_to_grpc_server"
-    patch(target, lambda server, _: add_port_to_grpc_server(server, address)).start()
