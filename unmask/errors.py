@@ -24,7 +24,7 @@ class ContextLengthError(ParameterError):
 
 
 def for_each_prompt(prepare: Callable[[T], R], prompts: Sequence[T]) -> list[R]:
-    """Among several prompts, an error says which one it is about."""
+    """Prepares each prompt. If there are several, an error says which one it is about."""
     prepared = []
     for number, prompt in enumerate(prompts, 1):
         try:

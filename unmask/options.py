@@ -82,6 +82,15 @@ def construct(cls: type[T], values: Mapping[str, Any]) -> T:
     return cls(**values)
 
 
+def given_options(options: Any) -> dict[str, Any]:
+    """The fields that differ from their defaults."""
+    return {o.name: value for o in options_of(options.__class__) if (value := getattr(options, o.name)) != o.default}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def _describe(kind: Any) -> str:
     if get_origin(kind) is Literal:
         return "one of " + ", ".join(map(repr, get_args(kind)))

@@ -1,4 +1,4 @@
-"""Reads JSON that a person wrote, where a key that was copied and not renamed would silently replace the first."""
+"""Reads JSON that a person wrote. It refuses a repeated key, which `json` would let replace the first silently."""
 
 import json
 import reprlib

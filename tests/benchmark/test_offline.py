@@ -157,7 +157,7 @@ def test_one_seed_gives_each_request_its_own():
         ("", (), "has no rows"),
         ("\n \n", (), "has no rows"),
         ('{"prompt": "a"}\n{"prompt": \n', (), "on line 2, the line is not valid JSON"),
-        ('{"text": "a"}\n', (), "exactly one of: prompt, messages"),
+        ('{"text": "a"}\n', (), "the row has no 'prompt' or 'messages'"),
         ('{"prompt": "a", "answer": ["b"]}\n', (), "an answer must be text"),
         ('{"prompt": "a", "tools": []}\n', (), "does not take tools"),
         ('{"prompt": "a"}\n', ("--answer-column", "gold"), "has an answer in 'gold'"),

@@ -13,23 +13,23 @@ from tests.reasoning.support import TURNS, chat_model, reciting
 from unmask import LLM, ParameterError, SamplingParams
 from unmask.engine.output.records import DraftToken, Thought
 from unmask.playground import views
+from unmask.playground.playback import Frame, play
 from unmask.playground.settings import read_settings
-from unmask.playground.takes import Take, play
 
 
-def take(question, model="demo", **settings):
-    return Take(model, question, [{"role": "user", "content": question}], settings)
+def frame(question, model="demo", **settings):
+    return Frame(model, question, [{"role": "user", "content": question}], settings)
 
 
-def watch(models, takes, delay=0):
+def watch(models, frames, delay=0):
     async def collect():
-        return [step async for step in play(models, takes, delay)]
+        return [step async for step in play(models, frames, delay)]
 
     return asyncio.run(collect())
 
 
 def test_slow_motion_shows_every_step_though_the_engine_finishes_first(models):
-    asked = take("reverse planet", threshold="1", max_tokens="40", ignore_eos="true")
+    asked = frame("reverse planet", threshold="1", max_tokens="40", ignore_eos="true")
     llm = LLM("demo", device="cpu", backend="cpu", num_pages=16)
     params = SamplingParams(threshold=1, max_tokens=40, ignore_eos=True)
     expected = [output.outputs[0] for _, output in llm.stream([llm.prompts.chat(asked.messages)], params, "drafts")]
@@ -50,7 +50,7 @@ def test_leaving_aborts_the_request(models, monkeypatch):
     monkeypatch.setattr(models["demo"].engine, "step", lambda: time.sleep(0.1) or step())  # or it might finish first
 
     async def leave():
-        steps = play(models, [take("sort 1 2", threshold="1", max_tokens="480", ignore_eos="true")], 0.001)
+        steps = play(models, [frame("sort 1 2", threshold="1", max_tokens="480", ignore_eos="true")], 0.001)
         await anext(steps)
         await steps.aclose()
         while models["demo"].stats().running:
@@ -62,7 +62,7 @@ def test_leaving_aborts_the_request(models, monkeypatch):
 
 
 def test_a_refused_side_does_not_stop_the_other(models):
-    refused, empty, answered = watch(models, [take("7+5", entropy_bound="1"), take(" "), take("sort 7 3 9 1")])[-1]
+    refused, empty, answered = watch(models, [frame("7+5", entropy_bound="1"), frame(" "), frame("sort 7 3 9 1")])[-1]
     assert "entropy_bound" in refused.error and "empty" in empty.error
     assert answered.answer.text == "1 3 7 9"
 
@@ -96,7 +96,7 @@ class Parsed(HTMLParser):
 
 
 def test_drafts_are_marked_and_whatever_a_model_writes_is_text(models):
-    (first,) = watch(models, [take("7+5-3*2", "demo-reasoning")], 0.001)[0]
+    (first,) = watch(models, [frame("7+5-3*2", "demo-reasoning")], 0.001)[0]
 
     def card(text):
         draft = [DraftToken(None, "", False), DraftToken(1, text, False), DraftToken(2, text, True)]
@@ -118,5 +118,5 @@ def test_a_thought_between_tags_is_not_called_a_block(tmp_path):
         chat_model(tmp_path, TURNS + "<think>"), "<|turn>user\nhi<turn|><|turn>assistant\n<think>hm</think>Yes<turn|>"
     )
     (output,) = llm.chat([{"role": "user", "content": "hi"}])
-    shown = Parsed(views.cards([replace(take("hi"), params=SamplingParams(), output=output)])).text.split()
+    shown = Parsed(views.cards([replace(frame("hi"), params=SamplingParams(), output=output)])).text.split()
     assert shown[1:5] == ["Thinking", "thoughthm", "Answer", "Yes"]

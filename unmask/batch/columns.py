@@ -3,9 +3,11 @@
 import json
 import math
 import re
+import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, get_origin
 
+from unmask.errors import ParameterError
 from unmask.options import options_of
 from unmask.sampler.params import SamplingParams
 
@@ -19,12 +21,12 @@ _GROUPED = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")  # 1.000 is one in some co
 
 
 def has_decision_columns(names: Collection[str]) -> bool:
-    """Alone, a column of questions is more likely one of prompts."""
+    """With no state or images beside it, a `questions` column more likely holds prompts."""
     return "questions" in names and ("state" in names or "images" in names)
 
 
 def is_decision(fields: Mapping[str, Any], prompt_column: str | None) -> bool:
-    """Beside a prompt, a column of questions is only carried."""
+    """A row that has a prompt is not a decision; its `questions` are only copied to the output."""
     return has_decision_columns(fields) and not any(is_set(fields.get(name)) for name in prompt_columns(prompt_column))
 
 
@@ -45,6 +47,28 @@ def is_carried(name: str, prompt_column: str | None) -> bool:
 def is_set(value: Any) -> bool:
     """Tables fill the cells that a row does not use with null or NaN."""
     return value is not None and not (isinstance(value, float) and math.isnan(value))
+
+
+def without_nulls(value: Any) -> Any:
+    """At an object's top level, a null is the same as a missing key. Deeper nulls may be meant, so they stay."""
+    return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+
+def prompt_of(fields: Mapping[str, Any], prompt_column: str | None, chat: bool) -> tuple[Any, bool]:
+    """A row's prompt, and whether it is a conversation. With `chat`, text becomes a user's turn."""
+    columns = prompt_columns(prompt_column)
+    given = [name for name in columns if is_set(fields.get(name))]
+    if len(given) != 1:
+        problem = "both a prompt and messages; keep one" if given else f"no {' or '.join(map(repr, columns))}"
+        raise ParameterError("prompt", f"the row has {problem}")
+    value = fields[given[0]]
+    if given == ["messages"] or (isinstance(value, list) and value and isinstance(value[0], dict)):
+        return list(map(without_nulls, value)) if isinstance(value, list) else value, True
+    if not (chat and value):
+        return value, False
+    if not isinstance(value, str):
+        raise ParameterError("prompt", f"with --chat, a prompt must be text; got {reprlib.repr(value)}")
+    return [{"role": "user", "content": value}], True
 
 
 def settings_of(fields: Mapping[str, Any], prompt_column: str | None) -> dict[str, Any]:

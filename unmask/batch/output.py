@@ -31,7 +31,7 @@ class Result:
 
 
 def to_line(fields: dict[str, Any]) -> bytes:
-    """Strict JSON on one line, whatever a reader takes for a line's end."""
+    """Strict JSON on one line. Unicode's other line breaks are escaped, since some readers split at them."""
     try:
         text = json.dumps(fields, ensure_ascii=False, allow_nan=False, default=_as_text)
     except (ValueError, TypeError):
@@ -132,7 +132,7 @@ class Output:
     def append(self, results: Sequence[Result]) -> None:
         data = b"".join(result.line for result in results)
         while data:
-            data = data[self._file.write(data) :]  # a disk that fills up takes a part
+            data = data[self._file.write(data) :]  # a write may be partial when the disk fills up
         for result in results:
             self._starts[result.row] = self._end
             self._end += len(result.line)

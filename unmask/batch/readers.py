@@ -29,7 +29,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    number: int  # from 1. Headers and blank lines do not count, so it is the same however the file was saved
+    number: int  # from 1, without headers and blank lines, so it is the same however the file was saved
     line: int  # where it starts in the file; in Parquet, its number
     fields: dict[str, Any]
     fault: str | None = None  # why it cannot be read
@@ -193,7 +193,7 @@ def _parquet(path: Path, prompt_column: str) -> _Rows:
     from pyarrow import parquet
 
     try:
-        # These settings hold a page of each column at a time, where the defaults hold a row group.
+        # These settings keep one page of each column in memory; the defaults keep a whole row group.
         with parquet.ParquetFile(path, buffer_size=2**16, pre_buffer=False) as file:
             _check_names(path, file.schema_arrow.names)
             batches = file.iter_batches(batch_size=256, use_threads=False)

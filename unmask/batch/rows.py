@@ -7,18 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from unmask.batch.columns import (
-    DECISION,
-    DECISION_SETTINGS,
-    DECISION_URL,
-    TEMPLATE,
-    is_carried,
-    is_decision,
-    is_openai,
-    is_set,
-    prompt_columns,
-    settings_of,
-)
+from unmask.batch import columns
+from unmask.batch.columns import DECISION, DECISION_SETTINGS, DECISION_URL, TEMPLATE, is_set, settings_of, without_nulls
 from unmask.batch.readers import Record
 from unmask.batch.survey import id_of
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
@@ -41,7 +31,7 @@ _NOT_VARIABLES = ("self", "messages", "chat_template")
 
 @dataclass(frozen=True, slots=True)
 class RowOptions:
-    params: SamplingParams = field(default_factory=SamplingParams)  # a row's own settings come first
+    params: SamplingParams = field(default_factory=SamplingParams)  # a row's own settings override these
     prompt_column: str | None = None
     chat: bool = False
     model_name: str | None = None  # what OpenAI Batch lines call the model
@@ -49,14 +39,15 @@ class RowOptions:
 
 
 def open_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
-    """Does no work until it is first advanced."""
+    """The row's generator, which does no work until it is first advanced."""
     if record.from_arrow:
-        nested = {*prompt_columns(options.prompt_column), *TEMPLATE, "extra_args"}
-        names = record.fields.keys() & ({"body"} if is_openai(record.fields) else nested)
+        nested = {*columns.prompt_columns(options.prompt_column), *TEMPLATE, "extra_args"}
+        names = record.fields.keys() & ({"body"} if columns.is_openai(record.fields) else nested)
         record = replace(record, fields=record.fields | {name: _unpadded(record.fields[name]) for name in names})
-    if is_openai(record.fields) or (record.fault and options.openai):
+    if columns.is_openai(record.fields) or (record.fault and options.openai):
         return _openai_row(record, engine, options)
-    return (_decision_row if is_decision(record.fields, options.prompt_column) else _plain_row)(record, engine, options)
+    kind = _decision_row if columns.is_decision(record.fields, options.prompt_column) else _plain_row
+    return kind(record, engine, options)
 
 
 def free_name(name: str, reserved: Collection[str], others: Collection[str]) -> str:
@@ -67,17 +58,21 @@ def free_name(name: str, reserved: Collection[str], others: Collection[str]) -> 
     return name
 
 
+def _carried(fields: Json, options: RowOptions, reserved: Collection[str], used: Collection[str] = ()) -> Json:
+    """The columns that are copied to the output."""
+    names = (name for name in fields if columns.is_carried(name, options.prompt_column) and name not in used)
+    return {free_name(name, reserved, fields): fields[name] for name in names}
+
+
 def _plain_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     fields = record.fields
     line = {"id": id_of(record), "text": None, "finish_reason": "error", "usage": None, "error": None}
-    line |= {
-        free_name(name, WRITTEN, fields): fields[name] for name in fields if is_carried(name, options.prompt_column)
-    }
+    line |= _carried(fields, options, WRITTEN)
     if record.fault:
         return line | {"error": _error(record, "invalid_row", record.fault)}
     try:
         prompt, own = _prompt(fields, engine, options), settings_of(fields, options.prompt_column)
-        if prompt.thinking is not None:  # the row's template variable, which also comes before the flag
+        if prompt.thinking is not None:  # the row's `enable_thinking` overrides --thinking too
             own.setdefault("thinking", prompt.thinking)
         parent = engine.input_processor.prepare(prompt, SamplingParams(**_job_settings(record, options) | own))
     except ParameterError as error:
@@ -95,8 +90,7 @@ def _plain_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
 def _decision_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     fields = record.fields
     line = {"id": id_of(record), "answers": None, "usage": None, "error": None}
-    carried = (name for name in fields if is_carried(name, options.prompt_column) and name not in DECISION)
-    line |= {free_name(name, WRITTEN | {"answers"}, fields): fields[name] for name in carried}
+    line |= _carried(fields, options, WRITTEN | {"answers"}, used=DECISION)
     body = {name: fields[name] for name in (*DECISION, *TEMPLATE) if is_set(fields.get(name))}
     try:
         reply = yield from _decide(body | settings_of(fields, options.prompt_column), record, engine, options)
@@ -106,7 +100,7 @@ def _decision_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
 
 
 def _decide(body: Json, record: Record, engine: "Engine", options: RowOptions) -> Row:
-    """The reply, less its timing, which would make two runs of a job differ."""
+    """The reply without its timing, so that two runs of a job write the same output."""
     from unmask.decisions import DecisionRequest, decide  # imports torch
 
     if record.from_arrow and not isinstance(body.get("questions"), str):
@@ -136,7 +130,7 @@ def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     try:
         if fields.get("method", "POST") != "POST":
             raise ParameterError("method", f"method must be 'POST'; got {reprlib.repr(fields['method'])}")
-        body: Any = _without_nulls(fields.get("body"))
+        body: Any = without_nulls(fields.get("body"))
         if fields.get("url") == DECISION_URL:
             if not isinstance(body, dict):
                 raise ParameterError("body", f"the body must be an object; got {reprlib.repr(body)}")
@@ -167,27 +161,16 @@ def _job_settings(record: Record, options: RowOptions) -> Json:
 
 
 def _prompt(fields: Json, engine: "Engine", options: RowOptions) -> "Prompt":
-    columns = prompt_columns(options.prompt_column)
-    given = [name for name in columns if is_set(fields.get(name))]
-    if len(given) != 1:
-        problem = "both a prompt and messages; keep one" if given else f"no {' or '.join(map(repr, columns))}"
-        raise ParameterError("prompt", f"the row has {problem}")
-    value, prompts = fields[given[0]], engine.input_processor.prompts
-    template = {name: _without_nulls(fields[name]) for name in TEMPLATE if is_set(fields.get(name))}
-    if given == ["messages"] or (isinstance(value, list) and value and isinstance(value[0], dict)):
-        value = [_without_nulls(message) for message in value] if isinstance(value, list) else value
-    elif options.chat and value:
-        if not isinstance(value, str):
-            raise ParameterError("prompt", f"with --chat, a prompt must be text; got {reprlib.repr(value)}")
-        value = [{"role": "user", "content": value}]
-    elif template:
+    value, is_chat = columns.prompt_of(fields, options.prompt_column, options.chat)
+    template = {name: without_nulls(fields[name]) for name in TEMPLATE if is_set(fields.get(name))}
+    if template and not is_chat:
         raise ParameterError("prompt", f"{' and '.join(template)} cannot be honoured: a plain prompt has no template")
-    else:
-        return prompts.plain(value)
+    if not is_chat:
+        return engine.input_processor.prompts.plain(value)
     variables = template.pop("chat_template_kwargs", {})
     if not isinstance(variables, dict) or any(type(name) is not str or name in _NOT_VARIABLES for name in variables):
         raise ParameterError("chat_template_kwargs", "chat_template_kwargs must be an object of template variables")
-    return prompts.chat(value, **variables | template)
+    return engine.input_processor.prompts.chat(value, **variables | template)
 
 
 def _unpadded(value: Any) -> Any:
@@ -195,11 +178,6 @@ def _unpadded(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _unpadded(item) for key, item in value.items() if item is not None}
     return list(map(_unpadded, value)) if isinstance(value, list) else value
-
-
-def _without_nulls(value: Any) -> Any:
-    """At this level a null is the same as no key. Deeper, in JSON, it may be meant."""
-    return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
 def _choice(answer: "CompletionOutput", with_ids: bool) -> Json:

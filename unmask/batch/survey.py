@@ -74,7 +74,7 @@ def survey(path: Path, format: Format, prompt_column: str | None) -> Survey:
     if openai is None:
         raise unreadable(path, f"no row can be read as {format}. On line {first.line}, {first.fault or 'it is empty'}")
     notes = []
-    if broken:  # now, since a mended input is another job
+    if broken:  # say so before the run, since a job cannot resume once its input is mended
         notes.append(f"rows that cannot be read: {faults:,}. On line {broken.line}, {broken.fault}")
     if settings := [name for name in columns if name in SETTINGS and name != prompt_column]:
         notes.append(f"columns that set decoding parameters: {_named(settings)}")
@@ -92,7 +92,7 @@ def survey(path: Path, format: Format, prompt_column: str | None) -> Survey:
 
 
 def _model_of(record: Record) -> str | None:
-    """A decision may name any model."""
+    """The model that an OpenAI Batch line asks for. None for a decision, which may name any."""
     fields = record.fields
     body = fields.get("body") if is_openai(fields) and fields.get("url") != DECISION_URL else None
     return name if isinstance(body, dict) and isinstance(name := body.get("model"), str) else None

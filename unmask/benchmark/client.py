@@ -54,7 +54,7 @@ class Client:
 
     def run(self, items: Sequence[Item], load: Load) -> Run:
         before = self._counters()
-        # unmask and vLLM take a salt, which keeps this run from hitting the pages of the last.
+        # unmask and vLLM take a salt, so this run cannot hit pages that an earlier run cached.
         salt = secrets.token_hex(8) if TOKENS in before else None
         room = threading.Semaphore(load.concurrency or MAX_CONCURRENCY)
         outcomes = [Outcome("the client could not finish the request")] * len(items)
@@ -92,7 +92,7 @@ class Client:
             return _read_stream(response, item.params.n, arrival)
 
     def _counters(self) -> dict[str, float]:
-        """Those of `TOKENS` and `FORWARDS` that the server publishes."""
+        """The values of `TOKENS` and `FORWARDS` in the server's metrics, if it publishes them."""
         counters: dict[str, float] = defaultdict(float)
         try:
             with self._request("/metrics") as response:

@@ -8,11 +8,11 @@ from unmask.benchmark.client import Client
 from unmask.benchmark.machine import describe_machine, matmul_ceilings
 from unmask.benchmark.offline import Offline, dummy_engine
 from unmask.benchmark.options import DEFAULT_REQUESTS, BenchOptions
+from unmask.benchmark.probes import Profile
 from unmask.benchmark.report import Report, profile_table, results_table
-from unmask.benchmark.results import Result
-from unmask.benchmark.session import Session
+from unmask.benchmark.results import Result, summarize
 from unmask.benchmark.shapes import SHAPES
-from unmask.benchmark.sweep import points_of, words
+from unmask.benchmark.sweep import Load, Point, points_of, words
 from unmask.benchmark.workload import OWN_TASKS, Item, PromptFile, random_items, spread, task_items
 from unmask.engine.config import EngineConfig
 from unmask.engine.engine import Engine
@@ -20,14 +20,14 @@ from unmask.errors import ParameterError, require_extra
 from unmask.sampler.params import SamplingParams
 
 RANDOM_PROMPT_DEFAULTS = SamplingParams(max_tokens=64, ignore_eos=True)
-SERVER_VOCABULARY = 256  # a server does not tell its own, and every model has these ids
+SERVER_VOCABULARY = 256  # a server does not report its vocabulary size, and every model has these ids
 MAX_REASONS = 5
 NOTHING_TO_SEND = "say what to send: --input FILE, --tasks all or --prompt-tokens 32-256"
 
 
 def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingParams, api_key: str | None) -> Report:
-    """What can be refused without a model is refused before one loads."""
-    options.check_beside(config)
+    """Every check that needs no model is made before the model loads."""
+    options.check_engine_options(config)
     points = points_of(options.concurrency, options.rate, options.sweep)
     most = max(point.load.concurrency or 0 for point in points)
     if not (options.requests or options.input):
@@ -40,10 +40,12 @@ def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingP
 
     target = _target(options, config, api_key)
     engine = target.engine if isinstance(target, Offline) else None
-    model = (
-        target.model if isinstance(target, Client) else f"{options.shape} (dummy)" if options.shape else config.model
-    )
-    if not (items or lengths):  # a server has only now told its model
+    model = target.model if isinstance(target, Client) else config.model
+    engine_options = vars(config)
+    if options.shape:
+        model = f"{options.shape} (dummy)"
+        engine_options = vars(config) | {"model": options.shape, "load_format": "dummy"}
+    if not (items or lengths):  # a server's model is not known until here
         if model not in OWN_TASKS:
             raise ParameterError("input", NOTHING_TO_SEND)
         options = replace(options, tasks=OWN_TASKS[model])
@@ -63,17 +65,19 @@ def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingP
         url=options.url,
         workload=f"{len(items):,} requests: {_source(options)}",
         machine=describe_machine(engine.kernels if engine else None),
-        engine=vars(config) | ({"model": options.shape, "load_format": "dummy"} if options.shape else {})
-        if engine
-        else None,
+        engine=engine_options if engine else None,
         sampling_params=params.given(),
         matmul_flops_per_second=ceilings,
         results=[],
     )
     print(report.heading() + "\n", flush=True)
-    session = Session(target, items, params, options.warmup, max(ceilings.values(), default=None), options.profile)
+    for point in points:  # settings that the model refuses are found before the first run
+        first = point.apply(items, params)[0]
+        if engine:
+            engine.input_processor.resolve(first.params)
     try:
-        for number, result in enumerate(session.measure(points), 1):
+        for number, point in enumerate(points, 1):
+            result = _measure(target, point, point.apply(items, params), options, max(ceilings.values(), default=None))
             report = replace(report, results=[*report.results, result])
             _note(f"run {number} of {len(points)}: {result.seconds:.1f} s", *_failures(result))
     finally:  # after Ctrl-C, the finished runs are still shown and saved
@@ -83,6 +87,22 @@ def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingP
             finally:  # standard output may be a pipe that has closed
                 _save(report, options)
     return report
+
+
+def _measure(
+    target: Offline | Client, point: Point, items: list[Item], options: BenchOptions, ceiling: float | None
+) -> Result:
+    engine, warmup = target.engine if isinstance(target, Offline) else None, options.warmup
+    if warmup is None:  # a GPU compiles kernels and captures graphs when it first meets each batch size
+        warmup = len(items) if engine and engine.kernels.device.type == "cuda" else 1
+    if warmup:
+        target.run(items[:warmup], Load(point.load.concurrency))
+    result = summarize(point, items, target.run(items, point.load), ceiling)
+    if not (engine and options.profile and result.failed < result.requests):
+        return result
+    with Profile(engine).recording() as profile:  # in a second run, since timing each kernel slows it down
+        target.run(items, point.load)
+    return replace(result, profile=profile.shares())
 
 
 def _real_items(options: BenchOptions, count: int) -> list[Item]:
@@ -119,7 +139,7 @@ def _prepare_outputs(options: BenchOptions) -> None:
         if path.is_dir() or (options.input and path.exists() and path.samefile(Path(options.input).expanduser())):
             raise ParameterError("output", f"--output cannot be a folder or the input, and {path} is")
         path.parent.mkdir(parents=True, exist_ok=True)
-        if not path.exists():  # so that a place that cannot be written is found before the runs
+        if not path.exists():  # fail before the runs if it cannot be written
             path.touch()
             path.resolve().unlink()
 

@@ -70,11 +70,9 @@ def matmul_ceilings(kernels: Kernels, rounds: int = 5) -> dict[str, float]:
     """The best FLOP/s of each matmul that this device has, in the compute type. The highest is the ceiling."""
     best: dict[str, float] = {}
     for rows, outputs, inputs in CEILING_SHAPES[kernels.device.type]:
-        x, weight = torch.randn(rows + outputs, inputs, dtype=kernels.dtype, device=kernels.device).split(
-            [rows, outputs]
-        )
+        x, weight = (torch.randn(size, inputs, dtype=kernels.dtype, device=kernels.device) for size in (rows, outputs))
         matmuls = _matmuls(kernels, x, weight)
-        for name, matmul in [*matmuls.items()] * rounds:  # in turns, so that a slow spell touches them all
+        for name, matmul in [*matmuls.items()] * rounds:  # interleaved, so that noise affects them all alike
             matmul()
             started = clock(kernels.device)
             matmul()

@@ -31,27 +31,27 @@ class Offline:
         self.flops_per_row = flops_per_row(engine)
 
     def run(self, items: Sequence[Item], load: Load) -> Run:
-        """It starts with an empty prefix cache. Tokenizing and detokenizing are part of the time."""
+        """Each run starts with an empty prefix cache. Tokenizing and detokenizing are part of the time."""
         engine = self.engine
         engine.pool.forget()
         waiting = deque(enumerate(load.arrivals(len(items))))
-        flying: dict[str, tuple[int, float]] = {}  # request id -> its item's number, and when it arrived
+        in_flight: dict[str, tuple[int, float]] = {}  # request id -> its item's number, and when it arrived
         outcomes: dict[int, Outcome] = {}
         steps: list[float] = []
         before, pages, forwards = engine.stats(), 0, 0
         with counting_head_flops(engine) as head_flops:
             started = time.perf_counter()
-            while waiting or flying:
-                while waiting and len(flying) < (load.concurrency or len(items)):
+            while waiting or in_flight:
+                while waiting and len(in_flight) < (load.concurrency or len(items)):
                     (number, due), now = waiting[0], time.perf_counter()
                     arrival = now if due is None else started + due
-                    if arrival > now and flying:
+                    if arrival > now and in_flight:
                         break
                     if arrival > now:
                         time.sleep(arrival - now)
                     waiting.popleft()
                     try:
-                        flying[self._add(items[number])] = number, arrival
+                        in_flight[self._add(items[number])] = number, arrival
                     except ParameterError as error:
                         outcomes[number] = Outcome(str(error))
                 now = time.perf_counter()
@@ -59,7 +59,7 @@ class Offline:
                 steps.append(time.perf_counter() - now)
                 pages = max(pages, engine.stats().held_pages)
                 for output in outputs:
-                    number, arrival = flying.pop(output.request_id)
+                    number, arrival = in_flight.pop(output.request_id)
                     outcomes[number] = _outcome(output, arrival)
                     forwards += 0 if outcomes[number].error else sum(answer.forwards for answer in output.outputs)
             seconds = time.perf_counter() - started
@@ -77,10 +77,8 @@ class Offline:
         return Run(ordered, seconds, sum(o.tokens for o in ordered) / forwards if forwards else None, figures)
 
     def _add(self, item: Item) -> str:
-        input_processor = self.engine.input_processor
-        parent = input_processor.prepare(
-            input_processor.prompts.chat(item.prompt) if item.chat else item.prompt, item.params
-        )
+        processor = self.engine.input_processor
+        parent = processor.prepare(processor.prompts.chat(item.prompt) if item.chat else item.prompt, item.params)
         self.engine.add(parent)
         return parent.id
 

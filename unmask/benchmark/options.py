@@ -3,12 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from unmask.benchmark.shapes import SHAPES
 from unmask.engine.config import EngineConfig
 from unmask.errors import ParameterError
-from unmask.options import option, options_of, validate
+from unmask.options import flag_of, given_options, option, validate
 
 MAX_RANDOM_TOKENS = 2**24  # in all prompts together
 DEFAULT_REQUESTS = 64
@@ -52,11 +52,11 @@ class BenchOptions:
         validate(self)
         if self.shape is not None and self.shape not in SHAPES:
             raise ParameterError("shape", f"--shape must be one of {', '.join(SHAPES)}; got {self.shape!r}")
-        given = _given(self)
+        given = set(given_options(self))
         for name in {"url", "input", "tasks", "output", "plots"} & {n for n in given if getattr(self, n) == ""}:
-            raise ParameterError(name, f"{_flag(name)} is empty")
+            raise ParameterError(name, f"{flag_of(name)} is empty")
         if len(sources := sorted(given & {"input", "tasks", "prompt_tokens"})) > 1:
-            raise ParameterError(sources[0], f"give only one of {' and '.join(map(_flag, sources))}")
+            raise ParameterError(sources[0], f"give only one of {' and '.join(map(flag_of, sources))}")
         if self.url:
             _refuse(given & {"shape", "profile"}, "needs an engine in this process; leave out --url")
         else:
@@ -78,22 +78,14 @@ class BenchOptions:
             raise ParameterError("prompt_tokens", f"--prompt-tokens is like 128 or 32-256; got {self.prompt_tokens!r}")
         return int(found[1]), int(found[2] or found[1])
 
-    def check_beside(self, config: EngineConfig) -> None:
-        given = _given(config)
+    def check_engine_options(self, config: EngineConfig) -> None:
+        given = set(given_options(config))
         if self.url:
             _refuse(given - {"model"}, "is for the server to set; it cannot be honoured with --url")
         if self.shape:
             _refuse(given & {"model", "revision"}, "cannot be combined with --shape")
 
 
-def _given(options: Any) -> set[str]:
-    return {spec.name for spec in options_of(options.__class__) if getattr(options, spec.name) != spec.default}
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _refuse(names: set[str], reason: str) -> None:
     if names:
-        raise ParameterError(min(names), f"{_flag(min(names))} {reason}")
+        raise ParameterError(min(names), f"{flag_of(min(names))} {reason}")

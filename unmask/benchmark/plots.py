@@ -15,9 +15,9 @@ from unmask.benchmark.results import Result
 from unmask.benchmark.sweep import Load
 
 
-@rc_context({"text.parse_math": False})  # names and settings are users' text
+@rc_context({"text.parse_math": False})  # a $ in a model's name or a setting is not LaTeX
 def write_plots(report: Report, folder: Path) -> list[Path]:
-    """A run in which every request failed has no point."""
+    """Runs in which every request failed are not drawn."""
     served = [result for result in report.results if result.tokens_per_second is not None]
     scored = [result for result in served if result.accuracy is not None]
     throughput = _throughput if len({result.point.load for result in served}) > 1 else _bars

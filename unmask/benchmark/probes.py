@@ -31,7 +31,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 def wrapped(owner: object, name: str, around: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Meanwhile, a call of that method becomes `around(method, *arguments)`."""
+    """Inside the context, a call of that method becomes `around(method, *arguments)`."""
     return replaced(owner, name, partial(around, getattr(owner, name)))
 
 
@@ -43,7 +43,7 @@ def matmul_flops(kernel: str, arguments: tuple[Any, ...]) -> int:
 
 
 def flops_per_row(engine: Engine) -> int:
-    """Of the layers, without the vocabulary head: counted on a forward of one row of padding."""
+    """The layers' FLOPs, without the vocabulary head, counted on a forward of one row of padding."""
     with Profile(engine).recording() as profile, torch.inference_mode():
         engine.runner.execute_padding(1)
     return sum(share.flops for share in profile.shares() if share.kernel)
@@ -64,7 +64,7 @@ def counting_head_flops(engine: Engine) -> Iterator[list[int]]:
 
 
 class Profile:
-    """A stage's time includes its kernels, but no other stage. So "advance" is all of a step that has no other name."""
+    """A stage's time includes its kernels and excludes stages nested in it, so "advance" is the rest of a step."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -85,7 +85,7 @@ class Profile:
 
     @contextmanager
     def recording(self) -> Iterator["Profile"]:
-        """On a GPU it waits for every kernel and does without CUDA graphs, which hide them."""
+        """On a GPU it waits for every kernel and turns off CUDA graphs, which would hide the kernels."""
         with ExitStack() as stack:
             for user in self._engine.runner, self._engine.runner.head:
                 stack.enter_context(replaced(user, "graphs", None))

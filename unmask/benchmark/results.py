@@ -24,7 +24,7 @@ class Outcome:
 
 @dataclass(frozen=True, slots=True)
 class EngineFigures:
-    """What only an engine in this process can tell."""
+    """Figures that only an engine in this process provides, and a server does not."""
 
     forwards: int
     rows: int
@@ -67,7 +67,7 @@ class Share:
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """None is a figure that could not be measured."""
+    """The figures of one run. One that could not be measured is None."""
 
     point: Point
     requests: int

@@ -23,7 +23,7 @@ def _sdar(hidden: int, layers: int, heads: tuple[int, int, int], mlp: int, **oth
 
 
 def _diffusion_gemma(canvas: int, **text: Any) -> Json:
-    """Without the vision tower."""
+    """The text model alone, without the vision tower."""
     text["rope_parameters"] = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
         "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},

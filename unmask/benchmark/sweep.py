@@ -23,12 +23,12 @@ class Load:
     rate: float | None = None  # arrivals per second; None sends a request as soon as there is room
 
     def arrivals(self, count: int) -> Sequence[float | None]:
-        """Seconds from the start: a Poisson process. A request's latency counts from then, even if it has to queue."""
+        """Poisson arrival times, in seconds from the start. Latency counts from arrival, so it includes queueing."""
         if self.rate is None:
             return [None] * count
         rng = random.Random(0)
         gaps = [rng.expovariate(1) for _ in range(count - 1)]
-        stretch = len(gaps) / self.rate / (sum(gaps) or 1)  # a short run has the rate that was asked for, too
+        stretch = len(gaps) / self.rate / (sum(gaps) or 1)  # so that even a short run has the given mean rate
         return list(accumulate((gap * stretch for gap in gaps), initial=0.0))
 
 
@@ -43,7 +43,7 @@ class Point:
         return " ".join(f"{name}={value}" for name, value in self.settings.items())
 
     def apply(self, items: Sequence[Item], base: SamplingParams) -> list[Item]:
-        """The items with their final settings. Under a seed, each still gets its own draws."""
+        """The items with their final settings. A shared seed is varied by item, so that their draws differ."""
         if clash := {name for item in items for name in item.params.given()} & self.settings.keys():
             raise ParameterError("sweep", f"{min(clash)} cannot be swept, since rows of the input set their own")
         shared = replace(base, **self.settings)
@@ -52,7 +52,7 @@ class Point:
 
 
 def points_of(concurrency: str | None, rate: str | None, sweeps: Sequence[str]) -> list[Point]:
-    """From the command line's spelling. A sweep is `name=a,b other=c`, and stands for every combination."""
+    """Parses the flags. A sweep is `name=a,b other=c`, and stands for every combination."""
     counts = _numbers("concurrency", concurrency, int, 1, MAX_CONCURRENCY)
     rates = _numbers("rate", rate, float, 1e-3, 1e6)
     parsed = [(sweep, _choices(sweep)) for sweep in sweeps] or [("", {})]
@@ -83,15 +83,15 @@ def _numbers(name: str, text: str | None, kind: type, low: float, high: float) -
 
 def _choices(sweep: str) -> dict[str, list[Any]]:
     choices: dict[str, list[Any]] = {}
-    name, sound = "", True
+    name, valid = "", True
     for word in words(sweep.replace(" =", "=").replace("=", "= ")):
         if word.endswith("="):
             name = word[:-1].replace("-", "_")
-            sound &= name not in choices
+            valid &= name not in choices
             choices[name] = []
-        elif sound := sound and bool(name):
+        elif valid := valid and bool(name):
             choices[name].append(from_cell(name, word, ""))
             construct(SamplingParams, {name: choices[name][-1]})
-    if not (sound and choices and all(choices.values())):
+    if not (valid and choices and all(choices.values())):
         raise ParameterError("sweep", f"--sweep names each setting once, as in 'threshold=0.5,0.9'; got {sweep!r}")
     return choices

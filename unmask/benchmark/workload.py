@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from unmask.batch.columns import TEMPLATE, is_set, prompt_columns, settings_of
+from unmask.batch.columns import TEMPLATE, is_set, prompt_of, settings_of
 from unmask.batch.readers import Format, Record, format_of, read_records, unreadable
 from unmask.demo import arithmetic
 from unmask.demo.tasks import MAX_UNSEEN, TASKS
@@ -35,7 +35,7 @@ class Item:
 
 
 def random_items(lengths: Sequence[int], vocabulary: int, shared: int = 0) -> list[Item]:
-    """Each prompt is the same `shared` tokens, then its length of others."""
+    """All prompts start with the same `shared` tokens, which `lengths` do not count."""
     rng = random.Random(0)
     prefix = rng.choices(range(vocabulary), k=shared)
     return [Item(prefix + rng.choices(range(vocabulary), k=length)) for length in lengths]
@@ -54,7 +54,8 @@ def task_items(names: Sequence[str], count: int) -> list[Item]:
     if count > MAX_UNSEEN * len(names):
         raise ParameterError("requests", f"--requests is past the {MAX_UNSEEN} problems that each task has")
     in_turn = zip(*(_UNSEEN[name](-(-count // len(names))) for name in names), strict=True)
-    return [Item(_turn(p.prompt), chat=True, check=p.check) for p in islice(chain.from_iterable(in_turn), count)]
+    problems = islice(chain.from_iterable(in_turn), count)
+    return [Item([{"role": "user", "content": p.prompt}], chat=True, check=p.check) for p in problems]
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +69,7 @@ class PromptFile:
     chat: bool = False
 
     def items(self, limit: int | None) -> list[Item]:
-        """A broken row stops the benchmark, since without it the figures would be of other work."""
+        """A broken row stops the benchmark, since skipping it would change the workload."""
         items = []
         for record in islice(read_records(self.path, self.format or format_of(self.path), self.prompt_column), limit):
             try:
@@ -82,17 +83,12 @@ class PromptFile:
         return items
 
     def _item(self, record: Record) -> Item:
-        fields, columns = record.fields, prompt_columns(self.prompt_column)
+        fields = record.fields
         if record.fault:
             raise ParameterError("input", record.fault)
-        if len(given := [name for name in columns if is_set(fields.get(name))]) != 1:
-            raise ParameterError("input", f"a row needs exactly one of: {', '.join(columns)}")
+        prompt, chat = prompt_of(fields, self.prompt_column, self.chat)
         if template := [name for name in TEMPLATE if is_set(fields.get(name))]:
             raise ParameterError("input", f"a benchmark does not take {template[0]}")
-        prompt = fields[given[0]]
-        chat = given == ["messages"] or (isinstance(prompt, list) and any(isinstance(part, dict) for part in prompt))
-        if self.chat and not chat:
-            prompt, chat = _turn(prompt), True
         params = SamplingParams(**settings_of(fields, self.prompt_column))
         return Item(prompt, chat, params, self._check(fields))
 
@@ -105,11 +101,7 @@ class PromptFile:
 
 
 def _matches(expected: str, answer: str) -> bool:
-    """Tables write an integer column that has gaps as floats, and systems differ in how they compose accents."""
+    """6 matches "6.0", as tables write integers in a column with gaps. Accents match however they are composed."""
     expected, answer = normalize("NFC", expected), normalize("NFC", answer)
     spellings = {expected, re.sub(r"^(-?[0-9]+)\.0$", r"\1", expected)}
     return not spellings.isdisjoint((answer.strip(), boxed_answer(answer)))
-
-
-def _turn(text: str) -> list[dict[str, str]]:
-    return [{"role": "user", "content": text}]

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 
 from unmask.errors import ParameterError
-from unmask.options import Option, options_of
+from unmask.options import Option, flag_of, options_of
 
 Command = Callable[..., Any]
 LiveFlag = Annotated[bool, typer.Option(help="Show the denoising, if standard error is a terminal.")]
@@ -62,7 +62,7 @@ def _parse(spec: Option, value: Any) -> Any:
         if spec.kind == Sequence[type]:
             return [_load_class(name) for name in value]
     except (ValueError, ImportError, AttributeError, SyntaxError) as error:
-        raise ParameterError(spec.name, f"--{spec.name.replace('_', '-')} cannot be read: {error}") from None
+        raise ParameterError(spec.name, f"{flag_of(spec.name)} cannot be read: {error}") from None
     return value
 
 
@@ -70,7 +70,7 @@ def _load_class(name: str) -> Any:
     """`file.py:Class` or `module:Class`."""
     source, _, attribute = name.rpartition(":")
     if name.endswith(".py"):
-        raise ValueError(f"name the class too, as in {name}:MyMixin")
+        raise ValueError(f"name the class too, as in {name}:MyClass")
     if not source.endswith(".py"):
         return pkgutil.resolve_name(name)
     if attribute not in (defined := runpy.run_path(source)):

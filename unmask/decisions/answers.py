@@ -8,12 +8,12 @@ SCORE_TEMPERATURE = 0.375
 
 
 def is_unsure(question: Question, probabilities: list[float]) -> bool:
-    """Whether automatic thinking takes a second look."""
+    """Whether `thinking="auto"` thinks about the question, and then reads its answer again."""
     return max(probabilities) < (0.85 if question.type == "noul" else 0.7)
 
 
 def answer_for(question: Question, probabilities: list[float], calibrated: bool) -> dict[str, Any]:
-    """`calibrated` is the super-decider preset: sharper scores, and no yes or no near the middle."""
+    """`calibrated` is the super-decider preset: it sharpens scores, and moves a yes or no away from 0.5."""
     if question.type == "noul":
         yes = probabilities[0]
         return {"type": "noul", "noul": (0.801 if yes >= 0.5 else 0.199) if calibrated and 0.2 < yes < 0.8 else yes}

@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 
 from unmask.decisions.answers import answer_for, is_unsure
-from unmask.decisions.requests import Requests
+from unmask.decisions.requests import RequestBuilder
 from unmask.decisions.schema import DecisionRequest
 from unmask.engine.engine import Engine
 from unmask.engine.output.records import RequestOutput
@@ -12,13 +12,13 @@ from unmask.engine.parent_request import ParentRequest
 from unmask.engine.rounds import Rounds
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
 
-MAX_RETHOUGHT_GROUP = 2
+MAX_AUTO_QUESTIONS = 2  # `auto` does not think about a larger group
 
 
 def decide(engine: Engine, request: DecisionRequest, model_name: str | None = None) -> Rounds:
     """The caller runs the requests, so a decision shares the batch with anything else. Any thread may advance it."""
     started = time.perf_counter()
-    requests = Requests(engine, request)
+    requests = RequestBuilder(engine, request)
     mode = request.settings.thinking or "auto"
     if mode == "always" and not requests.can_think:
         cause = "a decision thinks between the tags of a chat template, and this model does not think that way"
@@ -28,7 +28,7 @@ def decide(engine: Engine, request: DecisionRequest, model_name: str | None = No
     reads: list[RequestOutput] = []
     thoughts: list[list[int]] = []
 
-    def note(outputs: list[RequestOutput]) -> None:
+    def record(outputs: list[RequestOutput]) -> None:
         """A second read replaces only the answers that were unsure."""
         reads.extend(outputs)
         for group, output in zip(groups, _succeeded(outputs), strict=True):
@@ -40,21 +40,19 @@ def decide(engine: Engine, request: DecisionRequest, model_name: str | None = No
         if mode == "always":
             return requests.thought(group)
         questions = forms[group].questions
-        may_think = (
-            mode == "auto" and requests.can_think and not request.images and len(questions) <= MAX_RETHOUGHT_GROUP
-        )
-        if may_think and any(is_unsure(question, readings[question.id]) for question in questions):
+        may_think = mode == "auto" and requests.can_think and not request.images
+        if may_think and len(questions) <= MAX_AUTO_QUESTIONS and any(is_unsure(q, readings[q.id]) for q in questions):
             with suppress(ContextLengthError):  # with no room for a thought, the first answers stand
                 return requests.thought(group)
         return None
 
     if mode != "always":
-        note((yield [requests.read(group) for group in groups]))
+        record((yield [requests.read(group) for group in groups]))
     output_tokens = sum(len(form.token_ids) for form in forms)
     planned = {group: thought for group in groups if (thought := thought_for(group))}
     if groups := list(planned):
         thoughts = [requests.tokens_of(output.outputs[0]) for output in _succeeded((yield list(planned.values())))]
-        note((yield [requests.read(group, thought) for group, thought in zip(groups, thoughts, strict=True)]))
+        record((yield [requests.read(group, thought) for group, thought in zip(groups, thoughts, strict=True)]))
 
     thought_tokens = sum(map(len, thoughts))
     return {

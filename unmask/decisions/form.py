@@ -41,7 +41,7 @@ def _longest_form(questions: Sequence[Question], tokenizer: Tokenizer, room: int
 
 
 def _form(questions: Sequence[Question], tokenizer: Tokenizer) -> Form:
-    """On one line a label may merge with its id, and then each question gets a line after all."""
+    """Many questions share one line, unless a label would then merge with its id into one token."""
     for one_line in (True, False) if len(questions) > MAX_LINES else (False,):
         if form := _find_slots(questions, tokenizer, one_line):
             return form
@@ -65,13 +65,12 @@ def _find_slots(questions: Sequence[Question], tokenizer: Tokenizer, one_line: b
     if len(slots) != len(questions) or len(set(map(len, variants))) > 1:
         return None
     labels = [[ids[slot] for ids in variants[:count]] for slot, count in zip(slots, counts, strict=True)]
-    return (
-        Form(questions, one_line, variants[0], slots, labels) if [len(set(own)) for own in labels] == counts else None
-    )
+    distinct = [len(set(own)) for own in labels] == counts
+    return Form(questions, one_line, variants[0], slots, labels) if distinct else None
 
 
 def _encode(tokenizer: Tokenizer, questions: Sequence[Question], number: int, one_line: bool) -> list[int]:
-    """The form with each question's label of that number, or its last."""
+    """The form's tokens when each question is given its label of that number, or its last if it has fewer."""
     labels = [question.alternatives[: number + 1][-1].label for question in questions]
     between, separator = ("", " ") if one_line else (": ", "\n")
     text = separator.join(question.id + between + label for question, label in zip(questions, labels, strict=True))

@@ -29,7 +29,7 @@ GROUP_SEED_STRIDE = 104729
 PRESET = "super-decider"
 
 
-class Requests:
+class RequestBuilder:
     def __init__(self, engine: Engine, request: DecisionRequest) -> None:
         self._engine = engine
         self._request = request
@@ -38,7 +38,7 @@ class Requests:
         self._has_template = bool(self._tokenizer.pretrained.chat_template)
         self._turn_end = sorted(self._tokenizer.turn_end_ids) if self._has_template else []
         tags = thought_tags(self._tokenizer, "") if self._has_template else None
-        if isinstance(engine.scheme, Hybrid):  # a read has no place for its blocks of thought
+        if isinstance(engine.scheme, Hybrid):  # it thinks in blocks, which a read cannot hold
             tags = None
         self.can_think = tags is not None
         self._closer = tags.closer if tags else ""
@@ -55,7 +55,7 @@ class Requests:
     def thought(self, group: int) -> ParentRequest:
         """Generates a thought, up to its closing tag."""
         prompt, form, scheme = self._prompt(group, thinking=True), self.forms[group], self._engine.scheme
-        ids = prompt.token_ids + self._still_to_open(prompt)
+        ids = prompt.token_ids + self._opening_tags(prompt)
         longest = min(self._engine.model.context, self._engine.pool.slots)
         room = longest - len(ids) - len(form.token_ids + self._closing) - CANVAS_STEP
         if room < 1:
@@ -68,7 +68,7 @@ class Requests:
         return self._prepare(replace(prompt, token_ids=ids, thought=None), group, **settings)
 
     def tokens_of(self, thought: CompletionOutput) -> list[int]:
-        """Without its closing tag."""
+        """A thought's tokens, without its closing tag."""
         return self._encode(thought.text) if thought.stop_reason == self._closer else thought.token_ids
 
     def read(self, group: int, thought: Sequence[int] | None = None) -> ParentRequest:
@@ -77,11 +77,11 @@ class Requests:
         ranges = self._ranges(prompt, form)
         lead: list[int] = []  # what the template has ahead of the form
         if thought is not None and not (self._on_canvas and prompt.images):
-            ids = [*prompt.token_ids, *self._still_to_open(prompt), *thought, *self._closing]
+            ids = [*prompt.token_ids, *self._opening_tags(prompt), *thought, *self._closing]
             prompt = replace(prompt, token_ids=ids)
-        elif self._wants_a_thought(prompt):
+        elif self._needs_thought_tags(prompt):
             kept = (thought or [])[: (self._room or 0) - len(form.token_ids)]
-            lead = [*self._still_to_open(prompt), *kept, *self._closing]
+            lead = [*self._opening_tags(prompt), *kept, *self._closing]
         ids = lead + form.token_ids + self._turn_end
         ids += [0] * (-len(ids) % CANVAS_STEP if self._on_canvas else 0)
         template = Template(ids, [len(lead) + slot for slot in form.slots], form.labels, ranges)
@@ -90,9 +90,8 @@ class Requests:
     def _prepare(self, prompt: Prompt, group: int, **settings: Any) -> ParentRequest:
         given = self._request.settings
         seed = (given.seed + GROUP_SEED_STRIDE * group) % 2**64
-        return self._engine.input_processor.prepare(
-            prompt, SamplingParams(seed=seed, cache_salt=given.cache_salt, **settings)
-        )
+        params = SamplingParams(seed=seed, cache_salt=given.cache_salt, **settings)
+        return self._engine.input_processor.prepare(prompt, params)
 
     def _prompt(self, group: int, thinking: bool) -> Prompt:
         prompts, images = self._engine.input_processor.prompts, self._request.images
@@ -107,18 +106,18 @@ class Requests:
             if not self._has_template:
                 return prompts.plain(text + wording.GAP)
             return prompts.chat(messages, enable_thinking=thinking)
-        except ParameterError as error:  # the caller sent no messages
+        except ParameterError as error:  # name a field that the caller sent, which `messages` is not
             param = "images" if images and error.param == "messages" else "state"
             raise type(error)(param, str(error)) from None
 
-    def _wants_a_thought(self, prompt: Prompt) -> bool:
-        """A thought that the prompt opens must be closed. A canvas starts with one unless the prompt ends in one."""
+    def _needs_thought_tags(self, prompt: Prompt) -> bool:
+        """Whether the form needs an empty thought before it: to close an open one, or because a canvas expects one."""
         if not self.can_think or not prompt.thought:
             return False
         closed = (prompt.text or "").rstrip().endswith(prompt.thought.closer)
         return prompt.thought.opened or (self._on_canvas and not closed)
 
-    def _still_to_open(self, prompt: Prompt) -> list[int]:
+    def _opening_tags(self, prompt: Prompt) -> list[int]:
         return [] if prompt.thought and prompt.thought.opened else self._opening
 
     def _ranges(self, prompt: Prompt, form: Form) -> tuple[Span, ...]:

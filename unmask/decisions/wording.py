@@ -1,4 +1,4 @@
-"""The prompt's text. The super-decider model is tuned on exactly this, so no character of it is free to change."""
+"""The prompt's text. The super-decider model is tuned on exactly this, so do not change a character."""
 
 from itertools import accumulate
 
@@ -23,7 +23,7 @@ def user_text(request: DecisionRequest, form: Form) -> str:
 
 
 def question_ranges(rendered: str, form: Form) -> list[tuple[int, int]]:
-    """The characters of each question in a rendered prompt. In the one-line form the last takes in the closing."""
+    """The characters of each question in a rendered prompt. In the one-line form the last includes the closing line."""
     paragraphs = _paragraphs(form)
     if (first := rendered.rfind(GAP.join(paragraphs))) < 0:
         raise ParameterError("preset", "the preset cannot be honoured: the chat template rewrites the questions' text")

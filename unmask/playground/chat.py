@@ -1,4 +1,4 @@
-"""The chat tab. A visitor's history is their finished takes, and only a turn that succeeds joins it."""
+"""The chat tab. A visitor's history holds the last frame of each turn that succeeded."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
@@ -8,8 +8,8 @@ import gradio as gr
 
 from unmask.errors import ParameterError
 from unmask.playground import views
-from unmask.playground.controls import PRIVATE, RunControls, Values, decoding_panel, model_picker, stage
-from unmask.playground.takes import Models, Take, play
+from unmask.playground.controls import PRIVATE, RunControls, Values, decoding_panel, html_box, model_picker
+from unmask.playground.playback import Frame, Models, play
 from unmask.reasoning import Ledger
 
 _OPENING = "Send a message to begin."
@@ -27,61 +27,61 @@ def chat_tab(models: Models) -> None:
                 keep_last = gr.Number(0, precision=0, label="keep_last", info=about)
             controls = RunControls("Send")
             clear = gr.Button("Clear the chat")
-            notes = stage(views.ledger(Ledger()))
+            notes = html_box(views.ledger(Ledger()))
         with gr.Column(scale=2):
             with gr.Column(elem_classes="transcript"):
-                live, past = stage(views.hint(_OPENING)), stage()
+                live, past = html_box(views.hint(_OPENING)), html_box()
             message = gr.Textbox(label="Message", max_lines=12)
 
     async def send(values: Values) -> AsyncIterator[dict[Any, Any]]:
         ledger = _ledger(values[history], values[system], values[keep_last] or 0)
         question = values[message]
         try:
-            take = Take(values[model], question, ledger.messages(question), panel.typed(values))
+            frame = Frame(values[model], question, ledger.messages(question), panel.typed(values))
         except ParameterError as error:
             yield {live: _unchanged(str(error))}
             return
-        async with aclosing(play(models, [take], values[controls.delay])) as steps:
-            async for (take,) in steps:
-                if not take.done:
-                    yield {live: views.cards([take])}
-        if problem := take.error or _overflow(take, models[take.model].engine.model.context):
+        async with aclosing(play(models, [frame], values[controls.delay])) as steps:
+            async for (frame,) in steps:
+                if not frame.done:
+                    yield {live: views.cards([frame])}
+        if problem := frame.error or _overflow(frame, models[frame.model].engine.model.context):
             yield {live: _unchanged(problem)}
             return
-        takes = (*values[history], take)
-        yield {history: takes, past: views.cards(takes), live: "", notes: _notes(takes, values[keep_last])}
+        frames = (*values[history], frame)
+        yield {history: frames, past: views.cards(frames), live: "", notes: _notes(frames, values[keep_last])}
 
     inputs = {history, model, system, keep_last, message, *panel.inputs}
     sending = controls.bind(send, message, inputs, [history, past, live, notes])
-    past.change(_without_the_sent, [history, message], message, **PRIVATE)
+    past.change(_clear_message, [history, message], message, **PRIVATE)
     keep_last.change(_notes, [history, keep_last], notes, **PRIVATE)
     controls.stop.click(lambda: "", None, live, **PRIVATE)
     cleared = ((), "", views.hint(_OPENING), views.ledger(Ledger()))
     clear.click(lambda: cleared, None, [history, past, live, notes], cancels=sending, **PRIVATE)
 
 
-def _ledger(takes: Sequence[Take], system: str | None, keep_last: int) -> Ledger:
+def _ledger(frames: Sequence[Frame], system: str | None, keep_last: int) -> Ledger:
     ledger = Ledger(system or None, keep_last)
-    for take in takes:
-        assert take.answer
-        ledger.record(take.question, take.answer)
+    for frame in frames:
+        assert frame.answer
+        ledger.record(frame.question, frame.answer)
     return ledger
 
 
-def _notes(takes: Sequence[Take], keep_last: int | None) -> str:
-    return views.ledger(_ledger(takes, None, max(keep_last or 0, 0)))
+def _notes(frames: Sequence[Frame], keep_last: int | None) -> str:
+    return views.ledger(_ledger(frames, None, max(keep_last or 0, 0)))
 
 
-def _without_the_sent(takes: Sequence[Take], typed: str) -> Any:
+def _clear_message(frames: Sequence[Frame], typed: str) -> Any:
     """Empties the message box, unless the visitor wrote in it while the turn played."""
-    return "" if takes and typed == takes[-1].question else gr.skip()
+    return "" if frames and typed == frames[-1].question else gr.skip()
 
 
-def _overflow(take: Take, context: int) -> str | None:
+def _overflow(frame: Frame, context: int) -> str | None:
     """A prompt can fit and still leave too little room for its answer."""
-    assert take.output and take.answer
-    length = len(take.output.prompt_token_ids) + len(take.answer.token_ids)
-    if take.answer.finish_reason == "length" and length >= context:
+    assert frame.output and frame.answer
+    length = len(frame.output.prompt_token_ids) + len(frame.answer.token_ids)
+    if frame.answer.finish_reason == "length" and length >= context:
         return f"This model's maximum context length is {context} tokens, and the answer ran into it"
     return None
 

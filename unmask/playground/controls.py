@@ -5,8 +5,8 @@ from typing import Any
 
 import gradio as gr
 
+from unmask.playground.playback import Models
 from unmask.playground.settings import SettingsPanel
-from unmask.playground.takes import Models
 from unmask.sampler.params import SamplingParams
 
 Values = Mapping[Any, Any]  # what Gradio passes for a set of inputs: each one's value, by component
@@ -16,8 +16,8 @@ _COMMON = ("max_tokens", "temperature", "seed", "thinking", "block_size", "steps
 _NOT_SHOWN = ("n", "logprobs", "prompt_logprobs")  # a card holds one answer's text
 
 
-def stage(html: str = "") -> gr.HTML:
-    """Give it only what `views` returns."""
+def html_box(html: str = "") -> gr.HTML:
+    """It shows raw HTML, so give it only what `views` returns, which is escaped."""
     return gr.HTML(html, apply_default_css=False, js_on_load=None)
 
 
@@ -40,7 +40,7 @@ class RunControls:
             self.stop = gr.Button("Stop", min_width=80)
 
     def bind(self, run: Callable[..., Any], box: gr.Textbox, inputs: set[Any], outputs: Sequence[Any]) -> Any:
-        """Enter in `box` starts it too. Returns the event, for others to cancel."""
+        """The start button and Enter in `box` both call `run`. Returns the event, which other buttons may cancel."""
         event = gr.on([self._start.click, box.submit], run, {self.delay, *inputs}, outputs, **PRIVATE)
         self.stop.click(None, cancels=event, **PRIVATE)
         return event

@@ -7,9 +7,9 @@ from unmask.decisions.schema import DecisionRequest, DecisionSettings
 from unmask.entrypoints.async_llm import EngineDeadError
 from unmask.errors import GenerationError, MissingExtraError, ParameterError
 from unmask.playground import views
-from unmask.playground.controls import PRIVATE, Values, model_picker, stage
+from unmask.playground.controls import PRIVATE, Values, html_box, model_picker
+from unmask.playground.playback import Models
 from unmask.playground.settings import SettingsPanel, read_settings
-from unmask.playground.takes import Models
 from unmask.strict_json import read_json
 
 _STATE = "I was charged twice."
@@ -33,7 +33,7 @@ def decisions_tab(models: Models) -> None:
             panel = SettingsPanel(DecisionSettings, "Decision settings")
         with gr.Column():
             start = gr.Button("Decide", variant="primary")
-            shown = stage(views.hint(_OPENING))
+            shown = html_box(views.hint(_OPENING))
 
     async def run(values: Values) -> str:
         llm = models[values[model]]

@@ -8,9 +8,9 @@ import gradio as gr
 
 from unmask.playground import views
 from unmask.playground.chat import chat_tab
-from unmask.playground.controls import PRIVATE, RunControls, Values, decoding_panel, model_picker, stage
+from unmask.playground.controls import PRIVATE, RunControls, Values, decoding_panel, html_box, model_picker
 from unmask.playground.decisions import decisions_tab
-from unmask.playground.takes import Models, Take, play
+from unmask.playground.playback import Frame, Models, play
 
 EXAMPLES = {
     "demo-reasoning": ("4*6-9+2*3-8", "7+5-3*2"),
@@ -21,13 +21,9 @@ EXAMPLES = {
 def build_page(models: Models) -> gr.Blocks:
     # Without analytics there is no version check either. Uploads are deleted after an hour, and at exit.
     with gr.Blocks(title="unmask playground", analytics_enabled=False, delete_cache=(600, 3600)) as page:
-        stage(views.header())
-        for name, build in (
-            ("Solve", _solve_tab),
-            ("Chat", chat_tab),
-            ("Compare", _compare_tab),
-            ("Decisions", decisions_tab),
-        ):
+        html_box(views.header())
+        tabs = {"Solve": _solve_tab, "Chat": chat_tab, "Compare": _compare_tab, "Decisions": decisions_tab}
+        for name, build in tabs.items():
             with gr.Tab(name, elem_id=name.lower()):
                 build(models)
     return page.queue(default_concurrency_limit=None, api_open=False)  # the engines do the queueing
@@ -41,9 +37,9 @@ class _Side:
         self._panel = decoding_panel()
         self.inputs = {self.model, *self._panel.inputs}
 
-    def take(self, values: Values, question: str, templated: bool) -> Take:
+    def frame(self, values: Values, question: str, templated: bool) -> Frame:
         messages = [{"role": "user", "content": question}] if templated else None
-        return Take(values[self.model], question, messages, self._panel.typed(values))
+        return Frame(values[self.model], question, messages, self._panel.typed(values))
 
 
 class _Question:
@@ -55,18 +51,18 @@ class _Question:
         with gr.Row(elem_classes="examples"):
             for name in models:
                 for example in EXAMPLES.get(name, ()):
-                    chosen: partial[list[str]] = partial(list, [example, *[name] * len(sides)])
-                    gr.Button(example, size="sm").click(chosen, None, [self.text, *(s.model for s in sides)], **PRIVATE)
+                    fill: partial[list[str]] = partial(list, [example, *[name] * len(sides)])
+                    gr.Button(example, size="sm").click(fill, None, [self.text, *(s.model for s in sides)], **PRIVATE)
 
-    def run_on(self, models: Models, sides: list[_Side], stages: list[gr.HTML], controls: RunControls) -> None:
+    def run_on(self, models: Models, sides: list[_Side], boxes: list[gr.HTML], controls: RunControls) -> None:
         async def run(values: Values) -> AsyncIterator[dict[gr.HTML, str]]:
-            takes = [side.take(values, values[self.text], values[self.templated]) for side in sides]
-            async with aclosing(play(models, takes, values[controls.delay])) as steps:
+            frames = [side.frame(values, values[self.text], values[self.templated]) for side in sides]
+            async with aclosing(play(models, frames, values[controls.delay])) as steps:
                 async for step in steps:
-                    yield {own: views.cards([take]) for own, take in zip(stages, step, strict=True)}
+                    yield {box: views.cards([frame]) for box, frame in zip(boxes, step, strict=True)}
 
         inputs = {self.text, self.templated}.union(*(side.inputs for side in sides))
-        controls.bind(run, self.text, inputs, stages)
+        controls.bind(run, self.text, inputs, boxes)
 
 
 def _solve_tab(models: Models) -> None:
@@ -78,7 +74,7 @@ def _solve_tab(models: Models) -> None:
             with gr.Group():
                 question = _Question(models)
             question.offer_examples(models, [side])
-            shown = stage(views.hint("Press Solve, and watch each block fill in."))
+            shown = html_box(views.hint("Press Solve, and watch each block fill in."))
     question.run_on(models, [side], [shown], controls)
 
 
@@ -88,12 +84,12 @@ def _compare_tab(models: Models) -> None:
             controls = RunControls("Run both")
         with gr.Column(scale=2) as asking, gr.Group():
             question = _Question(models)
-    sides, stages = [], []
+    sides, boxes = [], []
     with gr.Row():
         for number in range(2):
             with gr.Column(elem_classes="side"):
-                stages.append(stage(views.hint("Choose a model and settings for this side.")))
+                boxes.append(html_box(views.hint("Choose a model and settings for this side.")))
                 sides.append(_Side(models, number))
     with asking:
         question.offer_examples(models, sides)
-    question.run_on(models, sides, stages, controls)
+    question.run_on(models, sides, boxes, controls)

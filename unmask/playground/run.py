@@ -16,7 +16,7 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 from unmask.entrypoints.async_llm import AsyncLLM
 from unmask.errors import ParameterError
 from unmask.playground.page import build_page
-from unmask.playground.takes import Models
+from unmask.playground.playback import Models
 
 HOST = "127.0.0.1"
 # Fonts that the visitor's machine has, so that none is fetched.
@@ -33,7 +33,7 @@ def serve(names: Sequence[str], port: int, options: Mapping[str, Any]) -> None:
     with listener, ExitStack() as stack:
         models = {}
         for number, name in enumerate(dict.fromkeys(names), 1):
-            # An engine fills the GPU up to its share, counting the engines before it.
+            # The limit counts memory that earlier engines took, so it grows with each model.
             share = {"gpu_memory_utilization": options["gpu_memory_utilization"] * number / len(set(names))}
             models[name] = stack.enter_context(AsyncLLM(name, **{**options, **share}))
             print(models[name].engine.describe(), file=sys.stderr)

@@ -1,15 +1,14 @@
-"""Turns takes, ledgers and decisions into HTML. All of it comes from views.html, which escapes every value."""
+"""Turns frames, ledgers and decisions into HTML. All of it comes from views.html, which escapes every value."""
 
 import base64
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from unmask.playground.takes import Take
-from unmask.reasoning import Ledger, boxed_answer
+from unmask.reasoning import boxed_answer
 
 
 def _data_url(value: Any) -> str:
@@ -24,25 +23,10 @@ _environment.filters.update(data_url=_data_url, boxed=boxed_answer)
 _macros: Any = _environment.get_template("views.html").module
 
 
-def header() -> str:
-    return str(_macros.header())
+def _macro(name: str) -> Callable[..., str]:
+    """It returns a plain `str`, since Jinja's `Markup` would escape whatever is joined to it."""
+    return lambda *values: str(getattr(_macros, name)(*values))
 
 
-def hint(text: str) -> str:
-    return str(_macros.hint(text))
-
-
-def refusal(text: str) -> str:
-    return str(_macros.refusal(text))
-
-
-def cards(takes: Sequence[Take]) -> str:
-    return "".join(_macros.card(take) for take in takes)
-
-
-def ledger(notebook: Ledger) -> str:
-    return str(_macros.ledger(notebook.turns, notebook.notes()))
-
-
-def decision(reply: Mapping[str, Any]) -> str:
-    return str(_macros.decision(reply))
+header, hint, refusal = _macro("header"), _macro("hint"), _macro("refusal")
+cards, ledger, decision = _macro("cards"), _macro("ledger"), _macro("decision")

@@ -23,7 +23,7 @@ class StreamOptions:
 
 
 class ChoiceReader(ABC):
-    """Follows one answer. A plain response is one read of the finished answer, so a stream cannot differ from it."""
+    """Turns one answer into choices. Streamed and plain responses both come from `read`, so they cannot differ."""
 
     @abstractmethod
     def read(self, output: RequestOutput, answer: CompletionOutput) -> Json | None:
@@ -34,7 +34,7 @@ class ChoiceReader(ABC):
         """A streamed choice that adds nothing."""
 
     def whole(self, choice: Json) -> Json:
-        """The only read of an answer, as a plain response's choice."""
+        """Converts the one read of a finished answer into the choice of a plain response."""
         return choice
 
 
@@ -59,7 +59,7 @@ class Call(ABC):
 
     @abstractmethod
     def reader(self, request_id: str, index: int) -> ChoiceReader:
-        """For the choice with this index."""
+        """A new reader for the choice with this index."""
 
     def response(self, request_id: str, outputs: list[RequestOutput]) -> Json:
         choices: list[Json] = []
@@ -74,7 +74,7 @@ class Call(ABC):
         return {"id": request_id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
 
     def opening(self, output: RequestOutput) -> Json:
-        """What a choice carries only once."""
+        """The fields that only a choice's first chunk carries."""
         listed = self.lists_prompt_logprobs and output.prompt_logprobs
         return {"prompt_logprobs": prompt_logprobs(listed)} if listed else {}
 
@@ -84,7 +84,9 @@ class Call(ABC):
     def usage(self, outputs: Iterable[RequestOutput]) -> Json:
         prompt = completion = cached = 0
         for output in outputs:
-            prompt += len(output.prompt_token_ids) - len(self.prompts[0].gaps)  # a call's gaps are all equal
+            prompt += len(output.prompt_token_ids) - len(
+                self.prompts[0].gaps
+            )  # all of a call's prompts have as many gaps
             completion += self.completion_tokens(output)
             cached += output.num_cached_tokens
         return {
@@ -106,7 +108,7 @@ class Chunker:
         self._outputs: dict[int, RequestOutput] = {}
 
     def chunks(self, number: int, output: RequestOutput) -> Iterator[Json]:
-        """For the newest output of the prompt with this number."""
+        """The chunks for the newest output of the prompt with this number."""
         call, options = self._call, self._call.stream_options
         self._outputs[number] = output
         for index, answer in enumerate(output.outputs, number * call.params.n):

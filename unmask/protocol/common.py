@@ -35,7 +35,7 @@ def merge_token_limits(fields: Fields) -> str:
 
 
 def check_context(param: str, max_tokens: int | None, prompts: Sequence[Prompt], context: int) -> None:
-    """Offline, a limit past the context's end is clipped. Gateways want a refusal, and know it by its first words."""
+    """`LLM` clips a limit past the context's end. Gateways expect a refusal, and match its first words."""
     longest = max(len(prompt.token_ids) for prompt in prompts)
     if max_tokens is not None and longest + max_tokens > context:
         raise ContextLengthError(

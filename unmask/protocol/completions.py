@@ -15,7 +15,7 @@ from unmask.protocol.call import Call, ChoiceReader
 from unmask.protocol.common import check_context, merge_token_limits, take_streaming
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
-from unmask.protocol.logprobs import Entry, completion_logprobs, own
+from unmask.protocol.logprobs import Entry, completion_logprobs, sampled
 from unmask.sampler.params import SamplingParams
 
 DEFAULT_GAP = 16  # tokens between a prompt and its suffix
@@ -115,7 +115,7 @@ class _Reader(ChoiceReader):
         self._tokens += len(scored)
         if self._trims and text:
             text, self._trims = text.removeprefix(" "), False
-        tokens = [own(entry).decoded_token or "" for entry in scored]
+        tokens = [sampled(entry).decoded_token or "" for entry in scored]
         entries: list[Entry | None] = [*scored]
         if self._echo and call.tokenizer:
             self._echo = False

@@ -60,11 +60,11 @@ class Conversation:
             raise given.error("content", f"must be a string or a list of parts; got {reprlib.repr(content)}")
         for name in ("audio", "function_call"):
             given.refuse_unless(name)
-        # What is left is what clients add to the replies that they send back, such as `annotations`.
+        # Other fields are ignored, since clients send replies back with additions such as `annotations`.
         return message | {"content": content}
 
     def _part(self, given: Fields) -> Json:
-        """Parts are rebuilt, because offline a part may also name a file."""
+        """Builds the part anew, since `LLM` also takes parts that name a file, and a request must not open one."""
         kind = given.require("type", str)
         if kind == "text":
             return {"type": kind, "text": given.require("text", str)}
@@ -98,7 +98,7 @@ def _past_call(given: Fields) -> Json:
 
 
 def _tools(fields: Fields) -> list[Json]:
-    """Those that the model may call."""
+    """The tools that the model may call."""
     tools = fields.take("tools", list, [])
     limits.at_most("tools", len(tools), limits.MAX_TOOLS, "tools")
     for tool in fields.each("tools", tools):
@@ -114,7 +114,7 @@ def _tools(fields: Fields) -> list[Json]:
 
 
 def _template_variables(fields: Fields, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Only plain values, for names that the template reads and that nothing else sets."""
+    """A request may set only scalar variables that the template reads and that nothing else sets."""
     given = Fields(fields.take("chat_template_kwargs", dict, {}), "chat_template_kwargs")
     if fields.rest.get("reasoning_effort") == "none":
         given.rest.setdefault("enable_thinking", False)

@@ -38,7 +38,7 @@ NOT_OFFERED: dict[str, tuple[Any, ...]] = {
     "service_tier": ("auto", "default"),
     "priority": (0,),
 }
-# They label a request for its sender, and ask nothing of the answer.
+# These only label a request for its sender, so they are accepted and ignored.
 LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
 
 _WORDS = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}
@@ -94,7 +94,7 @@ class Fields:
         return ParameterError(self._prefix + name, f"{self._prefix}{name} {problem}")
 
     def sampling_params(self, defaults: Json) -> SamplingParams:
-        """All the fields that are left."""
+        """Reads all the remaining fields as decoding settings."""
         for name in LABELS:
             self.take(name, object)
         for name, neutral in NOT_OFFERED.items():

@@ -14,7 +14,7 @@ UNLIKELY = -9999.0  # OpenAI's stand-in, since JSON has no infinity
 def completion_logprobs(tokens: list[str], entries: Sequence[Entry | None], offset: int) -> Json:
     return {
         "tokens": tokens,
-        "token_logprobs": [entry and _number(own(entry)) for entry in entries],
+        "token_logprobs": [entry and _number(sampled(entry)) for entry in entries],
         "top_logprobs": [entry and _by_text(entry) for entry in entries],
         "text_offset": list(accumulate(map(len, tokens), initial=offset))[:-1],
     }
@@ -22,14 +22,14 @@ def completion_logprobs(tokens: list[str], entries: Sequence[Entry | None], offs
 
 def chat_logprobs(entries: Sequence[Entry], top: int) -> Json:
     content = [
-        _described(own(entry)) | {"top_logprobs": [_described(other) for other in _ranked(entry)[:top]]}
+        _described(sampled(entry)) | {"top_logprobs": [_described(other) for other in _ranked(entry)[:top]]}
         for entry in entries
     ]
     return {"content": content}
 
 
 def prompt_logprobs(entries: Sequence[Entry | None]) -> list[Json | None]:
-    """vLLM's shape: by token id."""
+    """Keyed by token id, as in vLLM."""
     return [
         {str(i): {"logprob": _number(p), "rank": p.rank, "decoded_token": p.decoded_token} for i, p in entry.items()}
         if entry
@@ -38,7 +38,7 @@ def prompt_logprobs(entries: Sequence[Entry | None]) -> list[Json | None]:
     ]
 
 
-def own(entry: Entry) -> Logprob:
+def sampled(entry: Entry) -> Logprob:
     return next(iter(entry.values()))
 
 

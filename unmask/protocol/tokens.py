@@ -20,7 +20,7 @@ def tokenize(body: object, engine: Engine, model_name: str) -> Json:
 
 
 def tokenizer_info(engine: Engine) -> Json:
-    """lm-eval reads this before it trusts the other two."""
+    """lm-eval requires this route before it uses `/tokenize` and `/detokenize`."""
     pretrained = engine.input_processor.prompts.tokenizer.pretrained
     return pretrained.special_tokens_map | {"chat_template": pretrained.chat_template}
 

@@ -15,14 +15,14 @@ class Turn:
 
 @dataclass(slots=True)
 class Ledger:
-    """`messages` changes nothing, so a turn that the engine refuses leaves the history as it was."""
+    """Only `record` adds to the history, so a turn that the engine refuses leaves it as it was."""
 
     system: str | None = None
     keep_last: int = 0  # messages that a prompt holds, the new one included; 0 is all
     turns: list[Turn] = field(default_factory=list)
 
     def notes(self) -> list[str]:
-        """Of the turns that the next prompt leaves out, without repeats."""
+        """The notes of the turns that the next prompt leaves out, without repeats."""
         return list(dict.fromkeys(turn.note for turn in self.turns[: self._dropped()] if turn.note))
 
     def messages(self, question: str) -> list[dict[str, str]]:
@@ -39,7 +39,7 @@ class Ledger:
         self.turns.append(Turn(question, answer.text, "; ".join(filter(None, thoughts))))
 
     def _dropped(self) -> int:
-        """A prompt starts at a user's message, so it holds whole turns and then the new question."""
+        """How many old turns the next prompt leaves out. It holds whole turns, and then the new question."""
         if self.keep_last < 0:
             raise ParameterError("keep_last", f"keep_last must be at least 0; got {self.keep_last}")
         return max(0, len(self.turns) - (self.keep_last - 1) // 2) if self.keep_last else 0

@@ -15,13 +15,13 @@ from unmask.reasoning import boxed_answer
 from unmask.sampler.params import SamplingParams
 
 EXPORT_VERSION = 1
-FRAME_SECONDS = 0.05  # between pictures, without slow motion
+FRAME_SECONDS = 0.05  # between frames, without slow motion
 
 Models = Mapping[str, AsyncLLM]
 
 
 @dataclass(frozen=True, slots=True)
-class Take:
+class Frame:
     """One request, as of one step."""
 
     model: str
@@ -62,20 +62,22 @@ class Take:
         }
 
 
-async def play(models: Models, takes: Sequence[Take], delay: float) -> AsyncGenerator[list[Take], None]:
+async def play(models: Models, frames: Sequence[Frame], delay: float) -> AsyncGenerator[list[Frame], None]:
     """Starts the requests together. With a delay it yields every step, else the newest. Closing it aborts them."""
-    shown = list(takes)
-    reels: list[asyncio.Queue[Take]] = [asyncio.Queue() for _ in takes]
-    recorders = [asyncio.create_task(_record(models, take, reel)) for take, reel in zip(takes, reels, strict=True)]
+    shown = list(frames)
+    queues: list[asyncio.Queue[Frame]] = [asyncio.Queue() for _ in frames]
+    recorders = [
+        asyncio.create_task(_record(models, frame, queue)) for frame, queue in zip(frames, queues, strict=True)
+    ]
     try:
         while True:
-            for side, reel in enumerate(reels):
+            for side, queue in enumerate(queues):
                 if not shown[side].done:
-                    shown[side] = await reel.get()
-                while not delay and not reel.empty():
-                    shown[side] = reel.get_nowait()
+                    shown[side] = await queue.get()
+                while not delay and not queue.empty():
+                    shown[side] = queue.get_nowait()
             yield list(shown)
-            if all(take.done for take in shown):
+            if all(frame.done for frame in shown):
                 return
             await asyncio.sleep(delay or FRAME_SECONDS)
     finally:
@@ -83,24 +85,24 @@ async def play(models: Models, takes: Sequence[Take], delay: float) -> AsyncGene
             recorder.cancel()
 
 
-async def _record(models: Models, take: Take, reel: asyncio.Queue[Take]) -> None:
-    """Reads each step as it comes, since the engine keeps only so many for a slow reader. The last take is done."""
-    llm = models[take.model]
+async def _record(models: Models, frame: Frame, queue: asyncio.Queue[Frame]) -> None:
+    """Queues each step at once, since the engine buffers only a few for a slow reader. The last frame is done."""
+    llm = models[frame.model]
     try:
-        if not take.question.strip():
+        if not frame.question.strip():
             raise ParameterError("prompt", "the prompt is empty")
-        params = read_settings(SamplingParams, take.settings)
-        take = replace(
-            take,
+        params = read_settings(SamplingParams, frame.settings)
+        frame = replace(
+            frame,
             params=llm.engine.input_processor.resolve(params),
             thinks_in_blocks=isinstance(llm.engine.scheme, Hybrid),
         )
-        prompt = take.question if take.messages is None else await asyncio.to_thread(llm.prompts.chat, take.messages)
+        prompt = frame.question if frame.messages is None else await asyncio.to_thread(llm.prompts.chat, frame.messages)
         async with aclosing(llm.generate(prompt, params, report="drafts")) as outputs:
             async for output in outputs:
-                reel.put_nowait(replace(take, output=output, error=output.outputs[0].error))
+                queue.put_nowait(replace(frame, output=output, error=output.outputs[0].error))
     except (ParameterError, EngineDeadError) as error:
-        reel.put_nowait(replace(take, error=str(error)))
+        queue.put_nowait(replace(frame, error=str(error)))
     except Exception as error:  # the viewer must not wait for ever; the loop logs the cause
-        reel.put_nowait(replace(take, error=f"the request failed with {type(error).__name__}; the log has the cause"))
+        queue.put_nowait(replace(frame, error=f"the request failed with {type(error).__name__}; the log has the cause"))
         raise
