@@ -43,6 +43,24 @@ def test_a_sweep_counts_tokens_and_forwards_and_draws_them(bench, tmp_path):
     assert [path.name for path in (tmp_path / "plots").iterdir()] == ["throughput.png"]
 
 
+def layout(value, path=""):
+    """The path and type of each value in a JSON document, leaving out nulls."""
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else (("*", item) for item in value)
+        return {entry for key, item in items for entry in layout(item, f"{path}/{key}")}
+    return set() if value is None else {(path, type(value))}
+
+
+def test_the_json_has_all_that_the_released_one_had_and_names_logits_processors(bench):
+    released = json.loads((DATA / "released" / "bench.json").read_text())
+    del released["machine"]["versions"], released["matmul_flops_per_second"]  # their keys vary by machine
+    work = ("--device", "cpu", "--tasks", "sort", "--requests", 2, "--sweep", "steps=1", "--profile")
+    status, report, _ = bench(*work, "--logits-processors", "unmask.logits_processors:RepetitionPenalty")
+    assert status == 0 and layout(released) - layout(report) == set()
+    assert report["format_version"] == released["format_version"]
+    assert "RepetitionPenalty" in report["engine"]["logits_processors"][0]
+
+
 def test_accuracy_on_the_demos_tasks_is_that_of_its_answers(bench, tmp_path):
     status, report, _ = bench("--tasks", "sort, split", "--requests", 12, "--sweep", "steps=1", "--plots", tmp_path)
     problems = TASKS["sort"].unseen(6) + TASKS["split"].unseen(6)

@@ -13,22 +13,18 @@ from unmask.batch.rows import RowOptions
 from unmask.batch.survey import digest
 from unmask.engine.config import EngineConfig
 from unmask.errors import ParameterError
-from unmask.options import options_of
+from unmask.options import flag_of, given_options
 
 if TYPE_CHECKING:
     from unmask.models.loading.folder import ModelFolder
 
 VERSION = 1  # of this file, of the output's lines, and of how rows are numbered and seeded
 
-# The other engine options change only speed or rounding, so a job may go on with other values or on another machine.
-ANSWER_OPTIONS = (
-    "variant",
-    "dtype",
-    "quantization",
-    "quantize_activations",
-    "kv_cache_dtype",
-    "load_format",
-    "max_model_len",
+# A job may resume with other values of these engine options. The model is compared by its files, and the rest change
+# only speed or rounding. Any option that is not listed counts as changing answers.
+MAY_CHANGE = (
+    *("model", "revision", "device", "backend", "tensor_parallel_size", "enforce_eager", "enable_prefix_caching"),
+    *("max_num_seqs", "max_num_batched_tokens", "page_size", "num_pages", "gpu_memory_utilization"),
 )
 MODEL_FILES = (
     *("config.json", "generation_config.json", "hf_quant_config.json", "model*.safetensors"),
@@ -57,7 +53,7 @@ class Manifest:
         if self.model not in (None, stored.model):
             raise _refusal(output, f"it comes from another model ({stored.model_name}), or the model's files changed")
         changes = [
-            f"--{name.replace('_', '-')} was {_shown(before)} and is now {_shown(now)}"
+            f"{flag_of(name)} was {_shown(before)} and is now {_shown(now)}"
             for name in sorted(stored.settings | self.settings)
             if (before := stored.settings.get(name)) != (now := self.settings.get(name))
         ]
@@ -70,18 +66,17 @@ def path_of(output: Path) -> Path:
 
 
 def answer_settings(config: EngineConfig, options: RowOptions, format: Format) -> dict[str, Any]:
-    """The settings that are given and change answers, as they read back from JSON."""
-    defaults = {option.name: option.default for option in options_of(EngineConfig)}
-    settings = {name: value for name in ANSWER_OPTIONS if (value := vars(config)[name]) != defaults[name]}
+    """The settings that are given and change answers, as they read back from JSON. Classes are stored by name."""
+    settings = {name: value for name, value in given_options(config).items() if name not in MAY_CHANGE}
     settings |= {name: value for name, value in options.params.given().items() if name != "cache_salt"}
     own = {
-        "sampler_mixins": [mixin.__name__ for mixin in config.sampler_mixins],
         "input_format": format,
         "prompt_column": options.prompt_column,
         "chat": options.chat,
         "served_model_name": options.model_name,
     }
-    return json.loads(json.dumps(settings | {name: value for name, value in own.items() if value}))
+    settings |= {name: value for name, value in own.items() if value}
+    return json.loads(json.dumps(settings, default=lambda cls: cls.__name__))
 
 
 def model_digest(folder: "ModelFolder") -> str:

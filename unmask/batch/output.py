@@ -16,9 +16,12 @@ from typing import Any, BinaryIO, Self
 
 import numpy as np
 
+from unmask.batch.columns import SETTINGS
 from unmask.errors import ParameterError
 
 SYNC_SECONDS = 2.0  # the most work that a power cut loses
+# No line has a key with a setting's name, unless an older unmask, which lacked that setting, copied the column.
+_NEVER_COPIED = SETTINGS.keys() - {"logprobs", "prompt_logprobs"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,8 +111,8 @@ class Output:
         with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 if line.strip() or not line.endswith(b"\n"):
-                    row, failed = _read_line(line)
-                    if row is None and not file.peek(1):
+                    fields = _read_line(line)
+                    if (row := fields.get("row")) is None and not file.peek(1):
                         break
                     if row is None or not 1 <= row <= rows or self.has(row):
                         raise ParameterError(
@@ -117,8 +120,14 @@ class Output:
                             f"line {number} of {self.path} is damaged, repeated or from another job; "
                             "delete that line and run the command again",
                         )
+                    for name in sorted(name for name in fields.keys() & _NEVER_COPIED if fields[name] is not None):
+                        raise ParameterError(
+                            "output",
+                            f"an older unmask wrote line {number} of {self.path} and only copied the column {name!r}, "
+                            "which now sets a decoding parameter; delete the lines that have it, to have them redone",
+                        )
                     self._starts[row] = self._end
-                    self.failed += failed
+                    self.failed += fields.get("error") is not None
                 self._end += len(line)
         self._file.truncate(self._end)
 
@@ -151,12 +160,10 @@ class Output:
                     target.write(source.readline())
 
 
-def _read_line(line: bytes) -> tuple[int | None, bool]:
-    """A whole line's row number, and whether the row failed."""
+def _read_line(line: bytes) -> dict[str, Any]:
+    """The line's fields, or none if it is torn or damaged."""
     try:
         fields = json.loads(line) if line.endswith(b"\n") else None
     except ValueError:
-        return None, False
-    if not isinstance(fields, dict) or type(fields.get("row")) is not int:
-        return None, False
-    return fields["row"], fields.get("error") is not None
+        return {}
+    return fields if isinstance(fields, dict) and type(fields.get("row")) is int else {}

@@ -21,8 +21,8 @@ class SoftmaxRouting:
     def select(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         best, ids = logits.topk(self.top_k)
         scaled = best if self.renormalize else logits
-        shares = (scaled if self.logit_scale == 1 else scaled * self.logit_scale).softmax(-1)
-        weights = shares if self.renormalize else shares.gather(1, ids)
+        probs = (scaled if self.logit_scale == 1 else scaled * self.logit_scale).softmax(-1)
+        weights = probs if self.renormalize else probs.gather(1, ids)
         return ids, weights if self.expert_scales is None else weights * self.expert_scales[ids]
 
 

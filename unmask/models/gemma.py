@@ -133,10 +133,10 @@ class Layer:
 
 def _experts(load: Loader, config: Config, module: str) -> Experts:
     hidden, count, width = (config.size(key) for key in ("hidden_size", "num_experts", "moe_intermediate_size"))
-    chosen = top_k(config, "top_k_experts")
+    per_token = top_k(config, "top_k_experts")
     router = load.weight([Part(f"{module}.router.proj", count)], hidden, quantizable=False)
     scales = load.tensor(f"{module}.router.per_expert_scale", count, dtype=torch.float32)
-    routing = SoftmaxRouting(chosen, logit_scale=hidden**-0.5, expert_scales=scales)
+    routing = SoftmaxRouting(per_token, logit_scale=hidden**-0.5, expert_scales=scales)
     return Experts(load, f"{module}.experts", router, routing, width, _activation(config))
 
 

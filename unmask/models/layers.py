@@ -124,8 +124,8 @@ class Experts:
         self.gate_up, self.down = load.experts(module, count, hidden, width)
 
     def route(self, x: Tensor, router_input: Tensor) -> RoutedRows:
-        chosen = self.kernels.select_experts(router_input, self.router, self.routing)
-        return RoutedRows(x, self.gate_up, self.down, *chosen, self.activation)
+        topk_ids, topk_weights = self.kernels.select_experts(router_input, self.router, self.routing)
+        return RoutedRows(x, self.gate_up, self.down, topk_ids, topk_weights, self.activation)
 
     def run(self, rows: RoutedRows) -> Tensor:
         return self.shard.all_reduce(self.kernels.experts(*rows.arguments))

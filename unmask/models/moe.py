@@ -22,13 +22,13 @@ def softmax_routing(config: Config) -> Routing:
 
 
 def grouped_routing(load: Loader, module: str, config: Config) -> Routing:
-    count, chosen = config.size("num_experts"), top_k(config)
+    count, per_token = config.size("num_experts"), top_k(config)
     groups, kept = config.size("n_group"), config.size("topk_group")
     size, rest = divmod(count, groups)
-    if rest or size < 2 or kept > groups or kept * size < chosen:
-        raise ModelError(f"n_group and topk_group in {config.name} do not give {chosen} of its {count} experts")
+    if rest or size < 2 or kept > groups or kept * size < per_token:
+        raise ModelError(f"n_group and topk_group in {config.name} do not give {per_token} of its {count} experts")
     bias = load.tensor(f"{module}.gate.expert_bias", count, dummy=0.0, dtype=torch.float32)
-    return GroupedRouting(chosen, bias, groups, kept, config.get("routed_scaling_factor", 1.0))
+    return GroupedRouting(per_token, bias, groups, kept, config.get("routed_scaling_factor", 1.0))
 
 
 class MixtureOfExperts:

@@ -1,0 +1,80 @@
+"""A job that version 0.1.0 began resumes, however many options have been added since."""
+
+import shutil
+from dataclasses import dataclass
+
+import pytest
+
+from tests.batch.support import SAMPLED, batch, by_row, read_jsonl, write_jsonl
+from tests.support import DATA
+from unmask import EngineConfig
+from unmask.batch.manifest import answer_settings
+from unmask.batch.rows import RowOptions
+from unmask.options import option
+
+RELEASED = DATA / "released"
+PROCESSOR = """
+from unmask.logits_processors import LogitsProcessor
+
+class Repeat(LogitsProcessor):
+    def start(self, request):
+        return request.tokens[len("sort 7") - 1]
+
+    def process(self, token, logits, positions):
+        logits[:, token] += 1000
+"""
+
+
+@pytest.fixture
+def output(tmp_path):
+    """The released output, less its last two rows."""
+    shutil.copy(RELEASED / "out.jsonl.job", tmp_path)
+    return write_jsonl(tmp_path / "out.jsonl", read_jsonl(RELEASED / "out.jsonl")[:2])
+
+
+@pytest.fixture
+def resume(output, pytestconfig):
+    mixin = ("--sampler-mixins", f"{pytestconfig.rootpath}/examples/cap_per_step.py:CapPerStep")
+    given = (*SAMPLED, *mixin, "--extra-args", '{"cap": 2}', "--stop", "zz", "--max-model-len", 256)
+    return lambda *flags: batch(RELEASED / "in.jsonl", output, *given, *flags)
+
+
+@pytest.fixture
+def processor(tmp_path):
+    (tmp_path / "mine.py").write_text(PROCESSOR)
+    return "--logits-processors", f"{tmp_path}/mine.py:Repeat"
+
+
+def test_it_ends_as_the_released_version_ended_it(output, resume):
+    assert resume() == 0
+    assert by_row(output) == by_row(RELEASED / "out.jsonl")
+
+
+def test_a_changed_setting_is_noticed_whether_it_is_old_or_new(resume, processor, capsys):
+    assert resume("--max-model-len", 128, *processor) == 1
+    changes = '--logits-processors was not given and is now ["Repeat"]; --max-model-len was 256 and is now 128'
+    assert changes in capsys.readouterr().err
+
+
+def test_a_job_with_a_logits_processor_uses_it_and_resumes_only_with_it(tmp_path, processor, capsys):
+    job = write_jsonl(tmp_path / "in.jsonl", [{"prompt": "sort 7"}]), tmp_path / "new.jsonl", "--max-tokens", 3
+    assert batch(*job, *processor) == 0 and by_row(job[1])[0]["text"] == "777"
+    assert batch(*job, *processor) == 0
+    assert batch(*job) == 1 and '--logits-processors was ["Repeat"]' in capsys.readouterr().err
+
+
+def test_an_engine_option_that_is_added_later_counts_once_it_is_given():
+    @dataclass(frozen=True, kw_only=True)
+    class Later(EngineConfig):
+        added: str = option("auto", "")
+
+    today = answer_settings(EngineConfig(), RowOptions(), "jsonl")
+    assert answer_settings(Later(), RowOptions(), "jsonl") == today
+    assert answer_settings(Later(added="on"), RowOptions(), "jsonl") == today | {"added": "on"}
+
+
+def test_a_line_that_copied_a_column_which_is_now_a_setting_is_named(output, resume, capsys):
+    first, second = read_jsonl(output)
+    before = write_jsonl(output, [first | {"top_k": None}, second | {"top_k": 5}]).read_bytes()
+    assert resume() == 1 and output.read_bytes() == before
+    assert f"line 2 of {output} and only copied the column 'top_k'" in capsys.readouterr().err
