@@ -59,7 +59,7 @@ def require_sound(kernels: Kernels) -> None:
 
 def require_sound_at_vocabulary(kernels: Kernels, vocabulary: int, soft_cap: float) -> None:
     """Checks the kernels that work on logits."""
-    size = {"vocabulary": max(vocabulary, 32)}
+    size: dict[str, object] = {"vocabulary": max(vocabulary, 32)}
     capped = size | {"soft_cap": soft_cap}
     settings = {"penalize": size, "logit_floor": capped, "reduce_vocab": capped}
     _require(kernels, (_check(kernels, *case) for case in settings.items()))
