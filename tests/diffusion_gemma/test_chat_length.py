@@ -1,5 +1,6 @@
 """Without `max_tokens`, a chat runs until the model stops or its room ends, from every front end."""
 
+import asyncio
 import io
 import sys
 
@@ -9,7 +10,7 @@ from tests.batch.support import batch, by_row, write_jsonl
 from tests.diffusion_gemma.tiny import CANVAS
 from tests.server.support import HELLO, serving
 from tests.support import edited_copy, tiny_llm
-from unmask import SamplingParams
+from unmask import AsyncLLM, SamplingParams
 from unmask.cli.main import run
 
 CONTEXT = 330  # past the checkpoint's max_new_tokens, and past the 256 of a model that has none
@@ -45,6 +46,18 @@ def test_a_length_in_the_models_decoding_defaults_holds(gemma, tmp_path):
 def test_through_the_server(gemma):
     with serving(gemma, engine={"max_model_len": CONTEXT, "sampler_mixins": []}) as server:
         assert server.chat(**ENDLESS).usage.total_tokens == CONTEXT
+
+
+def test_the_playground_records_no_length_that_it_did_not_use(gemma):
+    playback = pytest.importorskip("unmask.playground.playback")
+
+    async def last_frame(llm):
+        asked = playback.Frame("gemma", "hello", HELLO, {"steps": "1", "ignore_eos": "true"})
+        return [frames async for frames in playback.play({"gemma": llm}, [asked], 0)][-1][0]
+
+    with AsyncLLM(gemma, device="cpu", max_model_len=CONTEXT, num_pages=64) as llm:
+        frame = asyncio.run(last_frame(llm))
+    assert length(frame.output) == CONTEXT and frame.params.max_tokens is None
 
 
 def test_in_the_terminal(gemma, llm, capsys, monkeypatch):

@@ -92,13 +92,13 @@ async def _record(models: Models, frame: Frame, queue: asyncio.Queue[Frame]) -> 
         if not frame.question.strip():
             raise ParameterError("prompt", "the prompt is empty")
         params = read_settings(SamplingParams, frame.settings)
+        chat = None if frame.messages is None else await asyncio.to_thread(llm.prompts.chat, frame.messages)
         frame = replace(
             frame,
-            params=llm.engine.input_processor.resolve(params),
+            params=llm.engine.input_processor.resolve(params, chat),
             thinks_in_blocks=isinstance(llm.engine.scheme, Hybrid),
         )
-        prompt = frame.question if frame.messages is None else await asyncio.to_thread(llm.prompts.chat, frame.messages)
-        async with aclosing(llm.generate(prompt, params, report="drafts")) as outputs:
+        async with aclosing(llm.generate(chat or frame.question, params, report="drafts")) as outputs:
             async for output in outputs:
                 queue.put_nowait(replace(frame, output=output, error=output.outputs[0].error))
     except (ParameterError, EngineDeadError) as error:
