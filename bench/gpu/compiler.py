@@ -30,7 +30,8 @@ class CompiledKernel:
     spilled: int  # bytes of stack
     multiplies: list[str]  # the kinds of tensor-core instruction
     hazards: list[str]  # writes to registers that a running wgmma still reads
-    prefetch: float  # loop iterations whose tiles load while the tensor cores work
+    prefetch: float | None  # loop iterations whose tiles load while the tensor cores work, if it was scanned
+    constants: dict[str, str]  # which tell a kernel's variants apart
 
 
 @dataclass
@@ -72,6 +73,9 @@ def report(case: str, compiled: Any) -> CompiledKernel:
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", cuobjdump(compiled, "-res-usage")).groups())
     multiplies = [kind for kind in ("mma.sync", "wgmma.mma_async", "tcgen05.mma") if kind in compiled.asm["ptx"]]
     memory = compiled.metadata.shared, compiled.metadata.tmem_size or 0
-    sass = cuobjdump(compiled, "-sass") if multiplies else ""
-    scans = wgmma_hazards(sass), prefetch_depth(sass)
-    return CompiledKernel(case, compiled.name, compiled.hash, *memory, registers, stack, multiplies, *scans)
+    scanned = "wgmma.mma_async" in multiplies or compiled.name == "_attend"  # Disassembling is as slow as compiling.
+    sass = cuobjdump(compiled, "-sass") if scanned else ""
+    scans = wgmma_hazards(sass), prefetch_depth(sass) if scanned else None
+    names = compiled.src.fn.arg_names
+    constants = {names[path[0]]: str(value) for path, value in compiled.src.constants.items() if value is not None}
+    return CompiledKernel(case, compiled.name, compiled.hash, *memory, registers, stack, multiplies, *scans, constants)

@@ -142,7 +142,7 @@ def bytes_read(operation: str, arguments: dict[str, Any]) -> Counter[str]:
             rows = len(arguments["ids"]) if operation == "embed" else value.shape[0]
             read["weights"] += value.nbytes * rows // value.shape[0]
     if operation == "attend":
-        cache, requests = arguments["cache"], len(arguments["batch"].page_starts)
+        cache, requests = arguments["cache"], len(arguments["batch"].page_starts) - 1  # the last owns the padding
         tokens = requests * min(PROMPT, arguments.get("window") or PROMPT) + len(arguments["q"])
         read["KV"] += tokens * (cache.keys[0].nbytes + cache.values[0].nbytes) // cache.page_size
     return read
@@ -156,6 +156,7 @@ def count_step(workload: Workload, target: Target) -> tuple[Counts, int]:
         model = model_folder(SHAPES[workload.shape], Path(folder))
         options = {"max_model_len": 2 * PROMPT, "max_num_seqs": requests, "num_pages": 256 * requests}
         engine = LLM(model, load_format="dummy", quantization=workload.quantization, **options).engine
+    engine.runner.use_static_buffers()  # as on a GPU, where steps are padded to the graphs' sizes
     for number in range(requests):
         params = SamplingParams(max_tokens=PROMPT // 2, ignore_eos=True, seed=number)
         engine.add(engine.input_processor.prepare([number + 1] * PROMPT, params))

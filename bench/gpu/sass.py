@@ -86,7 +86,7 @@ def wgmma_hazards(sass: str) -> list[str]:
                 seen.add((step, closed))
                 if step.written & held:
                     hazards.add(f"{step} overwrites the operand of {wgmma}")
-                elif step.opcode.startswith("WARPGROUP.DEPBAR"):
+                if step.opcode.startswith("WARPGROUP.DEPBAR"):
                     if step.conditional or closed <= int(step.operands[1], 16):
                         pending.append((step, closed))
                 else:
@@ -101,12 +101,13 @@ def prefetch_depth(sass: str) -> float:
     groups. Only 16-byte copies count, which leaves out page numbers.
     """
     code = parse(sass)
-    loops = [
-        [step for step in code if int(branch.operands[-1], 16) <= step.address < branch.address]
-        for branch in code
-        if branch.name == "BRA" and (branch.conditional or len(branch.operands) > 1)
-    ]
-    body = min((loop for loop in loops if any(step.name.endswith("MMA") for step in loop)), key=len, default=[])
+    loops = []
+    for branch in (step for step in code if step.name == "BRA"):
+        body = code[int(branch.operands[-1], 16) // 16 : branch.address // 16]  # An instruction is 16 bytes.
+        if any(step.name.endswith("MMA") for step in body):
+            # A plain jump back closes sm_80's loops. Elsewhere it only returns from code that was moved out of line.
+            loops.append((not branch.conditional and len(branch.operands) == 1, len(body), body))
+    *_, body = min(loops, key=lambda loop: loop[:2], default=([],))
     copies = [step for step in body if step.name == "LDGSTS" and ".128" in step.opcode]
     groups, in_flight = [0], []  # copies in each group, of which the last is still open
     for _ in range(8):  # to reach the steady state

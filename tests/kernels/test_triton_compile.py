@@ -1,7 +1,8 @@
-"""The Triton kernels compile for each GPU architecture at real model shapes, and fit it."""
+"""The Triton kernels compile for each GPU architecture at real model shapes, fit it, and use it well."""
 
 import json
 import os
+import re
 import subprocess
 import sys
 from functools import cache
@@ -10,39 +11,66 @@ from pathlib import Path
 import pytest
 
 from bench.gpu.compiler import CompiledKernel
-from tests.kernels.triton_compile import CASES, SM_90_ONLY
+from tests.kernels.triton_compile import CASES, ROOMY
 from unmask.kernels import triton as backend
 
+ROOT = Path(__file__).parents[2]
 SHARED_KB = {80: 99, 90: 227, 100: 227, 120: 99}  # sm_80 has 163, but sm_86 and sm_89 take its tiles
 BEST_MULTIPLY = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma", 120: "mma.sync"}
 every_architecture = pytest.mark.parametrize("capability", SHARED_KB)
+OLDEST = os.environ.get("OLDEST_TRITON", "")
+needs_oldest = pytest.mark.skipif(not OLDEST, reason="OLDEST_TRITON names no folder with that Triton; see .ci/run")
+
+
+def python(*arguments, triton=""):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    if triton:
+        environment["PYTHONPATH"] = triton
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 @cache
-def reports(capability):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.triton_compile", str(capability)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return [CompiledKernel(**json.loads(line)) for line in done.stdout.splitlines()]
+def reports(capability, *options, triton=""):
+    lines = python("-m", "tests.kernels.triton_compile", str(capability), *options, triton=triton).splitlines()
+    return [CompiledKernel(**json.loads(line)) for line in lines]
+
+
+def half_precision(reports, *kernels):
+    found = [report for report in reports if report.kernel in kernels and "float32" not in report.case]
+    assert {report.kernel for report in found} == set(kernels)
+    return found
 
 
 @every_architecture
 def test_every_kernel_compiles_within_shared_memory(capability):
-    assert {report.case for report in reports(capability)} >= {c for c in CASES if not c.startswith(SM_90_ONLY)}
+    cases = {case for case, (capabilities, *_) in CASES.items() if capability in capabilities}
+    assert {report.case for report in reports(capability)} == cases
     sources = "".join(path.read_text() for path in Path(backend.__file__).parent.glob("*.py"))
-    assert len({report.kernel for report in reports(capability)}) == sources.count("@triton.jit(")  # the entry points
+    entry_points = set(re.findall(r"\blaunch\(\s*(_\w+),", sources))
+    assert {report.kernel for report in reports(capability)} == entry_points
     assert [report for report in reports(capability) if report.shared > 1024 * SHARED_KB[capability]] == []
     assert [report for report in reports(capability) if report.tensor_memory > 512] == []
 
 
 @every_architecture
 def test_half_precision_multiplies_on_tensor_cores_and_float32_never_does(capability):
-    for report in reports(capability):
-        if report.kernel in ("_attend", "_matmul"):
-            assert bool(report.multiplies) == ("float32" not in report.case), report
-        if report.kernel == "_matmul" and report.multiplies:
-            assert report.multiplies == [BEST_MULTIPLY[capability]], report
+    for report in half_precision(reports(capability), "_attend", "_matmul"):
+        few_queries = report.constants.get("QUERIES") == "16"  # The newer instructions take 64 at the least.
+        assert report.multiplies == ["mma.sync" if few_queries else BEST_MULTIPLY[capability]], report
+    assert {tuple(report.multiplies) for report in reports(capability) if "float32" in report.case} == {()}
+
+
+@pytest.mark.parametrize("capability", ROOMY)
+def test_heads_of_512_always_use_the_best_tensor_cores(capability):
+    wide = [report for report in half_precision(reports(capability), "_attend") if report.constants["DIM"] == "512"]
+    assert {tuple(report.multiplies) for report in wide} == {(BEST_MULTIPLY[capability],)}
+
+
+@every_architecture
+def test_attention_loads_its_next_keys_and_values_while_it_multiplies(capability):
+    assert [report for report in half_precision(reports(capability), "_attend") if report.prefetch < 1] == []
 
 
 @every_architecture
@@ -52,11 +80,34 @@ def test_decoded_nvfp4_never_passes_through_shared_memory(capability):
     assert matmul.shared < 32 * 1024
 
 
-def test_nothing_spills_on_sm_90():
-    assert [report for report in reports(90) if report.spilled] == []
+@pytest.mark.parametrize("capability", ROOMY)
+def test_nothing_spills(capability):
+    excused = "linear float32 smol" if capability == 100 else None  # It has only two warps there; see `Target.matmul`.
+    assert [report for report in reports(capability) if report.spilled and report.case != excused] == []
 
 
 def test_other_counts_of_rows_and_requests_compile_nothing_new():
     again = [report for report in reports(90) if report.case.startswith("again")]
     compiled = {report.binary for report in reports(90) if report not in again}
     assert again and [report for report in again if report.binary not in compiled] == []
+
+
+def test_no_register_is_overwritten_under_a_running_wgmma():
+    assert [report for report in reports(90) if report.hazards] == []
+
+
+@needs_oldest
+def test_nor_is_one_with_the_oldest_triton():
+    allowed = re.search(r'"triton>=([\d.]+)', (ROOT / "pyproject.toml").read_text())[1]
+    assert python("-c", "import triton; print(triton.__version__)", triton=OLDEST).startswith(allowed)
+    kernels = sorted({report.kernel for report in reports(90) if BEST_MULTIPLY[90] in report.multiplies})
+    oldest = reports(90, "--kernels", *kernels, triton=OLDEST)
+    assert {report.kernel for report in oldest if BEST_MULTIPLY[90] in report.multiplies} == set(kernels)
+    assert [report for report in oldest if report.hazards or report.spilled] == []
+    assert [report for report in half_precision(oldest, "_attend") if report.prefetch < 1] == []
+
+
+@needs_oldest
+def test_the_scan_finds_the_race_when_its_cure_is_taken_out():
+    (matmul,) = reports(90, "linear sdar row", "--kernels", "_matmul", "--no-wgmma-wait", triton=OLDEST)
+    assert matmul.hazards

@@ -5,16 +5,24 @@
 It needs a process in which TRITON_INTERPRET is not set.
 """
 
+import argparse
 import json
-import sys
+import tempfile
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from bench.gpu.compiler import Compiler, report
+from unmask.benchmark.shapes import SHAPES, model_folder
 from unmask.kernels.interface import AttentionBatch, HeadTransform, SamplingMetadata
+from unmask.kernels.routing import GroupedRouting
+from unmask.kernels.triton import matmul
 from unmask.kernels.triton.tiles import Target
+from unmask.models.base import SideInputs
+from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.folder import ModelFolder
 
 META = torch.device("meta")
 ints = partial(torch.empty, dtype=torch.int32, device=META)
@@ -51,77 +59,105 @@ def gated(kernels, rows, features, depth, storage="nvfp4"):
     kernels.gated_linear(activations(kernels, rows, depth), kernels.new_weight((2 * features, depth), storage), "silu")
 
 
-def logits(kernels, rows, vocabulary, depth):
-    head = kernels.new_weight((vocabulary, depth), kernels.dtype)
-    kernels.logits(activations(kernels, rows, depth), head, floats(rows, vocabulary))
-
-
 def experts(kernels, rows, storage="nvfp4"):
     weights = [kernels.new_weight(shape, storage) for shape in [(128, 1408, 2816), (128, 2816, 704)]]
     kernels.experts(activations(kernels, rows, 2816), *weights, ints(rows, 8).long(), floats(rows, 8), "gelu_tanh")
 
 
-def norm(kernels, rows, features):
-    x = activations(kernels, rows, features)
-    kernels.add_rms_norm(x, x, x[0], 1e-6)
+def grouped_router(kernels, rows):
+    router = kernels.new_weight((256, 2048), kernels.dtype)
+    kernels.select_experts(activations(kernels, rows, 2048), router, GroupedRouting(8, floats(256), 8, 4))
 
 
-def vocab(kernels, rows, vocabulary, soft_cap, floored):
-    temperature, uniform, floor = floats(3, rows)
-    sampling = SamplingMetadata(temperature, uniform, floor if floored else None, soft_cap=soft_cap)
-    if floored:
-        kernels.logit_floor(floats(rows, vocabulary), sampling, *floats(2, rows))
-    kernels.reduce_vocab(floats(rows, vocabulary), sampling, keep_probabilities=True)
+def head(kernels, rows, vocabulary, soft_cap):
+    logits, (temperature, uniform, top_k, top_p, repetition) = floats(rows, vocabulary), floats(5, rows)
+    kernels.penalize(logits, ints(4, vocabulary), ints(rows), repetition)
+    floor = kernels.logit_floor(logits, SamplingMetadata(temperature, uniform, soft_cap=soft_cap), top_k, top_p)
+    kernels.reduce_vocab(logits, SamplingMetadata(temperature, uniform, floor, soft_cap=soft_cap), True)
 
 
+def model(kernels, name, quantization, row_counts):
+    """Forwards and logits of the real model, cut to one layer of each kind, for one request and for many."""
+    config = SHAPES[name]
+    if "text_config" in config:
+        layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+        config = config | {"text_config": config["text_config"] | layers}
+    else:
+        config = config | {"num_hidden_layers": 1}
+    with tempfile.TemporaryDirectory() as path:
+        folder = ModelFolder.find(str(model_folder(config, Path(path))))
+        network = load_model(folder, kernels, LoadOptions(dummy=True, quantization=quantization))
+    caches = [kernels.new_kv_cache(100_000, 16, *shape) for shape in network.kv_shapes]
+    for rows in row_counts:
+        for requests in 1, min(rows, 256):
+            side = SideInputs(ints(rows), activations(kernels, rows, network.hidden_size))
+            hidden = network.run(ints(rows), batch(rows, requests), caches, side)
+        network.logits(hidden, floats(rows, network.vocab_size))
+
+
+# Tiles change at powers of two, so these are both ends of every tile's range.
+EVERY_TILE = sorted({min(2**power + more, 16384) for power in range(15) for more in (0, 1)})
+OTHER_ROWS = 7, 24, 48, 100, 201, 384, 777, 1400, 3000, 12345
 SDAR, SMOL, GEMMA_SLIDING, GEMMA_FULL = (32, 8, 128), (9, 3, 64), (16, 8, 256), (16, 2, 512)
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+ALL, ROOMY, SMALL = (80, 90, 100, 120), (90, 100), (80, 120)
+# Compiling is slow, so a case names its architectures. sm_80 and sm_120 take the same tiles, and so share some cases.
 CASES = {
-    "attention sdar block": (BF16, attend, 4, 1, *SDAR),
-    "attention sdar blocks": (BF16, attend, 2048, 64, *SDAR),
-    "attention sdar prefill": (BF16, attend, 8192, 4, *SDAR),
-    "attention smol decode": (F16, attend, 16, 16, *SMOL),
-    "attention gemma sliding row": (BF16, attend, 1, 1, *GEMMA_SLIDING, 1024),
-    "attention gemma sliding canvas": (BF16, attend, 256, 1, *GEMMA_SLIDING, 1024),
-    "attention gemma full row": (BF16, attend, 1, 1, *GEMMA_FULL),
-    "attention gemma full canvases": (BF16, attend, 2048, 8, *GEMMA_FULL),
-    "attention float32 smol": (F32, attend, 1400, 16, *SMOL),
-    "attention float32 gemma full": (F32, attend, 2048, 8, *GEMMA_FULL),
-    "kv smol": (F16, store_kv, 16, *SMOL, False),
-    "kv gemma full": (BF16, store_kv, 256, *GEMMA_FULL, True),
-    "linear sdar row": (BF16, linear, 1, 4096, 12288),
-    "linear smol": (F16, linear, 64, 960, 576),
-    "linear sdar prefill": (BF16, gated, 8192, 12288, 4096),
-    "linear float32 smol": (F32, linear, 1400, 960, 576),
-    "gate unquantized": (BF16, gated, 256, 2112, 2816, BF16),
-    "logits sdar block": (BF16, logits, 4, 151_936, 4096),
-    "logits gemma canvas": (BF16, logits, 256, 262_144, 2816),
-    "experts canvas": (BF16, experts, 256),
-    "experts canvases": (BF16, experts, 8192),
-    "experts unquantized canvas": (BF16, experts, 256, BF16),
-    "norm gemma": (BF16, norm, 256, 2816),
-    "vocab sdar": (BF16, vocab, 4, 151_936, 0.0, False),
-    "vocab gemma": (BF16, vocab, 256, 262_144, 30.0, True),
+    "model gemma": (ROOMY, BF16, model, "diffusion-gemma-26b", "nvfp4", EVERY_TILE),
+    "model sdar nvfp4": (ROOMY, BF16, model, "sdar-8b", "nvfp4", EVERY_TILE),
+    "model sdar": (ROOMY, BF16, model, "sdar-8b", None, EVERY_TILE),
+    "canvas gemma": (SMALL, BF16, model, "diffusion-gemma-26b", "nvfp4", [256]),
+    "head gemma": (ALL, BF16, head, 256, 262_144, 30.0),
+    "head sdar": (ROOMY, BF16, head, 4, 151_936, 0.0),
+    "attention sdar block": ([80], BF16, attend, 4, 1, *SDAR),
+    "attention sdar prefill": ([120], BF16, attend, 8192, 4, *SDAR),
+    "attention gemma sliding row": ([80], BF16, attend, 1, 1, *GEMMA_SLIDING, 1024),
+    "attention smol": ([90], F16, attend, 1400, 16, *SMOL),
+    "attention float32 gemma full": ([80, 90, 100], F32, attend, 2048, 8, *GEMMA_FULL),
+    "kv smol": ([90], F16, store_kv, 16, *SMOL, False),
+    "linear sdar row": (ALL, BF16, linear, 1, 4096, 12288),
+    "linear smol": ([80, 90, 100], F16, linear, 64, 960, 576),
+    "linear sdar prefill": ([120], BF16, gated, 8192, 12288, 4096),
+    "linear float32 smol": (ALL, F32, linear, 1400, 960, 576),
+    "experts canvas": (ALL, BF16, experts, 256),
+    "experts canvases": (ROOMY, BF16, experts, 8192),
+    "experts unquantized canvas": ([80, 90, 100], BF16, experts, 256, BF16),
+    "router grouped": ([90], BF16, grouped_router, 32),
     # Other counts of rows and requests, for which nothing may be compiled anew.
-    "again attention": (BF16, attend, 3, 3, *SDAR),
-    "again kv": (F16, store_kv, 1, *SMOL, False),
-    "again linear": (BF16, linear, 16, 6144, 4096),
-    "again experts": (BF16, experts, 201),
-    "again norm": (BF16, norm, 1, 2816),
-    "again vocab": (BF16, vocab, 1, 151_936, 0.0, False),
+    "again gemma": ([90], BF16, model, "diffusion-gemma-26b", "nvfp4", OTHER_ROWS),
+    "again sdar nvfp4": ([90], BF16, model, "sdar-8b", "nvfp4", OTHER_ROWS),
+    "again sdar": ([90], BF16, model, "sdar-8b", None, OTHER_ROWS),
+    "again head": ([90], BF16, head, 1, 151_936, 0.0),
 }
-# To save time: variants of kernels that other cases compile for every architecture.
-SM_90_ONLY = "again", "kv smol", "vocab sdar", "attention float32 smol", "gate unquantized", "experts canvases"
 
 
-def main(capability, only=""):
-    compiler = Compiler(Target(int(capability), processors=132))
-    for case, (dtype, run, *arguments) in CASES.items():
-        if only in case and (capability == "90" or not case.startswith(SM_90_ONLY)):
-            run(compiler.kernels(dtype), *arguments)
-            while compiler.launched:
-                print(json.dumps(asdict(report(case, compiler.launched.pop(0)))), flush=True)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capability", type=int, choices=ALL)
+    parser.add_argument("only", nargs="?", default="", help="part of a case's name")
+    parser.add_argument("--kernels", nargs="*", default=(), help="compile only the kernels of these names")
+    parser.add_argument("--no-wgmma-wait", action="store_true", help="take out the cure for the register race")
+    options = parser.parse_args()
+    if options.no_wgmma_wait:
+        matmul.WGMMA_RACES = False
+    compiler = Compiler(Target(options.capability, processors=132))
+
+    def launch(kernel, *args, **keywords):
+        if not options.kernels or kernel.__name__ in options.kernels:
+            compiler(kernel, *args, **keywords)
+
+    launch.target = compiler.target
+    reports = {}
+    for case, (capabilities, dtype, run, *arguments) in CASES.items():
+        if options.only in case and options.capability in capabilities:
+            kernels = compiler.kernels(dtype)
+            kernels.launch = launch
+            run(kernels, *arguments)
+            for binary, compiled in {compiled.hash: compiled for compiled in compiler.launched}.items():
+                reports[binary] = reports.get(binary) or asdict(report(case, compiled))
+                print(json.dumps(reports[binary] | {"case": case}), flush=True)
+            compiler.launched.clear()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

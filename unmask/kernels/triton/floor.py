@@ -160,5 +160,7 @@ def logit_floor(launch: Launcher, logits: Tensor, sampling: SamplingMetadata, to
     shortlists = logits.new_empty(rows, groups, dtype=torch.int32)
     settings = *(t.contiguous() for t in (sampling.temperature, top_k, top_p)), vocabulary, float(sampling.soft_cap)
     launch(_find_peaks, (rows, ceil_div(groups, GROUPS.value)), logits, summaries, *settings, num_warps=8)
-    launch(_find_floor, (rows,), logits, summaries, shortlists, floors, *settings, power_of_two(groups), num_warps=16)
+    warps = 16 if launch.target.capability < 100 else 8  # With 16, a thread's 128 registers are too few on sm_100.
+    buffers = logits, summaries, shortlists, floors
+    launch(_find_floor, (rows,), *buffers, *settings, power_of_two(groups), num_warps=warps)
     return floors

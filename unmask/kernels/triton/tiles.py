@@ -63,7 +63,9 @@ class Target:
         """For requests with about `queries` queries (rows x group size) per KV head."""
         width = power_of_two(head_dim)
         if dtype == torch.float32:
-            return Tile(16, 32 if width <= 64 else 16, warps=4 if width <= 128 else 8, stages=1)
+            return Tile(
+                16, 32 if width <= 64 else 16, warps=4 if width <= 128 else 8, stages=1, slices=max(1, width // 256)
+            )
         # A key's address comes from the page table. That load takes half the stages, so it takes 5 to prefetch keys.
         if width > (512 if self.roomy else 256):
             return Tile(16, 16, stages=5)
