@@ -14,9 +14,18 @@ SOURCES = Path("unmask/kernels/cpu/csrc")
 # Fusing a multiply and an add only within one expression keeps rounding the same wherever that expression is inlined.
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=on", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi"]
 BUILDS = {"portable": []}
+# A variant adds dot instructions to a build. It compiles only this file again, and shares the other objects.
+DOT, VARIANT_OF = SOURCES / "dot.c", {}
 if platform.machine() == "x86_64":
     BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     BUILDS["avx512"] = [*BUILDS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+    BUILDS["avx_vnni"] = [*BUILDS["avx2"], "-mavxvnni"]
+    BUILDS["avx512_vnni"] = [*BUILDS["avx512"], "-mavx512vnni"]
+    BUILDS["avx512_bf16"] = [*BUILDS["avx512_vnni"], "-mavx512bf16"]
+    VARIANT_OF = {"avx_vnni": "avx2", "avx512_vnni": "avx512", "avx512_bf16": "avx512"}
+elif platform.machine() in ("aarch64", "arm64"):
+    BUILDS["neon_dot"] = ["-march=armv8.2-a+dotprod"]
+    VARIANT_OF = {"neon_dot": "portable"}
 
 
 class BuildKernels(build_ext):
@@ -24,12 +33,24 @@ class BuildKernels(build_ext):
         return os.path.join(*fullname.split(".")) + ".so"  # not tied to a version of Python
 
     def build_extensions(self):
-        self.parallel = None  # the builds share their object files' names
+        self.parallel, self.force = None, True  # a variant needs the objects of the build before it
         openmp = ["-fopenmp"] if self.has_openmp() else []
         for extension in self.extensions:
             extension.extra_compile_args += openmp
             extension.extra_link_args += openmp
         super().build_extensions()
+
+    def build_extension(self, extension):
+        build, temp = extension.name.rpartition(".lib")[2], self.build_temp
+        if build in VARIANT_OF:
+            shared = [source for source in extension.sources if source != DOT.as_posix()]
+            extension.extra_objects = self.compiler.object_filenames(shared, output_dir=f"{temp}/{VARIANT_OF[build]}")
+            extension.sources = [DOT.as_posix()]
+        self.build_temp = f"{temp}/{build}"
+        try:
+            super().build_extension(extension)
+        finally:
+            self.build_temp = temp
 
     def has_openmp(self):
         if platform.system() == "Darwin":  # torch ships a runtime there that aborts when a second one is loaded

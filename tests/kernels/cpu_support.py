@@ -7,14 +7,15 @@ import torch
 
 from unmask.kernels.cpu import CpuKernels
 from unmask.kernels.cpu.library import builds
-from unmask.kernels.formats.nvfp4 import quantize
+from unmask.kernels.formats import format_named
 from unmask.kernels.reference import ReferenceKernels
 
 CPU = torch.device("cpu")
 REFERENCE = ReferenceKernels(CPU, torch.float32)
 BEST = CpuKernels(CPU, torch.float32)
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
-STORAGES = [*FLOATS, "nvfp4"]
+QUANTIZED = ["nvfp4", "int8", "fp8", "fp8_block"]
+STORAGES = [*FLOATS, *QUANTIZED]
 ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "sigmoid"]
 
 every_build = pytest.mark.parametrize(
@@ -32,11 +33,22 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
+def routing(rows, experts, k):
+    topk_weights, topk_ids = normal(rows, experts, seed=5).softmax(dim=-1).topk(k)
+    return topk_ids, topk_weights
+
+
+def stored_as(storage, matrix):
+    if storage in FLOATS:
+        return matrix.to(storage)
+    return format_named(storage).quantize(matrix.float(), matrix.abs().amax(1), matrix.abs().max())
+
+
 def weight_pair(kernels, shape, storage):
     """The same random weight in `kernels` and in the reference."""
     pair = kernels.new_weight(shape, storage), REFERENCE.new_weight(shape, storage)
     for expert, matrix in enumerate(normal(*shape, seed=sum(shape)).view(-1, *shape[-2:]) / shape[-1] ** 0.5):
-        rows = quantize(matrix) if storage == "nvfp4" else matrix.to(storage)
+        rows = stored_as(storage, matrix)
         for weight in pair:
             weight.write(0, rows, expert)
     return pair

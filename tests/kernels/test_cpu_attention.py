@@ -1,5 +1,6 @@
 """The CPU backend's KV write and paged attention."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -92,6 +93,31 @@ def test_attention_matches_the_reference_for_any_ranges(kernels, pattern, window
 def test_heads_are_normed_and_rotated_like_the_reference(kernels, transform):
     scene = Scene(kernels, transform=transform)
     assert_close(scene.run(), replace(scene, kernels=REFERENCE).run())
+
+
+def with_fp8_cache(kernels):
+    return copy(kernels).configure(kv_cache_dtype="fp8")
+
+
+@pytest.mark.parametrize(("dim", "page_size"), [(64, 16), (20, 7)])
+def test_an_fp8_cache_matches_the_reference_and_keeps_a_nan(kernels, dim, page_size):
+    scene = Scene(with_fp8_cache(kernels), dim=dim, page_size=page_size, window=40)
+    expected = replace(scene, kernels=with_fp8_cache(REFERENCE)).run()
+    assert_close(scene.run(), expected)
+    assert torch.equal(scene.run([(3, 300, 301)]), scene.run()[-LONGEST:][300:301])
+    scene.qkv[3, 101, 6] = scene.qkv[3, 301, 8] = torch.nan
+    expected[-LONGEST:][101:141, : 3 * dim] = expected[-LONGEST:][301:341, : 3 * dim] = torch.nan
+    assert_close(scene.run(), expected)
+
+
+def test_an_fp8_cache_rounds_every_value_as_torch_does(kernels):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).float().view(128, 1, 512)
+    rows, kernels = ints(range(128)), with_fp8_cache(kernels)
+    batch = AttentionBatch(rows, rows, rows + 1, rows, ints([0, 128]), ints([0]), ints(range(8)))
+    cache, zeros = kernels.new_kv_cache(8, 16, 1, 512), torch.zeros_like(values)
+    q = kernels.store_kv(zeros, zeros, values, HeadTransform(), cache, batch)
+    expected = values[:, 0].clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    assert_close(kernels.attend(q, cache, batch, 1.0, window=1), expected, 0)
 
 
 def test_the_kv_write_changes_no_input_and_skips_padding_rows(kernels):

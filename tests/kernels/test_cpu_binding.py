@@ -29,10 +29,12 @@ def test_the_built_library_is_available():
 
 
 def test_the_widest_build_that_torch_finds_instructions_for_is_chosen():
-    assert BEST.build == {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
+    wanted = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
+    assert wanted in library.builds() and BEST.build == library.builds()[-1]
+    assert ("avx512_vnni" in library.builds()) == (wanted == "avx512" and torch.cpu._is_vnni_supported())
 
 
-@pytest.mark.skipif(BEST.build != "avx512", reason="only the AVX-512 build has a layout of its own")
+@pytest.mark.skipif("avx512" not in BEST.build, reason="only the AVX-512 builds have a layout of their own")
 def test_what_another_build_laid_out_is_refused():
     narrow = CpuKernels(CPU, torch.float32, "avx2")
     with pytest.raises(ValueError, match="avx2 build"):
@@ -60,6 +62,7 @@ def test_a_missing_or_stale_library_says_so(monkeypatch, name, value, reason):
         lambda: WEIGHT.write(0, X, expert=1),
         lambda: WEIGHT.write(0, X[:, :16]),
         lambda: WEIGHT.write(0, quantize(X)),
+        lambda: BEST.new_weight((2, 32), "int8").write(0, quantize(X)),
         lambda: BEST.linear(X.double(), WEIGHT),
         lambda: BEST.linear(X.to("meta"), WEIGHT),
         lambda: BEST.linear(X[:, :16], WEIGHT),

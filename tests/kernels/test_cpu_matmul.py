@@ -6,6 +6,7 @@ import torch
 from tests.kernels.cpu_support import (
     ACTIVATIONS,
     FLOATS,
+    QUANTIZED,
     REFERENCE,
     STORAGES,
     assert_close,
@@ -13,9 +14,13 @@ from tests.kernels.cpu_support import (
     every_build,
     ints,
     normal,
+    routing,
+    stored_as,
     weight_pair,
 )
-from unmask.kernels.formats.nvfp4 import NVFP4Tensor, quantize
+from unmask.kernels.formats.fp8 import FP8Tensor
+from unmask.kernels.formats.int8 import Int8Tensor
+from unmask.kernels.formats.nvfp4 import NVFP4Tensor
 
 pytestmark = every_build
 
@@ -23,11 +28,6 @@ pytestmark = every_build
 def shapes(storage):
     aligned = [(1, 16), (37, 48), (64, 256), (99, 592)]
     return aligned if storage == "nvfp4" else [*aligned, (5, 1), (50, 263)]
-
-
-def routing(rows, experts, k):
-    topk_weights, topk_ids = normal(rows, experts, seed=5).softmax(dim=-1).topk(k)
-    return topk_ids, topk_weights
 
 
 @pytest.mark.parametrize("storage", STORAGES)
@@ -80,6 +80,16 @@ def test_every_nvfp4_code_and_scale_decodes_exactly(kernels):
     assert_close(kernels.linear(torch.eye(16), weight).T, matrix.dequantize(), 0)
 
 
+@pytest.mark.parametrize("storage", ["int8", "fp8"])
+def test_every_byte_decodes_exactly(kernels, storage):
+    codes, scales = torch.arange(256).to(torch.uint8).view(16, 16), torch.full((16,), 0.25)
+    numbers = codes.masked_fill(codes & 0x7F == 0x7F, 0)
+    matrix = FP8Tensor(numbers, scales) if storage == "fp8" else Int8Tensor(codes.view(torch.int8), scales)
+    weight = kernels.new_weight((16, 16), storage)
+    weight.write(0, matrix)
+    assert_close(kernels.linear(torch.eye(16), weight).T, matrix.dequantize(), 0)
+
+
 @pytest.mark.parametrize("storage", [torch.bfloat16, torch.float16])
 def test_every_16_bit_float_widens_exactly(kernels, storage):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(storage).view(-1, 16)
@@ -91,17 +101,19 @@ def test_every_16_bit_float_widens_exactly(kernels, storage):
 @pytest.mark.parametrize("storage", STORAGES)
 def test_pieces_may_come_at_any_offset_in_any_order_and_in_a_narrower_type(kernels, storage):
     dense = normal(4112, 150).bfloat16().T  # not contiguous, and longer than one conversion
-    matrix = quantize(dense) if storage == "nvfp4" else dense
+    matrix = stored_as(storage, dense) if storage in QUANTIZED else dense
     whole, pieced = (kernels.new_weight(dense.shape, storage) for _ in range(2))
-    whole.write(0, matrix if storage == "nvfp4" else dense.to(storage).contiguous())
+    whole.write(0, matrix if storage in QUANTIZED else dense.to(storage).contiguous())
     for start, end in [(21, 149), (0, 5), (149, 150), (5, 21)]:
         pieced.write(start, matrix[start:end])
     x = normal(3, 4112)
     assert torch.equal(kernels.linear(x, pieced), kernels.linear(x, whole))
-    assert_close(kernels.linear(x, whole), x @ (matrix.dequantize() if storage == "nvfp4" else dense.float()).T, 1e-3)
+    assert_close(kernels.linear(x, whole), x @ (matrix.dequantize() if storage in QUANTIZED else dense.float()).T, 1e-3)
 
 
-@pytest.mark.parametrize(("storage", "bits"), [(torch.float32, 32), (torch.bfloat16, 16), ("nvfp4", 4.5)])
+@pytest.mark.parametrize(
+    ("storage", "bits"), [(torch.float32, 32), (torch.bfloat16, 16), ("nvfp4", 4.5), ("int8", 8), ("fp8_block", 8.25)]
+)
 def test_a_weight_takes_the_room_that_it_had_in_the_checkpoint(kernels, storage, bits):
     assert kernels.new_weight((3, 64, 4096), storage).nbytes == pytest.approx(3 * 64 * 4096 * bits / 8, rel=0.01)
 

@@ -85,10 +85,11 @@ class Profile:
 
     @contextmanager
     def recording(self) -> Iterator["Profile"]:
-        """On a GPU it waits for every kernel and turns off CUDA graphs, which would hide the kernels."""
+        """It turns off CUDA graphs and CPU tapes, which would hide the kernels. On a GPU it waits for every kernel."""
         with ExitStack() as stack:
             for user in self._engine.runner, self._engine.runner.head:
                 stack.enter_context(replaced(user, "graphs", None))
+            stack.enter_context(replaced(self._engine.runner, "tapes", None))
             for stage, (owner, method) in self._stages.items():
                 stack.enter_context(wrapped(owner, method, partial(self._stage, stage)))
             for kernel in KERNELS:

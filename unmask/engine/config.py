@@ -36,7 +36,7 @@ class EngineConfig:
     gpu_memory_utilization: float = option(0.9, "The share of a GPU's memory to fill.", above=0, high=1)
     enable_prefix_caching: bool = option(True, "Share the KV of equal prefixes between requests.")
     tensor_parallel_size: int = option(1, "Split each layer over this many GPUs, or CPU processes.", low=1, high=64)
-    enforce_eager: bool = option(False, "Do not use CUDA graphs.")
+    enforce_eager: bool = option(False, "Do not replay forwards from CUDA graphs, or from tapes on a CPU.")
     sampler_mixins: Sequence[type] = option((), "Your own sampler mixins; the first has the last word.")
     logits_processors: Sequence[type] = option((), "Your own logits processors, which run in this order.")
 

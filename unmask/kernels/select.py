@@ -36,15 +36,15 @@ def select_kernels(
             raise ParameterError("backend", f"backend {name!r} cannot run: {obstacle}")
         logger.warning("Using the slow reference backend, since backend %r cannot run: %s", name, obstacle)
         name = "reference"
-    return _backend(name)(where, precision).configure(quantize_activations, kv_cache_dtype)
+    return _backend(name, precision)(where, precision).configure(quantize_activations, kv_cache_dtype)
 
 
-def _backend(name: str) -> type[Kernels]:
+def _backend(name: str, dtype: torch.dtype) -> type[Kernels]:
     if name == "triton":
         from unmask.kernels.triton import TritonKernels  # triton exists on Linux only, and is slow to import
 
         return TritonKernels
-    return cpu.CpuKernels if name == "cpu" else ReferenceKernels
+    return cpu.BY_DTYPE[dtype] if name == "cpu" else ReferenceKernels
 
 
 def _device(name: str) -> torch.device:
@@ -80,8 +80,8 @@ def _why_gpu_is_unusable() -> str | None:
 
 def _obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
     if backend == "cpu":
-        if device.type != "cpu" or dtype != torch.float32:
-            return "it needs device='cpu' and computes in float32 (half-precision weights stay as they are stored)"
+        if device.type != "cpu" or dtype not in cpu.BY_DTYPE:
+            return "it needs device='cpu' and computes in float32 or bfloat16"
         return cpu.unavailable()
     if backend == "triton":
         if find_spec("triton") is None:

@@ -19,6 +19,8 @@ from unmask.engine.worker.head import Head
 from unmask.engine.worker.kv_pools import KVBudget, PoolSizes
 from unmask.engine.worker.packing import InputBatch, Packed, buffer_length, unpack
 from unmask.errors import ModelError
+from unmask.kernels.cpu import CpuKernels
+from unmask.kernels.cpu.tapes import Tapes
 from unmask.kernels.interface import KVCache
 from unmask.kernels.memory import free_memory
 from unmask.kernels.staging import StagingBuffer
@@ -34,6 +36,7 @@ PAGE_UPDATE_BYTES = 2**20  # staged beside a forward's rows
 class Runner:
     failure: str | None = None  # why no forward can run any more
     graphs: Graphs | None = None
+    tapes: Tapes | None = None
 
     def __init__(
         self,
@@ -56,6 +59,8 @@ class Runner:
         staged = 4 * buffer_length(self.max_rows, self.max_requests + 1) + PAGE_UPDATE_BYTES
         self._staging = StagingBuffer(self.device, staged)
         self._vectors = self._rows_buffer() if model.takes_side_inputs else None
+        if isinstance(self.kernels, CpuKernels) and not config.enforce_eager and config.tensor_parallel_size == 1:
+            self.tapes = Tapes(self.kernels)  # they would not see a collective
         if self.device.type == "cuda":
             if self.kernels.name == "triton":  # the reference reads its metadata on the host
                 self.use_static_buffers(capture=not config.enforce_eager)
@@ -145,7 +150,8 @@ class Runner:
     def _execute(self, packed: Packed) -> Tensor:
         buffer = self._upload(packed)
         if not self.graphs:
-            return self._run(buffer, packed.rows, packed.requests)
+            run = partial(self._run, buffer, packed.rows, packed.requests)
+            return self.tapes.run((buffer.data_ptr(), packed.requests), packed.rows, run) if self.tapes else run()
         self.graphs.run(*self._graph_work(buffer, packed))
         return self._hidden
 

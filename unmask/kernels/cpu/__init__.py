@@ -1,6 +1,9 @@
 """The tuned CPU backend: a small C library and its binding."""
 
 from unmask.kernels.cpu.backend import CpuKernels
+from unmask.kernels.cpu.bfloat16 import BFloat16Kernels
 from unmask.kernels.cpu.library import unavailable
 
-__all__ = ["CpuKernels", "unavailable"]
+BY_DTYPE = {kernels.computes_in: kernels for kernels in (CpuKernels, BFloat16Kernels)}
+
+__all__ = ["BY_DTYPE", "BFloat16Kernels", "CpuKernels", "unavailable"]

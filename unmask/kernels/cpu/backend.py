@@ -1,5 +1,9 @@
 """The kernel interface on the C library: each method checks its tensors, makes room for the result and calls C."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
 import torch
 from torch import Tensor, get_num_threads
 
@@ -12,6 +16,7 @@ from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
     HeadTransform,
+    KernelOption,
     Kernels,
     KVCache,
     SamplingMetadata,
@@ -21,26 +26,43 @@ from unmask.kernels.interface import (
 )
 
 
+def _start(scratch: Tensor | None) -> int | None:
+    return None if scratch is None else scratch.data_ptr()
+
+
 class CpuKernels(Kernels):
     name = "cpu"
+    computes_in: ClassVar[torch.dtype] = torch.float32
 
     def __init__(self, device: torch.device, dtype: torch.dtype, build: Build | None = None) -> None:
-        if device.type != "cpu" or dtype != torch.float32:
-            raise ValueError(f"the CPU kernels compute in float32 on the CPU, not in {dtype} on {device}")
+        if device.type != "cpu" or dtype != self.computes_in:
+            raise ValueError(f"these kernels compute in {self.computes_in} on the CPU, not in {dtype} on {device}")
         super().__init__(device, dtype)
         self.build = build or builds()[-1]
-        self._c = load(self.build)
+        self.library = self._c = load(self.build)
         self._panel = self._c.panel_width()
-        self._empty = Buffers().empty
+        self._empty: Callable[..., Tensor] = Buffers().empty
         self._described: tuple[tuple[AttentionBatch, int, bytes], ...] = ()
+
+    def obstacle(self, option: KernelOption) -> str | None:
+        return None
+
+    @contextmanager
+    def calling(self, library: Any, empty: Callable[..., Tensor]) -> Iterator[None]:
+        """Meanwhile its operations call this in place of the C library, and take their memory from `empty`."""
+        before, self._c, self._empty, self._described = self._empty, library, empty, ()
+        try:
+            yield
+        finally:
+            self._c, self._empty = self.library, before
 
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
         if isinstance(storage, str):
-            return format_named(storage).weight_type(self.name)(self._c, shape)
+            return format_named(storage).weight_type(self.name)(self._c, shape, self.quantize_activations)
         return FloatPanels(self._c, shape, storage)
 
     def new_kv_cache(self, num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> KVCache:
-        return new_cache(num_pages, page_size, kv_heads, head_dim, self._panel)
+        return new_cache(num_pages, page_size, kv_heads, head_dim, self._panel, self.kv_dtype)
 
     def _panels(self, weight: Weight, dimensions: int = 2, quantized: bool = True) -> PanelWeight:
         """The weight, if it is in this build's layout and the operation can take it."""
@@ -49,6 +71,10 @@ class CpuKernels(Kernels):
         if not quantized and not isinstance(weight, FloatPanels):
             raise ValueError("an embedding table cannot be quantized")
         return weight
+
+    def _packed(self, rows: int, floats: int) -> Tensor | None:
+        """Scratch for the rounded rows of a product by dot instructions."""
+        return self._empty(rows * floats) if floats else None
 
     def embed(self, ids: Tensor, table: Weight) -> Tensor:
         w, ids, rows = self._panels(table, quantized=False), ids.contiguous(), ids.shape[0]
@@ -59,24 +85,25 @@ class CpuKernels(Kernels):
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         w, x, rows = self._panels(weight), x.contiguous(), x.shape[0]
-        out = self._empty(rows, w.outputs)
+        out, packed = self._empty(rows, w.outputs), self._packed(rows, w.packed_floats)
         source, added = address(x, (rows, w.inputs)), address(bias, (w.outputs,))
-        self._c.linear(w.struct, source, rows, added, out.data_ptr(), get_num_threads())
+        self._c.linear(w.struct, source, rows, added, _start(packed), out.data_ptr(), get_num_threads())
         return out
 
     def gated_linear(self, x: Tensor, gate_up: Weight, activation: Activation) -> Tensor:
         w, x, rows = self._panels(gate_up), x.contiguous(), x.shape[0]
         if w.outputs % 2:
             raise ValueError(f"{w.outputs} rows do not split into a gate and an up half")
-        out = self._empty(rows, w.outputs // 2)
-        source = address(x, (rows, w.inputs))
-        self._c.gated_linear(w.struct, source, rows, ACTIVATIONS[activation], out.data_ptr(), get_num_threads())
+        out, packed = self._empty(rows, w.outputs // 2), self._packed(rows, w.packed_floats)
+        inputs = w.struct, address(x, (rows, w.inputs)), rows, ACTIVATIONS[activation]
+        self._c.gated_linear(*inputs, _start(packed), out.data_ptr(), get_num_threads())
         return out
 
     def logits(self, x: Tensor, head: Weight, out: Tensor) -> None:
         w, x, rows = self._panels(head), x.contiguous(), x.shape[0]
         source, target = address(x, (rows, w.inputs)), address(out, (rows, w.outputs))
-        self._c.linear(w.struct, source, rows, None, target, get_num_threads())
+        packed = self._packed(rows, w.packed_floats)
+        self._c.linear(w.struct, source, rows, None, _start(packed), target, get_num_threads())
 
     def mix_rows(self, probabilities: Tensor, table: Weight) -> Tensor:
         w, x, rows = self._panels(table, quantized=False), probabilities.contiguous(), probabilities.shape[0]
@@ -93,10 +120,13 @@ class CpuKernels(Kernels):
         x, topk_ids, topk_weights = x.contiguous(), topk_ids.contiguous(), topk_weights.contiguous()
         rows, k = topk_ids.shape
         hidden, order = self._empty(rows * k, second.inputs), self._empty(rows * k + first.experts + 2)
-        out = self._empty(rows, second.outputs)
+        out, packed = (
+            self._empty(rows, second.outputs),
+            self._packed(rows * k, max(first.packed_floats, second.packed_floats)),
+        )
         inputs = first.struct, second.struct, address(x, (rows, first.inputs)), rows
         routing = address(topk_ids, (rows, k), torch.int64), address(topk_weights, (rows, k)), k
-        outputs = hidden.data_ptr(), order.data_ptr(), out.data_ptr()
+        outputs = hidden.data_ptr(), order.data_ptr(), _start(packed), out.data_ptr()
         if not self._c.experts(*inputs, *routing, ACTIVATIONS[activation], *outputs, get_num_threads()):
             raise IndexError(f"a chosen expert is outside the {first.experts} that there are")
         return out

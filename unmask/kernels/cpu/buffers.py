@@ -13,13 +13,14 @@ SPARES = 4  # idle buffers kept of each size
 
 
 class Buffers:
-    def __init__(self) -> None:
-        self._idle: defaultdict[int, deque[np.ndarray]] = defaultdict(lambda: deque(maxlen=SPARES))
+    def __init__(self, small: int = SMALL, spares: int | None = SPARES) -> None:
+        self._small = small
+        self._idle: defaultdict[int, deque[np.ndarray]] = defaultdict(lambda: deque(maxlen=spares))
 
     def empty(self, *shape: int) -> Tensor:
         """An uninitialized float32 tensor. Its memory is used again only after it and all its views are gone."""
         count = prod(shape)
-        if count < SMALL:
+        if count < self._small:
             return torch.empty(*shape, dtype=torch.float32)
         capacity = 1 << (count - 1).bit_length()  # the part never touched takes no memory
         idle = self._idle[capacity]

@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import c_bool, c_float, c_int64, c_void_p
+from enum import IntEnum
 from functools import cache
 from pathlib import Path
 from typing import Literal, get_args
@@ -9,26 +10,39 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-ABI = 3
+ABI = 4
 MAX_HEAD_DIM = 512
-FLOATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+MAX_ARGUMENTS = 18  # of a replayed call
+REPLAYED = ("embed", "linear", "gated_linear", "rms_norm", "store_kv", "attend", "widen_rows", "narrow")
 ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "sigmoid": 3}
 FOLDER = Path(__file__).parent
 
-Build = Literal["portable", "avx2", "avx512"]  # a CPU that runs one runs those before it
+Build = Literal["portable", "neon_dot", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16"]  # slowest first
+
+
+class Format(IntEnum):
+    FLOAT32, BFLOAT16, FLOAT16, NVFP4, INT8, FP8, FP8_BLOCK, BFLOAT16_DOT, INT8_DOT, NVFP4_DOT = range(10)
+
+
+FLOATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
 
 # Result, then arguments: p is a pointer, i an integer, f a float, b a bool and v nothing.
 _TYPES = {"p": c_void_p, "i": c_int64, "f": c_float, "b": c_bool, "v": None}
-_SIGNATURES = {
+SIGNATURES = {
     "panel_width": "i",
-    "best_build": "i",
+    "runnable_builds": "i",
+    "replay": "b pi",
     "write_floats": "v piiipi",
     "write_nvfp4": "v piiipppi",
+    "write_bytes": "v piiippi",
     "embed": "b ppipi",
-    "linear": "v ppippi",
-    "gated_linear": "v ppiipi",
+    "packed_row_bytes": "i p",
+    "linear": "v ppipppi",
+    "gated_linear": "v ppiippi",
     "mix_rows": "v ppipi",
-    "experts": "b pppippiipppi",
+    "experts": "b pppippiippppi",
+    "widen_rows": "v piiipi",
+    "narrow": "v pipi",
     "activate": "v piipi",
     "rms_norm": "v pppiifpi",
     "store_kv": "b pppipipiipiippifpi",
@@ -47,7 +61,7 @@ def _open(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))  # torch is loaded by now, so both use its OpenMP runtime
     if library.abi() != ABI:
         raise OSError(f"the CPU kernels were built for another version of unmask: {_REBUILD}")
-    for name, signature in _SIGNATURES.items():
+    for name, signature in SIGNATURES.items():
         library_function = getattr(library, name)
         library_function.restype, *arguments = (_TYPES[letter] for letter in signature.replace(" ", ""))
         library_function.argtypes = arguments
@@ -57,14 +71,18 @@ def _open(path: Path) -> ctypes.CDLL:
 @cache
 def load(build: Build) -> ctypes.CDLL:
     """Raises OSError if that build is missing, stale or not for this CPU."""
-    if build != "portable" and build not in builds():
+    if build != "portable" and build not in _runnable():
         raise OSError(f"this CPU lacks the instructions of the {build} build")
     return _open(FOLDER / f"lib{build}.so")
 
 
+def _runnable() -> list[Build]:
+    return [build for bit, build in enumerate(get_args(Build)) if load("portable").runnable_builds() >> bit & 1]
+
+
 def builds() -> tuple[Build, ...]:
-    """Those that this CPU runs, with the fastest last."""
-    return get_args(Build)[: load("portable").best_build() + 1]
+    """Those that this CPU runs, with the fastest last. An older compiler cannot make them all."""
+    return tuple(build for build in _runnable() if (FOLDER / f"lib{build}.so").exists())
 
 
 def unavailable() -> str | None:

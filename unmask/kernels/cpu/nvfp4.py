@@ -4,19 +4,18 @@ import ctypes
 
 import torch
 
-from unmask.kernels.cpu.library import address
+from unmask.kernels.cpu.library import Format, address
 from unmask.kernels.cpu.weights import PanelWeight
 from unmask.kernels.formats.nvfp4 import GROUP, NVFP4Tensor
 from unmask.kernels.interface import Matrix
 
-CODE = 3  # in csrc/api.h
-
 
 class NVFP4Panels(PanelWeight):
-    def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...]) -> None:
+    def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], integer_dots: bool) -> None:
         if shape[-1] % GROUP:
             raise ValueError(f"an NVFP4 weight needs a multiple of {GROUP} columns, not {shape[-1]}")
-        super().__init__(library, shape, CODE, shape[-1] // 2 + shape[-1] // GROUP, scaled=True)
+        format = Format.NVFP4_DOT if integer_dots else Format.NVFP4
+        super().__init__(library, shape, format, shape[-1] // 2 + shape[-1] // GROUP, scaled=True)
 
     def _write(self, expert: int, start: int, rows: Matrix) -> None:
         if not isinstance(rows, NVFP4Tensor):

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from unmask.kernels.cpu.library import MAX_HEAD_DIM, address, mismatch
+from unmask.kernels.cpu.library import MAX_HEAD_DIM, Format, address, mismatch
 from unmask.kernels.interface import AttentionBatch, KVCache
+
+FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch.float8_e4m3fn: Format.FP8}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,18 +26,21 @@ class PanelCache(KVCache):
         if dim > MAX_HEAD_DIM:
             raise ValueError(f"the CPU kernels take heads of up to {MAX_HEAD_DIM} dimensions, not {dim}")
         shapes = _shapes(pages, self.page_size, heads, dim, self.panel)
-        pointers = address(self.keys, shapes[0]), address(self.values, shapes[1])
+        dtype = self.keys.dtype
+        pointers = address(self.keys, shapes[0], dtype), address(self.values, shapes[1], dtype)
         object.__setattr__(self, "heads", heads)
         object.__setattr__(self, "dim", dim)
-        object.__setattr__(self, "struct", struct.pack("2P4q", *pointers, pages, self.page_size, heads, dim))
+        object.__setattr__(
+            self, "struct", struct.pack("2P5q", *pointers, FORMATS[dtype], pages, self.page_size, heads, dim)
+        )
 
 
 def _shapes(pages: int, page_size: int, heads: int, dim: int, panel: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return (pages, heads, dim, page_size), (pages, heads, -(-dim // panel), page_size, panel)
 
 
-def new_cache(pages: int, page_size: int, heads: int, dim: int, panel: int) -> KVCache:
-    keys, values = (torch.empty(shape, dtype=torch.float32) for shape in _shapes(pages, page_size, heads, dim, panel))
+def new_cache(pages: int, page_size: int, heads: int, dim: int, panel: int, dtype: torch.dtype) -> KVCache:
+    keys, values = (torch.empty(shape, dtype=dtype) for shape in _shapes(pages, page_size, heads, dim, panel))
     return PanelCache(keys, values, page_size, panel)
 
 

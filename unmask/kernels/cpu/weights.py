@@ -7,16 +7,18 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from unmask.kernels.cpu.library import FLOATS, address
+from unmask.kernels.cpu.library import FLOATS, Format, address
 from unmask.kernels.interface import Matrix, Weight
 
 PIECE = 1 << 18  # elements converted at a time
 
 
 class PanelWeight(Weight):
-    def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], code: int, row_bytes: int, scaled: bool) -> None:
-        """`code` is the format's number in csrc/api.h. A `scaled` one has a float32 scale for each row."""
-        self._library = library
+    def __init__(
+        self, library: ctypes.CDLL, shape: tuple[int, ...], format: Format, row_bytes: int, scaled: bool
+    ) -> None:
+        """A `scaled` format has a float32 scale for each row."""
+        self._library, self.format = library, format
         self.shape, self.panel = shape, library.panel_width()
         self.experts, self.outputs, self.inputs = shape if len(shape) == 3 else (1, *shape)
         panels = -(-self.outputs // self.panel)
@@ -26,7 +28,8 @@ class PanelWeight(Weight):
             self._data[:, -1] = 0  # the padding is multiplied too, and stray subnormals there would be slow
         pointers = self._data.data_ptr(), self._row_scales.data_ptr()
         sizes = self.experts, self.outputs, self.inputs, panels, self.panel * row_bytes
-        self.struct = struct.pack("2P6q", *pointers, code, *sizes)  # Weight in csrc/api.h
+        self.struct = struct.pack("2P6q", *pointers, format, *sizes)  # Weight in csrc/api.h
+        self.packed_floats = -(-library.packed_row_bytes(self.struct) // 4)  # a product's scratch, for each row
 
     @property
     def nbytes(self) -> int:
@@ -45,9 +48,13 @@ class PanelWeight(Weight):
 
 
 class FloatPanels(PanelWeight):
-    def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], dtype: torch.dtype, dots: bool = False) -> None:
+        """With `dots`, bfloat16 inputs lie in pairs for the BF16 dot instruction."""
         self.dtype = dtype if dtype in FLOATS else torch.float32
-        super().__init__(library, shape, FLOATS[self.dtype], shape[-1] * self.dtype.itemsize, scaled=False)
+        format, columns = Format.BFLOAT16_DOT if dots else FLOATS[self.dtype], shape[-1] + dots * shape[-1] % 2
+        super().__init__(library, shape, format, columns * self.dtype.itemsize, scaled=False)
+        if columns > self.inputs:
+            self._data.zero_()
 
     def _write(self, expert: int, start: int, rows: Matrix) -> None:
         if not isinstance(rows, Tensor):

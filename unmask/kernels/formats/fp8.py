@@ -131,7 +131,7 @@ def _declared_scaling(method: str, settings: "Config") -> Scaling | None:
 class FP8(WeightFormat):
     name = "fp8"
     layouts = MappingProxyType({COMPRESSED_TENSORS: Layout(PER_CHANNEL)})
-    weight_types = MappingProxyType({})
+    weight_types = MappingProxyType({"cpu": "unmask.kernels.cpu.eight_bits:FP8Panels"})
 
     def detect(self, method: str, settings: "Config") -> CheckpointLayout | None:
         """The layouts of `BlockFP8` too."""
@@ -154,7 +154,7 @@ class BlockFP8(WeightFormat):
     name = "fp8_block"
     group = GROUP
     ragged = True
-    weight_types = MappingProxyType({})
+    weight_types = MappingProxyType({"cpu": "unmask.kernels.cpu.eight_bits:BlockFP8Panels"})
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> BlockFP8Tensor:
         scales = torch.empty(*shape[:-1], -(-shape[-1] // GROUP), dtype=torch.float32, device=device)

@@ -1,5 +1,5 @@
 // The expert layer: sorts the choices by expert, so that each expert's weights are read once for all its rows.
-#include "matmul.h"
+#include "blocks.h"
 #include "threads.h"
 
 // Afterwards expert e has the choices order[starts[e]] up to order[starts[e + 1]].
@@ -11,7 +11,8 @@ static void sort_choices(const i64 *topk_ids, i64 choices, i64 count, int32_t *o
 }
 
 bool experts(const Weight *gate_up, const Weight *down, const float *x, i64 rows, const i64 *topk_ids,
-             const float *topk_weights, i64 k, i64 activation, float *hidden, int32_t *order, float *out, i64 threads) {
+             const float *topk_weights, i64 k, i64 activation, float *hidden, int32_t *order, uint8_t *packed,
+             float *out, i64 threads) {
     i64 choices = rows * k, inner = down->in, width = down->out;
     for (i64 i = 0; i < choices; i++)
         if (topk_ids[i] < 0 || topk_ids[i] >= down->experts) return false;
@@ -23,10 +24,11 @@ bool experts(const Weight *gate_up, const Weight *down, const float *x, i64 rows
     {
         Block block;
         for (i64 e = 0; e < down->experts; e++) {
-            i64 end = starts[e + 1], size = block_rows(end - starts[e]);
+            i64 end = starts[e + 1], size = block_rows(end - starts[e], most_rows(gate_up));
             for (i64 first = starts[e]; first < end; first += size) {
                 block.rows = min(size, end - first);
                 for (i64 r = 0; r < block.rows; r++) block.x[r] = x + order[first + r] / k * gate_up->in;
+                pack_block(gate_up, &block, packed, first);
 #pragma omp for schedule(static) nowait
                 for (i64 panel = 0; panel < ceil_div(inner, PANEL); panel++)
                     multiply_gated(gate_up, e, panel, &block, activation, hidden + first * inner);
@@ -35,10 +37,11 @@ bool experts(const Weight *gate_up, const Weight *down, const float *x, i64 rows
 #pragma omp barrier
         // A static schedule gives a thread the same columns every time, so a row's experts add up in order of id.
         for (i64 e = 0; e < down->experts; e++) {
-            i64 end = starts[e + 1], size = block_rows(end - starts[e]);
+            i64 end = starts[e + 1], size = block_rows(end - starts[e], most_rows(down));
             for (i64 first = starts[e]; first < end; first += size) {
                 float *targets[BLOCK_ROWS];
                 fill_block(&block, hidden + first * inner, min(size, end - first), inner);
+                pack_block(down, &block, packed, first);
                 for (i64 r = 0; r < block.rows; r++) targets[r] = out + order[first + r] / k * width;
 #pragma omp for schedule(static) nowait
                 for (i64 panel = 0; panel < down->panels; panel += 2) {

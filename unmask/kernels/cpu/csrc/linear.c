@@ -1,13 +1,14 @@
 // Linear layers: shares blocks of rows and pairs of panels among the threads.
-#include "matmul.h"
+#include "blocks.h"
 #include "threads.h"
 
-void linear(const Weight *w, const float *x, i64 rows, const float *bias, float *out, i64 threads) {
-    i64 size = block_rows(rows), width = w->out;
+void linear(const Weight *w, const float *x, i64 rows, const float *bias, uint8_t *packed, float *out, i64 threads) {
+    i64 size = block_rows(rows, most_rows(w)), width = w->out;
 #pragma omp parallel num_threads(team(threads, (rows + 3) * w->panels * w->in))
     for (i64 first = 0; first < rows; first += size) {
         Block block;
         fill_block(&block, x + first * w->in, min(size, rows - first), w->in);
+        pack_block(w, &block, packed, first);
 #pragma omp for schedule(static) nowait
         for (i64 panel = 0; panel < w->panels; panel += 2) {
             Line totals[2][BLOCK_ROWS];
@@ -23,12 +24,14 @@ void linear(const Weight *w, const float *x, i64 rows, const float *bias, float 
     }
 }
 
-void gated_linear(const Weight *w, const float *x, i64 rows, i64 activation, float *out, i64 threads) {
-    i64 size = block_rows(rows), width = w->out / 2;
+void gated_linear(const Weight *w, const float *x, i64 rows, i64 activation, uint8_t *packed, float *out,
+                  i64 threads) {
+    i64 size = block_rows(rows, most_rows(w)), width = w->out / 2;
 #pragma omp parallel num_threads(team(threads, (rows + 3) * w->panels * w->in))
     for (i64 first = 0; first < rows; first += size) {
         Block block;
         fill_block(&block, x + first * w->in, min(size, rows - first), w->in);
+        pack_block(w, &block, packed, first);
 #pragma omp for schedule(static) nowait
         for (i64 panel = 0; panel < ceil_div(width, PANEL); panel++)
             multiply_gated(w, 0, panel, &block, activation, out + first * width);

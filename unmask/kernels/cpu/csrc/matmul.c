@@ -2,6 +2,7 @@
 // other tiles, which meanwhile prefetch the next ones.
 #include "matmul.h"
 
+#include "dot.h"
 #include "functions.h"
 
 INLINE void plain_tile(int rows, const float *const *from, i64 first, i64 depth, const Line *lines, Line *totals,
@@ -42,7 +43,7 @@ INLINE void widening_tile(int format, int rows, int panels, bool keep, const flo
         x[r] = from[r] + first;
     UNROLL for (int p = 0; p < panels; p++)
         clear_tile(rows, sums[p]);
-    const uint8_t *stored[2] = {data[0] + first * line_bytes(format), data[panels - 1] + first * line_bytes(format)};
+    const uint8_t *stored[2] = {data[0] + bytes_before(format, first), data[panels - 1] + bytes_before(format, first)};
     if (format == NVFP4) {
         for (i64 i = 0; i < depth;) {
             Scales scales[2];
@@ -59,6 +60,21 @@ INLINE void widening_tile(int format, int rows, int panels, bool keep, const flo
                         add_products(rows, sums[p], x, i + j, line);
                     }
                     stored[p] += QUAD_BYTES;
+                }
+            }
+        }
+    } else if (format == FP8_BLOCK) {
+        for (i64 i = 0; i < depth;) {
+            Line scales[2];
+            UNROLL for (int p = 0; p < panels; p++)
+                scales[p] = load_line((const float *)stored[p]), stored[p] += sizeof(Line);
+            for (i64 end = min(i + SCALE_BLOCK, depth); i < end; i++) {
+                UNROLL for (int p = 0; p < panels; p++) {
+                    __builtin_prefetch(stored[p] + AHEAD);
+                    Line line = widen(format, stored[p]);
+                    line.low *= scales[p].low, line.high *= scales[p].high, stored[p] += PANEL;
+                    if (keep) lines[i] = line;
+                    add_products(rows, sums[p], x, i, line);
                 }
             }
         }
@@ -106,13 +122,15 @@ TILES(FLOAT32)
 TILES(BFLOAT16)
 TILES(FLOAT16)
 TILES(NVFP4)
-static Tile *const *const TILES_OF[] = {FLOAT32_TILES, BFLOAT16_TILES, FLOAT16_TILES, NVFP4_TILES};
+TILES(INT8)
+TILES(FP8)
+TILES(FP8_BLOCK)
+static Tile *const *const TILES_OF[] = {FLOAT32_TILES, BFLOAT16_TILES, FLOAT16_TILES,  NVFP4_TILES,
+                                        INT8_TILES,    FP8_TILES,      FP8_BLOCK_TILES};
 
-void multiply_panels(const Weight *w, i64 expert, i64 panel, i64 other, const Block *block,
-                     Line totals[2][BLOCK_ROWS]) {
-    i64 panels[2] = {panel, min(other, w->panels - 1)}, rows = block->rows;
-    i64 others = rows - LEADING_ROWS, pace = prefetch_pace(w->format, others);
-    const uint8_t *data[2] = {panel_data(w, expert, panels[0]), panel_data(w, expert, panels[1])};
+INLINE void multiply_widened(const Weight *w, const uint8_t *const *data, const Block *block,
+                             Line totals[2][BLOCK_ROWS]) {
+    i64 rows = block->rows, others = rows - LEADING_ROWS, pace = prefetch_pace(w->format, others);
     Tile *tile = TILES_OF[w->format][rows <= TILE_ROWS ? rows : 0];
     Line lines[DEPTH] __attribute__((aligned(64)));
     for (int p = 0; p < 2; p++) memset(totals[p], 0, rows * sizeof(Line));
@@ -122,11 +140,21 @@ void multiply_panels(const Weight *w, i64 expert, i64 panel, i64 other, const Bl
             i64 depth = min(DEPTH, w->in - first);
             tile(block->x, first, depth, data + p, lines, totals + p);
             if (rows <= TILE_ROWS) continue;
-            const uint8_t *ahead = data[p] + (first + DEPTH) * line_bytes(w->format);
+            const uint8_t *ahead = data[p] + bytes_before(w->format, first + DEPTH);
             multiply_lines(block->x + LEADING_ROWS, others, first, depth, lines, totals[p] + LEADING_ROWS, ahead, pace);
         }
     }
-    for (int p = 0; w->format == NVFP4 && p < 2; p++) {
+}
+
+void multiply_panels(const Weight *w, i64 expert, i64 panel, i64 other, const Block *block,
+                     Line totals[2][BLOCK_ROWS]) {
+    i64 panels[2] = {panel, min(other, w->panels - 1)}, rows = block->rows;
+    const uint8_t *data[2] = {panel_data(w, expert, panels[0]), panel_data(w, expert, panels[1])};
+    if (takes_packed_rows(w->format))
+        for (int p = 0; p < 2; p++) multiply_packed(w, data[p], block, totals[p]);
+    else
+        multiply_widened(w, data, block, totals);
+    for (int p = 0; has_row_scales(w->format) && p < 2; p++) {
         Line scales = load_line(w->row_scales + (expert * w->panels + panels[p]) * PANEL);
         for (i64 r = 0; r < rows; r++) totals[p][r].low *= scales.low, totals[p][r].high *= scales.high;
     }

@@ -13,15 +13,8 @@ enum {
 typedef struct {
     const float *x[BLOCK_ROWS];
     i64 rows;
+    uint8_t *packed;  // the same rows as dot.c takes them, if the weight is in a DOT format
 } Block;
-
-// Blocks are of even size: this is how many rows each has, but for the last.
-INLINE i64 block_rows(i64 rows) { return rows ? ceil_div(rows, ceil_div(rows, BLOCK_ROWS)) : 1; }
-
-INLINE void fill_block(Block *block, const float *x, i64 rows, i64 stride) {
-    block->rows = rows;
-    for (i64 r = 0; r < rows; r++) block->x[r] = x + r * stride;
-}
 
 // totals[r] += x[r][first : first + depth] @ lines. Meanwhile it prefetches from `ahead`, `pace` bytes per two lines.
 void multiply_lines(const float *const *x, i64 rows, i64 first, i64 depth, const Line *lines, Line *totals,

@@ -1,5 +1,5 @@
 // Rows times an untransposed table. Its panels run the wrong way for that, so each piece is turned in the cache.
-#include "matmul.h"
+#include "blocks.h"
 #include "threads.h"
 
 // A task has STRIPS strips of PANEL columns, and goes down the table STRIPS panels at a time: while it multiplies
@@ -13,7 +13,7 @@ INLINE void turn(int format, const Weight *w, i64 first, i64 depth, i64 column, 
         for (int half = 0; half < 2; half++) {
             vec low[LANES], high[LANES];
             UNROLL for (int j = 0; j < LANES; j++) {
-                Line line = widen(format, stored + min(column + half * LANES + j, w->in - 1) * line_bytes(format));
+                Line line = table_line(format, stored, min(column + half * LANES + j, w->in - 1));
                 low[j] = line.low, high[j] = line.high;
             }
             transpose(low), transpose(high);
@@ -26,7 +26,7 @@ INLINE void turn(int format, const Weight *w, i64 first, i64 depth, i64 column, 
 }
 
 void mix_rows(const Weight *w, const float *x, i64 rows, float *out, i64 threads) {
-    i64 size = block_rows(rows), width = w->in;
+    i64 size = block_rows(rows, BLOCK_ROWS), width = w->in;
 #pragma omp parallel for collapse(2) schedule(dynamic) num_threads(team(threads, (rows + 3) * w->panels * width))
     for (i64 row = 0; row < rows; row += size) {
         for (i64 column = 0; column < width; column += STEP) {
@@ -39,7 +39,10 @@ void mix_rows(const Weight *w, const float *x, i64 rows, float *out, i64 threads
                 i64 depth = min(STEP, w->out - first);
                 for (i64 s = 0; s < strips; s++) {
 #define CALL(format) turn(format, w, first, depth, column + s * PANEL, lines)
-                    w->format == FLOAT32 ? CALL(FLOAT32) : w->format == BFLOAT16 ? CALL(BFLOAT16) : CALL(FLOAT16);
+                    w->format == FLOAT32    ? CALL(FLOAT32)
+                    : w->format == BFLOAT16 ? CALL(BFLOAT16)
+                    : w->format == FLOAT16  ? CALL(FLOAT16)
+                                            : CALL(BFLOAT16_DOT);
 #undef CALL
                     const uint8_t *ahead =
                         panel_data(w, 0, (first + STEP) / PANEL + s) + column * line_bytes(w->format);

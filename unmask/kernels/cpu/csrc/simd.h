@@ -1,7 +1,8 @@
 // Operations on vectors. Each instruction set's header gives the same few; the rest are built from those.
 //
 // vmax and vmin return their second argument if either is NaN. widen_float8 reads E4M3 bits as a float16's, so its
-// results are 256 times too small.
+// results are FLOAT8_GAIN times too small, and it takes NaN for a number. widen_float8_or_nan is slower and does not:
+// adding 1 to a code carries out of its 7 bits only for NaN, and that carry sets the exponent's top bit.
 #pragma once
 
 #if defined(__AVX512F__)
@@ -11,6 +12,8 @@
 #else
 #include "simd_portable.h"
 #endif
+
+enum { FLOAT8_GAIN = 256 };
 
 // The lanes from `first` up to `end`. Either may lie outside the vector.
 INLINE ivec lanes_between(int32_t first, int32_t end) {

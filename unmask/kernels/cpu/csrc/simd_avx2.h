@@ -12,6 +12,13 @@ INLINE vec vmin(vec a, vec b) { return _mm256_min_ps(a, b); }
 INLINE unsigned lane_bits(ivec mask) { return _mm256_movemask_ps((vec)mask); }
 
 INLINE vec widen_float16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE vec widen_bfloat16(const void *p) { return (vec)((uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)) << 16); }
+INLINE vec widen_int8(const void *p) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(p))); }
+
+INLINE vec widen_float8_or_nan(const void *p) {
+    __m128i bits = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(p)), 7);
+    return _mm256_cvtph_ps(bits ^ (_mm_add_epi16(bits, _mm_set1_epi16(0x80)) & _mm_set1_epi16(0x4000)));
+}
 
 INLINE Line widen_float8(const void *p) {
     __m256i bits = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(p)), 7) & _mm256_set1_epi16(~0x4000);

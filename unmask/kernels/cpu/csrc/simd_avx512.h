@@ -12,6 +12,13 @@ INLINE vec vmax(vec a, vec b) { return _mm512_max_ps(a, b); }
 INLINE vec vmin(vec a, vec b) { return _mm512_min_ps(a, b); }
 
 INLINE vec widen_float16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE vec widen_bfloat16(const void *p) { return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)) << 16); }
+INLINE vec widen_int8(const void *p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(p))); }
+
+INLINE vec widen_float8_or_nan(const void *p) {
+    __m256i bits = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(p)), 7);
+    return _mm512_cvtph_ps(bits ^ (_mm256_add_epi16(bits, _mm256_set1_epi16(0x80)) & _mm256_set1_epi16(0x4000)));
+}
 
 INLINE Line widen_float8(const void *p) {
     __m512i bits = _mm512_slli_epi16(_mm512_cvtepi8_epi16(_mm256_loadu_si256(p)), 7) & _mm512_set1_epi16(~0x4000);

@@ -21,6 +21,24 @@ INLINE vec widen_float16(const void *p) {
     return (vec)((uvec)((vec)magnitude * 0x1p112f) | not_finite | (bits & 0x8000) << 16);
 }
 
+INLINE vec widen_bfloat16(const void *p) {
+    uint16_t __attribute__((vector_size(16))) halves;
+    memcpy(&halves, p, sizeof halves);
+    return (vec)(__builtin_convertvector(halves, uvec) << 16);
+}
+
+INLINE vec widen_int8(const void *p) {
+    float values[LANES];
+    for (int i = 0; i < LANES; i++) values[i] = ((const int8_t *)p)[i];
+    return load(values);
+}
+
+INLINE vec widen_float8_or_nan(const void *p) {
+    uint16_t bits[LANES];
+    for (int i = 0; i < LANES; i++) bits[i] = ((const int8_t *)p)[i] * 128, bits[i] ^= (bits[i] + 0x80) & 0x4000;
+    return widen_float16(bits);
+}
+
 INLINE Line widen_float8(const void *p) {
     uint16_t bits[PANEL];
     for (int i = 0; i < PANEL; i++) bits[i] = ((const int8_t *)p)[i] * 128 & ~0x4000;

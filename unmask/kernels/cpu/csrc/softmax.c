@@ -3,7 +3,7 @@
 // Chunks start at multiples of CHUNK whatever the pages and the rows are, and a key outside a query's range adds
 // exactly zero, so each query's result is what it would be alone.
 #include "attention.h"
-#include "functions.h"
+#include "narrow.h"
 
 enum {
     CHUNK = 256,
@@ -24,41 +24,42 @@ INLINE Range seen_by(const Query *queries, i64 count, Range bounds) {
 INLINE i64 page_head(const Context *c, i64 page) { return c->pages[page] * c->cache->heads + c->head; }
 
 // Fills in where the values of the chunk at `base` have their first strip.
-INLINE void find_values(const Context *c, i64 base, Range chunk, const float **values) {
-    i64 size = c->cache->page_size, strips = ceil_div(c->cache->dim, PANEL);
+INLINE void find_values(int format, const Context *c, i64 base, Range chunk, const uint8_t **values) {
+    i64 size = c->cache->page_size, strips = ceil_div(c->cache->dim, PANEL), strip = PANEL * value_bytes(format);
     for (i64 key = chunk.lo, page = key / size; key < chunk.hi; page++) {
-        const float *slots = c->cache->values + page_head(c, page) * strips * size * PANEL;
-        for (; key < min((page + 1) * size, chunk.hi); key++) values[key - base] = slots + (key - page * size) * PANEL;
+        const uint8_t *slots = c->cache->values + page_head(c, page) * strips * size * strip;
+        for (; key < min((page + 1) * size, chunk.hi); key++) values[key - base] = slots + (key - page * size) * strip;
     }
 }
 
 // The PANEL keys from some position on, as two halves of [dim][stride].
 typedef struct {
-    const float *low, *high;
-    i64 stride;
+    const uint8_t *low, *high;
+    i64 stride;  // in bytes
 } Keys;
 
-INLINE const float *key_at(const Context *c, i64 key) {
+INLINE const uint8_t *key_at(int format, const Context *c, i64 key) {
     i64 size = c->cache->page_size;
-    return c->cache->keys + page_head(c, key / size) * c->cache->dim * size + key % size;
+    return c->cache->keys + (page_head(c, key / size) * c->cache->dim * size + key % size) * value_bytes(format);
 }
 
 // In place if no half can straddle two pages, or else copied to `spare`. A half that is not seen repeats the other.
-INLINE Keys key_panel(const Context *c, i64 first, Range seen, float *spare) {
-    i64 size = c->cache->page_size, dim = c->cache->dim, middle = first + LANES;
+INLINE Keys key_panel(int format, const Context *c, i64 first, Range seen, uint8_t *spare) {
+    i64 size = c->cache->page_size, dim = c->cache->dim, middle = first + LANES, bytes = value_bytes(format);
     if (size % LANES == 0)
-        return (Keys){key_at(c, middle > seen.lo ? first : middle), key_at(c, middle < seen.hi ? middle : first), size};
-    memset(spare, 0, dim * PANEL * sizeof *spare);
+        return (Keys){key_at(format, c, middle > seen.lo ? first : middle),
+                      key_at(format, c, middle < seen.hi ? middle : first), size * bytes};
+    memset(spare, 0, dim * PANEL * bytes);
     for (i64 key = max(first, seen.lo); key < min(first + PANEL, seen.hi); key++) {
-        const float *source = key_at(c, key);
-        for (i64 i = 0; i < dim; i++) spare[i * PANEL + key - first] = source[i * size];
+        const uint8_t *source = key_at(format, c, key);
+        for (i64 i = 0; i < dim; i++) memcpy(spare + (i * PANEL + key - first) * bytes, source + i * size * bytes, bytes);
     }
-    return (Keys){spare, spare + LANES, PANEL};
+    return (Keys){spare, spare + LANES * bytes, PANEL * bytes};
 }
 
-// Meanwhile it prefetches from each of `ahead`, `pace` floats per dimension.
-INLINE void score_tile(int rows, const Query *queries, Keys keys, i64 dim, float *scores,
-                       const float *const ahead[STREAMS], i64 pace) {
+// Meanwhile it prefetches from each of `ahead`, `pace` bytes per dimension.
+INLINE void score_tile(int format, int rows, const Query *queries, Keys keys, i64 dim, float *scores,
+                       const uint8_t *const ahead[STREAMS], i64 pace) {
     const float *q[TILE_ROWS];
     Line sums[TILE_ROWS];
     UNROLL for (int r = 0; r < rows; r++)
@@ -67,7 +68,8 @@ INLINE void score_tile(int rows, const Query *queries, Keys keys, i64 dim, float
     for (i64 i = 0; i < dim; i++) {
         UNROLL for (int s = 0; s < STREAMS; s++)
             __builtin_prefetch(ahead[s] + i * pace, 0, 2);
-        add_products(rows, sums, q, i, (Line){load(keys.low + i * keys.stride), load(keys.high + i * keys.stride)});
+        i64 at = i * keys.stride;
+        add_products(rows, sums, q, i, (Line){load_values(format, keys.low + at), load_values(format, keys.high + at)});
     }
     UNROLL for (int r = 0; r < rows; r++)
         store_line(scores + r * CHUNK, sums[r]);
@@ -96,15 +98,19 @@ INLINE float soften(float *scores, i64 base, Range span, Range sees, float scale
 }
 
 // outputs[r][strip] = outputs[r][strip] * shrink[r] + weights[r][first : end] @ values
-INLINE void value_tile(int rows, const float *weights, const float *const *values, i64 first, i64 end, i64 strips,
-                       i64 strip_stride, const float *shrink, Line *outputs) {
+INLINE void value_tile(int format, int rows, const float *weights, const uint8_t *const *values, i64 first, i64 end,
+                       i64 strips, i64 page_size, const float *shrink, Line *outputs) {
+    i64 half = LANES * value_bytes(format);
     const float *x[TILE_ROWS];
     UNROLL for (int r = 0; r < rows; r++)
         x[r] = weights + r * CHUNK;
     for (i64 strip = 0; strip < strips; strip++) {
         Line sums[TILE_ROWS];
         clear_tile(rows, sums);
-        for (i64 i = first; i < end; i++) add_products(rows, sums, x, i, load_line(values[i] + strip * strip_stride));
+        for (i64 i = first; i < end; i++) {
+            const uint8_t *low = values[i] + strip * page_size * 2 * half;
+            add_products(rows, sums, x, i, (Line){load_values(format, low), load_values(format, low + half)});
+        }
         UNROLL for (int r = 0; r < rows; r++) {
             Line *output = outputs + r * strips + strip;
             output->low = fmadd(output->low, splat(shrink[r]), sums[r].low);
@@ -113,10 +119,11 @@ INLINE void value_tile(int rows, const float *weights, const float *const *value
     }
 }
 
-bool attend_together(const Context *c, const Query *queries, i64 count, float scale) {
+INLINE bool attend_in(int format, const Context *c, const Query *queries, i64 count, float scale) {
     i64 dim = c->cache->dim, size = c->cache->page_size, strips = ceil_div(dim, PANEL);
-    i64 pace = ceil_div(PAGE, ceil_div(count, TILE_ROWS));
-    float scores[MAX_QUERIES * CHUNK] __attribute__((aligned(64))), spare[MAX_HEAD_DIM * PANEL], peaks[MAX_QUERIES];
+    i64 pace = ceil_div(PAGE, ceil_div(count, TILE_ROWS)) * value_bytes(format);
+    float scores[MAX_QUERIES * CHUNK] __attribute__((aligned(64))), peaks[MAX_QUERIES];
+    uint8_t spare[MAX_HEAD_DIM * sizeof(Line)];
     Line outputs[OUTPUT_LINES];
     vec totals[MAX_QUERIES];
     memset(outputs, 0, count * strips * sizeof *outputs);
@@ -128,21 +135,22 @@ bool attend_together(const Context *c, const Query *queries, i64 count, float sc
         for (i64 i = 0, rows; i < count; i += rows)
             rows = next_tile(count - i), spans[i] = seen_by(queries + i, rows, chunk);
 
-        const float *values[CHUNK];
-        find_values(c, base, chunk, values);
+        const uint8_t *values[CHUNK];
+        find_values(format, c, base, chunk, values);
 
         for (i64 first = chunk.lo / PANEL * PANEL; first < chunk.hi; first += PANEL) {
-            Keys keys = key_panel(c, first, chunk, spare);
+            Keys keys = key_panel(format, c, first, chunk, spare);
             // The tiles share out the prefetching of the next keys and of these keys' values.
-            const float *ahead[STREAMS];
+            const uint8_t *ahead[STREAMS];
             for (i64 s = 0, key = first; s < STREAMS; s += 2, key += PAGE) {
-                ahead[s] = c->cache->keys + page_head(c, min(max(key + PANEL, all.lo), all.hi - 1) / size) * dim * size;
+                i64 next = page_head(c, min(max(key + PANEL, all.lo), all.hi - 1) / size);
+                ahead[s] = c->cache->keys + next * dim * size * value_bytes(format);
                 ahead[s + 1] = values[min(max(key, chunk.lo), chunk.hi - 1) - base];
             }
             for (i64 i = 0, rows; i < count; i += rows) {
                 rows = next_tile(count - i);
                 if (first + PANEL <= spans[i].lo || first >= spans[i].hi) continue;
-#define CALL(n) score_tile(n, queries + i, keys, dim, scores + i * CHUNK + first - base, ahead, pace)
+#define CALL(n) score_tile(format, n, queries + i, keys, dim, scores + i * CHUNK + first - base, ahead, pace)
                 WITH_ROWS(rows, CALL)
 #undef CALL
                 for (int s = 0; s < STREAMS; s++) ahead[s] += dim * pace;
@@ -158,7 +166,7 @@ bool attend_together(const Context *c, const Query *queries, i64 count, float sc
                 shrink[j - i] = soften(scores + j * CHUNK, base, span, queries[j].sees, scale, peaks + j, totals + j);
             i64 first = span.lo - base, end = span.hi - base;
 #define CALL(n) \
-    value_tile(n, scores + i * CHUNK, values, first, end, strips, size * PANEL, shrink, outputs + i * strips)
+    value_tile(format, n, scores + i * CHUNK, values, first, end, strips, size, shrink, outputs + i * strips)
             WITH_ROWS(rows, CALL)
 #undef CALL
         }
@@ -166,7 +174,7 @@ bool attend_together(const Context *c, const Query *queries, i64 count, float sc
 
     vec poison = {0};
     for (i64 i = 0; i < count; i++) {
-        float inverse = queries[i].sees.lo < queries[i].sees.hi ? 1 / sum_lanes(totals[i]) : 0;
+        float inverse = queries[i].sees.lo < queries[i].sees.hi ? value_gain(format) / sum_lanes(totals[i]) : 0;
         for (i64 d = 0; d < dim; d += LANES) {
             vec result = load((float *)(outputs + i * strips) + d) * inverse;
             store_part(queries[i].out + d, dim - d, result);
@@ -174,4 +182,18 @@ bool attend_together(const Context *c, const Query *queries, i64 count, float sc
         }
     }
     return sum_lanes(poison) == 0;
+}
+
+// A function each, so that they do not share one's registers.
+#define ATTEND_IN(format)                                                                                          \
+    static __attribute__((noinline)) bool in_##format(const Context *c, const Query *queries, i64 count, float scale) { \
+        return attend_in(format, c, queries, count, scale * value_gain(format));                                   \
+    }
+ATTEND_IN(FLOAT32)
+ATTEND_IN(BFLOAT16)
+ATTEND_IN(FP8)
+
+bool attend_together(const Context *c, const Query *queries, i64 count, float scale) {
+    i64 format = c->cache->format;
+    return (format == FLOAT32 ? in_FLOAT32 : format == BFLOAT16 ? in_BFLOAT16 : in_FP8)(c, queries, count, scale);
 }

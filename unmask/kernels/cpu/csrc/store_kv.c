@@ -1,5 +1,5 @@
 // Norms and rotates each head, and writes keys and values to their pages in the layout that attention multiplies.
-#include "functions.h"
+#include "narrow.h"
 #include "threads.h"
 #include "tile.h"
 
@@ -18,17 +18,17 @@ static void transform(const float *x, i64 dim, bool norm, const float *weight, f
     }
 }
 
-// A key has one float in each of many cache lines. Stores would wait for those one by one.
+// A key has one value in each of many cache lines. Stores would wait for those one by one.
 INLINE void prefetch_keys(const Cache *cache, i64 slot) {
-    i64 size = cache->page_size, lines = cache->heads * cache->dim;
-    const float *keys = cache->keys + slot / size * lines * size + slot % size;
-    for (i64 i = 0; i < lines; i++) __builtin_prefetch(keys + i * size, 1);
+    i64 size = cache->page_size, lines = cache->heads * cache->dim, bytes = value_bytes(cache->format);
+    const uint8_t *keys = cache->keys + (slot / size * lines * size + slot % size) * bytes;
+    for (i64 i = 0; i < lines; i++) __builtin_prefetch(keys + i * size * bytes, 1);
 }
 
 bool store_kv(const Cache *cache, const Batch *batch, const float *q, i64 q_stride, const float *k, i64 k_stride,
               const float *v, i64 v_stride, i64 heads, const float *rotary, i64 positions, i64 width,
               const float *q_norm, const float *k_norm, i64 v_norm, float eps, float *out, i64 threads) {
-    i64 dim = cache->dim, size = cache->page_size, strips = ceil_div(dim, PANEL);
+    i64 dim = cache->dim, size = cache->page_size, strips = ceil_div(dim, PANEL), bytes = value_bytes(cache->format);
     for (i64 row = 0; row < batch->rows; row++) {
         if (batch->slots[row] >= cache->pages * size) return false;
         if (rotary && (batch->positions[row] < 0 || batch->positions[row] >= positions)) return false;
@@ -45,12 +45,15 @@ bool store_kv(const Cache *cache, const Batch *batch, const float *q, i64 q_stri
         i64 page = batch->slots[row] / size, offset = batch->slots[row] % size;
         for (i64 h = 0; h < cache->heads; h++) {
             float head[MAX_HEAD_DIM];
-            float *keys = cache->keys + (page * cache->heads + h) * dim * size + offset;
-            float *values = cache->values + ((page * cache->heads + h) * strips * size + offset) * PANEL;
+            uint8_t *keys = cache->keys + ((page * cache->heads + h) * dim * size + offset) * bytes;
+            uint8_t *values = cache->values + ((page * cache->heads + h) * strips * size + offset) * PANEL * bytes;
             transform(k + row * k_stride + h * dim, dim, k_norm, k_norm, eps, angles, width / 2, head);
-            for (i64 i = 0; i < dim; i++) keys[i * size] = head[i];
+            store_values(cache->format, keys, size, head, dim);
             transform(v + row * v_stride + h * dim, dim, v_norm, NULL, eps, NULL, 0, head);
-            for (i64 i = 0; i < dim; i += PANEL) store_line(values + i * size, load_line_part(head + i, dim - i));
+            for (i64 i = 0; i < dim; i += PANEL) {
+                Line strip = load_line_part(head + i, dim - i);
+                store_values(cache->format, values + i * size * bytes, 1, (const float *)&strip, PANEL);
+            }
         }
     }
     return true;

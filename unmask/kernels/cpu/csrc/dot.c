@@ -1,0 +1,100 @@
+// Multiplies packed rows by a panel. This is the one file that is compiled again for each kind of dot instruction.
+//
+// A step's weights stay in registers while every row passes by, so they are decoded once and no count of rows is
+// special. A packed block is [rows] RowScale, and then [steps][rows][step_groups] Group.
+#include "dot.h"
+
+#include "rounding.h"
+#ifdef __AVX512BF16__
+#include "dot_bfloat16.h"
+#endif
+
+// Keeps the compiler from regrouping a chain of sums, which would take more registers than there are.
+#if defined(__AVX2__) && !defined(EMULATED)
+#define PIN(v) __asm__("" : "+v"(v))
+#else
+#define PIN(v)
+#endif
+
+i64 packed_row_bytes(const Weight *w) {
+    if (w->format == BFLOAT16_DOT) return ceil_div(w->in, LANES) * LANES * 2;
+    return w->format < BFLOAT16_DOT ? 0 : sizeof(RowScale) + ceil_div(w->in, 2 * GROUP) * 2 * sizeof(Group);
+}
+
+INLINE Group *groups_of(const Block *block) { return (Group *)((RowScale *)block->packed + block->rows); }
+
+void pack_row(const Weight *w, const Block *block, i64 row) {
+#ifdef __AVX512BF16__
+    if (w->format == BFLOAT16_DOT)
+        return pack_bfloat16(block->x[row], w->in, (uint16_t *)(block->packed + row * packed_row_bytes(w)));
+#endif
+#define CALL(f) round_row(f, block->x[row], w->in, groups_of(block) + row * step_groups(f), block->rows)
+    ((RowScale *)block->packed)[row] = w->format == INT8_DOT ? CALL(INT8_DOT) : CALL(NVFP4_DOT);
+#undef CALL
+}
+
+// Adds `steps` steps to the totals, which are integers if the rows are bounded.
+INLINE void sweep(int format, const uint8_t *stored, const Group *x, i64 steps, i64 rows, Line *restrict totals) {
+    enum { AHEAD = 2048 };
+    const int together = step_groups(format), bytes = together * GROUP * line_bytes(format);
+    for (i64 step = 0; step < steps; step++, stored += bytes) {
+        UNROLL for (int at = 0; at < bytes; at += CACHE_LINE)
+            __builtin_prefetch(stored + AHEAD + at);
+        uvec low[GROUP / 2], high[GROUP / 2];
+        Line scales = format == NVFP4_DOT ? widen_float8(stored) : (Line){splat(1), splat(1)};
+        UNROLL for (int q = 0; q < together * GROUP / 4; q++) {
+            if (format == NVFP4_DOT) {
+                uvec codes = (uvec)load(stored + PANEL + q * QUAD_BYTES);
+                low[q] = nvfp4_bytes(codes & 0x0f0f0f0f), high[q] = nvfp4_bytes(codes >> 4 & 0x0f0f0f0f);
+            } else {
+                uint32_t flip = WEIGHT_OFFSET ? 0 : 0x80808080;
+                low[q] = (uvec)load(stored + 2 * q * sizeof(vec)) ^ flip;
+                high[q] = (uvec)load(stored + (2 * q + 1) * sizeof(vec)) ^ flip;
+            }
+        }
+        _Pragma("GCC unroll 4") for (Line *total = totals; total < totals + rows; total++, x += together) {
+            uvec a = repeat(is_bounded(format) ? 0 : x->start + (together == 2 ? x[1].start : 0)), b = a;
+            UNROLL for (int q = 0; q < together * GROUP / 4; q++) {
+                a = dot(a, low[q], x[q / 4].codes[q % 4]), b = dot(b, high[q], x[q / 4].codes[q % 4]);
+                PIN(a);
+                PIN(b);
+            }
+            if (NARROW_SUMS) a = widen_sums(a, x->factors), b = widen_sums(b, x->factors);
+            if (is_bounded(format)) {
+                *total = (Line){(vec)((uvec)total->low + a), (vec)((uvec)total->high + b)};
+            } else {
+                vec factor = splat(NARROW_SUMS ? 1 : x->factor);
+                total->low = fmadd(to_floats(a), factor * scales.low, total->low);
+                total->high = fmadd(to_floats(b), factor * scales.high, total->high);
+            }
+        }
+    }
+}
+
+INLINE void multiply_integers(int format, i64 in, const uint8_t *panel, const Block *block, Line *totals) {
+    i64 rows = block->rows, inputs = step_groups(format) * GROUP;
+    memset(totals, 0, rows * sizeof *totals);
+    if (!is_bounded(format)) sweep(format, panel, groups_of(block), ceil_div(in, inputs), rows, totals);
+    for (i64 first = 0; is_bounded(format) && first < in; first += BOUNDED_DEPTH) {
+        Line sums[DOT_ROWS];
+        memset(sums, 0, rows * sizeof *sums);
+        const Group *x = groups_of(block) + first / GROUP * rows;
+        sweep(format, panel + first * PANEL, x, ceil_div(min(BOUNDED_DEPTH, in - first), inputs), rows, sums);
+        for (i64 r = 0; r < rows; r++)
+            totals[r].low += to_floats((uvec)sums[r].low), totals[r].high += to_floats((uvec)sums[r].high);
+    }
+    for (i64 r = 0; r < rows; r++) {
+        RowScale scale = ((const RowScale *)block->packed)[r];
+        totals[r] = (Line){(totals[r].low - scale.excess) * scale.unit, (totals[r].high - scale.excess) * scale.unit};
+    }
+}
+
+void multiply_packed(const Weight *w, const uint8_t *panel, const Block *block, Line *totals) {
+#ifdef __AVX512BF16__
+    if (w->format == BFLOAT16_DOT) return multiply_bfloat16(w, panel, block, totals);
+#endif
+    if (w->format == INT8_DOT)
+        multiply_integers(INT8_DOT, w->in, panel, block, totals);
+    else
+        multiply_integers(NVFP4_DOT, w->in, panel, block, totals);
+}

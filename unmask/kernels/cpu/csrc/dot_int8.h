@@ -1,0 +1,95 @@
+// The integer dot product of each instruction set: the only part of dot.c that differs between them.
+//
+// dot(sums, weights, x) adds to each 32-bit lane the products of its 4 weight bytes with the 4 signed bytes of x.
+// With NARROW_SUMS a lane holds two 16-bit sums instead, one for each pair of bytes, and widen_sums adds those two up.
+// Weight bytes are unsigned, and WEIGHT_OFFSET stands for an int8 weight of 0.
+#pragma once
+
+#include "simd.h"
+
+typedef uint16_t hvec __attribute__((vector_size(sizeof(vec))));
+
+INLINE uvec repeat(uint32_t x) { return x + (uvec){0}; }
+
+#ifdef __AVX512F__
+#define X86(name, ...) (uvec) _mm512_##name(__VA_ARGS__)
+typedef __m512i Register;
+#elif defined(__AVX2__)
+#define X86(name, ...) (uvec) _mm256_##name(__VA_ARGS__)
+typedef __m256i Register;
+#endif
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+enum { NARROW_SUMS = false, WEIGHT_OFFSET = 128 };
+
+INLINE uvec dot(uvec sums, uvec weights, uint32_t x) {
+#ifdef __AVX512VNNI__
+    return X86(dpbusd_epi32, (Register)sums, (Register)weights, (Register)repeat(x));
+#else
+    return X86(dpbusd_avx_epi32, (Register)sums, (Register)weights, (Register)repeat(x));
+#endif
+}
+
+#elif defined(__AVX2__)
+enum { NARROW_SUMS = true, WEIGHT_OFFSET = 128 };
+
+// A pair's sum saturates, so the caller bounds it. The sum of several pairs wraps.
+INLINE uvec dot(uvec sums, uvec weights, uint32_t x) {
+    return (uvec)((hvec)sums + (hvec)X86(maddubs_epi16, (Register)weights, (Register)repeat(x)));
+}
+
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
+enum { NARROW_SUMS = false, WEIGHT_OFFSET = 0 };  // both operands are signed
+
+typedef union {
+    uvec whole;
+    int32x4_t half[2];
+} Halves;
+
+INLINE uvec dot(uvec sums, uvec weights, uint32_t x) {
+    Halves s = {sums}, w = {weights};
+    UNROLL for (int i = 0; i < 2; i++)
+        s.half[i] = vdotq_s32(s.half[i], (int8x16_t)w.half[i], (int8x16_t)vdupq_n_u32(x));
+    return s.whole;
+}
+
+#else
+enum { NARROW_SUMS = false, WEIGHT_OFFSET = 128 };
+
+// One product fits 16 bits, which is the width that every vector unit multiplies.
+INLINE uvec dot(uvec sums, uvec weights, uint32_t x) {
+    typedef int16_t signed_hvec __attribute__((vector_size(sizeof(vec))));
+    ivec even = (ivec)(((hvec)weights & 255) * (hvec)((signed_hvec)repeat(x << 8) >> 8));
+    ivec odd = (ivec)(((hvec)weights >> 8) * (hvec)((signed_hvec)repeat(x) >> 8));
+    return sums + (uvec)((even >> 16) + (odd >> 16) + ((ivec)((uvec)even << 16) >> 16) + ((ivec)((uvec)odd << 16) >> 16));
+}
+#endif
+
+// Each lane's two 16-bit sums, times the two 16-bit `factors`.
+INLINE uvec widen_sums(uvec sums, uint32_t factors) {
+#ifdef X86
+    return X86(madd_epi16, (Register)sums, (Register)repeat(factors));
+#else
+    __builtin_unreachable();
+#endif
+}
+
+// The weight byte of each NVFP4 code: NVFP4_OFFSET plus twice its value.
+enum { NVFP4_OFFSET = 48 };
+
+INLINE uvec nvfp4_bytes(uvec codes) {
+#define TABLE 48, 49, 50, 51, 52, 54, 56, 60, 48, 47, 46, 45, 44, 42, 40, 36
+#ifdef X86
+    static const uint8_t table[] = {TABLE, TABLE, TABLE, TABLE};
+    return X86(shuffle_epi8, (Register)load(table), (Register)codes);
+#elif defined(__ARM_FEATURE_DOTPROD)
+    Halves bytes = {codes};
+    UNROLL for (int i = 0; i < 2; i++)
+        bytes.half[i] = (int32x4_t)vqtbl1q_u8((uint8x16_t){TABLE}, (uint8x16_t)bytes.half[i]);
+    return bytes.whole;
+#else
+    return look_up(codes) >> 2 & 0x3f3f3f3f;
+#endif
+#undef TABLE
+}

@@ -1,0 +1,102 @@
+// Rounds a row of activations to int8 codes. An input stands for its code x its group's factor x its row's unit.
+//
+// Factors are integers, so that with NARROW_SUMS the instruction that widens the sums applies them too. There each of
+// a lane's two sums has a factor of its own, for its 8 inputs. With int8 weights those inputs are *bounded*: their
+// positive codes add up to at most 128, and so do their negative ones. So no weights can overflow a 16-bit sum.
+#pragma once
+
+#include "dot_int8.h"
+#include "functions.h"
+#include "panels.h"
+
+enum { BOUNDED_DEPTH = 512, BOUNDED_FACTOR = 1016 };  // 512 / 8 sums of 255 x 128, times 1017, fit an int32
+
+// GROUP inputs of one row.
+typedef struct {
+    uint32_t codes[GROUP / 4];
+    union {
+        uint32_t factors;  // with NARROW_SUMS
+        float factor;
+    };
+    uint32_t start;  // sums that begin here come out without the weights' offset. Bounded groups do without
+} Group;
+
+typedef struct {
+    float unit;
+    float excess;  // what the weights' offset adds to each total of a bounded row
+} RowScale;
+
+INLINE bool is_bounded(int format) { return NARROW_SUMS && format == INT8_DOT; }
+
+// How many groups share a factor, and so are multiplied in one step.
+INLINE int step_groups(int format) { return !NARROW_SUMS && format == INT8_DOT ? 2 : 1; }
+
+INLINE vec to_floats(uvec x) { return __builtin_convertvector((ivec)x, vec); }
+
+// NaN if the row is not finite.
+INLINE float largest_magnitude(const float *x, i64 count) {
+    vec largest[2] = {splat(0x1p-100f), splat(0x1p-100f)};
+    uvec poison = {0};
+    for (i64 i = 0; i < count; i += PANEL) {
+        UNROLL for (int half = 0; half < 2; half++) {
+            uvec bits = (uvec)load_part(x + i + half * LANES, count - i - half * LANES, 0) & 0x7fffffff;
+            largest[half] = vmax((vec)bits, largest[half]), poison |= bits + 0x00800000;
+        }
+    }
+    return lane_bits((ivec)poison >> 31) ? NAN : max_lane(vmax(largest[0], largest[1]));
+}
+
+// Rounds LANES groups, of which each has a lane of `inputs` and of `fields`. Returns their codes' weighted sum.
+INLINE uvec round_groups(int format, const vec inputs[GROUP], float gain, float top_code, vec fields[LANES]) {
+    vec above[2] = {{0}}, below[2] = {{0}}, multipliers[2];  // for each of a lane's two sums
+    UNROLL for (int i = 0; i < GROUP; i++) {
+        int s = NARROW_SUMS ? i / 2 % 2 : 0;
+        above[s] = is_bounded(format) ? above[s] + vmax(inputs[i], splat(0)) : vmax(inputs[i], above[s]);
+        below[s] = is_bounded(format) ? below[s] + vmin(inputs[i], splat(0)) : vmin(inputs[i], below[s]);
+    }
+    uvec factors[2], sums[2] = {{0}}, codes[GROUP / 4] = {{0}};
+    UNROLL for (int s = 0; s < 2; s++) {
+        typedef uint64_t pairs __attribute__((vector_size(sizeof(vec))));
+        vec reach = vmax(above[s], -below[s]);
+        if (step_groups(format) == 2) reach = vmax(reach, (vec)((pairs)reach << 32 | (pairs)reach >> 32));
+        factors[s] = (uvec) __builtin_convertvector(reach * gain, ivec) + 1;
+        multipliers[s] = gain * top_code / to_floats(factors[s]);
+    }
+    UNROLL for (int i = 0; i < GROUP; i++) {
+        int s = NARROW_SUMS ? i / 2 % 2 : 0;
+        vec shifter = splat(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
+        uvec code = (uvec)fmadd(inputs[i], multipliers[s], shifter) - (uvec)shifter;
+        sums[s] += code, codes[i / 4] |= (code & 255) << i % 4 * 8;
+    }
+    uint32_t offset = format == INT8_DOT ? WEIGHT_OFFSET : NVFP4_OFFSET;
+    memcpy(fields, codes, sizeof codes);
+    fields[4] = NARROW_SUMS ? (vec)(factors[0] | factors[1] << 16) : to_floats(factors[0]);
+    fields[5] = (vec)(NARROW_SUMS ? (sums[0] * -offset & 0xffff) | sums[1] * -offset << 16 : sums[0] * -offset);
+    return sums[0] * factors[0] + sums[1] * factors[1];
+}
+
+// The groups of one step lie together, and `rows` such steps apart.
+INLINE RowScale round_row(int format, const float *x, i64 count, Group *out, i64 rows) {
+    int together = step_groups(format);
+    i64 groups = ceil_div(count, together * GROUP) * together;
+    // Rounding can add a half to each of 8 bounded codes, and their sum can be 8 times the largest.
+    float top_code = is_bounded(format) ? 124 : 127, top_factor = is_bounded(format) ? BOUNDED_FACTOR / 8 : 32000;
+    float largest = largest_magnitude(x, count), gain = top_factor / largest;
+    vec weighted = {0};
+    for (i64 first = 0; first < groups; first += LANES) {
+        vec inputs[GROUP], fields[LANES] = {{0}};
+        UNROLL for (int part = 0; part < GROUP; part += LANES) {
+            UNROLL for (int g = 0; g < LANES; g++) {
+                i64 at = (first + g) * GROUP + part;
+                inputs[part + g] = at < count ? load_part(x + at, count - at, 0) : splat(0);
+            }
+            transpose(inputs + part);
+        }
+        weighted += to_floats(round_groups(format, inputs, gain, top_code, fields));
+        transpose(fields);
+        UNROLL for (int g = 0; g < LANES; g++)
+            if (first + g < groups)
+                memcpy(out + (first + g - g % together) * rows + g % together, fields + g, sizeof *out);
+    }
+    return (RowScale){largest / (top_factor * top_code), is_bounded(format) ? WEIGHT_OFFSET * sum_lanes(weighted) : 0};
+}
