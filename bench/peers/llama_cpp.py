@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,25 +13,15 @@ import llama_cpp
 import numpy as np
 import torch
 from safetensors.torch import load_file
-from torch import Tensor
 
 from bench.peers.smollm import Generate, Tokens
-from unmask.kernels.nvfp4 import GROUP, quantize
 
 SEQUENCES, CONTEXT, BATCH = 16, 512, 2048  # the context is each sequence's
+announce = cache(print)  # once
+QUANTIZED = {"Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0, "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0}
 
 
-def nvfp4_blocks(weight: Tensor) -> np.ndarray:
-    """GGUF's blocks of 64 columns: 4 group scales, then each group's codes, with column i + 8 above column i."""
-    packed, rows = quantize(weight, scale=torch.tensor(1.0)), len(weight)  # a block has no matrix scale
-    codes = torch.stack([packed.codes & 15, packed.codes >> 4], dim=-1).view(rows, -1, GROUP)
-    pairs = codes[..., : GROUP // 2] | codes[..., GROUP // 2 :] << 4
-    blocks = torch.cat([packed.group_scales.view(rows, -1, 4), pairs.view(rows, -1, 32)], dim=-1).flatten(1).numpy()
-    assert np.array_equal(gguf.dequantize(blocks, gguf.GGMLQuantizationType.NVFP4), packed.dequantize().numpy())
-    return blocks
-
-
-def write_gguf(folder: Path, path: Path, way: str) -> None:
+def write_gguf(folder: Path, path: Path, half: bool) -> None:
     """Without a tokenizer, since prompts are token ids."""
     config = json.loads((folder / "config.json").read_text())
     head_dim = config["hidden_size"] // config["num_attention_heads"]
@@ -51,35 +42,41 @@ def write_gguf(folder: Path, path: Path, way: str) -> None:
         name = names.get_name(stored, try_suffixes=(".weight",))
         if stored.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, not halves
             tensor = tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        if way == "nvfp4" and "_proj" in stored:
-            writer.add_tensor(name, nvfp4_blocks(tensor), raw_dtype=gguf.GGMLQuantizationType.NVFP4)
-        else:
-            writer.add_tensor(
-                name, (tensor.half() if way != "float32" and tensor.ndim == 2 else tensor.float()).numpy()
-            )
+        writer.add_tensor(name, (tensor.half() if half and tensor.ndim == 2 else tensor.float()).numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
+def quantized(source: Path, kind: str) -> Path:
+    """As llama-quantize writes it by default."""
+    target, options = source.with_stem(kind), llama_cpp.llama_model_quantize_default_params()
+    options.ftype = QUANTIZED[kind]
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), options):
+        raise SystemExit(f"llama.cpp could not quantize to {kind}")
+    return target
+
+
 @contextmanager
-def open_peer(folder: Path, way: str) -> Iterator[Generate]:
+def open_peer(folder: Path, kind: str, flash_attention: bool) -> Iterator[Generate]:
     logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     llama_cpp.llama_backend_init()
     features = llama_cpp.llama_print_system_info().decode()
     if torch.backends.cpu.get_cpu_capability().startswith("AVX") and "AVX2 = 1" not in features:
         raise SystemExit(f"llama.cpp was built without AVX2, so it is no fair peer; build it here. It has: {features}")
-    print(f"llama-cpp-python {llama_cpp.__version__}, {features}")
+    announce(f"llama-cpp-python {llama_cpp.__version__}, {features}")
     with ExitStack() as stack:
         path = Path(stack.enter_context(TemporaryDirectory())) / "model.gguf"
-        write_gguf(folder, path, way)
+        write_gguf(folder, path, half=kind != "f32")
+        path = quantized(path, kind) if kind in QUANTIZED else path
         if not (model := llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())):
-            raise SystemExit(f"llama.cpp could not load the {way} model")
+            raise SystemExit(f"llama.cpp could not load the {kind} model")
         stack.callback(llama_cpp.llama_model_free, model)
         options = llama_cpp.llama_context_default_params()
         options.n_ctx, options.n_seq_max, options.n_batch = SEQUENCES * CONTEXT, SEQUENCES, BATCH
         options.n_threads = options.n_threads_batch = torch.get_num_threads()
+        options.flash_attn_type = int(flash_attention)
         if not (context := llama_cpp.llama_init_from_model(model, options)):
             raise SystemExit("llama.cpp could not make a context")
         stack.callback(llama_cpp.llama_free, context)

@@ -1,12 +1,13 @@
 """unmask beside transformers and llama.cpp on SmolLM2-135M: `python -m bench.peers.smollm`.
 
 Each decodes the same prompts greedily to a fixed length, with the same threads. Time includes the prefill.
-In the float32 rows all compute in float32; unmask keeps the checkpoint's bfloat16 weights and widens them as it goes.
-llama.cpp f16 reads as many bytes as that.
-In the NVFP4 rows both keep the tied embedding in 16 bits.
+unmask's float32 keeps the checkpoint's bfloat16 weights and widens them as it goes, so it reads as many bytes as
+llama.cpp's f16. Its int8 and NVFP4 quantize activations, as Q8_0 and Q4_0 do. llama.cpp runs with flash attention and
+without, and the faster counts.
 """
 
 import argparse
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -33,9 +34,10 @@ NEAR_TIE = 0.05  # nats. llama.cpp keeps its KV in 16 bits, which can flip a cho
 class Contender:
     name: str
     opener: str  # module:function, a context manager that takes the model's folder and `way`, and gives a `Generate`
-    way: str
+    way: tuple[object, ...]
     peer: str | None = None
     single: bool = True  # it also runs one request
+    exact: bool = True  # its answers should be those of float32
 
 
 class Result(NamedTuple):
@@ -43,14 +45,20 @@ class Result(NamedTuple):
     answers: Tokens
 
 
+OURS, LLAMA_CPP, TRANSFORMERS = (
+    f"bench.peers.{name}" for name in ("smollm:open_unmask", "llama_cpp:open_peer", "hugging_face:open_peer")
+)
 CONTENDERS = (
-    Contender("unmask float32", "bench.peers.smollm:open_unmask", "float32"),
-    Contender("unmask NVFP4", "bench.peers.smollm:open_unmask", "nvfp4"),
-    Contender("llama.cpp f32", "bench.peers.llama_cpp:open_peer", "float32", "llama.cpp"),
-    Contender("llama.cpp f16", "bench.peers.llama_cpp:open_peer", "float16", "llama.cpp"),
-    Contender("llama.cpp NVFP4", "bench.peers.llama_cpp:open_peer", "nvfp4", "llama.cpp"),
-    Contender("transformers generate", "bench.peers.hugging_face:open_peer", "generate", "generate", False),
-    Contender("transformers generate_batch", "bench.peers.hugging_face:open_peer", "batch", "generate_batch", False),
+    Contender("unmask float32", OURS, (None,)),
+    Contender("unmask int8", OURS, ("int8",), exact=False),
+    Contender("unmask NVFP4", OURS, ("nvfp4",), exact=False),
+    *(
+        Contender(f"llama.cpp {kind}", LLAMA_CPP, (kind, flash), "llama.cpp", exact=kind.startswith("f"))
+        for kind in ("f32", "f16", "Q8_0", "Q4_0")
+        for flash in (False, True)
+    ),
+    Contender("transformers generate", TRANSFORMERS, ("generate",), "generate", single=False),
+    Contender("transformers generate_batch", TRANSFORMERS, ("batch",), "generate_batch", single=False),
 )
 NEEDS = {
     "llama.cpp": {"llama_cpp": "llama-cpp-python", "gguf": "gguf"},
@@ -62,16 +70,20 @@ TARGETS = (
     ("unmask float32", "transformers generate", False, 4),
     ("unmask float32", "transformers generate_batch", False, 4),
     ("unmask float32", "llama.cpp f32", False, 1.5),
-    ("unmask NVFP4", "llama.cpp NVFP4", False, 2.5),
-    ("unmask NVFP4", "llama.cpp NVFP4", True, 1),
+    ("unmask float32", "llama.cpp f16", False, None),
+    ("unmask float32", "llama.cpp f16", True, None),
+    ("unmask int8", "llama.cpp Q8_0", False, 3),
+    ("unmask int8", "llama.cpp Q8_0", True, 1.1),
+    ("unmask NVFP4", "llama.cpp Q4_0", False, 2),
+    ("unmask NVFP4", "llama.cpp Q4_0", True, 1.1),
     ("unmask NVFP4", "unmask float32", False, 1),
     ("unmask NVFP4", "unmask float32", True, 1),
 )
 
 
 @contextmanager
-def open_unmask(folder: Path, way: str) -> Iterator[Generate]:
-    llm = LLM(folder, device="cpu", quantization="nvfp4" if way == "nvfp4" else None)
+def open_unmask(folder: Path, quantization: str | None) -> Iterator[Generate]:
+    llm = LLM(folder, device="cpu", quantization=quantization, quantize_activations=bool(quantization))
 
     def generate(prompts: Tokens, count: int) -> Tokens:
         llm.reset_prefix_cache()
@@ -121,9 +133,9 @@ def print_speeds(speeds: dict[tuple[str, bool], float], requests: int) -> None:
     print("\n" + table(["tokens/s, at 1 token per forward", f"{requests} requests", "1 request"], rows))
     rows = []
     for ours, theirs, single, target in TARGETS:
-        if (theirs, single) in speeds:
+        if (ours, single) in speeds and (theirs, single) in speeds:
             ratio = speeds[ours, single] / speeds[theirs, single]
-            goal = f"{target}x: {'met' if ratio >= target else 'MISSED'}"
+            goal = f"{target}x: {'met' if ratio >= target else 'MISSED'}" if target else ""
             rows.append([f"{ours} / {theirs}", str(1 if single else requests), f"{ratio:.2f}x", goal])
     print("\n" + table(["", "requests", "ratio", "target"], rows) + "\n")
 
@@ -131,6 +143,7 @@ def print_speeds(speeds: dict[tuple[str, bool], float], requests: int) -> None:
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="*", choices=NEEDS, default=list(NEEDS), help="with no names, unmask alone")
+    parser.add_argument("--only", default="", help="a regular expression for the names that race, as 'int8|Q8_0'")
     parser.add_argument("--requests", type=int, default=16, choices=range(1, 17), metavar="1..16", help="the shortest")
     parser.add_argument("--new-tokens", type=int, default=NEW_TOKENS)
     parser.add_argument("--rounds", type=int, default=3, help="timed runs of each, of which the fastest counts")
@@ -142,21 +155,23 @@ def main(arguments: list[str] | None = None) -> int:
 
     ways = {}
     with ExitStack() as stack:
-        for contender in installed(args.peers):
+        for contender in (c for c in installed(args.peers) if re.search(args.only, c.name)):
             module, _, function = contender.opener.partition(":")
-            ways[contender] = stack.enter_context(getattr(import_module(module), function)(folder.path, contender.way))
+            ways[contender] = stack.enter_context(getattr(import_module(module), function)(folder.path, *contender.way))
             ways[contender](prompts[:2], 2)
         together = race(ways, prompts, args.new_tokens, args.rounds)
         singles = {contender: generate for contender, generate in ways.items() if contender.single}
         alone = race(singles, prompts[: SINGLE + 1][-1:], args.new_tokens, args.rounds)
-    speeds = {
-        (c.name, results is alone): results[c].tokens_per_second for results in (together, alone) for c in results
-    }
+    speeds: dict[tuple[str, bool], float] = {}
+    for results in (together, alone):
+        for contender, result in results.items():
+            key = contender.name, results is alone
+            speeds[key] = max(speeds.get(key, 0), result.tokens_per_second)
     answers = {contender: result.answers for contender, result in together.items()}
     print_speeds(speeds, len(prompts))
 
     widest = 0.0
-    for contender in (c for c in answers if c.peer and c.way != "nvfp4"):
+    for contender in (c for c in answers if c.peer and c.exact and CONTENDERS[0] in answers):
         found = gaps(partial(LLM, folder.path, device="cpu"), prompts, answers[CONTENDERS[0]], answers[contender])
         rest = f"; the rest part at tokens up to {max(found):.3f} nats apart" if found else ""
         print(f"{contender.name}: {len(prompts) - len(found)} of {len(prompts)} answers equal unmask's{rest}")
