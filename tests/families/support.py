@@ -6,6 +6,9 @@ import torch
 
 from tests.support import DATA, tiny_llm
 from unmask.kernels.interface import AttentionBatch
+from unmask.kernels.select import select_kernels
+from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.folder import ModelFolder
 
 FOLDERS = ["sdar", "sdar_moe", "llada2", "llada2_1", "a2d_bd3lm", "fast_dllm_v2", "llada", "dream"]
 MASKED = [*FOLDERS, "a2d_mdlm"]
@@ -17,6 +20,11 @@ def llm_of(family):
     if family == "a2d_mdlm":
         return tiny_llm(DATA / "a2d_bd3lm", variant="mdlm", num_pages=512)
     return tiny_llm(DATA / family, num_pages=512)
+
+
+def model_of(path, kernels=("cpu", "float32", "cpu"), **options):
+    """The network alone, with no engine around it."""
+    return load_model(ModelFolder.find(str(path)), select_kernels(*kernels), LoadOptions(max_model_len=128, **options))
 
 
 @torch.inference_mode()

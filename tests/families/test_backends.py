@@ -6,27 +6,23 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.families.support import random_prompt, raw_logits
+from tests.families.support import model_of, random_prompt, raw_logits
 from tests.support import DATA, edited_copy, thread_shards, tiny_llm
 from unmask import SamplingParams
-from unmask.kernels.select import select_kernels
-from unmask.models.loading.build import LoadOptions, load_model
-from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.quantize import quantize_checkpoint
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 IDS = random_prompt(37)
 
 
-@pytest.fixture(params=["sdar_moe", "llada2_1", "a2d_bd3lm", "fast_dllm_v2", "llada", "dream", "bert", "roberta"])
+NETWORKS = ["sdar_moe", "llada2_1", "llada2_2", "nemotron", "a2d_bd3lm", "fast_dllm_v2", "llada", "dream"]
+
+
+@pytest.fixture(params=[*NETWORKS, "bert", "roberta"])
 def folder(request):
     if request.param in ("bert", "roberta"):
         return request.getfixturevalue("masked_lms")[request.param][0]
     return DATA / request.param
-
-
-def model_of(path, kernels=("cpu", "float32", "cpu"), **options):
-    return load_model(ModelFolder.find(str(path)), select_kernels(*kernels), LoadOptions(max_model_len=64, **options))
 
 
 def decoded_matrices(stored):
@@ -61,7 +57,7 @@ def test_a_quantized_copy_decodes_as_its_source_whatever_its_name(family, tmp_pa
 def test_a_rows_logits_do_not_depend_on_how_many_rows_run(folder):
     model, causal = model_of(folder), torch.ones(len(IDS), len(IDS), dtype=torch.bool).tril()
     whole = raw_logits(model, IDS, causal)
-    for rows in (1, 2, 3, 9, 17):
+    for rows in (8, 16, 24) if folder.name == "llada2_2" else (1, 2, 3, 9, 17):  # it routes in blocks of 8
         assert raw_logits(model, IDS[:rows], causal[:rows, :rows]).equal(whole[:rows])
 
 

@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 
 from tests.kernels.triton_pair import BF16, DTYPES, F32, Pair
 from unmask.kernels.interface import BranchNorms, RoutedRows
-from unmask.kernels.routing import GroupedRouting, SoftmaxRouting
+from unmask.kernels.routing import BlockRouting, GroupedRouting, SoftmaxRouting
 
 
 def vector(size):
@@ -25,6 +25,12 @@ ROUTINGS = {
     "llada2": (256, GroupedRouting(8, vector(256) - 2, 8, 4, 2.5)),
     "uneven groups": (15, GroupedRouting(4, vector(15), 3, 2)),
     "one expert": (4, GroupedRouting(1, vector(4), 2, 1, 2.0)),
+    # Two requests, of which the first ends inside a block, and then padding.
+    "llada2.2": (
+        21,
+        BlockRouting(3, vector(21) / 8, 6, 5, 2.5, torch.tensor([*range(6, 16), *range(6), 0, 0, 0]).int()),
+    ),
+    "blocks, at any positions": (16, BlockRouting(1, vector(16), 4, 2, 1.0, (vector(19) * 99).int())),
 }
 
 

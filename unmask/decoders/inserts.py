@@ -12,6 +12,7 @@ class RowMode(IntEnum):
     TOKEN = 0  # the vector is not read
     EMBEDDING = 1  # the vector takes the place of the token's embedding
     CANVAS = 2  # the row is being denoised, and the vector is what the last step expected there
+    DRAFT = 3  # the row is drafting, so a draft adapter applies to it. The vector is not read
 
 
 @dataclass(slots=True, eq=False)

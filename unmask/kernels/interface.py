@@ -14,7 +14,7 @@ from torch import Tensor
 
 from unmask.errors import ParameterError
 from unmask.kernels.formats.base import QuantizedTensor, WeightFormat
-from unmask.kernels.routing import GroupedRouting, Routing
+from unmask.kernels.routing import Routing, SoftmaxRouting
 
 Matrix = Tensor | QuantizedTensor
 Storage = torch.dtype | str  # or the name of a format of quantized weights
@@ -262,7 +262,7 @@ class Kernels(ABC):
         """The ids and weights for `experts`, best first, from the float32 logits x @ router.T. Ties go either way."""
         logits = x.new_empty(len(x), router.shape[0], dtype=torch.float32)
         self.logits(x, router, logits)
-        return routing.select(self.activate(logits, "sigmoid") if isinstance(routing, GroupedRouting) else logits)
+        return routing.select(logits if isinstance(routing, SoftmaxRouting) else self.activate(logits, "sigmoid"))
 
     def sandwich_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, next_weights: tuple[Tensor, ...], eps: float

@@ -126,7 +126,7 @@ class Layer:
         for_mlp, for_experts, for_router = self.kernels.sandwich_norm(
             attended, residual, self.after_attention, self.before_branches, self.eps
         )
-        dense, rows = self.mlp(for_mlp), self.experts.route(for_experts, for_router)
+        dense, rows = self.mlp(for_mlp), self.experts.route(for_experts, for_router, batch)
         routed = self.experts.run(rows) if self.experts.shard.size > 1 else rows  # the ranks' sum precedes the norm
         return self.kernels.merge_branches(dense, routed, residual, self.after_branches, scales)
 

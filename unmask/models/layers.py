@@ -1,15 +1,16 @@
 """The layers that families are assembled from. Each loads its own weights, and is whole or a tensor-parallel shard."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache, RoutedRows, Weight
-from unmask.kernels.routing import Routing
+from unmask.kernels.routing import BlockRouting, Routing
 from unmask.models.loading.loader import Loader, Part, Split
 
-FeedForward = Callable[[Tensor], Tensor]
+FeedForward = Callable[[Tensor, AttentionBatch], Tensor]
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -63,6 +64,7 @@ class Attention:
         out_bias: bool = False,
         scale: float | None = None,
         window: int = 0,
+        query_scales: Tensor | None = None,
         quantizable: bool = True,
     ) -> None:
         """Each part's `unit` is the head size. Without a third part, the keys' projection also gives the values."""
@@ -78,14 +80,21 @@ class Attention:
         self.transform = transform
         self.scale = self.head_dim**-0.5 if scale is None else scale
         self.window = window
+        self.query_scales = query_scales  # [positions, 1, 1]
         self.kv_shape = (self.heads[1], self.head_dim)
 
     def __call__(self, x: Tensor, batch: AttentionBatch, cache: KVCache) -> Tensor:
+        return self.out(self.attend(x, batch, cache))
+
+    def attend(self, x: Tensor, batch: AttentionBatch, cache: KVCache) -> Tensor:
+        """This rank's heads, before the output projection."""
         if self.window:
             batch = batch.sliding or batch
         q, *kv = self.qkv(x).view(x.shape[0], -1, self.head_dim).split_with_sizes(self.heads, 1)
         q = self.kernels.store_kv(q, kv[0], kv[-1], self.transform, cache, batch)
-        return self.out(self.kernels.attend(q, cache, batch, self.scale, self.window))
+        if self.query_scales is not None:
+            q *= self.query_scales.index_select(0, batch.positions)
+        return self.kernels.attend(q, cache, batch, self.scale, self.window)
 
 
 class GatedMLP:
@@ -105,7 +114,7 @@ class GatedMLP:
         self.down = Linear(load, [Part(down, hidden)], width, False, "columns", quantizable)
         self.activation = activation
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: AttentionBatch | None = None) -> Tensor:
         return self.down(self.kernels.gated_linear(x, self.gate_up, self.activation))
 
 
@@ -123,8 +132,11 @@ class Experts:
         count, hidden = router.shape
         self.gate_up, self.down = load.experts(module, count, hidden, width)
 
-    def route(self, x: Tensor, router_input: Tensor) -> RoutedRows:
-        topk_ids, topk_weights = self.kernels.select_experts(router_input, self.router, self.routing)
+    def route(self, x: Tensor, router_input: Tensor, batch: AttentionBatch) -> RoutedRows:
+        routing = self.routing
+        if isinstance(routing, BlockRouting):
+            routing = replace(routing, positions=batch.positions)
+        topk_ids, topk_weights = self.kernels.select_experts(router_input, self.router, routing)
         return RoutedRows(x, self.gate_up, self.down, topk_ids, topk_weights, self.activation)
 
     def run(self, rows: RoutedRows) -> Tensor:

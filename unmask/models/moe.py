@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from unmask.errors import ModelError
-from unmask.kernels.interface import Activation
-from unmask.kernels.routing import GroupedRouting, Routing, SoftmaxRouting
+from unmask.kernels.interface import Activation, AttentionBatch
+from unmask.kernels.routing import BlockRouting, GroupedRouting, Routing, SoftmaxRouting
 from unmask.models.layers import Experts, GatedMLP
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
@@ -27,8 +27,20 @@ def grouped_routing(load: Loader, module: str, config: Config) -> Routing:
     size, rest = divmod(count, groups)
     if rest or size < 2 or kept > groups or kept * size < per_token:
         raise ModelError(f"n_group and topk_group in {config.name} do not give {per_token} of its {count} experts")
-    bias = load.tensor(f"{module}.gate.expert_bias", count, dummy=0.0, dtype=torch.float32)
+    bias = _expert_bias(load, module, config)
     return GroupedRouting(per_token, bias, groups, kept, config.get("routed_scaling_factor", 1.0))
+
+
+def block_routing(load: Loader, module: str, config: Config) -> Routing:
+    count, per_token, capacity = config.size("num_experts"), top_k(config), config.size("expert_capacity")
+    if not per_token <= capacity <= count:
+        raise ModelError(f"expert_capacity in {config.name} must be from {per_token} to {count}; got {capacity}")
+    bias = _expert_bias(load, module, config)
+    return BlockRouting(per_token, bias, config.size("block_size"), capacity, config.get("routed_scaling_factor", 1.0))
+
+
+def _expert_bias(load: Loader, module: str, config: Config) -> Tensor:
+    return load.tensor(f"{module}.gate.expert_bias", config.size("num_experts"), dummy=0.0, dtype=torch.float32)
 
 
 class MixtureOfExperts:
@@ -41,6 +53,6 @@ class MixtureOfExperts:
         self.experts = Experts(load, f"{module}.experts", router, routing, width, activation)
         self.shared = GatedMLP(load, f"{module}.shared_experts", hidden, width * shared, activation) if shared else None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        routed = self.experts.run(self.experts.route(x, x))
+    def __call__(self, x: Tensor, batch: AttentionBatch) -> Tensor:
+        routed = self.experts.run(self.experts.route(x, x, batch))
         return routed.add_(self.shared(x)) if self.shared else routed

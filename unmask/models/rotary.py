@@ -1,4 +1,4 @@
-"""The table of rotary angles."""
+"""The tables by position: rotary angles, and factors on queries."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from unmask.errors import ModelError
+from unmask.kernels.interface import Kernels
 from unmask.models.loading.folder import Config
 
 SCALED = ("linear", "llama3", "yarn")  # the kinds whose frequencies do not change with a sequence's length
@@ -25,13 +26,13 @@ def rope_parameters(config: Config) -> Config:
 
 
 def frequencies(rope: dict[str, Any], width: int, trained: int) -> tuple[Tensor, float]:
-    """[width / 2] radians per position, and the factor on cosines and sines."""
+    """[width / 2] radians per position, and the factor on cosines and sines. `width` dimensions turn."""
     if rope["rope_type"] == "default":
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width), 1.0
     from transformers import LlamaConfig
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    rope = {key: value for key, value in rope.items() if key != "partial_rotary_factor"}  # `width` has it already
+    rope = {key: value for key, value in rope.items() if key not in ("partial_rotary_factor", "llama_4_scaling_beta")}
     try:
         config = LlamaConfig(head_dim=width, max_position_embeddings=trained, rope_parameters=rope)
         return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
@@ -45,3 +46,11 @@ def rotary_table(radians: Tensor, positions: int, device: torch.device, factor: 
         return torch.empty(positions, 2 * len(radians), dtype=torch.float32, device=device)
     angles = torch.arange(positions, dtype=torch.float32, device=device)[:, None] * radians.to(device)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * factor
+
+
+def query_scales(rope: Config, growth: float, positions: int, kernels: Kernels) -> Tensor | None:
+    """Llama 4's factor on each position's query, [positions, 1, 1]. None if it is 1 at all of them."""
+    if not growth or positions <= (trained := rope.size("original_max_position_embeddings")):
+        return None
+    scales = 1 + growth * (torch.arange(positions) // trained).log1p()
+    return scales.view(-1, 1, 1).to(kernels.device, kernels.dtype)

@@ -12,7 +12,7 @@ from unmask.models.base import Model
 from unmask.models.layers import Attention, FeedForward, GatedMLP, activation_named
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
-from unmask.models.rotary import frequencies, rope_parameters, rotary_table
+from unmask.models.rotary import frequencies, query_scales, rope_parameters, rotary_table
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +42,9 @@ class Shape:
     mlp_width: int
     positions: int
     eps: float
-    rope: dict[str, Any]
+    rope: Config
     rotary_share: float = 1.0  # of a head's dimensions
+    query_growth: float = 0.0  # Llama 4's beta, by which queries grow with their position
     activation: Activation = "silu"
     tied: bool = False
     qk_norm: bool = False
@@ -94,7 +95,15 @@ MakeFeedForward = Callable[[Loader, str, int], FeedForward | None]
 
 
 class Layer:
-    def __init__(self, load: Loader, shape: Shape, index: int, rotary: Tensor, special: MakeFeedForward | None) -> None:
+    def __init__(
+        self,
+        load: Loader,
+        shape: Shape,
+        index: int,
+        rotary: Tensor,
+        scales: Tensor | None,
+        special: MakeFeedForward | None,
+    ) -> None:
         names = shape.names
         module = names.layer.format(index)
         norms = [
@@ -110,6 +119,7 @@ class Layer:
             qkv_bias=shape.qkv_bias,
             out_bias=shape.out_bias,
             window=shape.windows[index] if shape.windows else 0,
+            query_scales=scales,
         )
         self.mlp_norm = load.tensor(f"{module}.{names.mlp_norm}.weight", shape.hidden)
         mlp = special(load, module, index) if special else None
@@ -131,8 +141,9 @@ class Transformer(Model):
         self.vocab_size, self.hidden_size, self.eps = shape.vocab_size, shape.hidden, shape.eps
         radians, factor = frequencies(shape.rope, int(shape.head_dim * shape.rotary_share), shape.positions)
         rotary = rotary_table(radians, self.context, load.kernels.device, factor)
+        scales = query_scales(shape.rope, shape.query_growth, self.context, load.kernels)
         self.embedding = load.table(shape.names.embedding, shape.vocab_size, shape.hidden)
-        self.layers = [Layer(load, shape, index, rotary, feed_forward) for index in range(shape.layers)]
+        self.layers = [Layer(load, shape, index, rotary, scales, feed_forward) for index in range(shape.layers)]
         self.final_norm = load.tensor(f"{shape.names.final_norm}.weight", shape.hidden)
         self.head = load.head(shape.names.head, shape.names.embedding, self.embedding, shape.tied)
         self.kv_shapes = [layer.attention.kv_shape for layer in self.layers]
@@ -145,5 +156,5 @@ class Transformer(Model):
         next_norms = [*(layer.attention_norm for layer in self.layers[1:]), self.final_norm]
         for layer, cache, next_norm in zip(self.layers, caches, next_norms, strict=True):
             x = kernels.add_rms_norm(layer.attention(x, batch, cache), residual, layer.mlp_norm, self.eps)
-            x = kernels.add_rms_norm(layer.mlp(x), residual, next_norm, self.eps)
+            x = kernels.add_rms_norm(layer.mlp(x, batch), residual, next_norm, self.eps)
         return x

@@ -16,10 +16,10 @@ from unmask.kernels.interface import (
     Weight,
 )
 from unmask.kernels.reference import ReferenceKernels
-from unmask.kernels.routing import Routing
+from unmask.kernels.routing import BlockRouting, Routing
 from unmask.kernels.triton import attention, epilogue, experts, floor, kv, matmul, norm, penalty, sandwich, vocab
 from unmask.kernels.triton.launch import INTERPRETED, TYPES, Launcher, ceil_div
-from unmask.kernels.triton.router import select_experts
+from unmask.kernels.triton.router import select_experts, select_in_blocks
 from unmask.kernels.triton.tiles import target_of
 from unmask.kernels.weights import PlainWeight, plain
 
@@ -101,6 +101,10 @@ class TritonKernels(ReferenceKernels):
         return vocab.reduce_vocab(self.launch, logits, sampling, keep_probabilities)
 
     def select_experts(self, x: Tensor, router: Weight, routing: Routing) -> tuple[Tensor, Tensor]:
+        if isinstance(routing, BlockRouting):
+            logits = x.new_empty(len(x), router.shape[0], dtype=torch.float32)
+            self.logits(x, router, logits)
+            return select_in_blocks(self.launch, logits, routing)
         if not isinstance(router, PlainWeight):  # only a checkpoint can bring a quantized router
             return super().select_experts(x, router, routing)
         return select_experts(self.launch, x, self._dense(plain(router)), routing)

@@ -1,11 +1,11 @@
-"""A router in one launch: its projection, the choice of experts and their weights."""
+"""A router in one launch: its projection, the choice of experts and their weights. Block routing takes two."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from unmask.kernels.routing import GroupedRouting, Routing
+from unmask.kernels.routing import BlockRouting, GroupedRouting, SoftmaxRouting
 from unmask.kernels.triton.launch import Launcher, ceil_div, operand_type
 from unmask.kernels.triton.tiles import power_of_two
 
@@ -90,7 +90,9 @@ def _select_experts(
     tl.store(topk_weights + row * TOP_K + places, weights, chosen)
 
 
-def select_experts(launch: Launcher, x: Tensor, router: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+def select_experts(
+    launch: Launcher, x: Tensor, router: Tensor, routing: SoftmaxRouting | GroupedRouting
+) -> tuple[Tensor, Tensor]:
     (experts, depth), rows = router.shape, len(x)
     ids, weights = (x.new_empty(rows, routing.top_k, dtype=dtype) for dtype in (torch.int64, torch.float32))
     bias, expert_scales, groups, kept = None, None, 1, 1
@@ -111,5 +113,51 @@ def select_experts(launch: Launcher, x: Tensor, router: Tensor, routing: Routing
         *(operand_type(x.dtype), ROWS, min(128, max(16, stage // lanes))),
         num_warps=8,
         num_stages=4,
+    )
+    return ids, weights
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["positions"])
+def _select_in_blocks(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    positions: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
+    rows: tl.tensor,
+    scale: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """A program takes the block that starts at its row. Most rows start none."""
+    first = tl.program_id(0).to(tl.int64)
+    row, lane = first + tl.arange(0, ROWS)[:, None], tl.arange(0, LANES)[None, :]
+    member = (row < rows) & (tl.maximum(row - tl.load(positions + row, row < rows, 0) % BLOCK, 0) == first)
+    if tl.sum(member.to(tl.int32)) > 0:
+        real = lane < EXPERTS
+        weights = 1 / (1 + tl.exp(-tl.load(logits + row * EXPERTS + lane, member & real, 0.0)))
+        ranks = weights + tl.load(bias + lane, real, 0.0)
+        worth = tl.max(tl.where(member, ranks, -float("inf")), 0, keep_dims=True)
+        places = _places(ranks, _places(worth, real, CAPACITY) >= 0, TOP_K)
+        if TOP_K > 1:
+            weights /= tl.sum(tl.where(places >= 0, weights, 0.0), 1, keep_dims=True) + 1e-20
+        chosen = member & (places >= 0)
+        tl.store(topk_ids + row * TOP_K + places, lane.broadcast_to(ROWS, LANES), chosen)
+        tl.store(topk_weights + row * TOP_K + places, weights * scale, chosen)
+
+
+def select_in_blocks(launch: Launcher, logits: Tensor, routing: BlockRouting) -> tuple[Tensor, Tensor]:
+    rows, experts = logits.shape
+    ids, weights = (logits.new_empty(rows, routing.top_k, dtype=dtype) for dtype in (torch.int64, torch.float32))
+    launch(
+        _select_in_blocks,
+        (rows,),
+        *(logits, routing.bias, routing.positions, ids, weights, rows, float(routing.scale)),
+        *(experts, routing.top_k, routing.capacity, routing.block, power_of_two(routing.block), power_of_two(experts)),
+        num_warps=8,
     )
     return ids, weights

@@ -4,12 +4,13 @@ from dataclasses import dataclass, replace
 
 from unmask.decoders.base import DEFAULT_MAX_TOKENS, Scheme
 from unmask.decoders.block import BlockDiffusion
+from unmask.errors import ModelError
 from unmask.models.base import Family, Model, Variant
 from unmask.models.defaults import decoding_defaults, mask_id, tokenizer_stop_ids
 from unmask.models.layers import FeedForward
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
-from unmask.models.moe import MixtureOfExperts, grouped_routing
+from unmask.models.moe import MixtureOfExperts, block_routing, grouped_routing
 from unmask.models.transformer import Names, Shape, Transformer
 from unmask.sampler.params import SamplingParams
 
@@ -28,11 +29,12 @@ def build(folder: ModelFolder, load: Loader) -> Model:
     config.require(score_function="sigmoid", norm_topk_prob=True, norm_head=False)
     biases = {"qkv_bias": config.get("use_qkv_bias", False), "out_bias": config.get("use_bias", False)}
     shape = Shape.read(config, names=NAMES, qk_norm=config.get("use_qk_norm", True), **biases)
+    make_routing = block_routing if "expert_capacity" in config else grouped_routing
 
     def experts(load: Loader, layer: str, index: int) -> FeedForward | None:
         if index < config.get("first_k_dense_replace", 0):
             return None
-        routing, shared = grouped_routing(load, f"{layer}.mlp", config), config.get("num_shared_experts", 0)
+        routing, shared = make_routing(load, f"{layer}.mlp", config), config.get("num_shared_experts", 0)
         return MixtureOfExperts(load, f"{layer}.mlp", config, shape.activation, routing, shared)
 
     return Transformer(load, shape, experts)
@@ -49,6 +51,8 @@ class StepsWithinLength(BlockDiffusion):
 
 
 def _scheme(folder: ModelFolder, kind: type[BlockDiffusion], defaults: SamplingParams) -> Scheme:
+    if "expert_capacity" in folder.config:
+        raise ModelError(f"{folder.name} is a LLaDA2.2 model, whose delete and split edits are not supported")
     stop_ids, mask = tokenizer_stop_ids(folder), mask_id(folder, "<|mask|>")
     return kind(defaults=decoding_defaults(folder, defaults), stop_ids=stop_ids, mask_id=mask)
 
