@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from unmask.engine.config import EngineConfig
 from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.errors import ContextLengthError, GenerationError, ModelError, ParameterError
+from unmask.grammars.params import StructuredOutputsParams
 from unmask.sampler.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ __all__ = [
     "ParameterError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]
 
 # These import torch, which takes seconds that `unmask --help` should not.

@@ -25,6 +25,7 @@ class Option:
     kind: Any  # the annotation, without `| None`
     nullable: bool
     default: Any
+    objects: tuple[type, ...]  # the annotation's other classes, whose instances have checked themselves
     help: str
     low: float | None = None
     above: float | None = None
@@ -62,14 +63,15 @@ def options_of(cls: type) -> tuple[Option, ...]:
     for field in dataclasses.fields(cls):
         hint = hints[field.name]
         kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
-        options.append(Option(field.name, kinds[0], type(None) in kinds, field.default, **field.metadata))
+        objects = tuple(cast(type, kind) for kind in kinds[1:] if dataclasses.is_dataclass(kind))
+        options.append(Option(field.name, kinds[0], type(None) in kinds, field.default, objects, **field.metadata))
     return tuple(options)
 
 
 def validate(options: Any) -> None:
     """Checks and normalizes every field of a frozen dataclass of options."""
     for spec in options_of(options.__class__):
-        if (value := getattr(options, spec.name)) is not spec.default:
+        if (value := getattr(options, spec.name)) is not spec.default and not isinstance(value, spec.objects):
             object.__setattr__(options, spec.name, spec.check(value))
 
 

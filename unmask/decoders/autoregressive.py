@@ -17,18 +17,16 @@ class AutoregressiveDecoder(Decoder):
         self._plan()
 
     def advance(self, step: Step, first: int) -> None:
-        for position, token in step.writes[first].items():
-            self.tokens.append(token)
-            self.commit_steps[position] = self.denoising_steps
-            self.settled += 1
+        self._take_next_token(step, first)
+        if self.constraint:
+            self._append_forced(self.denoising_steps, in_order=True)
         self.denoising_steps += 1
         self._plan()
 
     def _plan(self) -> None:
-        self.shareable = len(self.tokens)
-        self.window_start = self.shareable - 1
+        self._plan_next_token()
         self.blocks[0].index = self.settled
-        self.blocks[0].candidates = [self.shareable]
+        self.blocks[0].candidates = [len(self.tokens)]
 
 
 @dataclass(frozen=True, kw_only=True)

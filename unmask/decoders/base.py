@@ -8,6 +8,7 @@ from typing import ClassVar
 from unmask.decoders.inserts import Insert
 from unmask.decoders.prompt import Prompt
 from unmask.errors import ParameterError
+from unmask.kernels.interface import Stat
 from unmask.sampler.batch import OpenBlock, SampleRequest
 from unmask.sampler.output import SampleOutput
 from unmask.sampler.params import NEUTRAL, SamplingParams
@@ -18,7 +19,7 @@ DEFAULT_MAX_TOKENS = 256
 # The settings that every model honours.
 COMMON = frozenset(
     {"max_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", "n", "stop", "stop_token_ids"}
-    | {"ignore_eos", "skip_special_tokens", "logprobs", "cache_salt", "extra_args", "thinking"}
+    | {"ignore_eos", "skip_special_tokens", "logprobs", "cache_salt", "extra_args", "thinking", "structured_outputs"}
 )
 
 
@@ -28,6 +29,10 @@ class Step:
 
     output: SampleOutput
     writes: list[dict[int, int]]  # per block of the batch: {position: token}
+
+    def proposed(self, block: int) -> int:
+        """The head's token at a block's first candidate, whatever a mixin has made of it."""
+        return int(self.output.stats[self.output.batch.starts[block], Stat.TOKEN])
 
 
 class Decoder(ABC):
@@ -54,6 +59,9 @@ class Decoder(ABC):
         self.commit_steps: dict[int, int] = {}  # position -> the step that last wrote it, until that is reported
         self.edits: list[int] = []  # the positions whose token the last step replaced
         self.readings: list[list[float]] = []  # per slot of a template, its labels' probabilities
+        self.constraint = request.constraint  # no token settles before it has read it
+        if self.constraint:
+            self.constraint.begin(range(generated[0], generated[-1] + 1))
 
     @abstractmethod
     def advance(self, step: Step, first: int) -> None:
@@ -87,6 +95,39 @@ class Decoder(ABC):
     def max_tokens_within(self, length: int) -> int:
         """The largest `max_tokens` that keeps `max_length` within `length`, which is less than the context."""
         return (self.request.params.max_tokens or DEFAULT_MAX_TOKENS) + length - self.max_length
+
+    def _append(self, token: int, step: int) -> None:
+        """Settles the next position, which is in no open block."""
+        position = self.generated[self.settled]
+        self.tokens[position : position + 1] = [token]
+        self.commit_steps[position] = step
+        self.settled += 1
+
+    def _plan_next_token(self) -> None:
+        """Plans to run the last row, which predicts the token after it."""
+        self.shareable = length = len(self.tokens)
+        self.window_start = length - 1
+        if self.constraint and not self.constraint.guided:  # if its token is rejected, the row runs again
+            self.shareable, self.reusable = self.layout.cut(length - 1), length
+
+    def _take_next_token(self, step: Step, first: int) -> None:
+        """Applies a step that `_plan_next_token` planned."""
+        constraint, (token,) = self.constraint, step.writes[first].values()
+        if constraint and constraint.guided:
+            self._append(constraint.commit(token, step.proposed(first)), self.denoising_steps)
+        elif not constraint or constraint.read([token]):
+            self._append(token, self.denoising_steps)
+
+    def _append_forced(self, step: int, in_order: bool = False) -> None:
+        """With no block open, settles the text that the grammar forces. The next forward stores it, as a prompt's.
+
+        `in_order` says that tokens are written one by one, so that none could have been chosen before it.
+        """
+        while (constraint := self.constraint) and (forced := constraint.forced()) and (in_order or constraint.guided):
+            constraint.read_forced(forced)
+            self.request.skipped_forwards += len(forced)
+            for token in forced:
+                self._append(token, step)
 
 
 @dataclass(frozen=True, kw_only=True)

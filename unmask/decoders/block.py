@@ -42,7 +42,10 @@ class BlockDecoder(MaskedDecoder):
         self.max_length = min(end, max_model_len)
         self.min_rows = min(size * self.max_open, self.max_length)
         self._fills_in_turn = (
-            self.max_open == 1 and self.params.edit_threshold is None and self.params.commit != "refine"
+            self.max_open == 1
+            and self.params.edit_threshold is None
+            and self.params.commit != "refine"
+            and not self.constraint
         )
         self._masks: list[int] = []  # of the open block, while only its last one can change the plan or end the answer
         self._plan()
@@ -85,9 +88,8 @@ class ShiftedBlockDecoder(BlockDecoder):
     def advance(self, step: Step, first: int) -> None:
         if self.open:
             return super().advance(step, first)
-        self.commit_steps[len(self.tokens)] = self.denoising_steps
-        self.tokens += step.writes[first].values()
-        self.settled += 1
+        self._take_next_token(step, first)
+        self._append_forced(self.denoising_steps)
         if self.settled < len(self.generated):
             self._plan()
 
@@ -95,5 +97,5 @@ class ShiftedBlockDecoder(BlockDecoder):
         position = len(self.tokens)
         if self.open or self.layout.cut(position) < position:
             return super()._plan()
-        self.shareable, self.window_start = position, position - 1
+        self._plan_next_token()
         self.blocks = [OpenBlock(self.request, self.opened, temperature=0.0, candidates=[position], certain=True)]

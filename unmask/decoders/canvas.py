@@ -10,8 +10,9 @@ from unmask.decoders.base import COMMON, Decoder, Scheme, Step, output_positions
 from unmask.decoders.inserts import Insert, RowMode
 from unmask.decoders.prompt import Image, Prompt
 from unmask.errors import ParameterError
+from unmask.grammars.constraint import Constraint
 from unmask.kernels.interface import Stat
-from unmask.sampler.batch import OpenBlock, SampleRequest
+from unmask.sampler.batch import Flags, OpenBlock, SampleRequest
 from unmask.sampler.params import SamplingParams
 from unmask.sampler.random import Stream, random_bits
 from unmask.scheduler.layout import Layout, Span
@@ -82,15 +83,28 @@ class CanvasDecoder(Decoder):
         own = slice(*output.batch.starts[first : first + 2])
         stats, drawn, accepted = output.stats[own], output.tokens[own], output.accepted[own]
         set_by_mixin = accepted & (drawn != stats[:, Stat.TOKEN])
-        self._note(np.where(set_by_mixin, drawn, stats[:, Stat.BEST].astype(np.int64)))
+        best = np.where(set_by_mixin, drawn, stats[:, Stat.BEST].astype(np.int64))
+        pinned = 0
+        if (constraint := self.constraint) and constraint.guided:
+            pinned = constraint.frontier - positions.start
+            best[:pinned] = self._best[:pinned]
+            best[pinned] = constraint.commit(int(best[pinned]), int(stats[pinned, Stat.BEST]))
+        self._note(best)
         self.denoising_steps += 1
         block.step += 1
         stable = self._unchanged >= (self._params.stability_threshold or 0)
-        confident = output.entropy[own].mean() < (self._params.confidence_threshold or 0)
-        if block.step == block.steps or (stable and confident):
+        confident = output.entropy[own][pinned:].mean() < (self._params.confidence_threshold or 0)
+        finished = block.step == block.steps or (stable and confident)
+        if constraint:
+            pinned = self._pin(constraint, accepted, finished)
+            if finished and constraint.is_open and pinned < len(positions):  # the rest starts again from noise
+                block.step, block.expected_embedding, accepted = 0, None, np.zeros_like(accepted)
+            finished = pinned == len(positions) or not constraint.is_open
+        if finished:
             return self._close()
         noise = self._scheme.noise(self.request.seed, positions, self.denoising_steps)
         self.tokens[positions.start :] = np.where(accepted, drawn, noise).tolist()
+        self.tokens[positions.start : positions.start + pinned] = self._best[:pinned].tolist()
         self._canvas.vectors = block.expected_embedding
         self._plan()
 
@@ -126,10 +140,24 @@ class CanvasDecoder(Decoder):
         self._unchanged = 0 if len(changed) else self._unchanged + 1
         self.edits = (changed + self._positions.start).tolist() if self.blocks[0].step else []
 
+    def _pin(self, constraint: Constraint, accepted: Flags, finished: bool) -> int:
+        """Moves the frontier over the tokens that are sure, and over forced text. Returns how many it has passed."""
+        start, best = self._positions.start, self._best
+        if finished or constraint.guided:
+            ahead = best[constraint.frontier - start :]
+            sure = finished | np.logical_and.accumulate(accepted[constraint.frontier - start :])
+            constraint.read(ahead[sure].tolist())
+        while (forced := constraint.forced()[: self._positions.stop - constraint.frontier]) and constraint.guided:
+            own = slice(constraint.frontier - start, constraint.frontier - start + len(forced))
+            best[own], self._changed_at[own] = forced, self.denoising_steps - 1
+            constraint.read_forced(forced)
+        return constraint.frontier - start
+
     def _close(self) -> None:
         self.tokens[self._positions.start :] = self._best.tolist()
         self.commit_steps.update(zip(self._positions, self._changed_at.tolist(), strict=True))
         self.settled = min(self.settled + len(self._positions), len(self.generated))
         self._canvas.vectors = self.blocks[0].expected_embedding = None
+        self._append_forced(self.denoising_steps - 1)
         if self.settled < len(self.generated):
             self._open(self.blocks[0].index + 1)

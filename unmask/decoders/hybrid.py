@@ -32,7 +32,7 @@ class Hybrid(MaskedScheme):
     bidirectional_prompt: bool
 
     def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
-        thinking = _thinks(params)
+        thinking = thinks(params)
         if name == "block_size_weights":
             return "it is for thinking=False" if thinking else None
         if name == "block_size" and params.block_size_weights:
@@ -46,10 +46,10 @@ class Hybrid(MaskedScheme):
         return super().why_unsupported(name, params)
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
-        return (ReasoningDecoder if _thinks(request.params) else ContinuingDecoder)(request, self, max_model_len)
+        return (ReasoningDecoder if thinks(request.params) else ContinuingDecoder)(request, self, max_model_len)
 
 
-def _thinks(params: SamplingParams) -> bool:
+def thinks(params: SamplingParams) -> bool:
     return not params.block_size_weights if params.thinking is None else params.thinking
 
 
@@ -115,7 +115,8 @@ class ReasoningDecoder(_FloatingBlocks):
         self.thoughts: list[range] = []
         self.answer_start: int | None = None  # a position
         self.ended_itself = False
-        self._append(scheme.think_id)
+        self.constraint = self._frontier = None  # thoughts are free
+        self._append(scheme.think_id, 0)
         self._plan()
 
     def advance(self, step: Step, first: int) -> None:
@@ -126,8 +127,8 @@ class ReasoningDecoder(_FloatingBlocks):
             logits = step.output.choice_logits[step.output.batch.starts[first], : len(choices)]
             self._choose(choices[int(logits.argmax())])
         else:
-            for token in step.writes[first].values():
-                self._append(token)
+            self._take_next_token(step, first)
+            self._append_forced(self.denoising_steps, in_order=True)
             self.denoising_steps += 1
         if self.settled < len(self.generated):
             self._plan()
@@ -143,9 +144,9 @@ class ReasoningDecoder(_FloatingBlocks):
         if self.open:
             return super()._plan()
         # The row before gives the next token, so this forward also stores the thought that has just finished.
-        self.shareable, self.window_start = len(self.tokens), len(self.tokens) - 1
+        self._plan_next_token()
         block = OpenBlock(
-            self.request, self.opened, self.params.temperature or 0.0, candidates=[self.shareable], certain=True
+            self.request, self.opened, self.params.temperature or 0.0, candidates=[len(self.tokens)], certain=True
         )
         if self.answer_start is None:
             block.choices = [sorted([*self.scheme.size_ids.values(), self.scheme.end_id])]
@@ -169,7 +170,7 @@ class ReasoningDecoder(_FloatingBlocks):
     def _choose(self, token: int) -> None:
         size = next((size for size, own in self.scheme.size_ids.items() if own == token), None)
         if size and self._fits(1 + size):
-            self._append(token)
+            self._append(token, self.denoising_steps)
             self.thoughts.append(self._lay(size))
         else:
             self.ended_itself = size is None
@@ -179,15 +180,13 @@ class ReasoningDecoder(_FloatingBlocks):
         return len(self.tokens) + length + ANSWER_ROOM <= self._context
 
     def _close(self) -> None:
-        self._append(self.scheme.end_id)
+        self._append(self.scheme.end_id, self.denoising_steps)
         self._begin_answer()
 
     def _begin_answer(self) -> None:
         self.answer_start = self.request.penalty_start = len(self.tokens)
         self.generated = range(self.generated[0], min(self.answer_start + self._answer_limit, self._context))
         self.request.params = self._answer_params
-
-    def _append(self, token: int) -> None:
-        self.commit_steps[len(self.tokens)] = self.denoising_steps
-        self.tokens.append(token)
-        self.settled += 1
+        if constraint := self.request.constraint:
+            self.constraint = constraint
+            constraint.begin(range(self.answer_start, self.generated[-1] + 1))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from unmask.decoders.base import COMMON, Decoder, Scheme, Step
+from unmask.decoders.frontier import Frontier
 from unmask.decoders.open_blocks import MaskedBlock, RefinedBlock
 from unmask.decoders.quota import Schedule, even
 from unmask.sampler.batch import SampleRequest
@@ -76,6 +77,9 @@ class MaskedDecoder(Decoder):
         self.opened = 0
         self.max_open = self.params.max_open_blocks or 1
         self._first_unsettled = -1  # a position
+        self._frontier = self.constraint and Frontier(
+            self.constraint, self.open, self.tokens, self.commit_steps, scheme.mask_id
+        )
 
     @abstractmethod
     def _open_next(self) -> None:
@@ -86,6 +90,8 @@ class MaskedDecoder(Decoder):
         self.denoising_steps = now + 1
         if self.edits:
             self.edits = []
+        if frontier := self._frontier:
+            frontier.review(step, first)
         for block in self.open:
             if not block.done:
                 writes = step.writes[first]
@@ -97,6 +103,8 @@ class MaskedDecoder(Decoder):
                     self.edits += [position for position in block.editable if position in writes]
                 for position in block.advance(writes):
                     tokens[position] = self.scheme.mask_id
+        if frontier:
+            frontier.verify(now)
         if self.max_open == 1 and not block.done:  # most steps: the same rows run again
             if block.first_unsettled != self._first_unsettled:
                 self._settle(block.first_unsettled)
@@ -105,6 +113,8 @@ class MaskedDecoder(Decoder):
             self._settle(self.open.pop(0).positions[-1] + 1)
         if self.open:
             self._settle(self.open[0].first_unsettled)
+        elif frontier:
+            self._append_forced(now)
         if self.settled < len(self.generated):
             self._plan()
 

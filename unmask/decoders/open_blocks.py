@@ -15,6 +15,7 @@ class MaskedBlock(OpenBlock):
     """Its masks are filled step by step. With edits on, it then stays open until a step changes nothing."""
 
     __slots__ = (
+        "_edit_steps",
         "_fixed_quota",
         "_schedule",
         "_sub_block_size",
@@ -39,7 +40,7 @@ class MaskedBlock(OpenBlock):
         self.masks = list(writable)  # being masked is this list, never a token's value
         self.first_unsettled = writable[0]  # the first position whose token can still change
         self.edit_threshold = params.edit_threshold
-        self.edit_steps_left = 0 if params.edit_threshold is None else params.max_edit_steps or 0
+        self.edit_steps_left = self._edit_steps = 0 if params.edit_threshold is None else params.max_edit_steps or 0
         self.done = False
         self._schedule = schedule
         self._sub_block_size = params.sub_block_size
@@ -72,11 +73,32 @@ class MaskedBlock(OpenBlock):
                 self.step += 1
         else:
             self.edit_steps_left = self.edit_steps_left - 1 if writes else 0
-        if not masks:
+        self._update()
+        return ()
+
+    def fill(self, position: int) -> None:
+        """Takes a mask's token from a grammar, between steps."""
+        self.masks.remove(position)
+        self._update()
+
+    def reopen(self, position: int) -> Sequence[int]:
+        """Masks the block again from this position on, and gives back the steps that those tokens took."""
+        if again := self.writable[bisect_left(self.writable, position) :]:
+            self.masks[bisect_left(self.masks, position) :] = again
+            self.step = min(self.step, self._step_to_resume())
+            self.edit_steps_left = self._edit_steps
+            self.done = False
+            self._update()
+        return again
+
+    def _step_to_resume(self) -> int:
+        return int(self.progress * self.steps)
+
+    def _update(self) -> None:
+        if not self.masks:
             self.done = not self.edit_steps_left
         elif self.edit_threshold is None:
-            self.first_unsettled = masks[0]
-        return ()
+            self.first_unsettled = self.masks[0]
 
     def _leftmost_sub_block(self, size: int) -> list[int]:
         end = (bisect_left(self.positions, self.masks[0]) // size + 1) * size
@@ -97,7 +119,14 @@ class RefinedBlock(MaskedBlock):
         draws = uniform(self.request.seed, self.writable, self.step, Stream.NOISE)
         self.step += 1
         unlucky = zip(self.writable, draws < REMASK_PROBABILITY, strict=True)
-        again = [position for position, chosen in unlucky if chosen and self.step < self.steps]
+        verified = self.request.constraint.frontier if self.request.constraint else 0
+        again = [position for position, chosen in unlucky if chosen and self.step < self.steps and position >= verified]
         self.masks = sorted(set(self.masks).difference(writes).union(again))
-        self.done = self.step >= self.steps and not self.masks
+        self._update()
         return again
+
+    def _step_to_resume(self) -> int:
+        return self.steps - 1
+
+    def _update(self) -> None:
+        self.done = self.step >= self.steps and not self.masks

@@ -12,6 +12,7 @@ from unmask.decoders.base import Decoder, Step
 from unmask.decoders.prompt import Prompt
 from unmask.engine.output.delta import Delta
 from unmask.engine.output.records import FinishReason, RequestMetrics
+from unmask.grammars.compiler import GrammarError
 from unmask.sampler.output import Scores
 from unmask.sampler.params import SamplingParams
 from unmask.scheduler.request import Request
@@ -62,6 +63,8 @@ class ChildRequest:
         self.finish_reason, self.error = "error", reason
 
     def fail_on(self, error: Exception) -> None:
+        if isinstance(error, GrammarError):
+            return self.fail(str(error))
         logger.error("The decoder of request %s failed", self.request.id, exc_info=error)
         self.fail(f"its decoder raised {error!r}")
 
@@ -99,6 +102,12 @@ class ChildRequest:
             writes, keeps_all = step.writes[number], batch.blocks[number].keeps_best
             proposals = enumerate(batch.positions[start:end].tolist(), start)
             kept = {position: proposal for proposal, position in proposals if keeps_all or position in writes}
+            if keeps_all and (constraint := self.decoder.constraint):  # the model may since have left a pinned token
+                tokens, pinned = (
+                    self.decoder.tokens,
+                    {at for at in kept if at < constraint.frontier} & self._scores.keys(),
+                )
+                kept = {at: row for at, row in kept.items() if at not in pinned or scores[row, 0] == tokens[at]}
             self._scores.update(zip(kept, scores[list(kept.values())], strict=True))
 
 

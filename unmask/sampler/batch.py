@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
+from unmask.grammars.constraint import Constraint
 from unmask.sampler.params import SamplingParams
 from unmask.sampler.random import Stream, uniform
 
@@ -33,6 +34,8 @@ class SampleRequest:
     shift: int = 0  # 1 when the row before a position predicts it
     raw_confidence: bool = False  # confidence ignores temperature, top-k and top-p
     forwards: int = 0  # those that made proposals for it so far
+    skipped_forwards: int = 0  # one for each forced token, so that later draws are those of a free answer
+    constraint: Constraint | None = None
     penalty_start: int = 0  # the repetition penalty counts the tokens from here on
     slot: int = 0  # its row in the runner's persistent arrays, until it ends or is preempted
     num_final_tokens: int = 0  # the first `tokens`, which never change again
@@ -122,7 +125,8 @@ class SampleBatch:
 
     def uniform(self, stream: Stream) -> NDArray[np.float32]:
         """A fresh draw for each proposal."""
-        return uniform(self.seeds, self.positions, self.per_block(lambda block: block.request.forwards), stream)
+        steps = self.per_block(lambda block: block.request.forwards + block.request.skipped_forwards)
+        return uniform(self.seeds, self.positions, steps, stream)
 
     def count(self, flags: Flags) -> NDArray[np.int64]:
         """For each proposal, how many in its block are flagged."""

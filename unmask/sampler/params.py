@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from unmask.errors import ParameterError
+from unmask.grammars.params import StructuredOutputsParams
 from unmask.options import option, options_of, validate
 
 Commit = Literal["threshold", "static", "apd", "ancestral", "left_to_right", "entropy_bound", "refine"]
@@ -37,6 +38,9 @@ class SamplingParams:
         None, "The same for the prompt's tokens, on autoregressive models.", low=0, high=MAX_LOGPROBS
     )
     cache_salt: str | None = option(None, "Requests share cached pages only if their salts are equal.")
+    structured_outputs: Mapping[str, Any] | StructuredOutputsParams | None = option(
+        None, "The answer's form: one of `json` (a schema), `regex`, `choice`, `grammar` or `json_object`."
+    )
 
     block_size: int | None = option(None, "Tokens that are denoised together.", low=1, high=2**20)
     sub_block_size: int | None = option(None, "Finish each block in pieces of this size, left to right.", low=1)
@@ -75,20 +79,28 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         validate(self)
+        if self.structured_outputs is not None:
+            object.__setattr__(self, "structured_outputs", StructuredOutputsParams.of(self.structured_outputs))
         if "" in (self.stop or ()):
             raise ParameterError("stop", "stop must not hold an empty string")
         if self.block_size_weights is not None:
             object.__setattr__(self, "block_size_weights", _size_weights(self.block_size_weights))
 
     def given(self) -> dict[str, Any]:
-        """The fields that are set."""
+        """The fields that are set, as values that JSON can hold."""
+        given = self._set_fields()
+        if isinstance(self.structured_outputs, StructuredOutputsParams):
+            given["structured_outputs"] = self.structured_outputs.given()
+        return given
+
+    def _set_fields(self) -> dict[str, Any]:
         return {o.name: value for o in options_of(SamplingParams) if (value := getattr(self, o.name)) != o.default}
 
     def over(self, *defaults: "SamplingParams") -> "SamplingParams":
         """These settings, with each unset one taken from the first of `defaults` that has it."""
         merged = copy(self)  # every value has been checked already
         for params in (*reversed(defaults), self):
-            vars(merged).update(params.given())
+            vars(merged).update(params._set_fields())
         return merged
 
 

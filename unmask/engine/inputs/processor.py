@@ -5,23 +5,31 @@ from dataclasses import replace
 from itertools import count
 
 from unmask.decoders.base import Decoder, Scheme
-from unmask.decoders.hybrid import Hybrid
+from unmask.decoders.hybrid import Hybrid, thinks
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.read import start_read
 from unmask.engine.inputs.prompts import PromptBuilder, PromptInput
 from unmask.engine.parent_request import ChildRequest, OutputKind, ParentRequest
 from unmask.engine.worker.runner import Runner
 from unmask.errors import ContextLengthError, ParameterError
+from unmask.grammars.compiler import Grammar, GrammarCompiler
+from unmask.grammars.constraint import Constraint
+from unmask.grammars.params import StructuredOutputsParams
+from unmask.grammars.parser import Framing
 from unmask.models.tokenizer import Tokenizer
 from unmask.sampler.batch import SampleRequest
 from unmask.sampler.params import SamplingParams
 from unmask.sampler.random import Stream, random_bits
 from unmask.scheduler.request import Request
 
+# They could end an answer early, keep it from ending, or ban the only text that its grammar allows.
+NOT_WITH_A_GRAMMAR = ("stop", "ignore_eos", "min_tokens", "allowed_token_ids", "bad_words")
+
 
 class InputProcessor:
     def __init__(self, scheme: Scheme, tokenizer: Tokenizer | None, runner: Runner, has_plugins: bool) -> None:
         self.prompts = PromptBuilder(tokenizer, runner.model)
+        self.grammars = GrammarCompiler(tokenizer, runner.model.vocab_size, scheme.stop_ids | {scheme.mask_id})
         self._scheme = scheme
         self._tokenizer = tokenizer
         self._runner = runner
@@ -58,10 +66,13 @@ class InputProcessor:
         if not params.ignore_eos:
             stop_ids |= self._scheme.stop_ids | prompt.turn_end_ids
         seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+        grammar = self._grammar(params)
         children = []
         for index, own_seed in enumerate(random_bits(seed, range(params.n), 0, Stream.SAMPLE).tolist()):
             own_id = f"{request_id}/{index}" if index else request_id
             request = SampleRequest(own_id, params, own_seed, stop_ids, list(prompt.token_ids))
+            if grammar:
+                request.constraint = Constraint(grammar, self._framing(request, prompt), params.logprobs is None)
             decoder = self._start(request, prompt)
             self._check_fit(decoder)
             scheduled = Request(own_id, decoder, params.cache_salt)
@@ -97,7 +108,31 @@ class InputProcessor:
             except Exception as error:  # users' code, which may trip over a bad value in any way
                 message = f"the logits processor {type(processor).__name__} refused the request: {error}"
                 raise ParameterError("extra_args", message) from error
+        self._grammar(params)
         return params
+
+    def _grammar(self, params: SamplingParams) -> Grammar | None:
+        if not isinstance(params.structured_outputs, StructuredOutputsParams):
+            return None
+        for name in NOT_WITH_A_GRAMMAR:
+            if vars(params).get(name):
+                raise ParameterError(name, f"{name} cannot be honoured with structured_outputs, which decides the text")
+        grammar = self.grammars.compile(params.structured_outputs)
+        if any(grammar.vocabulary.texts[token] for token in params.stop_token_ids or ()):
+            message = (
+                "with structured_outputs, stop_token_ids may hold only special tokens: the answer may need the rest"
+            )
+            raise ParameterError("stop_token_ids", message)
+        return grammar
+
+    def _framing(self, request: SampleRequest, prompt: Prompt) -> Framing:
+        if prompt.gaps or prompt.template:
+            raise ParameterError("structured_outputs", "structured_outputs needs an answer in one piece, not in gaps")
+        if not request.stop_ids:
+            raise ParameterError("structured_outputs", "structured_outputs needs a stop token; set stop_token_ids")
+        tags = None if isinstance(self._scheme, Hybrid) and thinks(request.params) else prompt.thought
+        stop_id = min(prompt.turn_end_ids or self._scheme.stop_ids or request.stop_ids)
+        return Framing(request.stop_ids, stop_id, tags, request.params.skip_special_tokens)
 
     def _agree_on_thinking(self, prompt: Prompt, given: SamplingParams | None) -> tuple[Prompt, SamplingParams]:
         """A hybrid model's decoder switches thinking on and off. For any other, its chat template does."""

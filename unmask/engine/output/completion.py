@@ -99,7 +99,7 @@ class CompletionBuilder:
 
     def _finish(self, reason: FinishReason, error: str | None = None) -> None:
         if self._text:
-            self._text.close()  # the text that was held back can complete a stop string
+            self._text.close(cut=reason != "stop")  # the text that was held back can complete a stop string
             if self._text.stop:
                 self._stop_reason, reason = self._text.stop, "stop" if reason == "length" else reason
         self.finish_reason, self._error, self._ended = reason, error, time.perf_counter()

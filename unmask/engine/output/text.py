@@ -3,7 +3,7 @@
 from copy import copy
 
 from unmask.decoders.prompt import ThoughtTags
-from unmask.engine.output.detokenizer import Detokenizer
+from unmask.engine.output.detokenizer import REPLACEMENT, Detokenizer
 from unmask.engine.output.logs import TextLog
 from unmask.engine.output.stops import StopFinder
 from unmask.engine.output.thoughts import ThoughtSplitter
@@ -23,6 +23,7 @@ class TextStream:
         self._stops = StopFinder(params.stop, self._detokenizer.hidden) if params.stop else None
         self._trial: tuple[ThoughtSplitter, StopFinder] | None = None
         self._incremental = bool(streaming or params.stop or tags)  # otherwise one decode at the end is enough
+        self._structured = params.structured_outputs is not None
         self._tokens = 0
 
     def add(self, ids: list[int]) -> int:
@@ -42,8 +43,10 @@ class TextStream:
                     return count
         return len(ids)
 
-    def close(self) -> None:
-        self._feed(self._detokenizer.flush(), last=True)
+    def close(self, cut: bool = False) -> None:
+        """An answer under a grammar that is `cut` inside a character ends before it, and so stays a valid prefix."""
+        rest = self._detokenizer.flush()
+        self._feed(rest.rstrip(REPLACEMENT) if cut and self._structured else rest, last=True)
 
     def _add_one(self, token: int) -> None:
         detokenizer, thought, stops = self._detokenizer, self.thought, self._stops

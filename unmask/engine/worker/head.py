@@ -11,10 +11,12 @@ from torch import Tensor
 
 from unmask.engine.worker.graphs import Graphs, row_bucket, row_buckets
 from unmask.engine.worker.sampling_state import SamplingState, Setting, plain_settings
+from unmask.grammars.vocabulary import mask_bytes
 from unmask.kernels.interface import SamplingMetadata, Stat
 from unmask.kernels.reference import soft_cap
 from unmask.kernels.staging import StagingBuffer
 from unmask.logits_processors import LogitsProcessor, ProcessorContext, RepetitionPenalty
+from unmask.logits_processors.grammar import GrammarMask
 from unmask.models.base import Model
 from unmask.sampler.batch import SampleBatch
 from unmask.sampler.output import Proposals, Scores, read_scores
@@ -42,9 +44,12 @@ class Head:
         device = model.kernels.device
         self.chunk_rows = chunk_rows(model.vocab_size, device)
         self.graphs: Graphs | None = None
-        self._staging = StagingBuffer(device, STAGED_BYTES * max(max_rows, self.chunk_rows))
+        masks = min(max_requests, max_rows) * mask_bytes(model.vocab_size)
+        self._staging = StagingBuffer(device, STAGED_BYTES * max(max_rows, self.chunk_rows) + masks)
         context = ProcessorContext(model.kernels, model.vocab_size, banned, max_requests, self._staging.put)
-        self.processors: list[LogitsProcessor] = [kind(context) for kind in (RepetitionPenalty, *processors)]
+        self.processors: list[LogitsProcessor] = [
+            kind(context) for kind in (GrammarMask, RepetitionPenalty, *processors)
+        ]
         self._state = SamplingState(max_requests, self.processors)
         # A chunk's static buffers.
         floats = partial(torch.zeros, dtype=torch.float32, device=device)
