@@ -43,20 +43,15 @@ def transformers_logits(texts: list[list[int]]) -> Iterator[Tensor]:
 def llama_cpp_logits(texts: list[list[int]], way: str) -> Iterator[Tensor]:
     import llama_cpp
 
-    from bench.peers.llama_cpp import write_gguf
+    from bench.peers.llama_cpp import quantized, write_gguf
 
     folder = ModelFolder.find(SMOLLM)
     folder.fetch_weights()
     with TemporaryDirectory() as scratch:
-        whole, quantized = Path(scratch, "whole.gguf"), Path(scratch, "quantized.gguf")
-        write_gguf(folder.path, whole, "float32")
-        settings = llama_cpp.llama_model_quantize_default_params()
-        settings.ftype = vars(llama_cpp)[f"LLAMA_FTYPE_MOSTLY_{way}"]
-        if llama_cpp.llama_model_quantize(bytes(whole), bytes(quantized), settings):
-            raise SystemExit(f"llama.cpp could not make {way}")
+        write_gguf(folder.path, whole := Path(scratch, "whole.gguf"), half=False)
         threads = torch.get_num_threads()
         options = {"n_ctx": LENGTH, "n_threads_batch": threads, "logits_all": True, "verbose": False}
-        with closing(llama_cpp.Llama(str(quantized), **options)) as model:
+        with closing(llama_cpp.Llama(str(quantized(whole, way)), **options)) as model:
             for ids in texts:
                 model.reset()
                 model.eval(ids)
