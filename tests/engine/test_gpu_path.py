@@ -67,6 +67,7 @@ def test_a_batch_through_the_triton_kernels_and_graphs_is_the_references(device)
     assert_conforms(cases, run_cases(llm, cases))
     base = SamplingParams(max_tokens=4, steps=2, seed=0, temperature=1.5, ignore_eos=True)
     each = [replace(base, top_p=0.8), replace(base, top_k=5, repetition_penalty=1.5), base]
+    each[0] = replace(each[0], min_p=0.3, presence_penalty=1, logit_bias={9: 2})
     prompts = [[5] * 8, [6, 7] * 2, [9] * 12]
     assert token_ids(llm.generate(prompts, each)) == token_ids(tiny_llm(backend="reference").generate(prompts, each))
 
@@ -128,6 +129,7 @@ def test_after_the_warm_up_a_mixed_workload_compiles_and_captures_nothing(on_met
     compiled, captures, variants.keys = variants.keys, runner.graphs.captures, set()
     for _ in range(30):
         own = {"repetition_penalty": rng.choice([1, 1.3])} if shape == "sdar" else {}
+        own |= rng.choice([{}, {"min_p": 0.1}, {"logit_bias": {3: 1}, "min_tokens": 1}])
         params = SamplingParams(
             **own,
             max_tokens=rng.randint(1, 20),
@@ -179,6 +181,7 @@ def test_the_forward_and_the_head_never_read_a_tensor_on_the_host(on_meta, quant
     """Meta tensors have no values, so reading one raises."""
     engine = LLM(SDAR, quantization=quantization).engine
     params = SamplingParams(temperature=0.7, top_k=5, top_p=0.9, repetition_penalty=1.2, logprobs=2)
+    params = replace(params, min_p=0.1, frequency_penalty=1, logit_bias={3: 1}, min_tokens=2, bad_words=["a b c"])
     parents = [engine.input_processor.prepare([5] * length, own) for length, own in ((9, params), (3, None))]
     for parent in parents:
         engine.add(parent)

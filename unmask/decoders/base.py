@@ -20,6 +20,7 @@ DEFAULT_MAX_TOKENS = 256
 COMMON = frozenset(
     {"max_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", "n", "stop", "stop_token_ids"}
     | {"ignore_eos", "skip_special_tokens", "logprobs", "cache_salt", "extra_args", "thinking", "structured_outputs"}
+    | {"min_p", "presence_penalty", "frequency_penalty", "logit_bias", "allowed_token_ids", "bad_words", "min_tokens"}
 )
 
 
@@ -53,7 +54,7 @@ class Decoder(ABC):
         self.min_rows = 1  # the longest run of rows that can never be cut
         self.blocks: list[OpenBlock] = []  # those that want proposals
         self.inserts: list[Insert] = []  # for a model that takes side inputs
-        self.generated = generated  # the output's positions, up to its length limit
+        self.generated = request.generated = generated  # the output's positions, up to its length limit
         self.settled = 0  # how many of them hold their last token
         self.denoising_steps = 0
         self.commit_steps: dict[int, int] = {}  # position -> the step that last wrote it, until that is reported

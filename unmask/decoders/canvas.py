@@ -17,7 +17,7 @@ from unmask.sampler.params import SamplingParams
 from unmask.sampler.random import Stream, random_bits
 from unmask.scheduler.layout import Layout, Span
 
-HONOURED = (COMMON - {"repetition_penalty"}) | {
+HONOURED = (COMMON - {"repetition_penalty", "presence_penalty", "frequency_penalty"}) | {
     "steps",
     "entropy_bound",
     "confidence_threshold",
@@ -100,7 +100,7 @@ class CanvasDecoder(Decoder):
             if finished and constraint.is_open and pinned < len(positions):  # the rest starts again from noise
                 block.step, block.expected_embedding, accepted = 0, None, np.zeros_like(accepted)
             finished = pinned == len(positions) or not constraint.is_open
-        if finished:
+        if finished and not self._bans_more():
             return self._close()
         noise = self._scheme.noise(self.request.seed, positions, self.denoising_steps)
         self.tokens[positions.start :] = np.where(accepted, drawn, noise).tolist()
@@ -152,6 +152,18 @@ class CanvasDecoder(Decoder):
             best[own], self._changed_at[own] = forced, self.denoising_steps - 1
             constraint.read_forced(forced)
         return constraint.frontier - start
+
+    def _bans_more(self) -> bool:
+        """A canvas that spells a bad word repeats its last step, without the word's last token at that position."""
+        if not (words := self.request.bad_words):
+            return False
+        block, start = self.blocks[0], max(self._positions.start - words.reach, self.generated[0])
+        tokens = (self.tokens[start : self._positions.start] + self._best.tolist())[: self.generated[-1] + 1 - start]
+        found = {(start + at, tokens[at]) for at in words.ends(tokens) if start + at in self._positions}
+        if found <= block.banned:  # only a mixin can write one again
+            return False
+        block.banned, block.step = block.banned | found, block.step - 1
+        return True
 
     def _close(self) -> None:
         self.tokens[self._positions.start :] = self._best.tolist()

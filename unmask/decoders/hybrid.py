@@ -13,13 +13,17 @@ from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.prompt import Prompt
 from unmask.errors import ContextLengthError
 from unmask.sampler.batch import OpenBlock, SampleRequest
-from unmask.sampler.params import SamplingParams
+from unmask.sampler.params import NEUTRAL, SamplingParams
 from unmask.sampler.random import Stream, uniform
 from unmask.scheduler.layout import Layout, Span
 
 MAX_THOUGHTS = 48
 MAX_SLOTS = 40
 ANSWER_ROOM = 8  # positions of the context that thoughts leave free
+FOR_THE_ANSWER = (  # the settings that thoughts do without
+    *("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("logit_bias", "allowed_token_ids", "min_tokens"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +111,7 @@ class ReasoningDecoder(_FloatingBlocks):
         longest = 2 + (MAX_THOUGHTS * (1 + largest) if scheme.size_ids else MAX_SLOTS * largest)
         self._answer_limit = params.max_tokens or DEFAULT_MAX_TOKENS
         self._answer_params = replace(params, commit="left_to_right")
-        request.params = replace(params, top_p=1.0, repetition_penalty=1.0)  # these two are the answer's
+        request.params = replace(params, **{name: getattr(NEUTRAL, name) for name in FOR_THE_ANSWER})
         end = min(start + longest + self._answer_limit, max_model_len)
         super().__init__(request, range(start, end), scheme, min(largest, end - start))
         self.max_length = end

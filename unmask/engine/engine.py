@@ -22,6 +22,7 @@ from unmask.engine.worker.start import new_scheduler, start_runner
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.select import select_kernels
 from unmask.mixins import APDCommitMixin, EditWritesMixin
+from unmask.mixins.bad_words import BadWordsMixin
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.registry import scheme_of
 from unmask.sampler.batch import OpenBlock, SampleBatch
@@ -62,7 +63,8 @@ class Engine:
             raise ModelError(f"the mask id {self.scheme.mask_id} is outside the vocabulary of {config.model}")
         self.scheduler = new_scheduler(config, self.runner)
         self.pool = self.scheduler.pool
-        self.sampler = Sampler([*config.sampler_mixins, EditWritesMixin, APDCommitMixin], self.model.vocab_size)
+        mixins = [*config.sampler_mixins, BadWordsMixin, EditWritesMixin, APDCommitMixin]
+        self.sampler = Sampler(mixins, self.model.vocab_size)
         has_plugins = bool(config.sampler_mixins or config.logits_processors)
         self.input_processor = InputProcessor(self.scheme, self.tokenizer, self.runner, has_plugins)
         self.output_processor = OutputProcessor(self.tokenizer, self.scheduler.remove)

@@ -28,6 +28,7 @@ class ProcessorContext:
     mask_id: int  # -1 if the model has none
     max_requests: int  # every `SampleRequest.slot` is below it
     stage: Callable[[NDArray[Any]], Tensor]  # in `plan`, adds an array to the step's one upload
+    top_k: Tensor  # float32, for each row of the current chunk. 0 is off; a processor may lower any other value
 
 
 class RequestRows(NamedTuple):
@@ -41,6 +42,8 @@ class RequestRows(NamedTuple):
 
 class LogitsProcessor:
     """Override `start` and `process`. An engine makes one instance, which serves all its requests."""
+
+    needs_capped_logits = False  # its users' logits get the model's soft cap before all processors, not after them
 
     def __init__(self, context: ProcessorContext) -> None:
         self.context = context

@@ -22,6 +22,9 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_IDS = 1024
 MAX_BLOCK_SIZES = 1024
+MAX_LISTED_TOKENS = 2**14  # in `logit_bias` or `allowed_token_ids`
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARACTERS = 128
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512
 MAX_SETTING_CHARACTERS = 4096  # of a cache salt or a template variable
@@ -66,11 +69,15 @@ def check_json(param: str, value: object) -> None:
 
 
 def check_settings(params: SamplingParams) -> None:
-    stops = params.stop or ()
+    stops, words = params.stop or (), params.bad_words or ()
     at_most("n", params.n, MAX_N, "answers per prompt")
     at_most("stop", len(stops), MAX_STOPS, "stop strings")
     at_most("stop", max(map(len, stops), default=0), MAX_STOP_CHARACTERS, "characters in a stop string")
     at_most("stop_token_ids", len(params.stop_token_ids or ()), MAX_STOP_IDS, "stop ids")
+    at_most("logit_bias", len(params.logit_bias or ()), MAX_LISTED_TOKENS, "biased tokens")
+    at_most("allowed_token_ids", len(params.allowed_token_ids or ()), MAX_LISTED_TOKENS, "allowed tokens")
+    at_most("bad_words", len(words), MAX_BAD_WORDS, "bad words")
+    at_most("bad_words", max(map(len, words), default=0), MAX_BAD_WORD_CHARACTERS, "characters in a bad word")
     at_most("block_size_weights", len(params.block_size_weights or ()), MAX_BLOCK_SIZES, "block sizes")
     at_most("cache_salt", len(params.cache_salt or ""), MAX_SETTING_CHARACTERS, "characters in a salt")
 

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from unmask.grammars.constraint import Constraint
+from unmask.sampler.bad_words import BadWords
 from unmask.sampler.params import SamplingParams
 from unmask.sampler.random import Stream, uniform
 
@@ -37,10 +38,17 @@ class SampleRequest:
     skipped_forwards: int = 0  # one for each forced token, so that later draws are those of a free answer
     constraint: Constraint | None = None
     penalty_start: int = 0  # the repetition penalty counts the tokens from here on
+    generated: Sequence[int] = ()  # the output's positions, up to its length limit
+    bad_words: BadWords | None = None
     slot: int = 0  # its row in the runner's persistent arrays, until it ends or is preempted
     num_final_tokens: int = 0  # the first `tokens`, which never change again
     processor_states: dict[Any, Any] = field(default_factory=dict)  # of the logits processors that it uses
     processors_saw: SamplingParams | None = None  # the settings with which they were last asked
+
+    @property
+    def answer(self) -> range:
+        """From the output's first position, or the first after a reasoning decoder's thoughts, to its last."""
+        return range(max(self.generated[0], self.penalty_start), self.generated[-1] + 1)
 
 
 @dataclass(slots=True, eq=False)
@@ -65,6 +73,7 @@ class OpenBlock:
     # The names under which those two were released. They can still be given, read and set.
     wants_signal: InitVar[bool] = False
     signal: InitVar[Tensor | None] = None
+    banned: frozenset[tuple[int, int]] = frozenset()  # of a canvas: positions, each with a token that ended a bad word
 
     def __post_init__(self, wants_signal: bool, signal: Tensor | None) -> None:
         if wants_signal or signal is not None:

@@ -1,9 +1,11 @@
 """A request's decoding settings."""
 
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Literal
 
 from unmask.errors import ParameterError
@@ -22,9 +24,16 @@ class SamplingParams:
     temperature: float | None = option(None, "0 is greedy.", low=0)
     top_p: float | None = option(None, "Draw from the fewest best tokens with this much probability.", above=0, high=1)
     top_k: int | None = option(None, "Draw from this many best tokens; 0 or -1 is all.", low=-1, high=2**31)
+    min_p: float | None = option(None, "Draw from tokens at least this share as likely as the best.", low=0, high=1)
     repetition_penalty: float | None = option(
         None, "Above 1, discourages the prompt's and output's tokens.", low=0.001, high=1000
     )
+    presence_penalty: float | None = option(None, "Taken from the logit of each token in the answer.", low=-2, high=2)
+    frequency_penalty: float | None = option(None, "The same, for each time that the token is there.", low=-2, high=2)
+    logit_bias: Mapping[int, float] | None = option(None, "{token id: a number from -100 to 100 to add to its logit}.")
+    allowed_token_ids: Sequence[int] | None = option(None, "The only tokens that the answer may have.")
+    bad_words: Sequence[str] | None = option(None, "Words whose tokens the answer never has in a row.")
+    min_tokens: int | None = option(None, "The tokens to generate before anything can stop the answer.", low=0)
     seed: int | None = option(None, "Makes the draws repeatable.", low=-(2**63), high=2**64 - 1)
     n: int = option(1, "Answers per prompt.", low=1, high=4096)
     stop: Sequence[str] | None = option(None, "Strings that end the answer, and are left out of it.")
@@ -83,6 +92,12 @@ class SamplingParams:
             object.__setattr__(self, "structured_outputs", StructuredOutputsParams.of(self.structured_outputs))
         if "" in (self.stop or ()):
             raise ParameterError("stop", "stop must not hold an empty string")
+        if not all(word.strip() for word in self.bad_words or ()):
+            raise ParameterError("bad_words", "bad_words must not hold a blank string")
+        if self.allowed_token_ids == ():
+            raise ParameterError("allowed_token_ids", "allowed_token_ids must hold at least one token")
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
         if self.block_size_weights is not None:
             object.__setattr__(self, "block_size_weights", _size_weights(self.block_size_weights))
 
@@ -116,11 +131,28 @@ def _size_weights(given: Mapping[Any, Any]) -> dict[int, float]:
     return {int(size): float(weight) for size, weight in sizes.items()}
 
 
+def _biases(given: Mapping[Any, Any]) -> dict[int, float]:
+    """As in `_size_weights`, an id may be text, and a bias may be missing."""
+    biases = {str(token): bias for token, bias in given.items() if bias is not None}
+    for token, bias in biases.items():
+        is_number = isinstance(bias, Real) and not isinstance(bias, bool)
+        if not (re.fullmatch("[0-9]{1,10}", token) and is_number and -100 <= bias <= 100):
+            message = f"logit_bias must map token ids to numbers from -100 to 100; got {reprlib.repr({token: bias})}"
+            raise ParameterError("logit_bias", message)
+    return {int(token): float(bias) for token, bias in biases.items()}
+
+
 # What a field means when nobody sets it. Passing one of these asks for nothing, so every model accepts it.
 NEUTRAL = SamplingParams(
     top_p=1.0,
     top_k=0,
+    min_p=0.0,
     repetition_penalty=1.0,
+    presence_penalty=0.0,
+    frequency_penalty=0.0,
+    logit_bias={},
+    bad_words=(),
+    min_tokens=0,
     stop=(),
     stop_token_ids=(),
     rank_by="probability",

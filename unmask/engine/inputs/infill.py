@@ -74,7 +74,7 @@ def infill_params(params: SamplingParams | None) -> SamplingParams:
     if not isinstance(params, SamplingParams | None):
         raise ParameterError("sampling_params", f"expected SamplingParams; got {type(params).__name__}")
     params = params or SamplingParams()
-    for name in ("max_tokens", "stop", "stop_token_ids"):
+    for name in ("max_tokens", "min_tokens", "stop", "stop_token_ids"):
         if getattr(params, name):
             raise ParameterError(name, f"{name} cannot be honoured: the gaps' markers give their lengths")
     return replace(params, ignore_eos=True)

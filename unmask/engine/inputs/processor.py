@@ -8,6 +8,7 @@ from unmask.decoders.base import Decoder, Scheme
 from unmask.decoders.hybrid import Hybrid, thinks
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.read import start_read
+from unmask.engine.inputs.controls import bad_words_of, check_controls
 from unmask.engine.inputs.prompts import PromptBuilder, PromptInput
 from unmask.engine.parent_request import ChildRequest, OutputKind, ParentRequest
 from unmask.engine.worker.runner import Runner
@@ -67,12 +68,15 @@ class InputProcessor:
             stop_ids |= self._scheme.stop_ids | prompt.turn_end_ids
         seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
         grammar = self._grammar(params)
+        bad_words = bad_words_of(params, self.prompts)
+        check_controls(params, bad_words, stop_ids, self._scheme.mask_id)
         children = []
         for index, own_seed in enumerate(random_bits(seed, range(params.n), 0, Stream.SAMPLE).tolist()):
             own_id = f"{request_id}/{index}" if index else request_id
             request = SampleRequest(own_id, params, own_seed, stop_ids, list(prompt.token_ids))
             if grammar:
                 request.constraint = Constraint(grammar, self._framing(request, prompt), params.logprobs is None)
+            request.bad_words = bad_words
             decoder = self._start(request, prompt)
             self._check_fit(decoder)
             scheduled = Request(own_id, decoder, params.cache_salt)
@@ -93,10 +97,12 @@ class InputProcessor:
         params = self._scheme.resolve(given)
         if prompt and given.max_tokens is None and self._is_open_ended(prompt):
             params = replace(params, max_tokens=None)
-        self.prompts.check_vocabulary("stop_token_ids", params.stop_token_ids or ())
-        self.prompts.check_vocabulary("canvas_token_ids", params.canvas_token_ids or ())
+        for name in ("stop_token_ids", "canvas_token_ids", "allowed_token_ids", "logit_bias"):
+            self.prompts.check_vocabulary(name, getattr(params, name) or ())
         if params.stop and self._tokenizer is None:
             raise ParameterError("stop", "stop strings need a tokenizer, and this model has none")
+        if params.bad_words and self._tokenizer is None:
+            raise ParameterError("bad_words", "bad_words need a tokenizer, and this model has none")
         if params.extra_args and not self._has_plugins:
             message = "extra_args is for sampler mixins and logits processors, and this engine was given none"
             raise ParameterError("extra_args", message)
@@ -115,7 +121,7 @@ class InputProcessor:
         if not isinstance(params.structured_outputs, StructuredOutputsParams):
             return None
         for name in NOT_WITH_A_GRAMMAR:
-            if vars(params).get(name):
+            if getattr(params, name):
                 raise ParameterError(name, f"{name} cannot be honoured with structured_outputs, which decides the text")
         grammar = self.grammars.compile(params.structured_outputs)
         if any(grammar.vocabulary.texts[token] for token in params.stop_token_ids or ()):

@@ -1,7 +1,7 @@
 """Turns users' text, token ids and chat messages into checked prompts. Safe to call from any thread."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -85,7 +85,7 @@ class PromptBuilder:
         self.check_vocabulary("prompt", ids)
         return list(map(int, ids))
 
-    def check_vocabulary(self, param: str, ids: Sequence[int]) -> None:
+    def check_vocabulary(self, param: str, ids: Collection[int]) -> None:
         size = self._model.vocab_size
         for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token < size:

@@ -11,6 +11,7 @@ class StopFinder:
 
     def __init__(self, stops: Sequence[str], hidden: Mapping[int, str]) -> None:
         self.found: str | None = None
+        self.armed = True  # otherwise a stop string that is completed passes as text
         joined = "\0".join(stops)
         named = sorted((token for token in hidden if hidden[token] in joined), key=lambda token: -len(hidden[token]))
         self.stand_ins = {token: chr(SURROGATES[i % len(SURROGATES)]) for i, token in enumerate(named)}
@@ -26,7 +27,7 @@ class StopFinder:
     def feed(self, piece: str, last: bool) -> str:
         """The text that is now known to come before any stop. What may be the start of one is held back."""
         text = self._held + piece
-        if places := [(text.index(form), stop) for form, stop in self._stops.items() if form in text]:
+        if self.armed and (places := [(text.index(form), stop) for form, stop in self._stops.items() if form in text]):
             end, self.found = min(places)
         else:
             end = len(text) - (0 if last else overlap(text, self._forms))

@@ -25,6 +25,7 @@ class TextStream:
         self._incremental = bool(streaming or params.stop or tags)  # otherwise one decode at the end is enough
         self._structured = params.structured_outputs is not None
         self._tokens = 0
+        self._min_tokens = params.min_tokens or 0
 
     def add(self, ids: list[int]) -> int:
         """Returns how many of the tokens it took: fewer than all if one completes a stop string."""
@@ -35,6 +36,8 @@ class TextStream:
         else:
             for count, token in enumerate(ids, 1):
                 was_thinking = self.thought.is_open
+                if self._stops:
+                    self._stops.armed = self._tokens >= self._min_tokens
                 self._add_one(token)
                 self._tokens += 1
                 if was_thinking or self.thought.is_open:

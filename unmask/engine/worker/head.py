@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 import torch
@@ -15,14 +15,20 @@ from unmask.grammars.vocabulary import mask_bytes
 from unmask.kernels.interface import SamplingMetadata, Stat
 from unmask.kernels.reference import soft_cap
 from unmask.kernels.staging import StagingBuffer
-from unmask.logits_processors import LogitsProcessor, ProcessorContext, RepetitionPenalty
+from unmask.logits_processors import LogitsProcessor, ProcessorContext
+from unmask.logits_processors.bans import BadWordEndings, MinTokens
+from unmask.logits_processors.bias import TokenBias
 from unmask.logits_processors.grammar import GrammarMask
+from unmask.logits_processors.min_p import MinP
+from unmask.logits_processors.penalties import OutputPenalties, RepetitionPenalty
 from unmask.models.base import Model
 from unmask.sampler.batch import SampleBatch
 from unmask.sampler.output import Proposals, Scores, read_scores
 from unmask.sampler.params import MAX_LOGPROBS
 
 STAGED_BYTES = 128  # for each row of a forward: its proposal's settings, and what logits processors send
+# In vLLM's order. Users' processors follow them, and min-p comes last, since it filters what all the others leave.
+BUILT_IN = (GrammarMask, TokenBias, BadWordEndings, MinTokens, RepetitionPenalty, OutputPenalties)
 
 
 def chunk_rows(vocab_size: int, device: torch.device) -> int:
@@ -46,50 +52,55 @@ class Head:
         self.graphs: Graphs | None = None
         masks = min(max_requests, max_rows) * mask_bytes(model.vocab_size)
         self._staging = StagingBuffer(device, STAGED_BYTES * max(max_rows, self.chunk_rows) + masks)
-        context = ProcessorContext(model.kernels, model.vocab_size, banned, max_requests, self._staging.put)
-        self.processors: list[LogitsProcessor] = [
-            kind(context) for kind in (GrammarMask, RepetitionPenalty, *processors)
-        ]
-        self._state = SamplingState(max_requests, self.processors)
         # A chunk's static buffers.
         floats = partial(torch.zeros, dtype=torch.float32, device=device)
         self._settings = torch.from_numpy(plain_settings(np.zeros(0, np.int64), self.chunk_rows)).to(device)
         self._logits = torch.empty(self.chunk_rows, model.vocab_size, dtype=torch.float32, device=device)
         self._stats = floats(self.chunk_rows, len(Stat))
         self._embeddings = floats(self.chunk_rows * model.takes_side_inputs, model.hidden_size).to(model.kernels.dtype)
+        top_k = self._settings[Setting.TOP_K]
+        context = ProcessorContext(model.kernels, model.vocab_size, banned, max_requests, self._staging.put, top_k)
+        self.processors: list[LogitsProcessor] = [kind(context) for kind in (*BUILT_IN, *processors, MinP)]
+        self._state = SamplingState(max_requests, self.processors)
 
     def propose(self, hidden: Tensor, rows: NDArray[np.int64], batch: SampleBatch) -> Proposals:
         """`rows` says which row of `hidden` predicts each of the batch's proposals. The host never waits in here."""
         faults: dict[str, str] = {}
         self._staging.clear()
-        settings = self._state.settings(batch, rows, self._padding(len(rows)))
-        sent, processors = self._staging.put(settings), self._state.plan_processors(batch, faults)
+        processors = self._state.plan_processors(batch, faults)
+        # The kernels take one cap for a whole chunk, so rows that are capped here are in chunks of their own.
+        capped = self._state.capped_first(batch) if processors and self._cap else np.zeros(len(rows), np.bool_)
+        chunks = self._cut(len(rows), (np.flatnonzero(capped[1:] != capped[:-1]) + 1).tolist())
+        settings = self._state.settings(batch, rows, self._padding(chunks))
+        sent = self._staging.put(settings)
         choices, top = self._choices(batch), int(settings[Setting.LOGPROBS].max())
         scored = np.flatnonzero(settings[Setting.LOGPROBS] >= 0)
         if top >= 0:
             kept = batch.per_block(lambda block: Stat.BEST if block.keeps_best else Stat.TOKEN, np.int64)
-            scored_rows, kept_columns = self._staging.put(np.stack([scored % self.chunk_rows, kept[scored]]))
+            in_chunk = np.concatenate([np.arange(chunk.stop - chunk.start) for chunk in chunks])
+            scored_rows, kept_columns = self._staging.put(np.stack([in_chunk[scored], kept[scored]]))
         self._staging.upload()
 
-        # A soft cap would turn a processor's -inf into a finite logit, and the floor keeps it out.
-        filtered = (settings[Setting.TOP_K] > 0) | (settings[Setting.TOP_P] < 1) | bool(processors and self._cap)
+        filtered = (settings[Setting.TOP_K] > 0) | (settings[Setting.TOP_P] < 1)
         mixing = np.array([n for n, block in enumerate(batch.blocks) if block.wants_expected_embedding], np.int64)
         stat_columns = len(Stat) + (0 if choices is None else choices.shape[1])
         width = stat_columns + (0 if top < 0 else 3 + 2 * min(top, self._model.vocab_size))
         packed = self._stats.new_empty(len(batch), width)
-        for chunk, padded, logits in self._chunks(hidden, sent, len(rows)):
+        for chunk, padded, logits in self._project(hidden, sent, chunks):
             first, last = scored.searchsorted([chunk.start, chunk.stop])
             if last > first:
                 untouched = logits[scored_rows[first:last]]
             if choices is not None:
                 picked = logits.gather(1, choices[chunk]).double()  # so that tanh rounds alike in any batch
                 packed[chunk, len(Stat) : stat_columns] = soft_cap(picked, self._cap)
+            cap = self._cap_now(logits) if capped[chunk.start] else self._cap
             for process in processors:
                 process(logits, chunk)
             here = mixing[(batch.starts[mixing] < chunk.stop) & (batch.starts[mixing + 1] > chunk.start)].tolist()
             starts = (batch.starts - chunk.start).tolist() if here else []
             mixed = range(max(starts[here[0]], 0), min(starts[here[-1] + 1], len(logits))) if here else range(0)
-            self._run(*self._sampling(padded, bool(filtered[chunk].any()), mixed))
+            # A soft cap would turn a processor's -inf into a finite logit, and the floor keeps it out.
+            self._run(*self._sampling(padded, bool(filtered[chunk].any() or (processors and cap)), mixed, cap))
             packed[chunk, : len(Stat)] = self._stats[: len(logits)]
             for number in here:
                 self._keep_embedding(batch, number, starts[number], starts[number + 1], len(logits))
@@ -102,18 +113,20 @@ class Head:
     def score(self, hidden: Tensor, rows: NDArray[np.int64], tokens: list[int], top: int) -> list[Scores]:
         """The log-probabilities of given tokens, each under the logits of its row. It waits for the device."""
         self._staging.clear()
-        sent = self._staging.put(plain_settings(rows, self._padding(len(rows))))
+        chunks = self._cut(len(rows))
+        sent = self._staging.put(plain_settings(rows, self._padding(chunks)))
         targets = self._staging.put(np.array(tokens, np.int64))
         self._staging.upload()
-        parts = [self._score(logits, targets[chunk], top) for chunk, _, logits in self._chunks(hidden, sent, len(rows))]
+        parts = [self._score(logits, targets[chunk], top) for chunk, _, logits in self._project(hidden, sent, chunks)]
         return [read_scores(row, top) for row in torch.cat(parts).cpu().numpy()]
 
     def graph_work(self, hidden: Tensor, max_rows: int) -> Iterator[tuple[Hashable, Callable[[], None]]]:
         """Every graph that a step can ask for, with its key."""
-        mixes = dict.fromkeys([False, self._model.takes_side_inputs])
+        mixes, caps = dict.fromkeys([False, self._model.takes_side_inputs]), dict.fromkeys([self._cap, 0.0])
         for rows in row_buckets(row_bucket(max_rows, self.chunk_rows)):
             yield self._projection(hidden, rows)
-            yield from (self._sampling(rows, floor, range(mix)) for floor, mix in product((False, True), mixes))
+            for floor, mix, cap in product((False, True), mixes, caps):
+                yield self._sampling(rows, floor, range(mix), cap)
 
     def profile_run(self, hidden: Tensor) -> None:
         """Runs all that the costliest chunk can ask for."""
@@ -121,25 +134,39 @@ class Head:
         untouched = self._logits.clone()
         for processor in self.processors:
             processor.warm_up(self._logits)
-        self._run(*self._sampling(self.chunk_rows, True, range(len(self._embeddings))))
+        self._run(*self._sampling(self.chunk_rows, True, range(len(self._embeddings)), self._cap))
         self._score(untouched, self._stats[:, Stat.TOKEN].long(), MAX_LOGPROBS)
 
     @property
     def _cap(self) -> float:
         return self._model.soft_cap
 
-    def _padding(self, count: int) -> int:
-        last = (count - 1) % self.chunk_rows + 1
-        return row_bucket(last, self.chunk_rows) - last if self.graphs else 0
+    def _cap_now(self, logits: Tensor) -> float:
+        """Applies the soft cap in place, and returns the one that is left to apply, which is none."""
+        for part in logits if logits.device.type == "cpu" else [logits]:  # by rows, tanh rounds alike in any batch
+            part.div_(self._cap).tanh_().mul_(self._cap)
+        return 0.0
 
-    def _chunks(self, hidden: Tensor, settings: Tensor, count: int) -> Iterator[tuple[slice, int, Tensor]]:
+    def _cut(self, count: int, breaks: Sequence[int] = ()) -> list[slice]:
+        """The chunks of so many proposals. One starts at each of the breaks."""
+        size, runs = self.chunk_rows, pairwise([0, *breaks, count])
+        return [slice(start, min(start + size, end)) for first, end in runs for start in range(first, end, size)]
+
+    def _padded(self, chunk: slice) -> int:
+        rows = chunk.stop - chunk.start
+        return row_bucket(rows, self.chunk_rows) if self.graphs else rows
+
+    def _padding(self, chunks: list[slice]) -> int:
+        """A chunk is padded with the rows that follow it, so these are needed after the last proposal."""
+        return max(chunk.start + self._padded(chunk) for chunk in chunks) - chunks[-1].stop
+
+    def _project(self, hidden: Tensor, settings: Tensor, chunks: list[slice]) -> Iterator[tuple[slice, int, Tensor]]:
         """Each chunk's proposals, its rows with any padding, and the logits of the proposals."""
-        for start in range(0, count, self.chunk_rows):
-            own = settings[:, start : start + self.chunk_rows]
-            padded, end = own.shape[1], min(start + self.chunk_rows, count)
-            self._settings[:, :padded] = own
+        for chunk in chunks:
+            padded = self._padded(chunk)
+            self._settings[:, :padded] = settings[:, chunk.start : chunk.start + padded]
             self._run(*self._projection(hidden, padded))
-            yield slice(start, end), padded, self._logits[: end - start]
+            yield chunk, padded, self._logits[: chunk.stop - chunk.start]
 
     def _run(self, key: Hashable, work: Callable[[], None]) -> None:
         return self.graphs.run(key, work) if self.graphs else work()
@@ -153,23 +180,23 @@ class Head:
 
         return ("project", rows), project
 
-    def _sampling(self, rows: int, filtered: bool, mixed: range) -> tuple[Hashable, Callable[[], None]]:
+    def _sampling(self, rows: int, filtered: bool, mixed: range, cap: float) -> tuple[Hashable, Callable[[], None]]:
         """The rows `mixed` also get their expected embeddings. In a graph that is all rows or none."""
         mixed = range(rows) if mixed and self.graphs else mixed
 
         def sample() -> None:
             logits, (_, temperature, uniform, top_k, top_p, _) = self._logits[:rows], self._settings[:, :rows]
-            sampling = SamplingMetadata(temperature, uniform, None, self._banned, self._cap)
+            sampling = SamplingMetadata(temperature, uniform, None, self._banned, cap)
             if filtered:
                 floor = self._kernels.logit_floor(logits, sampling, top_k, top_p)
-                floor = floor.clamp_(min=torch.finfo(floor.dtype).min) if self._cap else floor
-                sampling = SamplingMetadata(temperature, uniform, floor, self._banned, self._cap)
+                floor = floor.clamp_(min=torch.finfo(floor.dtype).min) if cap else floor
+                sampling = SamplingMetadata(temperature, uniform, floor, self._banned, cap)
             self._stats[:rows] = self._kernels.reduce_vocab(logits, sampling, bool(mixed))
             if mixed:
                 own = slice(mixed.start, mixed.stop)
                 self._embeddings[own] = self._model.expected_embedding(logits[own])
 
-        return ("sample", rows, filtered, bool(mixed)), sample
+        return ("sample", rows, filtered, bool(mixed), cap), sample
 
     def _keep_embedding(self, batch: SampleBatch, number: int, start: int, end: int, rows: int) -> None:
         """For the block at rows [start, end) of the chunk, which it may overhang. No request ever holds logits."""

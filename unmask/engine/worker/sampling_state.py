@@ -14,6 +14,7 @@ from unmask.sampler.params import SamplingParams
 from unmask.sampler.random import Stream
 
 MIN_TEMPERATURE = 1e-6  # below this a draw is the argmax anyway, and logits / temperature could overflow
+ALL_TOKENS = 2**31  # a top-k that is on, for min-p to lower
 
 
 class Setting(IntEnum):
@@ -50,7 +51,7 @@ class SamplingState:
             if self._params[slot] is not params:
                 self._params[slot], top = params, params.logprobs
                 self._settings[Setting.TOP_K :, slot] = (
-                    max(params.top_k or 0, 0),
+                    max(params.top_k or 0, 0) or (ALL_TOKENS if params.min_p else 0),
                     params.top_p,
                     -1 if top is None else top,
                 )
@@ -80,6 +81,11 @@ class SamplingState:
                 else:
                     own.append(RequestRows(request, state, start, end))
         return [_guarded(each, batch, users[each], faults) for each in self.processors if each in users]
+
+    @staticmethod
+    def capped_first(batch: SampleBatch) -> NDArray[np.bool_]:
+        """The proposals whose processors need capped logits. It follows `plan_processors`."""
+        return batch.per_block(lambda block: any(each.needs_capped_logits for each in block.request.processor_states))
 
     def _start(self, request: SampleRequest, faults: dict[str, str]) -> None:
         """A reasoning decoder changes the settings when its answer begins, so those that declined are asked again."""
