@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import replace
 
-from bench.shapes import SMALL_SDAR, TINY_SDAR
+from bench.shapes import SMALL_LLADA, SMALL_SDAR, TINY_LLADA, TINY_SDAR
 from bench.timing import hardware
 from unmask import EngineConfig, SamplingParams
 from unmask.benchmark.machine import matmul_ceilings
@@ -102,7 +102,25 @@ def prefix(args: argparse.Namespace) -> None:
     print("\nThe answers are the same token for token.")
 
 
-TARGETS: dict[str, Callable[[argparse.Namespace], None]] = {"flops": flops, "prefix": prefix}
+def caches(args: argparse.Namespace) -> None:
+    """LLaDA's approximate caches against its exact decoder: 512 + 128 tokens, in blocks of 32, one token a step."""
+    offline = Offline(dummy_engine(TINY_LLADA if args.tiny else SMALL_LLADA, EngineConfig(device="cpu")))
+    prompt, new, block = (16, 8, 4) if args.tiny else (512, 128, 32)
+    items = [Item([1 + number] * prompt) for number in range(args.requests or 4)]
+    exact = SamplingParams(max_tokens=new, block_size=block, commit="static", ignore_eos=True)
+    measure(offline, items, replace(exact, max_tokens=1), False)
+    rows, baseline = [], 0.0
+    for cache, target in ((None, 0), ("prefix", 3.5), ("dual", 8)):
+        before = offline.engine.stats().rows
+        seconds = measure(offline, items, replace(exact, approximate_cache=cache), args.profile).seconds
+        ratio = (baseline := baseline or seconds) / seconds
+        result = f"{target}x: {verdict(ratio >= target)}" if target else ""
+        run_rows = offline.engine.stats().rows - before
+        rows.append([cache or "none", f"{run_rows:,}", f"{seconds:.2f}", f"{ratio:.1f}x", result])
+    print(table(["cache", "rows", "seconds", "speed-up", "target"], rows))
+
+
+TARGETS: dict[str, Callable[[argparse.Namespace], None]] = {"flops": flops, "prefix": prefix, "caches": caches}
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -50,7 +50,7 @@ def test_a_part_that_crashes_or_hangs_leaves_the_others_to_run(capfd):
 
 def test_every_target_runs_on_a_toy_model(capsys):
     targets.main(["--tiny", "--requests", "2"])
-    assert len(re.findall(r": (met|MISSED) \|", capsys.readouterr().out)) == 3
+    assert len(re.findall(r": (met|MISSED) \|", capsys.readouterr().out)) == 5
 
 
 def test_the_host_benchmark_runs_at_toy_sizes(capsys):

@@ -42,9 +42,11 @@ class Decoder(ABC):
     It is a `scheduler.request.Plan`, which explains the attributes from `tokens` to `max_length`.
     """
 
+    unconditional: "Decoder | None" = None  # with classifier-free guidance, the branch that runs beside it
+
     def __init__(self, request: SampleRequest, generated: Sequence[int]) -> None:
         self.request = request
-        self.tokens = request.tokens
+        self.tokens = self.inputs = request.tokens
         self.layout = Layout()
         self.window_start = 0
         self.window_end: int | None = None
@@ -77,6 +79,9 @@ class Decoder(ABC):
 
     def preempted(self) -> None:  # noqa: B027 - exact KV is computed again with no help from the decoder
         """Plans again, if the plan counted on `reusable` KV."""
+
+    def stored(self) -> None:  # noqa: B027 - most plans always have blocks
+        """Plans again once a window with no `blocks` has been launched, for its KV alone."""
 
     def draft(self) -> list[int | None]:
         """The tokens of the unsettled `generated` positions that are being worked on; None is a mask."""
@@ -129,6 +134,19 @@ class Decoder(ABC):
             self.request.skipped_forwards += len(forced)
             for token in forced:
                 self._append(token, step)
+
+
+class FixedRows(Decoder):
+    """Rows that run for their hidden states, and ask for no proposals. The KV before their window is exact."""
+
+    def __init__(self, request: SampleRequest, generated: Sequence[int], layout: Layout, window_start: int) -> None:
+        super().__init__(request, generated)
+        self.layout, self.max_length = layout, len(self.tokens)
+        self.shareable = self.window_start = window_start
+        self.min_rows = self.max_length - window_start
+
+    def advance(self, step: Step, first: int) -> None:
+        raise AssertionError("a plan with no blocks is never advanced")
 
 
 @dataclass(frozen=True, kw_only=True)

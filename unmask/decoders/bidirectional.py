@@ -1,9 +1,9 @@
-"""Fully bidirectional denoising: every step runs the whole sequence, so no KV is ever final or shared."""
+"""Fully bidirectional denoising. Every row sees the whole sequence, so no KV is ever final or shared."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from unmask.decoders.base import Decoder, output_positions
+from unmask.decoders.base import Decoder, FixedRows, Step, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.prompt import Prompt
 from unmask.errors import ParameterError
@@ -11,16 +11,34 @@ from unmask.sampler.batch import SampleRequest
 from unmask.sampler.params import SamplingParams
 from unmask.scheduler.layout import Layout, Span
 
+CACHED_BLOCK_SIZE = 32  # Fast-dLLM's, for a family that has no blocks of its own
+
 
 @dataclass(frozen=True, kw_only=True)
 class Bidirectional(MaskedScheme):
     closing_id: int | None = None  # a masked LM's end-of-input token: if the prompt ends with it, the answer goes first
+    takes_guidance: bool = False  # guidance mixes hidden states in place of logits, so the head must be linear
 
     infills = True
+
+    def with_defaults(self, params: SamplingParams) -> SamplingParams:
+        resolved = super().with_defaults(params)
+        needs_blocks = resolved.approximate_cache and not resolved.block_size
+        return replace(resolved, block_size=CACHED_BLOCK_SIZE) if needs_blocks else resolved
 
     def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
         if name == "max_open_blocks":
             return "this model is fully bidirectional, and already runs all its blocks in every step"
+        if name == "approximate_cache":
+            if self.shift and (params.commit == "refine" or params.edit_threshold is not None):
+                return "edits and 'refine' rewrite a block's first token, which a cached step cannot predict here"
+            return None
+        if name == "cfg_scale":
+            if not self.takes_guidance:
+                return "this model was not trained on text that is all masks, which guidance compares with"
+            return (
+                "guidance runs the whole sequence, so it has no approximate_cache" if params.approximate_cache else None
+            )
         return super().why_unsupported(name, params)
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
@@ -34,7 +52,22 @@ class Bidirectional(MaskedScheme):
             raise ParameterError(
                 "prompt", "this model predicts each token from the one before, so a gap cannot be first"
             )
-        return BidirectionalDecoder(request, generated, self)
+        if request.params.approximate_cache:
+            return CachedDecoder(request, generated, self)
+        return (GuidedDecoder if request.params.cfg_scale else BidirectionalDecoder)(request, generated, self)
+
+
+def seen_whole(length: int) -> Layout:
+    return Layout(spans=(Span(0, length, max_anchor=length),))
+
+
+def unconditional(decoder: Decoder, kept: Sequence[int], mask_id: int) -> Decoder:
+    """The other branch of classifier-free guidance: the same rows, with a mask at every position that is not `kept`."""
+    tokens = [mask_id] * len(decoder.tokens)
+    for position in kept:
+        tokens[position] = decoder.tokens[position]
+    request = SampleRequest("", decoder.request.params, 0, frozenset(), tokens)
+    return FixedRows(request, kept, decoder.layout, window_start=0)
 
 
 class BidirectionalDecoder(MaskedDecoder):
@@ -42,11 +75,72 @@ class BidirectionalDecoder(MaskedDecoder):
 
     def __init__(self, request: SampleRequest, generated: Sequence[int], scheme: Bidirectional) -> None:
         super().__init__(request, generated, scheme)
-        self.max_length = self.min_rows = length = len(self.tokens)
-        self.layout = Layout(spans=(Span(0, length, max_anchor=length),))
+        self.max_length = self.min_rows = len(self.tokens)
+        self.layout = seen_whole(len(self.tokens))
         self._plan()
 
     def _open_next(self) -> None:
         if not self.open:
             positions = self.generated[self.settled :][: self.params.block_size]
             self._open(positions, positions)
+
+
+class GuidedDecoder(BidirectionalDecoder):
+    """Classifier-free guidance. The runner mixes in the hidden states of a branch whose prompt is all masks."""
+
+    unconditional: Decoder
+
+    def __init__(self, request: SampleRequest, generated: Sequence[int], scheme: Bidirectional) -> None:
+        super().__init__(request, generated, scheme)
+        self.unconditional = unconditional(self, generated, scheme.mask_id)
+
+    def advance(self, step: Step, first: int) -> None:
+        start = self.settled
+        super().advance(step, first)
+        for position in self.generated[start:]:
+            self.unconditional.tokens[position] = self.tokens[position]
+
+
+class CachedDecoder(BidirectionalDecoder):
+    """Fast-dLLM's approximate caches. A block's first step, the refresh, runs everything, and later ones reuse its KV.
+
+    Those run from the block to the sequence's end with the prefix cache, and the block alone with the dual cache.
+    """
+
+    def __init__(self, request: SampleRequest, generated: Sequence[int], scheme: Bidirectional) -> None:
+        super().__init__(request, generated, scheme)
+        self.reusable = len(self.tokens)
+        self._plan_refresh()
+
+    def advance(self, step: Step, first: int) -> None:
+        opened = self.opened
+        super().advance(step, first)
+        if not self.open:
+            return
+        block = self.open[0]
+        if self.opened > opened or (self.scheme.shift and block.masks[0] == block.positions[0]):
+            self._plan_refresh()
+        else:
+            self._plan_window()
+
+    def preempted(self) -> None:
+        """The kept KV came from the refresh's input, so that runs again, in a forward that proposes nothing."""
+        if not self._refreshing:
+            self.inputs, self.blocks = self._refreshed, []
+            self.window_start, self.window_end = 0, None
+
+    def stored(self) -> None:
+        self._plan_window()
+
+    def _plan_refresh(self) -> None:
+        self._refreshing, self._refreshed = True, self.tokens.copy()
+        self.window_start, self.window_end = 0, None
+        if self.scheme.shift:  # only this step runs the row that predicts the block's first token
+            block = self.open[0]
+            block.candidates, block.quota, block.step = block.masks[:1], 1, 0
+
+    def _plan_window(self) -> None:
+        block = self.open[0]
+        self._refreshing, self.inputs, self.blocks = False, self.tokens, [block]
+        self.window_start = block.positions[0]
+        self.window_end = block.positions[-1] + 1 if self.params.approximate_cache == "dual" else None

@@ -187,9 +187,12 @@ class Engine:
         blocks: list[OpenBlock] = []
         offsets, rows = [], 0
         for entry in scheduled:
-            state, child = requests[entry.request.id]
-            parent, origin = state.parent, rows - entry.start  # position p of this request is row origin + p
+            origin = rows - entry.start  # position p of this request is row origin + p
             rows += entry.end - entry.start
+            if entry.request.follows:
+                continue
+            state, child = requests[entry.request.id]
+            parent = state.parent
             if child.finish_reason:  # its decoder failed after the launch
                 continue
             forward.children.append((parent, child))
@@ -200,11 +203,13 @@ class Engine:
                 self._totals["cached_prompt_tokens"] += parent.cached_tokens
             if not entry.request.reads_prefix_cache:
                 self._score_prompt(parent, entry, origin, hidden)
-            if entry.whole:
+            if entry.whole and child.decoder.blocks:
                 first = len(blocks)
                 blocks += child.decoder.blocks
                 offsets += [origin - child.decoder.request.shift] * (len(blocks) - first)
                 forward.proposing.append((child, first, len(blocks)))
+            elif entry.whole:
+                child.decoder.stored()
         self._totals.update(forwards=1, rows=rows)
         if blocks:
             batch = SampleBatch(blocks)

@@ -71,6 +71,10 @@ class SamplingParams:
     semi_complete_threshold: float | None = option(
         None, "The unmasked share of a block at which the quota also applies to the next.", low=0, high=1
     )
+    approximate_cache: Literal["prefix", "dual"] | None = option(
+        None, "A bidirectional model reuses stale KV within a block. It is faster, and changes the answer."
+    )
+    cfg_scale: float | None = option(None, "The strength of classifier-free guidance; 0 is none.", low=0, high=100)
     entropy_bound: float | None = option(None, "The entropy, in nats, that `entropy_bound` accepts at once.", low=0)
     confidence_threshold: float | None = option(
         None, "DiffusionGemma ends a stable canvas once its mean entropy is below this.", low=0
@@ -159,4 +163,5 @@ NEUTRAL = SamplingParams(
     apd_aggressiveness=0.0,
     delay_endings=False,
     max_open_blocks=1,
+    cfg_scale=0.0,
 )

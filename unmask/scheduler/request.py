@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
+from uuid import uuid4
 
 from unmask.scheduler.layout import Layout
 
@@ -14,6 +15,7 @@ class Plan(Protocol):
     """
 
     tokens: list[int]  # the prompt, the settled output, then drafts
+    inputs: list[int]  # what the rows run on: `tokens` itself, unless the plan repeats an earlier forward
     layout: Layout
     window_start: int  # the window's rows run in one forward, and never come from a cache
     window_end: int | None  # None is len(tokens). Rows past it must hold KV that an earlier step left as `reusable`
@@ -38,6 +40,9 @@ class Request:
     plan: Plan
     cache_salt: str | None = None
     reads_prefix_cache: bool = True  # false while the caller wants the output of every row
+    # A sequence of the same length that runs in the same forwards. Each of the pair names the other.
+    partner: "Request | None" = None
+    follows: bool = False  # it is the second of a pair, and its caller knows only the first
     slot: int = 0  # while it runs, its row in the runner's persistent arrays
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     sliding_pages: "array[int]" = field(default_factory=lambda: array("i"))
@@ -50,6 +55,11 @@ class Request:
     prefilled: bool = False  # it has run a whole window since it was last admitted
     cached_tokens: int | None = None  # the hit at its first admission
     preemptions: int = 0
+
+
+def pair(leader: Request, plan: Plan) -> None:
+    """Gives a request a partner, under an id that no caller can have chosen."""
+    leader.partner = Request(f"{leader.id}/{uuid4().hex}", plan, partner=leader, follows=True)
 
 
 @dataclass(slots=True)

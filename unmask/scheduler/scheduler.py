@@ -18,16 +18,20 @@ class Scheduler:
         self.running: dict[str, Request] = {}  # oldest first
         self.preemptions = 0
         self._free_slots = list(reversed(range(max_requests)))
+        self._paired: set[Request] = set()
 
     def add(self, request: Request) -> None:
         self.waiting[request.id] = request
+        if request.partner:
+            self.waiting[request.partner.id] = request.partner
+            self._paired.add(request)
 
     def remove(self, request: Request) -> None:
         """Ends a request in any phase."""
-        self.waiting.pop(request.id, None)
-        if self.running.pop(request.id, None):
-            self._free_slots.append(request.slot)
-            self.pool.release(request)
+        self._release(request)
+        if request.partner:
+            self._release(request.partner)
+            self._paired.discard(request)
 
     def schedule(self) -> list[ScheduledRequest]:
         scheduled = []
@@ -45,7 +49,7 @@ class Scheduler:
                 everyone_runs = False
         if everyone_runs and self.waiting:
             self._admit(scheduled, budget)
-        return scheduled
+        return _without_half_pairs(scheduled) if self._paired else scheduled
 
     def complete(self, rows: ScheduledRequest) -> None:
         """Records that the rows have been launched. Call it before the plan changes."""
@@ -59,7 +63,7 @@ class Scheduler:
     def preempt(self) -> Request:
         """Takes the newest running request's pages, and puts it first in the queue."""
         request = next(reversed(self.running.values()))
-        self.remove(request)
+        self._release(request)
         request.plan.preempted()
         request.prefilled = False
         request.preemptions += 1
@@ -67,6 +71,12 @@ class Scheduler:
         self.waiting[request.id] = request
         self.waiting.move_to_end(request.id, last=False)
         return request
+
+    def _release(self, request: Request) -> None:
+        self.waiting.pop(request.id, None)
+        if self.running.pop(request.id, None):
+            self._free_slots.append(request.slot)
+            self.pool.release(request)
 
     def _rows(self, request: Request, start: int, budget: int) -> ScheduledRequest | None:
         plan = request.plan
@@ -104,3 +114,9 @@ class Scheduler:
             computing.update(key.digest for key in keys[hits:])
             scheduled.append(rows)
             budget -= rows.end - rows.start
+
+
+def _without_half_pairs(scheduled: list[ScheduledRequest]) -> list[ScheduledRequest]:
+    """One of a pair waits for the other. They are neighbours in age, so the oldest pair always runs."""
+    present = {None, *(rows.request for rows in scheduled)}
+    return [rows for rows in scheduled if rows.request.partner in present]

@@ -21,7 +21,7 @@ from unmask.models.tokenizer import Tokenizer
 from unmask.sampler.batch import SampleRequest
 from unmask.sampler.params import SamplingParams
 from unmask.sampler.random import Stream, random_bits
-from unmask.scheduler.request import Request
+from unmask.scheduler.request import Request, pair
 
 # They could end an answer early, keep it from ending, or ban the only text that its grammar allows.
 NOT_WITH_A_GRAMMAR = ("stop", "ignore_eos", "min_tokens", "allowed_token_ids", "bad_words")
@@ -78,12 +78,20 @@ class InputProcessor:
                 request.constraint = Constraint(grammar, self._framing(request, prompt), params.logprobs is None)
             request.bad_words = bad_words
             decoder = self._start(request, prompt)
-            self._check_fit(decoder)
-            scheduled = Request(own_id, decoder, params.cache_salt)
+            scheduled = self.to_schedule(decoder)
             children.append(ChildRequest(index, decoder, scheduled, wants_drafts=report == "drafts"))
         if params.prompt_logprobs is not None:
             children[0].request.reads_prefix_cache = False
         return ParentRequest(request_id, prompt, params, children, report)
+
+    def to_schedule(self, decoder: Decoder) -> Request:
+        """The scheduler's request for a decoder, if it can ever run."""
+        self._check_fit(decoder)
+        request = Request(decoder.request.id, decoder, decoder.request.params.cache_salt)
+        if decoder.unconditional:
+            self._check_pair_fits(decoder.max_length)
+            pair(request, decoder.unconditional)
+        return request
 
     def longest_answer(self, prompt: Prompt, params: SamplingParams | None = None) -> int:
         """The largest `max_tokens` that the context and the KV pool allow, and at least 1."""
@@ -186,3 +194,14 @@ class InputProcessor:
                 f"the request needs {decoder.min_rows} rows in one forward, past max_num_batched_tokens="
                 f"{runner.max_rows}; raise that, or lower block_size or the request's length",
             )
+
+    def _check_pair_fits(self, length: int) -> None:
+        runner = self._runner
+        for option, needed, limit in (
+            ("max_num_seqs", 2, runner.max_requests),
+            ("max_num_batched_tokens", 2 * length, runner.max_rows),
+            ("num_pages", 2 * -(-length // runner.page_size), runner.num_pages),
+        ):
+            if needed > limit:
+                message = f"guidance runs two sequences at once, which needs {option}={needed}; the engine has {limit}"
+                raise ParameterError("cfg_scale", message)

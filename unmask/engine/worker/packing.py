@@ -68,7 +68,7 @@ class InputBatch:
         with_spans = []
         for number, rows in enumerate(scheduled):
             request, start, end = rows.request, rows.start, rows.end
-            layout, own = request.plan.layout, request.plan.tokens
+            layout, own = request.plan.layout, request.plan.inputs
             columns += start, end, len(own), layout.block, layout.offset, request.slot
             tokens += own[start:end]
             if len(request.pages) > request.num_sent_pages or request.sliding_pages:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import accumulate
 from typing import cast
 
 import numpy as np
@@ -127,10 +128,12 @@ class Runner:
         for number, insert in inserts:
             if insert.image and insert.end <= scheduled[number].end:
                 insert.vectors = None  # its KV is final after this forward
+        guided = False
         for rows in scheduled:
             decoder = cast(Decoder, rows.request.plan)
             decoder.request.slot, decoder.request.num_final_tokens = rows.request.slot, decoder.shareable
-        return hidden
+            guided |= rows.request.follows
+        return _guide(hidden, scheduled) if guided else hidden
 
     def execute(self, packed: Packed) -> Tensor:
         """Every input of a step's forward passes through here."""
@@ -213,3 +216,14 @@ class Runner:
         if sizes.full < 1:
             raise ModelError("no memory is left for KV; raise gpu_memory_utilization or lower max_num_batched_tokens")
         return sizes
+
+
+def _guide(hidden: Tensor, scheduled: list[ScheduledRequest]) -> Tensor:
+    """Classifier-free guidance, in place. The head is linear, so c + w (c - u) is taken before it."""
+    ends = accumulate(rows.end - rows.start for rows in scheduled)
+    own = {rows.request: slice(end - rows.end + rows.start, end) for rows, end in zip(scheduled, ends, strict=True)}
+    for request, rows in own.items():
+        if request.follows and request.partner:
+            scale = cast(Decoder, request.plan).request.params.cfg_scale or 0.0
+            hidden[own[request.partner]].lerp_(hidden[rows], -scale)
+    return hidden

@@ -27,7 +27,7 @@ def scheme(kind: Callable[..., Scheme], block_size: int, folder: ModelFolder) ->
 
 VARIANTS = (
     Variant("bd3lm", "bd3lm", partial(scheme, partial(BlockDiffusion, aligned_to_prompt=True), 32)),
-    Variant("mdlm", "mdlm", partial(scheme, Bidirectional, 128)),
+    Variant("mdlm", "mdlm", partial(scheme, partial(Bidirectional, takes_guidance=True), 128)),
 )
 FAMILIES = [
     Family("a2d-qwen3", ("A2DQwen3LMHeadModel",), qwen3, VARIANTS[0].scheme, VARIANTS),

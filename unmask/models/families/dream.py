@@ -19,6 +19,7 @@ def scheme(folder: ModelFolder) -> Scheme:
         mask_id=mask_id(folder, "<|mask|>"),
         schedule=linear_noise,
         shift=1,
+        takes_guidance=True,
     )
 
 

@@ -55,6 +55,7 @@ def scheme(folder: ModelFolder) -> Scheme:
         stop_ids=folder.stop_ids(),
         mask_id=mask_id(folder, "<|mdm_mask|>"),
         raw_confidence=True,
+        takes_guidance=True,
     )
 
 

@@ -1,0 +1,132 @@
+"""Each method gives its authors' tokens however it is run, and works with the engine's other features."""
+
+import math
+import re
+
+import pytest
+
+from tests.decoders.support import answer, requests_of, run
+from tests.families.support import llm_of, random_prompt
+from tests.server.support import joined, serving
+from tests.support import DATA, assert_conforms, load_cases, tiny_llm
+from unmask import ParameterError, SamplingParams
+
+# By checkpoint, the folders of cases.
+FOLDERS = {
+    "llada": ["llada_prefix_cache", "llada_dual_cache", "llada_cfg"],
+    "dream": ["dream_prefix_cache", "dream_dual_cache"],
+}
+METHODS = [(family, folder) for family, folders in FOLDERS.items() for folder in folders]
+each_method = pytest.mark.parametrize(("family", "folder"), METHODS, ids=[folder for _, folder in METHODS])
+
+
+def mixed_cases(family):
+    """Every method's cases in turn, with some of the family's plain ones."""
+    folders = dict.fromkeys([*FOLDERS[family], family])
+    return [case for cases in zip(*map(load_cases, folders), strict=False) for case in cases]
+
+
+@each_method
+def test_each_case_matches_alone(family, folder):
+    llm = llm_of(family)
+    for case in load_cases(folder):
+        llm.reset_prefix_cache()
+        (output,) = run(llm, requests_of([case]))
+        assert_conforms([case], [output])
+        assert output.metrics.denoising_steps >= case["min_denoising_steps"], case["name"]
+        assert output.outputs[0].text == case["output_text"]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("family", FOLDERS)
+def test_all_cases_match_in_one_batch(family, overlap):
+    cases = mixed_cases(family)
+    assert_conforms(cases, run(llm_of(family), requests_of(cases), overlap))
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("family", FOLDERS)
+def test_all_cases_match_under_preemption_and_tight_budgets(family, overlap):
+    rows = 210 if family in ("llada", "dream") else 45
+    llm = tiny_llm(DATA / family, page_size=6, num_pages=60, max_num_batched_tokens=rows, max_num_seqs=7)
+    cases = mixed_cases(family)
+    outputs = run(llm, requests_of(cases), overlap, preempt_every=4)
+    assert_conforms(cases, outputs)
+    assert sum(output.metrics.preemptions > 0 for output in outputs) > len(cases) / 2
+    assert bool(llm.engine.pool.index) == (family not in ("llada", "dream")), "stale KV must never be shared"
+
+
+@pytest.mark.parametrize("family", FOLDERS)
+def test_the_cases_match_in_padded_steps_on_the_reference_backend(family):
+    llm, cases = tiny_llm(DATA / family, backend="reference", num_pages=64), mixed_cases(family)[:4]
+    llm.engine.runner.use_static_buffers()
+    assert_conforms(cases, run(llm, requests_of(cases)))
+
+
+@each_method
+def test_sampled_answers_and_their_logprobs_survive_preemption(family, folder):
+    requests = requests_of(load_cases(folder)[:2], temperature=0.9, seed=3, n=2, logprobs=1)
+    alone = [run(llm_of(family), [request])[0].outputs for request in requests]
+    disturbed = run(llm_of(family), requests, overlap=True, preempt_every=3)
+    assert [output.outputs for output in disturbed] == alone and disturbed[-1].metrics.preemptions
+    for first, second in alone:
+        assert first.token_ids != second.token_ids and math.isfinite(first.cumulative_logprob)
+
+
+@each_method
+def test_the_drafts_follow_the_reference_step_by_step(family, folder):
+    llm = llm_of(family)
+    mask = llm.engine.scheme.mask_id
+    for case in load_cases(folder)[:2]:
+        length, shown = len(case["output_token_ids"]), []
+        for _, output in llm.stream([case["prompt_token_ids"]], SamplingParams(**case["params"]), "drafts"):
+            own = output.outputs[0]
+            assert own.token_ids == case["output_token_ids"][: len(own.token_ids)]
+            shown.append(own.token_ids + [mask if token.token_id is None else token.token_id for token in own.draft])
+        assert all(row[:length] in shown for row in case["trace"])
+
+
+@each_method
+def test_a_stop_string_ends_the_answer_where_it_is(family, folder):
+    case = load_cases(folder)[1]
+    stop = re.findall("[a-z]", text := case["output_text"])[-1]
+    own = answer(llm_of(family), case["prompt_token_ids"], **case["params"], stop=stop)
+    assert (own.text, own.stop_reason) == (text[: text.index(stop)], stop)
+
+
+@each_method
+def test_a_grammar_holds_and_preemption_does_not_change_it(family, folder):
+    llm, pattern = llm_of(family), r"[a-m]{2,6}: the answer is [0-9]{3}(,[x-z]){2}"
+    settings = {"structured_outputs": {"regex": pattern}, "max_tokens": 48, "seed": 1}
+    requests = requests_of(load_cases(folder)[:2], **settings) + requests_of(
+        load_cases(folder)[2:4], **settings, temperature=1.0, logprobs=0
+    )
+    outputs = [output.outputs for output in run(llm, requests)]
+    assert all(re.fullmatch(pattern, own.text) and own.finish_reason == "stop" for (own,) in outputs), outputs
+    assert [output.outputs for output in run(llm, requests, overlap=True, preempt_every=3)] == outputs
+
+
+@pytest.mark.parametrize("family", FOLDERS)
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_the_server_streams_each_method(family):
+    with serving(DATA / family) as server:
+        for folder in FOLDERS[family]:
+            case = load_cases(folder)[0]
+            chunks = server.complete(case["prompt_token_ids"], stream=True, **case["params"])
+            assert joined(chunks, lambda choice: choice.text) == [case["output_text"]]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("sdar", {"approximate_cache": "dual"}, "fully bidirectional"),
+        ("llada2", {"cfg_scale": 1.0}, "fully bidirectional"),
+        ("llada", {"cfg_scale": 1.0, "approximate_cache": "prefix"}, "whole sequence"),
+        ("dream", {"approximate_cache": "dual", "commit": "refine"}, "first token"),
+        ("dream", {"approximate_cache": "dual", "edit_threshold": 0.5}, "first token"),
+    ],
+)
+def test_a_method_that_a_family_cannot_use_is_refused_with_the_reason(family, settings, reason):
+    with pytest.raises(ParameterError, match=reason) as caught:
+        llm_of(family).generate(random_prompt(5), SamplingParams(**settings))
+    assert caught.value.param == next(iter(settings))
