@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from tests.support import DATA, load_cases, run_cases, tiny_llm, token_ids
-from unmask import ParameterError
+from tests.support import DATA, SDAR, load_cases, run_cases, tiny_llm, token_ids
+from unmask import ParameterError, SamplingParams
 from unmask.engine.worker.kv_pools import KVBudget
+from unmask.kernels.interface import AttentionBatch, HeadTransform
 from unmask.kernels.reference import ReferenceKernels
 
 MOE, CASES = DATA / "sdar_moe", load_cases("sdar_moe")[:3]
@@ -34,6 +35,28 @@ def test_an_fp8_cache_takes_a_quarter_of_the_bytes_and_the_budget_knows():
         assert budget.nbytes(budget.fixed(32)) == sizes[dtype]
         assert all(score < 0 for score in scores(llm))
     assert sizes["auto"] == 4 * sizes["fp8"]
+
+
+def test_an_fp8_cache_rounds_to_even_and_saturates():
+    kernels = ReferenceKernels(torch.device("cpu"), torch.float32).configure(kv_cache_dtype="fp8")
+    zero, one = torch.zeros(1, dtype=torch.int32), torch.ones(1, dtype=torch.int32)
+    batch = AttentionBatch(zero, zero, one, zero, torch.cat([zero, one]), zero, zero)
+    cache, head = kernels.new_kv_cache(1, 16, 1, 4), torch.tensor([[[17.0, 19.0, -1e4, 0.3]]])
+    q = kernels.store_kv(head, head, head, HeadTransform(), cache, batch)
+    assert kernels.attend(q, cache, batch, 1.0).tolist() == [[16, 20, -448, 0.3125]]  # the one value that it sees
+
+
+def test_both_options_reach_every_rank():
+    options = {"backend": "reference", "quantization": "fp8", "quantize_activations": True, "kv_cache_dtype": "fp8"}
+    prompts, params, results = (
+        [[token] for token in range(9)],
+        SamplingParams(max_tokens=2, temperature=0, logprobs=0, ignore_eos=True),
+        [],
+    )
+    for size in (1, 2):
+        with tiny_llm(SDAR, tensor_parallel_size=size, **options) as llm:
+            results.append(torch.tensor([out.outputs[0].cumulative_logprob for out in llm.generate(prompts, params)]))
+    assert (results[0] - results[1]).abs().median() < 1e-4  # another order of sums can tip a rounding in a few
 
 
 def test_quantized_activations_need_quantized_weights():

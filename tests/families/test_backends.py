@@ -11,6 +11,11 @@ from tests.support import DATA, edited_copy, thread_shards, tiny_llm
 from unmask import SamplingParams
 from unmask.models.loading.quantize import quantize_checkpoint
 
+HEADS = {  # where each family's head has its values, and its own name if those are a table's
+    **dict.fromkeys(("lm_head.weight", "model.transformer.ff_out.weight", "cls.predictions.decoder.weight")),
+    "model.embed_tokens.weight": "lm_head.weight",
+    "roberta.embeddings.word_embeddings.weight": "lm_head.decoder.weight",
+}
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 IDS = random_prompt(37)
 
@@ -37,7 +42,14 @@ def test_nvfp4_equals_the_same_checkpoint_dequantized(folder, tmp_path):
     quantize_checkpoint(str(folder), tmp_path / "packed")
     matrices = dict(decoded_matrices(load_file(tmp_path / "packed" / "model.safetensors")))
     assert len(matrices) >= 12 and not any(name.endswith("mlp.gate.weight") for name in matrices)
-    dense = edited_copy(folder, tmp_path / "dense", tensors=lambda weights: weights.update(matrices))
+
+    def dequantized(weights):
+        source = next(name for name in HEADS if name in weights)
+        values = weights[source].float()
+        steps = values.abs().amax(1, keepdim=True) / 127
+        weights.update(matrices | {HEADS[source] or source: (values / steps).round() * steps})  # the head is int8
+
+    dense = edited_copy(folder, tmp_path / "dense", tensors=dequantized)
 
     packed = raw_logits(model_of(tmp_path / "packed"), IDS)
     torch.testing.assert_close(packed, raw_logits(model_of(dense), IDS), atol=1e-3, rtol=0)

@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 from tests.families.support import random_prompt, raw_logits
 from tests.support import DATA, edited_copy, load_cases, run_cases, thread_shards, tiny_llm, token_ids
 from unmask import ModelError, ParameterError
-from unmask.kernels.formats import format_named
 from unmask.kernels.select import select_kernels
 from unmask.models.loading.build import LoadOptions, load_model
 from unmask.models.loading.folder import ModelFolder
@@ -88,14 +87,14 @@ def wide(path, scheme, width, family="sdar", **options):
 def test_every_scheme_gives_the_logits_of_its_values(tmp_path, scheme):
     packed, dense = wide(tmp_path, scheme, 304)  # the last block is short, both ways
     assert logits(packed).equal(logits(dense))
+    torch.testing.assert_close(logits(packed, "cpu"), logits(dense), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("scheme", "format"), [("channel", "fp8"), ("deepseek", "fp8_block"), ("int8", "int8")])
+@pytest.mark.parametrize("scheme", ["channel", "deepseek", "int8"])
 @pytest.mark.parametrize("family", ["sdar_moe", "llada2"])  # the second stores q, k and v as one
-def test_experts_give_the_tokens_of_their_values(tmp_path, family, scheme, format):
-    backend = "cpu" if format_named(format).runs_on("cpu") else "reference"
+def test_experts_give_the_tokens_of_their_values(tmp_path, family, scheme):
     packed, dense = pair(DATA / family, tmp_path, scheme)
-    ours, theirs = (run_cases(tiny_llm(folder, backend=backend), load_cases(family)[:2]) for folder in (packed, dense))
+    ours, theirs = (run_cases(tiny_llm(folder), load_cases(family)[:2]) for folder in (packed, dense))
     assert token_ids(ours) == token_ids(theirs)
 
 

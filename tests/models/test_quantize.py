@@ -43,8 +43,8 @@ def test_dense_layers_experts_and_the_head_are_rounded_by_row(tmp_path, quantiza
     [
         (TIED, "int8", "Int8Tensor"),
         (TIED, "fp8", "FP8Tensor"),
-        (TIED, "nvfp4", "Tensor"),
-        (SDAR, "nvfp4", "Tensor"),
+        (TIED, "nvfp4", "Int8Tensor"),
+        (SDAR, "nvfp4", "Int8Tensor"),
     ],
 )
 def test_a_head_that_other_engines_need_unquantized_is_rounded_at_load(tmp_path, source, quantization, head):

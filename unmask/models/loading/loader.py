@@ -121,20 +121,16 @@ class Loader:
         """
         rows, columns = table.shape
         shared = self.source.matrix(table_module, (rows, columns))
-        matrix = (
-            shared if tied and not self.source.has(f"{module}.weight") else self.source.matrix(module, shared.shape)
-        )
-        if self._format and quantizable and not self._format.head:  # until every backend multiplies int8
+        stored = not tied or self.source.has(f"{module}.weight")
+        matrix = self.source.matrix(module, (rows, columns)) if stored else shared
+        dense = not isinstance(matrix.storage, str)
+        if dense and quantizable and self._format:
             format = format_named(self._format.head or self._format.name)
             if not tied and format is self._format:
                 matrix = self._quantized({module: matrix}, format)[module]
-            elif not isinstance(matrix.storage, str):  # not in `rounded`: a checkpoint has no place for it
+            else:  # not in `rounded`: other engines would tie it again, or take it for the layers' format
                 (matrix,) = self.source.quantized([matrix], format)
-        if (
-            tied
-            and not isinstance(matrix.storage, str)
-            and (matrix is shared or not self._reads or _equal(matrix, shared))
-        ):
+        elif dense and tied and not (stored and self._reads and not _equal(matrix, shared)):
             return table
         return self._pack([[_Slice(matrix, range(rows), range(columns))]], stack=False)
 
