@@ -82,7 +82,7 @@ def test_the_published_settings_are_the_defaults():
 
 def test_a_model_too_large_for_memory_is_refused_before_it_is_read(gemma, monkeypatch):
     monkeypatch.setattr("unmask.engine.worker.memory_check.free_memory", lambda *_: 10**5)
-    with pytest.raises(ModelError, match=r"GB for its weights.*quantization='nvfp4'"):
+    with pytest.raises(ModelError, match=r"GB for its weights.*No one option"):
         tiny_llm(gemma)
 
 
