@@ -15,6 +15,8 @@ from unmask import ParameterError, SamplingParams
 FOLDERS = {
     "llada": ["llada_prefix_cache", "llada_dual_cache", "llada_cfg"],
     "dream": ["dream_prefix_cache", "dream_dual_cache"],
+    "llada2_2": ["llada2_2"],
+    "nemotron": ["nemotron", "nemotron_ar", "nemotron_self_speculation"],
 }
 METHODS = [(family, folder) for family, folders in FOLDERS.items() for folder in folders]
 each_method = pytest.mark.parametrize(("family", "folder"), METHODS, ids=[folder for _, folder in METHODS])
@@ -82,7 +84,8 @@ def test_the_drafts_follow_the_reference_step_by_step(family, folder):
         for _, output in llm.stream([case["prompt_token_ids"]], SamplingParams(**case["params"]), "drafts"):
             own = output.outputs[0]
             assert own.token_ids == case["output_token_ids"][: len(own.token_ids)]
-            shown.append(own.token_ids + [mask if token.token_id is None else token.token_id for token in own.draft])
+            draft = [mask if token.token_id is None else token.token_id for token in own.draft]
+            shown.append(own.token_ids + draft * ("speculation" not in folder))  # whose trace has only the output
         assert all(row[:length] in shown for row in case["trace"])
 
 
@@ -106,6 +109,20 @@ def test_a_grammar_holds_and_preemption_does_not_change_it(family, folder):
     assert [output.outputs for output in run(llm, requests, overlap=True, preempt_every=3)] == outputs
 
 
+@each_method
+def test_the_controls_hold(family, folder):
+    llm, cases = llm_of(family), load_cases(folder)[:4]
+    stop_ids, allowed = list(range(0, 300, 3)), range(20, 140)
+    controls = {"min_tokens": 9, "stop_token_ids": stop_ids, "allowed_token_ids": allowed, "logit_bias": {21: 3}}
+    if "speculation" not in folder:
+        controls |= {"presence_penalty": 0.5, "repetition_penalty": 1.2}
+    requests = requests_of(cases, **controls, temperature=0.8, min_p=0.05, seed=0)
+    outputs = [output.outputs for output in run(llm, requests)]
+    assert all(len(own.token_ids) >= 9 and set(own.token_ids) <= set(allowed) for (own,) in outputs)
+    assert any(own.finish_reason == "stop" for (own,) in outputs)
+    assert [output.outputs for output in run(llm, requests, overlap=True, preempt_every=3)] == outputs
+
+
 @pytest.mark.parametrize("family", FOLDERS)
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_the_server_streams_each_method(family):
@@ -124,6 +141,16 @@ def test_the_server_streams_each_method(family):
         ("llada", {"cfg_scale": 1.0, "approximate_cache": "prefix"}, "whole sequence"),
         ("dream", {"approximate_cache": "dual", "commit": "refine"}, "first token"),
         ("dream", {"approximate_cache": "dual", "edit_threshold": 0.5}, "first token"),
+        ("sdar", {"mode": "autoregressive"}, "only one"),
+        ("llada2_2", {"block_size": 12}, "8 positions at once"),
+        ("llada2_2", {"max_open_blocks": 2}, "deletes and inserts"),
+        ("llada2_2", {"commit": "refine"}, "deletes and inserts"),
+        ("nemotron", {"approximate_cache": "dual"}, "fully bidirectional"),
+        ("nemotron", {"max_open_blocks": 2}, "first token"),
+        ("nemotron", {"block_size": 4, "mode": "autoregressive"}, "no use for it"),
+        ("nemotron", {"threshold": 0.5, "mode": "self_speculation"}, "no use for it"),
+        ("nemotron", {"repetition_penalty": 1.2, "mode": "self_speculation"}, "several positions"),
+        ("nemotron", {"bad_words": ["a"], "mode": "self_speculation"}, "several positions"),
     ],
 )
 def test_a_method_that_a_family_cannot_use_is_refused_with_the_reason(family, settings, reason):

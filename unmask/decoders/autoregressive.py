@@ -32,14 +32,18 @@ class AutoregressiveDecoder(Decoder):
 @dataclass(frozen=True, kw_only=True)
 class Autoregressive(Scheme):
     def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
-        already_so = (
-            name in ("block_size", "sub_block_size", "steps", "min_tokens_per_step") and getattr(params, name) == 1
-        )
-        if name in COMMON or name == "prompt_logprobs" or already_so:
-            return None
-        if name == "commit" and params.commit in ("left_to_right", "static"):
+        if suits_one_token_steps(name, params):
             return None
         return "this model is autoregressive, and writes one token a step"
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
         return AutoregressiveDecoder(request, output_positions(request, max_model_len))
+
+
+def suits_one_token_steps(name: str, params: SamplingParams) -> bool:
+    """Whether the setting applies, or asks for what is so already."""
+    if name in ("block_size", "sub_block_size", "steps", "min_tokens_per_step"):
+        return bool(getattr(params, name) == 1)
+    if name == "commit":
+        return params.commit in ("left_to_right", "static")
+    return name in COMMON or name == "prompt_logprobs"

@@ -61,6 +61,8 @@ class Decoder(ABC):
         self.denoising_steps = 0
         self.commit_steps: dict[int, int] = {}  # position -> the step that last wrote it, until that is reported
         self.edits: list[int] = []  # the positions whose token the last step replaced
+        self.moved: dict[int, int] = {}  # for each token that the last step moved, its position -> where it was
+        self.accepted_drafts = self.rejected_drafts = 0  # of a decoder that verifies them
         self.readings: list[list[float]] = []  # per slot of a template, its labels' probabilities
         self.constraint = request.constraint  # no token settles before it has read it
         if self.constraint:

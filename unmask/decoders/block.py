@@ -15,6 +15,11 @@ class BlockDiffusion(MaskedScheme):
     # False: the grid starts at position 0, the prompt's tail shares the first block, and the last block is whole.
     # True: the grid starts at the prompt's end, and the last block is cut to the tokens still wanted.
     aligned_to_prompt: bool = False
+    routing_block: int = 1  # consecutive positions whose experts are picked together
+
+    def layout_after(self, prompt_length: int, params: SamplingParams) -> Layout:
+        size = params.block_size or 1
+        return Layout(size, -prompt_length % size if self.aligned_to_prompt else 0, grain=self.routing_block)
 
     def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
         if name == "max_open_blocks" and self.shift:
@@ -37,7 +42,7 @@ class BlockDecoder(MaskedDecoder):
         super().__init__(request, generated, scheme)
         size = self.params.block_size or 1
         self._cuts_last_block = scheme.aligned_to_prompt
-        self.layout = Layout(size, -generated.start % size if scheme.aligned_to_prompt else 0)
+        self.layout = scheme.layout_after(generated.start, self.params)
         end = generated.stop if scheme.aligned_to_prompt else self.layout.reach(generated[-1])
         self.max_length = min(end, max_model_len)
         self.min_rows = min(size * self.max_open, self.max_length)

@@ -61,6 +61,8 @@ class MaskedScheme(Scheme):
             return "edits are off; set edit_threshold" if params.edit_threshold is None else None
         if name in ("open_block_threshold", "semi_complete_threshold"):
             return "it needs max_open_blocks above 1" if params.max_open_blocks == 1 else None
+        if name == "mode":
+            return "this model has only one"
         if name in ("approximate_cache", "cfg_scale"):
             return "it is for fully bidirectional models, and this one's prompt does not see its answer"
         return None if name in COMMON or name in ("block_size", "commit") else "masked-diffusion models do not have it"

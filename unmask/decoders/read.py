@@ -80,8 +80,7 @@ class MaskedRead(Read):
         if isinstance(scheme, Bidirectional):
             self.layout = Layout(spans=(Span(0, len(self.tokens), len(self.tokens)),))
         else:
-            size = request.params.block_size or 1
-            self.layout = Layout(size, -self.start % size if scheme.aligned_to_prompt else 0)
+            self.layout = scheme.layout_after(self.start, request.params)
             if not scheme.aligned_to_prompt:  # the last block is whole, as it is in generation
                 end = min(self.layout.reach(len(self.tokens) - 1), context)
                 self.tokens += [scheme.mask_id] * (end - len(self.tokens))

@@ -109,6 +109,7 @@ class ChildRequest:
                 )
                 kept = {at: row for at, row in kept.items() if at not in pinned or scores[row, 0] == tokens[at]}
             self._scores.update(zip(kept, scores[list(kept.values())], strict=True))
+        self._scores |= {position: self._scores[source] for position, source in self.decoder.moved.items()}
 
 
 @dataclass(slots=True, eq=False)

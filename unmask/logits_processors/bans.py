@@ -63,3 +63,15 @@ class BadWordEndings(_Bans):
         for proposal, position in enumerate(positions, first):
             if position < request.answer.stop:
                 yield from ((proposal, token) for token in words.completing(tokens, position - start))
+
+
+class DecoderBans(_Bans):
+    """Those that a decoder with one open block asks for."""
+
+    def start(self, request: SampleRequest) -> bool | None:
+        return request.bans_tokens or None
+
+    def bans(self, batch: SampleBatch, user: RequestRows) -> Iterator[tuple[int, int]]:
+        if banned := batch.blocks[batch.block_of[user.start]].banned:
+            proposals = {at: row for row, at in enumerate(batch.positions[user.start : user.end].tolist(), user.start)}
+            yield from ((proposals[position], token) for position, token in banned if position in proposals)

@@ -84,6 +84,7 @@ class Variant:
     name: str
     pattern: str  # a regular expression, searched for in the model's lower-case name
     scheme: Callable[[ModelFolder], Scheme]
+    config_key: str = ""  # in place of the name: a model is this variant if, and only if, its config has this key
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,14 +38,16 @@ def family_of(folder: ModelFolder) -> Family:
 
 def variant_of(folder: ModelFolder, asked: str | None = None) -> Variant | None:
     """The one asked for, or else the one that config.json or the model's name gives. None if the family has none."""
-    variants = {variant.name: variant for variant in family_of(folder).variants}
+    every = family_of(folder).variants
+    by_config = {variant.name: variant for variant in every if variant.config_key in folder.config}
+    variants = by_config or {variant.name: variant for variant in every if not variant.config_key}
     if name := asked or str(folder.config.get(VARIANT_KEY, "")):
         if name not in variants:
             known = f"it has {' and '.join(map(repr, variants))}" if variants else "it has none"
             raise ParameterError("variant", f"{folder.name} has no variant {name!r}; {known}")
         return variants[name]
-    if not variants:
-        return None
+    if by_config or not variants:
+        return next(iter(by_config.values()), None)
     # A folder's own name outweighs those of its parents.
     path = (folder.name if folder.on_hub else str(folder.path.absolute())).lower()
     found = [(match.start(), v.name) for v in variants.values() for match in re.finditer(v.pattern, path)]

@@ -82,19 +82,22 @@ class Call(ABC):
         return sum(length_of(answer, "token_ids") for answer in output.outputs)
 
     def usage(self, outputs: Iterable[RequestOutput]) -> Json:
-        prompt = completion = cached = 0
+        prompt = completion = cached = accepted = rejected = 0
         for output in outputs:
             prompt += len(output.prompt_token_ids) - len(
                 self.prompts[0].gaps
             )  # all of a call's prompts have as many gaps
             completion += self.completion_tokens(output)
             cached += output.num_cached_tokens
+            accepted += sum(answer.accepted_drafts for answer in output.outputs)
+            rejected += sum(answer.rejected_drafts for answer in output.outputs)
+        drafts = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": rejected}
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
-        }
+        } | ({"completion_tokens_details": drafts} if accepted or rejected else {})
 
 
 class Chunker:

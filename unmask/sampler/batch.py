@@ -36,6 +36,8 @@ class SampleRequest:
     raw_confidence: bool = False  # confidence ignores temperature, top-k and top-p
     forwards: int = 0  # those that made proposals for it so far
     skipped_forwards: int = 0  # one for each forced token, so that later draws are those of a free answer
+    draw_step: int | None = None  # if set, draws go by it and not by the count of forwards
+    bans_tokens: bool = False  # its decoder fills in the `banned` of blocks that are not canvases
     constraint: Constraint | None = None
     penalty_start: int = 0  # the repetition penalty counts the tokens from here on
     generated: Sequence[int] = ()  # the output's positions, up to its length limit
@@ -44,6 +46,10 @@ class SampleRequest:
     num_final_tokens: int = 0  # the first `tokens`, which never change again
     processor_states: dict[Any, Any] = field(default_factory=dict)  # of the logits processors that it uses
     processors_saw: SamplingParams | None = None  # the settings with which they were last asked
+
+    @property
+    def step_of_draws(self) -> int:
+        return self.forwards + self.skipped_forwards if self.draw_step is None else self.draw_step
 
     @property
     def answer(self) -> range:
@@ -73,7 +79,8 @@ class OpenBlock:
     # The names under which those two were released. They can still be given, read and set.
     wants_signal: InitVar[bool] = False
     signal: InitVar[Tensor | None] = None
-    banned: frozenset[tuple[int, int]] = frozenset()  # of a canvas: positions, each with a token that ended a bad word
+    banned: frozenset[tuple[int, int]] = frozenset()  # positions, each with a token that it must not be
+    greedy_edits: bool = False  # like `greedy`, for the editable positions alone
 
     def __post_init__(self, wants_signal: bool, signal: Tensor | None) -> None:
         if wants_signal or signal is not None:
@@ -134,7 +141,7 @@ class SampleBatch:
 
     def uniform(self, stream: Stream) -> NDArray[np.float32]:
         """A fresh draw for each proposal."""
-        steps = self.per_block(lambda block: block.request.forwards + block.request.skipped_forwards)
+        steps = self.per_block(lambda block: block.request.step_of_draws)
         return uniform(self.seeds, self.positions, steps, stream)
 
     def count(self, flags: Flags) -> NDArray[np.int64]:

@@ -51,6 +51,9 @@ class SamplingParams:
         None, "The answer's form: one of `json` (a schema), `regex`, `choice`, `grammar` or `json_object`."
     )
 
+    mode: Literal["diffusion", "autoregressive", "self_speculation"] | None = option(
+        None, "How Nemotron-Labs-Diffusion decodes."
+    )
     block_size: int | None = option(None, "Tokens that are denoised together.", low=1, high=2**20)
     sub_block_size: int | None = option(None, "Finish each block in pieces of this size, left to right.", low=1)
     steps: int | None = option(None, "Denoising steps per block; by default one per token.", low=1, high=2**16)

@@ -1,6 +1,7 @@
 """Hands out KV pages to requests, and shares them through a prefix cache."""
 
 from array import array
+from math import lcm
 
 from xxhash import xxh3_128_digest
 
@@ -41,16 +42,18 @@ class BlockManager(PagePool):
         if not (self.prefix_caching and request.reads_prefix_cache):
             return []
         count = min(request.plan.window_start, request.plan.shareable) // self.page_size
+        count -= count % self._pages_per_grain(request)
         return self._keys(request, count)[:count]
 
     def match(self, request: Request, keys: list[PageKey]) -> int:
         """How many of `keys` are hits. The sliding layers need only the pages within the window at the hits' end."""
-        hits = run = 0
+        hits, run, together = 0, 0, self._pages_per_grain(request)
         for count, key in enumerate(keys, 1):
             if self.find(key) is None:
                 break
             run = 0 if self.sliding.find(key) is None else run + 1
-            if not self.window or count - run <= self._first_visible(request, count * self.page_size):
+            visible = not self.window or count - run <= self._first_visible(request, count * self.page_size)
+            if visible and not count % together:
                 hits = count
         return hits
 
@@ -103,6 +106,10 @@ class BlockManager(PagePool):
     def forget(self) -> None:
         super().forget()
         self.sliding.forget()
+
+    def _pages_per_grain(self, request: Request) -> int:
+        """A hit must be a multiple of so many pages."""
+        return lcm(request.plan.layout.grain, self.page_size) // self.page_size
 
     def _first_visible(self, request: Request, position: int) -> int:
         """The number of the first page that any row from `position` on sees in a sliding layer."""

@@ -24,6 +24,7 @@ class Layout:
     block: int = 1
     offset: int = 0
     spans: tuple[Span, ...] = ()
+    grain: int = 1  # divides `block`. Rows depend on each other within so many positions, so no forward starts inside
 
     def reach(self, position: int) -> int:
         """The end of what `position` sees."""

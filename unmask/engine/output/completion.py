@@ -61,6 +61,7 @@ class CompletionBuilder:
         output = CompletionOutput(self._index, "", [], self.finish_reason, [], None, self._stop_reason, self._error)
         output.forwards = decoder.request.forwards
         output.draft = [] if self.finish_reason else self.draft
+        output.accepted_drafts, output.rejected_drafts = decoder.accepted_drafts, decoder.rejected_drafts
         output.readings += decoder.readings
         if started:
             thinking, turn = self._thought_tokens, self._thought_until or started

@@ -16,7 +16,7 @@ from unmask.kernels.interface import SamplingMetadata, Stat
 from unmask.kernels.reference import soft_cap
 from unmask.kernels.staging import StagingBuffer
 from unmask.logits_processors import LogitsProcessor, ProcessorContext
-from unmask.logits_processors.bans import BadWordEndings, MinTokens
+from unmask.logits_processors.bans import BadWordEndings, DecoderBans, MinTokens
 from unmask.logits_processors.bias import TokenBias
 from unmask.logits_processors.grammar import GrammarMask
 from unmask.logits_processors.min_p import MinP
@@ -28,7 +28,7 @@ from unmask.sampler.params import MAX_LOGPROBS
 
 STAGED_BYTES = 128  # for each row of a forward: its proposal's settings, and what logits processors send
 # In vLLM's order. Users' processors follow them, and min-p comes last, since it filters what all the others leave.
-BUILT_IN = (GrammarMask, TokenBias, BadWordEndings, MinTokens, RepetitionPenalty, OutputPenalties)
+BUILT_IN = (GrammarMask, TokenBias, BadWordEndings, MinTokens, DecoderBans, RepetitionPenalty, OutputPenalties)
 
 
 def chunk_rows(vocab_size: int, device: torch.device) -> int:

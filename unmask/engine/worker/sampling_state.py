@@ -63,6 +63,8 @@ class SamplingState:
         settings[Setting.TEMPERATURE :, : len(rows)] = per_block[Setting.TEMPERATURE :].repeat(batch.counts, axis=1)
         if temperature.any():
             drawn = batch.per_block(lambda block: block.temperature > 0 and not block.greedy)
+            if not batch.masked.all():
+                drawn &= batch.masked | ~batch.per_block(lambda block: block.greedy_edits)
             settings[Setting.UNIFORM, : len(rows)] = np.where(drawn, batch.uniform(Stream.TOKEN), -1)
         return settings
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from unmask.decoders.base import DEFAULT_MAX_TOKENS, Scheme
 from unmask.decoders.block import BlockDiffusion
+from unmask.decoders.shifting import ShiftingEdits
 from unmask.errors import ModelError
 from unmask.models.base import Family, Model, Variant
 from unmask.models.defaults import decoding_defaults, mask_id, tokenizer_stop_ids
@@ -22,6 +23,7 @@ NAMES = Names(
 )
 DEFAULTS = SamplingParams(block_size=32, commit="threshold", threshold=0.95, temperature=0.0)
 EDITING = replace(DEFAULTS, edit_threshold=0.9, max_edit_steps=16)
+SHIFTING = replace(EDITING, threshold=0.5, edit_threshold=0.0)
 
 
 def build(folder: ModelFolder, load: Loader) -> Model:
@@ -51,14 +53,30 @@ class StepsWithinLength(BlockDiffusion):
 
 
 def _scheme(folder: ModelFolder, kind: type[BlockDiffusion], defaults: SamplingParams) -> Scheme:
-    if "expert_capacity" in folder.config:
-        raise ModelError(f"{folder.name} is a LLaDA2.2 model, whose delete and split edits are not supported")
     stop_ids, mask = tokenizer_stop_ids(folder), mask_id(folder, "<|mask|>")
     return kind(defaults=decoding_defaults(folder, defaults), stop_ids=stop_ids, mask_id=mask)
+
+
+def _shifting_scheme(folder: ModelFolder) -> Scheme:
+    config = folder.config
+    ids = config.get("delete_token_id", 156930), config.get("split_token_id", 156931)
+    if not all(0 <= token < config.size("vocab_size") for token in ids):
+        raise ModelError(f"delete_token_id and split_token_id in {config.name} must be in its vocabulary")
+    routing_block = config.size("block_size")
+    return ShiftingEdits(
+        defaults=decoding_defaults(folder, replace(SHIFTING, block_size=routing_block)),
+        stop_ids=tokenizer_stop_ids(folder),
+        mask_id=mask_id(folder, "<|mask|>"),
+        raw_confidence=True,
+        routing_block=routing_block,
+        delete_id=ids[0],
+        split_id=ids[1],
+    )
 
 
 VARIANTS = (
     Variant("2.0", r"llada[-_ ]?2[._]0", lambda folder: _scheme(folder, StepsWithinLength, DEFAULTS)),
     Variant("2.1", r"llada[-_ ]?2[._]1(?!\d)", lambda folder: _scheme(folder, BlockDiffusion, EDITING)),
+    Variant("2.2", "", _shifting_scheme, config_key="expert_capacity"),
 )
 FAMILIES = [Family("llada2_moe", ("LLaDA2MoeModelLM",), build, VARIANTS[0].scheme, VARIANTS)]
