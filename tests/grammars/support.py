@@ -23,7 +23,10 @@ RULES = [
 
 
 class Bias(LogitsProcessor):
-    """extra_args["bias"] is {token: amount}. extra_args["wants"] is tokens that the answer's positions favour."""
+    """extra_args["bias"] is {token: amount}. extra_args["wants"] is tokens that the answer's positions favour.
+
+    The last of those, which may be None, holds for all later positions.
+    """
 
     def start(self, request):
         args = request.params.extra_args
@@ -37,7 +40,8 @@ class Bias(LogitsProcessor):
         bias, wants, start = state
         logits += bias
         for row, position in enumerate(positions.tolist() if wants else ()):
-            logits[row, wants[min(position - start, len(wants) - 1)]] += 100
+            if (token := wants[min(position - start, len(wants) - 1)]) is not None:
+                logits[row, token] += 100
 
 
 def models(folder):
