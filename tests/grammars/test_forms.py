@@ -23,9 +23,9 @@ class Pet(BaseModel):
 
 
 def answer_of(llm, form, prompt=PROMPT, **settings):
-    return llm.generate([prompt], SamplingParams(structured_outputs=form, **{"max_tokens": 96, "seed": 0} | settings))[0].outputs[
+    return llm.generate([prompt], SamplingParams(structured_outputs=form, **{"max_tokens": 96, "seed": 0} | settings))[
         0
-    ]
+    ].outputs[0]
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,10 @@ def answer_of(llm, form, prompt=PROMPT, **settings):
         (StructuredOutputsParams(json=Pet.model_json_schema()), Pet.model_validate_json),
         ({"json": '{"type": "boolean"}', "regex": None}, lambda text: type(json.loads(text)) is bool),
         ({"json_object": True}, lambda text: type(json.loads(text)) is dict),
-        ({"regex": r"\d{3}/[a-f]{2}"}, re.compile(r"\d{3}/[a-f]{2}").fullmatch),
+        ({"regex": r"\d{3}/[a-f]{2}"}, re.compile("[0-9]{3}/[a-f]{2}").fullmatch),
+        ({"regex": "^(a|b)$"}, ["a", "b"].__contains__),
+        ({"regex": ""}, "".__eq__),
+        ({"choice": ["", *(f"{n}!" for n in range(500))]}, re.compile("([0-9]+!)?").fullmatch),
         ({"choice": ["a|b", '"é"\n', "<|im_end|>😀"]}, ["a|b", '"é"\n', "<|im_end|>😀"].__contains__),
         ({"grammar": 'start: "(" start ")" | "]"'}, re.compile(r"\(*]\)*").fullmatch),
         ({"grammar": 'root ::= "x=" [0-9] ("," [0-9])?'}, re.compile(r"x=\d(,\d)?").fullmatch),

@@ -35,6 +35,7 @@ SCHEMAS = [
     ({"type": "string", "enum": [1]}, "unsatisfiable"),
     (ENDLESS, "unsatisfiable: $ref"),
     ({"$defs": CHAIN, "$ref": "#/$defs/d0"}, "too large: $ref"),
+    ({"prefixItems": [{}] * 3000}, "subschemas"),
     ({"description": "x" * 2**17}, "too large"),
     ({"const": float("nan")}, "JSON"),
     ({"const": "\ud83d"}, "surrogate"),
@@ -46,6 +47,7 @@ FORMS = [
     ({"regexp": "a"}, "did you mean 'regex'"),
     ({"regex": 3}, "regex must be a string"),
     ({"regex": "("}, "unclosed group"),
+    ({"regex": "a\\"}, "backslash"),
     ({"regex": "[a&&b]"}, "unsatisfiable"),
     ({"regex": "a", "disable_any_whitespace": True}, "is for JSON"),
     ({"choice": []}, "at least one string"),
@@ -54,6 +56,8 @@ FORMS = [
     ({"grammar": "start: missing"}, "missing"),
     ({"grammar": "start: <|no_such_token|>"}, "no_such_token"),
     ({"grammar": 'start: %json {"not": {}, "x-guidance": {"lenient": true}}'}, '"not"'),
+    ({"grammar": "start: a0\n" + "".join(f"a{n}: a{n + 1}\n" for n in range(9000)) + "a9000: <|im_start|>"}, "deeply"),
+    ({"regex": "a?" * 30000}, "to compile"),
     ("json", "mapping"),
 ]
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from unmask.errors import ParameterError
 from unmask.grammars.params import StructuredOutputsParams, refusal
 from unmask.grammars.schema import Keys, enforceable
+from unmask.grammars.trial import CPU_SECONDS, survives
 from unmask.grammars.vocabulary import Vocabulary
 from unmask.strict_json import unique_keys
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from unmask.models.tokenizer import Tokenizer
 
 CACHED_GRAMMARS = 128
+HARMLESS_CHARACTERS = 2048  # a grammar so short cannot be deep or slow enough to need a trial
 LIMITS = LLParserLimits(verbose_errors=False)  # llguidance's own bounds on the work of a compilation and of a mask
 
 # llguidance's complaints that name no keyword, or advise what cannot be done here.
@@ -99,7 +101,10 @@ def complaint(matcher: LLMatcher) -> str:
 
 def _compile(params: StructuredOutputsParams, vocabulary: Vocabulary) -> Grammar:
     keys = Keys()
-    start = LLMatcher(vocabulary.compiled, _source(params, keys), log_level=0, limits=LIMITS)
+    source = _source(params, keys)
+    if len(source) > HARMLESS_CHARACTERS and not survives(source, len(vocabulary.texts), vocabulary.special):
+        raise ValueError(f"it is too large: it is nested too deeply, or takes over {CPU_SECONDS} s to compile")
+    start = LLMatcher(vocabulary.compiled, source, log_level=0, limits=LIMITS)
     first = start.deep_copy()
     first.compute_bitmask()
     if problem := complaint(first) or "; ".join(start.get_grammar_warnings()):
@@ -112,7 +117,9 @@ def _compile(params: StructuredOutputsParams, vocabulary: Vocabulary) -> Grammar
 
 def _source(params: StructuredOutputsParams, keys: Keys) -> str:
     if params.regex is not None:
-        return LLMatcher.grammar_from_regex(params.regex)
+        if (len(params.regex) - len(params.regex.rstrip("\\"))) % 2:
+            raise ValueError("it ends with a lone backslash")
+        return LLMatcher.grammar_from_regex(regex_to_lark(params.regex, "d") or "(?:)")  # \d is 0 to 9
     if params.choice:  # one lexeme, however many there are
         lark = "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in params.choice)
     elif params.grammar is not None:

@@ -186,6 +186,8 @@ class Parser:
 
     def _closes(self, stop_id: int) -> bool:
         """Whether the grammar itself ends with this stop token, as a tool call may."""
+        if self._vocabulary.texts[stop_id]:  # the output would lack that text
+            return False
         matcher = self.matcher.deep_copy()
         return bool(matcher.try_consume_tokens([stop_id])) and matcher.is_accepting()
 

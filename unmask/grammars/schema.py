@@ -9,7 +9,8 @@ from typing import Any
 from urllib.parse import unquote
 
 MAX_WHITESPACE = 64  # characters in a row between JSON's tokens, or a weak model could write them for ever
-MAX_REFS = 256  # llguidance follows each one by recursion
+MAX_SUBSCHEMAS = 2048
+MAX_REFS = 256
 EXACT_INTEGERS = 2**53  # llguidance holds numbers as doubles
 
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")
@@ -43,6 +44,8 @@ def enforceable(root: Any, compact: bool, keys: Keys) -> Schema:
     if not isinstance(root, dict):
         raise ValueError("a schema must be an object")
     nodes = list(_subschemas(root))
+    if len(nodes) > MAX_SUBSCHEMAS:
+        raise ValueError(f"it is too large: it has more than {MAX_SUBSCHEMAS:,} subschemas")
     if len({str(node["$ref"]) for node in nodes if "$ref" in node}) > MAX_REFS:
         raise ValueError(f"it is too large: $ref has more than {MAX_REFS} targets")
     for node in nodes:

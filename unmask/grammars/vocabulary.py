@@ -1,7 +1,7 @@
 """A tokenizer as a grammar sees it: the bytes that each token adds to the text."""
 
 from collections.abc import Collection, Iterable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -38,13 +38,16 @@ class Vocabulary:
         """The `reserved` tokens are never text, whatever the tokenizer says."""
         self._tokenizer = tokenizer
         self.texts = [b"" if token in reserved else text for token, text in enumerate(_texts(tokenizer, size))]
-        names = (tokenizer.backend.id_to_token(token) or f"<[{token}]>" for token in range(size))
-        self.tokens = [text or SPECIAL + name.encode() for text, name in zip(self.texts, names, strict=True)]
+        name_of = tokenizer.backend.id_to_token
+        self.special = {token: name_of(token) or f"<[{token}]>" for token, text in enumerate(self.texts) if not text}
+        self.tokens = [text or SPECIAL + self.special[token].encode() for token, text in enumerate(self.texts)]
         self.tokens.append(SPECIAL + b"<[end]>")
         self.eos_token_id = size
         self._id_of = {text: token for token, text in enumerate(self.texts)}
         self.named = {added.content.encode(): i for i, added in tokenizer.backend.get_added_tokens_decoder().items()}
         self._longest = max(map(len, self.texts))
+        firsts = (text.decode(errors="replace")[:1] for text in self.texts)
+        self.unspaced = self.mask_of(token for token, first in enumerate(firsts) if not first.isspace())
         self.spell = lru_cache(4096)(self._spell)
         self.compiled = LLTokenizer(self)  # type: ignore[arg-type]
 
@@ -55,11 +58,6 @@ class Vocabulary:
         flags = np.zeros(8 * mask_bytes(len(self.texts)), np.bool_)
         flags[list(tokens)] = True
         return np.packbits(flags, bitorder="little")
-
-    @cached_property
-    def unspaced(self) -> Mask:
-        """The tokens that do not start with white space."""
-        return self.mask_of(i for i, text in enumerate(self.texts) if not text.decode(errors="replace")[:1].isspace())
 
     def _spell(self, text: bytes) -> list[int]:
         """The tokenizer's own tokens if they give this text back, or else the longest that match, as far as any do."""
