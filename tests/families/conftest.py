@@ -3,6 +3,10 @@
 import pytest
 import torch
 
+# With the biases that the published model lacks.
+MODERNBERT = {"num_hidden_layers": 3, "local_attention": 12, "norm_bias": True, "attention_bias": True}
+MODERNBERT |= {"classifier_bias": True} | {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "cls", "sep")}
+
 
 @pytest.fixture(scope="session")
 def masked_lms(tmp_path_factory):
@@ -11,10 +15,9 @@ def masked_lms(tmp_path_factory):
 
     sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 96, "max_position_embeddings": 258}
     made = {}
-    for kind, tied in (("bert", False), ("roberta", True)):
-        config = AutoConfig.for_model(
-            kind, num_hidden_layers=2, num_attention_heads=4, tie_word_embeddings=tied, **sizes
-        )
+    for kind, tied in (("bert", False), ("roberta", True), ("modernbert", True)):
+        own = MODERNBERT if kind == "modernbert" else {"num_hidden_layers": 2}
+        config = AutoConfig.for_model(kind, num_attention_heads=4, tie_word_embeddings=tied, **sizes, **own)
         model, generator = AutoModelForMaskedLM.from_config(config).eval(), torch.Generator().manual_seed(0)
         for weight in model.parameters():
             weight.data.normal_(0, 0.3, generator=generator)

@@ -7,6 +7,7 @@ import torch
 from tests.support import DATA, tiny_llm
 from unmask.kernels.interface import AttentionBatch
 from unmask.kernels.select import select_kernels
+from unmask.models.base import SideInputs
 from unmask.models.loading.build import LoadOptions, load_model
 from unmask.models.loading.folder import ModelFolder
 
@@ -28,7 +29,7 @@ def model_of(path, kernels=("cpu", "float32", "cpu"), **options):
 
 
 @torch.inference_mode()
-def raw_logits(model, ids, visible=None):
+def raw_logits(model, ids, visible=None, modes=None):
     """One uncached forward. `visible` is [row, column], and each row sees a prefix; by default the whole."""
     length, device = len(ids), model.kernels.device
 
@@ -38,7 +39,8 @@ def raw_logits(model, ids, visible=None):
     rows, pages = ints(range(length)), -(-length // 16)
     hi = ints([length] * length if visible is None else visible.sum(1))
     batch = AttentionBatch(rows, rows, hi, rows, ints([0, length]), ints([0]), ints(range(pages)))
-    hidden = model.forward(ints(ids), batch, [model.kernels.new_kv_cache(pages, 16, *s) for s in model.kv_shapes])
+    side = None if modes is None else SideInputs(ints(modes), torch.zeros(length, model.hidden_size, device=device))
+    hidden = model.run(ints(ids), batch, [model.kernels.new_kv_cache(pages, 16, *s) for s in model.kv_shapes], side)
     logits = torch.empty(length, model.vocab_size, device=device)
     model.logits(hidden, logits)
     return logits

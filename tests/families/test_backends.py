@@ -23,9 +23,9 @@ IDS = random_prompt(37)
 NETWORKS = ["sdar_moe", "llada2_1", "llada2_2", "nemotron", "a2d_bd3lm", "fast_dllm_v2", "llada", "dream"]
 
 
-@pytest.fixture(params=[*NETWORKS, "bert", "roberta"])
+@pytest.fixture(params=[*NETWORKS, "bert", "roberta", "modernbert"])
 def folder(request):
-    if request.param in ("bert", "roberta"):
+    if request.param not in NETWORKS:
         return request.getfixturevalue("masked_lms")[request.param][0]
     return DATA / request.param
 

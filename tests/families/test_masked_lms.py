@@ -1,4 +1,4 @@
-"""BERT and RoBERTa match transformers, and fill gaps with their published weights."""
+"""BERT, RoBERTa and ModernBERT match transformers, and fill gaps with their published weights."""
 
 import shutil
 from functools import partial
@@ -33,7 +33,7 @@ def reference(hub_model):
     return partial(reference_logits, RobertaForMaskedLM.from_pretrained(hub_model(ROBERTA)))
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta"])
+@pytest.mark.parametrize("kind", ["bert", "roberta", "modernbert"])
 def test_a_tiny_model_has_transformers_logits_at_every_position(masked_lms, kind):
     folder, model = masked_lms[kind]
     ids = [token + 2 for token in random_prompt(256)]  # transformers gives RoBERTa's pad, 1, no position
@@ -89,6 +89,23 @@ def test_bert_loads_its_legacy_names_and_reports_the_heads_that_it_drops(hub_mod
     # Its tokens carry no spaces, so decoding puts one before every word.
     answer = llm.infill('He said (<gap>) and "<gap>" and "no"<gap> then left.')[0].outputs[0]
     assert [fill.startswith(" ") for fill in answer.fills] == [False, False, True]
+
+
+def test_modernbert_has_transformers_log_probabilities_past_its_window_and_fills_gaps(hub_model):
+    from transformers import ModernBertForMaskedLM
+
+    folder = hub_model("answerdotai/ModernBERT-base")
+    llm = tiny_llm(folder, num_pages=32)
+    text = "".join(f"On day {day} we walked to the [MASK] and bought {day} loaves. " for day in range(2, 14))
+    ids = llm.prompts.plain(text).token_ids
+    assert len(ids) > 140
+    expected = reference_logits(ModernBertForMaskedLM.from_pretrained(folder), ids).log_softmax(-1)
+    torch.testing.assert_close(raw_logits(llm.engine.model, ids).log_softmax(-1), expected, atol=2e-3, rtol=0)
+
+    short, long = llm.infill(["The capital of France is <gap>.", text], SamplingParams(steps=1))
+    assert short.outputs[0].text == "The capital of France is Paris."
+    gaps = [position for position, token in enumerate(long.prompt_token_ids) if token == llm.engine.scheme.mask_id]
+    assert long.prompt_token_ids == ids and long.outputs[0].token_ids == expected[gaps].argmax(-1).tolist()
 
 
 @pytest.mark.parametrize(("name", "kind"), [(ROBERTA, "roberta"), (BERT, "bert")])

@@ -1,5 +1,7 @@
 """LLaDA2.2's block routing and Nemotron's position scaling give their authors' logits."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -41,3 +43,10 @@ def test_a_routing_block_holds_no_row_of_another_request_nor_of_padding():
 def test_a_capacity_that_cannot_give_each_row_its_experts_is_refused(tmp_path, capacity):
     with pytest.raises(ModelError, match=r"expert_capacity .* from 4 to 16"):
         model_of(edited_copy(DATA / "llada2_2", tmp_path / "model", {"expert_capacity": capacity}))
+
+
+def test_nemotrons_base_models_load_with_their_yarn_factor_below_1(tmp_path):
+    rope = json.loads((DATA / "nemotron" / "config.json").read_text())["rope_parameters"]
+    rope |= {"factor": 0.25, "original_max_position_embeddings": 16384, "type": "yarn"}
+    model = model_of(edited_copy(DATA / "nemotron", tmp_path / "model", {"rope_parameters": rope}))
+    assert raw_logits(model, [1, 2, 3]).isfinite().all()

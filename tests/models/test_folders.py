@@ -10,6 +10,7 @@ from tests.support import SDAR, assert_conforms, edited_copy, load_cases, run_ca
 from unmask import LLM, ModelError, SamplingParams
 
 CASES = load_cases("sdar")[:3]
+QWEN3 = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
 NORM = "model.norm.weight"
 
 
@@ -42,7 +43,7 @@ def test_an_unknown_model(monkeypatch, name):
         ({"rms_norm_eps": float("inf")}, "'rms_norm_eps' in .* must be a finite number"),
         ({"tie_word_embeddings": "false"}, "'tie_word_embeddings' in .* must be true or false; got 'false'"),
         ({"use_sliding_window": "false"}, "'use_sliding_window' in .* must be true or false"),
-        ({"use_sliding_window": True, "sliding_window": 8, "layer_types": ["full_attention"]}, "each of 3 layers"),
+        (QWEN3 | {"use_sliding_window": True, "sliding_window": 8, "layer_types": ["full_attention"]}, "each of 3"),
         ({"eos_token_id": ["7"]}, "'eos_token_id' in .* must be a token id"),
         ({"architectures": "SDARForCausalLM"}, "'architectures' in .* must be a list"),
         ({"hidden_act": "relu"}, "activation 'relu' is not supported"),

@@ -1,10 +1,12 @@
 """The engine's options."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from unmask.errors import ParameterError
+from unmask.models.registered import REGISTERED
 from unmask.options import option, validate
 
 
@@ -13,6 +15,8 @@ class EngineConfig:
     model: str = option("demo", "A Hub id, a folder, or a built-in model.")
     revision: str | None = option(None, "A branch, tag or commit of a Hub model.")
     variant: str | None = option(None, "The way of decoding, where only a model's name tells it; by default from that.")
+    adapter: str | None = option(None, "A PEFT LoRA adapter to merge into the weights: a folder or a Hub id.")
+    draft_adapter: str | None = option(None, "A PEFT LoRA adapter that is on only while self-speculation drafts.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto", "The compute type; auto is bfloat16 on a GPU and float32 on a CPU."
     )
@@ -41,6 +45,9 @@ class EngineConfig:
     logits_processors: Sequence[type] = option((), "Your own logits processors, which run in this order.")
 
     def __post_init__(self) -> None:
+        for name in ("adapter", "draft_adapter"):
+            if isinstance(path := vars(self)[name], os.PathLike):
+                vars(self)[name] = os.fspath(path)
         validate(self)
         if self.device == "meta":  # the kernels take it, to work out shapes
             raise ParameterError("device", "device 'meta' holds no values, so an engine cannot run on it")
@@ -50,3 +57,12 @@ class EngineConfig:
         for processor in self.logits_processors:
             if not hasattr(processor, "plan"):
                 raise ParameterError("logits_processors", f"{processor.__name__} is not a LogitsProcessor")
+
+    # Every rank and replica starts from a pickled config, so that is how a registered family reaches them.
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[Any, Any]]:
+        return vars(self), REGISTERED
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[Any, Any]]) -> None:
+        vars(self).update(state[0])
+        REGISTERED.update(state[1])

@@ -10,6 +10,7 @@ from torch import Tensor
 from unmask.decoders.base import Scheme
 from unmask.decoders.prompt import Image
 from unmask.kernels.interface import AttentionBatch, Kernels, KVCache, Weight
+from unmask.models.loading.adapter import Adapter
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
 
@@ -53,6 +54,7 @@ class Model(ABC):
     head: Weight
     soft_cap: float = 0.0
     takes_side_inputs = False
+    conditions_itself = False  # it has `expected_embedding`, which comes back as side inputs
     vision: Vision | None = None
 
     @property
@@ -94,3 +96,4 @@ class Family:
     build: Callable[[ModelFolder, Loader], Model]
     scheme: Callable[[ModelFolder], Scheme]
     variants: tuple[Variant, ...] = ()  # the first has `scheme`, and is taken when the name says nothing
+    build_drafting: Callable[[ModelFolder, Loader, Adapter], Model] | None = None  # `build`, with a draft adapter

@@ -28,11 +28,11 @@ class EncoderNames:
 
 
 class LayerNorm:
-    def __init__(self, load: Loader, module: str, config: Config) -> None:
+    def __init__(self, load: Loader, module: str, size: int, eps: float, bias: bool = True) -> None:
         names = ("gamma", "beta") if load.source.has(f"{module}.gamma") else ("weight", "bias")
-        self.weight = load.tensor(f"{module}.{names[0]}", config.size("hidden_size"))
-        self.bias = load.tensor(f"{module}.{names[1]}", config.size("hidden_size"), dummy=0.0)
-        self.eps = config.get("layer_norm_eps", 1e-12)
+        self.weight = load.tensor(f"{module}.{names[0]}", size)
+        self.bias = load.tensor(f"{module}.{names[1]}", size, dummy=0.0) if bias else None
+        self.eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
@@ -45,10 +45,10 @@ class EncoderLayer:
         qkv = [Part(f"{module}.attention.self.{name}", hidden, head_dim) for name in ("query", "key", "value")]
         out = f"{module}.attention.output"
         self.attention = Attention(load, qkv, f"{out}.dense", hidden, HeadTransform(), qkv_bias=True, out_bias=True)
-        self.attention_norm = LayerNorm(load, f"{out}.LayerNorm", config)
+        self.attention_norm = _norm(load, f"{out}.LayerNorm", config)
         self.up = Linear(load, [Part(f"{module}.intermediate.dense", width)], hidden, bias=True, split="rows")
         self.down = Linear(load, [Part(f"{module}.output.dense", hidden)], width, bias=True, split="columns")
-        self.mlp_norm = LayerNorm(load, f"{module}.output.LayerNorm", config)
+        self.mlp_norm = _norm(load, f"{module}.output.LayerNorm", config)
 
 
 class Encoder(Model):
@@ -67,14 +67,14 @@ class Encoder(Model):
         self.positions = load.table(f"{embeddings}.position_embeddings", positions, hidden)
         segments = config.size("type_vocab_size", 2)
         self.segment = load.tensor(f"{embeddings}.token_type_embeddings.weight", segments, hidden, dummy=0.0)[0]
-        self.embedding_norm = LayerNorm(load, f"{embeddings}.LayerNorm", config)
+        self.embedding_norm = _norm(load, f"{embeddings}.LayerNorm", config)
         depth = config.size("num_hidden_layers")
         self.layers = [EncoderLayer(load, f"{names.body}.encoder.layer.{i}", config) for i in range(depth)]
         self.kv_shapes = [layer.attention.kv_shape for layer in self.layers]
         self.kv_windows = [0] * depth
 
         self.head_dense = Linear(load, [Part(names.head_dense, hidden)], hidden, bias=True, quantizable=False)
-        self.head_norm = LayerNorm(load, names.head_norm, config)
+        self.head_norm = _norm(load, names.head_norm, config)
         tied = config.get("tie_word_embeddings", True)
         self.head = load.head(f"{names.head}.decoder", f"{embeddings}.word_embeddings", self.words, tied)
         # transformers keeps this bias under two names, and a checkpoint may have either or both.
@@ -99,6 +99,10 @@ class Encoder(Model):
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         super().logits(self.head_norm(self.kernels.activate(self.head_dense(hidden), self.activation)), out)
         out += self.head_bias
+
+
+def _norm(load: Loader, module: str, config: Config) -> LayerNorm:
+    return LayerNorm(load, module, config.size("hidden_size"), config.get("layer_norm_eps", 1e-12))
 
 
 def _drop(load: Loader, shapes: dict[str, tuple[int, ...]]) -> None:

@@ -14,6 +14,7 @@ from unmask.models.layers import Attention, Experts, GatedMLP, Linear, activatio
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
 from unmask.models.moe import top_k
+from unmask.models.unread_keys import refuse_unread
 
 DECODER = "model.decoder"
 ENCODER = "model.encoder.language_model"  # it shares every weight but its layers' scalars
@@ -21,11 +22,12 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 
 
 class DiffusionGemma(Model):
-    takes_side_inputs = True
+    takes_side_inputs = conditions_itself = True
 
     def __init__(self, load: Loader, config: Config, tied: bool) -> None:
         if (bidirectional := config.get("use_bidirectional_attention", "vision")) != "vision":
             raise ModelError(f"use_bidirectional_attention={bidirectional!r} in {config.name} is not supported")
+        config.ignore("sliding_window", "global_head_dim", "num_global_key_value_heads")  # if no layer needs them
         self.kernels = load.kernels
         self.context = load.context(config.size("max_position_embeddings"))
         self.vocab_size, self.hidden_size = config.size("vocab_size"), config.size("hidden_size")
@@ -50,6 +52,7 @@ class DiffusionGemma(Model):
         self.head = load.head("lm_head", f"{DECODER}.embed_tokens", self.embedding, tied, quantizable=not load.coarse)
         self.kv_shapes = [layer.attention.kv_shape for layer in self.layers]
         self.kv_windows = [layer.attention.window for layer in self.layers]
+        refuse_unread(config)
 
     def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
         vectors = torch.zeros(len(ids), self.hidden_size, dtype=self.kernels.dtype, device=ids.device)

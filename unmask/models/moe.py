@@ -28,7 +28,7 @@ def grouped_routing(load: Loader, module: str, config: Config) -> Routing:
     if rest or size < 2 or kept > groups or kept * size < per_token:
         raise ModelError(f"n_group and topk_group in {config.name} do not give {per_token} of its {count} experts")
     bias = _expert_bias(load, module, config)
-    return GroupedRouting(per_token, bias, groups, kept, config.get("routed_scaling_factor", 1.0))
+    return GroupedRouting(per_token, bias, groups, kept, config.get("routed_scaling_factor", 2.5))
 
 
 def block_routing(load: Loader, module: str, config: Config) -> Routing:
@@ -36,7 +36,7 @@ def block_routing(load: Loader, module: str, config: Config) -> Routing:
     if not per_token <= capacity <= count:
         raise ModelError(f"expert_capacity in {config.name} must be from {per_token} to {count}; got {capacity}")
     bias = _expert_bias(load, module, config)
-    return BlockRouting(per_token, bias, config.size("block_size"), capacity, config.get("routed_scaling_factor", 1.0))
+    return BlockRouting(per_token, bias, config.size("block_size"), capacity, config.get("routed_scaling_factor", 2.5))
 
 
 def _expert_bias(load: Loader, module: str, config: Config) -> Tensor:
@@ -45,10 +45,18 @@ def _expert_bias(load: Loader, module: str, config: Config) -> Tensor:
 
 class MixtureOfExperts:
     def __init__(
-        self, load: Loader, module: str, config: Config, activation: Activation, routing: Routing, shared: int = 0
+        self,
+        load: Loader,
+        module: str,
+        config: Config,
+        activation: Activation,
+        routing: Routing,
+        shared: int = 0,
+        width: int = 0,
     ) -> None:
         """Every row also takes the `shared` experts, unweighted."""
-        count, hidden, width = (config.size(key) for key in ("num_experts", "hidden_size", "moe_intermediate_size"))
+        count, hidden = config.size("num_experts"), config.size("hidden_size")
+        width = width or config.size("moe_intermediate_size")
         router = load.weight([Part(f"{module}.gate", count)], hidden, quantizable=False)
         self.experts = Experts(load, f"{module}.experts", router, routing, width, activation)
         self.shared = GatedMLP(load, f"{module}.shared_experts", hidden, width * shared, activation) if shared else None

@@ -22,6 +22,7 @@ def rope_parameters(config: Config) -> Config:
         raise ModelError(
             f"rope_type {rope['rope_type']!r} is not supported; the scaled kinds that are: {', '.join(SCALED)}"
         )
+    rope.ignore("original_max_position_embeddings", "attention_factor", "mscale", "mscale_all_dim")  # transformers' own
     return rope
 
 

@@ -13,6 +13,7 @@ from unmask.models.layers import Attention, FeedForward, GatedMLP, activation_na
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
 from unmask.models.rotary import frequencies, query_scales, rope_parameters, rotary_table
+from unmask.models.unread_keys import refuse_unread
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +57,12 @@ class Shape:
     @classmethod
     def read(cls, config: Config, **differences: Any) -> "Shape":
         """From Llama's config keys."""
-        if config.get("mlp_bias", False):
-            raise ModelError(f"mlp_bias in {config.name} is not supported")
+        config.require(mlp_bias=False)
+        config.ignore("sliding_window", "max_window_layers")  # they count only under `use_sliding_window`
+        if not differences.get("windows"):
+            config.require(use_sliding_window=False)
+            if any(kind != "full_attention" for kind in config.get("layer_types", [])):
+                raise ModelError(f"layer_types in {config.name} is not supported; only full_attention layers are")
         hidden, heads, rope = config.size("hidden_size"), config.size("num_attention_heads"), rope_parameters(config)
         values = {
             "vocab_size": config.size("vocab_size"),
@@ -66,7 +71,7 @@ class Shape:
             "heads": heads,
             "kv_heads": config.size("num_key_value_heads", heads),
             "head_dim": config.size("head_dim", hidden // heads),
-            "mlp_width": config.size("intermediate_size"),
+            "mlp_width": differences.get("mlp_width") or config.size("intermediate_size"),
             "positions": config.size("max_position_embeddings"),
             "eps": config.get("rms_norm_eps", 1e-6),
             "rope": rope,
@@ -75,14 +80,16 @@ class Shape:
             "tied": config.get("tie_word_embeddings", False),
             "qkv_bias": config.get("attention_bias", False),
             "out_bias": config.get("attention_bias", False),
-            "windows": _windows(config),
         }
         return cls(**values | differences)
 
 
-def _windows(config: Config) -> list[int]:
-    if not config.get("use_sliding_window", False) or "sliding_window" not in config:
+def sliding_windows(config: Config) -> list[int]:
+    """As Qwen's configs give them. They suit causal attention alone."""
+    if not config.get("use_sliding_window", False):
         return []
+    if "sliding_window" not in config:
+        return [0] * config.size("num_hidden_layers")
     first = config.get("max_window_layers", 28)
     by_depth = ["sliding_attention" if i >= first else "" for i in range(config.size("num_hidden_layers"))]
     if len(kinds := config.get("layer_types", by_depth)) != len(by_depth):
@@ -92,6 +99,7 @@ def _windows(config: Config) -> list[int]:
 
 # (the loader, a layer's module name, its index) -> its feed-forward part, or None for the dense MLP
 MakeFeedForward = Callable[[Loader, str, int], FeedForward | None]
+Attend = Callable[[Tensor, AttentionBatch, KVCache], Tensor]
 
 
 class Layer:
@@ -137,6 +145,7 @@ def _qkv_parts(shape: Shape, module: str) -> list[Part]:
 class Transformer(Model):
     def __init__(self, load: Loader, shape: Shape, feed_forward: MakeFeedForward | None = None) -> None:
         self.kernels = load.kernels
+        refuse_unread(shape.rope)
         self.context = load.context(shape.positions)
         self.vocab_size, self.hidden_size, self.eps = shape.vocab_size, shape.hidden, shape.eps
         radians, factor = frequencies(shape.rope, int(shape.head_dim * shape.rotary_share), shape.positions)
@@ -150,11 +159,17 @@ class Transformer(Model):
         self.kv_windows = [layer.attention.window for layer in self.layers]
 
     def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
+        return self.through([layer.attention for layer in self.layers], ids, batch, caches)
+
+    def through(
+        self, attentions: Sequence[Attend], ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]
+    ) -> Tensor:
+        """The forward, with these as the layers' attention."""
         kernels = self.kernels
         residual = kernels.embed(ids, self.embedding)
         x = kernels.rms_norm(residual, self.layers[0].attention_norm, self.eps)
         next_norms = [*(layer.attention_norm for layer in self.layers[1:]), self.final_norm]
-        for layer, cache, next_norm in zip(self.layers, caches, next_norms, strict=True):
-            x = kernels.add_rms_norm(layer.attention(x, batch, cache), residual, layer.mlp_norm, self.eps)
+        for layer, attention, cache, next_norm in zip(self.layers, attentions, caches, next_norms, strict=True):
+            x = kernels.add_rms_norm(attention(x, batch, cache), residual, layer.mlp_norm, self.eps)
             x = kernels.add_rms_norm(layer.mlp(x, batch), residual, next_norm, self.eps)
         return x

@@ -57,7 +57,7 @@ class Head:
         self._settings = torch.from_numpy(plain_settings(np.zeros(0, np.int64), self.chunk_rows)).to(device)
         self._logits = torch.empty(self.chunk_rows, model.vocab_size, dtype=torch.float32, device=device)
         self._stats = floats(self.chunk_rows, len(Stat))
-        self._embeddings = floats(self.chunk_rows * model.takes_side_inputs, model.hidden_size).to(model.kernels.dtype)
+        self._embeddings = floats(self.chunk_rows * model.conditions_itself, model.hidden_size).to(model.kernels.dtype)
         top_k = self._settings[Setting.TOP_K]
         context = ProcessorContext(model.kernels, model.vocab_size, banned, max_requests, self._staging.put, top_k)
         self.processors: list[LogitsProcessor] = [kind(context) for kind in (*BUILT_IN, *processors, MinP)]
@@ -122,7 +122,7 @@ class Head:
 
     def graph_work(self, hidden: Tensor, max_rows: int) -> Iterator[tuple[Hashable, Callable[[], None]]]:
         """Every graph that a step can ask for, with its key."""
-        mixes, caps = dict.fromkeys([False, self._model.takes_side_inputs]), dict.fromkeys([self._cap, 0.0])
+        mixes, caps = dict.fromkeys([False, self._model.conditions_itself]), dict.fromkeys([self._cap, 0.0])
         for rows in row_buckets(row_bucket(max_rows, self.chunk_rows)):
             yield self._projection(hidden, rows)
             for floor, mix, cap in product((False, True), mixes, caps):

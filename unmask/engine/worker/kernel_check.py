@@ -59,7 +59,7 @@ def check_at_real_shapes(
         hidden = model.run(ids, batch, caches, SideInputs(modes, vectors) if model.takes_side_inputs else None)
         logits = hidden.new_zeros(min(rows, chunk_rows(model.vocab_size, device)), model.vocab_size).float()
         model.logits(hidden[: len(logits)], logits)
-        if model.takes_side_inputs:
+        if model.conditions_itself:
             model.expected_embedding(logits.softmax(-1))
     require_sound_at_vocabulary(kernels, model.vocab_size, model.soft_cap)
 

@@ -18,6 +18,7 @@ from dataclasses import replace
 from multiprocessing import Pipe
 from typing import Any
 
+import cloudpickle
 import torch
 from torch import Tensor
 
@@ -84,7 +85,7 @@ class Ranks:
         folder = ModelFolder(folder.name, folder.path.absolute())  # without what it has cached, such as the tokenizer
         for group in self.groups[1:]:
             self.members.append(rank := Rank(group.shard.rank))
-            rank.send(pickle.dumps((group, config, folder, replace(options, shard=group.shard), threads)))
+            rank.send(cloudpickle.dumps((group, config, folder, replace(options, shard=group.shard), threads)))
 
     def connect(self) -> None:
         """Waits until every rank has loaded and joined the group."""

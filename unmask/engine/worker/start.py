@@ -8,7 +8,7 @@ from unmask.engine.worker.memory_check import require_room
 from unmask.engine.worker.parallel import ParallelRunner
 from unmask.engine.worker.runner import Runner
 from unmask.kernels.interface import Kernels
-from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.build import LoadOptions, find_adapters, load_model
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Shard
 from unmask.scheduler.block_manager import BlockManager
@@ -18,6 +18,8 @@ from unmask.scheduler.scheduler import Scheduler
 def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, banned: int) -> Runner:
     """`banned` is the token that the head never proposes."""
     options = LoadOptions(config.load_format == "dummy", config.quantization, config.max_model_len)
+    adapter, draft_adapter = find_adapters(folder, config.adapter, config.draft_adapter)
+    options = replace(options, adapter=adapter, draft_adapter=draft_adapter)
     first_shard = replace(options, shard=Shard(0, config.tensor_parallel_size))
     require_room(folder, kernels, first_shard, config)
     require_sound_kernels(folder, kernels, first_shard, config)

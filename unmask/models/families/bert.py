@@ -1,4 +1,4 @@
-"""BERT and RoBERTa: masked language models, run as fully bidirectional denoisers."""
+"""BERT, RoBERTa and ModernBERT: masked language models, run as fully bidirectional denoisers."""
 
 from unmask.decoders.base import Scheme
 from unmask.decoders.bidirectional import Bidirectional
@@ -7,6 +7,7 @@ from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.encoder import Encoder, EncoderNames
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
+from unmask.models.modernbert import ModernBert
 from unmask.sampler.params import SamplingParams
 
 BERT = EncoderNames("bert", "cls.predictions", "cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm")
@@ -22,6 +23,10 @@ def roberta(folder: ModelFolder, load: Loader) -> Model:
     return Encoder(load, folder.config, ROBERTA, first_position=folder.config.get("pad_token_id", 1) + 1)
 
 
+def modernbert(folder: ModelFolder, load: Loader) -> Model:
+    return ModernBert(load, folder.config)
+
+
 def scheme(folder: ModelFolder) -> Scheme:
     closing = folder.tokenizer.wrapping[1] if folder.tokenizer else []  # [SEP] or </s>
     return Bidirectional(
@@ -35,4 +40,5 @@ def scheme(folder: ModelFolder) -> Scheme:
 FAMILIES = [
     Family("bert", ("BertForMaskedLM", "BertForPreTraining"), bert, scheme),
     Family("roberta", ("RobertaForMaskedLM",), roberta, scheme),
+    Family("modernbert", ("ModernBertForMaskedLM",), modernbert, scheme),
 ]

@@ -29,6 +29,9 @@ def build(folder: ModelFolder, load: Loader) -> Model:
     config = folder.config
     config.require(block_type="llama", layer_norm_type="rms", rope=True, alibi=False)
     config.require(include_bias=False, attention_layer_norm=False, input_emb_norm=False, scale_logits=False)
+    config.require(layer_norm_with_affine=True, bias_for_layer_norm=False, block_group_size=1)
+    config.ignore("alibi_bias_max", "attention_layer_norm_with_affine", "mlp_ratio")
+    config.ignore("num_hidden_layers", "num_attention_heads", "max_position_embeddings")  # aliases that tools add
     hidden, heads = config.size("d_model"), config.size("n_heads")
     shape = Shape(
         vocab_size=config.size("embedding_size", config.size("vocab_size")),
@@ -53,7 +56,7 @@ def scheme(folder: ModelFolder) -> Scheme:
     return Bidirectional(
         defaults=decoding_defaults(folder, DEFAULTS),
         stop_ids=folder.stop_ids(),
-        mask_id=mask_id(folder, "<|mdm_mask|>"),
+        mask_id=mask_id(folder, "<|mdm_mask|>", "<|mask|>"),
         raw_confidence=True,
         takes_guidance=True,
     )

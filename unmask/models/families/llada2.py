@@ -29,9 +29,18 @@ SHIFTING = replace(EDITING, threshold=0.5, edit_threshold=0.0)
 def build(folder: ModelFolder, load: Loader) -> Model:
     config = folder.config
     config.require(score_function="sigmoid", norm_topk_prob=True, norm_head=False)
+    config.require(use_rmsnorm=True, moe_router_enable_expert_bias=True)
     biases = {"qkv_bias": config.get("use_qkv_bias", False), "out_bias": config.get("use_bias", False)}
     shape = Shape.read(config, names=NAMES, qk_norm=config.get("use_qk_norm", True), **biases)
-    make_routing = block_routing if "expert_capacity" in config else grouped_routing
+    share = shape.rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 0.5))
+    shape = replace(shape, rotary_share=share, eps=config.get("rms_norm_eps", 1e-5))  # its defaults are not Llama's
+    config.require(rotary_dim=int(shape.head_dim * share))
+    if "expert_capacity" in config:
+        make_routing = block_routing
+        config.ignore("n_group", "topk_group")
+    else:
+        make_routing = grouped_routing
+        config.require(delete_token_id=None, split_token_id=None)
 
     def experts(load: Loader, layer: str, index: int) -> FeedForward | None:
         if index < config.get("first_k_dense_replace", 0):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,12 +16,16 @@ from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.select import DTYPES
 from unmask.kernels.weights import PlainWeight
 from unmask.models.base import Model
+from unmask.models.loading.adapter import Adapter, Merged, find_adapter
 from unmask.models.loading.checkpoint import Checkpoint, open_entries
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader, Part, Shard, Split
 from unmask.models.loading.quantization import declared_layout, rounds_the_rest
 from unmask.models.loading.source import DummySource, Source
 from unmask.models.registry import family_of
+from unmask.models.unread_keys import refuse_unread
+
+PUBLISHED_DRAFT_ADAPTER = "linear_spec_lora"  # Nemotron's subfolder. Nothing in its files says what it is for
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +34,18 @@ class LoadOptions:
     quantization: str | None = None  # the format to quantize to while loading
     max_model_len: int | None = None
     shard: Shard = field(default_factory=Shard)
+    adapter: ModelFolder | None = None  # merged into the weights
+    draft_adapter: ModelFolder | None = None  # kept beside them
+
+
+def find_adapters(folder: ModelFolder, merged: str | None, draft: str | None) -> list[ModelFolder | None]:
+    """The adapter to merge and the one to draft with, from their names."""
+    if draft is not None and not family_of(folder).build_drafting:
+        raise ParameterError("draft_adapter", f"draft_adapter cannot be honoured: {folder.name} does not draft")
+    if merged is not None and Path(merged).name == PUBLISHED_DRAFT_ADAPTER:
+        message = f"{merged} is for drafting alone, and merging it would change every answer; give it as draft_adapter"
+        raise ParameterError("adapter", message)
+    return [None if name is None else find_adapter(name) for name in (merged, draft)]
 
 
 class _AsStored(ReferenceKernels):
@@ -59,8 +76,10 @@ def open_source(folder: ModelFolder, options: LoadOptions, device: torch.device)
     layout = declared_layout(folder)
     if options.dummy:
         stored = folder.config.get("dtype", folder.config.get("torch_dtype", "float32"))
-        return DummySource(DTYPES.get(stored, torch.float32), device)
-    return Checkpoint(folder.name, open_entries(folder), layout, device)
+        source: Source = DummySource(DTYPES.get(stored, torch.float32), device)
+    else:
+        source = Checkpoint(folder.name, open_entries(folder), layout, device)
+    return Merged(source, Adapter(options.adapter), device) if options.adapter else source
 
 
 def dry_run(folder: ModelFolder, source: Source, options: LoadOptions, kernels: Kernels | None = None) -> Loader:
@@ -78,7 +97,8 @@ def outline(folder: ModelFolder, source: Source, options: LoadOptions, kernels: 
     kind = _AsStored if kernels is None or kernels.name == "cpu" else ReferenceKernels
     meta = kind(torch.device("meta"), kernels.dtype if kernels else torch.float32)
     load = _loader(folder, source, meta.configure(kv_cache_dtype=kernels.kv_cache_dtype) if kernels else meta, options)
-    model = family_of(folder).build(folder, load)
+    model = _build(folder, load, options)
+    refuse_unread(folder.config)
     source.check_all_used()
     if kernels:
         for name in sorted(load.formats - {"int8"}):  # the head may have a format of its own
@@ -87,15 +107,22 @@ def outline(folder: ModelFolder, source: Source, options: LoadOptions, kernels: 
 
 
 def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> Model:
-    family, source = family_of(folder), open_source(folder, options, kernels.device)
+    source = open_source(folder, options, kernels.device)
     dry_run(folder, source, options, kernels)
-    return family.build(folder, _loader(folder, source, kernels, options))
+    return _build(folder, _loader(folder, source, kernels, options), options)
 
 
 def build_unread(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> Model:
     """With the checkpoint's shapes and types. Its matrices are as `kernels` makes them, and its vectors are made up."""
     source = open_source(folder, options, kernels.device)
-    return family_of(folder).build(folder, _loader(folder, source, kernels, options, _Unread))
+    return _build(folder, _loader(folder, source, kernels, options, _Unread), options)
+
+
+def _build(folder: ModelFolder, load: Loader, options: LoadOptions) -> Model:
+    family = family_of(folder)
+    if options.draft_adapter and family.build_drafting:
+        return family.build_drafting(folder, load, Adapter(options.draft_adapter))
+    return family.build(folder, load)
 
 
 def _format(folder: ModelFolder, options: LoadOptions) -> WeightFormat | None:

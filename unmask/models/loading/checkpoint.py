@@ -45,8 +45,12 @@ class Entry:
 def open_entries(folder: ModelFolder) -> dict[str, Entry]:
     """Every tensor of the folder's weight files. Only their headers are read."""
     folder.fetch_weights()
+    return open_files(folder, sorted(folder.weight_files()))
+
+
+def open_files(folder: ModelFolder, files: list[str]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
-    for file in sorted(folder.weight_files()):
+    for file in files:
         path = folder.path / file
         if not path.is_file():
             raise ModelError(f"{folder.name} has no {file}; weights must be safetensors, as nothing is unpickled")

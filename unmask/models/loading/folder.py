@@ -33,12 +33,18 @@ class Config(dict[str, Any]):
     def __init__(self, name: str, values: dict[str, Any]) -> None:
         super().__init__({key: value for key, value in values.items() if value is not None})
         self.name = name
+        self.read: set[str] = set()  # the keys that were asked for
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return super().__getitem__(key)
 
     def __missing__(self, key: str) -> Any:
         raise ModelError(f"{self.name} has no {key!r}")
 
     def get(self, key: str, default: Any = None, /) -> Any:
         """A value must be of its default's kind: "false" in quotes would otherwise count as true."""
+        self.read.add(key)
         return super().get(key, default) if default is None or key not in self else self.typed(key, type(default))
 
     def typed(self, key: str, kind: type) -> Any:
@@ -48,7 +54,7 @@ class Config(dict[str, Any]):
         return value
 
     def size(self, key: str, default: int | None = None) -> int:
-        value = self[key] if default is None else super().get(key, default)
+        value = self[key] if default is None or key in self else default
         if type(value) is not int or value < 1:
             raise ModelError(f"{key!r} in {self.name} must be a positive integer; got {value!r}")
         return value
@@ -58,6 +64,10 @@ class Config(dict[str, Any]):
         for key, value in supported.items():
             if self.get(key, value) != value:
                 raise ModelError(f"{key}={self[key]!r} in {self.name} is not supported; only {value!r} is")
+
+    def ignore(self, *keys: str) -> None:
+        """Notes that these keys change no result of this model."""
+        self.read.update(keys)
 
     def section(self, key: str) -> "Config":
         return Config(f"{key} in {self.name}", self.get(key, {}))

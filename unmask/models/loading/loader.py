@@ -1,6 +1,7 @@
 """What a model's constructor asks for its weights: fused, quantized, sharded and packed for the backend on the way."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from typing import Literal
@@ -72,6 +73,15 @@ class Loader:
         self._format = format
         self._max_model_len = max_model_len
         self._reads = kernels.device.type != "meta"
+
+    @contextmanager
+    def reading(self, source: Source) -> Iterator[None]:
+        """Meanwhile it loads from another source, such as an adapter's file."""
+        own, self.source = self.source, source
+        try:
+            yield
+        finally:
+            self.source = own
 
     def context(self, trained: int) -> int:
         """The number of positions to provide for."""

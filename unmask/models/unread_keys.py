@@ -1,0 +1,32 @@
+"""Refuses a config with a key that looks as if it changes the arithmetic, and that the model did not read.
+
+Trainers and converters leave keys of all sorts in a config, so an unknown key cannot be refused just for that. A new
+model, though, often keeps its forerunner's `model_type` and tensors, and differs by one key.
+"""
+
+import re
+import reprlib
+
+from unmask.errors import ModelError
+from unmask.models.loading.folder import Config
+
+ARITHMETIC = re.compile(
+    r"rope|rotary|alibi|position|scal(e|ing)|multiplier|logit|soft_?cap|clip|clamp|norm|bias|residual|embed|shift"
+    r"|attn|attention|window|sink|head|layer|mlp|ffn|gate|gating|expert|moe|rout|top_?k_|scor(e|ing)|activation"
+    r"|(^|_)(qk|qkv|kv|act|conv)(_|$)"
+)
+# These are for training, for other heads or for a choice of kernels, or the tensors' shapes already tell them.
+INERT = re.compile(
+    r"^(_|init|output_|classifier_|pooler_|tie_)|drop|loss|checkpoint|implementation|flash|fuse|liger|precision|dtype"
+    r"|token_ids?$|intermediate_size$"
+)
+
+
+def refuse_unread(config: Config) -> None:
+    """A key that is false, 0 or empty turns nothing on."""
+    for key, value in config.items():
+        if value and key not in config.read and ARITHMETIC.search(key) and not INERT.search(key):
+            raise ModelError(
+                f"{key}={reprlib.repr(value)} in {config.name} is not supported: this family does not implement it. "
+                "If it changes no result, remove it"
+            )
