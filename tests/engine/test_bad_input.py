@@ -135,7 +135,7 @@ def test_sampling_params_must_match_the_prompts(llm):
         ({"device": "meta"}, "holds no values"),
         ({"device": "cuda:99"}, "'cuda:99' is not there"),
         ({"device": "cpu", "backend": "cpu", "dtype": "float16"}, "computes in float32"),
-        ({"quantization": "awq"}, "quantization must be one of 'nvfp4'"),
+        ({"quantization": "awq"}, "'nvfp4'; got 'awq'"),
         ({"max_model_len": 5000}, "past the model's context of 4096"),
         ({"num_pages": 10**12}, "num_pages=1000000000000 needs"),
         ({"revision": "main"}, "revision applies to Hub models"),

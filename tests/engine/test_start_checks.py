@@ -12,6 +12,7 @@ from unmask import EngineConfig, ModelError, ParameterError
 from unmask.benchmark.shapes import SHAPES, model_folder
 from unmask.engine.worker import memory_check
 from unmask.engine.worker.kernel_check import check_at_real_shapes
+from unmask.kernels.check import require_sound_at_vocabulary
 from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.select import select_kernels
 from unmask.models.loading import source
@@ -73,6 +74,18 @@ def test_a_kernel_that_is_wrong_at_the_models_shapes_is_named(gemma, kernel):
         check(gemma, kind(torch.device("cpu"), torch.float32))
 
 
+@pytest.mark.parametrize("floored", [False, True])
+@pytest.mark.parametrize("cap", [0.0, 30.0])
+def test_each_variant_of_the_sampling_kernel_is_checked(cap, floored):
+    class Broken(ReferenceKernels):
+        def reduce_vocab(self, logits, sampling, **options):
+            wrong = (sampling.soft_cap, sampling.floor is not None) == (cap, floored)
+            return super().reduce_vocab(logits, sampling, **options) + wrong
+
+    with pytest.raises(ParameterError, match="reduce_vocab failed"):
+        require_sound_at_vocabulary(Broken(torch.device("cpu"), torch.float32), 100, 30.0)
+
+
 def test_a_faulty_triton_kernel_stops_the_start_before_the_weights_load(device, unreadable, monkeypatch):
     from unmask.kernels.triton import TritonKernels
 
@@ -97,8 +110,9 @@ def refusal_on_a_gpu(tmp_path, monkeypatch, shape, gigabytes, **options):
 @pytest.mark.parametrize(
     ("gigabytes", "options", "cures"),
     [
-        (20.5, {}, {"max_num_batched_tokens", "gpu_memory_utilization", "quantization", "tensor_parallel_size"}),
-        (12, {}, {"quantization", "tensor_parallel_size"}),
+        (26, {"gpu_memory_utilization": 0.7}, {"gpu_memory_utilization", "quantization", "tensor_parallel_size"}),
+        (26, {"max_num_batched_tokens": 10**5}, {"max_num_batched_tokens"}),
+        (20.5, {}, {"quantization", "tensor_parallel_size"}),  # fewer rows would fit only the low estimate
         (40, {"num_pages": 10**6}, {"num_pages"}),
         (2, {}, set()),
     ],

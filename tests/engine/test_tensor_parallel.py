@@ -98,6 +98,21 @@ def test_diffusion_gemma_with_nvfp4_experts_self_conditioning_and_an_image(tmp_p
         )
 
 
+def test_a_rank_that_dies_after_the_last_launch_fails_the_request():
+    """On a GPU the forward is then still running, and its sums come out wrong."""
+    with two_ranks(SDAR) as llm:
+        propose = llm.engine.runner.head.propose
+
+        def after_the_death(*arguments):
+            rank_1(llm).kill()
+            llm.engine.runner.ranks.ended.result(10)
+            return propose(*arguments)
+
+        llm.engine.runner.head.propose = after_the_death
+        with pytest.raises(GenerationError, match="rank 1 has died"):
+            llm.generate([5] * 8, SamplingParams(max_tokens=1, steps=1))
+
+
 def test_an_idle_engine_notices_a_dead_rank():
     async def answer():
         return [output async for output in llm.generate("hi", params, report="final")]

@@ -22,8 +22,8 @@ class EngineConfig:
     )
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")
     backend: Literal["auto", "triton", "cpu", "reference"] = option("auto", "The kernels; auto is the fastest.")
-    quantization: Literal["nvfp4", "int8", "fp8", "fp8_block"] | None = option(
-        None, "Quantize while loading. Quantized checkpoints are detected."
+    quantization: str | None = option(
+        None, "Quantize while loading: nvfp4, int8, fp8 or fp8_block. Quantized checkpoints are detected."
     )
     quantize_activations: bool = option(False, "Round the inputs of quantized weights too, for faster arithmetic.")
     kv_cache_dtype: Literal["auto", "fp8"] = option("auto", "The type of cached keys and values; auto is `dtype`.")
@@ -51,6 +51,10 @@ class EngineConfig:
         validate(self)
         if self.device == "meta":  # the kernels take it, to work out shapes
             raise ParameterError("device", "device 'meta' holds no values, so an engine cannot run on it")
+        if self.quantization is not None:
+            from unmask.kernels.formats import format_named  # it imports torch, which `--help` does without
+
+            format_named(self.quantization)
         for mixin in self.sampler_mixins:
             if not hasattr(mixin, "postprocess"):
                 raise ParameterError("sampler_mixins", f"sampler mixin {mixin.__name__} has no postprocess method")

@@ -112,6 +112,7 @@ class Engine:
                 batch, proposals = forward.sampling
                 stats, scores = proposals.to_host()
                 self._in_flight = None  # Ctrl-C during the wait leaves it to the next step
+                self.runner.check()
                 # From here to the next launch the device is idle, so only what that forward needs is done.
                 output, faults = self.sampler.commit(batch, stats)
                 step, scores = Step(output, output.writes()), scores.copy()  # the next forward may reuse the buffer

@@ -60,9 +60,11 @@ def require_sound(kernels: Kernels) -> None:
 def require_sound_at_vocabulary(kernels: Kernels, vocabulary: int, soft_cap: float) -> None:
     """Checks the kernels that work on logits."""
     size: dict[str, object] = {"vocabulary": max(vocabulary, 32)}
-    capped = size | {"soft_cap": soft_cap}
-    settings = {"penalize": size, "logit_floor": capped, "reduce_vocab": capped}
-    _require(kernels, (_check(kernels, *case) for case in settings.items()))
+    cases = [("penalize", size)]
+    for cap in {soft_cap, 0.0}:  # some logits processors need the cap applied before them
+        cases.append(("logit_floor", size | {"soft_cap": cap}))
+        cases += [("reduce_vocab", size | {"soft_cap": cap, "floored": floored}) for floored in (False, True)]
+    _require(kernels, (_check(kernels, *case) for case in cases))
 
 
 def refusal(kernels: Kernels, kernel: str, fault: str) -> ParameterError:
@@ -262,10 +264,10 @@ def _logit_floor(side: _Side, vocabulary: int, soft_cap: float) -> list[Tensor]:
     return [side.kernels.logit_floor(8 * side.floats(4, vocabulary), _draws(side, soft_cap), top_k, top_p)]
 
 
-def _reduce_vocab(side: _Side, vocabulary: int, soft_cap: float) -> list[Tensor]:
+def _reduce_vocab(side: _Side, vocabulary: int, soft_cap: float, floored: bool) -> list[Tensor]:
     logits = 8 * side.floats(4, vocabulary)
     logits[0, 7] = logits[0].max() + 1  # the banned token
-    floor = logits.topk(30).values[:, -1].contiguous() if soft_cap else None
+    floor = logits.topk(30).values[:, -1].contiguous() if floored else None
     stats = side.kernels.reduce_vocab(logits, _draws(side, soft_cap, floor), keep_probabilities=True)
     return [stats[:, : Stat.PROBABILITY].long(), *stats[:, Stat.PROBABILITY :].T, logits]
 
@@ -302,7 +304,7 @@ _CASES: dict[str, tuple[Callable[..., list[Tensor]], _Settings]] = {
     "attend": (_attention, _HEADS),
     "penalize": (_penalize, [{"vocabulary": 4173}, {"vocabulary": 40_000}]),
     "logit_floor": (_logit_floor, _VOCABULARIES),
-    "reduce_vocab": (_reduce_vocab, _VOCABULARIES),
+    "reduce_vocab": (_reduce_vocab, [size | {"floored": on} for size in _VOCABULARIES for on in (False, True)]),
     "select_experts": (_select_experts, [{"experts": 128, "groups": 0}, {"experts": 24, "groups": 4}]),
     "sandwich_norm": (_sandwich_norm, [{"width": 576}, {"width": 2816}]),
     "merge_branches": (_merge_branches, _QUANTIZED),

@@ -21,6 +21,8 @@ from unmask.models.loading.quantization import declared_layout
 # Both are low, so that nothing which fits is refused. On a GPU the profile run measures the true peak.
 HIDDEN_STATES_A_ROW = 8
 LOGITS_CHUNKS = 3  # the logits, their copy from before the processors, and its log-softmax
+# What is offered as a cure has to work, so it must leave room for a high estimate of a step, and for a real request.
+STEP_MARGIN, REQUEST_TOKENS = 2.5, 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +32,15 @@ class Needs:
     weights: int
     step: int
     kv: int
+    request_kv: int
 
     @property
     def total(self) -> int:
         return self.weights + self.step + self.kv
+
+    @property
+    def ample(self) -> float:
+        return self.weights + STEP_MARGIN * self.step + self.request_kv
 
 
 def weigh(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> Needs:
@@ -43,7 +50,8 @@ def weigh(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: E
     activations = budget.max_rows * HIDDEN_STATES_A_ROW * model.hidden_size * kernels.dtype.itemsize
     logits = LOGITS_CHUNKS * chunk_rows(model.vocab_size, kernels.device) * model.vocab_size * 4
     step = activations + logits if kernels.device.type == "cuda" else 0  # a CPU takes it only when a step needs it
-    return Needs(load.nbytes, step, budget.nbytes(budget.fixed(config.num_pages or 1)))
+    pages = 1, ceil(min(model.context, REQUEST_TOKENS) / config.page_size)
+    return Needs(load.nbytes, step, *(budget.nbytes(budget.fixed(config.num_pages or count)) for count in pages))
 
 
 def require_room(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> None:
@@ -55,7 +63,7 @@ def require_room(folder: ModelFolder, kernels: Kernels, options: LoadOptions, co
         return
     cures = ", or with ".join(_cures(folder, kernels, options, config, needs))
     advice = f"{kernels.device} has {free / 1e9:.1f} GB free. " + (
-        f"It would fit with {cures}" if cures else "No one option would make it fit"
+        f"It would fit with {cures}" if cures else "No one option is sure to make it fit"
     )
     if config.num_pages and needs.weights + needs.step < free:
         message = f"num_pages={config.num_pages} needs {needs.kv / 1e9:.1f} GB beside the model, and {advice}"
@@ -79,7 +87,7 @@ def _cures(
         "quantization": [] if declared_layout(folder) else ["fp8" if on_gpu else "int8", "nvfp4"],
         "tensor_parallel_size": [size for size in (2, 4, 8) if on_gpu and size > config.tensor_parallel_size],
     }
-    if config.num_pages and (spare := free - needs.weights - needs.step) > 0:
+    if config.num_pages and (spare := free - needs.weights - STEP_MARGIN * needs.step) > 0:
         # Sliding pages stop growing with the pool, so a smaller pool's pages may cost more each.
         fitting = config.num_pages * spare / needs.kv
         candidates = {"num_pages": [ceil(fitting * 0.9 / 2**n) for n in range(8)]} | candidates
@@ -88,7 +96,7 @@ def _cures(
             other = replace(config, **{name: value})  # type: ignore[arg-type]
             loaded = replace(options, quantization=other.quantization, shard=Shard(0, other.tensor_parallel_size))
             try:
-                if weigh(folder, kernels, loaded, other).total <= _free(kernels, other):
+                if weigh(folder, kernels, loaded, other).ample <= _free(kernels, other):
                     yield f"{name}={value!r}"
                     break
             except (ModelError, ParameterError):  # this model cannot be split or quantized so

@@ -26,7 +26,7 @@ from unmask.engine.config import EngineConfig
 from unmask.engine.worker.group import Group
 from unmask.engine.worker.packing import Packed
 from unmask.engine.worker.runner import Runner
-from unmask.errors import GenerationError, ModelError, ParameterError
+from unmask.errors import GenerationError, ModelError
 from unmask.kernels.interface import Kernels
 from unmask.models.loading.build import LoadOptions, load_model
 from unmask.models.loading.folder import ModelFolder
@@ -142,9 +142,6 @@ class ParallelRunner(Runner):
         self, folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig, banned: int
     ) -> None:
         size, device = config.tensor_parallel_size, kernels.device
-        if device.type == "cuda" and device.index + size > torch.cuda.device_count():
-            message = f"tensor_parallel_size={size} needs that many GPUs, from {device} on"
-            raise ParameterError("tensor_parallel_size", message)
         self.ranks = Ranks(size, device)
         self._group = self.ranks.groups[0]
         self._close = weakref.finalize(self, self.ranks.close)  # an engine that is dropped ends its ranks too
@@ -158,6 +155,8 @@ class ParallelRunner(Runner):
             model = load_model(folder, kernels, own)
             self.ranks.connect()
             super().__init__(model, config, banned, min_across_ranks=self._group.min)
+        if self.graphs and not config.enforce_eager:  # as in `close`; the latest finalizer runs first
+            weakref.finalize(self, self.graphs.clear)
 
     @property
     def failure(self) -> str | None:  # type: ignore[override]
@@ -169,6 +168,10 @@ class ParallelRunner(Runner):
             if packed.vectors:
                 self._group.broadcast(torch.cat([values for _, values in packed.vectors]).to(self.kernels.dtype))
             return super().execute(packed)
+
+    def check(self) -> None:
+        with self._in_lockstep(GenerationError):
+            pass  # a GPU forward ends after `execute` has returned, and its sums are wrong if a rank died meanwhile
 
     def close(self) -> None:
         if self.graphs:  # NCCL cannot free a communicator that a CUDA graph still holds

@@ -143,6 +143,9 @@ class Runner:
         """A forward that writes no KV."""
         return self.execute(self._batch.pack([], self._bucket(rows, 1)))
 
+    def check(self) -> None:
+        """Raises if the results that have just come from the device cannot be trusted."""
+
     def close(self) -> None:
         """Ends any helper processes."""
 

@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+import torch
+
 from unmask.engine.config import EngineConfig
 from unmask.engine.worker.kernel_check import require_sound_kernels
 from unmask.engine.worker.memory_check import require_room
 from unmask.engine.worker.parallel import ParallelRunner
 from unmask.engine.worker.runner import Runner
+from unmask.errors import ParameterError
 from unmask.kernels.interface import Kernels
 from unmask.models.loading.build import LoadOptions, find_adapters, load_model
 from unmask.models.loading.folder import ModelFolder
@@ -17,13 +20,17 @@ from unmask.scheduler.scheduler import Scheduler
 
 def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, banned: int) -> Runner:
     """`banned` is the token that the head never proposes."""
+    size, device = config.tensor_parallel_size, kernels.device
+    if device.type == "cuda" and device.index + size > torch.cuda.device_count():
+        message = f"tensor_parallel_size={size} needs that many GPUs, from {device} on"
+        raise ParameterError("tensor_parallel_size", message)
     options = LoadOptions(config.load_format == "dummy", config.quantization, config.max_model_len)
     adapter, draft_adapter = find_adapters(folder, config.adapter, config.draft_adapter)
     options = replace(options, adapter=adapter, draft_adapter=draft_adapter)
-    first_shard = replace(options, shard=Shard(0, config.tensor_parallel_size))
+    first_shard = replace(options, shard=Shard(0, size))
     require_room(folder, kernels, first_shard, config)
     require_sound_kernels(folder, kernels, first_shard, config)
-    if config.tensor_parallel_size > 1:
+    if size > 1:
         return ParallelRunner(folder, kernels, options, config, banned)
     return Runner(load_model(folder, kernels, options), config, banned)
 
