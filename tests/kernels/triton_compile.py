@@ -19,6 +19,7 @@ from unmask.benchmark.shapes import SHAPES, model_folder
 from unmask.kernels.interface import AttentionBatch, HeadTransform, SamplingMetadata
 from unmask.kernels.routing import BlockRouting, GroupedRouting
 from unmask.kernels.triton import matmul
+from unmask.kernels.triton.router import select_in_blocks
 from unmask.kernels.triton.tiles import Target
 from unmask.models.base import SideInputs
 from unmask.models.loading.build import LoadOptions, load_model
@@ -66,6 +67,10 @@ def experts(kernels, rows, storage="nvfp4"):
 
 def router(kernels, rows, routing):
     kernels.select_experts(activations(kernels, rows, 2048), kernels.new_weight((256, 2048), kernels.dtype), routing)
+
+
+def block_router(kernels, rows):
+    select_in_blocks(kernels.launch, floats(rows, 256), BlockRouting(8, floats(256), 32, 48, positions=ints(rows)))
 
 
 def head(kernels, rows, vocabulary, soft_cap):
@@ -122,7 +127,7 @@ CASES = {
     "experts canvases": (ROOMY, BF16, experts, 8192),
     "experts unquantized canvas": ([80, 90, 100], BF16, experts, 256, BF16),
     "router grouped": ([90], BF16, router, 32, GroupedRouting(8, floats(256), 8, 4)),
-    "router in blocks": ([90], BF16, router, 32, BlockRouting(8, floats(256), 32, 48, positions=ints(32))),
+    "router in blocks": (ALL, BF16, block_router, 32),
     # Other counts of rows and requests, for which nothing may be compiled anew.
     "again gemma": ([90], BF16, model, "diffusion-gemma-26b", "nvfp4", OTHER_ROWS),
     "again sdar nvfp4": ([90], BF16, model, "sdar-8b", "nvfp4", OTHER_ROWS),
