@@ -12,9 +12,11 @@ from safetensors.torch import load_file, save_file
 from tests.families.support import model_of, random_prompt, raw_logits
 from tests.support import DATA, edited_copy, load_cases, run_cases, thread_shards, tiny_llm, token_ids
 from unmask import ModelError, ParameterError, SamplingParams
+from unmask.batch.manifest import model_digest
 from unmask.decoders.inserts import RowMode
 from unmask.models.loading import source
 from unmask.models.loading.adapter import find_adapter
+from unmask.models.loading.folder import ModelFolder
 
 DREAM, NEMOTRON, IDS = DATA / "dream", DATA / "nemotron", random_prompt(21)
 Q0 = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -135,6 +137,14 @@ def test_a_quantized_base_and_a_folder_that_is_no_adapter_are_refused(tmp_path):
         tiny_llm(DATA / "format_1" / "sdar", adapter=str(make(tmp_path, DATA / "sdar")[0]))
     with pytest.raises(ModelError, match=r"has no adapter_config\.json"):
         tiny_llm(DREAM, adapter=str(DREAM))
+
+
+def test_a_batch_job_takes_a_retrained_adapter_for_another_model(tmp_path):
+    folder, digests = make(tmp_path)[0], set()
+    for content in ("before", "after"):
+        (folder / "adapter_model.safetensors").write_text(content)
+        digests.add(model_digest(ModelFolder.find(str(DREAM)), str(folder)))
+    assert len(digests) == 2
 
 
 def test_a_draft_adapter_changes_the_drafting_rows_alone(tmp_path):

@@ -79,9 +79,14 @@ def answer_settings(config: EngineConfig, options: RowOptions, format: Format) -
     return json.loads(json.dumps(settings, default=lambda cls: cls.__name__))
 
 
-def model_digest(folder: "ModelFolder") -> str:
+def model_digest(folder: "ModelFolder", adapter: str | None = None) -> str:
+    from unmask.models.loading.adapter import CONFIG, WEIGHTS, find_adapter  # it imports torch
+
     found = {file for pattern in MODEL_FILES for file in folder.path.glob(pattern)}
     files = sorted(file for file in found | {folder.path / name for name in folder.weight_files()} if file.is_file())
+    if adapter:
+        path = find_adapter(adapter).path
+        files += [path / CONFIG, path / WEIGHTS]
     return xxhash.xxh3_128_hexdigest(" ".join(map(digest, files)).encode())
 
 

@@ -44,7 +44,7 @@ class Worker:
 
     def identify(self) -> tuple[str, str]:
         """The model's digest, and a line about the engine."""
-        return model_digest(self.engine.folder), self.engine.describe()
+        return model_digest(self.engine.folder, self.engine.config.adapter), self.engine.describe()
 
     def run(self, records: Iterable[Record]) -> Iterator[list[Result]]:
         """The rows that each step finishes. It reads a batch ahead of the engine, and no further."""
