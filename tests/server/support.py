@@ -9,14 +9,34 @@ from contextlib import contextmanager
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.diffusion_gemma import tiny
 from tests.server.mixins import GATES, PATIENCE, Gate, Puppet, until
-from tests.support import SDAR
+from tests.support import SDAR, edited_copy
 from unmask import EngineConfig
 from unmask.server.config import ServerConfig
 from unmask.server.run import Server
 
 MODEL = "tiny"
 HELLO = [{"role": "user", "content": "hello there"}]
+QWEN_TEMPLATE = (
+    "{% if tools %}Write <tool_call>s of {{ tools | tojson }}{% endif %}{{ persona }}"
+    "{% for m in messages %}<|turn>{{ m.role }}\n{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function.arguments | tojson }}</tool_call>{% endfor %}"
+    "<turn|>{% endfor %}{% if add_generation_prompt %}<|turn>assistant\n{% endif %}"
+)
+
+
+def with_tool_format(name, target):
+    """A tiny model whose template and tokenizer are like those of "qwen" or "gemma"."""
+    folder = edited_copy(SDAR, target)
+    ordinary = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+    qwen = name == "qwen"
+    special = [*(tiny.SPECIAL[:5] if qwen else tiny.SPECIAL), "<|MASK|>"]
+    tiny.byte_tokenizer(special, ordinary if qwen else ()).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": QWEN_TEMPLATE if qwen else tiny.TEMPLATE})
+    )
+    return folder
 
 
 class Remote:

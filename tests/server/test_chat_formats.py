@@ -6,17 +6,11 @@ import openai
 import pytest
 
 from tests.diffusion_gemma import tiny
-from tests.server.support import HELLO, MODEL, joined, serving
-from tests.support import SDAR, edited_copy, tiny_llm
+from tests.server.support import HELLO, MODEL, joined, serving, with_tool_format
+from tests.support import tiny_llm
 from unmask import SamplingParams
 
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in ("sky", "now")]
-QWEN_TEMPLATE = (
-    "{% if tools %}Write <tool_call>s of {{ tools | tojson }}{% endif %}{{ persona }}"
-    "{% for m in messages %}<|turn>{{ m.role }}\n{{ m.content }}"
-    "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function.arguments | tojson }}</tool_call>{% endfor %}"
-    "<turn|>{% endfor %}{% if add_generation_prompt %}<|turn>assistant\n{% endif %}"
-)
 TURNS = {
     "qwen": '<think>\nhm, é\n</think>\n\nLooking.\n<tool_call>\n{"name": "sky", "arguments": {"city": "Tromsø", '
     '"days": 2}}\n</tool_call>\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call><turn|>',
@@ -29,14 +23,7 @@ CALLS = [("sky", {"city": "Tromsø", "days": 2}), ("now", {})]
 @pytest.fixture(scope="module", params=TURNS)
 def scripted(request, tmp_path_factory):
     """A server with one of the two formats, and the fields that make its model write a text."""
-    folder = edited_copy(SDAR, tmp_path_factory.mktemp("format") / "model")
-    ordinary = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-    qwen = request.param == "qwen"
-    special = [*(tiny.SPECIAL[:5] if qwen else tiny.SPECIAL), "<|MASK|>"]
-    tiny.byte_tokenizer(special, ordinary if qwen else ()).save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(
-        json.dumps({"chat_template": QWEN_TEMPLATE if qwen else tiny.TEMPLATE})
-    )
+    folder = with_tool_format(request.param, tmp_path_factory.mktemp("format") / "model")
     with serving(folder, engine={"max_model_len": 1024}) as server:
 
         def writing(text=TURNS[request.param], **fields):

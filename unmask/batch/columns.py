@@ -13,7 +13,9 @@ from unmask.sampler.params import SamplingParams
 
 SETTINGS = {option.name: option.kind for option in options_of(SamplingParams)}
 TEMPLATE = ("tools", "chat_template_kwargs")
-KNOWN = frozenset({"id", "prompt", "messages", *TEMPLATE, *SETTINGS})
+FORM = {"response_format": Mapping[str, Any], "tool_choice": object, "parallel_tool_calls": bool}  # as in a chat's body
+KNOWN = frozenset({"id", "prompt", "messages", *TEMPLATE, *FORM, *SETTINGS})
+_KINDS = SETTINGS | FORM
 DECISION = ("state", "questions", "instructions", "images", "preset")
 DECISION_URL = "/v1/systemone"
 DECISION_SETTINGS = ("seed", "thinking", "cache_salt")  # those of SETTINGS that a decision has too
@@ -41,7 +43,7 @@ def prompt_columns(prompt_column: str | None) -> tuple[str, ...]:
 
 def is_carried(name: str, prompt_column: str | None) -> bool:
     """Whether a column only passes through to the output."""
-    return name not in SETTINGS and name not in ("id", *TEMPLATE, *prompt_columns(prompt_column))
+    return name not in _KINDS and name not in ("id", *TEMPLATE, *prompt_columns(prompt_column))
 
 
 def is_set(value: Any) -> bool:
@@ -71,9 +73,11 @@ def prompt_of(fields: Mapping[str, Any], prompt_column: str | None, chat: bool) 
     return [{"role": "user", "content": value}], True
 
 
-def settings_of(fields: Mapping[str, Any], prompt_column: str | None) -> dict[str, Any]:
-    """A row's own decoding settings."""
-    typed = {name: _typed(name, value) for name, value in fields.items() if name in SETTINGS and name != prompt_column}
+def settings_of(
+    fields: Mapping[str, Any], prompt_column: str | None, kinds: Collection[str] = SETTINGS
+) -> dict[str, Any]:
+    """A row's own decoding settings, or its values of other `kinds`."""
+    typed = {name: _typed(name, value) for name, value in fields.items() if name in kinds and name != prompt_column}
     return {name: value for name, value in typed.items() if is_set(value)}
 
 
@@ -81,7 +85,7 @@ def from_cell(name: str, text: str, prompt_column: str) -> Any:
     """A CSV cell's value. One that does not parse stays text, and is refused by name when its row runs."""
     if name not in KNOWN or (name in ("prompt", prompt_column) and name != "messages"):
         return text or None
-    kind = SETTINGS.get(name)
+    kind = _KINDS.get(name)
     if name == "id" or kind is str or get_origin(kind) is Literal:
         return text.strip() or None
     if kind == Sequence[str] and not text.lstrip().startswith('["'):
@@ -102,8 +106,9 @@ def from_cell(name: str, text: str, prompt_column: str) -> Any:
 
 
 def _typed(name: str, value: Any) -> Any:
-    """Converted tables hold numbers as text, and an integer column that has gaps as floats."""
-    if isinstance(value, str) and SETTINGS[name] in (int, float, bool):
+    """Converted tables hold numbers and objects as text, and an integer column that has gaps as floats."""
+    kind = _KINDS[name]
+    if isinstance(value, str) and (kind in (int, float, bool, object) or get_origin(kind) is Mapping):
         value = from_cell(name, value, "prompt")
     whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
-    return int(value) if whole and SETTINGS[name] is int else value
+    return int(value) if whole and kind is int else value

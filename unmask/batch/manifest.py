@@ -75,6 +75,7 @@ def answer_settings(config: EngineConfig, options: RowOptions, format: Format) -
         "chat": options.chat,
         "served_model_name": options.model_name,
     }
+    own |= {name: json.dumps(value) for name, value in options.tool_fields.items()}  # as text, for the keys' order
     settings |= {name: value for name, value in own.items() if value}
     return json.loads(json.dumps(settings, default=lambda cls: cls.__name__))
 
@@ -115,4 +116,5 @@ def _refusal(output: Path, cause: str) -> ParameterError:
 
 
 def _shown(value: Any) -> str:
-    return "not given" if value is None else json.dumps(value)
+    text = "not given" if value is None else json.dumps(value)
+    return text if len(text) <= 200 else f"{text[:200]}... ({len(text):,} characters)"

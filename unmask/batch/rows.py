@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from unmask.batch import columns
-from unmask.batch.columns import DECISION, DECISION_SETTINGS, DECISION_URL, TEMPLATE, is_set, settings_of, without_nulls
+from unmask.batch.columns import (
+    DECISION,
+    DECISION_SETTINGS,
+    DECISION_URL,
+    FORM,
+    TEMPLATE,
+    is_set,
+    settings_of,
+    without_nulls,
+)
 from unmask.batch.readers import Record
 from unmask.batch.survey import id_of
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
@@ -16,17 +25,16 @@ from unmask.sampler.params import SamplingParams
 from unmask.strict_json import read_json
 
 if TYPE_CHECKING:
-    from unmask.decoders.prompt import Prompt
     from unmask.engine.engine import Engine
     from unmask.engine.output.records import CompletionOutput, RequestOutput
     from unmask.engine.parent_request import ParentRequest
+    from unmask.protocol.tool_use import ToolUse
 
 Json = dict[str, Any]
 # For each round it yields one or more prepared requests and is sent their outputs. It returns its line's fields.
 Row = Generator[list["ParentRequest"], list["RequestOutput"], Json]
 
 WRITTEN = frozenset({"row", "text", "reasoning", "finish_reason", "token_ids", "choices", "usage", "error"})
-_NOT_VARIABLES = ("self", "messages", "chat_template")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,18 +44,29 @@ class RowOptions:
     chat: bool = False
     model_name: str | None = None  # what OpenAI Batch lines call the model
     openai: bool = False  # the shape in which to report a line that cannot be read
+    tool_fields: Json = field(default_factory=dict)  # `tools`, `tool_choice` and `parallel_tool_calls`, as defaults
 
 
 def open_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     """The row's generator, which does no work until it is first advanced."""
     if record.from_arrow:
-        nested = {*columns.prompt_columns(options.prompt_column), *TEMPLATE, "extra_args"}
+        nested = {*columns.prompt_columns(options.prompt_column), *TEMPLATE, *FORM, "extra_args", "structured_outputs"}
         names = record.fields.keys() & ({"body"} if columns.is_openai(record.fields) else nested)
         record = replace(record, fields=record.fields | {name: _unpadded(record.fields[name]) for name in names})
     if columns.is_openai(record.fields) or (record.fault and options.openai):
         return _openai_row(record, engine, options)
     kind = _decision_row if columns.is_decision(record.fields, options.prompt_column) else _plain_row
     return kind(record, engine, options)
+
+
+def may_compile(record: Record, options: RowOptions) -> bool:
+    """Whether the row's first step may have to compile a grammar. The job's own is compiled before any row."""
+    from unmask.protocol import parse  # imports torch
+
+    if columns.is_openai(record.fields):
+        return parse.may_compile(record.fields.get("body")) or bool(options.tool_fields)
+    names = ("response_format", "structured_outputs", "tools")
+    return any(is_set(record.fields.get(name)) for name in names) or bool(options.tool_fields)
 
 
 def free_name(name: str, reserved: Collection[str], others: Collection[str]) -> str:
@@ -65,20 +84,23 @@ def _carried(fields: Json, options: RowOptions, reserved: Collection[str], used:
 
 
 def _plain_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
+    from unmask.batch.plain import read_plain  # imports torch
+
     fields = record.fields
     line = {"id": id_of(record), "text": None, "finish_reason": "error", "usage": None, "error": None}
     line |= _carried(fields, options, WRITTEN)
     if record.fault:
         return line | {"error": _error(record, "invalid_row", record.fault)}
     try:
-        prompt, own = _prompt(fields, engine, options), settings_of(fields, options.prompt_column)
-        if prompt.thinking is not None:  # the row's `enable_thinking` overrides --thinking too
-            own.setdefault("thinking", prompt.thinking)
-        parent = engine.input_processor.prepare(prompt, SamplingParams(**_job_settings(record, options) | own))
+        prompt, params, tool_use = read_plain(fields, engine, options, _job_settings(record, options))
+        parent = engine.input_processor.prepare(prompt, params)
     except ParameterError as error:
         return line | {"error": _refusal(record, error)}
     (output,) = yield [parent]
     choices = [_choice(answer, with_ids=output.prompt is None) for answer in output.outputs]
+    if tool_use:
+        line |= {free_name("tool_calls", line, fields): line["tool_calls"]} if "tool_calls" in line else {}
+        choices = [choice | _with_calls(choice, tool_use) for choice in choices]
     line |= choices[0] | ({"choices": choices} if len(choices) > 1 else {})
     if output.prompt_logprobs:
         line["prompt_logprobs"] = _logprobs(output.prompt_logprobs)
@@ -91,7 +113,7 @@ def _decision_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     fields = record.fields
     line = {"id": id_of(record), "answers": None, "usage": None, "error": None}
     line |= _carried(fields, options, WRITTEN | {"answers"}, used=DECISION)
-    body = {name: fields[name] for name in (*DECISION, *TEMPLATE) if is_set(fields.get(name))}
+    body = {name: fields[name] for name in (*DECISION, *TEMPLATE, *FORM) if is_set(fields.get(name))}
     try:
         reply = yield from _decide(body | settings_of(fields, options.prompt_column), record, engine, options)
     except (ParameterError, GenerationError) as error:
@@ -118,6 +140,7 @@ def _decide(body: Json, record: Record, engine: "Engine", options: RowOptions) -
 
 def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     from unmask.protocol import error_body, error_response, parse_request  # imports torch
+    from unmask.protocol.parse import CHAT
 
     fields, request_id = record.fields, f"req_{record.number}"
     line = {"id": f"batch_{request_id}", "custom_id": fields.get("custom_id"), "response": None, "error": None}
@@ -136,6 +159,8 @@ def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
                 raise ParameterError("body", f"the body must be an object; got {reprlib.repr(body)}")
             return responded(200, (yield from _decide(body, record, engine, options)), None)
         model_name = options.model_name or engine.config.model
+        if fields.get("url") == CHAT and isinstance(body, dict):
+            body = options.tool_fields | body
         call = parse_request(fields.get("url", ""), body, engine, model_name, _job_settings(record, options))
         if call.stream:
             raise ParameterError("stream", "a batch cannot stream; leave stream out")
@@ -160,19 +185,6 @@ def _job_settings(record: Record, options: RowOptions) -> Json:
     return settings
 
 
-def _prompt(fields: Json, engine: "Engine", options: RowOptions) -> "Prompt":
-    value, is_chat = columns.prompt_of(fields, options.prompt_column, options.chat)
-    template = {name: without_nulls(fields[name]) for name in TEMPLATE if is_set(fields.get(name))}
-    if template and not is_chat:
-        raise ParameterError("prompt", f"{' and '.join(template)} cannot be honoured: a plain prompt has no template")
-    if not is_chat:
-        return engine.input_processor.prompts.plain(value)
-    variables = template.pop("chat_template_kwargs", {})
-    if not isinstance(variables, dict) or any(type(name) is not str or name in _NOT_VARIABLES for name in variables):
-        raise ParameterError("chat_template_kwargs", "chat_template_kwargs must be an object of template variables")
-    return engine.input_processor.prompts.chat(value, **variables | template)
-
-
 def _unpadded(value: Any) -> Any:
     """Arrow gives each object in a column every key that any of them has, so a tool would show another's parameters."""
     if isinstance(value, dict):
@@ -189,6 +201,17 @@ def _choice(answer: "CompletionOutput", with_ids: bool) -> Json:
     if answer.logprobs is not None:
         choice["logprobs"] = _logprobs(answer.logprobs)
     return choice
+
+
+def _with_calls(choice: Json, tool_use: "ToolUse") -> Json:
+    text, calls = tool_use.split(choice["text"])
+    reason = "tool_calls" if calls and choice["finish_reason"] == "stop" else choice["finish_reason"]
+    thought = (
+        {"reasoning": tool_use.remover(in_answer=False).feed(choice["reasoning"], True)}
+        if "reasoning" in choice
+        else {}
+    )
+    return {"text": text, "finish_reason": reason, "tool_calls": [call.function() for call in calls]} | thought
 
 
 def _logprobs(entries: Any) -> list[Json | None]:

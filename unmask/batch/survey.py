@@ -13,6 +13,7 @@ import xxhash
 from unmask.batch.columns import (
     DECISION,
     DECISION_URL,
+    FORM,
     SETTINGS,
     is_carried,
     is_decision,
@@ -76,7 +77,7 @@ def survey(path: Path, format: Format, prompt_column: str | None) -> Survey:
     notes = []
     if broken:  # say so before the run, since a job cannot resume once its input is mended
         notes.append(f"rows that cannot be read: {faults:,}. On line {broken.line}, {broken.fault}")
-    if settings := [name for name in columns if name in SETTINGS and name != prompt_column]:
+    if settings := [name for name in columns if name in SETTINGS | FORM and name != prompt_column]:
         notes.append(f"columns that set decoding parameters: {_named(settings)}")
     if carried := [name for name in columns if is_carried(name, prompt_column)]:
         notes.append(f"columns that are only copied to the output: {_named(carried)}")

@@ -3,17 +3,19 @@
 import asyncio
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 from unmask.batch.manifest import model_digest
 from unmask.batch.output import Result, to_line
+from unmask.batch.plain import check_flags
 from unmask.batch.readers import Record
-from unmask.batch.rows import Row, RowOptions, open_row
+from unmask.batch.rows import Row, RowOptions, may_compile, open_row
 from unmask.engine.config import EngineConfig
 from unmask.engine.engine import Engine
 from unmask.engine.output.records import RequestOutput
+from unmask.engine.rounds import resume
 from unmask.errors import ParameterError
 
 
@@ -22,24 +24,32 @@ class Task:
     record: Record
     row: Row
     round: dict[str, RequestOutput | None] = field(default_factory=dict)  # by request id, in the row's order
+    first_round: Future[Any] | None = None  # if it is prepared on the compiler's thread
     pending: int = 0
     tokens: int = 0
     forwards: int = 0
+
+    @property
+    def is_ready(self) -> bool:
+        return self.first_round is None or self.first_round.done()
 
 
 class Worker:
     def __init__(self, config: EngineConfig, options: RowOptions) -> None:
         self.engine = Engine(config)
         try:
-            self.engine.input_processor.resolve(options.params)  # a bad flag stops the job, not each of its rows
+            check_flags(self.engine, options)  # a bad flag stops the job, not each of its rows
         except ParameterError:
-            self.close()
+            self.engine.close()
             raise
         self._options = options
         self._queue: deque[Task] = deque()
+        self._compiler = ThreadPoolExecutor(1, "unmask-grammar")  # so that the engine steps while a grammar compiles
+        self._compiling: deque[Task] = deque()
         self._running: dict[str, Task] = {}  # by request id
 
     def close(self) -> None:
+        self._compiler.shutdown(cancel_futures=True)
         self.engine.close()
 
     def identify(self) -> tuple[str, str]:
@@ -50,24 +60,28 @@ class Worker:
         """The rows that each step finishes. It reads a batch ahead of the engine, and no further."""
         for record in records:
             self.add(record)
-            while len(self._queue) >= self.engine.config.max_num_seqs:
+            while len(self._queue) + len(self._compiling) >= self.engine.config.max_num_seqs:
                 yield list(self.step().values())
         while self.has_work:
             yield list(self.step().values())
 
     @property
     def has_work(self) -> bool:
-        return bool(self._queue or self._running)
+        return bool(self._queue or self._compiling or self._running)
 
     def add(self, record: Record) -> Task:
         """Safe to call while another thread steps."""
         task = Task(record, open_row(record, self.engine, self._options))
-        self._queue.append(task)
+        if may_compile(record, self._options):
+            task.first_round = self._compiler.submit(resume, task.row)
+        (self._compiling if task.first_round else self._queue).append(task)
         return task
 
     def step(self) -> dict[Task, Result]:
         """Fills the free places, and runs one forward."""
         finished: dict[Task, Result] = {}
+        while self._compiling and (self._compiling[0].is_ready or not (self._queue or self._running)):
+            self._queue.append(self._compiling.popleft())  # an idle engine waits for it
         # A spare batch waits in the engine, so that requests which wait for a shared prefix leave no place empty.
         while self._queue and len(self._running) < 2 * self.engine.config.max_num_seqs:
             self._advance(self._queue.popleft(), finished)
@@ -84,10 +98,9 @@ class Worker:
     def _advance(self, task: Task, finished: dict[Task, Result]) -> None:
         """Starts a row's next round, or finishes it."""
         outputs = [output for output in task.round.values() if output]
-        try:
-            parents = task.row.send(outputs) if outputs else next(task.row)
-        except StopIteration as end:
-            fields, number = end.value, task.record.number
+        parents = task.first_round.result() if task.first_round and not outputs else resume(task.row, outputs or None)
+        if isinstance(parents, dict):
+            fields, number = parents, task.record.number
             error = fields["error"] and f"line {fields['error']['line']}: {fields['error']['message']}"
             finished[task] = Result(number, to_line(fields | {"row": number}), error, task.tokens, task.forwards)
             return

@@ -6,12 +6,14 @@ import pkgutil
 import runpy
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, Signature, signature
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
 from unmask.errors import ParameterError
 from unmask.options import Option, flag_of, options_of
+from unmask.strict_json import unique_keys
 
 Command = Callable[..., Any]
 LiveFlag = Annotated[bool, typer.Option(help="Show the denoising, if standard error is a terminal.")]
@@ -45,7 +47,7 @@ def _flag(spec: Option) -> Parameter:
     if get_origin(kind) is Literal:
         kind, metavar = str, "|".join(get_args(kind))
     elif get_origin(kind) is Mapping:
-        kind, metavar = str, "JSON"
+        kind, metavar = str, "JSON|@FILE"
     elif get_origin(kind) is Sequence:
         (item,) = get_args(kind)
         kind, metavar = (list[int], None) if item is int else (list[str], "FILE.py:CLASS" if item is type else None)
@@ -55,10 +57,20 @@ def _flag(spec: Option) -> Parameter:
     return Parameter(spec.name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, flag])
 
 
-def _parse(spec: Option, value: Any) -> Any:
+def json_flag(name: str, value: str) -> Any:
+    """JSON, or after an @, the name of a file that holds it."""
     try:
-        if get_origin(spec.kind) is Mapping:
-            return json.loads(value)
+        return json.loads(
+            Path(value[1:]).read_bytes() if value.startswith("@") else value, object_pairs_hook=unique_keys
+        )
+    except (ValueError, OSError, RecursionError) as error:
+        raise ParameterError(name, f"{flag_of(name)} cannot be read: {error}") from None
+
+
+def _parse(spec: Option, value: Any) -> Any:
+    if get_origin(spec.kind) is Mapping:
+        return json_flag(spec.name, value)
+    try:
         if spec.kind == Sequence[type]:
             return [_load_class(name) for name in value]
     except (ValueError, ImportError, AttributeError, SyntaxError) as error:

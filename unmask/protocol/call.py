@@ -108,6 +108,7 @@ class Chunker:
         self._id = request_id
         self._readers: dict[int, ChoiceReader] = {}
         self._ended: set[int] = set()
+        self._unseen: dict[int, int] = {}  # for each prompt, its first choice that no chunk has had
         self._outputs: dict[int, RequestOutput] = {}
 
     def chunks(self, number: int, output: RequestOutput) -> Iterator[Json]:
@@ -129,12 +130,19 @@ class Chunker:
             if first and (opening := call.opening(output)):
                 choice = (choice or reader.nothing()) | opening
             if choice:
-                chunk = call.envelope(self._id, call.chunk_object, [{"index": index} | choice])
-                yield chunk | self._usage() if options.continuous_usage_stats else chunk
+                # OpenAI's client puts choices in a list as they first appear, so those before this one go first.
+                for earlier in range(self._unseen.get(number, number * call.params.n), index):
+                    yield self._chunk(earlier, reader.nothing())
+                self._unseen[number] = max(self._unseen.get(number, 0), index + 1)
+                yield self._chunk(index, choice)
 
     def closing(self) -> Iterator[Json]:
         if self._call.stream_options.include_usage:
             yield self._call.envelope(self._id, self._call.chunk_object, []) | self._usage()
+
+    def _chunk(self, index: int, choice: Json) -> Json:
+        chunk = self._call.envelope(self._id, self._call.chunk_object, [{"index": index} | choice])
+        return chunk | self._usage() if self._call.stream_options.continuous_usage_stats else chunk
 
     def _usage(self) -> Json:
         return {"usage": self._call.usage(self._outputs.values())}

@@ -11,19 +11,19 @@ from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.protocol import limits
 from unmask.protocol.call import Call, ChoiceReader
 from unmask.protocol.common import check_context, merge_token_limits, take_streaming
-from unmask.protocol.conversation import Conversation, template_of
+from unmask.protocol.conversation import Conversation
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
 from unmask.protocol.logprobs import chat_logprobs
-from unmask.protocol.tools import TokenRemover, ToolCallReader, ToolFormat, tool_format_of
+from unmask.protocol.response_format import known_as, merge_response_format
+from unmask.protocol.tool_use import ToolUse
+from unmask.protocol.tools import TokenRemover
 from unmask.sampler.params import MAX_LOGPROBS, SamplingParams
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatCall(Call):
-    tool_format: ToolFormat | None
-    parallel_tool_calls: bool
-    hidden_tokens: list[str]  # special tokens that the engine is told to keep, and the client must not see
+    tool_use: ToolUse
 
     response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -35,22 +35,16 @@ class ChatCall(Call):
 def parse_chat(fields: Fields, engine: Engine, model_name: str, defaults: Json) -> ChatCall:
     conversation = Conversation(fields, engine)
     stream, stream_options = take_streaming(fields)
-    parallel_tool_calls = fields.take("parallel_tool_calls", bool, True)
     for name in ("echo", "add_special_tokens"):
         fields.refuse_unless(name, False)
     limit_name = merge_token_limits(fields)
     _merge_logprobs(fields)
     if conversation.thinking is not None:
         fields.rest.setdefault("thinking", conversation.thinking)
-    params = fields.sampling_params(defaults)
-    resolved = engine.input_processor.resolve(params)
-    tokenizer, tool_format, hidden = engine.input_processor.prompts.tokenizer, None, list[str]()
-    if conversation.tools:
-        if not (tool_format := tool_format_of(template_of(tokenizer))):
-            raise fields.error("tools", "needs a chat template with Qwen's or Gemma's tool calls; this one has neither")
-        special = set(tokenizer.special_tokens.values())
-        if params.skip_special_tokens and special & tool_format.markers:
-            params, hidden = replace(params, skip_special_tokens=False), sorted(special - tool_format.markers)
+    with known_as(merge_response_format(fields)):
+        params = fields.sampling_params(defaults)
+        resolved = engine.input_processor.resolve(params)
+    params = conversation.tool_use.constrain(params)
     prompts = limits.affordable("messages", [conversation.prompt()], resolved)
     check_context(limit_name, fields.rest.get("max_tokens"), prompts, engine.input_processor.max_model_len)
     resolved = engine.input_processor.resolve(params, prompts[0])
@@ -66,9 +60,7 @@ def parse_chat(fields: Fields, engine: Engine, model_name: str, defaults: Json) 
         stream=stream,
         stream_options=stream_options,
         lists_prompt_logprobs=params.prompt_logprobs is not None,
-        tool_format=tool_format,
-        parallel_tool_calls=parallel_tool_calls,
-        hidden_tokens=hidden,
+        tool_use=conversation.tool_use,
     )
 
 
@@ -95,9 +87,9 @@ def _merge_logprobs(fields: Fields) -> None:
 class _TextReader:
     """Reads what is new in one of an answer's texts."""
 
-    def __init__(self, field: str, hidden_tokens: list[str]) -> None:
+    def __init__(self, field: str, remover: TokenRemover) -> None:
         self._field = field
-        self._remover = TokenRemover(hidden_tokens)
+        self._remover = remover
         self._length = 0
 
     def read(self, answer: CompletionOutput, last: bool) -> str:
@@ -110,9 +102,9 @@ class _Reader(ChoiceReader):
     def __init__(self, call: ChatCall, key: str) -> None:
         self._call = call
         self._key = key  # makes its tool calls' ids unique
-        self._content = _TextReader("text", call.hidden_tokens)
-        self._reasoning = _TextReader("reasoning", call.hidden_tokens)
-        self._tools = call.tool_format and ToolCallReader(call.tool_format)
+        self._content = _TextReader("text", call.tool_use.remover(in_answer=True))
+        self._reasoning = _TextReader("reasoning", call.tool_use.remover(in_answer=False))
+        self._tools = call.tool_use.reader()
         self._tokens = self._calls = 0
         self._opened = False
 
@@ -150,10 +142,10 @@ class _Reader(ChoiceReader):
         content, calls = self._tools.feed(content, last) if self._tools else (content, [])
         if content:
             delta["content"] = content
-        for call in calls if self._call.parallel_tool_calls else calls[: 1 - self._calls]:
-            function = {"name": call.name, "arguments": call.arguments}
-            delta.setdefault("tool_calls", []).append(
-                {"index": self._calls, "id": f"call_{self._key}{self._calls}", "type": "function", "function": function}
-            )
-            self._calls += 1
+        for call in calls:
+            self._calls += bool(call.name)
+            if self._calls == 1 or self._call.tool_use.parallel:
+                index = self._calls - 1
+                opening = {"id": f"call_{self._key}{index}", "type": "function"} if call.name else {}
+                delta.setdefault("tool_calls", []).append({"index": index} | opening | {"function": call.function()})
         return delta

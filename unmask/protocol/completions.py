@@ -16,6 +16,7 @@ from unmask.protocol.common import check_context, merge_token_limits, take_strea
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
 from unmask.protocol.logprobs import Entry, completion_logprobs, sampled
+from unmask.protocol.response_format import known_as, merge_response_format
 from unmask.sampler.params import SamplingParams
 
 DEFAULT_GAP = 16  # tokens between a prompt and its suffix
@@ -45,11 +46,15 @@ def parse_completion(fields: Fields, engine: Engine, model_name: str, defaults: 
     limit_name = merge_token_limits(fields)
     if prompt_only := echo and fields.rest.get("max_tokens") == 0:
         fields.rest["max_tokens"] = 1
-    asked = params = fields.sampling_params(defaults)
+    with known_as(merge_response_format(fields)):
+        asked = params = fields.sampling_params(defaults)
+        resolved = engine.input_processor.resolve(params)
     limits.at_most("prompt", len(inputs) * params.n, limits.MAX_ANSWERS, "answers (prompts times n)")
     if echo:
         params = _echoing(params, engine, suffix)
-    resolved = engine.input_processor.resolve(params)
+        resolved = engine.input_processor.resolve(params)
+    if suffix and params.structured_outputs:
+        raise ParameterError("suffix", "suffix fills a gap of a fixed length, so the answer cannot be given a form")
     if suffix:
         length = params.max_tokens or DEFAULT_GAP
         prompts = limits.affordable("prompt", (_gapped(prompt, suffix, length, engine) for prompt in inputs), resolved)

@@ -13,6 +13,7 @@ from unmask.models.tokenizer import Tokenizer
 from unmask.protocol import limits
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
+from unmask.protocol.tool_use import ToolUse
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 # What the template is given already, beside the special tokens and the arguments of `apply_chat_template`.
@@ -23,19 +24,18 @@ class Conversation:
     """Takes its fields from a request and checks them. Rendering costs more, so it waits for the other checks."""
 
     def __init__(self, fields: Fields, engine: Engine) -> None:
-        self._prompts = engine.input_processor.prompts
         messages = fields.require("messages", list)
         limits.at_most("messages", len(messages), limits.MAX_MESSAGES, "messages")
         self._messages = [self._message(message) for message in fields.each("messages", messages)]
-        self._variables = _template_variables(fields, self._prompts.tokenizer)
+        self._variables = _template_variables(fields, engine.input_processor.prompts.tokenizer)
         self.thinking: bool | None = self._variables.get("enable_thinking")
         fields.refuse_unless("add_generation_prompt", True)
         fields.refuse_unless("continue_final_message", False)
-        self.tools = _tools(fields)
+        self.tool_use = ToolUse(fields, engine.input_processor)
 
     def prompt(self) -> Prompt:
         try:
-            return self._prompts.chat(self._messages, **self._variables, **{"tools": self.tools} if self.tools else {})
+            return self.tool_use.prompt(self._messages, self._variables)
         except ParameterError as error:
             raise type(error)("messages" if error.param == "prompt" else error.param, str(error)) from None
         except MissingExtraError as error:
@@ -79,10 +79,6 @@ class Conversation:
         return {"type": kind, "image_url": {"url": url}}
 
 
-def template_of(tokenizer: Tokenizer) -> str:
-    return str(tokenizer.pretrained.chat_template)
-
-
 def _past_call(given: Fields) -> Json:
     """Clients hold a call's arguments as JSON text, and templates want the object."""
     function = given.inner("function")
@@ -97,22 +93,6 @@ def _past_call(given: Fields) -> Json:
     return {"id": given.take("id", str, ""), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _tools(fields: Fields) -> list[Json]:
-    """The tools that the model may call."""
-    tools = fields.take("tools", list, [])
-    limits.at_most("tools", len(tools), limits.MAX_TOOLS, "tools")
-    for tool in fields.each("tools", tools):
-        tool.refuse_unless("type", "function")
-        function = tool.inner("function")
-        function.require("name", str)
-        function.take("description", str)
-        function.take("parameters", dict)
-        function.refuse_unless("strict", False)
-    unused = fields.rest.get("tool_choice") == "none"
-    fields.refuse_unless("tool_choice", "auto", "none")
-    return [] if unused else tools
-
-
 def _template_variables(fields: Fields, tokenizer: Tokenizer) -> dict[str, Any]:
     """A request may set only scalar variables that the template reads and that nothing else sets."""
     given = Fields(fields.take("chat_template_kwargs", dict, {}), "chat_template_kwargs")
@@ -123,7 +103,7 @@ def _template_variables(fields: Fields, tokenizer: Tokenizer) -> dict[str, Any]:
     if given.rest:
         pretrained = tokenizer.pretrained
         taken = {*inspect.signature(pretrained.apply_chat_template).parameters, *pretrained.special_tokens_map, "self"}
-        free = set(re.findall(r"\w+", template_of(tokenizer))) - taken - _RESERVED
+        free = set(re.findall(r"\w+", str(pretrained.chat_template))) - taken - _RESERVED
         for name, value in given.rest.items():
             if name not in free:
                 raise given.error(name[:100], "is not a variable that a request can set in this model's template")

@@ -11,8 +11,6 @@ from unmask.sampler.params import SamplingParams
 
 # Features of other servers, with the values that ask for nothing. Clients send those without being told to.
 NOT_OFFERED: dict[str, tuple[Any, ...]] = {
-    "response_format": ({"type": "text"},),
-    "structured_outputs": ({},),
     "guided_json": (),
     "guided_regex": (),
     "guided_choice": (),

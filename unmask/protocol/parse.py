@@ -14,6 +14,11 @@ COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 
 
+def may_compile(body: object) -> bool:
+    """Whether `parse_request` may have to compile a grammar, which can take seconds."""
+    return isinstance(body, dict) and any(body.get(name) for name in ("response_format", "structured_outputs", "tools"))
+
+
 def parse_request(url: str, body: object, engine: Engine, model_name: str, defaults: Json | None = None) -> Call:
     """Raises `ParameterError`. It changes neither the body nor the engine, so any thread may call it.
 

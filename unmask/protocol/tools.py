@@ -13,8 +13,11 @@ GEMMA_QUOTE = '<|"|>'
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    name: str
-    arguments: str  # a JSON object
+    name: str  # empty if these are more of the last call's arguments
+    arguments: str  # a JSON object, or under a grammar a piece of one
+
+    def function(self) -> dict[str, str]:
+        return {"name": self.name, "arguments": self.arguments} if self.name else {"arguments": self.arguments}
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +26,11 @@ class ToolFormat:
     closing: str
     parse: Callable[[str], tuple[Any, Any]]  # the text between the markers -> name, arguments; or a ValueError
     inner_markers: tuple[str, ...] = ()
+    # Under a grammar, a call is `opening`, `before_name`, the name, `after_name`, a JSON object, and `ending`.
+    before_name: str = ""
+    after_name: str = ""
+    ending: str = ""
+    separator: str = "\n"  # between two calls
 
     @property
     def markers(self) -> frozenset[str]:
@@ -60,8 +68,12 @@ def _parse_gemma(text: str) -> tuple[Any, Any]:
 
 
 _BARE_KEY = re.compile(r'(?<=[{,])([^{}\[\],:"]+):')
-QWEN = ToolFormat("<tool_call>", "</tool_call>", _parse_qwen)
-GEMMA = ToolFormat("<|tool_call>", "<tool_call|>", _parse_gemma, (GEMMA_QUOTE,))
+_ARGUMENTS = '", "arguments": '
+QWEN = ToolFormat("<tool_call>", "</tool_call>", _parse_qwen, (), '\n{"name": "', _ARGUMENTS, "}\n</tool_call>")
+GEMMA = ToolFormat("<|tool_call>", "<tool_call|>", _parse_gemma, (GEMMA_QUOTE,), "call:", "", "<tool_call|>", "")
+# For a forced call from a model that has no known format. It is only ever read under its grammar. Its first key is
+# not "name", or a small model would copy the function's name into an argument called that.
+PLAIN = ToolFormat('{"function": "', "", _parse_qwen, after_name=_ARGUMENTS, ending="}")
 
 
 def tool_format_of(chat_template: str) -> ToolFormat | None:
@@ -94,10 +106,14 @@ class ToolCallReader:
             else:
                 content += self._content(text[start : end + len(closing)])
             text = text[end + len(closing) :]
-        certain = len(text) if last else start if start >= 0 else len(text) - overlap(text, [opening])
-        content += self._content(text[:certain])
+        return content + self._up_to_a_call(text, last), calls
+
+    def _up_to_a_call(self, text: str, last: bool) -> str:
+        """The content of a text that holds no whole call. What may be the start of one stays unread."""
+        start = text.find(self._format.opening)
+        certain = len(text) if last else start if start >= 0 else len(text) - overlap(text, [self._format.opening])
         self._unread = text[certain:]
-        return content + (self._blank if last and not self._has_calls else ""), calls
+        return self._content(text[:certain]) + (self._blank if last and not self._has_calls else "")
 
     def _content(self, text: str) -> str:
         text = self._blank + text

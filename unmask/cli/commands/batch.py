@@ -11,16 +11,19 @@ import typer
 
 from unmask import EngineConfig, SamplingParams
 from unmask.cli.flags import with_flags
+from unmask.cli.forms import AnswerForm, ToolFlags
 from unmask.distributed.placement import Placement
 
 # With failed rows, the exit status is 10 plus their number, up to 110: clear of 1, 2 and the shell's own.
 FAILED_ROWS, MAX_COUNTED = 10, 100
 
 
-@with_flags(config=EngineConfig, params=SamplingParams, placement=Placement)
+@with_flags(config=EngineConfig, params=SamplingParams, form=AnswerForm, tool_flags=ToolFlags, placement=Placement)
 def batch(
     config: EngineConfig,
     params: SamplingParams,
+    form: AnswerForm,
+    tool_flags: ToolFlags,
     placement: Placement,
     input: Annotated[Path, typer.Option(help="JSON Lines, Parquet, CSV, or text with a prompt on each line.")],
     output: Annotated[Path, typer.Option(help="JSON Lines. If it exists, only its missing rows are done.")],
@@ -44,7 +47,7 @@ def batch(
         output=output,
         format=input_format,
         config=config,
-        options=RowOptions(params, prompt_column, chat, served_model_name),
+        options=RowOptions(form.onto(params), prompt_column, chat, served_model_name, tool_fields=tool_flags.fields()),
         ordered=ordered,
     )
     on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -10,13 +10,15 @@ import typer
 
 from unmask import EngineConfig, ParameterError, SamplingParams
 from unmask.cli.flags import DelayFlag, LiveFlag, with_flags
+from unmask.cli.forms import AnswerForm
 from unmask.reasoning import Ledger
 
 
-@with_flags(config=EngineConfig, params=SamplingParams)
+@with_flags(config=EngineConfig, params=SamplingParams, form=AnswerForm)
 def chat(
     config: EngineConfig,
     params: SamplingParams,
+    form: AnswerForm,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     keep_last: Annotated[
         int, typer.Option(min=0, help="Send only this many last messages, and the thoughts of older ones; 0 is all.")
@@ -29,7 +31,7 @@ def chat(
         raise ParameterError(name, f"chat shows one answer's text, so {name} needs `unmask generate --json`")
     from unmask.cli.console import answer_all, print_answer, start_llm
 
-    llm = start_llm(config)
+    params, llm = form.onto(params), start_llm(config)
     llm.engine.input_processor.resolve(params)  # refuse bad settings before the first turn
     ledger = Ledger(system, keep_last)
     status = 0

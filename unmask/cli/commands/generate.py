@@ -3,20 +3,23 @@
 import io
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 import typer
 
 from unmask import EngineConfig, ParameterError, SamplingParams
 from unmask.cli.flags import DelayFlag, LiveFlag, with_flags
+from unmask.cli.forms import AnswerForm, ToolFlags
 from unmask.errors import for_each_prompt
 
 
-@with_flags(config=EngineConfig, params=SamplingParams)
+@with_flags(config=EngineConfig, params=SamplingParams, form=AnswerForm, tool_flags=ToolFlags)
 def generate(
     config: EngineConfig,
     params: SamplingParams,
+    form: AnswerForm,
+    tool_flags: ToolFlags,
     prompts: Annotated[list[str] | None, typer.Argument(help="By default, each line of standard input.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each prompt as a user's turn.")] = False,
     infill: Annotated[bool, typer.Option("--infill", help="Fill each text's gaps: <gap:N> is N tokens.")] = False,
@@ -30,10 +33,16 @@ def generate(
         raise ParameterError("logprobs", "log-probabilities are printed only with --json")
     if infill and (chat or delay):
         raise ParameterError("infill", "--infill cannot be combined with --chat or --delay")
+    if (tool_fields := tool_flags.fields()) and not chat:
+        raise ParameterError("tools", "--tools and --tool-choice need --chat")
     from unmask.cli.console import answer_all, print_answer, start_llm
     from unmask.entrypoints.progress import Progress
+    from unmask.protocol.fields import Fields
+    from unmask.protocol.tool_use import ToolUse
 
-    llm = start_llm(config)
+    params, llm = form.onto(params), start_llm(config)
+    tool_use = ToolUse(Fields(tool_fields), llm.engine.input_processor)
+    params = tool_use.constrain(params)
     if infill:
         progress = Progress(len(texts), visible=False)
         outputs = llm.infill(texts, params)
@@ -41,18 +50,25 @@ def generate(
             progress.add(output)
         figures = progress.summary()
     else:
-        chats = for_each_prompt(llm.prompts.chat, [[{"role": "user", "content": t}] for t in texts]) if chat else None
+        turns = [[{"role": "user", "content": text}] for text in texts] if chat else []
+        chats = for_each_prompt(lambda messages: tool_use.prompt(messages, {}), turns)
         outputs, figures = answer_all(llm, chats or texts, params, live, delay)
     status = 0
     for number, output in enumerate(outputs, 1):
-        if as_json:
-            print(json.dumps(asdict(output)))
+        whole = asdict(output) if as_json else {}
         for answer in output.outputs:
+            text, calls = tool_use.split(answer.text)
+            functions = [call.function() for call in calls]
             if not as_json:
-                print_answer(answer)
+                lines = [text] * bool(text) + [json.dumps(function, ensure_ascii=False) for function in functions]
+                print_answer(replace(answer, text="\n".join(lines)))
+            elif tool_use.tools:
+                whole["outputs"][answer.index] |= {"text": text, "tool_calls": functions}
             if answer.error:
                 print(f"unmask: prompt {number} failed: {answer.error}", file=sys.stderr)
                 status = 1
+        if as_json:
+            print(json.dumps(whole))
     print(figures, file=sys.stderr)
     return status
 

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -30,6 +31,20 @@ class PromptBuilder:
             raise ParameterError("prompt", "this model has no tokenizer, so it takes and returns token ids only")
         return self._tokenizer
 
+    @property
+    def template(self) -> str:
+        return str(self.tokenizer.pretrained.chat_template)
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        """Whether the chat template's text depends on `tools`."""
+        tokenizer, turn = self.tokenizer, [{"role": "user", "content": "?"}]
+        function = {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}}}
+        try:
+            return tokenizer.render(turn, tools=[{"type": "function", "function": function}]) != tokenizer.render(turn)
+        except ParameterError:  # the request's own rendering will say why, if it fails too
+            return True
+
     def plain(self, prompt: PromptInput) -> Prompt:
         """Text or token ids as they are, with no chat template."""
         if isinstance(prompt, Prompt):
@@ -48,6 +63,8 @@ class PromptBuilder:
         if not isinstance(messages, list | tuple) or not messages:
             raise ParameterError("messages", "a conversation is a list of at least one message")
         tokenizer, vision = self.tokenizer, self._model.vision
+        if template_variables.get("tools") and not self.shows_tools:
+            raise ParameterError("tools", "tools cannot be honoured: this model's chat template ignores them")
         parts: list[Mapping[str, Any]] = []
         shown = [_for_template(message, parts if vision else None) for message in messages]
         if len(parts) > MAX_IMAGES:
@@ -55,7 +72,7 @@ class PromptBuilder:
         text = tokenizer.render(shown, **template_variables)
         ids = self.encode(text, add_special_tokens=False)
         ids, images = self._with_images(ids, parts, vision) if vision and parts else (ids, ())
-        switch = "enable_thinking" in str(tokenizer.pretrained.chat_template)
+        switch = "enable_thinking" in self.template
         return Prompt(
             self.checked(ids),
             text,

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
@@ -10,12 +11,16 @@ from unmask.engine.output.records import RequestOutput
 from unmask.engine.parent_request import ParentRequest
 from unmask.protocol import Call, limits, parse_request
 from unmask.protocol.call import Chunker
-from unmask.protocol.parse import CHAT, COMPLETIONS
+from unmask.protocol.parse import CHAT, COMPLETIONS, may_compile
 from unmask.server.responses import EventStream, encode_large, events, json_response
 from unmask.server.service import Job
 from unmask.server.supervised import Supervised
 
+Prepared = tuple[Call, list[ParentRequest]]
+
 router = APIRouter()
+# Grammars have threads of their own, or a few slow ones would take all those on which other requests are prepared.
+COMPILERS = ThreadPoolExecutor(4, "unmask-grammar")
 
 
 @router.post(COMPLETIONS)
@@ -29,7 +34,10 @@ async def chat_completions(request: Request) -> Response:
 
 
 async def _answer(url: str, response_id: str, job: Job, raw: bytes) -> Response:
-    call, parents = await asyncio.to_thread(_prepare, url, job, raw)
+    body, prepared = await asyncio.to_thread(_read, url, job, raw)
+    if prepared is None:
+        prepared = await asyncio.wrap_future(COMPILERS.submit(_prepare, url, job, body))
+    call, parents = prepared
     outputs = job.submit(parents)
     if call.stream:
         return EventStream(_events(call, response_id, outputs))
@@ -40,10 +48,16 @@ async def _answer(url: str, response_id: str, job: Job, raw: bytes) -> Response:
     return json_response(call.response(response_id, ordered))
 
 
-def _prepare(url: str, job: Job, raw: bytes) -> tuple[Call, list[ParentRequest]]:
+def _read(url: str, job: Job, raw: bytes) -> tuple[object, Prepared | None]:
+    """The body, and unless that may need a grammar, its requests."""
+    body = limits.read_json(raw)
+    return (body, None) if may_compile(body) else (None, _prepare(url, job, body))
+
+
+def _prepare(url: str, job: Job, body: object) -> Prepared:
     """All of a request's prompts are checked before any starts."""
     engine = job.llm.engine
-    call = parse_request(url, limits.read_json(raw), engine, job.service.model_name)
+    call = parse_request(url, body, engine, job.service.model_name)
     return call, [engine.input_processor.prepare(prompt, call.params, report=call.report) for prompt in call.prompts]
 
 

@@ -1,0 +1,163 @@
+"""A request's `tools`, `tool_choice` and `parallel_tool_calls`: what the model sees, may write, and has called."""
+
+import re
+import reprlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from unmask.decoders.prompt import Prompt
+from unmask.engine.inputs.processor import InputProcessor
+from unmask.errors import ParameterError
+from unmask.grammars.params import StructuredOutputsParams
+from unmask.protocol import limits
+from unmask.protocol.errors import Json
+from unmask.protocol.fields import Fields
+from unmask.protocol.response_format import known_as
+from unmask.protocol.tool_grammar import ConstrainedCallReader, Otherwise, calls_grammar
+from unmask.protocol.tool_prompt import with_tools_as_text
+from unmask.protocol.tools import PLAIN, TokenRemover, ToolCall, ToolCallReader, tool_format_of
+from unmask.sampler.params import SamplingParams
+from unmask.strict_json import read_json
+
+ANY_OBJECT = {"type": "object"}
+NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_MORE_KEYS = ("additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf")
+
+
+class ToolUse:
+    """Takes its fields from a request. Call `constrain` with the request's settings before reading any answer."""
+
+    def __init__(self, fields: Fields, inputs: InputProcessor) -> None:
+        self._inputs = inputs
+        tools = fields.take("tools", list, [])
+        limits.at_most("tools", len(tools), limits.MAX_TOOLS, "tools")
+        functions = list(map(_function, fields.each("tools", tools)))
+        self.parallel: bool = fields.take("parallel_tool_calls", bool, True)
+        choice, name = _choice(fields)
+        self.tools: list[Json] = [] if choice == "none" else tools
+        self._forced = choice in ("required", "function")
+        # The functions that may be called, by their places in `tools`.
+        self._callable = {n: function for n, function in enumerate(functions) if name in (None, function["name"])}
+        if self._forced and not self._callable:
+            raise fields.error(
+                "tool_choice", f"names {reprlib.repr(name)}, which is not in tools" if name else "needs tools"
+            )
+        self.parallel &= name is None
+        self._native = tool_format_of(inputs.prompts.template) if self.tools else None
+        self._format = self._native or PLAIN
+        self._constrained = self._forced or any(function["strict"] for function in functions)
+        self._text_first = False
+        self._hidden: list[str] = []  # special tokens that the engine is told to keep, and the client must not see
+
+    def prompt(self, messages: Sequence[Any], variables: Json) -> Prompt:
+        prompts = self._inputs.prompts
+        if self._forced and not prompts.shows_tools and isinstance(messages, list) and messages:
+            return prompts.chat(with_tools_as_text(messages, [self.tools[n] for n in self._callable]), **variables)
+        return prompts.chat(messages, **variables | ({"tools": self.tools} if self.tools else {}))
+
+    def constrain(self, params: SamplingParams) -> SamplingParams:
+        """The settings under which the calls can be read, and are valid if they have to be. It compiles a grammar."""
+        if not self.tools:
+            return params
+        if not (self._native or self._forced):
+            message = (
+                "tools needs a chat template with Qwen's or Gemma's tool calls, or a tool_choice that forces a call"
+            )
+            raise ParameterError("tools", message)
+        special = self._inputs.prompts.tokenizer.special_tokens
+        if params.skip_special_tokens and not self._format.markers.isdisjoint(special.values()):
+            self._hidden = sorted(set(special.values()) - self._format.markers)
+            params = replace(params, skip_special_tokens=False)
+        answer = StructuredOutputsParams.of(params.structured_outputs or {})
+        self._constrained |= answer is not None
+        if not self._constrained:
+            return params
+        otherwise = None if self._forced else self._otherwise(answer)
+        self._text_first, schemas = otherwise == "text", self._schemas()
+        grammar = calls_grammar(self._format, schemas, self.parallel, otherwise, special)
+        try:
+            with known_as("tools"):
+                compact = bool(answer and answer.disable_any_whitespace)
+                params = replace(params, structured_outputs={"grammar": grammar, "disable_any_whitespace": compact})
+                self._inputs.resolve(params)
+        except ParameterError as error:
+            if error.param == "tools" and "too large" not in str(error):
+                self._blame(schemas)
+            raise
+        return params
+
+    def remover(self, in_answer: bool) -> TokenRemover:
+        """A grammar lets no other special token into the answer, so text that spells one there is the model's own."""
+        return TokenRemover(() if in_answer and self._constrained else self._hidden)
+
+    def reader(self) -> ToolCallReader | None:
+        if self.tools and self._constrained:
+            names = [function["name"] for function in self._callable.values()]
+            return ConstrainedCallReader(self._format, names, self._text_first)
+        return ToolCallReader(self._format) if self.tools else None
+
+    def split(self, text: str) -> tuple[str, list[ToolCall]]:
+        """A whole answer's content and calls."""
+        reader = self.reader()
+        content, calls = reader.feed(self.remover(True).feed(text, True), True) if reader else (text, [])
+        return content, calls if self.parallel else calls[:1]
+
+    def _otherwise(self, answer: StructuredOutputsParams | None) -> Otherwise:
+        if answer is None:
+            return "text"
+        if answer.kind not in ("json", "json_object"):
+            raise ParameterError("tools", f"tools cannot be combined with a {answer.kind}, but only with JSON")
+        return ANY_OBJECT if answer.json_object else read_json("structured_outputs", answer.json)
+
+    def _schemas(self) -> dict[str, Json]:
+        """A forced call is held to its parameters even if its tool is not strict."""
+        schemas: dict[str, Json] = {}
+        for number, function in self._callable.items():
+            place, name, parameters = f"tools[{number}].function", function["name"], function["parameters"]
+            if name in schemas or not re.fullmatch(r"[\w.:/-]{1,128}", name, re.ASCII):
+                problem = "must be unique, and up to 128 letters, digits and _.:/-"
+                raise ParameterError(f"{place}.name", f"{place}.name {problem}; got {reprlib.repr(name)}")
+            if not (self._forced or function["strict"]):
+                parameters = ANY_OBJECT
+            if parameters and parameters.get("type", "object") != "object":
+                raise ParameterError(f"{place}.parameters", f"{place}.parameters must have the type 'object'")
+            schemas[name] = _closed(parameters) if parameters else NO_ARGUMENTS
+        return schemas
+
+    def _blame(self, schemas: dict[str, Json]) -> None:
+        """Raises the refusal of the first schema that does not compile alone."""
+        for number, schema in zip(self._callable, schemas.values(), strict=True):
+            with known_as(f"tools[{number}].function.parameters"):
+                self._inputs.grammars.compile(StructuredOutputsParams(json=schema))
+
+
+def _closed(parameters: Json) -> Json:
+    """A function takes only the arguments that it lists, unless its schema speaks of others. Models invent them."""
+    listed, required = parameters.get("properties"), parameters.get("required", [])
+    is_whole = isinstance(listed, dict) and isinstance(required, list) and all(str(name) in listed for name in required)
+    return parameters | (NO_ARGUMENTS if is_whole and parameters.keys().isdisjoint(_MORE_KEYS) else ANY_OBJECT)
+
+
+def _function(tool: Fields) -> Json:
+    tool.refuse_unless("type", "function")
+    function = tool.inner("function")
+    function.take("description", str)
+    name, parameters = function.require("name", str), function.take("parameters", dict)
+    return {"name": name, "parameters": parameters, "strict": function.take("strict", bool, False)}
+
+
+def _choice(fields: Fields) -> tuple[str, str | None]:
+    """The kind of choice, and the function's name if it has one."""
+    if not isinstance(fields.rest.get("tool_choice"), dict):
+        if (choice := fields.take("tool_choice", object, "auto")) not in ("auto", "none", "required"):
+            problem = (
+                f"must be 'auto', 'none', 'required' or an object that names a function; got {reprlib.repr(choice)}"
+            )
+            raise fields.error("tool_choice", problem)
+        return choice, None
+    given = fields.inner("tool_choice")
+    given.refuse_unless("type", "function")
+    name = given.inner("function").require("name", str)
+    given.close()
+    return "function", name
