@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from tests.batch.support import batch, by_row, write_jsonl
 from tests.decoders.support import answer, requests_of, run
 from tests.families.support import llm_of, random_prompt
 from tests.server.support import joined, serving
@@ -131,6 +132,14 @@ def test_the_server_streams_each_method(family):
             case = load_cases(folder)[0]
             chunks = server.complete(case["prompt_token_ids"], stream=True, **case["params"])
             assert joined(chunks, lambda choice: choice.text) == [case["output_text"]]
+
+
+@pytest.mark.parametrize("family", FOLDERS)
+def test_the_rows_of_a_batch_file_each_name_their_method(tmp_path, family):
+    cases = [load_cases(folder)[0] for folder in FOLDERS[family]]
+    rows = write_jsonl(tmp_path / "in.jsonl", [{"prompt": case["prompt_token_ids"]} | case["params"] for case in cases])
+    assert batch(rows, tmp_path / "out.jsonl", "--model", DATA / family, "--num-pages", 64) == 0
+    assert [line["text"] for line in by_row(tmp_path / "out.jsonl")] == [case["output_text"] for case in cases]
 
 
 @pytest.mark.parametrize(

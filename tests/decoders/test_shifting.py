@@ -62,6 +62,15 @@ def test_a_model_that_always_deletes_or_splits_still_ends_with_ordinary_tokens(l
     assert len(own.token_ids) == 8 and not {*bias, llm.engine.scheme.mask_id}.intersection(own.token_ids)
 
 
+def test_fills_are_drawn_and_edits_are_greedy(llm):
+    def likeliest(edit_threshold):
+        settings = {"temperature": 50.0, "seed": 0, "logprobs": 0, "max_tokens": 16, "ignore_eos": True}
+        own = answer(llm, random_prompt(8), edit_threshold=edit_threshold, **settings)
+        return sum(entry[token].rank == 1 for token, entry in zip(own.token_ids, own.logprobs, strict=True))
+
+    assert likeliest(1.0) < 3 and likeliest(0.0) > 10
+
+
 def test_shifts_make_no_bad_word_and_no_early_stop(llm):
     (a,), (b,), stop = llm.prompts.encode("q", False), llm.prompts.encode("z", False), 9
     assert llm.prompts.encode("qz", False) == [a, b]

@@ -76,7 +76,7 @@ def test_the_user_overrides_the_name_with_a_variant_that_exists():
     with pytest.raises(ParameterError, match=r"it has '2\.0' and '2\.1'"):
         tiny_llm(DATA / "llada2", variant="mdlm")
     with pytest.raises(ParameterError, match="it has none"):
-        tiny_llm(DATA / "dream", variant="mdlm")
+        tiny_llm(DATA / "sdar", variant="mdlm")
 
 
 @pytest.mark.parametrize(

@@ -145,7 +145,8 @@ class FixedRows(Decoder):
         super().__init__(request, generated)
         self.layout, self.max_length = layout, len(self.tokens)
         self.shareable = self.window_start = window_start
-        self.min_rows = self.max_length - window_start
+        spans = (span.end - span.start for span in layout.spans)
+        self.min_rows = max(self.max_length - layout.cut(window_start), min(layout.block, window_start), *spans)
 
     def advance(self, step: Step, first: int) -> None:
         raise AssertionError("a plan with no blocks is never advanced")

@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unmask.decoders.base import Step
+from unmask.decoders.likelihood import Likelihood
 from unmask.engine.config import EngineConfig
 from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.delta import Delta
 from unmask.engine.output.processor import OutputProcessor
 from unmask.engine.output.records import EngineStats, RequestOutput
 from unmask.engine.parent_request import ChildRequest, ParentRequest
+from unmask.engine.scoring import score
 from unmask.engine.worker.start import new_scheduler, start_runner
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.select import select_kernels
@@ -54,7 +56,7 @@ class Engine:
             config.device, config.dtype, config.backend, config.quantize_activations, config.kv_cache_dtype
         )
         self.folder = ModelFolder.find(config.model, config.revision)
-        self.scheme = scheme_of(self.folder, config.variant)
+        self.scheme = scheme_of(self.folder, config.variant, config.adapter)
         self.tokenizer = self.folder.tokenizer
         with self._on_device():
             self.runner = start_runner(config, self.folder, self.kernels, self.scheme.mask_id)
@@ -124,6 +126,12 @@ class Engine:
                 self._in_flight = self._propose(*launched)
         deltas = self._deltas(proposing, step, scores) if forward.sampling else []
         return self.output_processor.process(deltas + failures)
+
+    def score(self, likelihoods: list[Likelihood], samples: int) -> list[float]:
+        """Evaluates those from `input_processor.likelihood`. No request may be in progress."""
+        with torch.inference_mode(), self._on_device():
+            self._in_flight = self._still_wanted(self._in_flight)
+            return score(likelihoods, samples, self.input_processor, self.scheduler, self.runner)
 
     def reset_prefix_cache(self) -> None:
         """Forgets the cached pages that no request holds."""

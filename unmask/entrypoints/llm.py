@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
+from itertools import cycle
 from numbers import Integral
 from typing import Any, Self
 
@@ -21,6 +22,7 @@ from unmask.options import construct
 from unmask.sampler.params import SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None
+MAX_SAMPLES = 2**16
 
 
 class LLM:
@@ -44,8 +46,7 @@ class LLM:
         self, prompts: PromptInput | Sequence[PromptInput], sampling_params: Params = None, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """Continues each prompt, given as text or token ids, with no chat template."""
-        several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral))
-        return self._run(self.prompts.plain, prompts if several else [prompts], sampling_params, use_tqdm)
+        return self._run(self.prompts.plain, _as_batch(prompts), sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -85,6 +86,29 @@ class LLM:
         for text, output, params in zip(gapped, outputs, each, strict=True):
             text.fill(output, self.prompts, params.skip_special_tokens)
         return outputs
+
+    def score(
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        continuations: PromptInput | Sequence[PromptInput],
+        sampling_params: Params = None,
+        *,
+        samples: int = 128,
+    ) -> list[float]:
+        """The log-likelihood of each continuation after its prompt, in nats. One prompt may serve them all.
+
+        It is exact for an autoregressive model. For a masked one it is a lower bound, estimated from `samples` ways of
+        masking each block.
+        """
+        if type(samples) is not int or not 1 <= samples <= MAX_SAMPLES:
+            raise ParameterError("samples", f"samples must be an integer from 1 to {MAX_SAMPLES}; got {samples!r}")
+        before, after = _as_batch(prompts), _as_batch(continuations)
+        if len(before) not in (1, len(after)):
+            raise ParameterError("continuations", f"got {len(after)} continuations for {len(before)} prompts")
+        work = list(zip(cycle(before), after, _one_each(sampling_params, len(after)), strict=False))
+        likelihoods = for_each_prompt(lambda each: self.engine.input_processor.likelihood(*each), work)
+        self._require_idle()
+        return self.engine.score(likelihoods, samples)
 
     def decide(self, state: Any, questions: Mapping[str, Mapping[str, Any]], **fields: Any) -> dict[str, Any]:
         """A probability for every allowed answer to each question about the state.
@@ -134,9 +158,12 @@ class LLM:
                 bar.add(output)
         return [outputs[number] for number in range(len(parents))]
 
-    def _steps(self, parents: list[ParentRequest]) -> Generator[tuple[int, RequestOutput], None, None]:
+    def _require_idle(self) -> None:
         if self.engine.has_work:
             raise RuntimeError("this LLM is still streaming an earlier call; finish or close that first")
+
+    def _steps(self, parents: list[ParentRequest]) -> Generator[tuple[int, RequestOutput], None, None]:
+        self._require_idle()
         numbers = {parent.id: number for number, parent in enumerate(parents)}
         try:
             for parent in parents:
@@ -146,6 +173,11 @@ class LLM:
         finally:
             for request_id in numbers:  # after Ctrl-C, say
                 self.engine.abort(request_id)
+
+
+def _as_batch(prompts: Any) -> Sequence[Any]:
+    several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral))
+    return list(prompts) if several else [prompts]
 
 
 def _one_each(params: Params, count: int) -> Sequence[Any]:

@@ -81,12 +81,13 @@ class Model(ABC):
 
 @dataclass(frozen=True, slots=True)
 class Variant:
-    """A way of decoding that only a model's name tells apart from its family's others."""
+    """A way of decoding that only a name or a config key tells apart from its family's others."""
 
     name: str
     pattern: str  # a regular expression, searched for in the model's lower-case name
     scheme: Callable[[ModelFolder], Scheme]
     config_key: str = ""  # in place of the name: a model is this variant if, and only if, its config has this key
+    adapter_pattern: str = ""  # like `pattern`, for the name of an adapter that makes a model this variant
 
 
 @dataclass(frozen=True, slots=True)

@@ -66,8 +66,8 @@ def family_of(folder: ModelFolder) -> Family:
     raise ModelError(f"{folder.name} has model_type {model_type!r}, which is not supported; these are: {supported}")
 
 
-def variant_of(folder: ModelFolder, asked: str | None = None) -> Variant | None:
-    """The one asked for, or else the one that config.json or the model's name gives. None if the family has none."""
+def variant_of(folder: ModelFolder, asked: str | None = None, adapter: str | None = None) -> Variant | None:
+    """The one asked for, or else the one that config.json or a name gives. None is the family's own way."""
     every = family_of(folder).variants
     by_config = {variant.name: variant for variant in every if variant.config_key in folder.config}
     variants = by_config or {variant.name: variant for variant in every if not variant.config_key}
@@ -76,7 +76,11 @@ def variant_of(folder: ModelFolder, asked: str | None = None) -> Variant | None:
             known = f"it has {' and '.join(map(repr, variants))}" if variants else "it has none"
             raise ParameterError("variant", f"{folder.name} has no variant {name!r}; {known}")
         return variants[name]
-    if by_config or not variants:
+    for variant in variants.values():
+        if adapter and variant.adapter_pattern and re.search(variant.adapter_pattern, adapter.lower()):
+            logger.warning("Decoding %s as variant %r, from its adapter's name", folder.name, variant.name)
+            return variant
+    if by_config or not any(variant.pattern for variant in variants.values()):
         return next(iter(by_config.values()), None)
     # A folder's own name outweighs those of its parents.
     path = (folder.name if folder.on_hub else str(folder.path.absolute())).lower()
@@ -90,6 +94,6 @@ def variant_of(folder: ModelFolder, asked: str | None = None) -> Variant | None:
     return variants[name]
 
 
-def scheme_of(folder: ModelFolder, variant: str | None = None) -> Scheme:
-    chosen = variant_of(folder, variant) or family_of(folder)
+def scheme_of(folder: ModelFolder, variant: str | None = None, adapter: str | None = None) -> Scheme:
+    chosen = variant_of(folder, variant, adapter) or family_of(folder)
     return hybrid_scheme(folder) if "reasoning" in folder.config else chosen.scheme(folder)

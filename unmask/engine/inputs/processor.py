@@ -5,7 +5,9 @@ from dataclasses import replace
 from itertools import count
 
 from unmask.decoders.base import Decoder, Scheme
+from unmask.decoders.bidirectional import Bidirectional
 from unmask.decoders.hybrid import Hybrid, thinks
+from unmask.decoders.likelihood import Likelihood
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.read import start_read
 from unmask.engine.inputs.controls import bad_words_of, check_controls
@@ -25,6 +27,7 @@ from unmask.scheduler.request import Request, pair
 
 # They could end an answer early, keep it from ending, or ban the only text that its grammar allows.
 NOT_WITH_A_GRAMMAR = ("stop", "ignore_eos", "min_tokens", "allowed_token_ids", "bad_words")
+SCORING_SETTINGS = ("seed", "block_size", "cfg_scale", "mode", "cache_salt")
 
 
 class InputProcessor:
@@ -83,6 +86,23 @@ class InputProcessor:
         if params.prompt_logprobs is not None:
             children[0].request.reads_prefix_cache = False
         return ParentRequest(request_id, prompt, params, children, report)
+
+    def likelihood(self, prompt: PromptInput, continuation: PromptInput, params: SamplingParams | None) -> Likelihood:
+        """Work that is ready for `Engine.score`, or a `ParameterError`. A text continuation is tokenized on its own."""
+        resolved, whole = self.resolve(params), isinstance(self._scheme, Bidirectional)
+        for name in params.given() if params else ():
+            if name not in SCORING_SETTINGS or (name == "block_size" and whole):
+                raise ParameterError(name, f"{name} cannot be honoured: it plays no part in this model's score")
+        if isinstance(continuation, str):
+            continuation = self.prompts.encode(continuation, add_special_tokens=False)
+        if not isinstance(continuation, list | tuple) or not continuation:
+            raise ParameterError("continuations", "a continuation is a text or a list of at least one token id")
+        before = self.prompts.plain(prompt).token_ids
+        tokens = self.prompts.checked([*before, *continuation], room=0)
+        likelihood = Likelihood(self._scheme, resolved, before, tokens[len(before) :], self.max_model_len)
+        for rows in likelihood.largest():
+            self.to_schedule(rows)
+        return likelihood
 
     def to_schedule(self, decoder: Decoder) -> Request:
         """The scheduler's request for a decoder, if it can ever run."""

@@ -4,6 +4,7 @@ from unmask.decoders.base import Scheme
 from unmask.decoders.bidirectional import Bidirectional
 from unmask.decoders.quota import linear_noise
 from unmask.models.base import Family
+from unmask.models.d2f import with_d2f
 from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.families.llama import qwen2
 from unmask.models.loading.folder import ModelFolder
@@ -23,4 +24,4 @@ def scheme(folder: ModelFolder) -> Scheme:
     )
 
 
-FAMILIES = [Family("Dream", ("DreamModel",), qwen2, scheme)]
+FAMILIES = [Family("Dream", ("DreamModel",), qwen2, scheme, with_d2f(scheme, shift=1))]

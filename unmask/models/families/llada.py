@@ -3,6 +3,7 @@
 from unmask.decoders.base import Scheme
 from unmask.decoders.bidirectional import Bidirectional
 from unmask.models.base import Family, Model
+from unmask.models.d2f import with_d2f
 from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.layers import activation_named
 from unmask.models.loading.folder import ModelFolder
@@ -62,4 +63,4 @@ def scheme(folder: ModelFolder) -> Scheme:
     )
 
 
-FAMILIES = [Family("llada", ("LLaDAModelLM",), build, scheme)]
+FAMILIES = [Family("llada", ("LLaDAModelLM",), build, scheme, with_d2f(scheme, shift=0))]

@@ -1,0 +1,124 @@
+"""Writes a continuation's log-likelihood, or a masked model's bound on it, as a weighted sum over forwards."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from math import comb
+from uuid import uuid4
+
+from unmask.decoders.autoregressive import Autoregressive
+from unmask.decoders.base import FixedRows, Scheme
+from unmask.decoders.bidirectional import Bidirectional, seen_whole, unconditional
+from unmask.decoders.block import BlockDiffusion
+from unmask.decoders.modes import ThreeModes
+from unmask.decoders.pipelined import Pipelined
+from unmask.errors import ParameterError
+from unmask.sampler.batch import SampleRequest
+from unmask.sampler.params import SamplingParams
+from unmask.sampler.random import Stream, random_bits, uniform
+from unmask.scheduler.layout import Layout, Span
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Consecutive tokens that the model generates together, after all that comes before them."""
+
+    positions: range
+    end: int  # of the rows. Those past the text are masks, as they are in generation
+    layout: Layout
+    shift: int
+    masked: bool = True  # otherwise each token is predicted from those before it, which is exact
+
+
+@dataclass(frozen=True, slots=True)
+class Term:
+    """The log-probabilities of `targets`, at the `generated` positions of `rows`, each times `weight`."""
+
+    rows: FixedRows
+    targets: list[int]
+    weight: float
+
+
+class Likelihood:
+    """Of one continuation. The bound is LLaDA's, and for a block model BD3-LM's sum of that over the blocks."""
+
+    def __init__(
+        self, scheme: Scheme, params: SamplingParams, prompt: list[int], continuation: list[int], context: int
+    ) -> None:
+        self._params, self._mask_id = params, scheme.mask_id
+        start = len(prompt) - (isinstance(scheme, Bidirectional) and prompt[-1] == scheme.closing_id)
+        self._tokens = prompt[:start] + continuation + prompt[start:]
+        self._start = start
+        self._pieces = self._cut(scheme, range(start, start + len(continuation)), context)
+
+    def largest(self) -> Iterator[FixedRows]:
+        """If the engine can run these, it can run every term."""
+        return (self._term(piece, piece.positions, 0).rows for piece in self._pieces)
+
+    def terms(self, samples: int) -> Iterator[Term]:
+        seed = (self._params.seed or 0) % 2**64
+        for piece in self._pieces:
+            if not piece.masked:
+                yield self._term(piece, piece.positions, 1)
+                continue
+            (own,) = random_bits(seed, piece.positions[0] - self._start, 0, Stream.SAMPLE).tolist()
+            for chosen, share in _maskings(len(piece.positions), samples, own).items():
+                weight = share * len(piece.positions) / len(chosen)
+                yield self._term(piece, [piece.positions[index] for index in chosen], weight)
+
+    def _cut(self, scheme: Scheme, scored: range, context: int) -> list[Piece]:
+        start, stop = scored.start, scored.stop
+        if isinstance(scheme, Bidirectional):
+            return [Piece(scored, len(self._tokens), seen_whole(len(self._tokens)), scheme.shift)]
+        if isinstance(scheme, Autoregressive) or self._params.mode in ("autoregressive", "self_speculation"):
+            return [_next_tokens(scored, Layout())]
+        pieces = []
+        if isinstance(scheme, ThreeModes):
+            for seed in scored[:: (size := self._params.block_size or 1)]:
+                end = min(seed + size, context)
+                pieces.append(_next_tokens(range(seed, seed + 1), Layout()))
+                pieces.append(Piece(range(seed + 1, min(end, stop)), end, Layout(spans=(Span(seed, end, end),)), 0))
+        elif isinstance(scheme, BlockDiffusion):
+            layout = scheme.layout_after(start, self._params)
+            for edge in range(layout.cut(start), stop, layout.block):
+                first, end = max(edge, start), min(edge + layout.block, stop if scheme.aligned_to_prompt else context)
+                if scheme.shift and first == edge and not isinstance(scheme, Pipelined):
+                    pieces.append(_next_tokens(range(edge, first := edge + 1), layout))
+                pieces.append(Piece(range(first, min(end, stop)), end, layout, scheme.shift))
+        else:
+            raise ParameterError("continuations", "this model cannot score: only masked and autoregressive ones do")
+        return [piece for piece in pieces if piece.positions]
+
+    def _term(self, piece: Piece, positions: Sequence[int], weight: float) -> Term:
+        tokens = self._tokens[: piece.end] + [self._mask_id] * (piece.end - len(self._tokens))
+        for position in positions if piece.masked else ():
+            tokens[position] = self._mask_id
+        first = piece.positions[0]
+        window_start = min(first - piece.shift, piece.layout.cut(first)) if piece.masked else first - 1
+        request = SampleRequest(uuid4().hex, self._params, 0, frozenset(), tokens, piece.shift)
+        rows = FixedRows(request, positions, piece.layout, window_start)
+        if self._params.cfg_scale:
+            rows.unconditional = unconditional(rows, piece.positions, self._mask_id)
+        return Term(rows, [self._tokens[position] for position in positions], weight)
+
+
+def _next_tokens(positions: range, layout: Layout) -> Piece:
+    return Piece(positions, positions[-1], layout, shift=1, masked=False)
+
+
+def _maskings(length: int, samples: int, seed: int) -> dict[tuple[int, ...], float]:
+    """Sets of indices to mask, with shares that sum to 1. All sizes are equally likely, as are the sets of one size.
+
+    The sizes are spread evenly over the samples, for less variance. If there are no more sets than samples, all count.
+    """
+    if length < (samples + 1).bit_length():
+        sets = (chosen for size in range(1, length + 1) for chosen in combinations(range(length), size))
+        return {chosen: 1 / (length * comb(length, len(chosen))) for chosen in sets}
+    offset = float(uniform(seed, 0, 0, Stream.ORDER)[0])
+    counts: Counter[tuple[int, ...]] = Counter()
+    for sample in range(samples):
+        size = int((sample + offset) * length / samples) + 1
+        order = random_bits(seed, range(length), sample, Stream.NOISE).argsort()
+        counts[tuple(sorted(order[:size].tolist()))] += 1
+    return {chosen: count / samples for chosen, count in counts.items()}
