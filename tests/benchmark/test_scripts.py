@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from bench import gpu_check
-from bench.engine import host, targets
+from bench.engine import host, structured, targets
 from bench.gpu_check import Part
 from bench.peers import smollm as peers
 
@@ -60,6 +60,14 @@ def test_the_host_benchmark_runs_at_toy_sizes(capsys):
     finally:
         torch.set_num_threads(threads)
     assert len(re.findall(r": (met|MISSED) \|", capsys.readouterr().out)) == 5
+
+
+def test_the_structured_output_benchmark_runs_at_toy_sizes(capsys, tmp_path):
+    (tmp_path / "good.json").write_text('{"enum": [1, "two"]}')
+    (tmp_path / "more.jsonl").write_text('{"name": "bad", "schema": {"not": {}}}\n')
+    structured.main(["--tiny", "--schemas", str(tmp_path)])
+    out = capsys.readouterr().out
+    assert "1 of 2 schemas compile" in out and "| sdar | 2 | 0 | 0 | 0 |" in re.sub(" +", " ", out)
 
 
 def test_the_rows_that_count_as_useful():

@@ -10,7 +10,7 @@ from tests.support import DATA, SDAR, edited_copy, tiny_llm
 from unmask.logits_processors import LogitsProcessor
 
 BLOCKS = ["sdar", "sdar_moe", "llada2", "llada2_1", "a2d_bd3lm"]
-MASKED = [*BLOCKS, "fast_dllm_v2", "llada", "dream", "a2d_mdlm"]
+MASKED = [*BLOCKS, "llada2_2", "nemotron", "fast_dllm_v2", "llada", "dream", "a2d_mdlm"]
 FAMILIES = [*MASKED, "autoregressive", "hybrid", "diffusion_gemma"]
 RULES = [
     {"commit": "threshold", "threshold": 0.05},
@@ -87,7 +87,11 @@ def random_settings(family, rng):
         return settings | {"steps": rng.choice([1, 4]), "entropy_bound": rng.choice([0.1, 8.0])}
     if family == "autoregressive":
         return settings
+    if family == "nemotron" and rng.random() < 0.4:
+        return settings | {"mode": rng.choice(["autoregressive", "self_speculation"])}
     settings |= rng.choice(RULES)
+    if family == "llada2_2":
+        return settings | {"block_size": rng.choice([8, 16]), "max_edit_steps": 2}
     if family == "hybrid":
         return settings | {"thinking": rng.random() < 0.5}
     settings["block_size"] = rng.choice([4, 8, 16])
@@ -99,4 +103,8 @@ def random_settings(family, rng):
         settings["sub_block_size"] = 2
     if family in BLOCKS and rng.random() < 0.4:
         settings["max_open_blocks"] = 3
+    if family in ("llada", "dream") and "edit_threshold" not in settings:
+        settings["approximate_cache"] = rng.choice([None, "prefix", "dual"])
+    if family == "llada" and not settings.get("approximate_cache") and rng.random() < 0.3:
+        settings["cfg_scale"] = 0.5
     return settings

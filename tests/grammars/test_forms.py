@@ -4,14 +4,16 @@ import json
 import random
 import re
 
+import numpy as np
 import pytest
 from pydantic import BaseModel
 
 from tests.grammars.support import FAMILIES, closing, encode, random_settings, wanting
-from tests.support import tiny_llm
-from unmask import SamplingParams, StructuredOutputsParams
+from tests.support import SDAR, tiny_llm
+from unmask import LLM, SamplingParams, StructuredOutputsParams
 from unmask.demo.tasks import TASKS
-from unmask.mixins import SamplerMixin
+from unmask.kernels.select import select_kernels
+from unmask.mixins import SampleBatch, SamplerMixin
 
 PROMPT = [40, 41, 42, 43]
 LONG = "This sentence is all forced, so no forward is spent on any of its tokens"
@@ -65,10 +67,14 @@ def test_a_grammar_may_hold_schemas_and_special_tokens_and_end_with_a_stop_token
 @pytest.mark.parametrize("family", FAMILIES)
 def test_forced_text_costs_no_forward(llm_of, family):
     llm = llm_of(family)
-    settings = {"hybrid": {"thinking": False}, "llada2_1": {"block_size": 4, "max_edit_steps": 1}}.get(family, {})
+    edits = {
+        "llada2_1": {"block_size": 4, "max_edit_steps": 1},
+        "llada2_2": {"block_size": 8, "steps": 1, "max_edit_steps": 1},
+    }
+    settings = {"thinking": False} if family == "hybrid" else edits.get(family, {})
     whole = answer_of(llm, {"choice": [LONG]}, **settings)
     assert (whole.text, whole.finish_reason) == (LONG, "stop")
-    assert whole.forwards <= 1 + (family == "llada2_1")  # which spends a step on edits
+    assert whole.forwards <= 1 + (family in edits)
     parts = answer_of(llm, {"regex": f"{LONG} [0-9] {LONG}"}, max_tokens=160, **settings)
     assert re.fullmatch(f"{LONG} [0-9] {LONG}", parts.text)
     assert parts.forwards <= 8 < len(parts.token_ids) / 10
@@ -158,3 +164,20 @@ def test_a_processor_that_bans_every_valid_token_ends_only_its_own_request(llm_o
     banned = {"bias": {encode(llm, letter)[0]: -float("inf") for letter in "xz"}}
     params = [SamplingParams(structured_outputs={"choice": ["x", "z"]}, extra_args=args) for args in (banned, None)]
     assert [output.outputs[0].finish_reason for output in llm.generate([PROMPT] * 2, params)] == ["error", "stop"]
+
+
+def test_masks_go_up_with_the_steps_one_upload_and_nothing_is_read_back(monkeypatch):
+    """Meta tensors have no values, so reading one raises."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr("unmask.engine.engine.select_kernels", lambda *_: select_kernels("meta", "bfloat16", "triton"))
+    engine = LLM(SDAR).engine
+    parent = engine.input_processor.prepare([5] * 9, SamplingParams(structured_outputs={"regex": "[a-c]+"}))
+    decoder = parent.answers[0].decoder
+    decoder.constraint.guide()
+    engine.add(parent)
+    hidden, head = engine.runner.forward(engine.scheduler.schedule()), engine.runner.head
+    proposals = head.propose(hidden, np.array([9, 10, 11]), SampleBatch(decoder.blocks))
+    mask = np.zeros(320, np.bool_)
+    mask[[engine.tokenizer.id_of(letter) for letter in "abc"]] = True
+    assert not proposals.faults
+    assert np.packbits(mask, bitorder="little").tobytes() in head._staging._bytes[: head._staging._used].tobytes()
