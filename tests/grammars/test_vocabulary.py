@@ -8,6 +8,8 @@ from tokenizers import decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from tests.support import SDAR
+from unmask import StructuredOutputsParams
+from unmask.grammars.compiler import GrammarCompiler
 from unmask.grammars.vocabulary import Vocabulary
 from unmask.models.tokenizer import Tokenizer
 
@@ -37,3 +39,12 @@ def test_spelled_text_decodes_to_itself(make):
 def test_forced_text_takes_the_tokenizers_own_merges_and_no_leading_space():
     tokenizer = byte_fallback()
     assert Vocabulary(tokenizer, 320, ()).spell(b"abc") == [tokenizer.id_of("a"), tokenizer.id_of("bc")]
+
+
+def test_word_pieces_may_follow_a_forced_space():
+    names = ["[UNK]", "a", "yes", "no", "##yes", "##no"]
+    backend = Backend(models.WordPiece({name: i for i, name in enumerate(names)}, unk_token="[UNK]"))
+    backend.decoder = decoders.WordPiece()
+    compiler = GrammarCompiler(Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend)), len(names), [0])
+    mask = compiler.compile(StructuredOutputsParams(choice=[" yes", " no"])).start.deep_copy().compute_bitmask()
+    assert [name for i, name in enumerate(names) if mask[0] >> i & 1] == ["yes", "no"]

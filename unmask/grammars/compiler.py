@@ -102,6 +102,9 @@ def complaint(matcher: LLMatcher) -> str:
 def _compile(params: StructuredOutputsParams, vocabulary: Vocabulary) -> Grammar:
     keys = Keys()
     source = _source(params, keys)
+    if not vocabulary.spell(b" "):  # as in WordPiece: forced text could end in a space, which no token spells
+        top = {"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @form'}
+        source = json.dumps({"grammars": [top, json.loads(source)["grammars"][0] | {"name": "form"}]})
     if len(source) > HARMLESS_CHARACTERS and not survives(source, len(vocabulary.texts), vocabulary.special):
         raise ValueError(f"it is too large: it is nested too deeply, or takes over {CPU_SECONDS} s to compile")
     start = LLMatcher(vocabulary.compiled, source, log_level=0, limits=LIMITS)
