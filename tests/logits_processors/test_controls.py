@@ -1,6 +1,7 @@
 """The usual controls: each step against a plain loop over the model's own logits, and what holds of whole answers."""
 
 import random
+import re
 import shutil
 from collections import Counter
 from dataclasses import replace
@@ -13,6 +14,7 @@ from tests.diffusion_gemma import tiny
 from tests.models.test_autoregressive import random_model
 from tests.support import DATA, tiny_llm, token_ids
 from unmask import LLM, ParameterError, SamplingParams
+from unmask.cli.main import run
 from unmask.kernels.interface import Stat
 
 PROMPTS = [list(range(20 + n, 29 + 3 * n)) for n in range(4)]
@@ -178,6 +180,22 @@ def test_a_stop_string_counts_only_after_min_tokens():
     chat = [{"role": "user", "content": "sort 7 3 9 1"}]
     texts = [llm.chat(chat, replace(free, min_tokens=n))[0].outputs[0].text for n in (0, 1, 2, 4)]
     assert texts == ["1", "1", "1 3", "1 3 7"]
+
+
+def test_the_controls_are_flags(capsys):
+    seven = LLM("demo").engine.tokenizer.encode("7")[-1]
+    flags = [
+        "--logit-bias",
+        f'{{"{seven}": 100}}',
+        "--bad-words",
+        "777",
+        "--presence-penalty",
+        "-1",
+        "--max-tokens",
+        "4",
+    ]
+    assert run(["generate", "--chat", "--min-tokens", "4", "--commit", "left_to_right", *flags, "sort 7 3 9 1"]) == 0
+    assert re.fullmatch("77[^7]7\n", capsys.readouterr().out)
 
 
 def test_a_reasoning_model_thinks_freely_and_its_answer_is_held_to_the_controls():

@@ -62,7 +62,8 @@ def both_ways(server, **fields):
 
 def scripted(server, text, **fields):
     """The fields with which the model writes this text, as far as its grammar lets it."""
-    asked = {"messages": HELLO} | {name: fields[name] for name in ("tools", "tool_choice") if name in fields}
+    shown = ("tools", "tool_choice", "chat_template_kwargs")
+    asked = {"messages": HELLO} | {name: fields[name] for name in shown if name in fields}
     start = server.http.post("/tokenize", json=asked).json()["count"]
     script = server.service.llm.prompts.encode(text + "<turn|>", False)
     return fields | {"extra_args": {"script": script, "start": start}, "max_tokens": 300, "seed": 0}
@@ -135,6 +136,16 @@ class TestChoosingFreely:
         text = written(formatted, "sky", '{"city": "Paris", "rain": 3}')
         ((_, ((name, arguments),), reason),) = both_ways(formatted, **scripted(formatted, text, tools=self.STRICT))
         assert (name, reason) == ("sky", "tool_calls") and Sky.model_validate_json(arguments)
+
+    def test_a_thought_is_free_and_the_forced_call_follows_it(self, formatted):
+        thought = "<think>\nhm {\n</think>\n\n" if formatted.format == "qwen" else "<|channel>thought\nhm {<channel|>"
+        fields = {"tools": TOOLS[1:], "tool_choice": "required", "chat_template_kwargs": {"enable_thinking": True}}
+        message = (
+            formatted.chat(**scripted(formatted, thought + "No.", parallel_tool_calls=False, **fields))
+            .choices[0]
+            .message
+        )
+        assert (message.reasoning, message.content, message.tool_calls[0].function.name) == ("hm {", None, "sky_now")
 
     def test_with_a_response_format_the_answer_is_either_that_or_calls(self, formatted):
         fields = {"tools": TOOLS, "response_format": {"type": "json_object"}}
