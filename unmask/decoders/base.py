@@ -21,6 +21,7 @@ COMMON = frozenset(
     {"max_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", "n", "stop", "stop_token_ids"}
     | {"ignore_eos", "skip_special_tokens", "logprobs", "cache_salt", "extra_args", "thinking", "structured_outputs"}
     | {"min_p", "presence_penalty", "frequency_penalty", "logit_bias", "allowed_token_ids", "bad_words", "min_tokens"}
+    | {"include_stop_str_in_output"}
 )
 
 

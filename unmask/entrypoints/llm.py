@@ -22,6 +22,7 @@ from unmask.options import construct
 from unmask.sampler.params import SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None
+Conversations = Sequence[Message] | Sequence[Sequence[Message]]
 MAX_SAMPLES = 2**16
 
 
@@ -50,20 +51,36 @@ class LLM:
 
     def chat(
         self,
-        conversations: Sequence[Message] | Sequence[Sequence[Message]],
+        messages: Conversations | None = None,
         sampling_params: Params = None,
         use_tqdm: bool = True,
         *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        conversations: Conversations | None = None,
     ) -> list[RequestOutput]:
-        """Answers each conversation through the chat template, and stops at the end of the turn."""
-        variables = {**(chat_template_kwargs or {}), **({"tools": tools} if tools else {})}
+        """Answers each conversation through the chat template, and stops at the end of the turn.
+
+        `conversations` is another name for `messages`.
+        """
+        if (messages is None) == (conversations is None):
+            raise ParameterError("messages", "give messages: a conversation, or a list of conversations")
+        conversations = conversations if messages is None else messages
+        prompts = self.prompts.with_template(chat_template)
+        variables: dict[str, Any] = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            **(chat_template_kwargs or {}),
+            **({"tools": tools} if tools else {}),
+        }
         several = isinstance(conversations, list | tuple) and not (
             conversations and isinstance(conversations[0], Mapping)
         )
         batch = conversations if several else [conversations]
-        return self._run(lambda messages: self.prompts.chat(messages, **variables), batch, sampling_params, use_tqdm)
+        return self._run(lambda turns: prompts.chat(turns, **variables), batch, sampling_params, use_tqdm)
 
     def infill(
         self, texts: str | Sequence[str], sampling_params: Params = None, use_tqdm: bool = True

@@ -1,11 +1,13 @@
 """A model's tokenizer and chat template."""
 
+import reprlib
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateSyntaxError
 
 from unmask.errors import ModelError, ParameterError
 
@@ -47,6 +49,17 @@ class Tokenizer:
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ModelError(f"the tokenizer in {path} cannot be read: {error}") from error
 
+    def with_template(self, template: str) -> "Tokenizer":
+        """The same vocabulary under another chat template: Jinja text, or the name of one that the model has."""
+        if isinstance(named := self.pretrained.chat_template, dict) and isinstance(template, str):
+            template = named.get(template, template)
+        if not isinstance(template, str) or not ("{{" in template or "{%" in template):
+            message = f"chat_template must be the text of a Jinja template; got {reprlib.repr(template)}"
+            raise ParameterError("chat_template", message)
+        pretrained = copy(self.pretrained)
+        pretrained.chat_template = template
+        return Tokenizer(pretrained)
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
@@ -61,13 +74,17 @@ class Tokenizer:
         return self.backend.token_to_id(token)
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = True, **variables: Any) -> str:
+        """transformers runs every template in Jinja's immutable sandbox."""
         if not self.pretrained.chat_template:
             raise ParameterError("messages", "this model has no chat template; send it a plain prompt")
         try:
             return self.pretrained.apply_chat_template(
                 list(messages), tokenize=False, add_generation_prompt=add_generation_prompt, **variables
             )
-        except (TemplateError, TypeError, ValueError) as error:
+        except TemplateSyntaxError as error:
+            message = f"chat_template is not valid Jinja at line {error.lineno}: {error.message}"
+            raise ParameterError("chat_template", message) from None
+        except Exception as error:  # noqa: BLE001 - a template is a program, and can fail in any way
             raise ParameterError("messages", f"the model's chat template refuses these messages: {error}") from None
 
     @cached_property

@@ -37,6 +37,7 @@ class SamplingParams:
     seed: int | None = option(None, "Makes the draws repeatable.", low=-(2**63), high=2**64 - 1)
     n: int = option(1, "Answers per prompt.", low=1, high=4096)
     stop: Sequence[str] | None = option(None, "Strings that end the answer, and are left out of it.")
+    include_stop_str_in_output: bool = option(False, "Keep the stop string, or the stop token's text, in the text.")
     stop_token_ids: Sequence[int] | None = option(None, "Tokens that end the answer, beside the model's own.")
     ignore_eos: bool = option(False, "Do not stop at the model's own stop tokens.")
     skip_special_tokens: bool = option(True, "Leave special tokens out of the text.")

@@ -55,11 +55,30 @@ class PromptBuilder:
             raise ParameterError("prompt", f"a prompt is a string or a list of token ids; got {reprlib.repr(prompt)}")
         return Prompt(self.checked(prompt))
 
-    def chat(self, messages: Sequence[Message], **template_variables: Any) -> Prompt:
-        """A conversation through the model's template, up to where the assistant speaks.
+    def with_template(self, chat_template: str | None) -> "PromptBuilder":
+        """A builder whose conversations go through this Jinja text, in place of the model's template."""
+        if chat_template is None:
+            return self
+        return PromptBuilder(self.tokenizer.with_template(chat_template), self._model)
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        **template_variables: Any,
+    ) -> Prompt:
+        """A conversation through the chat template, by default up to where the assistant speaks.
+
+        `continue_final_message` leaves the last message open instead, and needs `add_generation_prompt=False`.
 
         A content part of type "image" may name a file to open; one of type "image_url" is only ever a data URL.
         """
+        template_variables |= _ending(add_generation_prompt, continue_final_message)
+        if chat_template is not None:
+            return self.with_template(chat_template).chat(messages, **template_variables)
         if not isinstance(messages, list | tuple) or not messages:
             raise ParameterError("messages", "a conversation is a list of at least one message")
         tokenizer, vision = self.tokenizer, self._model.vision
@@ -133,6 +152,13 @@ class PromptBuilder:
             f"This model's maximum context length is {self._model.context} tokens (max_model_len), the answer "
             f"included, but the prompt has {length}",
         )
+
+
+def _ending(add_generation_prompt: bool, continue_final_message: bool) -> dict[str, bool]:
+    if add_generation_prompt and continue_final_message:
+        message = "continue_final_message needs add_generation_prompt to be false: a new turn would end the last one"
+        raise ParameterError("continue_final_message", message)
+    return {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
 
 
 def _for_template(message: Any, images: list[Mapping[str, Any]] | None) -> Message:

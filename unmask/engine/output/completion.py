@@ -48,6 +48,8 @@ class CompletionBuilder:
             self._finish("stop")
         elif delta.finish_reason:
             self._stop_reason = delta.stop_id
+            if self._text and delta.stop_id is not None:
+                self._text.add_stop_token(delta.stop_id)
             self._finish(delta.finish_reason, delta.error)
         return count
 

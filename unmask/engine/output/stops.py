@@ -9,7 +9,8 @@ SURROGATES = range(0xD800, 0xE000)  # code points that decoded text never holds
 class StopFinder:
     """A stop string may spell a special token that the text hides. Such a token is fed as its entry of `stand_ins`."""
 
-    def __init__(self, stops: Sequence[str], hidden: Mapping[int, str]) -> None:
+    def __init__(self, stops: Sequence[str], hidden: Mapping[int, str], keeps_stop: bool = False) -> None:
+        self._keeps_stop = keeps_stop
         self.found: str | None = None
         self.armed = True  # otherwise a stop string that is completed passes as text
         joined = "\0".join(stops)
@@ -27,8 +28,9 @@ class StopFinder:
     def feed(self, piece: str, last: bool) -> str:
         """The text that is now known to come before any stop. What may be the start of one is held back."""
         text = self._held + piece
-        if self.armed and (places := [(text.index(form), stop) for form, stop in self._stops.items() if form in text]):
-            end, self.found = min(places)
+        if self.armed and (places := [(text.index(f), stop, len(f)) for f, stop in self._stops.items() if f in text]):
+            end, self.found, length = min(places)
+            end += length if self._keeps_stop else 0
         else:
             end = len(text) - (0 if last else overlap(text, self._forms))
         self._held = text[end:]

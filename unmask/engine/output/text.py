@@ -20,7 +20,8 @@ class TextStream:
         self.thought_tokens = 0  # tags included
         self.stop: str | None = None  # the stop string that ended it
         self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
-        self._stops = StopFinder(params.stop, self._detokenizer.hidden) if params.stop else None
+        self._keeps_stop = params.include_stop_str_in_output
+        self._stops = StopFinder(params.stop, self._detokenizer.hidden, self._keeps_stop) if params.stop else None
         self._trial: tuple[ThoughtSplitter, StopFinder] | None = None
         self._incremental = bool(streaming or params.stop or tags)  # otherwise one decode at the end is enough
         self._structured = params.structured_outputs is not None
@@ -45,6 +46,10 @@ class TextStream:
                 if self.stop:
                     return count
         return len(ids)
+
+    def add_stop_token(self, token: int) -> None:
+        if self._keeps_stop:
+            self.add([token])
 
     def close(self, cut: bool = False) -> None:
         """An answer under a grammar that is `cut` inside a character ends before it, and so stays a valid prefix."""
