@@ -54,7 +54,7 @@ def dummy_weight(kernels: Kernels, nvfp4: bool, *shape: int) -> Weight:
     weight = kernels.new_weight(shape, "nvfp4" if nvfp4 else kernels.dtype)
     source = DummySource(kernels.dtype, kernels.device)
     matrix = source.matrix("weight", shape[-2:])
-    matrix = source.quantized(matrix, format_named("nvfp4")) if nvfp4 else matrix
+    matrix = source.quantized([matrix], format_named("nvfp4"))[0] if nvfp4 else matrix
     rows = matrix.read(range(shape[-2]), range(shape[-1]))
     for expert in range(shape[0] if len(shape) == 3 else 1):
         weight.write(0, rows, expert)

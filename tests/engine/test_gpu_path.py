@@ -15,6 +15,7 @@ from unmask.benchmark.offline import dummy_engine
 from unmask.benchmark.shapes import SHAPES
 from unmask.engine.worker import graphs
 from unmask.kernels.select import select_kernels
+from unmask.logits_processors.tables import SlotTable
 from unmask.sampler.batch import SampleBatch
 from unmask.sampler.output import Proposals
 
@@ -164,6 +165,8 @@ def test_the_profile_run_has_the_largest_step_the_log_probabilities_and_an_image
     patches = 70 * 3 * 3  # the most tokens of an image, each pooled from 3 x 3
     assert any(name == "aten::scaled_dot_product_attention" and patches in shape for name, shape in first_shapes)
     assert all((kv.keys == 7).all() for kv in runner.caches)
+    tables = [held for each in runner.head.processors for held in vars(each).values() if isinstance(held, SlotTable)]
+    assert {len(table.rows) for table in tables} == {runner.max_requests}
 
 
 def test_a_profile_run_that_runs_out_of_memory_names_the_option_to_lower(monkeypatch):

@@ -46,6 +46,9 @@ class TokenBias(LogitsProcessor):
 
         return add
 
+    def warm_up(self, logits: Tensor) -> None:
+        self._biases.reserve()
+
     def _entries(self, request: SampleRequest) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """The places in the table that differ from the rest of the request's row, and their values."""
         params = request.params

@@ -12,8 +12,6 @@ from unmask.logits_processors.base import ChunkProcessor, LogitsProcessor, Proce
 from unmask.logits_processors.tables import SlotTable, UserRows
 from unmask.sampler.batch import SampleBatch, SampleRequest, int32
 
-RESERVED_SLOTS = 1024  # on a GPU, the repetition penalty's counts for up to so many requests are set aside at the start
-
 
 @dataclass(slots=True, eq=False)
 class _Counted:
@@ -32,6 +30,9 @@ class _Penalty(LogitsProcessor):
         self._counts = SlotTable(context, torch.int32)
         self._owners: dict[int, _Counted] = {}
         self._drafts = np.zeros(0, np.int64)  # places in the counts
+
+    def warm_up(self, logits: Tensor) -> None:
+        self._counts.reserve()
 
     def _tokens(self, request: SampleRequest, start: int, end: int) -> list[int]:
         """Those of these positions that count, and any masks."""
@@ -99,7 +100,7 @@ class RepetitionPenalty(_Penalty):
         )
 
     def warm_up(self, logits: Tensor) -> None:
-        self._counts.reserve(min(self.context.max_requests, RESERVED_SLOTS))
+        super().warm_up(logits)
         slots = torch.zeros(len(logits), dtype=torch.int32, device=logits.device)
         self.context.kernels.penalize(logits, self._counts.rows, slots, logits.new_ones(len(logits)))
 

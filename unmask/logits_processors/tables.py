@@ -10,16 +10,18 @@ from torch import Tensor
 from unmask.logits_processors.base import ProcessorContext, RequestRows
 from unmask.sampler.params import SamplingParams
 
+RESERVED_SLOTS = 1024  # on a GPU, a table has rows for up to so many requests before the KV pool is sized
+
 
 class SlotTable:
-    """A row as wide as the vocabulary for each slot, on the device. It takes no memory until it is used."""
+    """A row as wide as the vocabulary for each slot, on the device. It grows as slots use it."""
 
     def __init__(self, context: ProcessorContext, dtype: torch.dtype) -> None:
         self.rows = torch.zeros(0, context.vocab_size, dtype=dtype, device=context.kernels.device)
         self._max_slots = context.max_requests
 
-    def reserve(self, slots: int) -> None:
-        if slots > len(self.rows):
+    def reserve(self, slots: int = RESERVED_SLOTS) -> None:
+        if min(slots, self._max_slots) > len(self.rows):
             more = min(max(slots, 2 * len(self.rows)), self._max_slots) - len(self.rows)
             self.rows = torch.cat([self.rows, self.rows.new_zeros(more, self.rows.shape[1])])
 
