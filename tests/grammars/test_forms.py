@@ -116,6 +116,16 @@ def test_a_key_that_hides_from_its_schema_in_escapes_is_an_error(llm_of):
     assert other.finish_reason == "stop" and json.loads(other.text) == {"è": "x"}
 
 
+@pytest.mark.parametrize("regex", [r"\d( \d)+", r"1 3 \d \d"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_token_that_the_text_hides_does_not_make_an_answer_invalid(regex, seed):
+    """After a plain prompt, the demo begins with a special token."""
+    llm, settings = tiny_llm("demo", max_model_len=None), {"commit": "ancestral", "temperature": 0, "seed": seed}
+    free, held = (answer_of(llm, form, "sort 7 3 9 1", max_tokens=16, **settings) for form in (None, {"regex": regex}))
+    assert len(free.token_ids) > len(free.text)
+    assert (held.text, held.token_ids) == ("1 3 7 9", free.token_ids) and held.forwards <= free.forwards
+
+
 def test_the_demo_keeps_its_right_answers_and_their_forwards():
     llm = tiny_llm("demo", max_model_len=None)
     chats = [[{"role": "user", "content": problem.prompt}] for problem in TASKS["sort"].unseen(12)]

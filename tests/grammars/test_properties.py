@@ -76,7 +76,9 @@ def test_an_answer_that_stops_is_valid_and_its_forwards_are_bounded(llm_of, fami
 def test_a_valid_free_answer_keeps_its_tokens_and_its_forwards(llm_of, family):
     """Most of the vocabulary is invalid, so a mask would change confidences and draws."""
     llm, rng = llm_of(family), random.Random(family)
-    hidden = {token: -99.0 for token in range(llm.engine.model.vocab_size) if not llm.engine.tokenizer.piece(token)}
+    hidden = {
+        max(llm.engine.tokenizer.special_tokens.keys() - {llm.engine.scheme.mask_id} - llm.engine.scheme.stop_ids): 13.0
+    }
     digits = {"bias": hidden | {encode(llm, digit)[0]: 13.0 for digit in "0123456789"}}
     settings = [random_settings(family, rng) | {"max_tokens": 10, "extra_args": digits} for _ in range(24)]
     prompts = [rng.choices(range(20, 250), k=3) for _ in settings]

@@ -52,7 +52,7 @@ class Frontier:
             if not constraint.read(self._tokens[constraint.frontier : self._readable(end)]):
                 self._mask_from(constraint.frontier)
             forced = list(zip(range(constraint.frontier, end), constraint.forced(), strict=False))
-            if any(self._contradicts(position, token) for position, token in forced):
+            if not constraint.guided and self._contradicts(forced):
                 constraint.guide()
             if not (forced and constraint.guided):
                 break
@@ -72,9 +72,16 @@ class Frontier:
     def _block_at(self, position: int) -> MaskedBlock:
         return next(block for block in self._blocks if position <= block.positions[-1])
 
-    def _contradicts(self, position: int, token: int) -> bool:
-        block = self._block_at(position)
-        return block.edit_threshold is None and self._tokens[position] != token and position not in block.masks
+    def _contradicts(self, forced: list[tuple[int, int]]) -> bool:
+        """Whether a final token cannot be part of the forced text, even if hidden tokens move that to the right."""
+        possible = set()
+        for position, token in forced:
+            possible.add(token)
+            block, written = self._block_at(position), self._tokens[position]
+            final = block.edit_threshold is None and position not in block.masks
+            if final and written not in possible and not self._constraint.parser.hides(written):
+                return True
+        return False
 
     def _write(self, position: int, token: int, now: int) -> None:
         block = self._block_at(position)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from unmask.decoders.prompt import ThoughtTags
 
 JSON_WHITESPACE = b" \t\n\r"
+MAX_HIDDEN = 64  # tokens of an answer that the grammar does not name, and the text does not show
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,7 @@ class Parser:
             self._phase = _Phase.THOUGHT
         self._held = b""  # the text of this phase; of a thought, only its end
         self._opening = False  # only the rest of the opener can follow what is held
-        self._count = self.thought_tokens = 0
+        self._count = self._hidden = self.thought_tokens = 0
 
     @property
     def ended(self) -> bool:
@@ -117,7 +118,7 @@ class Parser:
             self._phase = _Phase.ENDED
             return True
         if self._phase in (_Phase.ANSWER, _Phase.PADDING):
-            return self._grammar.padded and self._pad(self._vocabulary.texts[token])
+            return self._skip(token) or (self._grammar.padded and self._pad(self._vocabulary.texts[token]))
         text = self._shown(token)
         if self._phase is _Phase.THOUGHT:
             return self._think(self._held + text)
@@ -129,10 +130,20 @@ class Parser:
             return self._think(begun[len(self._opener) :])
         if not self._vocabulary.texts[token]:  # a special token, which the grammar may name
             if self._opening or not self.matcher.try_consume_tokens([token]):
-                return False
+                return self._skip(token)
             self._phase, self._held = _Phase.ANSWER, b""
             return True
         return self._begin(self._phase, self._held + text, token)
+
+    def hides(self, token: int) -> bool:
+        """Whether the token would leave the output as it is."""
+        hidden = self._framing.skip_special_tokens and token in self._vocabulary.hidden
+        return hidden and token not in self._framing.stop_ids and token != self._vocabulary.named.get(self._opener)
+
+    def _skip(self, token: int) -> bool:
+        if skipped := self._hidden < MAX_HIDDEN and self.hides(token):
+            self._hidden += 1
+        return skipped
 
     def _shown(self, token: int) -> bytes:
         """What the token adds to the text in which tags are looked for."""

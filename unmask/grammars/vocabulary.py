@@ -37,7 +37,9 @@ class Vocabulary:
     def __init__(self, tokenizer: "Tokenizer", size: int, reserved: Collection[int]) -> None:
         """The `reserved` tokens are never text, whatever the tokenizer says."""
         self._tokenizer = tokenizer
-        self.texts = [b"" if token in reserved else text for token, text in enumerate(_texts(tokenizer, size))]
+        texts = _texts(tokenizer, size)
+        self.hidden = frozenset(token for token, text in enumerate(texts) if not text)  # by `skip_special_tokens`
+        self.texts = [b"" if token in reserved else text for token, text in enumerate(texts)]
         name_of = tokenizer.backend.id_to_token
         self.special = {token: name_of(token) or f"<[{token}]>" for token, text in enumerate(self.texts) if not text}
         self.tokens = [text or SPECIAL + self.special[token].encode() for token, text in enumerate(self.texts)]
