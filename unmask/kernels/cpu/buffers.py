@@ -1,5 +1,6 @@
-"""Reuses the memory of large results, which the allocator would hand back to the system and fault in again."""
+"""Memory for the CPU kernels: large results are reused, and weights and KV lie on huge pages."""
 
+import threading
 import weakref
 from collections import defaultdict, deque
 from math import prod
@@ -10,9 +11,30 @@ from torch import Tensor
 
 SMALL = 1 << 15  # floats; the allocator reuses these by itself
 SPARES = 4  # idle buffers kept of each size
+SLAB = 1 << 26  # bytes
+ALIGNMENT = 64
+
+
+_slab = threading.local()  # `rest`: a weak reference to this thread's latest slab, and the bytes taken from it
+
+
+def lasting(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """An uninitialized tensor, cut from a slab so large that NumPy asks Linux for huge pages.
+
+    A small model's weights stream from those about a fifth faster. A slab is freed with the last of its tensors.
+    """
+    nbytes = prod(shape) * dtype.itemsize
+    latest, taken = vars(_slab).get("rest", (lambda: None, 0))
+    if (slab := latest()) is None or taken + nbytes + ALIGNMENT > len(slab):
+        slab, taken = np.empty(max(SLAB, nbytes + ALIGNMENT), np.uint8), 0
+    start = taken + -(slab.ctypes.data + taken) % ALIGNMENT
+    _slab.rest = weakref.ref(slab), start + nbytes
+    return torch.from_numpy(slab[start : start + nbytes]).view(dtype).view(shape)
 
 
 class Buffers:
+    """The allocator would hand large results back to the system, and fault them in again."""
+
     def __init__(self, small: int = SMALL, spares: int | None = SPARES) -> None:
         self._small = small
         self._idle: defaultdict[int, deque[np.ndarray]] = defaultdict(lambda: deque(maxlen=spares))

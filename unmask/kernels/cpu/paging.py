@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from unmask.kernels.cpu.buffers import lasting
 from unmask.kernels.cpu.library import MAX_HEAD_DIM, Format, address, mismatch
 from unmask.kernels.interface import AttentionBatch, KVCache
 
@@ -40,7 +41,7 @@ def _shapes(pages: int, page_size: int, heads: int, dim: int, panel: int) -> tup
 
 
 def new_cache(pages: int, page_size: int, heads: int, dim: int, panel: int, dtype: torch.dtype) -> KVCache:
-    keys, values = (torch.empty(shape, dtype=dtype) for shape in _shapes(pages, page_size, heads, dim, panel))
+    keys, values = (lasting(shape, dtype) for shape in _shapes(pages, page_size, heads, dim, panel))
     return PanelCache(keys, values, page_size, panel)
 
 

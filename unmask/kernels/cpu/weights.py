@@ -7,6 +7,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
+from unmask.kernels.cpu.buffers import lasting
 from unmask.kernels.cpu.library import FLOATS, Format, address
 from unmask.kernels.interface import Matrix, Weight
 
@@ -22,7 +23,7 @@ class PanelWeight(Weight):
         self.shape, self.panel = shape, library.panel_width()
         self.experts, self.outputs, self.inputs = shape if len(shape) == 3 else (1, *shape)
         panels = -(-self.outputs // self.panel)
-        self._data = torch.empty(self.experts, panels, self.panel * row_bytes, dtype=torch.uint8)
+        self._data = lasting((self.experts, panels, self.panel * row_bytes), torch.uint8)
         self._row_scales = torch.zeros(self.experts, panels * self.panel * scaled, dtype=torch.float32)
         if self.outputs % self.panel:
             self._data[:, -1] = 0  # the padding is multiplied too, and stray subnormals there would be slow

@@ -33,68 +33,81 @@ void pack_row(const Weight *w, const Block *block, i64 row) {
 #undef CALL
 }
 
-// Adds `steps` steps to the totals, which are integers if the rows are bounded.
-INLINE void sweep(int format, const uint8_t *stored, const Group *x, i64 steps, i64 rows, Line *restrict totals) {
+// Adds one step of every row to the totals, which are integers if the rows are bounded.
+INLINE void add_step(int format, const uint8_t *stored, const Group *x, i64 rows, Line *restrict totals) {
     enum { AHEAD = 2048 };
-    const int together = step_groups(format), bytes = together * GROUP * line_bytes(format);
-    for (i64 step = 0; step < steps; step++, stored += bytes) {
-        UNROLL for (int at = 0; at < bytes; at += CACHE_LINE)
-            __builtin_prefetch(stored + AHEAD + at);
-        uvec low[GROUP / 2], high[GROUP / 2];
-        Line scales = format == NVFP4_DOT ? widen_float8(stored) : (Line){splat(1), splat(1)};
-        UNROLL for (int q = 0; q < together * GROUP / 4; q++) {
-            if (format == NVFP4_DOT) {
-                uvec codes = (uvec)load(stored + PANEL + q * QUAD_BYTES);
-                low[q] = nvfp4_bytes(codes & 0x0f0f0f0f), high[q] = nvfp4_bytes(codes >> 4 & 0x0f0f0f0f);
-            } else {
-                uint32_t flip = WEIGHT_OFFSET ? 0 : 0x80808080;
-                low[q] = (uvec)load(stored + 2 * q * sizeof(vec)) ^ flip;
-                high[q] = (uvec)load(stored + (2 * q + 1) * sizeof(vec)) ^ flip;
-            }
+    const int together = step_groups(format), quads = together * GROUP / 4;
+    UNROLL for (int at = 0; at < 4 * quads * line_bytes(format); at += CACHE_LINE)
+        __builtin_prefetch(stored + AHEAD + at);
+    uvec low[GROUP / 2], high[GROUP / 2];
+    Line scales = format == NVFP4_DOT ? widen_float8(stored) : (Line){splat(1), splat(1)};
+    UNROLL for (int q = 0; q < quads; q++) {
+        if (format == NVFP4_DOT) {
+            uvec codes = (uvec)load(stored + PANEL + q * QUAD_BYTES);
+            low[q] = nvfp4_bytes(codes & 0x0f0f0f0f), high[q] = nvfp4_bytes(codes >> 4 & 0x0f0f0f0f);
+        } else {
+            uint32_t flip = WEIGHT_OFFSET ? 0 : 0x80808080;
+            low[q] = (uvec)load(stored + 2 * q * sizeof(vec)) ^ flip;
+            high[q] = (uvec)load(stored + (2 * q + 1) * sizeof(vec)) ^ flip;
         }
-        _Pragma("GCC unroll 4") for (Line *total = totals; total < totals + rows; total++, x += together) {
-            uvec a = repeat(is_bounded(format) ? 0 : x->start + (together == 2 ? x[1].start : 0)), b = a;
-            UNROLL for (int q = 0; q < together * GROUP / 4; q++) {
-                a = dot(a, low[q], x[q / 4].codes[q % 4]), b = dot(b, high[q], x[q / 4].codes[q % 4]);
-                PIN(a);
-                PIN(b);
-            }
-            if (NARROW_SUMS) a = widen_sums(a, x->factors), b = widen_sums(b, x->factors);
-            if (is_bounded(format)) {
-                *total = (Line){(vec)((uvec)total->low + a), (vec)((uvec)total->high + b)};
-            } else {
-                vec factor = splat(NARROW_SUMS ? 1 : x->factor);
-                total->low = fmadd(to_floats(a), factor * scales.low, total->low);
-                total->high = fmadd(to_floats(b), factor * scales.high, total->high);
+    }
+    _Pragma("GCC unroll 4") for (Line *total = totals; total < totals + rows; total++, x += together) {
+        uvec a = repeat(is_bounded(format) ? 0 : x->start + (together == 2 ? x[1].start : 0)), b = a;
+        UNROLL for (int q = 0; q < quads; q++) {
+            a = dot(a, low[q], x[q / 4].codes[q % 4]), b = dot(b, high[q], x[q / 4].codes[q % 4]);
+            PIN(a);
+            PIN(b);
+        }
+        if (NARROW_SUMS) a = widen_sums(a, x->factors), b = widen_sums(b, x->factors);
+        if (is_bounded(format)) {
+            *total = (Line){(vec)((uvec)total->low + a), (vec)((uvec)total->high + b)};
+        } else {
+            vec factor = splat(NARROW_SUMS ? 1 : x->factor);
+            total->low = fmadd(to_floats(a), factor * scales.low, total->low);
+            total->high = fmadd(to_floats(b), factor * scales.high, total->high);
+        }
+    }
+}
+
+// The two panels take turns, since memory delivers two streams faster than one.
+INLINE void multiply_integers(int format, i64 in, const uint8_t *const panels[2], const Block *block, i64 rows,
+                              Line totals[2][BLOCK_ROWS]) {
+    i64 depth = is_bounded(format) ? BOUNDED_DEPTH : in;
+    const Group *x = groups_of(block);
+    Line sums[2][DOT_ROWS] __attribute__((aligned(64)));
+    for (int p = 0; p < 2; p++)
+        for (i64 r = 0; r < rows; r++) sums[p][r] = (Line){{0}, {0}};
+    for (i64 first = 0; first < in; first += depth) {
+        for (i64 i = first; i < min(first + depth, in); i += step_groups(format) * GROUP) {
+            UNROLL for (int p = 0; p < 2; p++)
+                add_step(format, panels[p] + i * line_bytes(format), x, rows, sums[p]);
+            x += rows * step_groups(format);
+        }
+        for (i64 r = 0; r < rows; r++) {
+            RowScale scale = ((const RowScale *)block->packed)[r];
+            UNROLL for (int p = 0; p < 2; p++) {
+                Line sum = sums[p][r], total = first ? totals[p][r] : (Line){splat(-scale.excess), splat(-scale.excess)};
+                total.low += is_bounded(format) ? to_floats((uvec)sum.low) : sum.low;
+                total.high += is_bounded(format) ? to_floats((uvec)sum.high) : sum.high;
+                if (first + depth >= in) total.low *= scale.unit, total.high *= scale.unit;
+                totals[p][r] = total, sums[p][r] = (Line){{0}, {0}};
             }
         }
     }
 }
 
-INLINE void multiply_integers(int format, i64 in, const uint8_t *panel, const Block *block, Line *totals) {
-    i64 rows = block->rows, inputs = step_groups(format) * GROUP;
-    memset(totals, 0, rows * sizeof *totals);
-    if (!is_bounded(format)) sweep(format, panel, groups_of(block), ceil_div(in, inputs), rows, totals);
-    for (i64 first = 0; is_bounded(format) && first < in; first += BOUNDED_DEPTH) {
-        Line sums[DOT_ROWS];
-        memset(sums, 0, rows * sizeof *sums);
-        const Group *x = groups_of(block) + first / GROUP * rows;
-        sweep(format, panel + first * PANEL, x, ceil_div(min(BOUNDED_DEPTH, in - first), inputs), rows, sums);
-        for (i64 r = 0; r < rows; r++)
-            totals[r].low += to_floats((uvec)sums[r].low), totals[r].high += to_floats((uvec)sums[r].high);
-    }
-    for (i64 r = 0; r < rows; r++) {
-        RowScale scale = ((const RowScale *)block->packed)[r];
-        totals[r] = (Line){(totals[r].low - scale.excess) * scale.unit, (totals[r].high - scale.excess) * scale.unit};
-    }
-}
-
-void multiply_packed(const Weight *w, const uint8_t *panel, const Block *block, Line *totals) {
+void multiply_packed(const Weight *w, const uint8_t *const panels[2], const Block *block, Line totals[2][BLOCK_ROWS]) {
 #ifdef __AVX512BF16__
-    if (w->format == BFLOAT16_DOT) return multiply_bfloat16(w, panel, block, totals);
+    if (w->format == BFLOAT16_DOT) {
+        for (int p = 0; p < 2; p++) multiply_bfloat16(w, panels[p], block, totals[p]);
+        return;
+    }
 #endif
+    // A lone row keeps its totals in registers.
+#define CALL(format, rows) multiply_integers(format, w->in, panels, block, rows, totals)
     if (w->format == INT8_DOT)
-        multiply_integers(INT8_DOT, w->in, panel, block, totals);
+        block->rows == 1 ? CALL(INT8_DOT, 1) : CALL(INT8_DOT, block->rows);
     else
-        multiply_integers(NVFP4_DOT, w->in, panel, block, totals);
+        block->rows == 1 ? CALL(NVFP4_DOT, 1) : CALL(NVFP4_DOT, block->rows);
+#undef CALL
 }

@@ -8,5 +8,5 @@ enum { DOT_ROWS = 64 };  // rows in a block, whose totals and a stretch of whose
 // Rounds one of the block's rows into `block->packed`, which has room for packed_row_bytes(w) a row.
 void pack_row(const Weight *w, const Block *block, i64 row);
 
-// The packed block's products with one panel, before the weight's row scales.
-void multiply_packed(const Weight *w, const uint8_t *panel, const Block *block, Line *totals);
+// The packed block's products with two panels, before the weight's row scales.
+void multiply_packed(const Weight *w, const uint8_t *const panels[2], const Block *block, Line totals[2][BLOCK_ROWS]);

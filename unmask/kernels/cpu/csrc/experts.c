@@ -13,7 +13,7 @@ static void sort_choices(const i64 *topk_ids, i64 choices, i64 count, int32_t *o
 bool experts(const Weight *gate_up, const Weight *down, const float *x, i64 rows, const i64 *topk_ids,
              const float *topk_weights, i64 k, i64 activation, float *hidden, int32_t *order, uint8_t *packed,
              float *out, i64 threads) {
-    i64 choices = rows * k, inner = down->in, width = down->out;
+    i64 choices = rows * k, inner = down->in, width = down->out, half = ceil_div(down->panels, 2);
     for (i64 i = 0; i < choices; i++)
         if (topk_ids[i] < 0 || topk_ids[i] >= down->experts) return false;
     int32_t *starts = order + choices;
@@ -44,10 +44,10 @@ bool experts(const Weight *gate_up, const Weight *down, const float *x, i64 rows
                 pack_block(down, &block, packed, first);
                 for (i64 r = 0; r < block.rows; r++) targets[r] = out + order[first + r] / k * width;
 #pragma omp for schedule(static) nowait
-                for (i64 panel = 0; panel < down->panels; panel += 2) {
+                for (i64 panel = 0; panel < half; panel++) {
                     Line totals[2][BLOCK_ROWS];
-                    multiply_panels(down, e, panel, panel + 1, &block, totals);
-                    for (i64 p = 0, column = panel * PANEL; p < 2 && column < width; p++, column += PANEL) {
+                    multiply_panels(down, e, panel, panel + half, &block, totals);
+                    for (i64 p = 0, column = panel * PANEL; p < 2 && column < width; p++, column += half * PANEL) {
                         for (i64 r = 0; r < block.rows; r++) {
                             vec share = splat(topk_weights[order[first + r]]);
                             Line sum = load_line_part(targets[r] + column, width - column);

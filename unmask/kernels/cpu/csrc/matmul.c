@@ -151,7 +151,7 @@ void multiply_panels(const Weight *w, i64 expert, i64 panel, i64 other, const Bl
     i64 panels[2] = {panel, min(other, w->panels - 1)}, rows = block->rows;
     const uint8_t *data[2] = {panel_data(w, expert, panels[0]), panel_data(w, expert, panels[1])};
     if (takes_packed_rows(w->format))
-        for (int p = 0; p < 2; p++) multiply_packed(w, data[p], block, totals[p]);
+        multiply_packed(w, data, block, totals);
     else
         multiply_widened(w, data, block, totals);
     for (int p = 0; has_row_scales(w->format) && p < 2; p++) {
