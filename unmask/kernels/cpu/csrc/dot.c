@@ -10,11 +10,11 @@
 #endif
 
 // Keeps the compiler from regrouping a chain of sums, which would take more registers than there are.
-#if defined(__AVX2__) && !defined(EMULATED)
-#define PIN(v) __asm__("" : "+v"(v))
-#else
-#define PIN(v)
+INLINE void pin(uvec *sums) {
+#if defined(__AVX2__) && defined(__OPTIMIZE__)
+    __asm__("" : "+v"(*sums));
 #endif
+}
 
 i64 packed_row_bytes(const Weight *w) {
     if (w->format == BFLOAT16_DOT) return ceil_div(w->in, LANES) * LANES * 2;
@@ -55,8 +55,7 @@ INLINE void add_step(int format, const uint8_t *stored, const Group *x, i64 rows
         uvec a = repeat(is_bounded(format) ? 0 : x->start + (together == 2 ? x[1].start : 0)), b = a;
         UNROLL for (int q = 0; q < quads; q++) {
             a = dot(a, low[q], x[q / 4].codes[q % 4]), b = dot(b, high[q], x[q / 4].codes[q % 4]);
-            PIN(a);
-            PIN(b);
+            if (NARROW_SUMS && q > 0 && q < quads - 1) pin(&a), pin(&b);
         }
         if (NARROW_SUMS) a = widen_sums(a, x->factors), b = widen_sums(b, x->factors);
         if (is_bounded(format)) {

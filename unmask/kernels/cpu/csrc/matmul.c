@@ -150,12 +150,14 @@ void multiply_panels(const Weight *w, i64 expert, i64 panel, i64 other, const Bl
                      Line totals[2][BLOCK_ROWS]) {
     i64 panels[2] = {panel, min(other, w->panels - 1)}, rows = block->rows;
     const uint8_t *data[2] = {panel_data(w, expert, panels[0]), panel_data(w, expert, panels[1])};
+    const float *row_scales = w->row_scales + expert * w->panels * PANEL;
+    for (int p = 0; has_row_scales(w->format) && p < 2; p++) __builtin_prefetch(row_scales + panels[p] * PANEL);
     if (takes_packed_rows(w->format))
         multiply_packed(w, data, block, totals);
     else
         multiply_widened(w, data, block, totals);
     for (int p = 0; has_row_scales(w->format) && p < 2; p++) {
-        Line scales = load_line(w->row_scales + (expert * w->panels + panels[p]) * PANEL);
+        Line scales = load_line(row_scales + panels[p] * PANEL);
         for (i64 r = 0; r < rows; r++) totals[p][r].low *= scales.low, totals[p][r].high *= scales.high;
     }
 }
