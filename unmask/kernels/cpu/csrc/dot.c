@@ -84,8 +84,9 @@ INLINE void multiply_integers(int format, i64 in, const uint8_t *const panels[2]
         }
         for (i64 r = 0; r < rows; r++) {
             RowScale scale = ((const RowScale *)block->packed)[r];
+            Line start = {splat(-scale.excess), splat(-scale.excess)};
             UNROLL for (int p = 0; p < 2; p++) {
-                Line sum = sums[p][r], total = first ? totals[p][r] : (Line){splat(-scale.excess), splat(-scale.excess)};
+                Line sum = sums[p][r], total = first ? totals[p][r] : start;
                 total.low += is_bounded(format) ? to_floats((uvec)sum.low) : sum.low;
                 total.high += is_bounded(format) ? to_floats((uvec)sum.high) : sum.high;
                 if (first + depth >= in) total.low *= scale.unit, total.high *= scale.unit;

@@ -62,7 +62,8 @@ INLINE uvec dot(uvec sums, uvec weights, uint32_t x) {
     typedef int16_t signed_hvec __attribute__((vector_size(sizeof(vec))));
     ivec even = (ivec)(((hvec)weights & 255) * (hvec)((signed_hvec)repeat(x << 8) >> 8));
     ivec odd = (ivec)(((hvec)weights >> 8) * (hvec)((signed_hvec)repeat(x) >> 8));
-    return sums + (uvec)((even >> 16) + (odd >> 16) + ((ivec)((uvec)even << 16) >> 16) + ((ivec)((uvec)odd << 16) >> 16));
+    ivec first = ((ivec)((uvec)even << 16) >> 16) + ((ivec)((uvec)odd << 16) >> 16);
+    return sums + (uvec)(first + (even >> 16) + (odd >> 16));
 }
 #endif
 

@@ -33,17 +33,19 @@ INLINE int step_groups(int format) { return !NARROW_SUMS && format == INT8_DOT ?
 
 INLINE vec to_floats(uvec x) { return __builtin_convertvector((ivec)x, vec); }
 
-// NaN if the row is not finite.
+static inline vec load_or_zero(const float *x, i64 left) { return left > 0 ? load_part(x, left, 0) : splat(0); }
+
+// Never so small that its inverse overflows, and NaN if the row is not finite.
 INLINE float largest_magnitude(const float *x, i64 count) {
-    vec largest[2] = {splat(0x1p-100f), splat(0x1p-100f)};
-    uvec poison = {0};
-    for (i64 i = 0; i < count; i += PANEL) {
-        UNROLL for (int half = 0; half < 2; half++) {
-            uvec bits = (uvec)load_part(x + i + half * LANES, count - i - half * LANES, 0) & 0x7fffffff;
-            largest[half] = vmax((vec)bits, largest[half]), poison |= bits + 0x00800000;
-        }
+    int32_t largest = 0;  // magnitudes order as their bits do, with NaN on top
+    for (i64 i = 0; i < count; i++) {
+        int32_t bits;
+        memcpy(&bits, x + i, sizeof bits);
+        largest = (bits & INT32_MAX) > largest ? bits & INT32_MAX : largest;
     }
-    return lane_bits((ivec)poison >> 31) ? NAN : max_lane(vmax(largest[0], largest[1]));
+    float value;
+    memcpy(&value, &largest, sizeof value);
+    return !isfinite(value) ? NAN : value > 0x1p-100f ? value : 0x1p-100f;
 }
 
 // Rounds LANES groups, of which each has a lane of `inputs` and of `fields`. Returns their codes' weighted sum.
@@ -69,7 +71,8 @@ INLINE uvec round_groups(int format, const vec inputs[GROUP], float gain, float 
         sums[s] += code, codes[i / 4] |= (code & 255) << i % 4 * 8;
     }
     uint32_t offset = format == INT8_DOT ? WEIGHT_OFFSET : NVFP4_OFFSET;
-    memcpy(fields, codes, sizeof codes);
+    UNROLL for (int i = 0; i < LANES; i++)
+        fields[i] = (vec)codes[i % 4];  // those past a Group's end are never stored
     fields[4] = NARROW_SUMS ? (vec)(factors[0] | factors[1] << 16) : to_floats(factors[0]);
     fields[5] = (vec)(NARROW_SUMS ? (sums[0] * -offset & 0xffff) | sums[1] * -offset << 16 : sums[0] * -offset);
     return sums[0] * factors[0] + sums[1] * factors[1];
@@ -84,19 +87,24 @@ INLINE RowScale round_row(int format, const float *x, i64 count, Group *out, i64
     float largest = largest_magnitude(x, count), gain = top_factor / largest;
     vec weighted = {0};
     for (i64 first = 0; first < groups; first += LANES) {
-        vec inputs[GROUP], fields[LANES] = {{0}};
+        vec inputs[GROUP], fields[LANES], padded[GROUP];
+        const float *source = x + first * GROUP;
+        if ((first + LANES) * GROUP > count) {
+            UNROLL for (i64 i = 0; i < GROUP; i++)
+                padded[i] = load_or_zero(source + i * LANES, count - first * GROUP - i * LANES);
+            source = (const float *)padded;
+        }
         UNROLL for (int part = 0; part < GROUP; part += LANES) {
-            UNROLL for (int g = 0; g < LANES; g++) {
-                i64 at = (first + g) * GROUP + part;
-                inputs[part + g] = at < count ? load_part(x + at, count - at, 0) : splat(0);
-            }
+            UNROLL for (int g = 0; g < LANES; g++)
+                inputs[part + g] = load(source + g * GROUP + part);
             transpose(inputs + part);
         }
         weighted += to_floats(round_groups(format, inputs, gain, top_code, fields));
         transpose(fields);
-        UNROLL for (int g = 0; g < LANES; g++)
-            if (first + g < groups)
-                memcpy(out + (first + g - g % together) * rows + g % together, fields + g, sizeof *out);
+        UNROLL for (int g = 0; g < LANES; g++) {
+            if (first + g < groups) memcpy(out + g % together, fields + g, sizeof *out);
+            if ((g + 1) % together == 0) out += together * rows;
+        }
     }
     return (RowScale){largest / (top_factor * top_code), is_bounded(format) ? WEIGHT_OFFSET * sum_lanes(weighted) : 0};
 }

@@ -52,7 +52,8 @@ INLINE Keys key_panel(int format, const Context *c, i64 first, Range seen, uint8
     memset(spare, 0, dim * PANEL * bytes);
     for (i64 key = max(first, seen.lo); key < min(first + PANEL, seen.hi); key++) {
         const uint8_t *source = key_at(format, c, key);
-        for (i64 i = 0; i < dim; i++) memcpy(spare + (i * PANEL + key - first) * bytes, source + i * size * bytes, bytes);
+        for (i64 i = 0; i < dim; i++)
+            memcpy(spare + (i * PANEL + key - first) * bytes, source + i * size * bytes, bytes);
     }
     return (Keys){spare, spare + LANES * bytes, PANEL * bytes};
 }
@@ -185,9 +186,9 @@ INLINE bool attend_in(int format, const Context *c, const Query *queries, i64 co
 }
 
 // A function each, so that they do not share one's registers.
-#define ATTEND_IN(format)                                                                                          \
-    static __attribute__((noinline)) bool in_##format(const Context *c, const Query *queries, i64 count, float scale) { \
-        return attend_in(format, c, queries, count, scale * value_gain(format));                                   \
+#define ATTEND_IN(f)                                                                                               \
+    static __attribute__((noinline)) bool in_##f(const Context *c, const Query *queries, i64 count, float scale) { \
+        return attend_in(f, c, queries, count, scale * value_gain(f));                                             \
     }
 ATTEND_IN(FLOAT32)
 ATTEND_IN(BFLOAT16)
