@@ -1,4 +1,4 @@
-"""Block diffusion in the engine, against a KV-cached loop over transformers' Qwen3 that takes one request at a time.
+"""Block diffusion in the engine, against a batched, KV-cached loop over transformers' Qwen3.
 
 Both run the same random weights in the small SDAR's shape, in float32 on the CPU, under the static rule.
 """
@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from transformers import DynamicCache, Qwen3Config, Qwen3ForCausalLM
 
 from bench.shapes import SMALL_SDAR, model_folder
@@ -19,34 +20,43 @@ from unmask import LLM, SamplingParams
 BLOCK, PER_STEP, NEW_TOKENS = 4, 2, 64
 
 
+def prefilled(model: Qwen3ForCausalLM, prefixes: list[list[int]]) -> DynamicCache:
+    """Each prefix runs alone, so that no padding is computed. Their KV is then padded on the left."""
+    caches, longest = [DynamicCache(config=model.config) for _ in prefixes], max(map(len, prefixes))
+    for prefix, cache in zip(prefixes, caches, strict=True):
+        blocks = torch.arange(len(prefix)) // BLOCK
+        model.model(torch.tensor([prefix]), (blocks <= blocks[:, None])[None, None], None, cache)
+    joined = DynamicCache(config=model.config)
+    for index, layers in enumerate(zip(*(cache.layers for cache in caches), strict=True)):
+        kinds = [layer.keys for layer in layers], [layer.values for layer in layers]
+        joined.update(*(torch.cat([F.pad(t, (0, 0, longest - t.shape[2], 0)) for t in kind]) for kind in kinds), index)
+    return joined
+
+
 @torch.inference_mode()
-def cached_loop(model: Qwen3ForCausalLM, prompt: list[int], mask_id: int) -> tuple[list[int], int]:
-    """The new tokens and the forwards taken. As in SDAR's own script, a finished block is stored by a forward of its
-    own; unlike there, the head runs only on masked rows."""
-    end = len(prompt) + NEW_TOKENS
-    positions = torch.arange(end + -end % BLOCK)
-    visible = positions[None, :] // BLOCK <= positions[:, None] // BLOCK
-    tokens = torch.tensor(prompt + [mask_id] * (len(positions) - len(prompt)))
-    cache, forwards = DynamicCache(config=model.config), 0
-
-    def run(start: int, stop: int) -> torch.Tensor:
-        nonlocal forwards
-        forwards += 1
-        mask = visible[None, None, start:stop, :stop]
-        return model.model(tokens[None, start:stop], mask, None, cache).last_hidden_state[0]
-
-    for start in range(len(prompt) // BLOCK * BLOCK, end, BLOCK):
-        run(cache.get_seq_length(), start)
-        masked = positions[max(start, len(prompt)) : start + BLOCK]
-        while len(masked):
-            probabilities = model.lm_head(run(start, start + BLOCK)[masked - start]).softmax(-1)
+def cached_loop(model: Qwen3ForCausalLM, prompts: list[list[int]], mask_id: int) -> tuple[list[list[int]], int]:
+    """The new tokens and the forwards taken. All requests go in one batch, a finished block is stored by the next
+    one's first forward, and the head runs only on masked rows."""
+    starts = [len(prompt) // BLOCK * BLOCK for prompt in prompts]
+    cache = prefilled(model, [prompt[:start] for prompt, start in zip(prompts, starts, strict=True)])
+    width, offset, forwards = NEW_TOKENS + BLOCK, max(starts), 0
+    tokens = torch.tensor([(prompt[s:] + [mask_id] * width)[:width] for prompt, s in zip(prompts, starts, strict=True)])
+    origins = torch.tensor(starts)[:, None]
+    for end in range(BLOCK, width + 1, BLOCK):
+        block = tokens[:, end - BLOCK : end]
+        while (masked := block == mask_id).any():
+            rows, keys = torch.arange(cache.get_seq_length() - offset, end), torch.arange(-offset, end)
+            visible = (keys // BLOCK <= rows[:, None] // BLOCK) & (keys >= -origins)[:, None]
+            hidden = model.model(tokens[:, rows], visible[:, None], origins + rows, cache).last_hidden_state
             cache.crop(-BLOCK)
+            forwards += int(masked.any(1).sum())
+            probabilities = model.lm_head(hidden[:, -BLOCK:][masked]).softmax(-1)
             probabilities[:, mask_id] = 0
-            confidence, best = probabilities.max(-1)
-            order = confidence.argsort(descending=True, stable=True)
-            tokens[masked[order[:PER_STEP]]] = best[order[:PER_STEP]]
-            masked = masked[order[PER_STEP:].sort().values]
-    return tokens[len(prompt) : end].tolist(), forwards
+            confidence, best = torch.full(block.shape, -1.0), block.clone()
+            confidence[masked], best[masked] = probabilities.max(-1)
+            kept = confidence.argsort(descending=True, stable=True)[:, :PER_STEP]
+            block.scatter_(1, kept, best.gather(1, kept))
+    return [row[len(p) % BLOCK :][:NEW_TOKENS] for row, p in zip(tokens.tolist(), prompts, strict=True)], forwards
 
 
 def main() -> None:
@@ -68,23 +78,23 @@ def main() -> None:
         max_tokens=NEW_TOKENS, temperature=0, commit="static", block_size=BLOCK, steps=BLOCK // PER_STEP
     )
     llm.generate(prompts[0], params, use_tqdm=False)
-    cached_loop(model, prompts[0], mask_id)
+    cached_loop(model, prompts[:1], mask_id)
 
     started = time.perf_counter()
     outputs = llm.generate(prompts, params, use_tqdm=False)
     ours = time.perf_counter() - started
-    expected = [cached_loop(model, prompt, mask_id) for prompt in prompts]
+    expected, their_forwards = cached_loop(model, prompts, mask_id)
     theirs = time.perf_counter() - started - ours
 
     tokens = count * NEW_TOKENS
     print(f"{hardware()}; {count} requests, {sum(map(len, prompts))} prompt tokens, {tokens} new tokens\n")
     print("| | seconds | tokens/s | tokens per forward of a request |\n|---|---|---|---|")
     for name, seconds, forwards in (
-        ("transformers, one at a time", theirs, sum(forwards for _, forwards in expected)),
+        ("transformers, batched", theirs, their_forwards),
         ("unmask", ours, sum(output.metrics.forwards for output in outputs)),
     ):
         print(f"| {name} | {seconds:.1f} | {tokens / seconds:.0f} | {tokens / forwards:.2f} |")
-    same = sum(output.outputs[0].token_ids == ids for output, (ids, _) in zip(outputs, expected, strict=True))
+    same = sum(output.outputs[0].token_ids == ids for output, ids in zip(outputs, expected, strict=True))
     print(f"\nunmask is {theirs / ours:.1f}x as fast; {same} of {count} answers are the same token for token")
 
 

@@ -1,10 +1,14 @@
-"""32 one-question decisions about one 1,000-token state, beside transformers: python -m bench.peers.decisions"""
+"""32 one-question decisions about one 1,000-token state, beside transformers: python -m bench.peers.decisions
+
+transformers computes the shared prefix once, and then all the questions in one batch over its cache.
+"""
 
 import time
 from pydoc_data.topics import topics
 
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 
 from bench.timing import hardware
 from bench.workloads import SMOLLM
@@ -32,12 +36,17 @@ def main() -> None:
     with torch.inference_mode():
         model(torch.tensor([prompts[0][:64]]))
         started = time.perf_counter()
-        inputs = (torch.tensor([prompt + tokenizer.encode("q:")]) for prompt in prompts)
-        theirs = [model(ids, logits_to_keep=1).logits[0, -1, labels].softmax(-1)[0].item() for ids in inputs]
+        shared = next(at for at, tokens in enumerate(zip(*prompts, strict=False)) if len(set(tokens)) > 1)
+        cache = model.model(torch.tensor([prompts[0][:shared]])).past_key_values
+        cache.batch_repeat_interleave(len(prompts))
+        endings = [torch.tensor(prompt[shared:] + tokenizer.encode("q:")) for prompt in prompts]
+        hidden = model.model(pad_sequence(endings, batch_first=True), past_key_values=cache).last_hidden_state
+        lasts = hidden[range(len(endings)), [len(ending) - 1 for ending in endings]]
+        theirs = model.lm_head(lasts)[:, labels].softmax(-1)[:, 0].tolist()
     their_seconds = time.perf_counter() - started
 
     print(hardware())
-    print(f"transformers, one at a time  {their_seconds:6.2f} s")
+    print(f"transformers, from cold too  {their_seconds:6.2f} s")
     print(f"unmask, from a cold cache    {our_seconds:6.2f} s  {their_seconds / our_seconds:.1f}x")
     print(f"largest difference in P(yes) {max(abs(a - b) for a, b in zip(ours, theirs, strict=True)):.1e}")
 

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from bench import gpu_check
+from bench.cpu_kernels import int8_sdar
 from bench.engine import host, structured, targets
 from bench.gpu_check import Part
 from bench.peers import smollm as peers
@@ -68,6 +69,11 @@ def test_the_structured_output_benchmark_runs_at_toy_sizes(capsys, tmp_path):
     structured.main(["--tiny", "--schemas", str(tmp_path)])
     out = capsys.readouterr().out
     assert "1 of 2 schemas compile" in out and "| sdar | 2 | 0 | 0 | 0 |" in re.sub(" +", " ", out)
+
+
+def test_the_int8_race_runs_on_a_toy_model(capsys):
+    int8_sdar.main(["--tiny", "--rounds", "1"])
+    assert re.search(r"int8 is [\d.]+x as fast.*\n.*% of the int8 ceiling", capsys.readouterr().out)
 
 
 def test_the_rows_that_count_as_useful():
