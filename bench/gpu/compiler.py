@@ -29,6 +29,7 @@ class CompiledKernel:
     registers: int
     spilled: int  # bytes of stack
     multiplies: list[str]  # the kinds of tensor-core instruction
+    instructions: list[str]  # their full names, which give the operands' types
     hazards: list[str]  # writes to registers that a running wgmma still reads
     prefetch: float | None  # loop iterations whose tiles load while the tensor cores work, if it was scanned
     constants: dict[str, str]  # which tell a kernel's variants apart
@@ -71,11 +72,13 @@ def cuobjdump(compiled: Any, flag: str) -> str:
 
 def report(case: str, compiled: Any) -> CompiledKernel:
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", cuobjdump(compiled, "-res-usage")).groups())
-    multiplies = [kind for kind in ("mma.sync", "wgmma.mma_async", "tcgen05.mma") if kind in compiled.asm["ptx"]]
+    found = set(re.findall(r"\b((mma\.sync|wgmma\.mma_async|tcgen05\.mma)\.[\w.:]+)", compiled.asm["ptx"]))
+    multiplies, instructions = sorted({kind for _, kind in found}), sorted(name for name, _ in found)
     memory = compiled.metadata.shared, compiled.metadata.tmem_size or 0
     scanned = "wgmma.mma_async" in multiplies or compiled.name == "_attend"  # Disassembling is as slow as compiling.
     sass = cuobjdump(compiled, "-sass") if scanned else ""
     scans = wgmma_hazards(sass), prefetch_depth(sass) if scanned else None
     names = compiled.src.fn.arg_names
     constants = {names[path[0]]: str(value) for path, value in compiled.src.constants.items() if value is not None}
-    return CompiledKernel(case, compiled.name, compiled.hash, *memory, registers, stack, multiplies, *scans, constants)
+    uses = *memory, registers, stack, multiplies, instructions
+    return CompiledKernel(case, compiled.name, compiled.hash, *uses, *scans, constants)

@@ -145,6 +145,37 @@ def test_store_kv(device, dtype, head_dim, turned, qk_norm, v_norm):
     assert torch.equal(our_k.float().cpu(), k) and torch.equal(our_q.float().cpu(), q)
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_an_fp8_cache_holds_the_nearest_values(device, dtype):
+    pair = Pair(device, dtype, kv_cache_dtype="fp8")
+    values = torch.arange(0x7F, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (values[1:] + values[:-1]) / 2
+    sizes = torch.cat([values, ties, ties * 0.99, ties * 1.01, torch.tensor([1e-30, 449, 470, 1e9, torch.inf])])
+    k = sizes.to(dtype).float().view(17, 1, 30)
+    batch, _ = pack([causal(0, 17)], page_size=4)
+    cache = pair.triton.new_kv_cache(7, 4, 1, 30)
+    pair.triton.store_kv(*map(pair.activations, (k, k, -k)), HeadTransform(), cache, pair.metadata(batch))
+    for pages, written in (cache.keys, k), (cache.values, -k):
+        expected = written.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+        assert torch.equal(pages.view(torch.uint8).flatten(0, 1).cpu()[batch.slots], expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "capability", "head_dim", "window"),
+    [(F32, 80, 24, 0), (F32, 90, 32, 9), (F16, 80, 64, 9), (BF16, 90, 512, 0)],
+)
+def test_attention_over_an_fp8_cache(device, dtype, capability, head_dim, window):
+    pair = Pair(device, dtype, capability=capability, processors=4, kv_cache_dtype="fp8")
+    pair.reference.configure(kv_cache_dtype="fp8")
+    batch, _ = pack([causal(0, 13), blocks(0, 40, 4), PADDING], page_size=16)
+    ours, theirs = poisoned_caches(pair, batch, 16, 1, head_dim)
+    q, k, v = (pair.random(len(batch.hi), heads, head_dim) for heads in (2, 1, 1))
+    pair.triton.store_kv(*map(pair.activations, (q, k, v)), HeadTransform(), ours, pair.metadata(batch))
+    pair.reference.store_kv(q, k, v, HeadTransform(), theirs, batch)
+    actual = pair.triton.attend(pair.activations(q), ours, pair.metadata(batch), head_dim**-0.5, window)
+    pair.check(actual, pair.reference.attend(q, theirs, batch, head_dim**-0.5, window))
+
+
 def test_pages_beyond_two_to_the_31_elements(device):
     pair = Pair(device, F16)
     batch, _ = pack([causal(0, 6)], page_size=4)

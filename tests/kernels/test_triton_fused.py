@@ -39,11 +39,11 @@ def on_device(routing, device):
     return replace(routing, **{name: value.to(device) for name, value in values.items() if torch.is_tensor(value)})
 
 
-@pytest.mark.parametrize(("dtype", "packed"), [(F32, False), (BF16, False), (F32, True)])
+@pytest.mark.parametrize(("dtype", "format"), [(F32, None), (BF16, None), (F32, "nvfp4")])
 @pytest.mark.parametrize("name", ROUTINGS)
-def test_select_experts(device, name, dtype, packed):
+def test_select_experts(device, name, dtype, format):
     pair, (count, routing) = Pair(device, dtype), ROUTINGS[name]
-    x, (ours, theirs) = pair.random(19, 144), pair.weights((count, 144), packed)
+    x, (ours, theirs) = pair.random(19, 144), pair.weights((count, 144), format)
     ids, weights = pair.triton.select_experts(pair.activations(x), ours, on_device(routing, device))
     expected_ids, expected_weights = pair.reference.select_experts(x, theirs, routing)
     assert ids.dtype == torch.int64 and torch.equal(ids.cpu(), expected_ids)
@@ -53,7 +53,7 @@ def test_select_experts(device, name, dtype, packed):
 @pytest.mark.parametrize("name", ["qwen", "qwen, over all", "uneven groups"])
 def test_ties_and_rows_that_are_not_finite_still_get_distinct_experts(device, name):
     pair, (count, routing) = Pair(device), ROUTINGS[name]
-    x, (router, _) = pair.random(4, 32), pair.weights((count, 32), False)
+    x, (router, _) = pair.random(4, 32), pair.weights((count, 32))
     x[0], x[1, 3], x[2, 5] = 0, torch.nan, -torch.inf
     ids, weights = pair.triton.select_experts(pair.activations(x), router, on_device(routing, device))
     assert all(len(set(row) & set(range(count))) == routing.top_k for row in ids.tolist())
@@ -77,7 +77,7 @@ def test_sandwich_norm(device, dtype, features, outputs):
 def test_merge_branches(device, dtype, summed):
     pair = Pair(device, dtype)
     (x, dense, residual), norms, scales = pair.random(3, 11, 80), pair.random(4, 80), pair.random(12)[1:]
-    gate_up, down = pair.weights((4, 64, 80), True), pair.weights((4, 80, 32), True)
+    gate_up, down = pair.weights((4, 64, 80), "nvfp4"), pair.weights((4, 80, 32), "nvfp4")
     weights, ids = pair.random(11, 4).topk(3)
     theirs = RoutedRows(x, gate_up[1], down[1], ids, weights, "silu")
     ours = RoutedRows(pair.activations(x), gate_up[0], down[0], ids.to(device), weights.to(device), "silu")
@@ -91,6 +91,6 @@ def test_merge_branches(device, dtype, summed):
 
 def test_an_unquantized_gate_that_fills_one_wave(device):
     pair = Pair(device, BF16)
-    x, (ours, theirs) = pair.random(70, 64), pair.weights((4224, 64), False)
+    x, (ours, theirs) = pair.random(70, 64), pair.weights((4224, 64))
     actual = pair.triton.gated_linear(pair.activations(x), ours, "gelu_tanh")
     pair.check(actual, pair.reference.gated_linear(x, theirs, "gelu_tanh"))

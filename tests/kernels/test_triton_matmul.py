@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from tests.kernels.triton_pair import BF16, DTYPES, F16, F32, Pair
+from unmask.kernels.formats.fp8 import BlockFP8Tensor, FP8Tensor
+from unmask.kernels.formats.int8 import Int8Tensor
 from unmask.kernels.formats.nvfp4 import NVFP4Tensor
 from unmask.kernels.triton import TritonKernels
 
@@ -23,64 +25,90 @@ def test_every_code_and_scale_decodes_exactly(device, dtype):
     assert torch.equal(decoded.float().cpu().T, matrix.dequantize())
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("capability", [80, 90])  # which lay weights out differently
+@pytest.mark.parametrize("format", ["int8", "fp8", "fp8_block"])
+def test_every_byte_decodes_exactly(device, dtype, capability, format):
+    pair = Pair(device, dtype, capability=capability)
+    codes = (torch.arange(256)[:, None] + 37 * torch.arange(16)).to(torch.uint8)
+    finite, scales = codes.masked_fill(codes & 0x7F == 0x7F, 0), 2.0 ** (torch.arange(256) % 3)
+    matrix = {
+        "int8": Int8Tensor(codes.view(torch.int8), scales),
+        "fp8": FP8Tensor(finite, scales),
+        "fp8_block": BlockFP8Tensor(finite, scales[:, None]),
+    }[format]
+    weight = pair.triton.new_weight(matrix.shape, format)
+    weight.write(0, matrix)
+    decoded = pair.triton.linear(pair.activations(torch.eye(16)), weight)
+    assert torch.equal(decoded.float().cpu().T, matrix.dequantize())
+
+
 @pytest.mark.parametrize(
-    ("dtype", "rows", "features", "depth"),
+    ("dtype", "format", "rows", "features", "depth"),
     [
-        (F32, 1, 70, 16),
-        (F32, 290, 66, 80),  # more than one band of row tiles
-        (F32, 3, 20, 848),  # split three ways
-        (F16, 17, 130, 560),
-        (F16, 600, 150, 48),
-        (BF16, 50, 36, 144),
-        (BF16, 1, 24, 528),
+        (F32, "nvfp4", 1, 70, 16),
+        (F32, "nvfp4", 290, 66, 80),  # more than one band of row tiles
+        (F32, "nvfp4", 3, 20, 848),  # split three ways
+        (F16, "nvfp4", 17, 130, 560),
+        (F16, "nvfp4", 600, 150, 48),
+        (BF16, "nvfp4", 50, 36, 144),
+        (BF16, "nvfp4", 1, 24, 528),
+        (F32, "int8", 3, 20, 849),
+        (BF16, "int8", 20, 130, 70),
+        (F32, "fp8", 40, 66, 200),
+        (F32, "fp8_block", 3, 20, 840),  # a part that starts within a block, and a short last block
+        (BF16, "fp8_block", 20, 130, 300),
     ],
 )
-def test_nvfp4_linear(device, dtype, rows, features, depth):
+def test_quantized_linear(device, dtype, format, rows, features, depth):
     pair = Pair(device, dtype)
     x, bias = pair.random(rows, depth), pair.random(features)
-    ours, theirs = pair.weights((features, depth), packed=True)
+    ours, theirs = pair.weights((features, depth), format)
     actual = pair.triton.linear(pair.activations(x), ours, pair.vector(bias))
     pair.check(actual, pair.reference.linear(x, theirs, bias))
 
 
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("format", [None, "nvfp4"])
 @pytest.mark.parametrize(
     ("dtype", "activation", "rows", "features", "depth"),
     [(F32, "silu", 5, 37, 48), (F32, "gelu", 2, 9, 512), (F32, "gelu_tanh", 20, 33, 16), (F16, "sigmoid", 70, 100, 96)],
 )
-def test_gated_linear(device, packed, dtype, activation, rows, features, depth):
+def test_gated_linear(device, format, dtype, activation, rows, features, depth):
     pair = Pair(device, dtype)
     x = pair.random(rows, depth)
-    ours, theirs = pair.weights((2 * features, depth), packed)
+    ours, theirs = pair.weights((2 * features, depth), format)
     actual = pair.triton.gated_linear(pair.activations(x), ours, activation)
     pair.check(actual, pair.reference.gated_linear(x, theirs, activation))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("packed", "depth"), [(False, 72), (False, 520), (True, 32)])
-def test_logits_keep_float32_precision(device, dtype, packed, depth):
+@pytest.mark.parametrize(("format", "depth"), [(None, 72), (None, 520), ("nvfp4", 32), ("int8", 72), ("fp8", 72)])
+def test_logits_keep_float32_precision(device, dtype, format, depth):
     pair = Pair(device, dtype)
     x = pair.random(3, depth)
-    ours, theirs = pair.weights((131, depth), packed)
+    ours, theirs = pair.weights((131, depth), format)
     out = torch.full((3, 131), torch.nan, device=device)
     pair.triton.logits(pair.activations(x), ours, out)
     torch.testing.assert_close(out.cpu(), pair.reference.linear(x, theirs), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "packed", "rows", "experts", "k", "gpu_tiles"),
+    ("dtype", "format", "rows", "experts", "k", "gpu_tiles"),
     [
-        (F32, True, 1, 6, 2, True),
-        (F32, False, 45, 5, 3, True),
-        (F16, True, 37, 7, 2, True),
-        (BF16, True, 9, 3, 1, True),
-        (F16, False, 1100, 3, 2, False),  # more choices than the sort takes at a time
+        (F32, "nvfp4", 1, 6, 2, True),
+        (F32, None, 45, 5, 3, True),
+        (F16, "nvfp4", 37, 7, 2, True),
+        (BF16, "nvfp4", 9, 3, 1, True),
+        (BF16, "int8", 9, 3, 2, True),
+        (F16, "fp8", 9, 3, 2, True),
+        (F32, "fp8_block", 9, 3, 2, True),
+        (F16, None, 1100, 3, 2, False),  # more choices than the sort takes at a time
     ],
 )
-def test_experts(device, dtype, packed, rows, experts, k, gpu_tiles):
+def test_experts(device, dtype, format, rows, experts, k, gpu_tiles):
     pair = Pair(device, dtype, gpu_tiles)
     x = pair.random(rows, 80)
-    gate_up, down = pair.weights((experts, 96, 80), packed), pair.weights((experts, 80, 48), packed)
+    gate_up, down = pair.weights((experts, 96, 80), format), pair.weights((experts, 80, 48), format)
     scores = pair.random(rows, experts)
     scores[:, 1], scores[:, 2] = -9, scores[:, 2] + 2  # one idle expert and one crowded
     topk_weights, topk_ids = scores.softmax(dim=1).topk(k)
@@ -105,7 +133,7 @@ def test_norms(device, dtype, rows, features, weighted):
 
 def test_no_rows_give_no_rows(device):
     pair = Pair(device)
-    x, (weight, _) = pair.activations(torch.empty(0, 512)), pair.weights((32, 512), packed=True)
+    x, (weight, _) = pair.activations(torch.empty(0, 512)), pair.weights((32, 512), "nvfp4")
     assert pair.triton.linear(x, weight).shape == (0, 32)
     assert pair.triton.rms_norm(x, None, 1e-6).shape == (0, 512)
 

@@ -52,8 +52,8 @@ def store_kv(kernels, rows, heads, kv_heads, head_dim, norms):
     kernels.store_kv(*qkv, transform, kernels.new_kv_cache(100_000, 16, kv_heads, head_dim), batch(rows, 1))
 
 
-def linear(kernels, rows, features, depth):
-    kernels.linear(activations(kernels, rows, depth), kernels.new_weight((features, depth), "nvfp4"))
+def linear(kernels, rows, features, depth, storage="nvfp4"):
+    kernels.linear(activations(kernels, rows, depth), kernels.new_weight((features, depth), storage))
 
 
 def gated(kernels, rows, features, depth, storage="nvfp4"):
@@ -63,6 +63,15 @@ def gated(kernels, rows, features, depth, storage="nvfp4"):
 def experts(kernels, rows, storage="nvfp4"):
     weights = [kernels.new_weight(shape, storage) for shape in [(128, 1408, 2816), (128, 2816, 704)]]
     kernels.experts(activations(kernels, rows, 2816), *weights, ints(rows, 8).long(), floats(rows, 8), "gelu_tanh")
+
+
+def native(kernels, run, *arguments):
+    run(kernels.configure(quantize_activations=True), *arguments)
+
+
+def fp8_cache(kernels, rows, *shape):
+    store_kv(kernels.configure(kv_cache_dtype="fp8"), rows, *shape, True)
+    attend(kernels, rows, 1, *shape)
 
 
 def router(kernels, rows, routing):
@@ -104,6 +113,8 @@ EVERY_TILE = sorted({min(2**power + more, 16384) for power in range(15) for more
 OTHER_ROWS = 7, 24, 48, 100, 201, 384, 777, 1400, 3000, 12345
 SDAR, SMOL, GEMMA_SLIDING, GEMMA_FULL = (32, 8, 128), (9, 3, 64), (16, 8, 256), (16, 2, 512)
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+ROW, PREFILL = (linear, 1, 4096, 12288), (gated, 8192, 12288, 4096)
+BYTES = "int8", "fp8", "fp8_block"
 ALL, ROOMY, SMALL = (80, 90, 100, 120), (90, 100), (80, 120)
 # Compiling is slow, so a case names its architectures. sm_80 and sm_120 take the same tiles, and so share some cases.
 CASES = {
@@ -119,15 +130,29 @@ CASES = {
     "attention smol": ([90], F16, attend, 1400, 16, *SMOL),
     "attention float32 gemma full": ([80, 90, 100], F32, attend, 2048, 8, *GEMMA_FULL),
     "kv smol": ([90], F16, store_kv, 16, *SMOL, False),
-    "linear sdar row": (ALL, BF16, linear, 1, 4096, 12288),
+    "linear sdar row": (ALL, BF16, *ROW),
     "linear smol": ([80, 90, 100], F16, linear, 64, 960, 576),
-    "linear sdar prefill": ([120], BF16, gated, 8192, 12288, 4096),
+    "linear sdar prefill": ([120], BF16, *PREFILL),
     "linear float32 smol": (ALL, F32, linear, 1400, 960, 576),
     "experts canvas": (ALL, BF16, experts, 256),
     "experts canvases": (ROOMY, BF16, experts, 8192),
     "experts unquantized canvas": ([80, 90, 100], BF16, experts, 256, BF16),
     "router grouped": ([90], BF16, router, 32, GroupedRouting(8, floats(256), 8, 4)),
     "router in blocks": (ALL, BF16, block_router, 32),
+    # The 8-bit kernels, in the tiles that take the most registers.
+    **{f"{format} row": ([80], BF16, *ROW, format) for format in BYTES},
+    **{f"{format} prefill": (ROOMY, BF16, *PREFILL, format) for format in BYTES},
+    **{f"{format} experts": ([90], BF16, experts, 512, format) for format in BYTES},
+    **{f"native {format} prefill": (ROOMY, BF16, native, *PREFILL, format) for format in BYTES},
+    **{f"native {format} experts": (ROOMY, BF16, native, experts, 8192, format) for format in BYTES},
+    "native int8 row": ([80], BF16, native, *ROW, "int8"),
+    "native fp8 row": ([89], BF16, native, *ROW, "fp8"),
+    "native fp8_block row": ([89], BF16, native, *ROW, "fp8_block"),
+    "native nvfp4 prefill": ([100, 120], BF16, native, *PREFILL),
+    "native nvfp4 experts": ([100, 120], BF16, native, experts, 256),
+    "fp8 cache sdar": ([80, 89, 90], BF16, fp8_cache, 4, *SDAR),
+    "fp8 cache gemma sliding": ([90], BF16, fp8_cache, 256, *GEMMA_SLIDING),
+    "fp8 cache gemma full": (ROOMY, BF16, fp8_cache, 256, *GEMMA_FULL),
     # Other counts of rows and requests, for which nothing may be compiled anew.
     "again gemma": ([90], BF16, model, "diffusion-gemma-26b", "nvfp4", OTHER_ROWS),
     "again sdar nvfp4": ([90], BF16, model, "sdar-8b", "nvfp4", OTHER_ROWS),
@@ -138,7 +163,7 @@ CASES = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("capability", type=int, choices=ALL)
+    parser.add_argument("capability", type=int, choices=[*ALL, 89])
     parser.add_argument("only", nargs="?", default="", help="part of a case's name")
     parser.add_argument("--kernels", nargs="*", default=(), help="compile only the kernels of these names")
     parser.add_argument("--no-wgmma-wait", action="store_true", help="take out the cure for the register race")

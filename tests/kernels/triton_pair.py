@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from unmask.kernels.nvfp4 import quantize
+from unmask.kernels.formats import format_named
 from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.triton import TritonKernels
 from unmask.kernels.triton.launch import Launcher
@@ -16,15 +16,15 @@ TOLERANCE = {F32: 2e-5, BF16: 2e-2, F16: 2e-3}
 
 
 class Pair:
-    """With `gpu_tiles`, the interpreter runs an H100's tiles, splits and weight layout in place of its own."""
+    """With `gpu_tiles`, the interpreter runs a GPU's tiles, splits and weight layout in place of its own."""
 
-    def __init__(self, device, dtype=F32, gpu_tiles=True, processors=132):
+    def __init__(self, device, dtype=F32, gpu_tiles=True, processors=132, capability=90, **options):
         self.device, self.dtype = torch.device(device), dtype
-        self.triton = TritonKernels(self.device, dtype)
+        self.triton = TritonKernels(self.device, dtype).configure(**options)
         self.reference = ReferenceKernels(torch.device("cpu"), F32)
         self.generator = torch.Generator().manual_seed(0)
         if gpu_tiles and self.device.type == "cpu":
-            self.triton.launch = Launcher(self.device, Target(90, processors))
+            self.triton.launch = Launcher(self.device, Target(capability, processors))
 
     def random(self, *shape, scale=1.0):
         """float32 values that the backend's type holds exactly."""
@@ -46,15 +46,17 @@ class Pair:
         }
         return dataclasses.replace(record, **moved)
 
-    def weights(self, shape, packed):
+    def weights(self, shape, format=None):
         """One random weight in both backends, written in two pieces with different matrix scales."""
-        both = [k.new_weight(shape, "nvfp4" if packed else self.dtype) for k in (self.triton, self.reference)]
+        both = [k.new_weight(shape, format or self.dtype) for k in (self.triton, self.reference)]
         experts, features, depth = (1, *shape)[-3:]
         for expert in range(experts):
             for start, end, scale in (0, features // 3, 2.0), (features // 3, features, 0.7):
                 rows = self.random(end - start, depth, scale=scale * depth**-0.5)
+                if format:
+                    rows = format_named(format).quantize(rows, rows.abs().amax(1), rows.abs().max())
                 for weight in both:
-                    weight.write(start, quantize(rows) if packed else rows, expert)
+                    weight.write(start, rows, expert)
         return both
 
     def check(self, actual, expected):

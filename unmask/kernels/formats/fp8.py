@@ -131,7 +131,9 @@ def _declared_scaling(method: str, settings: "Config") -> Scaling | None:
 class FP8(WeightFormat):
     name = "fp8"
     layouts = MappingProxyType({COMPRESSED_TENSORS: Layout(PER_CHANNEL)})
-    weight_types = MappingProxyType({"cpu": "unmask.kernels.cpu.eight_bits:FP8Panels"})
+    weight_types = MappingProxyType(
+        {"cpu": "unmask.kernels.cpu.eight_bits:FP8Panels", "triton": "unmask.kernels.triton.packed:PackedFP8"}
+    )
 
     def detect(self, method: str, settings: "Config") -> CheckpointLayout | None:
         """The layouts of `BlockFP8` too."""
@@ -154,7 +156,9 @@ class BlockFP8(WeightFormat):
     name = "fp8_block"
     group = GROUP
     ragged = True
-    weight_types = MappingProxyType({"cpu": "unmask.kernels.cpu.eight_bits:BlockFP8Panels"})
+    weight_types = MappingProxyType(
+        {"cpu": "unmask.kernels.cpu.eight_bits:BlockFP8Panels", "triton": "unmask.kernels.triton.packed:PackedBlockFP8"}
+    )
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> BlockFP8Tensor:
         scales = torch.empty(*shape[:-1], -(-shape[-1] // GROUP), dtype=torch.float32, device=device)

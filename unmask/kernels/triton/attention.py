@@ -23,12 +23,21 @@ import triton.language as tl
 from torch import Tensor
 
 from unmask.kernels.interface import AttentionBatch, KVCache
-from unmask.kernels.triton.launch import Launcher, ceil_div, operand_type
+from unmask.kernels.triton.launch import Launcher, as_stored, ceil_div, operand_type
+from unmask.kernels.triton.minifloat import decode_e4m3
 from unmask.kernels.triton.tiles import MAX_SPLITS, power_of_two
 
 KEYS_PER_SPLIT = tl.constexpr(256)  # fewer are not worth a program and its share of the merge
 SEARCH = tl.constexpr(256)  # requests that a program looks through at a time to find its own
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query with no key yet never computes inf - inf
+
+
+@triton.jit
+def _cached(pointers: tl.tensor, wanted: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
+    tile = tl.load(pointers, wanted, 0.0)
+    if tile.dtype == tl.uint8:
+        tile = decode_e4m3(tile)
+    return tile.to(OPERAND)
 
 
 @triton.jit(do_not_specialize=["his", "anchors", "row_starts", "page_starts", "pages", "requests", "window"])
@@ -105,7 +114,7 @@ def _attend(
         page = (position.to(tl.uint32) // PAGE).to(tl.int32)  # Unsigned division is a plain shift.
         slot = (tl.load(pages + page, wanted, 0) - page) * PAGE + position
         place = slot[:, None].to(tl.int64) * (KV_HEADS * FOLD * DIM) + in_slot
-        tile_keys = tl.load(keys + place + d, wanted[:, None] & (d < DIM), 0.0).to(OPERAND)
+        tile_keys = _cached(keys + place + d, wanted[:, None] & (d < DIM), OPERAND)
         scores = tl.dot(queries, tile_keys.T, input_precision="ieee")
         visible = position[None, :] < hi[:, None]
         if anchors is not None:
@@ -116,7 +125,7 @@ def _attend(
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, mass = new_top, mass * fade + tl.sum(weights, 1)
-        tile_values = tl.load(values + place + value_d, wanted[:, None] & (value_d < DIM), 0.0).to(OPERAND)
+        tile_values = _cached(values + place + value_d, wanted[:, None] & (value_d < DIM), OPERAND)
         total = tl.dot(weights.to(OPERAND), tile_values, total * fade[:, None], input_precision="ieee")
 
     total = tl.where(mass[:, None] == 0, 0.0, total * (1 / mass)[:, None])
@@ -156,7 +165,11 @@ def attend(launch: Launcher, q: Tensor, cache: KVCache, batch: AttentionBatch, s
     out = q.new_empty(rows, heads * head_dim)
     if not rows:
         return out
-    tile = launch.target.attention(ceil_div(rows * heads // kv_heads, requests), head_dim, q.dtype)
+    fp8 = cache.keys.dtype == torch.float8_e4m3fn
+    tile = launch.target.attention(ceil_div(rows * heads // kv_heads, requests), head_dim, q.dtype, fp8)
+    # One instruction turns two FP8 values into float16, so that is the type in which they are multiplied.
+    operand = tl.float16 if fp8 and q.itemsize == 2 else operand_type(q.dtype)
+    pages = [t if launch.target.capability >= 89 else as_stored(t) for t in (cache.keys, cache.values)]
     fold = math.gcd(tile.heads, kv_heads)
     kv_heads //= fold
     group = heads // kv_heads
@@ -167,10 +180,10 @@ def attend(launch: Launcher, q: Tensor, cache: KVCache, batch: AttentionBatch, s
     launch(
         _attend,
         (rows * group // tile.rows + requests, kv_heads * tile.slices, splits),
-        *(q, cache.keys, cache.values, out, partial, log_sums),
+        *(q, *pages, out, partial, log_sums),
         *(batch.hi, batch.anchors if window else None, batch.row_starts, batch.page_starts, batch.pages),
         *(requests, window, q.stride(0), scale * math.log2(math.e)),
-        *(kv_heads, fold, group, head_dim, cache.page_size, operand_type(q.dtype)),
+        *(kv_heads, fold, group, head_dim, cache.page_size, operand),
         *(tile.rows, tile.columns, width, tile.slices),
         num_warps=tile.warps,
         num_stages=tile.stages,

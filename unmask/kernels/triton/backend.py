@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor
 
+from unmask.errors import ParameterError
 from unmask.kernels.formats import format_named
+from unmask.kernels.formats.base import WeightFormat
 from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
     BranchNorms,
     HeadTransform,
+    KernelOption,
     KVCache,
     RoutedRows,
     SamplingMetadata,
@@ -19,6 +22,7 @@ from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.routing import BlockRouting, Routing
 from unmask.kernels.triton import attention, epilogue, experts, floor, kv, matmul, norm, penalty, sandwich, vocab
 from unmask.kernels.triton.launch import INTERPRETED, TYPES, Launcher, ceil_div
+from unmask.kernels.triton.native import NATIVE_FORMATS, NativeWeight
 from unmask.kernels.triton.router import select_experts, select_in_blocks
 from unmask.kernels.triton.tiles import target_of
 from unmask.kernels.weights import PlainWeight, plain
@@ -37,10 +41,26 @@ class TritonKernels(ReferenceKernels):
         super().__init__(device, dtype)
         self.launch = Launcher(device, target_of(device))
 
+    def obstacle(self, option: KernelOption) -> str | None:
+        return None  # Whether activations can be quantized depends on the weights' format, which `require` sees.
+
+    def require(self, format: WeightFormat) -> None:
+        super().require(format)
+        needed, present = NATIVE_FORMATS[format.name].capability, self.launch.target.capability
+        if self.quantize_activations and needed > present:
+            raise ParameterError(
+                "quantize_activations",
+                f"quantize_activations with {format.name} weights needs a GPU of compute capability {needed / 10} or "
+                f"more, and this one has {present / 10}. These weights run here without that option",
+            )
+
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
-        if isinstance(storage, str):
-            return format_named(storage).weight_type(self.name)(shape, self.device, self.launch.target.run)
-        return super().new_weight(shape, storage)
+        if not isinstance(storage, str):
+            return super().new_weight(shape, storage)
+        self.require(format := format_named(storage))
+        if self.quantize_activations:
+            return NativeWeight(shape, self.device, storage)
+        return format.weight_type(self.name)(shape, self.device, self.launch.target.run)
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         if isinstance(weight, PlainWeight):

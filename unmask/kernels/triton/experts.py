@@ -1,5 +1,7 @@
 """The expert layer: choices sorted by expert on the device, and then two grouped matmuls."""
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -7,8 +9,7 @@ from torch import Tensor
 
 from unmask.kernels.interface import Activation, Weight
 from unmask.kernels.triton.launch import Launcher, ceil_div
-from unmask.kernels.triton.matmul import Routes, multiply
-from unmask.kernels.weights import PlainWeight
+from unmask.kernels.triton.matmul import Routes, multiply, tile_for
 
 
 @triton.jit(do_not_specialize=["total", "topk_ids"])
@@ -67,11 +68,11 @@ def expert_outputs(
     (rows, k), (num_experts, features, inner) = topk_ids.shape, down.shape
     # Routing is uneven, and a second tile reads the expert's weights again: leave room for twice the mean.
     expected = min(rows, 128, ceil_div(2 * rows * k, num_experts))
-    packed = not isinstance(gate_up, PlainWeight) and not isinstance(down, PlainWeight)
-    tile = launch.target.matmul(expected, x.dtype, packed)
-    routes = route(launch, topk_ids, num_experts, tile.rows)
+    first, second = (tile_for(launch.target, expected, x.dtype, weight) for weight in (gate_up, down))
+    routes = route(launch, topk_ids, num_experts, first.rows)
+    second = replace(second, rows=first.rows)  # They differ only if the weights' formats do.
     hidden = x.new_empty(rows * k, 1, inner)
     results = x.new_empty(rows * k, 1, features)
-    multiply(launch, x, gate_up, hidden, tile, activation=activation, routes=routes)
-    multiply(launch, hidden[:, 0], down, results, tile, routes=routes, topk_weights=topk_weights.contiguous())
+    multiply(launch, x, gate_up, hidden, first, activation=activation, routes=routes)
+    multiply(launch, hidden[:, 0], down, results, second, routes=routes, topk_weights=topk_weights.contiguous())
     return results.view(rows, k, features)

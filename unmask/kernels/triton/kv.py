@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from unmask.kernels.interface import AttentionBatch, HeadTransform, KVCache
-from unmask.kernels.triton.launch import Launcher, ceil_div
+from unmask.kernels.triton.launch import Launcher, as_stored, ceil_div
+from unmask.kernels.triton.minifloat import encode_e4m3
 
 
 @triton.jit
@@ -51,6 +52,8 @@ def _transform(
         x = x * tl.load(angle, turns, 1.0) + tl.where(d < HALF, -partner, partner) * tl.load(angle + HALF, turns, 0.0)
     if NORM:
         x *= scale
+    if target.dtype.element_ty == tl.uint8:
+        x = encode_e4m3(x)
     tl.store(target + (slot * HEADS + head) * DIM + d, x, inside)
 
 
@@ -109,7 +112,7 @@ def store_kv(
     launch(
         _store_kv,
         (q_tiles + 2 * kv_tiles,),
-        *(q, k, v, q.stride(0), k.stride(0), v.stride(0), out, cache.keys, cache.values),
+        *(q, k, v, q.stride(0), k.stride(0), v.stride(0), out, as_stored(cache.keys), as_stored(cache.values)),
         *(transform.q_norm, transform.k_norm, rotary, batch.positions, batch.slots),
         *(rows, q_tiles, kv_tiles, float(transform.eps)),
         *(transform.v_norm, heads, kv_heads, head_dim, turned, tile.rows, tile.columns),

@@ -33,5 +33,10 @@ def operand_type(dtype: torch.dtype) -> tl.dtype:
     return tl.float32 if INTERPRETED and dtype == torch.bfloat16 else TYPES[dtype]
 
 
+def as_stored(tensor: torch.Tensor) -> torch.Tensor:
+    """Codes as plain bytes, since Triton has no FP8 type before sm_89."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)

@@ -1,4 +1,4 @@
-"""The matmul for NVFP4 and unquantized weights, over one matrix or over rows routed to a stack of experts.
+"""The matmul for every kind of weight, over one matrix or over rows routed to a stack of experts.
 
 It computes weight @ x.T. With the weight on the left, tensor cores take its decoded tiles straight from registers, and
 a few rows fill a tile as well as many.
@@ -14,8 +14,11 @@ from torch import Tensor
 from unmask.kernels.interface import Activation, Weight
 from unmask.kernels.triton.epilogue import activate, finish
 from unmask.kernels.triton.launch import INTERPRETED, Launcher, ceil_div, operand_type
-from unmask.kernels.triton.packed import PANEL, PackedWeight, decode
-from unmask.kernels.triton.tiles import Tile
+from unmask.kernels.triton.native import NativeWeight, quantize
+from unmask.kernels.triton.packed import PackedWeight
+from unmask.kernels.triton.products import decoded_product, native_product
+from unmask.kernels.triton.tiles import Target, Tile
+from unmask.kernels.triton.weights import QuantizedWeight
 from unmask.kernels.weights import plain
 
 BAND = tl.constexpr(8)  # row tiles that run side by side, so that both they and the weight tiles hit in the L2 cache
@@ -36,6 +39,8 @@ class Routes:
 @triton.jit(do_not_specialize=["rows", "row_tiles", "fan_out"], do_not_specialize_on_alignment=["topk_weights"])
 def _matmul(
     x: tl.tensor,
+    x_group_scales: tl.tensor,
+    x_row_scales: tl.tensor,
     weight: tl.tensor,
     group_scales: tl.tensor,
     row_scales: tl.tensor,
@@ -51,10 +56,12 @@ def _matmul(
     features: tl.tensor,
     depth: tl.tensor,
     x_stride: tl.tensor,
+    FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     OPERAND: tl.constexpr,
     RUN: tl.constexpr,
     WAIT: tl.constexpr,
+    STAGES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -80,32 +87,16 @@ def _matmul(
         choice = tl.load(choices + row, real, 0)
         row, source = choice.to(tl.int64), (choice // fan_out).to(tl.int64)
 
-    lane, k = tl.arange(0, COLUMNS), tl.arange(0, 64)
+    lane = tl.arange(0, COLUMNS)
     line = tl.minimum(first_feature + lane % WIDTH, features - 1) + lane // WIDTH * features  # repeats past the edge
-    panels = (depth + 63) // 64
-    x += source[None, :] * x_stride + k[:, None]
-    if group_scales is None:
-        weight += (expert * height + line[:, None]) * depth + k[None, :]
+    tile = expert, height, line, source, real
+    if x.dtype.element_ty.primitive_bitwidth == 8:
+        total = native_product(x, x_group_scales, weight, group_scales, tile, depth, FORMAT, STAGES)
     else:
-        weight += (expert * panels * height + line[:, None]) * 8 + tl.arange(0, 8)[None, :]
-        group_scales += expert * panels * height + line
+        total = decoded_product(x, weight, group_scales, tile, depth, x_stride, FORMAT, OPERAND, RUN, WAIT)
 
-    part, parts = tl.program_id(1), tl.num_programs(1)
-    first_panel, end_panel = panels * part // parts, panels * (part + 1) // parts
-    tl.assume(first_panel < end_panel)  # If the loop might not run, ptxas waits after every wgmma.
-    total = tl.full((COLUMNS, ROWS), 0.0, tl.float32)
-    for panel in range(first_panel, end_panel):
-        within = k < depth - panel * 64
-        if group_scales is None:
-            tile = tl.load(weight + panel * 64, within[None, :], 0.0)
-        else:
-            start = panel * height
-            tile = decode(tl.load(weight + start * 8), tl.load(group_scales + start), x.dtype.element_ty, RUN)
-        inputs = tl.load(x + panel * 64, within[:, None] & real[None, :], 0.0)
-        total = tl.dot(tile.to(OPERAND), inputs.to(OPERAND), total, input_precision="ieee")
-        if WAIT:  # Any use of the sum, even by no instruction, makes the compiler wait for the dot here.
-            total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=False, pack=1)
-
+    if x_row_scales is not None:
+        total *= tl.load(x_row_scales + source, real, 0.0)[None, :]
     if row_scales is not None:
         total *= tl.load(row_scales + expert * height + line)[:, None]
     if bias is not None:
@@ -115,8 +106,15 @@ def _matmul(
         total = activate(gate, ACTIVATION) * up
     if topk_weights is not None:
         total *= tl.load(topk_weights + row, real, 0.0)[None, :]
+    part, parts = tl.program_id(1), tl.num_programs(1)
     feature = first_feature + tl.arange(0, WIDTH)[:, None]
     tl.store(out + (row[None, :] * parts + part) * features + feature, total, (feature < features) & real[None, :])
+
+
+def tile_for(target: Target, rows: int, dtype: torch.dtype, weight: Weight) -> Tile:
+    if isinstance(weight, NativeWeight):
+        return target.native_matmul(rows, weight.format)
+    return target.matmul(rows, dtype, isinstance(weight, PackedWeight))
 
 
 def multiply(
@@ -133,17 +131,21 @@ def multiply(
 ) -> None:
     """Fills contiguous `out`, [rows, parts, features], where each part covers a share of the input features.
 
-    With `routes`, `out` has a row per choice, and `x` has a row per choice or one for every k of them.
+    With `routes`, `out` has a row per choice, and `x` has a row per choice or, without `topk_weights`, one for every k.
     """
     rows, parts, features = out.shape
-    matrix = weight.tensors if isinstance(weight, PackedWeight) else (plain(weight), None, None)
+    format = weight.format if isinstance(weight, QuantizedWeight) else None
+    matrix = weight.tensors if isinstance(weight, QuantizedWeight) else (plain(weight), None, None)
+    inputs: tuple[Tensor, Tensor | None, Tensor | None] = x, None, None
+    if isinstance(weight, NativeWeight):
+        inputs, topk_weights = quantize(launch, x, weight.format, topk_weights), None
     routing = (None, None, None) if routes is None else (routes.choices, routes.experts, routes.counts)
     row_tiles = ceil_div(rows, tile.rows) if routes is None else len(routes.counts)
     grid = row_tiles * ceil_div(weight.shape[-2], tile.columns), parts
-    sizes = rows, row_tiles, rows // max(len(x), 1), features, weight.shape[-1], x.stride(0)
+    sizes = rows, row_tiles, rows // max(len(x), 1), features, inputs[0].shape[1], inputs[0].stride(0)
     wait = WGMMA_RACES and launch.target.capability == 90 and isinstance(weight, PackedWeight) and x.itemsize == 2
-    constants = activation, operand_type(x.dtype), launch.target.run, wait, tile.rows, tile.columns
-    arguments = x, *matrix, bias, *routing, topk_weights, out, *sizes, *constants
+    constants = format, activation, operand_type(x.dtype), launch.target.run, wait, tile.stages, tile.rows, tile.columns
+    arguments = *inputs, *matrix, bias, *routing, topk_weights, out, *sizes, *constants
     launch(_matmul, grid, *arguments, num_warps=tile.warps, num_stages=tile.stages)
 
 
@@ -157,10 +159,10 @@ def linear(
 ) -> None:
     """Writes x @ weight.T to contiguous `out`, with a bias or gated. Too few tiles also split the input features."""
     rows, (features, depth) = len(x), weight.shape
-    tile = launch.target.matmul(rows, x.dtype, isinstance(weight, PackedWeight))
+    tile = tile_for(launch.target, rows, x.dtype, weight)
     programs = ceil_div(rows, tile.rows) * ceil_div(features, tile.columns)
-    # A part writes a float32 tile, which must stay small beside the inputs that it reads.
-    splits = launch.target.splits(tile, programs, most=depth // max(4 * PANEL, 8 * tile.rows))
+    # A part writes a float32 tile, which must stay small beside the inputs that it reads. No loop's step is over 256.
+    splits = launch.target.splits(tile, programs, most=depth // max(256, 8 * tile.rows))
     if splits == 1:
         multiply(launch, x, weight, out[:, None], tile, bias=bias, activation=activation)
     else:

@@ -1,98 +1,158 @@
-"""NVFP4 weights in the order that tensor cores read them, and their decoding in registers.
+"""Quantized weights in the order that 16-bit tensor cores read them, and their decoding in registers.
 
-A *panel* is 64 columns of a weight. For each of its rows it has eight words of codes and one word of four scales.
-Four threads share a row of a tensor core's tile, and take turns along it, each with a *run* of adjacent column pairs.
-Word 2t + h holds the four pairs that thread t takes from the panel's half h: pair j is nibble j of its low and of its
-high 16 bits. So a thread decodes only its own words, two values at a time, and no value passes through memory.
+A *panel* is 64 columns of a weight. Four threads share a row of a tensor core's tile, and take turns along it, each
+with a *run* of adjacent column pairs. Of each row of a panel, a thread has adjacent words that hold its eight pairs: a
+pair's first code lies in a word's low 16 bits, and its second at the same place in the high ones. So a thread decodes
+only its own words, two values at a time, and no value passes through memory.
 """
 
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from unmask.kernels.interface import Matrix, Weight
-from unmask.kernels.nvfp4 import GROUP, NVFP4Tensor
+from unmask.kernels.formats import fp8, nvfp4
+from unmask.kernels.formats.int8 import Int8Tensor
+from unmask.kernels.interface import Matrix
 from unmask.kernels.triton.launch import INTERPRETED, ceil_div
+from unmask.kernels.triton.weights import QuantizedWeight, unsigned_scales
 
 PANEL = 64  # part of the layout, not a setting
-SHRINK = 128  # `decode` gives code x group scale / SHRINK, which float16 and bfloat16 both hold exactly
+# Codes decode to their values divided by these, which float16 and bfloat16 both hold exactly.
+NVFP4_SHRINK, FP8_SHRINK = 128, 256
 SIGNS = tl.constexpr(-0x7FFF8000)  # 0x80008000 as an int32
-# Two products in one instruction; left to itself, the compiler unpacks and repacks each pair. sm_80 has no plain
-# bfloat16 multiply, but adding -0 changes nothing.
-NATIVE = tl.constexpr(not INTERPRETED)
-TIMES_FLOAT16 = tl.constexpr("mul.f16x2 $0, $1, $2;")
-TIMES_BFLOAT16 = tl.constexpr("{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero; }")
+# Two results in one instruction; left to itself, the compiler unpacks and repacks each pair.
+ASSEMBLY = tl.constexpr(not INTERPRETED)
+FMA_FLOAT16 = tl.constexpr("fma.rn.f16x2 $0, $1, $2, $3;")
+FMA_BFLOAT16 = tl.constexpr("fma.rn.bf16x2 $0, $1, $2, $3;")
 
 
-class PackedWeight(Weight):
+class PackedWeight(QuantizedWeight):
     def __init__(self, shape: tuple[int, ...], device: torch.device, run: int) -> None:
-        self.shape = shape
-        self.run = run
+        self.shape, self.run = shape, run
         experts, features, columns = (1, *shape)[-3:]
-        panels = ceil_div(columns, PANEL)
-        self.codes = torch.empty(experts, panels, features, 8, dtype=torch.int32, device=device)
-        self.group_scales = torch.empty(experts, panels, features, dtype=torch.int32, device=device)
-        self.row_scales = torch.empty(experts, features, dtype=torch.float32, device=device)
+        panels, words = ceil_div(columns, PANEL), 8 if self.format == "nvfp4" else 16
+        self.codes = torch.empty(experts, panels, features, words, dtype=torch.int32, device=device)
+        if self.format == "fp8_block":
+            groups = ceil_div(columns, fp8.GROUP)
+            self.group_scales = torch.empty(experts, groups, features, dtype=torch.float32, device=device)
+        else:
+            self.row_scales = torch.empty(experts, features, dtype=torch.float32, device=device)
+        if self.format == "nvfp4":
+            self.group_scales = torch.empty(experts, panels, features, dtype=torch.int32, device=device)
 
-    @property
-    def tensors(self) -> tuple[torch.Tensor, ...]:
-        return self.codes, self.group_scales, self.row_scales
+    def _by_thread(self, pairs: Tensor) -> Tensor:
+        """[rows, column pairs, ...] as [panels, rows, 4 threads, 8 pairs, ...]."""
+        panels, rest = self.codes.shape[1], pairs.shape[2:]
+        padded = pairs.new_zeros(len(pairs), panels * PANEL // 2, *rest, device=self.codes.device)
+        padded[:, : pairs.shape[1]] = pairs
+        turns = padded.view(len(pairs), panels, 8 // self.run, 4, self.run, *rest)
+        return turns.transpose(0, 1).transpose(2, 3).flatten(3, 4)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
+
+class PackedNVFP4(PackedWeight):
+    """Pair j of a word is nibble j of each half. A row of a panel also has one word of four scales."""
+
+    format = "nvfp4"
 
     def write(self, start: int, rows: Matrix, expert: int = 0) -> None:
-        assert isinstance(rows, NVFP4Tensor)
-        count, columns = rows.shape
-        device, panels, span = self.codes.device, self.codes.shape[1], slice(start, start + count)
-        padding = panels * PANEL - columns
-        scales = F.pad(rows.group_scales.to(device), (0, padding // GROUP))
-        codes = F.pad(rows.codes.to(device), (0, padding // 2)).reshape(*scales.shape, GROUP // 2)
+        assert isinstance(rows, nvfp4.NVFP4Tensor)
+        codes, scales = unsigned_scales(rows, self.codes.device)
+        first, second = self._by_thread(codes).unflatten(3, (2, 2, 2)).unbind(5)  # [panel, row, thread, word, j // 2]
+        halves = torch.stack([first & 0x0F | second << 4, first >> 4 | second & 0xF0], dim=4)
+        # A scale is kept as the exponent and three mantissa bits of float16(shrink x scale): exact, and never
+        # subnormal, so that a shift decodes it.
+        scales = ((scales.view(torch.float8_e4m3fn).half() * NVFP4_SHRINK).view(torch.int16) >> 7).to(torch.uint8)
+        scales = F.pad(scales, (0, -scales.shape[1] % 4)).contiguous().view(torch.int32)
+        self._fill(start, expert, halves.flatten(2).view(torch.int32), scales.T, rows.row_scales * NVFP4_SHRINK)
 
-        # A scale is kept as the exponent and three mantissa bits of float16(SHRINK x scale): exact, and never
-        # subnormal, so that a shift decodes it. Its sign, or its being zero, moves into the codes.
-        sizes = scales & 0x7F
-        codes = (codes ^ (scales >> 7)[..., None] * 0x88) * (sizes > 0)[..., None]
-        scales = ((sizes.view(torch.float8_e4m3fn).half() * SHRINK).view(torch.int16) >> 7).to(torch.uint8)
 
-        by_thread = codes.reshape(count, panels, 2, 4 // self.run, 4, self.run).transpose(4, 5)
-        first, second = by_thread.reshape(count, panels, 2, 2, 2, 4).unbind(4)  # [row, panel, h, j // 2, t]
-        halves = torch.stack([first & 0x0F | second << 4, first >> 4 | second & 0xF0], dim=3)
-        words = halves.permute(1, 0, 5, 2, 3, 4).reshape(panels, count, 32).view(torch.int32)
-        self.codes[expert, :, span] = words
-        self.group_scales[expert, :, span] = scales.contiguous().view(torch.int32).T
-        self.row_scales[expert, span] = rows.row_scales.to(device) * SHRINK
+class PackedBytes(PackedWeight):
+    """Pair j of a word is byte j of each half."""
+
+    def write(self, start: int, rows: Matrix, expert: int = 0) -> None:
+        assert isinstance(rows, Int8Tensor | fp8.FP8Tensor | fp8.BlockFP8Tensor)
+        pairs = F.pad(rows.codes.view(torch.uint8), (0, rows.shape[1] % 2)).unflatten(1, (-1, 2))
+        words = self._by_thread(pairs).unflatten(3, (4, 2)).transpose(4, 5).flatten(2).view(torch.int32)
+        shrink = 1 if isinstance(rows, Int8Tensor) else FP8_SHRINK
+        if isinstance(rows, fp8.BlockFP8Tensor):
+            self._fill(start, expert, words, rows.group_scales.T * shrink, None)
+        else:
+            self._fill(start, expert, words, None, rows.row_scales * shrink)
+
+
+class PackedInt8(PackedBytes):
+    format = "int8"
+
+
+class PackedFP8(PackedBytes):
+    format = "fp8"
+
+
+class PackedBlockFP8(PackedBytes):
+    format = "fp8_block"
 
 
 @triton.jit
-def decode(words: tl.tensor, scales: tl.tensor, STORED: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
-    """Words [rows, 8] and scales [rows] of one panel, as values [rows, 64].
+def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """a x b + c, given the int16 bits of TYPE's values. sm_80 has no other bfloat16 arithmetic."""
+    if ASSEMBLY:
+        CODE: tl.constexpr = FMA_BFLOAT16 if tl.bfloat16 == TYPE else FMA_FLOAT16
+        result = tl.inline_asm_elementwise(CODE, "=r,r,r,r", [a, b, c], TYPE.value, True, pack=2)
+    else:
+        result = _widen(a, TYPE) * _widen(b, TYPE) + _widen(c, TYPE)
+    return result
 
-    A code's three low bits, put where a float's exponent meets its mantissa, read as the code's value times a tiny
-    power of two, with 0.5 as a subnormal. The scale carries the power of two that makes up for it.
+
+@triton.jit
+def _widen(bits: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    if tl.bfloat16 == TYPE:  # by a shift, since the interpreter's own cast gets subnormals wrong
+        values = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        values = bits.to(tl.float16, bitcast=True).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _columns(pairs: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """A word for each pair of each row, in the threads' order, as int16 [rows, 64] in the columns' order."""
+    ROWS: tl.constexpr = pairs.shape[0]
+    pairs = pairs.reshape(ROWS, 4, 8 // RUN, RUN).permute(0, 2, 1, 3)
+    return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).reshape(ROWS, 64)
+
+
+@triton.jit
+def decode(
+    words: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr, STORED: tl.constexpr, RUN: tl.constexpr
+) -> tl.tensor:
+    """The words [rows, 8 or 16] and any group scales [rows] of one panel, as values [rows, 64].
+
+    A small float's bits, put where a 16-bit float's exponent meets its mantissa, read as its value times a tiny power
+    of two, subnormals included. The factor carries the power of two that makes up for it.
     """
     ROWS: tl.constexpr = words.shape[0]
+    BF16: tl.constexpr = tl.bfloat16 == STORED
+    TYPE: tl.constexpr = tl.bfloat16 if BF16 else tl.float16
+    zero = tl.full((ROWS, 64), -0x8000, tl.int16)  # Adding -0 changes nothing.
     # Joins, not a shift by tl.arange: the compiler keeps a tile in registers only if it stems from loads and constants.
-    top = tl.join(tl.join(words << 12, words << 4), tl.join(words << 8, words))
-    top = top.reshape(ROWS, 4, 8 // RUN, RUN).permute(0, 2, 1, 3)  # a word per pair, its nibbles on top
-    scales = tl.join(tl.join(scales, scales >> 16), tl.join(scales >> 8, scales >> 24)).reshape(ROWS, 4) & 0xFF
-    if tl.bfloat16 == STORED:
-        pairs = (top & SIGNS) | ((top >> 6) & 0x01C001C0)
-        scales = scales << 4 | 0x7000
+    if FORMAT == "nvfp4":
+        top = tl.join(tl.join(words << 12, words << 4), tl.join(words << 8, words))
+        codes = (top & SIGNS) | ((top >> 6) & 0x01C001C0 if BF16 else (top >> 3) & 0x0E000E00)
+        scales = tl.join(tl.join(scales, scales >> 16), tl.join(scales >> 8, scales >> 24)).reshape(ROWS, 4) & 0xFF
+        scales = (scales << 4 | 0x7000 if BF16 else scales << 7).to(tl.int16)
+        values = _fma(_columns(codes, RUN), scales[:, :, None].broadcast_to(ROWS, 4, 16).reshape(ROWS, 64), zero, TYPE)
+    elif FORMAT == "int8":  # A code is its low seven bits less its top bit. Each goes into a float whose step is 1.
+        low, BASE = tl.join(words, words >> 8), 0x43004300 if BF16 else 0x64006400
+        minus_one = tl.full((ROWS, 64), -0x4080 if BF16 else -0x4400, tl.int16)
+        values = _fma(_columns(low & 0x00800080 | BASE, RUN), minus_one, _columns(low & 0x007F007F | BASE, RUN), TYPE)
+    elif BF16 and FORMAT == "fp8":
+        top = tl.join(words << 8, words)
+        factor = tl.full((ROWS, 64), 0x7780, tl.int16)  # 2 ** 112
+        values = _fma(_columns((top & SIGNS) | ((top >> 4) & 0x07F007F0), RUN), factor, zero, TYPE)
     else:
-        pairs = (top & SIGNS) | ((top >> 3) & 0x0E000E00)
-        scales = scales << 7
-    codes = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).reshape(ROWS, 4, 16)
-    scales = scales.to(tl.int16)[:, :, None].broadcast_to(ROWS, 4, 16)
-    if tl.bfloat16 == STORED and NATIVE:
-        values = tl.inline_asm_elementwise(TIMES_BFLOAT16, "=r,r,r", [codes, scales], tl.bfloat16, True, pack=2)
-    elif NATIVE:
-        values = tl.inline_asm_elementwise(TIMES_FLOAT16, "=r,r,r", [codes, scales], tl.float16, True, pack=2)
-    elif tl.bfloat16 == STORED:  # widened by a shift, since the interpreter's own cast gets subnormals wrong
-        values = (codes.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-        values *= (scales.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    else:
-        values = codes.to(tl.float16, bitcast=True) * scales.to(tl.float16, bitcast=True)
-    return values.reshape(ROWS, 64)
+        top = tl.join(words << 8, words)
+        values = _columns((top & SIGNS) | ((top >> 1) & 0x3F803F80), RUN).to(tl.float16, bitcast=True)
+        if FORMAT == "fp8_block":
+            values = values.to(tl.float32) * scales[:, None]
+    return values

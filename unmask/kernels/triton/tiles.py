@@ -59,8 +59,17 @@ class Target:
         # Decoding a weight tile costs the same for any number of rows, so packed weights want tall tiles.
         return Tile(256 if packed and self.roomy and rows > 512 else 128, 128, warps=8)
 
-    def attention(self, queries: int, head_dim: int, dtype: torch.dtype) -> Tile:
-        """For requests with about `queries` queries (rows x group size) per KV head."""
+    def native_matmul(self, rows: int, format: str) -> Tile:
+        """For quantized inputs. The loop takes 128 bytes at a time, as it does of an unquantized weight."""
+        if rows > 512 and self.roomy and format in ("int8", "fp8"):
+            return Tile(256, 128, warps=8)
+        if format == "fp8_block" and rows > 32:  # A thread holds the total and also a step's unscaled sums.
+            return Tile(64, 128, warps=8, stages=4)
+        # The input scales of 16 rows are too few to be prefetched.
+        return self.matmul(max(rows, 32) if format == "nvfp4" else rows, torch.float16, packed=False)
+
+    def attention(self, queries: int, head_dim: int, dtype: torch.dtype, fp8: bool) -> Tile:
+        """For requests with about `queries` queries (rows x group size) per KV head, and a cache that may be `fp8`."""
         width = power_of_two(head_dim)
         if dtype == torch.float32:
             return Tile(
@@ -69,9 +78,11 @@ class Target:
         # A key's address comes from the page table. That load takes half the stages, so it takes 5 to prefetch keys.
         if width > (512 if self.roomy else 256):
             return Tile(16, 16, stages=5)
+        if width == 512 and fp8:  # FP8 tiles pass through registers, which leaves fewer for the sums.
+            return Tile(128, 16, 8, 5, slices=4) if self.capability == 90 else Tile(64, 16, 8, 5, slices=2)
         if width > 128 and self.roomy:  # Wide heads keep up with memory in a tall tile too, so one serves every batch.
             slices = width // 256
-            rows, keys = (128, 32 // slices) if self.capability == 90 else (64, 32)
+            rows, keys = (128, 32 // slices) if self.capability == 90 and not fp8 else (64, 32)
             return Tile(rows, keys, warps=8, stages=5, slices=slices)
         if queries <= 16:
             return Tile(16, 64 if width <= 128 else 32, stages=5)
@@ -90,7 +101,7 @@ class Interpreter(Target):
     def matmul(self, rows: int, dtype: torch.dtype, packed: bool) -> Tile:
         return Tile(min(256, max(16, power_of_two(rows))), 256)
 
-    def attention(self, queries: int, head_dim: int, dtype: torch.dtype) -> Tile:
+    def attention(self, queries: int, head_dim: int, dtype: torch.dtype, fp8: bool) -> Tile:
         return Tile(128, 64, heads=4)
 
 
@@ -101,7 +112,7 @@ def power_of_two(n: int) -> int:
 
 def target_of(device: torch.device) -> Target:
     if device.type == "cpu":
-        return Interpreter(capability=0, processors=0)
+        return Interpreter(capability=89, processors=0)  # It multiplies int8 and FP8, but not NVFP4.
     if device.type == "meta":
         return Target(capability=90, processors=132)
     chip = torch.cuda.get_device_properties(device)

@@ -1,0 +1,134 @@
+"""With `quantize_activations`, a Triton product equals the reference's on inputs that PyTorch has rounded."""
+
+import pytest
+import torch
+from triton.runtime import interpreter
+
+from tests.kernels.triton_pair import BF16, F16, F32, Pair
+from unmask import ParameterError
+from unmask.kernels.formats import all_formats, format_named, nvfp4
+from unmask.kernels.formats.nvfp4 import NVFP4Tensor
+from unmask.kernels.reference import ReferenceKernels
+from unmask.kernels.triton import TritonKernels
+from unmask.kernels.triton.launch import Launcher
+from unmask.kernels.triton.tiles import Target
+
+FORMATS = "int8", "fp8", "fp8_block", "nvfp4"
+every_format = pytest.mark.parametrize("format", FORMATS)
+
+
+class Rounding(ReferenceKernels):
+    """It rounds each row of an input as a matrix of one row is rounded when it loads."""
+
+    def __init__(self, format):
+        super().__init__(torch.device("cpu"), F32)
+        self.format = format
+
+    def _product(self, x, matrix, bias=None):
+        return super()._product(torch.cat([self._rounded(row).dequantize() for row in x.split(1)]), matrix, bias)
+
+    def _rounded(self, row):
+        if self.format == "nvfp4":  # Loading searches for better scales, which would be too slow for inputs.
+            return nvfp4.quantize(row)
+        return format_named(self.format).quantize(row, row.abs().amax(1), row.abs().max())
+
+
+@pytest.fixture
+def native(device, format, monkeypatch):
+    """Makes pairs. The interpreter's `dot_scaled` reads every scale as MXFP4's, so it is taught NVFP4's."""
+
+    def e4m3(scales, *_):
+        return torch.from_numpy(scales.data & 0x7F).view(torch.float8_e4m3fn).float().numpy()
+
+    def pair(dtype=F32):
+        pair = Pair(device, dtype, capability=100, quantize_activations=True)
+        pair.reference = Rounding(format)
+        try:
+            pair.triton.require(format_named(format))
+        except ParameterError as error:
+            pytest.skip(str(error))
+        return pair
+
+    if format == "nvfp4" and device.type == "cpu":
+        monkeypatch.setattr(interpreter, "_dot_scaled_scale_to_f32", e4m3)
+    return pair
+
+
+def uneven(pair, rows, depth):
+    """Rows, and stretches of a row, of unlike sizes, so that a scale in the wrong place shows."""
+    return pair.random(rows, depth) * 2.0 ** (torch.arange(rows)[:, None] % 3 + torch.arange(depth) // 48 % 3)
+
+
+def check(pair, actual, expected):
+    """Tensor cores may sum FP8 products in fewer bits, and a GPU's division may move an input by one code."""
+    if pair.device.type == "cpu" and pair.dtype == F32:
+        return pair.check(actual, expected)
+    torch.testing.assert_close(actual.float().cpu(), expected, rtol=0, atol=0.02 * float(expected.abs().max()))
+
+
+@every_format
+@pytest.mark.parametrize(
+    ("dtype", "rows", "features", "depth"),
+    [(F32, 1, 70, 16), (F32, 3, 20, 848), (F32, 140, 130, 272), (F16, 17, 36, 144), (BF16, 5, 36, 304)],
+)
+def test_linear(native, format, dtype, rows, features, depth):
+    pair = native(dtype)
+    x, bias, (ours, theirs) = uneven(pair, rows, depth), pair.random(features), pair.weights((features, depth), format)
+    actual = pair.triton.linear(pair.activations(x), ours, pair.vector(bias))
+    check(pair, actual, pair.reference.linear(x, theirs, bias))
+
+
+@every_format
+def test_gated_linear_and_logits(native, format):
+    pair = native()
+    x, (ours, theirs), out = uneven(pair, 5, 288), pair.weights((150, 288), format), torch.empty(5, 150)
+    actual = pair.triton.gated_linear(pair.activations(x), ours, "silu")
+    check(pair, actual, pair.reference.gated_linear(x, theirs, "silu"))
+    pair.triton.logits(pair.activations(x), ours, out := out.to(pair.device))
+    check(pair, out, pair.reference.linear(x, theirs))
+
+
+@every_format
+def test_experts(native, format):
+    pair = native()
+    x, gate_up, down = uneven(pair, 9, 272), pair.weights((3, 288, 272), format), pair.weights((3, 80, 144), format)
+    topk_weights, topk_ids = pair.random(9, 3).softmax(dim=1).topk(2)
+    routing = topk_ids.to(pair.device), topk_weights.to(pair.device)
+    actual = pair.triton.experts(pair.activations(x), gate_up[0], down[0], *routing, "gelu_tanh")
+    check(pair, actual, pair.reference.experts(x, gate_up[1], down[1], topk_ids, topk_weights, "gelu_tanh"))
+
+
+@every_format
+def test_a_row_is_unmoved_by_the_others_and_a_nan_stays_in_its_own(native, format):
+    pair = native()
+    x, (weight, _) = pair.random(4, 160), pair.weights((24, 160), format)
+    wild = x.clone()
+    wild[1], wild[2], wild[3, 150] = x[1] * 1e6, 0, torch.nan
+    calm, mixed = (pair.triton.linear(pair.activations(rows), weight) for rows in (x, wild))
+    assert torch.equal(mixed[0], calm[0]) and mixed[1].isfinite().all()
+    assert not mixed[2].any() and not mixed[3].isfinite().any()
+
+
+@pytest.mark.parametrize("format", ["nvfp4"])
+def test_a_negative_scale_keeps_its_sign(native, format):
+    pair = native()
+    matrix = nvfp4.quantize(pair.random(8, 32))
+    matrix = NVFP4Tensor(matrix.codes, matrix.group_scales | torch.tensor([0x80, 0]).byte(), matrix.row_scales)
+    weight = pair.triton.new_weight(matrix.shape, format)
+    weight.write(0, matrix)
+    pair.check(pair.triton.linear(pair.activations(torch.eye(32)), weight), matrix.dequantize().T)
+
+
+@pytest.mark.parametrize(("capability", "runs"), [(80, 1), (86, 1), (89, 3), (90, 3), (100, 4), (120, 4)])
+def test_products_that_a_gpu_lacks_are_refused_by_name(capability, runs):
+    assert set(FORMATS) == {name for name, format in all_formats().items() if format.runs_on("triton")}
+    kernels = TritonKernels(torch.device("meta"), BF16)
+    kernels.launch = Launcher(kernels.device, Target(capability, 100))
+    for number, name in enumerate(FORMATS):
+        kernels.configure(kv_cache_dtype="fp8").require(format_named(name))
+        kernels.configure(quantize_activations=True)
+        if number < runs:
+            kernels.require(format_named(name))
+            continue
+        with pytest.raises(ParameterError, match=f"quantize_activations with {name} .* has {capability / 10}"):
+            kernels.require(format_named(name))
