@@ -159,10 +159,10 @@ def test_a_fault_in_one_requests_text_fails_it_alone(llm, monkeypatch, method, r
         engine.add(engine.input_processor.prepare(PROMPT, reciting(llm, "ab€ab€ab"), name, report))
     (builder,) = engine.output_processor.requests["faulty"][0].builders
 
-    def faulty(self, *arguments):
+    def faulty(self, *arguments, **named):
         if self in (builder, builder._text):
             raise KeyError("the cause")
-        return original(self, *arguments)
+        return original(self, *arguments, **named)
 
     monkeypatch.setattr(*method, faulty)
     answers = {name: output.outputs[0] for name, output in drain(engine).items()}
