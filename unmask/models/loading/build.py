@@ -101,7 +101,7 @@ def outline(folder: ModelFolder, source: Source, options: LoadOptions, kernels: 
     refuse_unread(folder.config)
     source.check_all_used()
     if kernels:
-        for name in sorted(load.formats - {"int8"}):  # the head may have a format of its own
+        for name in sorted(load.formats):  # the head may have a format of its own
             kernels.require(format_named(name))
     return model, load
 

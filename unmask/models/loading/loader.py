@@ -134,8 +134,7 @@ class Loader:
         stored = not tied or self.source.has(f"{module}.weight")
         matrix = self.source.matrix(module, (rows, columns)) if stored else shared
         dense = not isinstance(matrix.storage, str)
-        waits = self._format and self._format.head and self.kernels.name == "triton"  # until it multiplies int8
-        if dense and quantizable and self._format and not waits:
+        if dense and quantizable and self._format:
             format = format_named(self._format.head or self._format.name)
             if not tied and format is self._format:
                 matrix = self._quantized({module: matrix}, format)[module]
