@@ -10,6 +10,7 @@ from unmask.grammars.params import StructuredOutputsParams
 from unmask.sampler.params import SamplingParams
 
 if TYPE_CHECKING:
+    from unmask.entrypoints.arguments import TextPrompt, TokensPrompt
     from unmask.entrypoints.async_llm import AsyncLLM, EngineDeadError
     from unmask.entrypoints.llm import LLM
 
@@ -18,6 +19,7 @@ __all__ = [
     "AsyncLLM",
     "CompletionOutput",
     "ContextLengthError",
+    "EngineArgs",
     "EngineConfig",
     "EngineDeadError",
     "GenerationError",
@@ -26,13 +28,19 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
+
+EngineArgs = EngineConfig  # vLLM's name
 
 # These import torch, which takes seconds that `unmask --help` should not.
 _LAZY = {
     "LLM": "unmask.entrypoints.llm",
     "AsyncLLM": "unmask.entrypoints.async_llm",
     "EngineDeadError": "unmask.entrypoints.async_llm",
+    "TextPrompt": "unmask.entrypoints.arguments",
+    "TokensPrompt": "unmask.entrypoints.arguments",
 }
 
 

@@ -3,8 +3,8 @@
 import dataclasses
 import difflib
 import reprlib
-from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property, wraps
 from numbers import Integral, Real
 from types import UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
@@ -16,6 +16,7 @@ from unmask.errors import ParameterError
 
 T = TypeVar("T")
 _WORDS = {int: "an integer", float: "a finite number", bool: "true or false", str: "a string", type: "a class"}
+MISSPELLING = 0.8  # names that are less alike than this tend to be different things, such as two kinds of size
 _MAX_FLOAT = 1e38  # so that it fits float32
 
 
@@ -51,6 +52,52 @@ class Option:
         return SchemaValidator(core_schema.nullable_schema(schema) if self.nullable else schema)
 
 
+@dataclasses.dataclass(frozen=True)
+class Foreign:
+    """Another engine's argument, which is no option here."""
+
+    note: str  # why it is ignored, or what to use instead
+    idle: tuple[Any, ...] | None  # the values that ask for nothing, and are accepted; None is all of them
+    is_switch: bool = False  # as a flag, it takes no value
+
+
+def without_foreign(values: Mapping[str, Any], foreign: Mapping[str, Foreign]) -> dict[str, Any]:
+    """Drops the foreign arguments that ask for nothing, and refuses the others."""
+    for name, value in values.items():
+        if (known := foreign.get(name)) and known.idle is not None and value not in known.idle:
+            raise ParameterError(name, f"{name} cannot be honoured: {known.note}")
+    return {name: value for name, value in values.items() if name not in foreign}
+
+
+_FOREIGN: dict[type, Mapping[str, Foreign]] = {}
+
+
+def also_takes(foreign: Mapping[str, Foreign]) -> Callable[[type[T]], type[T]]:
+    """Lets a dataclass of options be called with another engine's arguments."""
+
+    def decorate(cls: Any) -> Any:
+        own_init, _FOREIGN[cls] = cls.__init__, foreign
+
+        @wraps(own_init)
+        def init(self: Any, **values: Any) -> None:
+            own_init(self, **(values if foreign.keys().isdisjoint(values) else without_foreign(values, foreign)))
+
+        cls.__init__ = init
+        return cls
+
+    return decorate
+
+
+def assignable(cls: type[T]) -> type[T]:
+    """Lets users assign to a frozen dataclass's fields, as vLLM's scripts do. The type checker still forbids us to."""
+
+    def assign(self: Any, name: str, value: Any) -> None:
+        vars(self).update(vars(construct(type(self), vars(self) | {name: value})))
+
+    cls.__setattr__ = assign  # type: ignore[method-assign]
+    return cls
+
+
 def option(default: Any, help: str, **bounds: float) -> Any:
     """A dataclass field with its help text, and any of the bounds `low`, `above` and `high`."""
     return dataclasses.field(default=default, metadata={"help": help, **bounds})
@@ -78,8 +125,10 @@ def validate(options: Any) -> None:
 def construct(cls: type[T], values: Mapping[str, Any]) -> T:
     """Like `cls(**values)`, but an unknown name is the user's mistake."""
     names = [spec.name for spec in options_of(cast(Any, cls))]
+    values = without_foreign(values, _FOREIGN.get(cls, {}))
     for name in values.keys() - names:
-        hint = "".join(f"; did you mean {other!r}?" for other in difflib.get_close_matches(str(name)[:100], names, 1))
+        near = difflib.get_close_matches(str(name)[:100], names, 1, MISSPELLING)
+        hint = "".join(f"; did you mean {other!r}?" for other in near)
         raise ParameterError(name, f"there is no option {reprlib.repr(name)}{hint}")
     return cls(**values)
 

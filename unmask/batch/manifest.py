@@ -85,6 +85,8 @@ def model_digest(folder: "ModelFolder", adapter: str | None = None) -> str:
 
     found = {file for pattern in MODEL_FILES for file in folder.path.glob(pattern)}
     files = sorted(file for file in found | {folder.path / name for name in folder.weight_files()} if file.is_file())
+    if other := folder.tokenizer_folder:
+        files += sorted(file for name in MODEL_FILES if "*" not in name for file in other.path.glob(name))
     if adapter:
         path = find_adapter(adapter).path
         files += [path / CONFIG, path / WEIGHTS]

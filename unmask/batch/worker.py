@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unmask.batch.manifest import model_digest
@@ -42,6 +42,8 @@ class Worker:
         except ParameterError:
             self.engine.close()
             raise
+        if config.seed is not None and options.params.seed is None:  # it goes by row id, which a resume keeps
+            options = replace(options, params=replace(options.params, seed=config.seed))
         self._options = options
         self._queue: deque[Task] = deque()
         self._compiler = ThreadPoolExecutor(1, "unmask-grammar")  # so that the engine steps while a grammar compiles

@@ -24,15 +24,20 @@ def with_flags(**groups: type) -> Callable[[Command], Command]:
     """`@with_flags(config=EngineConfig)` gives a command one flag per option, and passes it `config`."""
 
     def decorate(command: Command) -> Command:
+        own = [p for p in signature(command).parameters.values() if p.name not in groups]
+        # A name is one flag, which goes to the command itself, or else to the last group that has it: a request's seed.
+        flags = {spec.name: (name, spec) for name, cls in groups.items() for spec in options_of(cls)}
+        for parameter in own:
+            flags.pop(parameter.name, None)
+
         @functools.wraps(command)
         def run(**values: Any) -> Any:
             for name, cls in groups.items():
-                given = {spec: values.pop(spec.name) for spec in options_of(cls)}
+                given = {spec: values.pop(spec.name) for group, spec in flags.values() if group == name}
                 values[name] = cls(**{spec.name: _parse(spec, v) for spec, v in given.items() if v is not None})
             return command(**values)
 
-        own = [p for p in signature(command).parameters.values() if p.name not in groups]
-        parameters = own + [_flag(spec) for cls in groups.values() for spec in options_of(cls)]
+        parameters = own + [_flag(spec) for _, spec in flags.values()]
         run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run

@@ -14,6 +14,7 @@ from torch import Tensor
 from unmask.decoders.base import Step
 from unmask.decoders.likelihood import Likelihood
 from unmask.engine.config import EngineConfig
+from unmask.engine.inputs.defaults import RequestDefaults
 from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.delta import Delta
 from unmask.engine.output.processor import OutputProcessor
@@ -55,9 +56,11 @@ class Engine:
         self.kernels = select_kernels(
             config.device, config.dtype, config.backend, config.quantize_activations, config.kv_cache_dtype
         )
-        self.folder = ModelFolder.find(config.model, config.revision)
+        folder = ModelFolder.find(config.model, config.revision)
+        self.folder = folder.with_tokenizer(config.tokenizer, config.tokenizer_revision, config.chat_template)
         self.scheme = scheme_of(self.folder, config.variant, config.adapter)
         self.tokenizer = self.folder.tokenizer
+        defaults = RequestDefaults(config.request_defaults(), self.scheme)  # refused before any weight is loaded
         with self._on_device():
             self.runner = start_runner(config, self.folder, self.kernels, self.scheme.mask_id)
         self.model = self.runner.model
@@ -67,8 +70,7 @@ class Engine:
         self.pool = self.scheduler.pool
         mixins = [*config.sampler_mixins, BadWordsMixin, EditWritesMixin, APDCommitMixin]
         self.sampler = Sampler(mixins, self.model.vocab_size)
-        has_plugins = bool(config.sampler_mixins or config.logits_processors)
-        self.input_processor = InputProcessor(self.scheme, self.tokenizer, self.runner, has_plugins)
+        self.input_processor = InputProcessor(self.scheme, self.tokenizer, self.runner, config, defaults)
         self.output_processor = OutputProcessor(self.tokenizer, self.scheduler.remove)
         # Whether a step launches the next forward before it makes its outputs. A CPU runs the two in turn anyway.
         self.overlap = self.kernels.device.type == "cuda"

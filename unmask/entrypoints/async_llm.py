@@ -3,14 +3,15 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any, Self, get_args
 
 from unmask.engine.config import EngineConfig
-from unmask.engine.inputs.prompts import PromptInput
 from unmask.engine.output.records import EngineStats, RequestOutput
 from unmask.engine.parent_request import OutputKind, ParentRequest
 from unmask.engine.rounds import Rounds, run_rounds
+from unmask.entrypoints.arguments import PromptType, listed, plain_prompt
 from unmask.entrypoints.engine_thread import EngineDeadError, EngineThread, Outputs
 from unmask.errors import ParameterError
 from unmask.options import construct
@@ -26,8 +27,10 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] = "demo", **options: Any) -> None:
-        name = os.fspath(model) if isinstance(model, os.PathLike) else model
-        self._thread = EngineThread(construct(EngineConfig, {"model": name, **options}))
+        config = construct(EngineConfig, {"model": model, **options})
+        self._thread = EngineThread(config)
+        # Under a seed, equal requests draw in the order in which they are prepared, so that must be the calls' order.
+        self._preparer = None if config.seed is None else ThreadPoolExecutor(1, "unmask-prepare")
         self.engine = self._thread.engine  # only its own thread may step it
         self.prompts = self.engine.input_processor.prompts
         self._starting: dict[str | None, bool] = {}  # requests that the engine has yet to get: whether each is aborted
@@ -40,7 +43,7 @@ class AsyncLLM:
 
     async def generate(
         self,
-        prompt: PromptInput,
+        prompt: PromptType,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         report: OutputKind = "text",
@@ -51,9 +54,14 @@ class AsyncLLM:
         """
         if report not in get_args(OutputKind):
             raise ParameterError("report", f"report must be one of {get_args(OutputKind)}; got {report!r}")
-        prepare, self._starting[request_id] = self.engine.input_processor.prepare, False
+
+        def prepare() -> ParentRequest:
+            plain = plain_prompt(self.prompts, listed(prompt))
+            return self.engine.input_processor.prepare(plain, sampling_params, request_id, report)
+
+        self._starting[request_id] = False
         try:
-            parent = await asyncio.to_thread(prepare, prompt, sampling_params, request_id, report)
+            parent = await asyncio.get_running_loop().run_in_executor(self._preparer, prepare)
             outputs = self.submit([parent])
         finally:
             aborted = self._starting.pop(request_id, False)

@@ -1,7 +1,9 @@
 """The offline API: a batch of prompts in, their answers out."""
 
 import os
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from copy import deepcopy
+from functools import cached_property, partial
 from itertools import cycle
 from numbers import Integral
 from typing import Any, Self
@@ -15,14 +17,25 @@ from unmask.engine.inputs.prompts import PromptInput
 from unmask.engine.output.records import RequestOutput
 from unmask.engine.parent_request import OutputKind, ParentRequest
 from unmask.engine.rounds import resume
+from unmask.entrypoints.arguments import PromptType, as_batch, listed, plain_prompt
 from unmask.entrypoints.progress import Progress
 from unmask.errors import ParameterError, for_each_prompt
+from unmask.from_vllm import CALL
 from unmask.models.tokenizer import Message
-from unmask.options import construct
+from unmask.options import construct, without_foreign
 from unmask.sampler.params import SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None
-Conversations = Sequence[Message] | Sequence[Sequence[Message]]
+Conversations = Sequence[Message] | Iterable[Sequence[Message]]
+SAMPLING_SETTINGS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 MAX_SAMPLES = 2**16
 
 
@@ -33,9 +46,13 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] = "demo", **options: Any) -> None:
-        name = os.fspath(model) if isinstance(model, os.PathLike) else model
-        self.engine = Engine(construct(EngineConfig, {"model": name, **options}))
+        self.engine = Engine(construct(EngineConfig, {"model": model, **options}))
         self.prompts = self.engine.input_processor.prompts
+        self._plain = partial(plain_prompt, self.prompts)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineConfig) -> Self:
+        return cls(**vars(engine_args))
 
     def __enter__(self) -> Self:
         return self
@@ -44,10 +61,15 @@ class LLM:
         self.engine.close()
 
     def generate(
-        self, prompts: PromptInput | Sequence[PromptInput], sampling_params: Params = None, use_tqdm: bool = True
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        **foreign: Any,
     ) -> list[RequestOutput]:
         """Continues each prompt, given as text or token ids, with no chat template."""
-        return self._run(self.prompts.plain, _as_batch(prompts), sampling_params, use_tqdm)
+        _refuse_unless_idle(foreign)
+        return self._run(self._plain, as_batch(prompts, Integral), sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -61,14 +83,16 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         conversations: Conversations | None = None,
+        **foreign: Any,
     ) -> list[RequestOutput]:
         """Answers each conversation through the chat template, and stops at the end of the turn.
 
         `conversations` is another name for `messages`.
         """
+        _refuse_unless_idle(foreign)
         if (messages is None) == (conversations is None):
             raise ParameterError("messages", "give messages: a conversation, or a list of conversations")
-        conversations = conversations if messages is None else messages
+        batch = as_batch(conversations if messages is None else messages, Mapping)
         prompts = self.prompts.with_template(chat_template)
         variables: dict[str, Any] = {
             "add_generation_prompt": add_generation_prompt,
@@ -76,10 +100,6 @@ class LLM:
             **(chat_template_kwargs or {}),
             **({"tools": tools} if tools else {}),
         }
-        several = isinstance(conversations, list | tuple) and not (
-            conversations and isinstance(conversations[0], Mapping)
-        )
-        batch = conversations if several else [conversations]
         return self._run(lambda turns: prompts.chat(turns, **variables), batch, sampling_params, use_tqdm)
 
     def infill(
@@ -89,7 +109,7 @@ class LLM:
 
         An answer's `text` is the whole text, and its `token_ids` and `fills` are the gaps'.
         """
-        batch = texts if isinstance(texts, list | tuple) else [texts]
+        batch = as_batch(texts, Integral)
         each = [infill_params(params) for params in _one_each(sampling_params, len(batch))]
         gapped = []
 
@@ -119,7 +139,7 @@ class LLM:
         """
         if type(samples) is not int or not 1 <= samples <= MAX_SAMPLES:
             raise ParameterError("samples", f"samples must be an integer from 1 to {MAX_SAMPLES}; got {samples!r}")
-        before, after = _as_batch(prompts), _as_batch(continuations)
+        before, after = as_batch(prompts, Integral), as_batch(continuations, Integral)
         if len(before) not in (1, len(after)):
             raise ParameterError("continuations", f"got {len(after)} continuations for {len(before)} prompts")
         work = list(zip(cycle(before), after, _one_each(sampling_params, len(after)), strict=False))
@@ -147,11 +167,25 @@ class LLM:
         return [state for state in states if isinstance(state, dict)]
 
     def stream(
-        self, prompts: Sequence[PromptInput], sampling_params: Params = None, report: OutputKind = "text"
+        self, prompts: PromptType | Iterable[PromptType], sampling_params: Params = None, report: OutputKind = "text"
     ) -> Generator[tuple[int, RequestOutput], None, None]:
         """Yields a prompt's number and its output so far, as often as `report` says. Leaving early aborts the rest."""
-        batch = [prompts] if isinstance(prompts, str) else prompts
-        return self._steps(self._prepare(self.prompts.plain, batch, sampling_params, report))
+        return self._steps(self._prepare(self._plain, as_batch(prompts, Integral), sampling_params, report))
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer, with the chat template in use."""
+        return self._users_tokenizer
+
+    @cached_property
+    def _users_tokenizer(self) -> Any:
+        """A copy, since a call with `truncation` or `padding` leaves them set in the tokenizer."""
+        return deepcopy(self.prompts.tokenizer.pretrained)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The sampling settings that a request gets by default. Diffusion's stay unset, since they follow `commit`."""
+        resolved = self.engine.input_processor.resolve(None)
+        names = (name for name in SAMPLING_SETTINGS if not self.engine.scheme.why_unsupported(name, resolved))
+        return SamplingParams(**{name: getattr(resolved, name) for name in names})
 
     def reset_prefix_cache(self) -> None:
         self.engine.reset_prefix_cache()
@@ -192,13 +226,13 @@ class LLM:
                 self.engine.abort(request_id)
 
 
-def _as_batch(prompts: Any) -> Sequence[Any]:
-    several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral))
-    return list(prompts) if several else [prompts]
+def _refuse_unless_idle(foreign: Mapping[str, Any]) -> None:
+    for name in without_foreign(foreign, CALL):
+        raise TypeError(f"got an unexpected keyword argument {name!r}")
 
 
 def _one_each(params: Params, count: int) -> Sequence[Any]:
-    each = params if isinstance(params, list | tuple) else [params] * count
+    each = given if isinstance(given := listed(params), list) else [params] * count
     if len(each) != count:
         raise ParameterError("sampling_params", f"got {len(each)} sampling_params for {count} prompts")
     return each

@@ -7,11 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
-
 from unmask.errors import ModelError, ParameterError
 
 Message = Mapping[str, Any]
+
+
+def is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
 
 
 class Tokenizer:
@@ -53,12 +55,20 @@ class Tokenizer:
         """The same vocabulary under another chat template: Jinja text, or the name of one that the model has."""
         if isinstance(named := self.pretrained.chat_template, dict) and isinstance(template, str):
             template = named.get(template, template)
-        if not isinstance(template, str) or not ("{{" in template or "{%" in template):
+        if not isinstance(template, str) or not is_jinja(template):
             message = f"chat_template must be the text of a Jinja template; got {reprlib.repr(template)}"
             raise ParameterError("chat_template", message)
         pretrained = copy(self.pretrained)
         pretrained.chat_template = template
         return Tokenizer(pretrained)
+
+    def check_template(self) -> None:
+        """Refuses a template that is not valid Jinja. A valid one may still refuse some conversations."""
+        try:
+            self.render([{"role": "user", "content": "?"}])
+        except ParameterError as error:
+            if error.param == "chat_template":
+                raise
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -75,6 +85,8 @@ class Tokenizer:
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = True, **variables: Any) -> str:
         """transformers runs every template in Jinja's immutable sandbox."""
+        from jinja2 import TemplateSyntaxError  # `--help` imports this module
+
         if not self.pretrained.chat_template:
             raise ParameterError("messages", "this model has no chat template; send it a plain prompt")
         try:

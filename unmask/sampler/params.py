@@ -9,13 +9,16 @@ from numbers import Real
 from typing import Any, Literal
 
 from unmask.errors import ParameterError
+from unmask.from_vllm import SAMPLING
 from unmask.grammars.params import StructuredOutputsParams
-from unmask.options import option, options_of, validate
+from unmask.options import also_takes, assignable, option, options_of, validate
 
 Commit = Literal["threshold", "static", "apd", "ancestral", "left_to_right", "entropy_bound", "refine"]
 MAX_LOGPROBS = 64
 
 
+@assignable
+@also_takes(SAMPLING)
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """None means the model's default. A setting that the model or the commit rule cannot honour is refused."""

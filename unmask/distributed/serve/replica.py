@@ -49,6 +49,8 @@ class Replica:
         self._tasks: set[asyncio.Task[None]] = set()
         self._refusal: Exception | None = None
         self._reported = False
+        if engine_config.seed is not None:  # or else two replicas would give equal requests the same draws
+            engine_config = replace(engine_config, seed=engine_config.seed ^ serve.get_replica_context().rank.rank)
         try:
             self._service.start(AsyncLLM(**vars(engine_config)))
         except REFUSALS as error:

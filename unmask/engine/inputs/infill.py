@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from unmask.decoders.prompt import Prompt
+from unmask.engine.inputs.defaults import NOT_FOR_GAPS, checked_params
 from unmask.engine.inputs.prompts import PromptBuilder
 from unmask.engine.output.records import RequestOutput
 from unmask.errors import ContextLengthError, ParameterError
@@ -71,10 +72,8 @@ class GappedText:
 
 def infill_params(params: SamplingParams | None) -> SamplingParams:
     """A gap is filled to its marked length, whatever it holds."""
-    if not isinstance(params, SamplingParams | None):
-        raise ParameterError("sampling_params", f"expected SamplingParams; got {type(params).__name__}")
-    params = params or SamplingParams()
-    for name in ("max_tokens", "min_tokens", "stop", "stop_token_ids"):
+    params = checked_params(params)
+    for name in NOT_FOR_GAPS:
         if getattr(params, name):
             raise ParameterError(name, f"{name} cannot be honoured: the gaps' markers give their lengths")
     return replace(params, ignore_eos=True)

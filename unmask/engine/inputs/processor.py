@@ -1,6 +1,5 @@
 """Checks a request and sets up its decoders. It changes no engine state, so any thread may call it."""
 
-import secrets
 from dataclasses import replace
 from itertools import count
 
@@ -10,8 +9,11 @@ from unmask.decoders.hybrid import Hybrid, thinks
 from unmask.decoders.likelihood import Likelihood
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.read import start_read
+from unmask.engine.config import EngineConfig
 from unmask.engine.inputs.controls import bad_words_of, check_controls
+from unmask.engine.inputs.defaults import RequestDefaults, checked_params
 from unmask.engine.inputs.prompts import PromptBuilder, PromptInput
+from unmask.engine.inputs.seeds import Seeds
 from unmask.engine.parent_request import ChildRequest, OutputKind, ParentRequest
 from unmask.engine.worker.runner import Runner
 from unmask.errors import ContextLengthError, ParameterError
@@ -31,14 +33,24 @@ SCORING_SETTINGS = ("seed", "block_size", "cfg_scale", "mode", "cache_salt")
 
 
 class InputProcessor:
-    def __init__(self, scheme: Scheme, tokenizer: Tokenizer | None, runner: Runner, has_plugins: bool) -> None:
+    def __init__(
+        self,
+        scheme: Scheme,
+        tokenizer: Tokenizer | None,
+        runner: Runner,
+        config: EngineConfig,
+        defaults: RequestDefaults,
+    ) -> None:
         self.prompts = PromptBuilder(tokenizer, runner.model)
         self.grammars = GrammarCompiler(tokenizer, runner.model.vocab_size, scheme.stop_ids | {scheme.mask_id})
         self._scheme = scheme
         self._tokenizer = tokenizer
         self._runner = runner
-        self._has_plugins = has_plugins
+        self._has_plugins = bool(config.sampler_mixins or config.logits_processors)
         self._ids = count()
+        self._seeds = Seeds(config.seed)
+        self._defaults = defaults
+        defaults.check(self._resolve)
 
     @property
     def max_model_len(self) -> int:
@@ -58,7 +70,14 @@ class InputProcessor:
         report: OutputKind = "final",
     ) -> ParentRequest:
         """A request that is ready for `Engine.add`, or a `ParameterError`."""
-        prompt, params = self._agree_on_thinking(self.prompts.plain(prompt), params)
+        plain = self.prompts.plain(prompt)
+        return self._defaults.apply(lambda own: self.prepare_as_given(plain, own, request_id, report), params, plain)
+
+    def prepare_as_given(
+        self, prompt: Prompt, params: SamplingParams, request_id: str | None = None, report: OutputKind = "final"
+    ) -> ParentRequest:
+        """The same, without `override_generation_config`."""
+        prompt, params = self._agree_on_thinking(prompt, params)
         if prompt.gaps and not self._scheme.infills:
             raise ParameterError(
                 "infill", "this model cannot infill: it does not see past a gap. LLaDA, Dream and masked LMs do"
@@ -69,7 +88,7 @@ class InputProcessor:
         stop_ids = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_ids |= self._scheme.stop_ids | prompt.turn_end_ids
-        seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+        seed = self._seeds.of(prompt.token_ids, params)
         grammar = self._grammar(params)
         bad_words = bad_words_of(params, self.prompts)
         check_controls(params, bad_words, stop_ids, self._scheme.mask_id)
@@ -89,7 +108,7 @@ class InputProcessor:
 
     def likelihood(self, prompt: PromptInput, continuation: PromptInput, params: SamplingParams | None) -> Likelihood:
         """Work that is ready for `Engine.score`, or a `ParameterError`. A text continuation is tokenized on its own."""
-        resolved, whole = self.resolve(params), isinstance(self._scheme, Bidirectional)
+        resolved, whole = self._resolve(checked_params(params)), isinstance(self._scheme, Bidirectional)
         for name in params.given() if params else ():
             if name not in SCORING_SETTINGS or (name == "block_size" and whole):
                 raise ParameterError(name, f"{name} cannot be honoured: it plays no part in this model's score")
@@ -115,13 +134,15 @@ class InputProcessor:
 
     def longest_answer(self, prompt: Prompt, params: SamplingParams | None = None) -> int:
         """The largest `max_tokens` that the context and the KV pool allow, and at least 1."""
-        return self._longest_answer(*self._agree_on_thinking(prompt, params))
+        return self._defaults.apply(
+            lambda own: self._longest_answer(*self._agree_on_thinking(prompt, own)), params, prompt
+        )
 
     def resolve(self, params: SamplingParams | None, prompt: Prompt | None = None) -> SamplingParams:
         """The settings that a request would run with. An open-ended chat gets no default for `max_tokens`."""
-        if not isinstance(params, SamplingParams | None):
-            raise ParameterError("sampling_params", f"expected SamplingParams; got {type(params).__name__}")
-        given = params or SamplingParams()
+        return self._defaults.apply(lambda own: self._resolve(own, prompt), params, prompt)
+
+    def _resolve(self, given: SamplingParams, prompt: Prompt | None = None) -> SamplingParams:
         params = self._scheme.resolve(given)
         if prompt and given.max_tokens is None and self._is_open_ended(prompt):
             params = replace(params, max_tokens=None)
@@ -168,12 +189,12 @@ class InputProcessor:
         stop_id = min(prompt.turn_end_ids or self._scheme.stop_ids or request.stop_ids)
         return Framing(request.stop_ids, stop_id, tags, request.params.skip_special_tokens)
 
-    def _agree_on_thinking(self, prompt: Prompt, given: SamplingParams | None) -> tuple[Prompt, SamplingParams]:
+    def _agree_on_thinking(self, prompt: Prompt, given: SamplingParams) -> tuple[Prompt, SamplingParams]:
         """A hybrid model's decoder switches thinking on and off. For any other, its chat template does."""
-        params = self.resolve(given, prompt)
+        params = self._resolve(given, prompt)
         if isinstance(self._scheme, Hybrid):
             if params.thinking is None and prompt.thinking is not None:
-                params = self.resolve(replace(given or SamplingParams(), thinking=prompt.thinking))
+                params = self._resolve(replace(given, thinking=prompt.thinking))
             return prompt, params
         if params.thinking is None or params.thinking == prompt.thinking:
             return prompt, params

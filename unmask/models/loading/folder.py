@@ -4,7 +4,7 @@ import json
 import math
 import reprlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,8 @@ class ModelFolder:
     name: str  # as the user gave it
     path: Path
     on_hub: bool = False
+    tokenizer_folder: "ModelFolder | None" = None  # where the tokenizer is, if not here
+    chat_template: str | None = None  # in place of the tokenizer's
 
     @classmethod
     def find(cls, model: str, revision: str | None = None) -> "ModelFolder":
@@ -97,6 +99,16 @@ class ModelFolder:
                 raise ParameterError("revision", f"revision applies to Hub models, and {model!r} is a folder")
             return cls(model, path)
         return cls(model, _download(model, revision, ["*.json", "*.jinja", "merges.txt", "vocab.txt"]), on_hub=True)
+
+    def with_tokenizer(self, name: str | None, revision: str | None, chat_template: str | None) -> "ModelFolder":
+        is_own = name in (None, self.name) and revision is None
+        other = None if is_own else ModelFolder.find(name or self.name, revision)
+        folder = replace(self, tokenizer_folder=other, chat_template=chat_template)
+        if (other or chat_template) and folder.tokenizer is None:
+            raise ModelError(f"{(other or self).name} has no tokenizer")
+        if chat_template and folder.tokenizer:
+            folder.tokenizer.check_template()
+        return folder
 
     def fetch_weights(self) -> None:
         self.fetch("model*.safetensors")
@@ -133,6 +145,10 @@ class ModelFolder:
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
+        tokenizer = (self.tokenizer_folder or self)._read_tokenizer()
+        return tokenizer.with_template(self.chat_template) if tokenizer and self.chat_template else tokenizer
+
+    def _read_tokenizer(self) -> Tokenizer | None:
         settings = self.read("tokenizer_config.json")
         generic = settings.get("tokenizer_class") in (None, "PreTrainedTokenizerFast", "TokenizersBackend")
         stock = not generic and "auto_map" not in settings  # with `auto_map`, the class is code in the folder

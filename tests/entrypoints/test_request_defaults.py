@@ -1,0 +1,75 @@
+"""`override_generation_config`: a request gets what it would get by sending those of the defaults that go with it."""
+
+import pytest
+
+from tests.support import DATA, SDAR, tiny_llm, token_ids
+from unmask import LLM, ParameterError, SamplingParams
+
+APD = {"commit": "apd", "apd_aggressiveness": 0.5}
+CHOICE = {"structured_outputs": {"choice": ["a", "b"]}}
+LLADA = DATA / "llada"
+
+
+@pytest.mark.parametrize(
+    ("folder", "defaults", "cases"),
+    [
+        (
+            SDAR,
+            {"commit": "threshold", "threshold": 0.1, "min_tokens_per_step": 2},
+            [
+                ({}, {"commit": "threshold", "threshold": 0.1, "min_tokens_per_step": 2}),
+                ({"threshold": 0.7}, {"commit": "threshold", "min_tokens_per_step": 2}),
+                ({"commit": "static"}, {"min_tokens_per_step": 2}),
+                ({"commit": "entropy_bound"}, {}),
+                ({"steps": 1}, {"commit": "threshold", "threshold": 0.1}),
+            ],
+        ),
+        (SDAR, APD, [({"delay_endings": True}, APD), ({"threshold": 0.2}, {})]),
+        (SDAR, {"commit": "refine", "steps": 3}, [({"commit": "refine"}, {"steps": 3}), ({"commit": "static"}, {})]),
+        (
+            SDAR,
+            {"stop": ["zz"], "min_tokens": 6, "top_k": 3},
+            [({"max_tokens": 2}, {"stop": ["zz"], "top_k": 3}), (CHOICE, {"top_k": 3})],
+        ),
+        (LLADA, {"cfg_scale": 1.0}, [({}, {"cfg_scale": 1.0}), ({"approximate_cache": "prefix"}, {})]),
+    ],
+)
+def test_a_default_applies_or_gives_way(folder, defaults, cases):
+    llm, plain = tiny_llm(folder, override_generation_config=defaults | {"max_new_tokens": 8}), tiny_llm(folder)
+    for own, kept in cases:
+        sent, whole = SamplingParams(seed=1, **own), SamplingParams(seed=1, **{"max_tokens": 8} | kept | own)
+        assert llm.engine.input_processor.prepare("hi", sent).params == plain.engine.input_processor.resolve(whole)
+        assert token_ids(llm.generate("hi", sent)) == token_ids(plain.generate("hi", whole))
+    with pytest.raises(ParameterError, match=r"^threshold cannot be honoured"):
+        llm.generate("hi", SamplingParams(commit="static", threshold=0.5))
+
+
+def test_gaps_and_scores_keep_their_own_settings():
+    defaults = {"max_tokens": 1, "stop": list("abcdefghijklmnopqrstuvwxyz "), "temperature": 0}
+    llm, plain = tiny_llm(LLADA, override_generation_config=defaults), tiny_llm(LLADA)
+    assert token_ids(llm.infill("a <gap:6> b")) == token_ids(plain.infill("a <gap:6> b", SamplingParams(temperature=0)))
+    blocks, seeded = tiny_llm(override_generation_config={"block_size": 2}), SamplingParams(seed=1)
+    assert blocks.score("a", "b c d e", seeded, samples=2) == tiny_llm().score("a", "b c d e", seeded, samples=2)
+
+
+def test_a_chats_own_switch_outranks_the_default_for_thinking():
+    llm = LLM("demo-reasoning", device="cpu", override_generation_config={"thinking": False})
+    prepare, turn = llm.engine.input_processor.prepare, [{"role": "user", "content": "1+2"}]
+    assert prepare(llm.prompts.chat(turn)).params.thinking is False
+    assert prepare(llm.prompts.chat(turn, enable_thinking=True)).params.thinking is True
+
+
+@pytest.mark.parametrize(
+    ("defaults", "cause"),
+    [
+        ({"treshold": 0.5}, "did you mean 'threshold'"),
+        ({"threshold": 2}, "threshold must be"),
+        ({"seed": 1}, "use the engine's seed"),
+        ({"n": 2}, "n is for each request"),
+        ({"commit": "static", "threshold": 0.5}, "threshold cannot be honoured"),
+        ({"stop_token_ids": [10**6]}, "outside the vocabulary"),
+    ],
+)
+def test_defaults_that_no_request_could_use_stop_the_start(defaults, cause):
+    with pytest.raises(ParameterError, match=f"^override_generation_config: .*{cause}"):
+        tiny_llm(override_generation_config=defaults)

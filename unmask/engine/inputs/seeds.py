@@ -1,0 +1,37 @@
+"""Chooses the seeds of requests that bring none."""
+
+import secrets
+import threading
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from unmask.sampler.params import SamplingParams
+
+COUNTERS = 2**20  # a fixed number, so that a server's memory does not grow with the prompts that it has seen
+# Three change no token. A chat's `max_tokens` can follow the free memory, and `extra_args` can print addresses.
+_NOT_IN_KEY = ("logprobs", "prompt_logprobs", "cache_salt", "max_tokens", "extra_args")
+
+
+class Seeds:
+    """Under an engine's seed, a request's comes from what it asks and from how often that has been asked before.
+
+    So the order in which threads prepare requests decides only which of two equal requests gets which draws. Unequal
+    requests that share a counter, one pair in a million, still get different seeds.
+    """
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed = seed
+        self._counts = np.zeros(0 if seed is None else COUNTERS, np.uint64)
+        self._lock = threading.Lock()
+
+    def of(self, token_ids: list[int], params: SamplingParams) -> int:
+        if params.seed is not None:
+            return params.seed % 2**64
+        if self._seed is None:
+            return secrets.randbits(64)
+        asked = {name: value for name, value in params.given().items() if name not in _NOT_IN_KEY}
+        key = xxh3_64_intdigest(ascii((token_ids, asked)).encode(), self._seed % 2**64)
+        with self._lock:
+            self._counts[key % COUNTERS] += 1
+            return xxh3_64_intdigest(self._counts[key % COUNTERS].tobytes(), key)
