@@ -32,6 +32,8 @@ __all__ = [
     "TokensPrompt",
 ]
 
+__version__ = "0.1.0"
+
 EngineArgs = EngineConfig  # vLLM's name
 
 # These import torch, which takes seconds that `unmask --help` should not.

@@ -30,7 +30,7 @@ ENGINE = (
     | _ignored("thoughts are parted by the chat template's tags", "reasoning_parser")
     | _refused("use `page_size` for KV pages; a diffusion block's size is a setting of each request", "block_size")
     | _refused("use `num_pages`", "num_gpu_blocks_override kv_cache_memory_bytes")
-    | _refused("use --replicas with `unmask serve` or `unmask batch`", data_parallel_size=1)
+    | _refused("use --replicas, of the serve and batch commands", data_parallel_size=1)
     | _refused("use `tensor_parallel_size`", pipeline_parallel_size=1)
     | _refused(
         "weights are not offloaded; use `quantization` or `tensor_parallel_size`",
@@ -49,7 +49,7 @@ ENGINE = (
     | _refused("use `override_generation_config`", "diffusion_config", generation_config="auto")
     | _refused("use `chat_template`", "chat_template_config")
     | _refused("edit config.json in a copy of the model's folder", hf_overrides={})
-    | _refused("set HF_TOKEN", hf_token=True)
+    | _refused("set HF_TOKEN", "hf_token")
     | _refused("set HF_HUB_CACHE", "download_dir")
     | _refused("leave it out; prompts may still be token ids", skip_tokenizer_init=False, tokenizer_mode="auto")
     | _refused(
@@ -59,7 +59,7 @@ ENGINE = (
         mm_processor_kwargs={},
     )
     | _refused("models only generate; to classify, use typed decisions", "pooler_config", runner="auto", convert="auto")
-    | _refused("use `unmask bench`, or torch.profiler", "profiler_config")
+    | _refused("use the bench command, or torch.profiler", "profiler_config")
     | _refused(
         "there is nothing like it; leave it out",
         "kv_transfer_config",
@@ -111,15 +111,14 @@ SERVER = (
         "disable_log_requests disable_uvicorn_access_log",
     )
     | _ignored("it is always on", switches="enable_request_id_headers enable_prompt_tokens_details")
-    | _refused("use `log_requests`", enable_log_requests=False)
     | _refused("use `adapter`, which merges one LoRA adapter", "lora_modules")
     | _refused("use `override_generation_config` with thinking, or `chat_template`", "default_chat_template_kwargs")
-    | _refused("use `replicas`", api_server_count=1)
+    | _refused("use --replicas", api_server_count=1)
     | _refused("put a reverse proxy in front", "ssl_keyfile ssl_certfile root_path uds middleware")
     | _refused(
         "`allowed_origins` allows every method and header, and no cookies",
-        allowed_methods='["*"]',
-        allowed_headers='["*"]',
+        allowed_methods=["*"],
+        allowed_headers=["*"],
         allow_credentials=False,
     )
     | {"chat_template_content_format": CALL["chat_template_content_format"]}

@@ -3,8 +3,10 @@
 import functools
 import json
 import pkgutil
+import re
 import runpy
 from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -14,6 +16,9 @@ import typer
 from unmask.errors import ParameterError
 from unmask.options import Option, flag_of, options_of
 from unmask.strict_json import unique_keys
+
+LENGTHS = ("max_model_len", "max_num_batched_tokens")
+UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 Command = Callable[..., Any]
 LiveFlag = Annotated[bool, typer.Option(help="Show the denoising, if standard error is a terminal.")]
@@ -49,7 +54,9 @@ def _flag(spec: Option) -> Parameter:
     """A flag that is not given is None, so that only the dataclass holds the defaults and the checks."""
     kind: Any = spec.kind
     text, metavar = spec.help, None
-    if get_origin(kind) is Literal:
+    if spec.name in LENGTHS:
+        kind, metavar = str, "N|8k|8K"
+    elif get_origin(kind) is Literal:
         kind, metavar = str, "|".join(get_args(kind))
     elif get_origin(kind) is Mapping:
         kind, metavar = str, "JSON|@FILE"
@@ -72,7 +79,17 @@ def json_flag(name: str, value: str) -> Any:
         raise ParameterError(name, f"{flag_of(name)} cannot be read: {error}") from None
 
 
+def _length(name: str, value: str) -> int:
+    if value == "auto":
+        return -1  # the model's own, for max_model_len
+    if found := re.fullmatch(r"([+-]?\d[\d_]{0,20}(?:\.\d{1,9}(?=[km]))?)([kKmM]?)", value.strip()):
+        return int(Decimal(found[1]) * UNITS[found[2]])
+    raise ParameterError(name, f"{flag_of(name)} must be like 8192, 8K (the same) or 8k (8,000); got {value!r}")
+
+
 def _parse(spec: Option, value: Any) -> Any:
+    if spec.name in LENGTHS:
+        return _length(spec.name, value)
     if get_origin(spec.kind) is Mapping:
         return json_flag(spec.name, value)
     try:

@@ -4,16 +4,32 @@ import logging
 import sys
 from importlib import import_module
 from pkgutil import iter_modules
+from typing import Annotated
 
 import typer
 
+import unmask
 from unmask.cli import commands
+from unmask.cli.serve_line import own_flags
 from unmask.errors import GenerationError, MissingExtraError, ModelError, ParameterError
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"unmask {unmask.__version__}")
+        raise typer.Exit
+
+
+def _common_flags(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Typer reads the flags that come before a command from this signature."""
 
 
 def build_app() -> typer.Typer:
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.info.help = "A serving engine for diffusion language models."
+    app.callback()(_common_flags)
     for module in iter_modules(commands.__path__):
         app.command()(getattr(import_module(f"{commands.__name__}.{module.name}"), module.name))
     return app
@@ -22,6 +38,8 @@ def build_app() -> typer.Typer:
 def run(arguments: list[str]) -> int:
     """Runs a command line and returns its exit status."""
     try:
+        if arguments[:1] == ["serve"]:
+            arguments = ["serve", *own_flags(arguments[1:])]
         return build_app()(arguments or ["--help"], prog_name="unmask", standalone_mode=False) or 0
     except typer.TyperException as error:
         message, status = f"{error.format_message().rstrip('.')}; see --help", 2

@@ -2,10 +2,11 @@
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from unmask.errors import ParameterError
 from unmask.protocol import error_body, error_response
-from unmask.server.edge import Edge
+from unmask.server.edge import ID_HEADERS, Edge
 from unmask.server.responses import ServiceError, json_response
 from unmask.server.routes import decisions, generation, models, probes, tokens
 from unmask.server.service import Service
@@ -19,6 +20,11 @@ def build_app(service: Service, api_key: str | None = None) -> FastAPI:
     for kind in (ParameterError, ServiceError, HTTPException):
         app.exception_handler(kind)(_refuse)
     app.add_middleware(Edge, service=service, api_key=api_key)
+    if origins := service.config.allowed_origins:  # outside the edge, since a browser's preflight carries no key
+        shown = [*map(bytes.decode, ID_HEADERS), "retry-after"]
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown
+        )
     return app
 
 

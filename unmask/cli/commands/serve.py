@@ -19,7 +19,11 @@ ApiKeyFlag = Annotated[
 
 @with_flags(server=ServerConfig, placement=Placement, config=EngineConfig)
 def serve(server: ServerConfig, placement: Placement, config: EngineConfig, api_key: ApiKeyFlag = None) -> int:
-    """Serve a model over OpenAI's API."""
+    """Serve a model over OpenAI's API.
+
+    As with vLLM, the model may come first, without --model; -tp is --tensor-parallel-size; and --config FILE.yaml
+    reads flags from a file.
+    """
     if api_key is not None and not api_key.strip():
         raise ParameterError("api_key", "the API key is blank; give one, or leave it out to serve without")
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client", "zstandard")

@@ -44,7 +44,7 @@ class Replica:
     def __init__(self, engine_config: EngineConfig, config: ServerConfig) -> None:
         confine_replica_port()
         self._id = serve.get_replica_context().replica_id.unique_id
-        self._service = Service(replace(config, log_requests=False), engine_config.model)
+        self._service = Service(replace(config, log_requests=False, allowed_origins=()), engine_config.model)
         self._app = build_app(self._service)
         self._tasks: set[asyncio.Task[None]] = set()
         self._refusal: Exception | None = None
