@@ -18,7 +18,6 @@ NOT_OFFERED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "use_beam_search": (False,),
     "length_penalty": (1,),
-    "include_stop_str_in_output": (False,),
     "truncate_prompt_tokens": (),
     "chat_template": (),
     "functions": ([],),
