@@ -60,6 +60,8 @@ def test_the_command_line_outranks_the_config_file(tmp_path):
         ("", "port: [", "--config cannot be read"),
         ("", "port: !!python/name:os.getcwd", "--config cannot be read"),
         ("", "- port", "lines such as"),
+        ("", "api-key:", "the API key is blank"),
+        ("--config=", "", "--config cannot be read"),
         ("", "prot: 1", "--prot"),
         ("", "api-key: [a, b]", "--api-key takes one value"),
     ],

@@ -33,7 +33,7 @@ def own_flags(arguments: Sequence[str]) -> list[str]:
     """The command line outranks the file."""
     given = list(_read_line(arguments))
     names = {name for name, _ in given}
-    if path := dict(given).get("config"):
+    if (path := dict(given).get("config")) is not None:
         given = [(name, value) for name, value in _read_file(path) if name not in names] + given
     return [flag for name, value in given if name != "config" for flag in _flags(name, value)]
 
@@ -81,7 +81,9 @@ def _read_file(path: str) -> Iterator[tuple[str, Any]]:
         raise ParameterError("config", f"{path} must hold lines such as `port: 8000`, and name no other --config")
     for key, value in values.items():
         name, negated = _name(str(key))
-        if value is not None:
+        if value is None and name == "api_key":  # refused as blank, so that the server does not start open
+            yield name, ""
+        elif value is not None:
             yield name, not value if negated else value
 
 

@@ -95,10 +95,10 @@ class EngineConfig:
             if not hasattr(processor, "plan"):
                 raise ParameterError("logits_processors", f"{processor.__name__} is not a LogitsProcessor")
 
-    @classmethod
-    def add_cli_args(cls, parser: ArgumentParser) -> ArgumentParser:
+    @staticmethod
+    def add_cli_args(parser: ArgumentParser) -> ArgumentParser:
         """Gives a script's own parser a flag for each option that is not a class, for `LLM(**vars(args))`."""
-        for spec in options_of(cls):
+        for spec in options_of(EngineConfig):
             if spec.kind != Sequence[type]:
                 parser.add_argument(flag_of(spec.name), default=spec.default, help=spec.help, **_reading(spec.kind))
         parser.add_argument("--trust-remote-code", action="store_true", help="Ignored.")

@@ -73,21 +73,21 @@ class LLM:
 
     def chat(
         self,
-        messages: Conversations | None = None,
+        conversations: Conversations | None = None,
         sampling_params: Params = None,
         use_tqdm: bool = True,
         *,
+        messages: Conversations | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        conversations: Conversations | None = None,
         **foreign: Any,
     ) -> list[RequestOutput]:
         """Answers each conversation through the chat template, and stops at the end of the turn.
 
-        `conversations` is another name for `messages`.
+        `messages` is vLLM's name for `conversations`.
         """
         _refuse_unless_idle(foreign)
         if (messages is None) == (conversations is None):

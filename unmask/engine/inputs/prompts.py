@@ -91,7 +91,11 @@ class PromptBuilder:
         text = tokenizer.render(shown, **template_variables)
         ids = self.encode(text, add_special_tokens=False)
         ids, images = self._with_images(ids, parts, vision) if vision and parts else (ids, ())
-        switch = "enable_thinking" in self.template
+
+        def with_thinking(on: bool) -> Prompt:
+            variables: dict[str, Any] = template_variables | {"enable_thinking": on}
+            return self.chat(messages, **variables)
+
         return Prompt(
             self.checked(ids),
             text,
@@ -100,9 +104,7 @@ class PromptBuilder:
             images=images,
             thought=thought_tags(tokenizer, text),
             thinking=bool(template_variables["enable_thinking"]) if "enable_thinking" in template_variables else None,
-            with_thinking=(lambda on: self.chat(messages, **template_variables | {"enable_thinking": on}))
-            if switch
-            else None,
+            with_thinking=with_thinking if "enable_thinking" in self.template else None,
         )
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
