@@ -37,16 +37,17 @@ def main() -> None:
         model(torch.tensor([prompts[0][:64]]))
         started = time.perf_counter()
         shared = next(at for at, tokens in enumerate(zip(*prompts, strict=False)) if len(set(tokens)) > 1)
-        cache = model.model(torch.tensor([prompts[0][:shared]])).past_key_values
+        cache = transformers.DynamicCache(config=model.config)
+        model.model(torch.tensor([prompts[0][:shared]]), None, None, cache)
         cache.batch_repeat_interleave(len(prompts))
         endings = [torch.tensor(prompt[shared:] + tokenizer.encode("q:")) for prompt in prompts]
-        hidden = model.model(pad_sequence(endings, batch_first=True), past_key_values=cache).last_hidden_state
+        hidden = model.model(pad_sequence(endings, batch_first=True), None, None, cache).last_hidden_state
         lasts = hidden[range(len(endings)), [len(ending) - 1 for ending in endings]]
         theirs = model.lm_head(lasts)[:, labels].softmax(-1)[:, 0].tolist()
     their_seconds = time.perf_counter() - started
 
     print(hardware())
-    print(f"transformers, from cold too  {their_seconds:6.2f} s")
+    print(f"transformers, batched        {their_seconds:6.2f} s")
     print(f"unmask, from a cold cache    {our_seconds:6.2f} s  {their_seconds / our_seconds:.1f}x")
     print(f"largest difference in P(yes) {max(abs(a - b) for a, b in zip(ours, theirs, strict=True)):.1e}")
 
