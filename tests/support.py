@@ -38,7 +38,8 @@ def assert_conforms(cases, outputs):
         answer = output.outputs[0]
         assert answer.token_ids == case["output_token_ids"], case["name"]
         assert answer.finish_reason == {"eos": "stop", "length": "length"}[case["ended_by"]], case["name"]
-        assert output.metrics.denoising_steps <= case["denoising_steps"], case["name"]
+        fewest, most = case.get("min_denoising_steps", 0), case["denoising_steps"]
+        assert fewest <= output.metrics.denoising_steps <= most, case["name"]
 
 
 def token_ids(outputs):

@@ -122,3 +122,23 @@ def test_what_the_engine_cannot_score_is_refused(tmp_path):
         tiny_llm(edited_copy(SDAR, tmp_path / "hybrid", {"reasoning": SECTION}), num_pages=8).score(PROMPT, TEXT)
     with pytest.raises(ParameterError, match="13 rows in one forward"):
         tiny_llm(DATA / "llada", max_num_batched_tokens=12, num_pages=8).score(PROMPT, TEXT)
+
+
+def test_a_score_between_a_streams_steps_is_refused_and_the_stream_goes_on():
+    llm, params = llm_of("llada"), SamplingParams(max_tokens=6)
+    expected, stream = llm.generate(PROMPT, params)[0].outputs, llm.stream([PROMPT], params, "drafts")
+    next(stream)
+    with pytest.raises(RuntimeError, match="still streaming"):
+        llm.score(PROMPT, TEXT)
+    assert list(stream)[-1][1].outputs == expected
+
+
+@pytest.mark.parametrize(("family", "settings"), [("llada", {"cfg_scale": 1.0}), ("nemotron", {}), ("llada2_2", {})])
+def test_padded_steps_and_a_forward_left_in_flight_change_no_score(family, settings):
+    llm, params = tiny_llm(DATA / family, num_pages=64, max_num_seqs=5), SamplingParams(**settings)
+    llm.engine.runner.use_static_buffers()
+    llm.engine.overlap = True
+    stream = llm.stream([TEXT], SamplingParams(max_tokens=16), "drafts")
+    next(stream)
+    stream.close()
+    assert llm.score(PROMPT, TEXT, params, samples=6) == llm_of(family).score(PROMPT, TEXT, params, samples=6)

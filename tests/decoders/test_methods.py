@@ -36,7 +36,6 @@ def test_each_case_matches_alone(family, folder):
         llm.reset_prefix_cache()
         (output,) = run(llm, requests_of([case]))
         assert_conforms([case], [output])
-        assert output.metrics.denoising_steps >= case["min_denoising_steps"], case["name"]
         assert output.outputs[0].text == case["output_text"]
 
 

@@ -5,10 +5,13 @@ import re
 import pytest
 import torch
 
-from tests.decoders.support import run
+from tests.batch.support import batch, by_row, write_jsonl
+from tests.decoders.support import answer, run
 from tests.families.support import random_prompt, raw_logits
 from tests.models.test_adapters import make
+from tests.server.support import joined, serving
 from tests.support import DATA, tiny_llm
+from unmask import SamplingParams
 from unmask.decoders.pipelined import Pipelined
 
 pytestmark = pytest.mark.parametrize(("family", "shift"), [("llada", 0), ("dream", 1)])
@@ -90,3 +93,28 @@ def test_the_adapters_name_picks_it(tmp_path, family, shift):
     llm = tiny_llm(DATA / family, adapter=adapter.rename(tmp_path / "D2F_Lora"), num_pages=8)
     tokens, *_ = plain_loop(tiny_llm(merged, num_pages=8), shift, *REQUESTS[0])
     assert run(llm, REQUESTS[:1])[0].outputs[0].token_ids == tokens
+
+
+def test_it_streams_its_blocks_in_order_and_a_stop_string_cuts_them(family, shift):
+    llm, (prompt, settings) = tiny_llm(DATA / family, variant="d2f", num_pages=16), REQUESTS[0]
+    tokens, *_ = plain_loop(llm, shift, prompt, settings)
+    shown = [output.outputs[0] for _, output in llm.stream([prompt], SamplingParams(**settings), "drafts")]
+    assert all(own.token_ids == tokens[: len(own.token_ids)] for own in shown) and shown[-1].token_ids == tokens
+    assert len({len(own.token_ids) for own in shown}) > 3
+    assert max(len(own.draft) for own in shown) > settings["block_size"]
+    stop = re.findall("[a-z]", text := shown[-1].text)[-1]
+    own = answer(llm, prompt, **settings, stop=stop)
+    assert (own.text, own.stop_reason) == (text[: text.index(stop)], stop)
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_the_server_and_a_batch_file_take_its_adapter(tmp_path, family, shift):
+    adapter, merged = make(tmp_path, DATA / family, ("q_proj", "v_proj"))
+    adapter, plain = adapter.rename(tmp_path / "D2F_Lora"), tiny_llm(merged, num_pages=8)
+    prompt, settings = REQUESTS[0]
+    text = plain.engine.tokenizer.pretrained.decode(plain_loop(plain, shift, prompt, settings)[0], True)
+    with serving(DATA / family, engine={"adapter": str(adapter)}) as server:
+        assert joined(server.complete(prompt, stream=True, **settings), lambda choice: choice.text) == [text]
+    rows, out = write_jsonl(tmp_path / "in.jsonl", [{"prompt": prompt} | settings]), tmp_path / "out.jsonl"
+    assert batch(rows, out, "--model", DATA / family, "--adapter", adapter, "--num-pages", 16) == 0
+    assert [line["text"] for line in by_row(out)] == [text]

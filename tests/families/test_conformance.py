@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.decoders.support import requests_of, run
 from tests.families.support import FOLDERS, llm_of, raw_logits
 from tests.support import DATA, assert_conforms, load_cases, run_cases, tiny_llm
 from unmask import SamplingParams
@@ -26,7 +27,6 @@ def test_each_case_matches_alone_from_a_cold_cache(family):
         (output,) = run_cases(llm, [case])
         assert_conforms([case], [output])
         assert output.num_cached_tokens == 0
-        assert output.metrics.denoising_steps >= case.get("min_denoising_steps", 1), case["name"]
         assert output.outputs[0].text == case.get("output_text", output.outputs[0].text), case["name"]
 
 
@@ -41,7 +41,9 @@ def test_the_cases_match_in_one_batch_cold_and_then_from_the_cache(family):
 def test_the_cases_match_when_prompts_are_chunked_and_requests_preempted(family):
     rows = 128 if family in FULLY_BIDIRECTIONAL else 40
     llm, cases = tiny_llm(DATA / family, page_size=6, num_pages=24, max_num_batched_tokens=rows), load_cases(family)
-    assert_conforms(cases, run_cases(llm, cases))
+    outputs = run(llm, requests_of(cases), preempt_every=3)
+    assert_conforms(cases, outputs)
+    assert sum(output.metrics.preemptions > 0 for output in outputs) > len(cases) / 2
 
 
 def test_text_and_chat_prompts_become_the_reference_tokens(family):

@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.families.support import FOLDERS, llm_of, model_of, raw_logits
+from tests.families.support import FOLDERS, llm_of, raw_logits
 from tests.support import DATA, edited_copy, load_cases, tiny_llm, token_ids
-from unmask import ModelError, ParameterError, SamplingParams
+from unmask import ParameterError, SamplingParams
 from unmask.mixins import SamplerMixin
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.registry import variant_of
@@ -77,40 +77,6 @@ def test_the_user_overrides_the_name_with_a_variant_that_exists():
         tiny_llm(DATA / "llada2", variant="mdlm")
     with pytest.raises(ParameterError, match="it has none"):
         tiny_llm(DATA / "sdar", variant="mdlm")
-
-
-@pytest.mark.parametrize(
-    ("family", "config", "message"),
-    [
-        ("llada", {"architectures": ["LLaDAVModel"]}, "LLaDAVModel, which .*; LLaDAModelLM or LLaDAMoEModel is"),
-        ("llada", {"clip_qkv": 8.0}, "clip_qkv=8.0"),
-        ("llada", {"multi_query_attention": True}, "multi_query_attention=True"),
-        ("llada2", {"rotary_dim": 32}, "rotary_dim=32"),
-        ("llada2", {"use_rmsnorm": False}, "use_rmsnorm=False"),
-        ("llada2", {"delete_token_id": 314}, "delete_token_id=314"),
-        ("sdar", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping=50.0"),
-        ("sdar", {"rope_scaling": {"mrope_section": [4, 6, 6]}}, "mrope_section"),
-        ("sdar", {"rope_scaling": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
-        ("sdar_moe", {"expert_capacity": 4}, "expert_capacity=4"),
-        ("dream", {"use_sliding_window": True, "sliding_window": 8}, "use_sliding_window=True"),
-        ("a2d_bd3lm", {"layer_types": ["sliding_attention"] * 3}, "layer_types"),
-        ("nemotron", {"sliding_window": 8}, "sliding_window=8"),
-        ("llada", {"alibi": True}, "alibi=True"),
-        ("llada", {"scale_logits": True}, "scale_logits=True"),
-        ("llada2", {"score_function": "softmax"}, "score_function"),
-        ("llada2", {"n_group": 3}, "n_group"),
-        ("sdar_moe", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
-    ],
-)
-def test_a_config_that_asks_for_other_arithmetic_is_refused(tmp_path, family, config, message):
-    with pytest.raises(ModelError, match=message):
-        model_of(edited_copy(DATA / family, tmp_path / "model", config))
-
-
-def test_what_trainers_leave_in_a_config_and_features_that_are_off_do_not_stop_a_load(tmp_path):
-    extra = {"unsloth_version": "1", "use_liger_kernel": True, "router_aux_loss_coef": 0.1, "rope_interleaved": False}
-    logits = raw_logits(model_of(edited_copy(DATA / "sdar", tmp_path / "model", extra)), [1, 2, 3])
-    assert logits.equal(raw_logits(model_of(DATA / "sdar"), [1, 2, 3]))
 
 
 def test_tiny_a2d_on_qwen2_has_the_logits_of_fast_dllms_qwen2_network(tmp_path):

@@ -1,6 +1,7 @@
 """BERT, RoBERTa and ModernBERT match transformers, and fill gaps with their published weights."""
 
 import shutil
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from tests.decoders.dense import DenseLoop, Request, Traits
+from tests.decoders.support import run
 from tests.families.support import random_prompt, raw_logits
 from tests.support import edited_copy, tiny_llm
 from unmask import ContextLengthError, ModelError, SamplingParams
@@ -39,6 +41,21 @@ def test_a_tiny_model_has_transformers_logits_at_every_position(masked_lms, kind
     ids = [token + 2 for token in random_prompt(256)]  # transformers gives RoBERTa's pad, 1, no position
     logits = raw_logits(tiny_llm(folder).engine.model, ids)
     torch.testing.assert_close(logits, reference_logits(model, ids), atol=1e-4, rtol=0)
+
+
+def test_local_attention_holds_in_a_padded_batch_under_preemption(masked_lms):
+    folder, model = masked_lms["modernbert"]
+    llm, request = tiny_llm(folder, page_size=3, num_pages=40), Request("static", max_tokens=16, steps=4)
+    llm.engine.runner.use_static_buffers()
+    prompts = [random_prompt(length) for length in (2, 31, 18)]  # its window is 13 wide
+    requests = [
+        (prompt, asdict(request) | {"approximate_cache": cache}) for cache in (None, "dual") for prompt in prompts
+    ]
+    outputs = [output.outputs[0].token_ids for output in run(llm, requests, overlap=True, preempt_every=3)]
+    forward, traits = partial(reference_logits, model), Traits(llm.engine.scheme.mask_id, (), "none")
+    assert outputs[:3] == [DenseLoop(forward, traits, prompt, request).tokens for prompt in prompts]
+    alone = tiny_llm(folder, backend="reference", num_pages=8)
+    assert outputs[3:] == [run(alone, [each])[0].outputs[0].token_ids for each in requests[3:]]
 
 
 def test_a_tensor_that_the_encoder_does_not_know_stops_the_load(masked_lms, tmp_path):

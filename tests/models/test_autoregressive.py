@@ -79,6 +79,10 @@ def test_tokens_and_log_probabilities_from_a_sharded_checkpoint(tmp_path, name):
         assert [entry[token].logprob for token, entry in zip(ids[1:].tolist(), entries, strict=True)] == pytest.approx(
             expected.tolist(), abs=1e-3
         )
+    text = ids[1:].tolist()  # several forwards' worth
+    assert llm.score(prompt[:1], [text, text[:7]]) == pytest.approx(
+        [sum(expected.tolist()[:n]) for n in (99, 7)], abs=3e-3
+    )
     cached = llm.generate(PROMPTS, SamplingParams(max_tokens=12))
     assert token_ids(cached) == token_ids(outputs)
     assert [output.num_cached_tokens for output in cached] == [0, 4, 4, 8, 16]  # the last row always runs

@@ -44,13 +44,20 @@ class Likelihood:
     """Of one continuation. The bound is LLaDA's, and for a block model BD3-LM's sum of that over the blocks."""
 
     def __init__(
-        self, scheme: Scheme, params: SamplingParams, prompt: list[int], continuation: list[int], context: int
+        self,
+        scheme: Scheme,
+        params: SamplingParams,
+        prompt: list[int],
+        continuation: list[int],
+        context: int,
+        rows: int,
     ) -> None:
+        """`rows` is the most that one forward takes."""
         self._params, self._mask_id = params, scheme.mask_id
         start = len(prompt) - (isinstance(scheme, Bidirectional) and prompt[-1] == scheme.closing_id)
         self._tokens = prompt[:start] + continuation + prompt[start:]
         self._start = start
-        self._pieces = self._cut(scheme, range(start, start + len(continuation)), context)
+        self._pieces = self._cut(scheme, range(start, start + len(continuation)), context, rows)
 
     def largest(self) -> Iterator[FixedRows]:
         """If the engine can run these, it can run every term."""
@@ -67,12 +74,12 @@ class Likelihood:
                 weight = share * len(piece.positions) / len(chosen)
                 yield self._term(piece, [piece.positions[index] for index in chosen], weight)
 
-    def _cut(self, scheme: Scheme, scored: range, context: int) -> list[Piece]:
+    def _cut(self, scheme: Scheme, scored: range, context: int, rows: int) -> list[Piece]:
         start, stop = scored.start, scored.stop
         if isinstance(scheme, Bidirectional):
             return [Piece(scored, len(self._tokens), seen_whole(len(self._tokens)), scheme.shift)]
         if isinstance(scheme, Autoregressive) or self._params.mode in ("autoregressive", "self_speculation"):
-            return [_next_tokens(scored, Layout())]
+            return [_next_tokens(scored[first : first + rows], Layout()) for first in range(0, len(scored), rows)]
         pieces = []
         if isinstance(scheme, ThreeModes):
             for seed in scored[:: (size := self._params.block_size or 1)]:

@@ -13,6 +13,7 @@ from unmask.models.base import Model
 from unmask.models.layers import Attention, Linear, activation_named
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
+from unmask.models.unread_keys import follow_transformers
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +55,8 @@ class EncoderLayer:
 class Encoder(Model):
     def __init__(self, load: Loader, config: Config, names: EncoderNames, first_position: int = 0) -> None:
         """`first_position` is the row of the position table that position 0 takes."""
-        config.require(position_embedding_type="absolute", is_decoder=False)
+        config.require(position_embedding_type="absolute", is_decoder=False, is_causal=False)
+        follow_transformers(config)
         self.kernels = load.kernels
         self.vocab_size, self.hidden_size = vocab, hidden = config.size("vocab_size"), config.size("hidden_size")
         positions = config.size("max_position_embeddings")

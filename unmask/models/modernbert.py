@@ -14,7 +14,7 @@ from unmask.models.layers import Attention, Linear, activation_named
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
 from unmask.models.rotary import frequencies, rope_parameters, rotary_table
-from unmask.models.unread_keys import refuse_unread
+from unmask.models.unread_keys import follow_transformers, refuse_unread
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 THETAS = {LOCAL: ("local_rope_theta", 10_000.0), GLOBAL: ("global_rope_theta", 160_000.0)}
@@ -38,8 +38,11 @@ class Layer:
 
 class ModernBert(Model):
     def __init__(self, load: Loader, config: Config) -> None:
-        config.require(mlp_bias=False)
+        config.require(mlp_bias=False, is_causal=False, partial_rotary_factor=1.0)
+        config.require(head_dim=config.size("hidden_size") // config.size("num_attention_heads"))
+        config.require(sliding_window=config.size("local_attention", 128) // 2)  # transformers' other name for it
         config.ignore("position_embedding_type", "layer_norm_eps")  # published, and read by no version of its code
+        follow_transformers(config)
         self.kernels = load.kernels
         self.vocab_size, self.hidden_size = vocab, hidden = config.size("vocab_size"), config.size("hidden_size")
         self.context = load.context(config.size("max_position_embeddings"))

@@ -23,6 +23,7 @@ def rope_parameters(config: Config) -> Config:
             f"rope_type {rope['rope_type']!r} is not supported; the scaled kinds that are: {', '.join(SCALED)}"
         )
     rope.ignore("original_max_position_embeddings", "attention_factor", "mscale", "mscale_all_dim")  # transformers' own
+    rope.ignore("max_position_embeddings")  # Ministral 3's config class copies it here
     return rope
 
 

@@ -1,7 +1,7 @@
 """The pre-norm transformer that Llama, Qwen and the diffusion models trained from them share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -52,17 +52,13 @@ class Shape:
     qkv_bias: bool = False
     out_bias: bool = False
     windows: Sequence[int] = ()  # per layer; 0 or none is full attention
+    slides: bool = False  # the family implements them. They suit causal attention alone
     names: Names = field(default_factory=Names)
 
     @classmethod
     def read(cls, config: Config, **differences: Any) -> "Shape":
         """From Llama's config keys."""
         config.require(mlp_bias=False)
-        config.ignore("sliding_window", "max_window_layers")  # they count only under `use_sliding_window`
-        if not differences.get("windows"):
-            config.require(use_sliding_window=False)
-            if any(kind != "full_attention" for kind in config.get("layer_types", [])):
-                raise ModelError(f"layer_types in {config.name} is not supported; only full_attention layers are")
         hidden, heads, rope = config.size("hidden_size"), config.size("num_attention_heads"), rope_parameters(config)
         values = {
             "vocab_size": config.size("vocab_size"),
@@ -80,21 +76,34 @@ class Shape:
             "tied": config.get("tie_word_embeddings", False),
             "qkv_bias": config.get("attention_bias", False),
             "out_bias": config.get("attention_bias", False),
+            "windows": _windows(config),
         }
         return cls(**values | differences)
 
 
-def sliding_windows(config: Config) -> list[int]:
-    """As Qwen's configs give them. They suit causal attention alone."""
-    if not config.get("use_sliding_window", False):
+def _windows(config: Config) -> list[int]:
+    """As Qwen's configs give them: a window counts only under `use_sliding_window`."""
+    config.ignore("sliding_window", "max_window_layers")
+    count, kinds = config.size("num_hidden_layers"), config.get("layer_types", [])
+    on = config.get("use_sliding_window", False) and "sliding_window" in config
+    known = ["full_attention", "sliding_attention"] if on else ["full_attention"]
+    if any(kind not in known for kind in kinds) or (on and kinds and len(kinds) != count):
+        raise ModelError(f"layer_types in {config.name} must be {' or '.join(known)} for each of {count} layers")
+    if not on:
         return []
-    if "sliding_window" not in config:
-        return [0] * config.size("num_hidden_layers")
     first = config.get("max_window_layers", 28)
-    by_depth = ["sliding_attention" if i >= first else "" for i in range(config.size("num_hidden_layers"))]
-    if len(kinds := config.get("layer_types", by_depth)) != len(by_depth):
-        raise ModelError(f"layer_types in {config.name} must have an entry for each of {len(by_depth)} layers")
-    return [config.size("sliding_window") * (kind == "sliding_attention") for kind in kinds]
+    sliding = [kind == "sliding_attention" for kind in kinds] or [index >= first for index in range(count)]
+    return [config.size("sliding_window") * each for each in sliding]
+
+
+def _without_windows(shape: Shape, context: int) -> Shape:
+    """A window that holds the whole context hides nothing."""
+    if (window := min(filter(None, shape.windows), default=context)) < context:
+        raise ModelError(
+            f"use_sliding_window=True in {shape.rope.name} is not supported: this family has no sliding layers. "
+            f"With max_model_len={window}, the window hides nothing"
+        )
+    return replace(shape, windows=())
 
 
 # (the loader, a layer's module name, its index) -> its feed-forward part, or None for the dense MLP
@@ -147,6 +156,7 @@ class Transformer(Model):
         self.kernels = load.kernels
         refuse_unread(shape.rope)
         self.context = load.context(shape.positions)
+        shape = shape if shape.slides else _without_windows(shape, self.context)
         self.vocab_size, self.hidden_size, self.eps = shape.vocab_size, shape.hidden, shape.eps
         radians, factor = frequencies(shape.rope, int(shape.head_dim * shape.rotary_share), shape.positions)
         rotary = rotary_table(radians, self.context, load.kernels.device, factor)

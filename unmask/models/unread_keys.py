@@ -18,8 +18,20 @@ ARITHMETIC = re.compile(
 # These are for training, for other heads or for a choice of kernels, or the tensors' shapes already tell them.
 INERT = re.compile(
     r"^(_|init|output_|classifier_|pooler_|tie_)|drop|loss|checkpoint|implementation|flash|fuse|liger|precision|dtype"
-    r"|token_ids?$|intermediate_size$"
+    r"|(^|_)train|backend|token_ids?$|intermediate_size$"
 )
+# No converter leaves these behind. Whoever sets one expects other arithmetic.
+DELIBERATE = re.compile(r"soft_?cap|^(attention|embedding|residual)_multiplier|logits?_scal|clip_qkv|^alibi$")
+
+
+def follow_transformers(config: Config, *sections: Config) -> None:
+    """For a family whose code is in transformers, where a key that the family does not read changes nothing.
+
+    With `auto_map`, the folder brings code of its own, which may read any key.
+    """
+    if "auto_map" not in config:
+        for each in (config, *sections):
+            each.ignore(*(key for key in each if not DELIBERATE.search(key)))
 
 
 def refuse_unread(config: Config) -> None:

@@ -118,7 +118,8 @@ class InputProcessor:
             raise ParameterError("continuations", "a continuation is a text or a list of at least one token id")
         before = self.prompts.plain(prompt).token_ids
         tokens = self.prompts.checked([*before, *continuation], room=0)
-        likelihood = Likelihood(self._scheme, resolved, before, tokens[len(before) :], self.max_model_len)
+        limits = self.max_model_len, self._runner.max_rows
+        likelihood = Likelihood(self._scheme, resolved, before, tokens[len(before) :], *limits)
         for rows in likelihood.largest():
             self.to_schedule(rows)
         return likelihood

@@ -34,12 +34,14 @@ def build(folder: ModelFolder, load: Loader) -> Model:
     config.ignore("alibi_bias_max", "attention_layer_norm_with_affine", "mlp_ratio")
     config.ignore("num_hidden_layers", "num_attention_heads", "max_position_embeddings")  # aliases that tools add
     hidden, heads = config.size("d_model"), config.size("n_heads")
+    if (kv_heads := config.size("n_kv_heads", heads)) == 1:
+        config.ignore("multi_query_attention")
     shape = Shape(
         vocab_size=config.size("embedding_size", config.size("vocab_size")),
         hidden=hidden,
         layers=config.size("n_layers"),
         heads=heads,
-        kv_heads=config.size("n_kv_heads", heads),
+        kv_heads=kv_heads,
         head_dim=hidden // heads,
         mlp_width=config.size("mlp_hidden_size"),
         positions=config.size("max_sequence_length"),

@@ -1,4 +1,4 @@
-"""LLaDA2.0 and 2.1: one mixture-of-experts network and one config. 2.1 also edits the tokens that it has written."""
+"""LLaDA2: a mixture of experts. 2.1 also edits what it has written, and 2.2 routes by block, deletes and inserts."""
 
 from dataclasses import dataclass, replace
 
@@ -30,6 +30,7 @@ def build(folder: ModelFolder, load: Loader) -> Model:
     config = folder.config
     config.require(score_function="sigmoid", norm_topk_prob=True, norm_head=False)
     config.require(use_rmsnorm=True, moe_router_enable_expert_bias=True)
+    config.require(scoring_func="sigmoid", topk_method="noaux_tc")  # DeepSeek's names for the same router
     biases = {"qkv_bias": config.get("use_qkv_bias", False), "out_bias": config.get("use_bias", False)}
     shape = Shape.read(config, names=NAMES, qk_norm=config.get("use_qk_norm", True), **biases)
     share = shape.rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 0.5))

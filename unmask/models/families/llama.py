@@ -1,6 +1,7 @@
 """Llama, Qwen2 and Qwen3: autoregressive models, which the engine runs as blocks of one."""
 
 from functools import partial
+from typing import Any
 
 from unmask.decoders.autoregressive import Autoregressive
 from unmask.decoders.base import Scheme
@@ -8,22 +9,27 @@ from unmask.models.base import Family, Model
 from unmask.models.defaults import decoding_defaults, sampling_defaults
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
-from unmask.models.transformer import Shape, Transformer, sliding_windows
+from unmask.models.transformer import Shape, Transformer
+from unmask.models.unread_keys import follow_transformers
 from unmask.sampler.params import SamplingParams
 
-
-def llama(folder: ModelFolder, load: Loader) -> Model:
-    return Transformer(load, Shape.read(folder.config))
-
-
-def qwen2(folder: ModelFolder, load: Loader, slides: bool = False) -> Model:
-    windows = sliding_windows(folder.config) if slides else ()
-    return Transformer(load, Shape.read(folder.config, qkv_bias=True, out_bias=False, windows=windows))
+# How their layers differ from Llama's.
+QWEN2, QWEN3 = {"qkv_bias": True, "out_bias": False}, {"qk_norm": True}
 
 
-def qwen3(folder: ModelFolder, load: Loader, slides: bool = False) -> Model:
-    windows = sliding_windows(folder.config) if slides else ()
-    return Transformer(load, Shape.read(folder.config, qk_norm=True, windows=windows))
+def qwen2(folder: ModelFolder, load: Loader) -> Model:
+    """The network of a diffusion model that was trained from Qwen2."""
+    return Transformer(load, Shape.read(folder.config, **QWEN2))
+
+
+def qwen3(folder: ModelFolder, load: Loader) -> Model:
+    return Transformer(load, Shape.read(folder.config, **QWEN3))
+
+
+def causal(folder: ModelFolder, load: Loader, **differences: Any) -> Model:
+    shape = Shape.read(folder.config, **differences)
+    follow_transformers(folder.config, shape.rope)
+    return Transformer(load, shape)
 
 
 def scheme(folder: ModelFolder) -> Scheme:
@@ -33,7 +39,7 @@ def scheme(folder: ModelFolder) -> Scheme:
 
 
 FAMILIES = [
-    Family("llama", ("LlamaForCausalLM",), llama, scheme),
-    Family("qwen2", ("Qwen2ForCausalLM",), partial(qwen2, slides=True), scheme),
-    Family("qwen3", ("Qwen3ForCausalLM",), partial(qwen3, slides=True), scheme),
+    Family("llama", ("LlamaForCausalLM",), causal, scheme),
+    Family("qwen2", ("Qwen2ForCausalLM",), partial(causal, **QWEN2, slides=True), scheme),
+    Family("qwen3", ("Qwen3ForCausalLM",), partial(causal, **QWEN3, slides=True), scheme),
 ]
