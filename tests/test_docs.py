@@ -1,7 +1,11 @@
 """The manual agrees with the code."""
 
+import json
 import re
 import shlex
+
+import pyarrow
+from pyarrow import parquet
 
 from scripts.options_tables import PAGE, with_tables
 from unmask.cli.main import run
@@ -27,3 +31,14 @@ def test_the_readmes_first_command_and_python_example_print_what_it_says(pytestc
     example = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
     exec(example, {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*  # (.*)", example)
+
+
+def test_the_readmes_batch_example_answers_its_data_set_in_its_schema(pytestconfig, tmp_path, monkeypatch):
+    command = re.search(r"```sh\nunmask (batch [^`]*)```", (pytestconfig.rootpath / "README.md").read_text())[1]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "reviews").mkdir()
+    for name in "ab":
+        parquet.write_table(pyarrow.table({"review": [name]}), f"reviews/{name}.parquet")
+    assert run([*shlex.split(command.replace("\\\n", "")), "--model", "demo"]) == 0
+    texts = parquet.read_table("rated.parquet")["text"].to_pylist()
+    assert [json.loads(text) in ({"tone": "good"}, {"tone": "bad"}) for text in texts] == [True, True]

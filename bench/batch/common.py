@@ -7,8 +7,12 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import pyarrow
+from pyarrow import parquet
 
 from unmask.demo.tasks import TASKS
 
@@ -26,6 +30,15 @@ def write_prompts(path: Path, prompts: list[str]) -> Path:
     return path
 
 
+def write_shards(folder: Path, prompts: list[str], count: int) -> Path:
+    folder.mkdir()
+    table = pyarrow.table({"id": [f"q{i}" for i in range(len(prompts))], "prompt": prompts})
+    each = -(-len(prompts) // count)
+    for n in range(count):
+        parquet.write_table(table.slice(n * each, each), folder / f"part-{n:05}.parquet")
+    return folder
+
+
 def demo_prompts(count: int) -> list[str]:
     rng, tasks = random.Random(0), list(TASKS.values())
     return [rng.choice(tasks).draw(rng, held_out=False).prompt for _ in range(count)]
@@ -35,11 +48,13 @@ def arguments(input: Path, output: Path, *flags: object) -> list[str]:
     return ["batch", "--input", str(input), "--output", str(output), *map(str, flags)]
 
 
-def run_command(input: Path, output: Path, *flags: object) -> Run:
+def run_command(
+    input: Path, output: Path, *flags: object, program: Sequence[str] = ("-m", "unmask"), checkout: Path = Path()
+) -> Run:
     started = time.perf_counter()
-    command = [sys.executable, "-m", "unmask", *arguments(input, output, *flags)]
+    command = [sys.executable, *program, *arguments(input, output, *flags)]
     with (log_path := output.with_suffix(".log")).open("w") as file:
-        _, status, usage = os.wait4(subprocess.Popen(command, stderr=file).pid, 0)
+        _, status, usage = os.wait4(subprocess.Popen(command, stderr=file, cwd=checkout).pid, 0)
     log = log_path.read_text()
     figures = re.search(r"rows in ([\d.]+) s: (.*)", log)
     if status or not figures:

@@ -24,7 +24,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         input = write_prompts(Path(folder, "in.jsonl"), demo_prompts(rows))
         for name, flags in SETUPS.items():
-            output = Path(folder, f"{name}.out")
+            output = Path(folder, f"{name}.jsonl")
             run = run_command(input, output, "--chat", "--seed", 0, "--temperature", 1, "--ordered", *flags)
             seconds[name] = run.answering_seconds
             outputs.add(output.read_bytes())

@@ -1,5 +1,6 @@
 """A job that version 0.1.0 began resumes, however many options have been added since."""
 
+import json
 import shutil
 from dataclasses import dataclass
 
@@ -10,9 +11,11 @@ from tests.support import DATA
 from unmask import EngineConfig
 from unmask.batch.manifest import answer_settings
 from unmask.batch.rows import RowOptions
+from unmask.batch.shards import InputOptions, Shard, digest
 from unmask.options import option
 
 RELEASED = DATA / "released"
+SHARDS = [Shard(RELEASED / "in.jsonl", "in.jsonl", "jsonl", InputOptions())]
 PROCESSOR = """
 from unmask.logits_processors import LogitsProcessor
 
@@ -50,6 +53,17 @@ def test_it_ends_as_the_released_version_ended_it(output, resume):
     assert by_row(output) == by_row(RELEASED / "out.jsonl")
 
 
+@pytest.mark.parametrize("name", ["out.parquet", "out.txt"])
+def test_it_goes_on_as_json_lines_under_any_name_and_reads_a_tsvs_quotes_as_before(tmp_path, name):
+    (input := tmp_path / "in.tsv").write_text('id\tprompt\nq0\ta\nq1\t"reverse planet"\n')
+    stored = json.loads((RELEASED / "out.jsonl.job").read_text())
+    stored |= {"input": digest(input), "settings": {"input_format": "csv", "chat": True}}
+    (tmp_path / f"{name}.job").write_text(json.dumps(stored))
+    first = read_jsonl(RELEASED / "out.jsonl")[0]
+    assert batch(input, write_jsonl(tmp_path / name, [first]), "--chat") == 0
+    assert [line["text"] for line in read_jsonl(tmp_path / name)] == [first["text"], "tenalp"]
+
+
 def test_a_changed_setting_is_noticed_whether_it_is_old_or_new(resume, processor, capsys):
     assert resume("--max-model-len", 128, *processor) == 1
     changes = '--logits-processors was not given and is now ["Repeat"]; --max-model-len was 256 and is now 128'
@@ -68,9 +82,9 @@ def test_an_engine_option_that_is_added_later_counts_once_it_is_given():
     class Later(EngineConfig):
         added: str = option("auto", "")
 
-    today = answer_settings(EngineConfig(), RowOptions(), "jsonl")
-    assert answer_settings(Later(), RowOptions(), "jsonl") == today
-    assert answer_settings(Later(added="on"), RowOptions(), "jsonl") == today | {"added": "on"}
+    today = answer_settings(EngineConfig(), RowOptions(), SHARDS)
+    assert answer_settings(Later(), RowOptions(), SHARDS) == today
+    assert answer_settings(Later(added="on"), RowOptions(), SHARDS) == today | {"added": "on"}
 
 
 def test_a_line_that_copied_a_column_which_is_now_a_setting_is_named(output, resume, capsys):

@@ -32,8 +32,9 @@ def test_a_job_that_is_killed_again_and_again_ends_as_an_unbroken_one(unbroken, 
         process.kill()
         process.join()
         assert process.exitcode == -signal.SIGKILL
+    (mine := tmp_path / "out.jsonl.tmp").write_text("mine")
     assert batch(unbroken.input, output, *SAMPLED, "--ordered") == 0
-    assert read_jsonl(output) == unbroken.lines
+    assert read_jsonl(output) == unbroken.lines and mine.read_text() == "mine"
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
@@ -81,10 +82,10 @@ def test_a_job_resumes_with_other_speed_options_and_a_moved_model(unbroken, part
     assert by_row(partial) == unbroken.lines
 
 
-def test_version_1_stores_only_given_settings_and_ignores_unknown_keys(unbroken, partial):
+def test_the_job_file_stores_only_given_settings_and_ignores_unknown_keys(unbroken, partial):
     path = partial.with_name("out.jsonl.job")
     stored = json.loads(path.read_text())
-    assert stored["version"] == 1
+    assert stored["version"] == 2
     given = {"chat": True, "input_format": "jsonl", "max_tokens": 16, "seed": 7, "temperature": 1.5}
     assert stored["settings"] == given
     path.write_text(json.dumps(stored | {"added_later": 1}))
@@ -92,7 +93,7 @@ def test_version_1_stores_only_given_settings_and_ignores_unknown_keys(unbroken,
 
 
 def test_the_output_of_another_job_is_refused_and_left_alone(unbroken, partial, tmp_path, capsys):
-    partial.write_bytes(before := partial.read_bytes() + b'{"torn')
+    partial.write_bytes(before := partial.read_bytes() + b'{"id": "torn')
     job = partial.with_name("out.jsonl.job")
 
     def refused(cause, *flags, input=unbroken.input):
@@ -105,20 +106,36 @@ def test_the_output_of_another_job_is_refused_and_left_alone(unbroken, partial, 
     refused("another model", "--model", tuned)
     refused("--seed was 7 and is now 8", "--seed", 8)
     refused('--quantization was not given and is now "nvfp4"', "--quantization", "nvfp4")
-    job.write_text(job.read_text().replace('"version": 1', '"version": 2'))
-    refused("format version 2")
+    job.write_text(job.read_text().replace('"version": 2', '"version": 3'))
+    refused("format version 3")
     job.write_text("[]")
     refused("out.jsonl.job is damaged")
     job.unlink()
     refused("there is no out.jsonl.job")
 
 
-@pytest.mark.parametrize("damage", [lambda lines: b"\0\0\n", lambda lines: lines[0], lambda lines: b'{"row": 301}\n'])
+DAMAGE = {
+    "zeros": lambda lines: b"\0\0\n",
+    "repeated": lambda lines: lines[0],
+    "past the end": lambda lines: json.dumps(json.loads(lines[0]) | {"row": 301}).encode() + b"\n",
+    "another id": lambda lines: json.dumps(json.loads(lines[0]) | {"row": 300}).encode() + b"\n",
+    "no answer": lambda lines: b'{"row": 300}\n',
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_line_inside_the_output_is_named(unbroken, partial, capsys, damage):
-    lines = partial.read_bytes().splitlines(keepends=True)
+    lines = partial.read_bytes().splitlines(keepends=True)[:10]
     partial.write_bytes(before := b"".join([*lines[:4], damage(lines), *lines[4:]]))
     assert batch(unbroken.input, partial, *SAMPLED) == 1
     assert "line 5 of" in capsys.readouterr().err and partial.read_bytes() == before
+
+
+@pytest.mark.parametrize("note", [b"checked so far\n", b"checked so far", b'{"id": "my note"}\n'])
+def test_a_last_line_that_is_not_a_row_is_named_and_kept(unbroken, partial, capsys, note):
+    partial.write_bytes(before := partial.read_bytes() + note)
+    assert batch(unbroken.input, partial, *SAMPLED) == 1
+    assert "line 281 of" in capsys.readouterr().err and partial.read_bytes() == before
 
 
 def test_deleting_the_output_starts_over(partial, tmp_path):
@@ -127,7 +144,7 @@ def test_deleting_the_output_starts_over(partial, tmp_path):
     assert lines_in(partial) == 2
 
 
-@pytest.mark.parametrize("name", ["out.jsonl", "link.jsonl", "out.jsonl.job", "out.jsonl.tmp", "out.jsonl.job.tmp"])
+@pytest.mark.parametrize("name", ["out.jsonl", "link.jsonl", "out.jsonl.job", "out.jsonl.partial"])
 def test_the_input_is_never_overwritten(tmp_path, capsys, name):
     input, output = shuffles(tmp_path / name, 2), tmp_path / "out.jsonl"
     if name == "link.jsonl":

@@ -10,8 +10,8 @@ from tests.batch.support import batch, by_row, read_jsonl, shuffles, write_jsonl
 from tests.support import edited_copy, tiny_llm
 from unmask import EngineConfig, SamplingParams
 from unmask.batch import rows, worker
+from unmask.batch.lines import Result, to_line
 from unmask.batch.meter import Meter
-from unmask.batch.output import Result, to_line
 from unmask.batch.readers import Record
 from unmask.batch.rows import RowOptions
 from unmask.batch.worker import SharedWorker, Worker
@@ -128,7 +128,9 @@ def test_openai_batch_lines_get_openai_batch_responses(tmp_path, llm):
     lines = answered(tmp_path, given, "--max-tokens", 3, "--served-model-name", "mine", status=15)
     assert [line["custom_id"] for line in lines] == ["chat", "two", "stream", "model", "url", "get", None]
     assert [line["response"]["status_code"] for line in lines[:6]] == [200, 200, 400, 404, 400, 400]
-    assert [line["error"] and line["error"]["line"] for line in lines] == [None, None, 3, 4, 5, 6, 7]
+    assert [line["error"] and line["error"]["line"] for line in lines] == [None] * 6 + [7]
+    assert "cannot stream" in lines[2]["response"]["body"]["error"]["message"]
+    assert answered(tmp_path, given, "--max-tokens", 3, "--served-model-name", "mine", status=15) == lines
     chat, two = (line["response"]["body"]["choices"] for line in lines[:2])
     assert chat[0]["message"]["content"] == llm.chat(hello, SamplingParams(max_tokens=3))[0].outputs[0].text
     expected = llm.generate(["ab", "cd"], SamplingParams(max_tokens=5))
@@ -143,7 +145,7 @@ def test_every_format_gives_the_same_lines(tmp_path):
     (tmp_path / "in.txt").write_text("\n" + "\n".join(prompts))
     outputs = set()
     for input in sorted(tmp_path.glob("in.*")):
-        output = tmp_path / f"out{input.suffix}"
+        output = tmp_path / f"out{input.suffix}.jsonl"
         assert batch(input, output, "--prompt-column", "question", "--ordered", *flags) == 0
         assert [line["id"] for line in read_jsonl(output)] == [1, 2, 3]
         outputs.add(output.read_bytes())
@@ -259,7 +261,17 @@ def test_rate_and_time_left_count_only_this_run(monkeypatch, capsys):
     ("input", "output", "flags", "cause"),
     [
         ("none.jsonl", "out.jsonl", (), "no such file"),
-        (".", "out.jsonl", (), "not a regular file"),
+        ("/dev/null", "out.jsonl", (), "not a regular file"),
+        ("*.parquet", "out.jsonl", (), "*.parquet: it matches no file"),
+        ("in.jsonl", "out.csv", (), "out.csv names no output format"),
+        ("in.jsonl", "out.parquet.gz", (), "names no output format"),
+        ("in.jsonl", "out.jsonl", ("--delimiter", ";"), "are for CSV"),
+        ("in.jsonl", "out.jsonl", ("--template", "{{ promt }}"), "uses 'promt', and the columns are 'id', 'prompt'"),
+        ("in.jsonl", "out.jsonl", ("--template", "{{ row['promt'] }}"), "no attribute 'promt'"),
+        ("in.jsonl", "out.jsonl", ("--template", "{{ prompt"), "a mistake on line 1"),
+        ("in.jsonl", "out.jsonl", ("--template", "prompt.j2"), "uses no column"),
+        ("in.jsonl", "out.jsonl", ("--template", "@none.j2"), "--template cannot be read"),
+        ("in.jsonl", "out.jsonl", ("--template", "{{ prompt.__class__.__mro__ }}"), "unsafe"),
         ("in.jsonl", ".", (), "must be a regular file"),
         ("in.jsonl", "no/out.jsonl", (), "there is no folder"),
         ("in.jsonl", "out.jsonl", ("--prompt-column", "q"), "the columns are 'id', 'prompt'"),

@@ -152,6 +152,7 @@ def test_an_unreachable_server_is_reported_before_any_run(bench):
     [
         ("", (), "--url takes the form"),
         ("http://", ("--model", "other"), "has no model 'other'; it has mock"),
+        ("http://", ("--model", "demo"), "has no model 'demo'; it has mock"),
         ("http://", ("--profile",), "--profile needs an engine in this process"),
         ("http://", ("--page-size", 8), "--page-size is for the server to set"),
         ("http://", ("--api-key", "a\r\nX: b"), "printable ASCII"),

@@ -14,7 +14,7 @@ from unmask import LLM, SamplingParams
 from unmask.benchmark.offline import Offline
 from unmask.benchmark.shapes import SHAPES, model_folder
 from unmask.benchmark.sweep import Load, Point, points_of
-from unmask.benchmark.workload import Item, PromptFile, random_items
+from unmask.benchmark.workload import Item, random_items
 from unmask.demo.tasks import TASKS
 from unmask.models.loading.build import LoadOptions, dry_run, open_source
 from unmask.models.loading.folder import ModelFolder
@@ -175,14 +175,14 @@ def test_one_seed_gives_each_request_its_own():
         ("", (), "has no rows"),
         ("\n \n", (), "has no rows"),
         ('{"prompt": "a"}\n{"prompt": \n', (), "on line 2, the line is not valid JSON"),
-        ('{"text": "a"}\n', (), "the row has no 'prompt' or 'messages'"),
+        ('{"text": "a"}\n', (), "no row has 'prompt' or 'messages'"),
         ('{"prompt": "a", "answer": ["b"]}\n', (), "an answer must be text"),
         ('{"prompt": "a", "tools": []}\n', (), "does not take tools"),
         ('{"prompt": "a"}\n', ("--answer-column", "gold"), "has an answer in 'gold'"),
         ('{"prompt": "a"}\n', ("--requests", 2), "past the 1 rows"),
         ('{"prompt": "a", "steps": 2}\n', ("--sweep", "steps=1,2"), "steps cannot be swept"),
         ('{"prompt": "a"}\n', ("--tasks", "all"), "only one of --input and --tasks"),
-        (None, ("--input", "missing.jsonl"), "No such file"),
+        (None, ("--input", "missing.jsonl"), "no such file"),
         (None, ("--tasks", "sum"), "--tasks takes all"),
         (None, ("--concurrency", "0"), "--concurrency takes"),
         (None, ("--rate", "nan"), "--rate takes"),
@@ -234,13 +234,6 @@ def test_a_run_in_which_all_failed_has_no_profile(bench):
     assert (status, report["results"][0]["profile"]) == (1, []) and "Profile" not in printed.out
 
 
-def test_an_answer_is_matched_as_tables_write_it(tmp_path):
-    (tmp_path / "a.csv").write_text("prompt,answer\na,6.0\nb,cafe\u0301\nc,6.5\nd,60\n", encoding="utf-8")
-    items = PromptFile(tmp_path / "a.csv").items(None)
-    accepted = [list(filter(item.check, ["6", "6.0", "caf\u00e9", "6.5", "60"])) for item in items]
-    assert accepted == [["6", "6.0"], ["caf\u00e9"], ["6.5"], ["60"]]
-
-
 @pytest.fixture
 def drawn(monkeypatch):
     """The axes of each plot, by its name."""
@@ -261,7 +254,8 @@ def test_one_load_is_drawn_as_bars_and_accuracy_ends_at_100_percent(bench, drawn
     _, report, _ = bench("--tasks", "sort", "--requests", 2, "--sweep", "threshold=0.9,1", "--plots", tmp_path)
     speeds = [result["tokens_per_second"] for result in report["results"]]
     assert [bar.get_width() for bar in drawn["throughput"].patches] == speeds
-    assert report["results"][0]["accuracy"] == 1 < drawn["accuracy"].get_ylim()[1] < 1.01
+    assert report["results"][0]["accuracy"] == 1 < drawn["accuracy"].get_ylim()[1] < 1.05
+    assert drawn["accuracy"].get_ylim()[0] < report["results"][0]["accuracy_interval"][0] < 0.5
 
 
 def test_the_results_are_saved_though_they_cannot_be_shown(bench, monkeypatch):

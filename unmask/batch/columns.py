@@ -1,25 +1,125 @@
-"""What the columns of a plain row mean, and the types that their values lose in tables."""
+"""What the columns of a row mean."""
 
-import json
 import math
-import re
 import reprlib
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal, get_origin
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
+from unmask.batch.cells import conversation, from_cell, prompt_from_cell, typed
 from unmask.errors import ParameterError
-from unmask.options import options_of
+from unmask.options import flag_of, option, options_of, validate
 from unmask.sampler.params import SamplingParams
 
+if TYPE_CHECKING:
+    from unmask.batch.template import Template
+
 SETTINGS = {option.name: option.kind for option in options_of(SamplingParams)}
-TEMPLATE = ("tools", "chat_template_kwargs")
+TEMPLATE = ("tools", "chat_template_kwargs")  # these go to the model's chat template
 FORM = {"response_format": Mapping[str, Any], "tool_choice": object, "parallel_tool_calls": bool}  # as in a chat's body
-KNOWN = frozenset({"id", "prompt", "messages", *TEMPLATE, *FORM, *SETTINGS})
 _KINDS = SETTINGS | FORM
 DECISION = ("state", "questions", "instructions", "images", "preset")
 DECISION_URL = "/v1/systemone"
 DECISION_SETTINGS = ("seed", "thinking", "cache_salt")  # those of SETTINGS that a decision has too
-_GROUPED = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")  # 1.000 is one in some countries, and a thousand in others
+
+Fields = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    prompt_column: str | None = option(None, "By default `prompt` or `messages`.")
+    template: str | None = option(None, "Jinja that makes the prompt of a row's columns, or @FILE.")
+    system: str | None = option(None, "A system message for rows that have none, or @FILE. It implies --chat.")
+    chat: bool = option(False, "Send each text prompt as a user's turn.")
+    row_params: bool = option(True, "Let columns such as `temperature`, `n` and `tools` set their row's parameters.")
+
+    def __post_init__(self) -> None:
+        validate(self)
+        if self.template is not None and self.prompt_column:
+            raise ParameterError("template", "give only one of --template and --prompt-column")
+
+    def with_files_read(self) -> Self:
+        """On the command line, @FILE stands for the file's text."""
+        texts: dict[str, Any] = {}
+        for name, value in (("template", self.template), ("system", self.system)):
+            if value and value.startswith("@"):
+                try:
+                    texts[name] = Path(value[1:]).expanduser().read_text("utf-8-sig").removesuffix("\n")
+                except (OSError, ValueError) as error:
+                    raise ParameterError(name, f"{flag_of(name)} cannot be read: {error}") from None
+        return replace(self, **texts)
+
+    @property
+    def jinja(self) -> "Template":
+        from unmask.batch.template import compiled  # `--help` does without Jinja
+
+        return compiled(self.template or "")
+
+    @cached_property
+    def prompts(self) -> tuple[str, ...]:
+        """The columns that may hold the prompt."""
+        if self.template is not None:
+            return ()
+        return (self.prompt_column,) if self.prompt_column else ("prompt", "messages")
+
+    @cached_property
+    def params(self) -> frozenset[str]:
+        """The columns that set their row's parameters."""
+        return frozenset({*_KINDS, *TEMPLATE} - set(self.prompts) if self.row_params else ())
+
+    def is_carried(self, name: str) -> bool:
+        """Whether a column is copied to the output."""
+        return name != "id" and name not in self.params and name not in self.prompts
+
+    def is_decision(self, fields: Fields) -> bool:
+        """A row that has a prompt is not a decision; its `questions` are only copied to the output."""
+        if self.template is not None or not has_decision_columns(fields):
+            return False
+        return not any(is_set(fields.get(name)) for name in self.prompts)
+
+    def source_of(self, fields: Fields) -> Any:
+        """A row's text, token ids or messages, as the row gives them."""
+        if self.template is not None:
+            return self.jinja.render({name: value for name, value in fields.items() if is_set(value)})
+        given = [name for name in self.prompts if is_set(fields.get(name))]
+        if len(given) != 1:
+            problem = "both a prompt and messages; keep one" if given else f"no {' or '.join(map(repr, self.prompts))}"
+            raise ParameterError("prompt", f"the row has {problem}")
+        value = fields[given[0]]
+        return conversation("messages", value) if given == ["messages"] and isinstance(value, str) else value
+
+    def prompt_of(self, fields: Fields) -> tuple[Any, bool]:
+        """A row's prompt, and whether it is a conversation."""
+        value = self.source_of(fields)
+        in_messages = "messages" in self.prompts and is_set(fields.get("messages"))
+        if in_messages or (isinstance(value, list) and value and isinstance(value[0], dict)):
+            return self._with_system(list(map(without_nulls, value))) if isinstance(value, list) else value, True
+        if not ((self.chat or self.system is not None) and value):
+            return value, False
+        if not isinstance(value, str):
+            raise ParameterError("prompt", f"with --chat, a prompt must be text; got {reprlib.repr(value)}")
+        return self._with_system([{"role": "user", "content": value}]), True
+
+    def _with_system(self, messages: list[Any]) -> list[Any]:
+        if self.system is None or not messages or not isinstance(messages[0], dict):
+            return messages
+        has_one = messages[0].get("role") in ("system", "developer")
+        return messages if has_one else [{"role": "system", "content": self.system}, *messages]
+
+    def settings_of(self, fields: Fields, names: Collection[str] = SETTINGS) -> dict[str, Any]:
+        """A row's own decoding settings, or those of its parameters that have other `names`."""
+        own = {name: typed(fields[name], _KINDS.get(name)) for name in fields if name in self.params and name in names}
+        return {name: value for name, value in own.items() if is_set(value)}
+
+    def read_cell(self, name: str, text: str) -> Any:
+        """A CSV cell's value."""
+        if name in self.prompts and name != "messages":
+            return prompt_from_cell(name, text)
+        if name in self.params or name in ("id", "messages"):
+            return from_cell(text, str if name == "id" else _KINDS.get(name))
+        return text or None
 
 
 def has_decision_columns(names: Collection[str]) -> bool:
@@ -27,23 +127,9 @@ def has_decision_columns(names: Collection[str]) -> bool:
     return "questions" in names and ("state" in names or "images" in names)
 
 
-def is_decision(fields: Mapping[str, Any], prompt_column: str | None) -> bool:
-    """A row that has a prompt is not a decision; its `questions` are only copied to the output."""
-    return has_decision_columns(fields) and not any(is_set(fields.get(name)) for name in prompt_columns(prompt_column))
-
-
-def is_openai(fields: Mapping[str, Any]) -> bool:
+def is_openai(fields: Fields) -> bool:
     """Whether a row is an OpenAI Batch line. A table of web pages also has `url` and `body`."""
     return "custom_id" in fields and ("body" in fields or "url" in fields)
-
-
-def prompt_columns(prompt_column: str | None) -> tuple[str, ...]:
-    return (prompt_column,) if prompt_column else ("prompt", "messages")
-
-
-def is_carried(name: str, prompt_column: str | None) -> bool:
-    """Whether a column only passes through to the output."""
-    return name not in _KINDS and name not in ("id", *TEMPLATE, *prompt_columns(prompt_column))
 
 
 def is_set(value: Any) -> bool:
@@ -54,61 +140,3 @@ def is_set(value: Any) -> bool:
 def without_nulls(value: Any) -> Any:
     """At an object's top level, a null is the same as a missing key. Deeper nulls may be meant, so they stay."""
     return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
-
-
-def prompt_of(fields: Mapping[str, Any], prompt_column: str | None, chat: bool) -> tuple[Any, bool]:
-    """A row's prompt, and whether it is a conversation. With `chat`, text becomes a user's turn."""
-    columns = prompt_columns(prompt_column)
-    given = [name for name in columns if is_set(fields.get(name))]
-    if len(given) != 1:
-        problem = "both a prompt and messages; keep one" if given else f"no {' or '.join(map(repr, columns))}"
-        raise ParameterError("prompt", f"the row has {problem}")
-    value = fields[given[0]]
-    if given == ["messages"] or (isinstance(value, list) and value and isinstance(value[0], dict)):
-        return list(map(without_nulls, value)) if isinstance(value, list) else value, True
-    if not (chat and value):
-        return value, False
-    if not isinstance(value, str):
-        raise ParameterError("prompt", f"with --chat, a prompt must be text; got {reprlib.repr(value)}")
-    return [{"role": "user", "content": value}], True
-
-
-def settings_of(
-    fields: Mapping[str, Any], prompt_column: str | None, kinds: Collection[str] = SETTINGS
-) -> dict[str, Any]:
-    """A row's own decoding settings, or its values of other `kinds`."""
-    typed = {name: _typed(name, value) for name, value in fields.items() if name in kinds and name != prompt_column}
-    return {name: value for name, value in typed.items() if is_set(value)}
-
-
-def from_cell(name: str, text: str, prompt_column: str) -> Any:
-    """A CSV cell's value. One that does not parse stays text, and is refused by name when its row runs."""
-    if name not in KNOWN or (name in ("prompt", prompt_column) and name != "messages"):
-        return text or None
-    kind = _KINDS.get(name)
-    if name == "id" or kind is str or get_origin(kind) is Literal:
-        return text.strip() or None
-    if kind == Sequence[str] and not text.lstrip().startswith('["'):
-        return text or None
-    if not text.strip():
-        return None
-    if kind is int and _GROUPED.fullmatch(text.strip()):
-        return text
-    if kind is float and not _GROUPED.fullmatch(text.strip()) and re.fullmatch(r"\s*[0-9]+,[0-9]+\s*", text):
-        text = text.replace(",", ".")
-    parsers: list[Any] = [int, float] if kind is int else [float] if kind is float else [json.loads]
-    for parse in parsers:
-        try:
-            return parse(text.lower() if kind is bool else text)
-        except (ValueError, RecursionError):
-            continue
-    return text
-
-
-def _typed(name: str, value: Any) -> Any:
-    """Converted tables hold numbers and objects as text, and an integer column that has gaps as floats."""
-    kind = _KINDS[name]
-    if isinstance(value, str) and (kind in (int, float, bool, object) or get_origin(kind) is Mapping):
-        value = from_cell(name, value, "prompt")
-    whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
-    return int(value) if whole and kind is int else value

@@ -2,19 +2,23 @@
 
 import reprlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 from unmask.batch.columns import DECISION_SETTINGS
-from unmask.batch.manifest import Manifest, answer_settings, path_of
+from unmask.batch.lines import Result
+from unmask.batch.manifest import Manifest, answer_settings, input_digest, is_version_1, path_of
 from unmask.batch.meter import Meter
-from unmask.batch.output import Output, Result, scratch_of
-from unmask.batch.readers import Format, Record, format_of, read_records, unreadable
+from unmask.batch.output import Output, Piped, scratch_of
+from unmask.batch.packed import Packed, journal_of
+from unmask.batch.readers import Record, read_records
 from unmask.batch.rows import RowOptions
-from unmask.batch.survey import Survey, digest, survey
+from unmask.batch.shards import SUFFIXES, InputOptions, Shard, codec_of, ending_of, find_shards
+from unmask.batch.survey import Survey, survey
+from unmask.batch.windows import by_prefix
 from unmask.engine.config import EngineConfig
 from unmask.errors import ParameterError
 
@@ -26,6 +30,9 @@ class Engines(Protocol):
     def run(self, records: Iterable[Record]) -> Iterator[list[Result]]: ...
 
 
+Start = Callable[[EngineConfig, RowOptions], AbstractContextManager[Engines]]
+
+
 def start_worker(config: EngineConfig, options: RowOptions) -> AbstractContextManager[Engines]:
     from unmask.batch.worker import Worker  # imports torch, which a driver of replicas does without
 
@@ -34,12 +41,13 @@ def start_worker(config: EngineConfig, options: RowOptions) -> AbstractContextMa
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    input: Path
-    output: Path
-    format: Format | None = None  # by default from the input's name
+    input: InputOptions
+    output: Path | BinaryIO
     config: EngineConfig = field(default_factory=EngineConfig)
     options: RowOptions = field(default_factory=RowOptions)
     ordered: bool = False
+    retry_failed: bool = False
+    allow_repeated_ids: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,50 +59,103 @@ class Summary:
     repeated_ids: int
 
 
-def run_job(job: Job, start: Callable[[EngineConfig, RowOptions], AbstractContextManager[Engines]]) -> Summary:
+class _Input:
+    """A job's shards, surveyed, and watched for changes."""
+
+    def __init__(self, job: Job, shards: Sequence[Shard]) -> None:
+        self._shards, self._columns = shards, job.options.columns
+        self._stamps = [_stamp(shard.path) for shard in shards]
+        self.found = survey(shards, self._columns)
+        _check_ids(self.found, len(shards) == 1 or job.allow_repeated_ids)
+        _check_decision_flags(self.found, job.options)
+        _check_model_name(self.found, job.options.model_name or job.config.model)
+
+    def missing_from(self, output: Output | Piped) -> Iterator[Record]:
+        records = read_records(self._shards, self._columns)
+        missing = (record for record in records if record.number > self.found.rows or not output.has(record.number))
+        for window in by_prefix(missing, self._columns):
+            self._check_unchanged()
+            yield from window
+        self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
+        for shard, stamp in zip(self._shards, self._stamps, strict=True):
+            if _stamp(shard.path) != stamp:
+                raise shard.unreadable(
+                    "it changed while the job ran. Put it back as it was, and the same command resumes"
+                )
+
+
+def run_job(job: Job, start: Start) -> Summary:
     """Answers the rows that the output lacks. It may be interrupted at any point, and run again."""
-    path = job.output.resolve()
-    _check_paths(job.input, path)
-    format, options, stamp = job.format or format_of(job.input), job.options, _stamp(job.input)
-    found = survey(job.input, format, options.prompt_column)
-    _check_decision_flags(found, options)
-    _check_model_name(found, options.model_name or job.config.model)
-    settings = answer_settings(job.config, options, format)
-    manifest = Manifest(input=digest(job.input), model_name=job.config.model, settings=settings)
-    with Output(path) as output:
-        if not output.is_empty:
-            manifest.check(path)  # all but the model's digest, so that a mismatch is refused before the load
-        _say(*found.notes)
-        with start(job.config, replace(options, openai=found.openai)) as engines:
-            model, description = engines.identify()
-            manifest = replace(manifest, model=model)
-            if output.is_empty:
-                with _writing(path):
+    if isinstance(job.output, Path):
+        return _run_to_file(job, job.output, start)
+    if job.retry_failed:
+        raise ParameterError("retry_failed", "--retry-failed needs an output file, which says what failed")
+    with find_shards(job.input) as shards:
+        input, output = _Input(job, shards), Piped(job.output, job.ordered)
+        _say(*input.found.notes)
+        with start(job.config, replace(job.options, openai=input.found.openai)) as engines:
+            _say(engines.identify()[1])
+            _answer(input, engines, output)
+    return Summary(input.found.rows, output.failed, input.found.repeats)
+
+
+def _run_to_file(job: Job, name: Path, start: Start) -> Summary:
+    path = name.resolve()
+    own = (path, path_of(path), journal_of(path), scratch_of(path), scratch_of(path_of(path)))
+    released = is_version_1(path)  # such a job has JSON Lines under any name, and reads its input without doubts
+    _check_output(name, path, released)
+    with find_shards(job.input, own) as shards:
+        _check_overlap(shards, own)
+        settings = answer_settings(job.config, job.options, shards)
+        if released:
+            shards = [replace(s, options=replace(s.options, input_format=s.format, quoting=True)) for s in shards]
+        input = _Input(job, shards)
+        found, columns = input.found, job.options.columns
+        manifest = Manifest(input=input_digest(shards), model_name=job.config.model, settings=settings)
+        if released or not (codec_of(name) or SUFFIXES.get(ending_of(name)) == "parquet"):
+            output = Output(path, found.ids, columns)
+        else:
+            output = Packed(path, codec_of(name), found.ids, columns)
+        with closing(output):
+            holder = output.holder
+            manifest = manifest.after(path, holder, job.retry_failed)  # all but the model's digest, before the load
+            output.read()
+            if isinstance(output, Packed):
+                output.restore()
+            _say(*found.notes)
+            with start(job.config, replace(job.options, openai=found.openai)) as engines:
+                model, description = engines.identify()
+                manifest = replace(manifest, model=model).after(path, holder, job.retry_failed)
+                if not holder or (job.retry_failed and output.done - output.failed < found.rows):
                     manifest.save(path)
-            else:
-                manifest.check(path)
-            output.resume(found.rows)
-            _say(description)
-            if output.done:
-                _say(f"resuming: {output.done:,} of {found.rows:,} rows are done")
+                _say(description)
+                if output.torn:
+                    _say(f"dropping a torn last line of {output.torn:,} bytes")
+                output.begin(job.retry_failed)
+                if output.done:
+                    _say(f"resuming: {output.done:,} of {found.rows:,} rows are done")
+                _answer(input, engines, output)
+            output.finish(job.ordered)
+            return Summary(found.rows, output.failed, found.repeats)
 
-            def missing() -> Iterator[Record]:
-                for record in read_records(job.input, format, options.prompt_column):
-                    if record.number > found.rows or not output.has(record.number):
-                        _check_unchanged(job.input, stamp)
-                        yield record
-                _check_unchanged(job.input, stamp)
 
-            with Meter(found.rows, output.done) as meter:
-                for results in engines.run(missing()):
-                    with _writing(path):
-                        output.append(results)
-                    meter.add(results)
-            _say(meter.figures())
-        if job.ordered:
-            with _writing(path):
-                output.sort()
-        return Summary(found.rows, output.failed, found.repeats)
+def _answer(input: _Input, engines: Engines, output: Output | Piped) -> None:
+    with Meter(input.found.rows, output.done) as meter:
+        for results in filter(None, engines.run(input.missing_from(output))):
+            output.append(results)
+            meter.add(results)
+    _say(meter.figures())
+
+
+def _check_ids(found: Survey, allowed: bool) -> None:
+    if not found.repeats:
+        return
+    repeats = f"repeated ids: {found.repeats:,}, such as {found.first_repeat}"
+    if not allowed:
+        raise ParameterError("input", f"{repeats}. To answer each of these rows anyway, give --allow-repeated-ids")
+    found.notes.append(f"{repeats}. Each row is answered, and `row` tells them apart")
 
 
 def _check_decision_flags(found: Survey, options: RowOptions) -> None:
@@ -116,36 +177,29 @@ def _check_model_name(found: Survey, served: str) -> None:
         )
 
 
-def _check_paths(input: Path, output: Path) -> None:
-    if not input.is_file():
-        why = "it is not a regular file, which a resume could read again" if input.exists() else "there is no such file"
-        raise unreadable(input, why)
-    if output.exists() and not output.is_file():
-        raise ParameterError("output", f"the output must be a regular file, which a resume can read; {output} is not")
-    if not output.parent.is_dir():
-        raise ParameterError("output", f"cannot write {output}: there is no folder {output.parent}")
-    for path in (output, path_of(output), scratch_of(output), scratch_of(path_of(output))):
-        if path.exists() and path.samefile(input):
+def _check_output(name: Path, path: Path, released: bool) -> None:
+    if path.exists() and not path.is_file():
+        raise ParameterError("output", f"the output must be a regular file, or - for standard output; {name} is not")
+    if not path.parent.is_dir():
+        raise ParameterError("output", f"cannot write {path}: there is no folder {path.parent}")
+    format = SUFFIXES.get(ending_of(name) or ".jsonl")
+    if not (released or format == "jsonl" or (format == "parquet" and not codec_of(name))):
+        raise ParameterError(
+            "output", f"the ending of {name} names no output format; use .parquet, .jsonl, .jsonl.gz, .jsonl.zst or -"
+        )
+
+
+def _check_overlap(shards: Sequence[Shard], own: Sequence[Path]) -> None:
+    for path in own:
+        if path.exists() and any(path.samefile(shard.path) for shard in shards):
             raise ParameterError("output", f"writing {path} would overwrite the input; give another --output")
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def _stamp(path: Path) -> tuple[int, int] | None:
+    if not path.exists():
+        return None
     status = path.stat()
     return status.st_size, status.st_mtime_ns
-
-
-def _check_unchanged(input: Path, stamp: tuple[int, int]) -> None:
-    if _stamp(input) != stamp:
-        raise unreadable(input, "it changed while the job ran. Put it back as it was, and the same command resumes")
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = error.strerror or error
-        raise OSError(f"cannot write {path}: {cause}. Once there is room, the same command resumes the job") from None
 
 
 def _say(*lines: str) -> None:

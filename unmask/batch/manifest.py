@@ -1,16 +1,16 @@
 """OUTPUT.job says which input, model and settings an output belongs to."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
 from unmask.batch.output import replacing
-from unmask.batch.readers import Format
 from unmask.batch.rows import RowOptions
-from unmask.batch.survey import digest
+from unmask.batch.shards import Shard, digest
 from unmask.engine.config import EngineConfig
 from unmask.errors import ParameterError
 from unmask.options import flag_of, given_options
@@ -18,7 +18,9 @@ from unmask.options import flag_of, given_options
 if TYPE_CHECKING:
     from unmask.models.loading.folder import ModelFolder
 
-VERSION = 1  # of this file, of the output's lines, and of how rows are numbered and seeded
+# Of this file, of the output's lines, and of how rows are numbered and seeded. In version 1 the output is JSON Lines
+# whatever its name.
+VERSION = 2
 
 # A job may resume with other values of these engine options. The model is compared by its files, and the rest change
 # only speed or rounding. Any option that is not listed counts as changing answers.
@@ -26,6 +28,7 @@ MAY_CHANGE = (
     *("model", "revision", "device", "backend", "tensor_parallel_size", "enforce_eager", "enable_prefix_caching"),
     *("max_num_seqs", "max_num_batched_tokens", "page_size", "num_pages", "gpu_memory_utilization"),
 )
+LIMITS = ("max_model_len",)  # these may change too with --retry-failed, since rows fail for them
 MODEL_FILES = (
     *("config.json", "generation_config.json", "hf_quant_config.json", "model*.safetensors"),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "vocab.json", "vocab.txt", "merges.txt"),
@@ -36,43 +39,64 @@ MODEL_FILES = (
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     version: int = VERSION
-    input: str  # a digest of its bytes
+    input: str  # a digest of its files' bytes
     model: str | None = None  # a digest of its files, known once it is loaded
     model_name: str  # for messages: a model may move
     settings: dict[str, Any]  # only those that were given, so that options added later do not stop a resume
 
     def save(self, output: Path) -> None:
-        with replacing(path_of(output)) as file:
-            file.write(json.dumps(asdict(self), indent=2).encode() + b"\n")
+        with replacing(path_of(output)) as scratch:
+            scratch.write_text(json.dumps(asdict(self), indent=2) + "\n")
 
-    def check(self, output: Path) -> None:
-        """Refuses an output that another job wrote."""
-        stored = _load(output)
+    def after(self, output: Path, holder: Path | None, retrying: bool) -> "Manifest":
+        """This run's manifest, if it may go on from the rows in `holder`. Refuses those that another job wrote."""
+        path = path_of(output)
+        if holder is None:
+            if path.exists() and path.stat().st_size and isinstance(_load(path), str):
+                raise ParameterError("output", f"{path} is in the way of the job's own record; give another --output")
+            return self
+        if isinstance(stored := _load(path), str):
+            raise _refusal(holder, stored)
         if stored.input != self.input:
-            raise _refusal(output, "it answers another input, or the input has changed since")
+            raise _refusal(holder, "it answers another input, or the input has changed since")
         if self.model not in (None, stored.model):
-            raise _refusal(output, f"it comes from another model ({stored.model_name}), or the model's files changed")
-        changes = [
-            f"{flag_of(name)} was {_shown(before)} and is now {_shown(now)}"
+            raise _refusal(holder, f"it comes from another model ({stored.model_name}), or the model's files changed")
+        changes = {
+            name: f"{flag_of(name)} was {_shown(before)} and is now {_shown(now)}"
             for name in sorted(stored.settings | self.settings)
             if (before := stored.settings.get(name)) != (now := self.settings.get(name))
-        ]
+            and not (retrying and name in LIMITS)
+        }
         if changes:
-            raise _refusal(output, f"it was made with other settings ({'; '.join(changes)})")
+            hint = ", which only --retry-failed allows" if changes.keys() <= set(LIMITS) else ""
+            raise _refusal(holder, f"it was made with other settings ({'; '.join(changes.values())}){hint}")
+        return replace(self, version=stored.version)
+
+
+def is_version_1(output: Path) -> bool:
+    if not (output.is_file() and output.stat().st_size):
+        return False
+    return isinstance(stored := _load(path_of(output)), Manifest) and stored.version == 1
+
+
+def input_digest(shards: Sequence[Shard]) -> str:
+    digests = [digest(shard.path) for shard in shards]
+    return digests[0] if len(digests) == 1 else xxhash.xxh3_128_hexdigest(" ".join(digests).encode())
 
 
 def path_of(output: Path) -> Path:
     return output.with_name(output.name + ".job")
 
 
-def answer_settings(config: EngineConfig, options: RowOptions, format: Format) -> dict[str, Any]:
+def answer_settings(config: EngineConfig, options: RowOptions, shards: Sequence[Shard]) -> dict[str, Any]:
     """The settings that are given and change answers, as they read back from JSON. Classes are stored by name."""
     settings = {name: value for name, value in given_options(config).items() if name not in MAY_CHANGE}
     settings |= {name: value for name, value in options.params.given().items() if name != "cache_salt"}
+    settings |= given_options(options.columns)
     own = {
-        "input_format": format,
-        "prompt_column": options.prompt_column,
-        "chat": options.chat,
+        "input_format": ",".join(dict.fromkeys(shard.format for shard in shards)),
+        "delimiter": shards[0].options.delimiter,
+        "no_quoting": shards[0].options.quoting is False,
         "served_model_name": options.model_name,
     }
     own |= {name: json.dumps(value) for name, value in options.tool_fields.items()}  # as text, for the keys' order
@@ -93,22 +117,18 @@ def model_digest(folder: "ModelFolder", adapter: str | None = None) -> str:
     return xxhash.xxh3_128_hexdigest(" ".join(map(digest, files)).encode())
 
 
-def _load(output: Path) -> Manifest:
-    path = path_of(output)
+def _load(path: Path) -> Manifest | str:
+    """The stored manifest, or why there is none."""
     try:
         values = json.loads(path.read_bytes())
-        if values["version"] == VERSION:
-            return Manifest(
-                input=values["input"],
-                model=values["model"],
-                model_name=values["model_name"],
-                settings=dict(values["settings"]),
-            )
+        if values["version"] not in (1, VERSION):
+            return f"it has format version {values['version']}, and this unmask knows those up to {VERSION}"
+        names = ("version", "input", "model", "model_name")
+        return Manifest(**{name: values[name] for name in names}, settings=dict(values["settings"]))
     except FileNotFoundError:
-        raise _refusal(output, f"it is not empty, and there is no {path.name} to say which job wrote it") from None
+        return f"it is not empty, and there is no {path.name} to say which job wrote it"
     except (ValueError, KeyError, TypeError):
-        raise _refusal(output, f"{path.name} is damaged") from None
-    raise _refusal(output, f"it has format version {values['version']}, and this unmask knows version {VERSION}")
+        return f"{path.name} is damaged"
 
 
 def _refusal(output: Path, cause: str) -> ParameterError:

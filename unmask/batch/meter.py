@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from unmask.batch.output import Result
+from unmask.batch.lines import Result
 
 LOG_SECONDS = 30.0
 MAX_SHOWN_ERRORS = 5
@@ -21,6 +21,7 @@ class Meter:
         self._earlier = done
         self._rows = self._failed = self._tokens = self._forwards = 0  # in this run
         self._started = self._logged = time.perf_counter()
+        self._warned: set[str] = set()
         self._console = Console(stderr=True)
         self._live = Live(
             console=self._console, get_renderable=lambda: Text(self.status()), transient=True, redirect_stdout=False
@@ -39,6 +40,9 @@ class Meter:
             self._rows += 1
             self._tokens += result.tokens
             self._forwards += result.forwards
+            if result.warning and result.warning not in self._warned:
+                self._warned.add(result.warning)
+                self._say(result.warning)
             if result.error:
                 self._failed += 1
                 if self._failed <= MAX_SHOWN_ERRORS:

@@ -1,169 +1,251 @@
-"""The output file, which is also the record of what is done: a row is done if its line is there, whole."""
+"""A file of JSON Lines that is also the record of what is done: a row is done if its line is there, whole."""
 
-import base64
-import datetime
+import errno
 import fcntl
 import json
-import math
 import os
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import BinaryIO
 
 import numpy as np
+import xxhash
 
-from unmask.batch.columns import SETTINGS
+from unmask.batch.columns import Columns
+from unmask.batch.lines import Result, error_of, id_hash, id_in
+from unmask.batch.shards import digest
 from unmask.errors import ParameterError
 
 SYNC_SECONDS = 2.0  # the most work that a power cut loses
-# No line has a key with a setting's name, unless an older unmask, which lacked that setting, copied the column.
-_NEVER_COPIED = SETTINGS.keys() - {"logprobs", "prompt_logprobs"}
-
-
-@dataclass(frozen=True, slots=True)
-class Result:
-    row: int
-    line: bytes
-    error: str | None = None  # with the input's line number
-    tokens: int = 0
-    forwards: int = 0
-
-
-def to_line(fields: dict[str, Any]) -> bytes:
-    """Strict JSON on one line. Unicode's other line breaks are escaped, since some readers split at them."""
-    try:
-        text = json.dumps(fields, ensure_ascii=False, allow_nan=False, default=_as_text)
-    except (ValueError, TypeError):
-        text = json.dumps(_for_json(fields), ensure_ascii=False, default=_as_text)
-    for separator in "\x85\u2028\u2029":
-        text = text.replace(separator, f"\\u{ord(separator):04x}")
-    return text.encode(errors="backslashreplace") + b"\n"  # a lone surrogate turns into its JSON escape
-
-
-def _for_json(value: Any) -> Any:
-    """NaN and the infinities become null. The keys of a Parquet map, which may be of any type, become text."""
-    if isinstance(value, dict):
-        return {_as_text(key): _for_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_for_json, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
-
-
-def scratch_of(path: Path) -> Path:
-    return path.with_name(path.name + ".tmp")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes `path`'s place once it is complete and on disk."""
-    scratch = scratch_of(path)
-    try:
-        with scratch.open("wb") as file:
-            if path.exists():
-                shutil.copymode(path, scratch)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+_LINE_START = b'{"id":'
 
 
 class Output:
     """Holds the file's lock, which the system drops when the process ends in any way."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.failed = 0  # rows with an error, those of earlier runs included
-        self._file = path.open("ab", buffering=0)
+    def __init__(self, path: Path, ids: Sequence[int], columns: Columns) -> None:
+        self.path, self._ids = path, ids
+        # No line has a key with a parameter's name, unless an older unmask, which lacked it, copied the column.
+        self._never_copied = columns.params - {"logprobs", "prompt_logprobs"}
+        self._file = _locked(path)
         self._synced = time.monotonic()
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._file.close()
-            raise ParameterError("output", f"another run is writing {path}; wait for it, or stop it") from None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        with self._file:
+    def close(self) -> None:
+        with self._file, writing(self.path):
             os.fsync(self._file.fileno())
 
     @property
-    def is_empty(self) -> bool:
-        return not self.path.stat().st_size
-
-    def resume(self, rows: int) -> None:
-        """Finds the rows that are done, and drops a torn last line."""
-        self._starts = np.full(rows + 1, -1)  # by row number: where its line starts
-        self._end = 0
-        with self.path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                if line.strip() or not line.endswith(b"\n"):
-                    fields = _read_line(line)
-                    if (row := fields.get("row")) is None and not file.peek(1):
-                        break
-                    if row is None or not 1 <= row <= rows or self.has(row):
-                        raise ParameterError(
-                            "output",
-                            f"line {number} of {self.path} is damaged, repeated or from another job; "
-                            "delete that line and run the command again",
-                        )
-                    for name in sorted(name for name in fields.keys() & _NEVER_COPIED if fields[name] is not None):
-                        raise ParameterError(
-                            "output",
-                            f"an older unmask wrote line {number} of {self.path} and only copied the column {name!r}, "
-                            "which now sets a decoding parameter; delete the lines that have it, to have them redone",
-                        )
-                    self._starts[row] = self._end
-                    self.failed += fields.get("error") is not None
-                self._end += len(line)
-        self._file.truncate(self._end)
+    def holder(self) -> Path | None:
+        """The file that has the rows of earlier runs, if there are any."""
+        return self.path if os.fstat(self._file.fileno()).st_size else None
 
     @property
     def done(self) -> int:
         return int((self._starts >= 0).sum())
 
+    @property
+    def failed(self) -> int:
+        return int(self._failed.sum())
+
     def has(self, row: int) -> bool:
         return bool(self._starts[row] >= 0)
 
+    def read(self) -> None:
+        """Finds the rows that are done."""
+        self._starts = np.full(len(self._ids) + 1, -1)  # by row number: where its line starts
+        self._failed = np.zeros(len(self._ids) + 1, bool)
+        self._end, self._hash = 0, xxhash.xxh3_128()
+        self.torn = 0  # bytes of a last line that a crash cut short
+        with self.path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if _is_torn(line) and not file.peek(1):
+                    self.torn = len(line)
+                    break
+                if line.strip():
+                    row, failed = self._row_in(line, number, self.path)
+                    if self.has(row):
+                        raise _foreign(number, self.path)
+                    self._starts[row], self._failed[row] = self._end, failed
+                self._end += len(line)
+                self._hash.update(line)
+
+    def begin(self, retry_failed: bool) -> None:
+        """Drops a torn last line, and the failed rows if they are to run again."""
+        if self.torn:
+            self._check_untouched()
+            self._file.truncate(self._end)
+            self.torn = 0
+        if retry_failed and self.failed:
+            self._rewrite(np.sort(self._starts[(self._starts >= 0) & ~self._failed]))
+            self.read()
+
     def append(self, results: Sequence[Result]) -> None:
+        self._check_untouched()
         data = b"".join(result.line for result in results)
-        while data:
-            data = data[self._file.write(data) :]  # a write may be partial when the disk fills up
+        self._hash.update(data)
+        with writing(self.path):
+            while data:
+                data = data[self._file.write(data) :]  # a write may be partial when the disk fills up
+            if time.monotonic() - self._synced > SYNC_SECONDS:
+                os.fsync(self._file.fileno())
+                self._synced = time.monotonic()
         for result in results:
-            self._starts[result.row] = self._end
+            self._starts[result.row], self._failed[result.row] = self._end, result.error is not None
             self._end += len(result.line)
+
+    def finish(self, ordered: bool) -> None:
+        """Sorts only now, since lines that were held back would be lost in a crash."""
+        if ordered and (np.diff(self._starts[1:]) < 0).any():
+            self._rewrite(self._starts[1:])
+        else:
+            self._check_untouched(every_byte=True)
+
+    def _row_in(self, line: bytes, number: int, path: Path) -> tuple[int, bool]:
+        """The row that a stored line answers, and whether it failed."""
+        try:
+            fields = json.loads(line)
+            row, id, failed = fields["row"], id_in(fields), error_of(fields) is not None
+            # Version 0.1.0 gave every row that it could not read its number as its id.
+            ours = type(row) is int and row > 0 and (self._ids[row - 1] == id_hash(id) or (failed and id == row))
+            ours &= "usage" in fields or "response" in fields
+        except (ValueError, LookupError, TypeError, RecursionError):
+            ours = False
+        if not ours or not line.endswith(b"\n"):
+            raise _foreign(number, path)
+        for name in sorted(name for name in fields.keys() & self._never_copied if fields[name] is not None):
+            raise ParameterError(
+                "output",
+                f"an older unmask wrote line {number} of {path} and only copied the column {name!r}, "
+                "which now sets a decoding parameter; delete the lines that have it, to have them redone",
+            )
+        return row, failed
+
+    def _lines_at(self, starts: Iterable[int]) -> Iterator[bytes]:
+        """It ends with a check, so that a copy made from offsets that no longer hold is never kept."""
+        self._check_untouched(every_byte=True)
+        with self.path.open("rb") as file:
+            for start in starts:
+                file.seek(start)
+                yield file.readline()
+        self._check_untouched(every_byte=True)
+
+    def _rewrite(self, starts: Iterable[int]) -> None:
+        with replacing(self.path) as scratch:
+            with scratch.open("wb") as file:
+                file.writelines(self._lines_at(starts))
+            old, self._file = self._file, _locked(scratch)
+        old.close()  # only now, so that whichever file has the name is locked
+
+    def _check_untouched(self, every_byte: bool = False) -> None:
+        same = is_at(self._file, self.path) and os.fstat(self._file.fileno()).st_size == self._end + self.torn
+        if not same or (every_byte and digest(self.path) != self._hash.hexdigest()):
+            raise changed(self.path)
+
+
+class Piped:
+    """Standard output. Nothing can be read back from it, so there is no resume."""
+
+    def __init__(self, stream: BinaryIO, ordered: bool) -> None:
+        self._stream, self._ordered = stream, ordered
+        self._held: dict[int, bytes] = {}  # by their place in the output
+        self.done = self.failed = 0
+
+    def has(self, row: int) -> bool:
+        return False
+
+    def append(self, results: Sequence[Result]) -> None:
+        for result in results:
             self.failed += result.error is not None
-        if time.monotonic() - self._synced > SYNC_SECONDS:
-            os.fsync(self._file.fileno())
-            self._synced = time.monotonic()
-
-    def sort(self) -> None:
-        """Puts a complete output in input order. Holding lines back instead would lose them in a crash."""
-        starts = self._starts[1:]
-        if (np.diff(starts) < 0).any():
-            with self.path.open("rb") as source, replacing(self.path) as target:
-                for start in starts:
-                    source.seek(start)
-                    target.write(source.readline())
+            self._held[result.row if self._ordered else self.done + 1] = result.line
+            while self.done + 1 in self._held:
+                self.done += 1
+                self._stream.write(self._held.pop(self.done))
+        self._stream.flush()
 
 
-def _read_line(line: bytes) -> dict[str, Any]:
-    """The line's fields, or none if it is torn or damaged."""
+def scratch_of(path: Path) -> Path:
+    """A name that no user's file has, and the same each time, so that kills leave at most one behind."""
+    return path.with_name(f".{path.name}.unmask-scratch")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file that takes `path`'s place once it is complete and on disk."""
+    scratch = scratch_of(path)
+    with writing(path):
+        scratch.unlink(missing_ok=True)
+        scratch.touch(exist_ok=False)
+        try:
+            if path.exists():
+                shutil.copymode(path, scratch)
+            yield scratch
+            _sync(scratch)
+            scratch.replace(path)
+            _sync(path.parent)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
     try:
-        fields = json.loads(line) if line.endswith(b"\n") else None
-    except ValueError:
-        return {}
-    return fields if isinstance(fields, dict) and type(fields.get("row")) is int else {}
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = "Once there is room" if full else f"Once you can write to it and to the folder {path.parent}"
+        cause = error.strerror or error
+        raise ParameterError(
+            "output", f"cannot write {path}: {cause}. {advice}, the same command resumes the job"
+        ) from None
+
+
+def changed(path: Path) -> ParameterError:
+    return ParameterError(
+        "output",
+        f"{path} was edited, replaced or deleted while the job ran, so the job has stopped. "
+        "The same command does the rows that are missing",
+    )
+
+
+def _foreign(number: int, path: Path) -> ParameterError:
+    return ParameterError(
+        "output",
+        f"line {number} of {path} is damaged, repeated or from another job, and not the answer of a row that this "
+        "input has; delete that line and run the command again, or give another --output",
+    )
+
+
+def _is_torn(line: bytes) -> bool:
+    """The start of one of our lines, or the zeros that a power cut leaves in its place."""
+    if line.endswith(b"\n") and b"\0" not in line:
+        return False
+    return _LINE_START.startswith(line.partition(b"\0")[0].strip()[: len(_LINE_START)])
+
+
+def _locked(path: Path) -> BinaryIO:
+    with writing(path):
+        file = path.open("ab", buffering=0)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise ParameterError("output", f"another run is writing {path}; wait for it, or stop it") from None
+    return file
+
+
+def is_at(file: BinaryIO, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

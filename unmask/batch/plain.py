@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from unmask.batch.columns import FORM, TEMPLATE, is_set, prompt_of, settings_of, without_nulls
+from unmask.batch.columns import FORM, TEMPLATE, without_nulls
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
 from unmask.errors import ParameterError
@@ -31,12 +31,12 @@ def read_plain(
     fields: Json, engine: Engine, options: "RowOptions", defaults: Json
 ) -> tuple[Prompt, SamplingParams, ToolUse | None]:
     """The last is set if the answer's tool calls are to be returned apart from its text."""
-    inputs, column = engine.input_processor, options.prompt_column
-    value, is_chat = prompt_of(fields, column, options.chat)
-    template = {name: without_nulls(fields[name]) for name in TEMPLATE if is_set(fields.get(name))}
+    inputs, columns = engine.input_processor, options.columns
+    value, is_chat = columns.prompt_of(fields)
+    template = {name: without_nulls(value) for name, value in columns.settings_of(fields, TEMPLATE).items()}
     if isinstance(template.get("tools"), str):  # as a table may hold them
         template["tools"] = read_json("tools", template["tools"])
-    own = Fields(options.tool_fields | settings_of(fields, column) | settings_of(fields, column, FORM) | template)
+    own = Fields(options.tool_fields | columns.settings_of(fields) | columns.settings_of(fields, FORM) | template)
     if (names := [name for name in own.rest if name in (*TEMPLATE, "tool_choice")]) and not is_chat:
         raise ParameterError("prompt", f"{' and '.join(names)} cannot be honoured: a plain prompt has no template")
     variables = own.take("chat_template_kwargs", object, {})

@@ -7,19 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from unmask.batch import columns
 from unmask.batch.columns import (
     DECISION,
     DECISION_SETTINGS,
     DECISION_URL,
     FORM,
     TEMPLATE,
+    Columns,
+    is_openai,
     is_set,
-    settings_of,
     without_nulls,
 )
 from unmask.batch.readers import Record
-from unmask.batch.survey import id_of
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
 from unmask.sampler.params import SamplingParams
 from unmask.strict_json import read_json
@@ -34,14 +33,15 @@ Json = dict[str, Any]
 # For each round it yields one or more prepared requests and is sent their outputs. It returns its line's fields.
 Row = Generator[list["ParentRequest"], list["RequestOutput"], Json]
 
-WRITTEN = frozenset({"row", "text", "reasoning", "finish_reason", "token_ids", "choices", "usage", "error"})
+_ANSWER = ("text", "reasoning", "finish_reason", "token_ids", "logprobs", "prompt_logprobs", "choices")
+WRITTEN = frozenset({"row", *_ANSWER, "usage", "error"})
+_NESTED = frozenset({*TEMPLATE, *FORM, "extra_args", "structured_outputs"})
 
 
 @dataclass(frozen=True, slots=True)
 class RowOptions:
     params: SamplingParams = field(default_factory=SamplingParams)  # a row's own settings override these
-    prompt_column: str | None = None
-    chat: bool = False
+    columns: Columns = field(default_factory=Columns)
     model_name: str | None = None  # what OpenAI Batch lines call the model
     openai: bool = False  # the shape in which to report a line that cannot be read
     tool_fields: Json = field(default_factory=dict)  # `tools`, `tool_choice` and `parallel_tool_calls`, as defaults
@@ -50,12 +50,12 @@ class RowOptions:
 def open_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     """The row's generator, which does no work until it is first advanced."""
     if record.from_arrow:
-        nested = {*columns.prompt_columns(options.prompt_column), *TEMPLATE, *FORM, "extra_args", "structured_outputs"}
-        names = record.fields.keys() & ({"body"} if columns.is_openai(record.fields) else nested)
+        nested = {*options.columns.prompts, *_NESTED & options.columns.params}
+        names = record.fields.keys() & ({"body"} if is_openai(record.fields) else nested)
         record = replace(record, fields=record.fields | {name: _unpadded(record.fields[name]) for name in names})
-    if columns.is_openai(record.fields) or (record.fault and options.openai):
+    if is_openai(record.fields) or (record.fault and options.openai):
         return _openai_row(record, engine, options)
-    kind = _decision_row if columns.is_decision(record.fields, options.prompt_column) else _plain_row
+    kind = _decision_row if options.columns.is_decision(record.fields) else _plain_row
     return kind(record, engine, options)
 
 
@@ -63,9 +63,9 @@ def may_compile(record: Record, options: RowOptions) -> bool:
     """Whether the row's first step may have to compile a grammar. The job's own is compiled before any row."""
     from unmask.protocol import parse  # imports torch
 
-    if columns.is_openai(record.fields):
+    if is_openai(record.fields):
         return parse.may_compile(record.fields.get("body")) or bool(options.tool_fields)
-    names = ("response_format", "structured_outputs", "tools")
+    names = ("response_format", "structured_outputs", "tools") if options.columns.row_params else ()
     return any(is_set(record.fields.get(name)) for name in names) or bool(options.tool_fields)
 
 
@@ -79,7 +79,7 @@ def free_name(name: str, reserved: Collection[str], others: Collection[str]) -> 
 
 def _carried(fields: Json, options: RowOptions, reserved: Collection[str], used: Collection[str] = ()) -> Json:
     """The columns that are copied to the output."""
-    names = (name for name in fields if columns.is_carried(name, options.prompt_column) and name not in used)
+    names = (name for name in fields if options.columns.is_carried(name) and name not in used)
     return {free_name(name, reserved, fields): fields[name] for name in names}
 
 
@@ -87,10 +87,10 @@ def _plain_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     from unmask.batch.plain import read_plain  # imports torch
 
     fields = record.fields
-    line = {"id": id_of(record), "text": None, "finish_reason": "error", "usage": None, "error": None}
-    line |= _carried(fields, options, WRITTEN)
+    line = {"id": record.id, "text": None, "finish_reason": "error", "usage": None, "error": None}
     if record.fault:
         return line | {"error": _error(record, "invalid_row", record.fault)}
+    line |= _carried(fields, options, WRITTEN)
     try:
         prompt, params, tool_use = read_plain(fields, engine, options, _job_settings(record, options))
         parent = engine.input_processor.prepare(prompt, params)
@@ -111,11 +111,12 @@ def _plain_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
 
 def _decision_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     fields = record.fields
-    line = {"id": id_of(record), "answers": None, "usage": None, "error": None}
+    line = {"id": record.id, "answers": None, "usage": None, "error": None}
     line |= _carried(fields, options, WRITTEN | {"answers"}, used=DECISION)
-    body = {name: fields[name] for name in (*DECISION, *TEMPLATE, *FORM) if is_set(fields.get(name))}
+    body = {name: fields[name] for name in DECISION if is_set(fields.get(name))}
     try:
-        reply = yield from _decide(body | settings_of(fields, options.prompt_column), record, engine, options)
+        body |= options.columns.settings_of(fields, options.columns.params)
+        reply = yield from _decide(body, record, engine, options)
     except (ParameterError, GenerationError) as error:
         return line | {"error": _refusal(record, error)}
     return line | {"answers": reply["answers"], "usage": reply["usage"]}
@@ -147,8 +148,8 @@ def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     if record.fault:
         return line | {"error": _error(record, "invalid_row", record.fault)}
 
-    def responded(status: int, body: Json, error: Json | None) -> Json:
-        return line | {"response": {"status_code": status, "request_id": request_id, "body": body}, "error": error}
+    def responded(status: int, body: Json) -> Json:
+        return line | {"response": {"status_code": status, "request_id": request_id, "body": body}}
 
     try:
         if fields.get("method", "POST") != "POST":
@@ -157,7 +158,7 @@ def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
         if fields.get("url") == DECISION_URL:
             if not isinstance(body, dict):
                 raise ParameterError("body", f"the body must be an object; got {reprlib.repr(body)}")
-            return responded(200, (yield from _decide(body, record, engine, options)), None)
+            return responded(200, (yield from _decide(body, record, engine, options)))
         model_name = options.model_name or engine.config.model
         if fields.get("url") == CHAT and isinstance(body, dict):
             body = options.tool_fields | body
@@ -167,20 +168,20 @@ def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
         parents = [engine.input_processor.prepare(prompt, call.params) for prompt in call.prompts]
     except ParameterError as error:
         status, refusal = error_response(error)
-        return responded(422 if fields.get("url") == DECISION_URL else status, refusal, _refusal(record, error))
+        return responded(422 if fields.get("url") == DECISION_URL else status, refusal)
     except GenerationError as error:
-        return responded(500, error_body(500, str(error)), _refusal(record, error))
+        return responded(500, error_body(500, str(error)))
     outputs = yield parents
     if failure := _failure(record, outputs):
-        return responded(500, error_body(500, failure["message"]), failure)
-    return responded(200, call.response(request_id, outputs), None)
+        return responded(500, error_body(500, failure["message"]))
+    return responded(200, call.response(request_id, outputs))
 
 
 def _job_settings(record: Record, options: RowOptions) -> Json:
     """Each id draws from its own seed, so a prompt that is given a hundred times gets a hundred samples."""
     settings = options.params.given()
     if "seed" in settings:
-        key = str(id_of(record)).encode(errors="surrogatepass")
+        key = str(record.id).encode(errors="surrogatepass")
         settings["seed"] = xxhash.xxh3_64_intdigest(key, settings["seed"] % 2**64)
     return settings
 
@@ -221,7 +222,7 @@ def _logprobs(entries: Any) -> list[Json | None]:
 
 
 def _error(record: Record, code: str, message: str) -> Json:
-    return {"code": code, "message": message, "line": record.line}
+    return {"code": code, "message": message, "line": record.line} | ({"file": record.file} if record.file else {})
 
 
 def _refusal(record: Record, error: ParameterError | GenerationError) -> Json:

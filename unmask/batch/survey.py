@@ -1,95 +1,143 @@
-"""A first pass over the input: it finds what is wrong with the file before any work starts."""
+"""A first pass over the input: it finds what is wrong with the files before any work starts."""
 
-import hashlib
 import reprlib
 from array import array
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
-import xxhash
 
-from unmask.batch.columns import (
-    DECISION,
-    DECISION_URL,
-    FORM,
-    SETTINGS,
-    is_carried,
-    is_decision,
-    is_openai,
-    is_set,
-    prompt_columns,
-)
-from unmask.batch.readers import Format, Record, read_records, unreadable
+from unmask.batch.columns import DECISION, DECISION_URL, TEMPLATE, Columns, is_openai
+from unmask.batch.lines import id_hash
+from unmask.batch.readers import Record, read_records
+from unmask.batch.shards import Shard, unreadable
+from unmask.errors import ParameterError
 
 MAX_NAMED = 20  # columns in a message
+MAX_COLUMNS = 2**14  # that are remembered of a file, since each line of JSON may bring new ones
 
 
 @dataclass(frozen=True, slots=True)
 class Survey:
-    rows: int
+    ids: Sequence[int]  # the hash of each row's: eight bytes a row
     openai: bool  # the first readable row is an OpenAI Batch line, so unreadable ones are reported in that shape
     repeats: int  # rows with the id of an earlier one
+    first_repeat: str | None
     decisions: int
     models: set[str | None]  # a few of the names in OpenAI Batch lines; None stands for rows that need none
     notes: list[str]  # for the user
 
-
-def id_of(record: Record) -> Any:
-    given = record.fields.get("custom_id" if is_openai(record.fields) else "id")
-    return given if is_set(given) else record.number
-
-
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    @property
+    def rows(self) -> int:
+        return len(self.ids)
 
 
-def survey(path: Path, format: Format, prompt_column: str | None) -> Survey:
-    hashes = array("q")  # of the ids: eight bytes a row
-    columns: dict[str, None] = {}
-    first: Record | None = None
-    openai: bool | None = None
+@dataclass(slots=True)
+class _Seen:
+    """What one file holds."""
+
+    shard: Shard
+    first: Record
+    names: dict[str, None] = field(default_factory=dict)  # the columns of its plain rows
+    openai: bool | None = None  # the kind of its first row that has a prompt
+    failure: str | None = None  # of the template, before that row
+
+
+def survey(shards: Sequence[Shard], columns: Columns) -> Survey:
+    ids, by_name = array("q"), {shard.name: shard for shard in shards}
+    files: list[_Seen] = []
     broken: Record | None = None
     models: set[str | None] = set()
-    wanted, decisions, faults = prompt_columns(prompt_column), 0, 0
-    for record in read_records(path, format, prompt_column):
-        first = first or record
-        hashes.append(hash(str(id_of(record))))
-        batch_line, decision = is_openai(record.fields), is_decision(record.fields, prompt_column)
-        decisions += record.fields.get("url") == DECISION_URL if batch_line else decision
+    decisions = faults = 0
+    for record in read_records(shards, columns):
+        if not files or files[-1].first.file != record.file:
+            files.append(_Seen(by_name[record.file] if record.file else shards[0], record))
+        ids.append(id_hash(record.id))
         if record.fault:
             broken, faults = broken or record, faults + 1
-        elif len(models) < MAX_NAMED:
+            continue
+        batch_line, decision, seen = is_openai(record.fields), columns.is_decision(record.fields), files[-1]
+        decisions += record.fields.get("url") == DECISION_URL if batch_line else decision
+        if (batch_line or decision) and (columns.template is not None or columns.system is not None):
+            kind = "an OpenAI Batch line" if batch_line else "a decision"
+            raise ParameterError("template", f"--template and --system are for plain rows; {record.place} is {kind}")
+        if len(models) < MAX_NAMED:
             models.add(_model_of(record))
-        if openai is None and (batch_line or decision or any(name in record.fields for name in wanted)):
-            openai = batch_line
-        if not batch_line and len(columns) < 10 * MAX_NAMED:
-            columns |= dict.fromkeys(name for name in record.fields if not (decision and name in DECISION))
-    if first is None:
-        raise unreadable(path, "it has no rows")
-    if openai is None and columns:
-        found = f"no row has {' or '.join(map(repr, wanted))}; the columns are {_named(list(columns))}"
-        raise unreadable(path, f"{found}. Name the one that holds the prompts with --prompt-column")
-    if openai is None:
-        raise unreadable(path, f"no row can be read as {format}. On line {first.line}, {first.fault or 'it is empty'}")
-    notes = []
+        if seen.openai is None and (batch_line or decision or _has_prompt(record, columns, seen)):
+            seen.openai = batch_line
+        if not batch_line and len(seen.names) < MAX_COLUMNS:
+            seen.names |= dict.fromkeys(name for name in record.fields if not (decision and name in DECISION))
+    if not files:
+        raise unreadable(", ".join(shards[0].options.input), "it has no rows")
+    names = {name: None for seen in files for name in seen.names}
+    if names and columns.template is not None and (missing := sorted(columns.jinja.columns - names.keys())):
+        raise ParameterError("template", f"--template uses {_named(missing)}, and the columns are {_named(names)}")
+    for seen in files:
+        _check_prompts(seen, columns)
+        _check_agreement(files[0], seen)
+    notes = [doubt for shard in shards for doubt in shard.doubts][:MAX_NAMED]
+    if len(shards) > 1:
+        notes.append(f"{len(ids):,} rows in {len(shards):,} files")
     if broken:  # say so before the run, since a job cannot resume once its input is mended
-        notes.append(f"rows that cannot be read: {faults:,}. On line {broken.line}, {broken.fault}")
-    if settings := [name for name in columns if name in SETTINGS | FORM and name != prompt_column]:
-        notes.append(f"columns that set decoding parameters: {_named(settings)}")
-    if carried := [name for name in columns if is_carried(name, prompt_column)]:
+        notes.append(f"rows that cannot be read: {faults:,}. On {broken.place}, {broken.fault}")
+    if settings := [name for name in names if name in columns.params and name not in TEMPLATE]:
+        notes.append(f"columns that set decoding parameters, unless --no-row-params is given: {_named(settings)}")
+    used = columns.jinja.columns if columns.template is not None else ()
+    if carried := [name for name in names if columns.is_carried(name) and name not in used]:
         notes.append(f"columns that are only copied to the output: {_named(carried)}")
-    is_repeat = np.ones(len(hashes), bool)
-    is_repeat[np.unique(hashes, return_index=True)[1]] = False
-    if repeats := int(is_repeat.sum()):
-        earliest = hashes[is_repeat.argmax()]
-        same = (record for record in read_records(path, format, prompt_column) if hashes[record.number - 1] == earliest)
-        one, other = next(same), next(same)
-        example = f"{reprlib.repr(id_of(one))} on lines {one.line} and {other.line}"
-        notes.append(f"repeated ids: {repeats:,}, such as {example}. Each row is answered, and `row` tells them apart")
-    return Survey(len(hashes), openai, repeats, decisions, models, notes)
+    return Survey(ids, bool(files[0].openai), *_repeats(ids, shards, columns), decisions, models, notes)
+
+
+def _has_prompt(record: Record, columns: Columns, seen: _Seen) -> bool:
+    if columns.template is None:
+        return any(name in record.fields for name in columns.prompts)
+    try:
+        columns.source_of(record.fields)
+    except ParameterError as error:
+        seen.failure = seen.failure or f"On line {record.line}, {error}"
+        return False
+    return True
+
+
+def _check_prompts(seen: _Seen, columns: Columns) -> None:
+    if seen.openai is not None:
+        return
+    if seen.failure:
+        cause = f"no row fits --template. {seen.failure}. The columns are {_named(seen.names)}"
+    elif seen.names:
+        found = f"no row has {' or '.join(map(repr, columns.prompts))}; the columns are {_named(seen.names)}"
+        cause = f"{found}. Name the one that holds the prompts with --prompt-column, or give a --template"
+    else:
+        first = f"On line {seen.first.line}, {seen.first.fault or 'it is empty'}"
+        cause = f"no row can be read as {seen.shard.format} (see --input-format). {first}"
+    raise seen.shard.unreadable(cause)
+
+
+def _check_agreement(one: _Seen, other: _Seen) -> None:
+    """Tables must have the same columns. A line of JSON may leave any out, but numbers and ids do not mix."""
+    differing = one.names.keys() ^ other.names.keys()
+    if "jsonl" in (one.shard.format, other.shard.format):
+        differing &= {"id"}
+    if one.openai != other.openai:
+        what, has = "OpenAI Batch lines", one.openai
+    elif differing:
+        what, has = f"the column {reprlib.repr(min(differing))}", min(differing) in one.names
+    else:
+        return
+    having, lacking = (one, other) if has else (other, one)
+    raise ParameterError("input", f"shards disagree: {having.shard.name} has {what}, and {lacking.shard.name} does not")
+
+
+def _repeats(ids: Sequence[int], shards: Sequence[Shard], columns: Columns) -> tuple[int, str | None]:
+    is_repeat = np.ones(len(ids), bool)
+    is_repeat[np.unique(ids, return_index=True)[1]] = False
+    if not is_repeat.any():
+        return 0, None
+    earliest = ids[int(is_repeat.argmax())]
+    same = (record for record in read_records(shards, columns) if ids[record.number - 1] == earliest)
+    one, other = next(same), next(same)
+    places = f"{one.place} and {other.place}" if one.file else f"lines {one.line} and {other.line}"
+    return int(is_repeat.sum()), f"{reprlib.repr(one.id)} on {places}"
 
 
 def _model_of(record: Record) -> str | None:
@@ -99,5 +147,5 @@ def _model_of(record: Record) -> str | None:
     return name if isinstance(body, dict) and isinstance(name := body.get("model"), str) else None
 
 
-def _named(names: list[str]) -> str:
-    return ", ".join(map(reprlib.repr, names[:MAX_NAMED])) + (", and more" if len(names) > MAX_NAMED else "")
+def _named(names: Collection[str]) -> str:
+    return ", ".join(map(reprlib.repr, list(names)[:MAX_NAMED])) + (", and more" if len(names) > MAX_NAMED else "")

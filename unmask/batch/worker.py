@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from unmask.batch.lines import Result, error_of, to_line
 from unmask.batch.manifest import model_digest
-from unmask.batch.output import Result, to_line
 from unmask.batch.plain import check_flags
 from unmask.batch.readers import Record
 from unmask.batch.rows import Row, RowOptions, may_compile, open_row
@@ -17,6 +17,8 @@ from unmask.engine.engine import Engine
 from unmask.engine.output.records import RequestOutput
 from unmask.engine.rounds import resume
 from unmask.errors import ParameterError
+
+EQUAL_ANSWERS = "n is above 1 at temperature 0, so a row's answers will be equal; raise the temperature to vary them"
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +30,7 @@ class Task:
     pending: int = 0
     tokens: int = 0
     forwards: int = 0
+    warning: str | None = None
 
     @property
     def is_ready(self) -> bool:
@@ -102,13 +105,15 @@ class Worker:
         outputs = [output for output in task.round.values() if output]
         parents = task.first_round.result() if task.first_round and not outputs else resume(task.row, outputs or None)
         if isinstance(parents, dict):
-            fields, number = parents, task.record.number
-            error = fields["error"] and f"line {fields['error']['line']}: {fields['error']['message']}"
-            finished[task] = Result(number, to_line(fields | {"row": number}), error, task.tokens, task.forwards)
+            number, error = task.record.number, error_of(parents)
+            line, error = to_line(parents | {"row": number}), error and f"{task.record.place}: {error}"
+            finished[task] = Result(number, line, error, task.tokens, task.forwards, task.warning)
             return
         task.round = dict.fromkeys(parent.id for parent in parents)
         task.pending = len(parents)
         for parent in parents:
+            if parent.params.n > 1 and parent.params.temperature == 0:
+                task.warning = EQUAL_ANSWERS
             self.engine.add(parent)
             self._running[parent.id] = task
 

@@ -1,19 +1,24 @@
 """A whole `unmask bench`: sets up the requests and their target, measures, and prints and saves the results."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from unmask.batch.columns import Columns
+from unmask.batch.shards import SUFFIXES, InputOptions, Shard, find_shards
+from unmask.batch.survey import survey
 from unmask.benchmark.client import Client
 from unmask.benchmark.machine import describe_machine, matmul_ceilings
 from unmask.benchmark.offline import Offline, dummy_engine
 from unmask.benchmark.options import DEFAULT_REQUESTS, BenchOptions
 from unmask.benchmark.probes import Profile
-from unmask.benchmark.report import Report, profile_table, results_table
-from unmask.benchmark.results import Result, summarize
+from unmask.benchmark.report import Report, answer_lines, profile_table, results_table
+from unmask.benchmark.results import Result, Run, scores_of, summarize
+from unmask.benchmark.scoring import ANSWER, Scorer
 from unmask.benchmark.shapes import SHAPES
 from unmask.benchmark.sweep import Load, Point, points_of, words
-from unmask.benchmark.workload import OWN_TASKS, Item, PromptFile, random_items, spread, task_items
+from unmask.benchmark.workload import OWN_TASKS, Item, random_items, row_items, spread, task_items
 from unmask.engine.config import EngineConfig
 from unmask.engine.engine import Engine
 from unmask.errors import ParameterError, require_extra
@@ -25,20 +30,32 @@ MAX_REASONS = 5
 NOTHING_TO_SEND = "say what to send: --input FILE, --tasks all or --prompt-tokens 32-256"
 
 
-def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingParams, api_key: str | None) -> Report:
+def run_benchmark(
+    options: BenchOptions,
+    input: InputOptions,
+    columns: Columns,
+    config: EngineConfig,
+    params: SamplingParams,
+    model_is_named: bool,
+    api_key: str | None,
+) -> Report:
     """Every check that needs no model is made before the model loads."""
+    options.check_source(input, columns)
     options.check_engine_options(config)
     points = points_of(options.concurrency, options.rate, options.sweep)
     most = max(point.load.concurrency or 0 for point in points)
-    if not (options.requests or options.input):
+    if not (options.requests or input.input):
         options = replace(options, requests=max(DEFAULT_REQUESTS, most))
-    count, lengths = options.requests or 0, options.random_lengths
-    items = _real_items(options, count) if options.input or options.tasks else []
+    count, lengths = options.requests or 0, options.random_lengths(input)
+    items = task_items(words(options.tasks), count) if options.tasks else []
+    with find_shards(input) as shards:
+        items = _row_items(options, shards, columns) if shards else items
+        _check_inputs_are_safe(options, shards)
     if not (items or lengths or options.url or config.model in OWN_TASKS):
         raise ParameterError("input", NOTHING_TO_SEND)
     _prepare_outputs(options)
 
-    target = _target(options, config, api_key)
+    target = _target(options, config, model_is_named, api_key)
     engine = target.engine if isinstance(target, Offline) else None
     model = target.model if isinstance(target, Client) else config.model
     engine_options = vars(config)
@@ -49,7 +66,7 @@ def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingP
         if model not in OWN_TASKS:
             raise ParameterError("input", NOTHING_TO_SEND)
         options = replace(options, tasks=OWN_TASKS[model])
-        items = _real_items(options, count)
+        items = task_items(words(OWN_TASKS[model]), count)
     if lengths:
         vocabulary = engine.model.vocab_size if engine else SERVER_VOCABULARY
         items = random_items(spread(*lengths, count), vocabulary, options.shared_tokens)
@@ -63,7 +80,7 @@ def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingP
     report = Report(
         model=model,
         url=options.url,
-        workload=f"{len(items):,} requests: {_source(options)}",
+        workload=f"{len(items):,} requests: {_source(options, input)}",
         machine=describe_machine(engine.kernels if engine else None),
         engine=engine_options if engine else None,
         sampling_params=params.given(),
@@ -77,7 +94,17 @@ def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingP
             engine.input_processor.resolve(first.params)
     try:
         for number, point in enumerate(points, 1):
-            result = _measure(target, point, point.apply(items, params), options, max(ceilings.values(), default=None))
+            sent = point.apply(items, params)
+            run = _measure(target, point, sent, options)
+            scores = scores_of(sent, run)
+            if options.answers:
+                with Path(options.answers).expanduser().open("ab" if number > 1 else "xb") as file:
+                    file.writelines(answer_lines(number, point, sent, run, scores))
+            result = summarize(point, run, scores, max(ceilings.values(), default=None))
+            if engine and options.profile and result.failed < result.requests:
+                with Profile(engine).recording() as profile:  # in a second run, since timing each kernel slows it down
+                    target.run(sent, point.load)
+                result = replace(result, profile=profile.shares())
             report = replace(report, results=[*report.results, result])
             _note(f"run {number} of {len(points)}: {result.seconds:.1f} s", *_failures(result))
     finally:  # after Ctrl-C, the finished runs are still shown and saved
@@ -89,55 +116,57 @@ def run_benchmark(options: BenchOptions, config: EngineConfig, params: SamplingP
     return report
 
 
-def _measure(
-    target: Offline | Client, point: Point, items: list[Item], options: BenchOptions, ceiling: float | None
-) -> Result:
+def _measure(target: Offline | Client, point: Point, items: list[Item], options: BenchOptions) -> Run:
     engine, warmup = target.engine if isinstance(target, Offline) else None, options.warmup
     if warmup is None:  # a GPU compiles kernels and captures graphs when it first meets each batch size
         warmup = len(items) if engine and engine.kernels.device.type == "cuda" else 1
     if warmup:
         target.run(items[:warmup], Load(point.load.concurrency))
-    result = summarize(point, items, target.run(items, point.load), ceiling)
-    if not (engine and options.profile and result.failed < result.requests):
-        return result
-    with Profile(engine).recording() as profile:  # in a second run, since timing each kernel slows it down
-        target.run(items, point.load)
-    return replace(result, profile=profile.shares())
+    return target.run(items, point.load)
 
 
-def _real_items(options: BenchOptions, count: int) -> list[Item]:
-    if options.input is None:
-        return task_items(words(options.tasks or "all"), count)
-    path = Path(options.input).expanduser()
-    file = PromptFile(path, options.input_format, options.prompt_column, options.answer_column, options.chat)
-    items = file.items(options.requests)
-    if len(items) < (options.requests or 0):
-        raise ParameterError("requests", f"--requests is past the {len(items):,} rows of {path}")
+def _row_items(options: BenchOptions, shards: Sequence[Shard], columns: Columns) -> list[Item]:
+    scorer = Scorer(options.score, options.extract, options.answer_column)
+    rows = survey(shards, columns).rows
+    if rows < (options.requests or 0):
+        raise ParameterError("requests", f"--requests is past the {rows:,} rows of the input")
+    items = row_items(shards, columns, scorer, options.requests)
+    scored = sum(item.check is not None for item in items)
+    if not scored and (options.answer_column or options.score or options.extract):
+        raise ParameterError("answer_column", f"no row has an answer in {options.answer_column or ANSWER!r}")
+    _note(*(doubt for shard in shards for doubt in shard.doubts))
+    if 0 < scored < len(items):
+        _note(f"Accuracy is over the {scored:,} of {len(items):,} rows that have an answer.")
     return items
 
 
-def _source(options: BenchOptions) -> str:
-    if lengths := options.random_lengths:
+def _source(options: BenchOptions, input: InputOptions) -> str:
+    if lengths := options.random_lengths(input):
         shared = f" after {options.shared_tokens} shared" if options.shared_tokens else ""
         return f"{' to '.join(map(str, dict.fromkeys(lengths)))} random tokens{shared}"
-    return options.input or f"the demo's tasks ({options.tasks})"
+    return ", ".join(input.input) or f"the demo's tasks ({options.tasks})"
 
 
-def _target(options: BenchOptions, config: EngineConfig, api_key: str | None) -> Offline | Client:
+def _target(options: BenchOptions, config: EngineConfig, model_is_named: bool, api_key: str | None) -> Offline | Client:
     if options.url:
-        model = None if config.model == EngineConfig().model else config.model
-        return Client(options.url, model, api_key, options.timeout or 300)
+        return Client(options.url, config.model if model_is_named else None, api_key, options.timeout or 300)
     return Offline(dummy_engine(SHAPES[options.shape], config) if options.shape else Engine(config))
+
+
+def _check_inputs_are_safe(options: BenchOptions, shards: Sequence[Shard]) -> None:
+    path = Path(options.output or "").expanduser()
+    if options.output and (path.is_dir() or (path.exists() and any(path.samefile(shard.path) for shard in shards))):
+        raise ParameterError("output", f"--output cannot be a folder or the input, and {path} is")
 
 
 def _prepare_outputs(options: BenchOptions) -> None:
     if options.plots:
         require_extra("plot", "matplotlib")
         Path(options.plots).expanduser().mkdir(parents=True, exist_ok=True)
-    if options.output:
-        path = Path(options.output).expanduser()
-        if path.is_dir() or (options.input and path.exists() and path.samefile(Path(options.input).expanduser())):
-            raise ParameterError("output", f"--output cannot be a folder or the input, and {path} is")
+    paths = [Path(name).expanduser() for name in (options.answers, options.output) if name]
+    if options.answers and (SUFFIXES.get(paths[0].suffix) != "jsonl" or paths[0].exists() or paths[0] in paths[1:]):
+        raise ParameterError("answers", f"--answers must be a new .jsonl file of its own, and {paths[0]} is not")
+    for path in paths:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists():  # fail before the runs if it cannot be written
             path.touch()

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
+from unmask.batch.columns import Columns
+from unmask.batch.shards import InputOptions
 from unmask.benchmark.shapes import SHAPES
 from unmask.engine.config import EngineConfig
 from unmask.errors import ParameterError
@@ -22,11 +23,11 @@ class BenchOptions:
     )
     shape: str | None = option(None, f"Dummy weights in a model's shape: {', '.join(SHAPES)}.")
 
-    input: str | None = option(None, "Your prompts, in a file as for `unmask batch`; rows may have an `answer`.")
-    input_format: Literal["jsonl", "parquet", "csv", "text"] | None = option(None, "By default from the input's name.")
-    prompt_column: str | None = option(None, "By default `prompt` or `messages`.")
-    answer_column: str | None = option(None, "By default `answer`.")
-    chat: bool = option(False, "Send each text prompt of the input as a user's turn.")
+    answer_column: str | None = option(None, "The input's right answers; by default `answer`.")
+    score: str | None = option(
+        None, "exact (the default), number (the last one), or your FILE.py:FUNCTION of (answer, row), from 0 to 1."
+    )
+    extract: str | None = option(None, "Score only the last match of this regular expression, or its group.")
     tasks: str | None = option(
         None, "The demo's tasks: all, some such as sort,reverse, or demo-reasoning's: arithmetic."
     )
@@ -46,6 +47,7 @@ class BenchOptions:
 
     profile: bool = option(False, "Repeat each run, and show the time of each stage of a step and each kernel.")
     output: str | None = option(None, "Write the results, hardware and versions to this JSON file.")
+    answers: str | None = option(None, "Write each request's answer and score in each run to this new .jsonl file.")
     plots: str | None = option(None, "Draw throughput.png and accuracy.png into this folder.")
 
     def __post_init__(self) -> None:
@@ -53,26 +55,29 @@ class BenchOptions:
         if self.shape is not None and self.shape not in SHAPES:
             raise ParameterError("shape", f"--shape must be one of {', '.join(SHAPES)}; got {self.shape!r}")
         given = set(given_options(self))
-        for name in {"url", "input", "tasks", "output", "plots"} & {n for n in given if getattr(self, n) == ""}:
+        for name in {"url", "tasks", "output", "answers", "plots"} & {n for n in given if getattr(self, n) == ""}:
             raise ParameterError(name, f"{flag_of(name)} is empty")
-        if len(sources := sorted(given & {"input", "tasks", "prompt_tokens"})) > 1:
-            raise ParameterError(sources[0], f"give only one of {' and '.join(map(flag_of, sources))}")
         if self.url:
             _refuse(given & {"shape", "profile"}, "needs an engine in this process; leave out --url")
         else:
             _refuse(given & {"timeout"}, "needs --url")
-        if not self.input:
-            _refuse(given & {"input_format", "prompt_column", "answer_column", "chat"}, "needs --input")
-        if not self.random_lengths:
+
+    def check_source(self, input: InputOptions, columns: Columns) -> None:
+        given = {*given_options(self), *given_options(input), *given_options(columns)}
+        if len(sources := sorted(given & {"input", "tasks", "prompt_tokens"})) > 1:
+            raise ParameterError(sources[0], f"give only one of {' and '.join(map(flag_of, sources))}")
+        if not input.input:
+            scoring = given & {"answer_column", "score", "extract"}
+            _refuse({*given_options(input), *given_options(columns), *scoring}, "needs --input")
+        if not (lengths := self.random_lengths(input)):
             _refuse(given & {"shared_tokens"}, "needs --prompt-tokens")
-        elif (self.random_lengths[1] + self.shared_tokens) * (self.requests or DEFAULT_REQUESTS) > MAX_RANDOM_TOKENS:
+        elif (lengths[1] + self.shared_tokens) * (self.requests or DEFAULT_REQUESTS) > MAX_RANDOM_TOKENS:
             raise ParameterError("prompt_tokens", f"the random prompts are past {MAX_RANDOM_TOKENS:,} tokens in all")
 
-    @property
-    def random_lengths(self) -> tuple[int, int] | None:
+    def random_lengths(self, input: InputOptions) -> tuple[int, int] | None:
         """The shortest and longest prompt, if the prompts are random."""
         if self.prompt_tokens is None:
-            return (32, 256) if self.shape and not (self.input or self.tasks) else None
+            return (32, 256) if self.shape and not (input.input or self.tasks) else None
         found = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", self.prompt_tokens)
         if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
             raise ParameterError("prompt_tokens", f"--prompt-tokens is like 128 or 32-256; got {self.prompt_tokens!r}")

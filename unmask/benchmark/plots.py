@@ -85,14 +85,15 @@ def _accuracy(axes: Axes, results: Sequence[Result]) -> None:
         (drawn,) = axes.plot(*zip(*places, strict=True), "o-", label=label)
         varied = [key for key in line[0].point.settings if len({str(r.point.settings[key]) for r in line}) > 1]
         for result, place in zip(line, places, strict=True):
+            axes.vlines(place[0], *result.accuracy_interval or (0, 0), color=drawn.get_color(), alpha=0.4)
             mark = ", ".join(str(result.point.settings[key]) for key in varied)
             axes.annotate(mark, place, (5, 5), textcoords="offset points", fontsize=8, color=drawn.get_color())
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.margins(0.08)
     low, high = axes.get_ylim()
-    room = (high - low) / 15  # for a point at 0 or 100%, and its mark
+    room = (high - low) / 20  # for a point at 0 or 100%, and its mark
     axes.set_ylim(max(low, -room), min(high, 1 + room))
-    axes.set(xlabel="returned tokens per second", ylabel="accuracy")
+    axes.set(xlabel="returned tokens per second", ylabel="accuracy, with its 95% interval")
 
 
 def _grouped(results: Sequence[Result], name: Callable[[Result], str]) -> dict[str, list[Result]]:

@@ -1,15 +1,18 @@
 """Results as tables and as JSON."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from unmask.batch.lines import to_line
 from unmask.benchmark.machine import Machine
-from unmask.benchmark.results import Percentiles, Result, Share
+from unmask.benchmark.results import Percentiles, Result, Run, Share
+from unmask.benchmark.sweep import Point
+from unmask.benchmark.workload import Item
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of the JSON, and of each line of the answers
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +36,17 @@ class Report:
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({"format_version": FORMAT_VERSION} | asdict(self), indent=2, default=repr) + "\n")
+
+
+def answer_lines(
+    number: int, point: Point, items: Sequence[Item], run: Run, scores: Sequence[float | None]
+) -> Iterator[bytes]:
+    """A line for each request of the run with this number."""
+    common = {"format_version": FORMAT_VERSION, "run": number, "settings": point.settings, **asdict(point.load)}
+    for row, (item, outcome, score) in enumerate(zip(items, run.outcomes, scores, strict=True), 1):
+        request = {"row": row, "id": row if item.id is None else item.id, "prompt": item.prompt}
+        answer = {"expected": item.expected, "texts": outcome.texts, "score": score, "error": outcome.error}
+        yield to_line(common | request | answer)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -89,4 +103,5 @@ _COLUMNS: dict[str, Callable[[Result], str | None]] = {
     "peak GB": lambda r: f"{r.engine.peak_memory_bytes / 1e9:.2f}" if r.engine else None,
     "of ceiling": lambda r: _figure(r.ceiling_share, ".0%"),
     "accuracy": lambda r: _figure(r.accuracy, ".1%"),
+    "95% interval": lambda r: "{:.1%} to {:.1%}".format(*r.accuracy_interval) if r.accuracy_interval else None,
 }

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from unmask.benchmark.scoring import interval
 from unmask.benchmark.sweep import Point
 from unmask.benchmark.workload import Item
 
@@ -84,23 +85,28 @@ class Result:
     cache_hit_share: float | None  # of prompt tokens
     ceiling_share: float | None
     accuracy: float | None  # over the rows that have answers; one that failed is wrong
+    accuracy_interval: tuple[float, float] | None  # at 95% confidence
     engine: EngineFigures | None
     profile: list[Share] = field(default_factory=list)
 
 
-def summarize(point: Point, items: Sequence[Item], run: Run, ceiling: float | None = None) -> Result:
+def scores_of(items: Sequence[Item], run: Run) -> list[float | None]:
+    """For each item that can be scored, the mean over its `n` answers."""
+    return [
+        (0.0 if outcome.error else sum(map(item.check, outcome.texts)) / len(outcome.texts)) if item.check else None
+        for item, outcome in zip(items, run.outcomes, strict=True)
+    ]
+
+
+def summarize(point: Point, run: Run, all_scores: Sequence[float | None], ceiling: float | None = None) -> Result:
     served = [outcome for outcome in run.outcomes if outcome.error is None]
     tokens, prompt_tokens = sum(o.tokens for o in served), sum(o.prompt_tokens for o in served)
     cached = [o.cached_tokens for o in served if o.cached_tokens is not None]
-    scores = [
-        0.0 if outcome.error else sum(map(item.check, outcome.texts)) / len(outcome.texts)
-        for item, outcome in zip(items, run.outcomes, strict=True)
-        if item.check
-    ]
+    scores = [score for score in all_scores if score is not None]
     return Result(
         point=point,
-        requests=len(items),
-        failed=len(items) - len(served),
+        requests=len(run.outcomes),
+        failed=len(run.outcomes) - len(served),
         errors=dict(Counter(outcome.error for outcome in run.outcomes if outcome.error).most_common()),
         seconds=run.seconds,
         prompt_tokens=prompt_tokens,
@@ -113,5 +119,6 @@ def summarize(point: Point, items: Sequence[Item], run: Run, ceiling: float | No
         cache_hit_share=sum(cached) / prompt_tokens if cached and prompt_tokens else None,
         ceiling_share=run.engine.matmul_flops / run.seconds / ceiling if served and run.engine and ceiling else None,
         accuracy=sum(scores) / len(scores) if served and scores else None,
+        accuracy_interval=interval(scores) if served and scores else None,
         engine=run.engine,
     )

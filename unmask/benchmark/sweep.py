@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, product
 from typing import Any
 
-from unmask.batch.columns import from_cell
+from unmask.batch.cells import from_cell
+from unmask.batch.columns import SETTINGS
 from unmask.benchmark.workload import Item
 from unmask.errors import ParameterError
 from unmask.options import construct
@@ -90,7 +91,7 @@ def _choices(sweep: str) -> dict[str, list[Any]]:
             valid &= name not in choices
             choices[name] = []
         elif valid := valid and bool(name):
-            choices[name].append(from_cell(name, word, ""))
+            choices[name].append(from_cell(word, SETTINGS.get(name, str)))
             construct(SamplingParams, {name: choices[name][-1]})
     if not (valid and choices and all(choices.values())):
         raise ParameterError("sweep", f"--sweep names each setting once, as in 'threshold=0.5,0.9'; got {sweep!r}")

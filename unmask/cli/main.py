@@ -45,7 +45,7 @@ def run(arguments: list[str]) -> int:
         message, status = f"{error.format_message().rstrip('.')}; see --help", 2
     except (ParameterError, ModelError, MissingExtraError, GenerationError, OSError) as error:
         message, status = str(error), 1
-    except typer.Abort:
+    except (typer.Abort, KeyboardInterrupt):  # the latter while the commands are imported
         return 130
     print("unmask: " + " ".join(message.split()), file=sys.stderr)
     return status

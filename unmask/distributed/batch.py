@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from unmask.batch.output import Result
+from unmask.batch.lines import Result
 from unmask.batch.readers import Record
 from unmask.batch.rows import RowOptions
 from unmask.distributed.placement import REFUSALS, Placement, place

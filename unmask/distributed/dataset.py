@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unmask.batch.columns import DECISION, has_decision_columns, is_carried, is_openai, prompt_columns
+from unmask.batch.columns import DECISION, Columns, has_decision_columns, is_openai
 from unmask.batch.readers import Record
 from unmask.batch.rows import RowOptions, free_name
 from unmask.engine.config import EngineConfig
@@ -29,12 +29,17 @@ class Generate:
         *,
         prompt_column: str | None = None,
         chat: bool = False,
+        template: str | None = None,
+        system: str | None = None,
+        row_params: bool = True,
         **options: Any,
     ) -> None:
         from unmask.batch.worker import SharedWorker, Worker  # imports torch, which the driver does without
 
-        self._prompt_column = prompt_column
-        row_options = RowOptions(sampling_params or SamplingParams(), prompt_column, chat)
+        self._columns = Columns(
+            prompt_column=prompt_column, chat=chat, template=template, system=system, row_params=row_params
+        )
+        row_options = RowOptions(sampling_params or SamplingParams(), self._columns)
         self._shared = SharedWorker(Worker(construct(EngineConfig, {"model": str(model), **options}), row_options))
 
     async def __call__(self, batch: Any) -> Any:
@@ -42,32 +47,35 @@ class Generate:
         import pyarrow
         from ray.data.block import BlockAccessor
 
+        from unmask.batch.tables import ANSWER, answer_cells
+
         table = BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
         names = table.column_names
-        openai, wanted = is_openai(dict.fromkeys(names)), prompt_columns(self._prompt_column)
-        decision = DECISION if has_decision_columns(names) else ()
-        if not openai and not decision and set(names).isdisjoint(wanted):
-            raise ParameterError("prompt_column", f"the dataset has {names} and not {wanted[0]!r}; set prompt_column")
-        read = [name for name in names if openai or name in decision or not is_carried(name, self._prompt_column)]
+        read = self._columns_to_read(names)
         # A dataset's rows have no numbers, and batches fall differently each time, so only `id` varies the seed.
         records = [Record(0, 0, _plain(fields), from_arrow=True) for fields in table.select(read).to_pylist()]
         answers = [json.loads(result.line) for result in await self._shared.answer(records)]
         for answer in answers:
             del answer["row"]
-        text, count = pyarrow.string(), pyarrow.int64()
-        added = {
-            **{name: (text, [a.get(name) for a in answers]) for name in ("text", "reasoning", "finish_reason")},
-            **{
-                name: (count, [(a.get("usage") or {}).get(name) for a in answers])
-                for name in ("prompt_tokens", "completion_tokens")
-            },
-            "error": (text, [a["error"] and a["error"]["message"] for a in answers]),
-            "output": (text, [json.dumps(a) for a in answers]),
-        }
-        table = table.rename_columns([free_name(name, added, names) for name in names])
-        for name, (kind, values) in added.items():
-            table = table.append_column(name, pyarrow.array(values, kind))
+        added = pyarrow.Table.from_pylist([answer_cells(answer, json.dumps(answer)) for answer in answers], ANSWER)
+        table = table.rename_columns([free_name(name, ANSWER.names, names) for name in names])
+        for name in ANSWER.names:
+            table = table.append_column(name, added[name])
         return table
+
+    def _columns_to_read(self, names: list[str]) -> list[str]:
+        columns = self._columns
+        if columns.template is not None:
+            if missing := sorted(columns.jinja.columns - set(names)):
+                raise ParameterError("template", f"the dataset has {names} and not {missing[0]!r}, which template uses")
+            return names
+        if is_openai(dict.fromkeys(names)):
+            return names
+        decision = DECISION if has_decision_columns(names) else ()
+        if not decision and set(names).isdisjoint(columns.prompts):
+            wanted = columns.prompts[0]
+            raise ParameterError("prompt_column", f"the dataset has {names} and not {wanted!r}; set prompt_column")
+        return [name for name in names if name in decision or not columns.is_carried(name)]
 
 
 def _plain(value: Any) -> Any:

@@ -1,15 +1,17 @@
-"""`unmask batch`: answers a file of prompts, and resumes where it stopped."""
+"""`unmask batch`: answers a data set, and resumes where it stopped."""
 
 import signal
 import sys
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from unmask import EngineConfig, SamplingParams
+from unmask.batch.columns import Columns
+from unmask.batch.shards import InputOptions
 from unmask.cli.flags import with_flags
 from unmask.cli.forms import AnswerForm, ToolFlags
 from unmask.distributed.placement import Placement
@@ -18,48 +20,68 @@ from unmask.distributed.placement import Placement
 FAILED_ROWS, MAX_COUNTED = 10, 100
 
 
-@with_flags(config=EngineConfig, params=SamplingParams, form=AnswerForm, tool_flags=ToolFlags, placement=Placement)
+@with_flags(
+    input_options=InputOptions,
+    columns=Columns,
+    config=EngineConfig,
+    params=SamplingParams,
+    form=AnswerForm,
+    tool_flags=ToolFlags,
+    placement=Placement,
+)
 def batch(
+    input_options: InputOptions,
+    columns: Columns,
     config: EngineConfig,
     params: SamplingParams,
     form: AnswerForm,
     tool_flags: ToolFlags,
     placement: Placement,
-    input: Annotated[Path, typer.Option(help="JSON Lines, Parquet, CSV, or text with a prompt on each line.")],
-    output: Annotated[Path, typer.Option(help="JSON Lines. If it exists, only its missing rows are done.")],
-    input_format: Annotated[
-        Literal["jsonl", "parquet", "csv", "text"] | None, typer.Option(help="By default from the input's name.")
-    ] = None,
-    prompt_column: Annotated[str | None, typer.Option(help="By default `prompt` or `messages`.")] = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Send each text prompt as a user's turn.")] = False,
+    output: Annotated[
+        Path,
+        typer.Option(help="A .parquet, .jsonl, .jsonl.gz or .jsonl.zst file, or -. Only its missing rows are done."),
+    ],
     ordered: Annotated[bool, typer.Option("--ordered", help="Put the finished output in input order.")] = False,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Run the output's failed rows again. --max-model-len may change.")
+    ] = False,
+    allow_repeated_ids: Annotated[
+        bool, typer.Option("--allow-repeated-ids", help="Answer several files although an id is in two rows.")
+    ] = False,
     served_model_name: Annotated[
         str | None, typer.Option(help="What OpenAI Batch lines call the model; by default --model.")
     ] = None,
 ) -> int:
-    """Answer a file of prompts. After a crash, the same command does only the missing rows."""
+    """Answer a data set. After a crash, the same command does only the missing rows."""
     from unmask.batch.job import Job, run_job, start_worker
     from unmask.batch.rows import RowOptions
     from unmask.distributed.batch import start_replicas
 
+    if not input_options.input:
+        raise typer.BadParameter("it is missing", param_hint="'--input'")
+    piped = str(output) == "-"
     job = Job(
-        input=input,
-        output=output,
-        format=input_format,
+        input=input_options,
+        output=sys.stdout.buffer if piped else output,
         config=config,
-        options=RowOptions(form.onto(params), prompt_column, chat, served_model_name, tool_fields=tool_flags.fields()),
+        options=RowOptions(
+            form.onto(params), columns.with_files_read(), served_model_name, tool_fields=tool_flags.fields()
+        ),
         ordered=ordered,
+        retry_failed=retry_failed,
+        allow_repeated_ids=allow_repeated_ids,
     )
     on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with redirect_stdout(sys.stderr):  # Ray prints its news to standard output
             summary = run_job(job, partial(start_replicas, placement) if placement.count else start_worker)
     except KeyboardInterrupt:
-        print("unmask: stopped. Finished rows are saved, and the same command resumes the job", file=sys.stderr)
+        saved = "" if piped else ". Finished rows are saved, and the same command resumes the job"
+        print(f"unmask: stopped{saved}", file=sys.stderr)
         return 130
     finally:
         signal.signal(signal.SIGTERM, on_sigterm)
     counts = f"{summary.rows - summary.failed:,} answered, {summary.failed:,} failed"
     repeats = f", {summary.repeated_ids:,} with a repeated id" if summary.repeated_ids else ""
-    print(f"{output} has all {summary.rows:,} rows: {counts}{repeats}", file=sys.stderr)
+    print(f"{'standard output' if piped else output} has all {summary.rows:,} rows: {counts}{repeats}", file=sys.stderr)
     return FAILED_ROWS + min(summary.failed, MAX_COUNTED) if summary.failed else 0

@@ -5,12 +5,19 @@ from typing import Annotated
 import typer
 
 from unmask import EngineConfig, SamplingParams
+from unmask.batch.columns import Columns
+from unmask.batch.shards import InputOptions
 from unmask.benchmark.options import BenchOptions
 from unmask.cli.flags import with_flags
 
 
-@with_flags(options=BenchOptions, config=EngineConfig, params=SamplingParams)
+@with_flags(
+    input_options=InputOptions, columns=Columns, options=BenchOptions, config=EngineConfig, params=SamplingParams
+)
 def bench(
+    context: typer.Context,
+    input_options: InputOptions,
+    columns: Columns,
     options: BenchOptions,
     config: EngineConfig,
     params: SamplingParams,
@@ -19,5 +26,6 @@ def bench(
     """Measure throughput, latency and accuracy, offline or against a running server."""
     from unmask.benchmark.job import run_benchmark
 
-    report = run_benchmark(options, config, params, api_key)
+    named = context.params["model"] is not None  # `config` cannot tell `--model demo` from no flag
+    report = run_benchmark(options, input_options, columns.with_files_read(), config, params, named, api_key)
     return int(any(result.failed for result in report.results))

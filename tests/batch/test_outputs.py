@@ -1,0 +1,155 @@
+"""Each output format has each row exactly once, and a file that is not the job's is left alone."""
+
+import errno
+import gzip
+import json
+import os
+from pathlib import Path
+
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from tests.batch.support import SAMPLED, batch, by_row, read_jsonl, shuffles, spawn, wait_for_lines, write_jsonl
+from unmask.batch.output import Output
+from unmask.batch.worker import Worker
+
+
+def stored(path):
+    if path.suffix == ".parquet":
+        return list(map(json.loads, parquet.read_table(path)["output"].to_pylist()))
+    if path.suffix == ".jsonl":
+        return by_row(path)
+    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else pyarrow.input_stream(path).read()
+    return list(map(json.loads, data.splitlines()))
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_a_killed_job_ends_with_the_parquet_of_an_unbroken_one(unbroken, tmp_path):
+    output = tmp_path / "out.parquet"
+    process = spawn(unbroken.input, output, *SAMPLED, "--max-num-seqs", 1)
+    wait_for_lines(process, tmp_path / "out.parquet.partial", 5)
+    process.kill()
+    process.join()
+    assert not output.exists()
+    assert batch(unbroken.input, output, *SAMPLED) == 0
+    assert stored(output) == unbroken.lines and names(tmp_path) == ["out.log", "out.parquet", "out.parquet.job"]
+    table, first = parquet.read_table(output), unbroken.lines[0]
+    assert table.drop_columns("output").to_pylist()[0] == {
+        **{name: first.get(name) for name in ("row", "id", "text", "reasoning", "finish_reason", "error")},
+        **{name: first["usage"][name] for name in ("prompt_tokens", "completion_tokens")},
+    }
+
+
+def test_parquet_has_one_schema_whatever_the_rows_are(tmp_path):
+    odd = [{"id": id, "prompt": ""} for id in (7, "\ud800", [1, None])]
+    openai = [{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "upper moon", "max_tokens": 2}}]
+    for name, rows, status in (("odd", odd, 13), ("openai", openai, 0)):
+        for _ in range(2):
+            assert batch(write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / f"{name}.parquet") == status
+    one, other = (parquet.read_table(tmp_path / f"{name}.parquet") for name in ("odd", "openai"))
+    assert one.schema == other.schema and one.schema.metadata[b"unmask.format_version"] == b"1"
+    assert one["id"].to_pylist() == ["7", "\\ud800", "[1, null]"]
+    (row,) = other.to_pylist()
+    assert (row["id"], row["text"]) == ("a", json.loads(row["output"])["response"]["body"]["choices"][0]["text"])
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet", "out.jsonl.gz", "out.jsonl.zst"])
+def test_only_failed_rows_run_again_under_a_new_limit(tmp_path, capsys, name):
+    input = write_jsonl(tmp_path / "in.jsonl", [{"prompt": text} for text in ("a" * 40, "upper moon", "")])
+    job = (input, output := tmp_path / name, "--max-tokens", 4)
+    assert batch(*job, "--max-model-len", 32) == 12
+    before = stored(output)
+    assert batch(*job) == 1 and "only --retry-failed allows" in capsys.readouterr().err
+    assert batch(*job, "--retry-failed", "--seed", 1) == 1 and stored(output) == before
+    assert batch(*job, "--retry-failed") == 11 and "\n2 rows in" in capsys.readouterr().err
+    assert stored(output)[1:] == before[1:] and stored(output)[0]["error"] is None
+    written = output.stat().st_mtime_ns
+    assert batch(*job) == 11 and output.stat().st_mtime_ns == written
+    assert names(tmp_path) == ["in.jsonl", name, f"{name}.job"]
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+def test_a_retry_that_dies_at_any_rename_or_unlink_loses_nothing(tmp_path, monkeypatch, name):
+    input = write_jsonl(tmp_path / "in.jsonl", [{"prompt": text} for text in ("a" * 40, "upper moon")])
+    job = (input, output := tmp_path / name, "--max-tokens", 4)
+    assert batch(*job, "--max-model-len", 32) == 11
+    states = []  # what a kill would leave, before each step that changes a name
+
+    def watched(step):
+        return lambda *given, **more: (
+            states.append({p: p.read_bytes() for p in tmp_path.iterdir()}) or step(*given, **more)
+        )
+
+    with monkeypatch.context() as patch:
+        for step in ("replace", "unlink"):
+            patch.setattr(Path, step, watched(getattr(Path, step)))
+        assert batch(*job, "--retry-failed", "--ordered") == 0
+    expected, distinct = output.read_bytes(), [s for n, s in enumerate(states) if s not in states[:n]]
+    assert len(distinct) > 4
+    for state in distinct:
+        for path in tmp_path.iterdir():
+            path.unlink()
+        for path, data in state.items():
+            path.write_bytes(data)
+        assert batch(*job, "--retry-failed", "--ordered") == 0 and output.read_bytes() == expected
+
+
+def saved_by_renaming(path):
+    path.with_name("new").write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[1:]))
+    path.with_name("new").replace(path)
+
+
+EDITS = {
+    "renamed over": saved_by_renaming,
+    "deleted": Path.unlink,
+    "emptied": lambda path: path.write_bytes(b""),
+    "same size": lambda path: path.write_bytes(b"".join(reversed(path.read_bytes().splitlines(keepends=True)))),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_an_output_that_is_edited_during_the_run_stops_it(unbroken, tmp_path, monkeypatch, capsys, edit):
+    input, output, append = shuffles(tmp_path / "in.jsonl", 8), tmp_path / "out.jsonl", Output.append
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "append", lambda self, rows: append(self, rows) or (self.done == 4 and edit(output)))
+        assert batch(input, output, *SAMPLED, "--max-num-seqs", 1, "--ordered") == 1
+    assert "was edited, replaced or deleted while the job ran" in capsys.readouterr().err
+    assert batch(input, output, *SAMPLED, "--ordered") == 0 and read_jsonl(output) == unbroken.lines[:8]
+
+
+@pytest.mark.parametrize("name", ["out.parquet", "out.parquet.job", "out.parquet.partial"])
+def test_a_users_file_under_one_of_the_jobs_names_is_left_alone(tmp_path, capsys, name):
+    (tmp_path / name).write_text("mine")
+    assert batch(shuffles(tmp_path / "in.jsonl", 1), tmp_path / "out.parquet") == 1
+    assert name in capsys.readouterr().err
+    assert names(tmp_path) == ["in.jsonl", name] and (tmp_path / name).read_text() == "mine"
+
+
+def test_a_file_that_appears_during_the_run_is_left_alone(tmp_path, monkeypatch):
+    input, output, step = shuffles(tmp_path / "in.jsonl", 2), tmp_path / "out.jsonl.gz", Worker.step
+    monkeypatch.setattr(Worker, "step", lambda worker: output.write_text("mine") and step(worker))
+    for _ in range(2):
+        assert batch(input, output) == 1 and output.read_text() == "mine"
+    output.unlink()
+    assert batch(input, output) == 0 and len(stored(output)) == 2
+
+
+def test_a_parquet_output_that_was_edited_is_not_written_again(tmp_path, capsys):
+    job = write_jsonl(tmp_path / "in.jsonl", [{"prompt": ""}]), tmp_path / "out.parquet"
+    assert batch(*job) == 11
+    parquet.write_table(parquet.read_table(job[1]).append_column("mine", [[1]]), job[1])
+    assert batch(*job, "--retry-failed") == 1 and "it has been edited" in capsys.readouterr().err
+    assert "mine" in parquet.read_schema(job[1]).names
+
+
+def test_a_read_only_folder_is_named(tmp_path, monkeypatch, capsys):
+    def denied(path, *_, **__):  # since root may write anywhere
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+    monkeypatch.setattr(Path, "touch", denied)
+    assert batch(shuffles(tmp_path / "in.jsonl", 1), tmp_path / "out.jsonl") == 1
+    assert f"Permission denied. Once you can write to it and to the folder {tmp_path}" in capsys.readouterr().err

@@ -1,0 +1,70 @@
+"""A row's answer as a line of JSON, which is how every output format stores it while the job runs."""
+
+import base64
+import datetime
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=lambda value: _as_text(value))
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    row: int
+    line: bytes
+    error: str | None = None  # with its place in the input
+    tokens: int = 0
+    forwards: int = 0
+    warning: str | None = None
+
+
+def to_line(fields: dict[str, Any]) -> bytes:
+    """Strict JSON on one line. Unicode's other line breaks are escaped, since some readers split at them."""
+    try:
+        text = _ENCODER.encode(fields)
+    except (ValueError, TypeError):
+        text = _ENCODER.encode(_for_json(fields))
+    for separator in "" if text.isascii() else "\x85\u2028\u2029":
+        text = text.replace(separator, f"\\u{ord(separator):04x}")
+    return text.encode(errors="backslashreplace") + b"\n"  # a lone surrogate turns into its JSON escape
+
+
+def is_openai_answer(line: dict[str, Any]) -> bool:
+    """A plain row may have copied a column named `response`, but it always has `usage` too."""
+    return "response" in line and "usage" not in line
+
+
+def error_of(line: dict[str, Any]) -> str | None:
+    """Why a row failed. OpenAI's format keeps a refusal in the response, and `error` for lines that got none."""
+    error = line["error"]
+    if not error and is_openai_answer(line) and line["response"]["status_code"] != 200:
+        error = line["response"]["body"]["error"]
+    return error["message"] if error else None
+
+
+def id_in(line: dict[str, Any]) -> Any:
+    """The id of the row that a line answers."""
+    given = line["custom_id" if is_openai_answer(line) else "id"]
+    return line.get("row") if given is None else given
+
+
+def id_hash(id: Any) -> int:
+    """Equal for an id and for what its line reads back as, within one process."""
+    return hash(str(id if isinstance(id, str | int) else json.loads(to_line({"id": id}))["id"]))
+
+
+def _for_json(value: Any) -> Any:
+    """NaN and the infinities become null. The keys of a Parquet map, which may be of any type, become text."""
+    if isinstance(value, dict):
+        return {_as_text(key): _for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_for_json, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)

@@ -1,0 +1,97 @@
+"""Outputs that cannot grow by a line: Parquet and compressed JSON Lines.
+
+Rows gather in OUTPUT.partial, which resumes as any JSON Lines does. The output appears whole, by one rename.
+"""
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import pyarrow
+from pyarrow import parquet
+
+from unmask.batch.columns import Columns
+from unmask.batch.lines import Result
+from unmask.batch.output import Output, changed, is_at, replacing
+from unmask.batch.shards import open_bytes
+from unmask.batch.tables import SCHEMA, output_table
+from unmask.batch.windows import windows
+from unmask.errors import ParameterError
+
+
+def journal_of(path: Path) -> Path:
+    return path.with_name(path.name + ".partial")
+
+
+class Packed(Output):
+    def __init__(self, target: Path, codec: str | None, ids: Sequence[int], columns: Columns) -> None:
+        """Without a codec, the target is Parquet."""
+        super().__init__(journal_of(target), ids, columns)
+        self._target, self._codec, self._stamp = target, codec, _stamp(target)
+        self._has_news = super().holder is not None  # the journal may have rows that the target lacks
+
+    def close(self) -> None:
+        if not self._has_news and is_at(self._file, self.path):
+            self.path.unlink()
+        super().close()
+
+    @property
+    def holder(self) -> Path | None:
+        return self._target if self._stamp else super().holder
+
+    def restore(self) -> None:
+        """Copies a finished output's rows back to the journal, which keeps its own where it has them."""
+        if not self._stamp:
+            return
+        self.begin(retry_failed=False)
+        for lines in windows(enumerate(self._unpack(), 1), lambda numbered: len(numbered[1])):
+            found = {self._row_in(line, number, self._target): line for number, line in lines}
+            new = {row: Result(row, line, "" if failed else None) for (row, failed), line in found.items()}
+            super().append([result for row, result in new.items() if not self.has(row)])
+
+    def append(self, results: Sequence[Result]) -> None:
+        self._has_news = True
+        super().append(results)
+
+    def finish(self, ordered: bool) -> None:
+        """The rows are always in input order."""
+        if self._has_news:
+            with replacing(self._target) as scratch:
+                self._pack(self._lines_at(self._starts[1:]), scratch)
+                if _stamp(self._target) != self._stamp:
+                    raise changed(self._target)
+            self._has_news = False
+
+    def _pack(self, lines: Iterable[bytes], path: Path) -> None:
+        if self._codec:
+            with pyarrow.output_stream(path, self._codec) as stream:
+                stream.writelines(lines)
+        else:
+            with parquet.ParquetWriter(path, SCHEMA, compression="zstd") as writer:
+                for group in windows(lines, len):
+                    writer.write_table(output_table(group))
+
+    def _unpack(self) -> Iterator[bytes]:
+        try:
+            if self._codec:
+                with io.BufferedReader(open_bytes(self._target, self._codec)) as file:  # type: ignore[type-var]
+                    yield from file
+                return
+            with parquet.ParquetFile(self._target) as table:
+                if not (table.schema_arrow.metadata or {}).items() >= SCHEMA.metadata.items():
+                    raise ValueError("it has another format version, or none")
+                for batch in table.iter_batches(batch_size=256):
+                    lines = [text.encode() + b"\n" for text in batch["output"].to_pylist()]
+                    if not output_table(lines).equals(pyarrow.table(batch)):  # writing it again would lose the edit
+                        raise ValueError("it has been edited")
+                    yield from lines
+        except (pyarrow.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            cause = f"it is not as this job wrote it ({error}). Move it away, or give another --output"
+            raise ParameterError("output", f"cannot resume {self._target}: {cause}") from None
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    """None if there is nothing to lose."""
+    if not path.exists() or not (status := path.stat()).st_size:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
