@@ -12,31 +12,33 @@ from pyarrow import parquet
 
 from bench.batch.common import demo_prompts, run_command, write_shards
 from bench.timing import hardware
-from unmask import LLM
+from unmask import LLM, SamplingParams
 
-TURN_SECONDS, TURN_ROWS = 10, 4000
+TURN_SECONDS, TURN_ROWS = 18, 4000
+MAX_TOKENS = 8  # one block, so that the job's own work on each row weighs as much as it can
+FLAGS = ("--max-tokens", MAX_TOKENS)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs=2, default=(10_000, 100_000))
     few, many = parser.parse_args().rows
-    prompts, llm = demo_prompts(many), LLM("demo")
+    prompts, llm, params = demo_prompts(many), LLM("demo"), SamplingParams(max_tokens=MAX_TOKENS)
     llm.generate(prompts[:1], use_tqdm=False)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as thread:
 
         def files(rows: int) -> tuple[Path, Path]:
             return write_shards(Path(folder, str(rows)), prompts[:rows], min(rows, 50)), Path(folder, f"{rows}.parquet")
 
-        idle, small = run_command(*files(1)), run_command(*files(few))
+        idle, small = run_command(*files(1), *FLAGS), run_command(*files(few), *FLAGS)
         input, output = files(many)
-        job, texts, paused = thread.submit(run_command, input, output), [], 0.0
+        job, texts, paused = thread.submit(run_command, input, output, *FLAGS), [], 0.0
         while not wait([job], TURN_SECONDS).done:  # the two take turns, so that a slow spell touches both
             (process,) = (child for child in psutil.Process().children() if "batch" in child.cmdline())
             process.suspend()
             started = time.perf_counter()
             try:
-                outputs = llm.generate(prompts[len(texts) : len(texts) + TURN_ROWS], use_tqdm=False)
+                outputs = llm.generate(prompts[len(texts) : len(texts) + TURN_ROWS], params, use_tqdm=False)
             finally:
                 paused += time.perf_counter() - started
                 process.resume()
