@@ -13,6 +13,8 @@ from unmask.models.loading.quantize import quantize_checkpoint
 
 HEADS = {  # where each family's head has its values, and its own name if those are a table's
     **dict.fromkeys(("lm_head.weight", "model.transformer.ff_out.weight", "cls.predictions.decoder.weight")),
+    "diffusion_head.weight": None,
+    "model.embeddings.tok_embeddings.weight": "decoder.weight",
     "model.embed_tokens.weight": "lm_head.weight",
     "roberta.embeddings.word_embeddings.weight": "lm_head.decoder.weight",
 }

@@ -28,7 +28,7 @@ from unmask.engine.worker.packing import Packed
 from unmask.engine.worker.runner import Runner
 from unmask.errors import GenerationError, ModelError
 from unmask.kernels.interface import Kernels
-from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.build import LoadOptions, read_model
 from unmask.models.loading.folder import ModelFolder
 
 GRACE_SECONDS = 2  # for a watcher to name the rank that has died, or to abort the communicator
@@ -152,7 +152,7 @@ class ParallelRunner(Runner):
         self._restore_threads = weakref.finalize(self, torch.set_num_threads, threads)
         with self._in_lockstep(ModelError):
             self.ranks.start(config, folder, options, share)
-            model = load_model(folder, kernels, own)
+            model = read_model(folder, kernels, own)
             self.ranks.connect()
             super().__init__(model, config, banned, min_across_ranks=self._group.min)
         if self.graphs and not config.enforce_eager:  # as in `close`; the latest finalizer runs first

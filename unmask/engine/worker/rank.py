@@ -20,7 +20,7 @@ from unmask.engine.worker.memory_check import require_room
 from unmask.engine.worker.runner import Runner
 from unmask.errors import GenerationError, ModelError, ParameterError
 from unmask.kernels.select import select_kernels
-from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.build import LoadOptions, read_model
 from unmask.models.loading.folder import ModelFolder
 
 
@@ -34,7 +34,7 @@ def follow(
     if kernels.device.type == "cuda":
         torch.cuda.set_device(kernels.device)
     require_room(folder, kernels, options, config)
-    model = load_model(folder, kernels, options)
+    model = read_model(folder, kernels, options)
     link.send(None)
     link.recv()
     group.connect()

@@ -11,7 +11,7 @@ from unmask.engine.worker.parallel import ParallelRunner
 from unmask.engine.worker.runner import Runner
 from unmask.errors import ParameterError
 from unmask.kernels.interface import Kernels
-from unmask.models.loading.build import LoadOptions, find_adapters, load_model
+from unmask.models.loading.build import LoadOptions, find_adapters, read_model
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Shard
 from unmask.scheduler.block_manager import BlockManager
@@ -32,7 +32,7 @@ def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, ba
     require_sound_kernels(folder, kernels, first_shard, config)
     if size > 1:
         return ParallelRunner(folder, kernels, options, config, banned)
-    return Runner(load_model(folder, kernels, options), config, banned)
+    return Runner(read_model(folder, kernels, options), config, banned)
 
 
 def new_scheduler(config: EngineConfig, runner: Runner) -> Scheduler:

@@ -107,8 +107,13 @@ def outline(folder: ModelFolder, source: Source, options: LoadOptions, kernels: 
 
 
 def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> Model:
+    dry_run(folder, open_source(folder, options, kernels.device), options, kernels)
+    return read_model(folder, kernels, options)
+
+
+def read_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> Model:
+    """For a caller that has made the dry run itself."""
     source = open_source(folder, options, kernels.device)
-    dry_run(folder, source, options, kernels)
     return _build(folder, _loader(folder, source, kernels, options), options)
 
 
