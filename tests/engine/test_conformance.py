@@ -42,7 +42,8 @@ def test_in_one_batch_that_takes_as_many_forwards_as_its_slowest_request(backend
 def test_on_the_triton_backend(device):
     llm = tiny_llm(backend="triton", device=device.type, dtype="float32")
     assert llm.engine.kernels.name == "triton"
-    assert_conforms(CASES, run_cases(llm, CASES))
+    cases = CASES if device.type == "cuda" else sorted(CASES, key=lambda case: case["denoising_steps"])[:5]
+    assert_conforms(cases, run_cases(llm, cases))  # the interpreter takes seconds for a forward
 
 
 @pytest.mark.parametrize("page_size", [1, 2, 3, 4, 7, 64])

@@ -118,33 +118,34 @@ BYTES = "int8", "fp8", "fp8_block"
 ALL, ROOMY, SMALL = (80, 90, 100, 120), (90, 100), (80, 120)
 # Compiling is slow, so a case names its architectures. sm_80 and sm_120 take the same tiles, and so share some cases.
 CASES = {
-    "model gemma": (ROOMY, BF16, model, "diffusion-gemma-26b", "nvfp4", EVERY_TILE),
-    "model sdar nvfp4": (ROOMY, BF16, model, "sdar-8b", "nvfp4", EVERY_TILE),
-    "model sdar": (ROOMY, BF16, model, "sdar-8b", None, EVERY_TILE),
+    "model gemma": ([90], BF16, model, "diffusion-gemma-26b", "nvfp4", EVERY_TILE),
+    "model sdar nvfp4": ([90], BF16, model, "sdar-8b", "nvfp4", EVERY_TILE),
+    "model sdar": ([90], BF16, model, "sdar-8b", None, EVERY_TILE),
+    "largest gemma": ([100], BF16, model, "diffusion-gemma-26b", "nvfp4", [16384]),
     "canvas gemma": (SMALL, BF16, model, "diffusion-gemma-26b", "nvfp4", [256]),
     "head gemma": (ALL, BF16, head, 256, 262_144, 30.0),
-    "head sdar": (ROOMY, BF16, head, 4, 151_936, 0.0),
-    "attention sdar block": ([80], BF16, attend, 4, 1, *SDAR),
+    "head sdar": ([90], BF16, head, 4, 151_936, 0.0),
+    "attention sdar block": ([80, 100], BF16, attend, 4, 1, *SDAR),
     "attention sdar prefill": ([120], BF16, attend, 8192, 4, *SDAR),
     "attention gemma sliding row": ([80], BF16, attend, 1, 1, *GEMMA_SLIDING, 1024),
     "attention smol": ([90], F16, attend, 1400, 16, *SMOL),
-    "attention float32 gemma full": ([80, 90, 100], F32, attend, 2048, 8, *GEMMA_FULL),
+    "attention float32 gemma full": ([90, 100], F32, attend, 2048, 8, *GEMMA_FULL),
     "kv smol": ([90], F16, store_kv, 16, *SMOL, False),
     "linear sdar row": (ALL, BF16, *ROW),
-    "linear smol": ([80, 90, 100], F16, linear, 64, 960, 576),
+    "linear smol": ([90], F16, linear, 64, 960, 576),
     "linear sdar prefill": ([120], BF16, *PREFILL),
     "linear float32 smol": (ALL, F32, linear, 1400, 960, 576),
     "experts canvas": (ALL, BF16, experts, 256),
-    "experts canvases": (ROOMY, BF16, experts, 8192),
-    "experts unquantized canvas": ([80, 90, 100], BF16, experts, 256, BF16),
+    "experts canvases": ([90], BF16, experts, 8192),
+    "experts unquantized canvas": (ROOMY, BF16, experts, 256, BF16),
     "router grouped": ([90], BF16, router, 32, GroupedRouting(8, floats(256), 8, 4)),
     "router in blocks": (ALL, BF16, block_router, 32),
     # The 8-bit kernels, in the tiles that take the most registers.
     **{f"{format} row": ([80], BF16, *ROW, format) for format in BYTES},
-    **{f"{format} prefill": (ROOMY, BF16, *PREFILL, format) for format in BYTES},
+    **{f"{format} prefill": ([90], BF16, *PREFILL, format) for format in BYTES},
     **{f"{format} experts": ([90], BF16, experts, 512, format) for format in BYTES},
     **{f"native {format} prefill": (ROOMY, BF16, native, *PREFILL, format) for format in BYTES},
-    **{f"native {format} experts": (ROOMY, BF16, native, experts, 8192, format) for format in BYTES},
+    **{f"native {format} experts": ([90], BF16, native, experts, 8192, format) for format in BYTES},
     "native int8 row": ([80], BF16, native, *ROW, "int8"),
     "native fp8 row": ([89], BF16, native, *ROW, "fp8"),
     "native fp8_block row": ([89], BF16, native, *ROW, "fp8_block"),
@@ -165,6 +166,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capability", type=int, choices=[*ALL, 89])
     parser.add_argument("only", nargs="?", default="", help="part of a case's name")
+    parser.add_argument("--every-case", action="store_true", help="also those that only sm_90 builds by default")
     parser.add_argument("--kernels", nargs="*", default=(), help="compile only the kernels of these names")
     parser.add_argument("--no-wgmma-wait", action="store_true", help="take out the cure for the register race")
     options = parser.parse_args()
@@ -179,7 +181,8 @@ def main():
     launch.target = compiler.target
     reports = {}
     for case, (capabilities, dtype, run, *arguments) in CASES.items():
-        if options.only in case and options.capability in capabilities:
+        wanted = options.capability in capabilities or (options.every_case and 90 in capabilities)
+        if options.only in case and wanted:
             kernels = compiler.kernels(dtype)
             kernels.launch = launch
             run(kernels, *arguments)
