@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 import pytest
+from jsonschema import validate
 from pydantic import BaseModel
 
 from tests.grammars.support import FAMILIES, closing, encode, random_settings, wanting
@@ -110,10 +111,20 @@ def test_white_space_cannot_go_on_for_ever(llm_of, start):
 
 
 def test_a_key_that_hides_from_its_schema_in_escapes_is_an_error(llm_of):
-    llm, form = llm_of("sdar"), {"json": {"type": "object", "properties": {"é": {"type": "integer"}}}}
-    hidden, other = (answer_of(llm, form, extra_args=wanting(llm, PROMPT, f'{{"\\u00e{n}":"x"}}')) for n in (9, 8))
+    llm, form = llm_of("sdar"), {"json": {"type": "object", "properties": {"a": {"type": "integer"}}}}
+    hidden, other = (answer_of(llm, form, extra_args=wanting(llm, PROMPT, f'{{"\\u006{n}":"x"}}')) for n in (1, 2))
     assert hidden.finish_reason == "error" and "escapes" in hidden.error
-    assert other.finish_reason == "stop" and json.loads(other.text) == {"è": "x"}
+    assert other.finish_reason == "stop" and json.loads(other.text) == {"b": "x"}
+
+
+@pytest.mark.parametrize("keyword", ["properties", "patternProperties"])
+@pytest.mark.parametrize("key", ["é", "<"])
+def test_a_key_that_is_often_escaped_cannot_hide(llm_of, keyword, key):
+    llm, schema = llm_of("sdar"), {"type": "object", keyword: {key: {"type": "integer"}}}
+    extra_args = closing(llm, 14.0) | wanting(llm, PROMPT, f'{{"\\u{ord(key):04x}":"x"}}')
+    answer = answer_of(llm, {"json": schema}, extra_args=extra_args)
+    assert answer.finish_reason == "stop", answer.error
+    validate(json.loads(answer.text), schema)
 
 
 @pytest.mark.parametrize("regex", [r"\d( \d)+", r"1 3 \d \d"])

@@ -69,22 +69,6 @@ def test_a_form_that_cannot_be_enforced_is_refused(llm_of, form, words):
     assert caught.value.param == "structured_outputs" and words in str(caught.value)
 
 
-@pytest.mark.parametrize("settings", [{"stop": "}"}, {"stop_token_ids": [60]}, {"ignore_eos": True}], ids=str)
-def test_a_setting_that_could_break_the_form_is_refused(llm_of, settings):
-    with pytest.raises(ParameterError, match="structured_outputs") as caught:
-        llm_of("sdar").generate([[1]], SamplingParams(structured_outputs={"json_object": True}, **settings))
-    assert [caught.value.param] == list(settings)
-
-
-def test_a_special_stop_token_ends_only_a_whole_answer(llm_of):
-    llm = llm_of("sdar")
-    params = SamplingParams(
-        structured_outputs={"regex": "[a-c]{3,}"}, stop_token_ids=[309], extra_args={"bias": {309: 99.0}}
-    )
-    answer = llm.generate([[1]], params)[0].outputs[0]
-    assert (len(answer.text), answer.stop_reason) == (3, 309)
-
-
 def test_a_bound_that_a_double_cannot_hold_is_not_overstepped(llm_of):
     llm, least = llm_of("sdar"), 2**53 + 1
     form = {"json": {"type": "integer", "minimum": least}}

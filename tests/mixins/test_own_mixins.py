@@ -109,6 +109,20 @@ def test_a_faulty_mixin_ends_only_the_request_that_it_fails_on(fault, cause, ove
     assert cause in failed.outputs[0].error
 
 
+@pytest.mark.parametrize("settings", [{"edit_threshold": 0.5}, {"commit": "refine"}], ids=str)
+def test_edits_do_not_keep_alive_a_block_whose_mask_is_withheld(settings):
+    class Restless(SamplerMixin):
+        def postprocess(self, batch, output):
+            super().postprocess(batch, output)
+            output.tokens[:] = 50 + batch.blocks[0].request.forwards % 2
+            output.accepted[:] = batch.masked & (batch.positions != 7)
+            output.edited[:] = ~batch.masked
+
+    params = SamplingParams(block_size=4, max_tokens=4, **settings)
+    answer = tiny_llm(sampler_mixins=[Restless]).generate([[1, 2, 3, 4]], params)[0].outputs[0]
+    assert answer.finish_reason == "error" and "write nothing new" in answer.error
+
+
 def test_a_token_whose_row_never_runs_again_cannot_be_withheld(tmp_path):
     class Withholds(SamplerMixin):
         def postprocess(self, batch, output):

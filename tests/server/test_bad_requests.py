@@ -61,7 +61,7 @@ REFUSED = [
     (CHAT, {"response_format": {"type": "json_schema", "json_schema": {}}}, "response_format.json_schema.schema"),
     (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type"),
     (CHAT, {"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}}, "response_format"),
-    (CHAT, {"response_format": {"type": "json_object"}, "stop": "}"}, "stop"),
+    (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
     (TEXT, {"structured_outputs": {"regex": "("}}, "structured_outputs"),
     (TEXT, {"structured_outputs": "a"}, "structured_outputs"),
     (CHAT, {"tools": [TOOL]}, "tools"),

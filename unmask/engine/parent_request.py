@@ -19,7 +19,7 @@ from unmask.scheduler.request import Request
 
 logger = logging.getLogger(__name__)
 
-MAX_IDLE_STEPS = 256  # steps in a row that write nothing; only a mixin can cause them
+MAX_IDLE_STEPS = 256  # steps in a row that write nothing, or only edit beside masks; only a mixin can cause them
 
 # When `Engine.step` reports a request: at its end, whenever tokens settle, or at every step, with drafts.
 OutputKind = Literal["final", "text", "drafts"]
@@ -71,9 +71,10 @@ class ChildRequest:
     def delta(self, step: Step, first: int, last: int, scores: NDArray[np.float32]) -> Delta | None:
         """What the step, in whose batch this child had blocks [first, last), adds to the answer, if anything."""
         decoder, ids = self.decoder, self._new_ids
-        self._idle_steps = 0 if any(step.writes[first:last]) else self._idle_steps + 1
+        busy = _fills_a_mask_if_any(step, first, last) if decoder.edits else any(step.writes[first:last])
+        self._idle_steps = 0 if busy else self._idle_steps + 1
         if self._idle_steps > MAX_IDLE_STEPS and not (ids or self.finish_reason):
-            self.fail(f"a sampler mixin let {MAX_IDLE_STEPS} steps in a row write nothing")
+            self.fail(f"a sampler mixin let {MAX_IDLE_STEPS} steps in a row write nothing new")
         if scored := decoder.request.params.logprobs is not None:
             self._keep_scores(step, first, last, scores)
         if not (ids or self.finish_reason or self.wants_drafts):
@@ -110,6 +111,14 @@ class ChildRequest:
                 kept = {at: row for at, row in kept.items() if at not in pinned or scores[row, 0] == tokens[at]}
             self._scores.update(zip(kept, scores[list(kept.values())], strict=True))
         self._scores |= {position: self._scores[source] for position, source in self.decoder.moved.items()}
+
+
+def _fills_a_mask_if_any(step: Step, first: int, last: int) -> bool:
+    """Edits alone are progress only once no mask is left, since only then does `max_edit_steps` count them."""
+    batch = step.output.batch
+    own = slice(batch.starts[first], batch.starts[last])
+    masks = set(batch.positions[own][batch.masked[own]].tolist())
+    return not (masks and all(map(masks.isdisjoint, step.writes[first:last])))
 
 
 @dataclass(slots=True, eq=False)

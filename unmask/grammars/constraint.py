@@ -1,5 +1,7 @@
 """One answer's verified frontier: the tokens left of it are valid, and those right of it are tentative."""
 
+from dataclasses import replace
+
 from unmask.grammars.compiler import Grammar, GrammarError
 from unmask.grammars.parser import Framing, Parser
 
@@ -15,7 +17,7 @@ class Constraint:
         self.parser = Parser(grammar, framing)
         self.guided = False
         self.frontier = 0  # a position
-        self._grammar = grammar
+        self._grammar, self._framing = grammar, framing
         self._may_force = may_force
         self._positions = range(0)
         self._tokens: list[int] = []  # those left of the frontier
@@ -84,6 +86,14 @@ class Constraint:
         self.parser, self._tokens = parser, kept + tokens[:count]
         self._moved()
         return True
+
+    def accepts(self, text: str) -> bool:
+        """Whether this text, which a stop string may have cut inside a token, is a whole answer."""
+        if (tokens := self._grammar.vocabulary.spell_whole(text.encode())) is None:
+            return False
+        fresh = Constraint(self._grammar, replace(self._framing, tags=None), may_force=False)
+        fresh.begin(range(len(tokens) + 1))
+        return fresh.read([*tokens, self._framing.stop_id])
 
     def _ends_with(self, tokens: list[int]) -> bool:
         parser = self.parser.copy()

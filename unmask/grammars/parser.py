@@ -92,8 +92,11 @@ class Parser:
         self._check()
         return tokens
 
-    def restrict(self, mask: Mask) -> None:
-        """Turns the matcher's mask into that of the tokens that may come next when there is no thought or padding."""
+    def restrict(self, mask: Mask, too_short: bool) -> None:
+        """Turns the matcher's mask into that of the tokens that may come next when there is no thought or padding.
+
+        An answer that is `too_short` may stop only if nothing else can follow.
+        """
         if self._opening or self._phase in (_Phase.THOUGHT, _Phase.PADDING):
             mask[:] = self._vocabulary.mask_of(self.forced(True)[:1])
             return
@@ -105,6 +108,9 @@ class Parser:
             byte, bit = token >> 3, 1 << (token & 7)
             allowed = accepting or (mask[byte] & bit and self._closes(token))
             mask[byte] = mask[byte] | bit if allowed else mask[byte] & (255 - bit)
+        if too_short:
+            others = mask & ~self._vocabulary.mask_of([*self._framing.stop_ids, self._vocabulary.eos_token_id])
+            mask[:] = others if others.any() else mask
 
     def _read_edge(self, token: int) -> bool:
         """Reads a token that is not simply the grammar's next."""
@@ -165,7 +171,8 @@ class Parser:
         answer = stripped if phase is _Phase.GAP else text.lstrip(JSON_WHITESPACE) if self._grammar.padded else text
         may_open = phase is _Phase.START and self._opener.startswith(stripped)
         matcher = self._grammar.start.deep_copy()
-        tokens = [token] if token is not None and answer == self._vocabulary.texts[token] else self._spell(answer)
+        vocabulary = self._vocabulary
+        tokens = [token] if token is not None and answer == vocabulary.texts[token] else vocabulary.spell_whole(answer)
         valid = tokens is not None and matcher.try_consume_tokens(tokens) == len(tokens)
         # Where the opener is a token, the model would have written that.
         opening = not valid and may_open and bool(stripped) and self._opener not in self._vocabulary.named
@@ -182,7 +189,7 @@ class Parser:
         padding = self._held + text[len(last) :]
         if last == text or len(padding) > MAX_WHITESPACE or (last and self._phase is _Phase.PADDING):
             return False
-        matcher, tokens = self.matcher.deep_copy(), self._spell(last)
+        matcher, tokens = self.matcher.deep_copy(), self._vocabulary.spell_whole(last)
         if tokens is None or matcher.try_consume_tokens(tokens) < len(tokens) or not matcher.is_accepting():
             return False
         self.matcher, self._phase, self._held = matcher, _Phase.PADDING, padding
@@ -190,10 +197,6 @@ class Parser:
 
     def _strips(self) -> bool:
         return self._phase is _Phase.GAP or self._grammar.padded
-
-    def _spell(self, text: bytes) -> list[int] | None:
-        tokens = self._vocabulary.spell(text)
-        return tokens if sum(len(self._vocabulary.texts[token]) for token in tokens) == len(text) else None
 
     def _closes(self, stop_id: int) -> bool:
         """Whether the grammar itself ends with this stop token, as a tool call may."""

@@ -16,6 +16,7 @@ EXACT_INTEGERS = 2**53  # llguidance holds numbers as doubles
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _LISTED = ("allOf", "anyOf", "oneOf", "prefixItems", "items", "additionalItems", "additionalProperties")
 _INWARDS = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
+_OFTEN_ESCAPED = re.compile(r"[^ -~]|[<>&']")
 _STRING = re.compile(r'("(?:[^"\\\0-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+")(\s*:)?')
 
 Schema = dict[str, Any]
@@ -23,17 +24,16 @@ Schema = dict[str, Any]
 
 @dataclass(slots=True)
 class Keys:
-    """The keys that a grammar's schemas constrain. llguidance takes one with needless escapes for some other key."""
+    """The keys of objects that allow other keys too. llguidance takes one with `\\u` escapes for such another."""
 
     names: set[str] = field(default_factory=set)
-    patterns: bool = False
 
     def disguised(self, text: str) -> str | None:
         """A key of this JSON that may have slipped past its schema in that way."""
-        for spelling, is_key in _STRING.findall(text) if (self.names or self.patterns) and "\\u" in text else ():
+        for spelling, is_key in _STRING.findall(text) if self.names and "\\u" in text else ():
             if is_key and "\\u" in spelling:
                 key = json.loads(spelling)
-                if spelling != json.dumps(key, ensure_ascii=False) and (self.patterns or key in self.names):
+                if spelling != json.dumps(key, ensure_ascii=False) and key in self.names:
                     return spelling
         return None
 
@@ -50,12 +50,23 @@ def enforceable(root: Any, compact: bool, keys: Keys) -> Schema:
         raise ValueError(f"it is too large: $ref has more than {MAX_REFS} targets")
     for node in nodes:
         _check(node)
-        keys.names.update(node.get("properties", ()))
-        keys.patterns |= bool(node.get("patternProperties"))
     if not _is_finite(root, nodes):
         raise ValueError("it is unsatisfiable: $ref makes every value contain another")
     spacing = {"whitespace_flexible": False} if compact else {"whitespace_pattern": rf"[ \t\n\r]{{1,{MAX_WHITESPACE}}}"}
-    return root | {"x-guidance": spacing | {"json_allow_general_unicode_escapes": True}}
+    return root | {"x-guidance": spacing | _escapes(nodes, keys)}
+
+
+def _escapes(nodes: list[Schema], keys: Keys) -> Schema:
+    """llguidance allows `\\u` in all strings or in none. It is off if a key that JSON's writers escape could hide.
+
+    To turn it off for every key would reject valid values under most schemas, so the others go to `keys`.
+    """
+    extensible = [node for node in nodes if node.get("additionalProperties") is not False]
+    names = {name for node in extensible for name in node.get("properties", ())}
+    if any(node.get("patternProperties") for node in extensible) or any(map(_OFTEN_ESCAPED.search, names)):
+        return {"json_allowed_escapes": 'nrbtf\\"'}
+    keys.names |= names
+    return {"json_allow_general_unicode_escapes": True}
 
 
 def _subschemas(root: Schema) -> Iterator[Schema]:

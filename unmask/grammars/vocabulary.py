@@ -61,6 +61,11 @@ class Vocabulary:
         flags[list(tokens)] = True
         return np.packbits(flags, bitorder="little")
 
+    def spell_whole(self, text: bytes) -> list[int] | None:
+        """None if the tokens cannot spell all of it."""
+        tokens = self.spell(text)
+        return tokens if sum(len(self.texts[token]) for token in tokens) == len(text) else None
+
     def _spell(self, text: bytes) -> list[int]:
         """The tokenizer's own tokens if they give this text back, or else the longest that match, as far as any do."""
         for lead in ("", "\n"):  # some tokenizers put a space before a text's first word

@@ -58,8 +58,9 @@ class GrammarMask(LogitsProcessor):
         matchers = [(user.state.parser.matcher, number) for number, user in enumerate(users)]
         fill_next_token_bitmask_par(self._executor, matchers, masks.view(np.int32))
         for user, mask in zip(users, masks, strict=True):
+            too_short = user.state.frontier < user.request.answer.start + (user.request.params.min_tokens or 0)
             try:
-                user.state.parser.restrict(mask)
+                user.state.parser.restrict(mask, too_short)
             except GrammarError as error:
                 faults[user.request.id] = str(error)
         return masks

@@ -27,8 +27,8 @@ from unmask.sampler.params import SamplingParams
 from unmask.sampler.random import Stream, random_bits
 from unmask.scheduler.request import Request, pair
 
-# They could end an answer early, keep it from ending, or ban the only text that its grammar allows.
-NOT_WITH_A_GRAMMAR = ("stop", "ignore_eos", "min_tokens", "allowed_token_ids", "bad_words")
+# They would keep an answer from ending, or could ban the only text that its grammar allows.
+NOT_WITH_A_GRAMMAR = ("ignore_eos", "allowed_token_ids", "bad_words")
 SCORING_SETTINGS = ("seed", "block_size", "cfg_scale", "mode", "cache_salt")
 
 
@@ -188,7 +188,8 @@ class InputProcessor:
             raise ParameterError("structured_outputs", "structured_outputs needs a stop token; set stop_token_ids")
         tags = None if isinstance(self._scheme, Hybrid) and thinks(request.params) else prompt.thought
         stop_id = min(prompt.turn_end_ids or self._scheme.stop_ids or request.stop_ids)
-        return Framing(request.stop_ids, stop_id, tags, request.params.skip_special_tokens)
+        stop_ids = frozenset(token for token in request.stop_ids if 0 <= token < self._runner.model.vocab_size)
+        return Framing(stop_ids, stop_id, tags, request.params.skip_special_tokens)
 
     def _agree_on_thinking(self, prompt: Prompt, given: SamplingParams) -> tuple[Prompt, SamplingParams]:
         """A hybrid model's decoder switches thinking on and off. For any other, its chat template does."""

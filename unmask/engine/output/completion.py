@@ -105,6 +105,9 @@ class CompletionBuilder:
             self._text.close(cut=reason != "stop")  # the text that was held back can complete a stop string
             if self._text.stop:
                 self._stop_reason, reason = self._text.stop, "stop" if reason == "length" else reason
+                constraint = self._decoder.constraint
+                if constraint and reason == "stop" and not constraint.accepts(self._text.text[:]):
+                    reason = "length"  # `stop` promises a valid answer, and this is only the start of one
         self.finish_reason, self._error, self._ended = reason, error, time.perf_counter()
 
 
