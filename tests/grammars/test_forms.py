@@ -14,6 +14,7 @@ from tests.support import SDAR, tiny_llm
 from unmask import LLM, SamplingParams, StructuredOutputsParams
 from unmask.demo.tasks import TASKS
 from unmask.kernels.select import select_kernels
+from unmask.logits_processors import grammar
 from unmask.mixins import SampleBatch, SamplerMixin
 
 PROMPT = [40, 41, 42, 43]
@@ -57,8 +58,8 @@ def test_every_answer_has_its_form(llm_of, form, is_valid):
 
 def test_a_grammar_may_hold_schemas_and_special_tokens_and_end_with_a_stop_token(llm_of):
     llm, schema = llm_of("diffusion_gemma"), json.dumps({"const": {"a": "%json 1"}})
-    grammar = f'// %json\nstart: <|tool_call> "%json " %json {schema} <[14]> <|tool_response>'
-    form = {"grammar": grammar, "disable_any_whitespace": True}
+    lark = f'// %json\nstart: <|tool_call> "%json " %json {schema} <[14]> <|tool_response>'
+    form = {"grammar": lark, "disable_any_whitespace": True}
     for logprobs in (None, 0):
         answer = answer_of(llm, form, skip_special_tokens=False, logprobs=logprobs)
         assert answer.text == '<|tool_call>%json {"a":"%json 1"}<tool_call|>'
@@ -185,6 +186,26 @@ def test_a_processor_that_bans_every_valid_token_ends_only_its_own_request(llm_o
     banned = {"bias": {encode(llm, letter)[0]: -float("inf") for letter in "xz"}}
     params = [SamplingParams(structured_outputs={"choice": ["x", "z"]}, extra_args=args) for args in (banned, None)]
     assert [output.outputs[0].finish_reason for output in llm.generate([PROMPT] * 2, params)] == ["error", "stop"]
+
+
+def test_a_grammar_whose_masks_stay_slow_ends_only_its_own_request(llm_of, monkeypatch):
+    """On this clock, a mask takes 50 ms if it allows a digit."""
+    llm, clock = llm_of("autoregressive"), [0.0]
+    digit, fill = encode(llm, "7")[0], grammar.fill_next_token_bitmask
+
+    def timed(matcher, masks, row):
+        fill(matcher, masks, row)
+        clock[0] += 0.05 * (int(masks[row, digit // 32]) >> digit % 32 & 1)
+
+    monkeypatch.setattr(grammar, "fill_next_token_bitmask", timed)
+    monkeypatch.setattr(grammar, "fill_next_token_bitmask_par", lambda _, rows, to: [timed(m, to, r) for m, r in rows])
+    for name in ("perf_counter", "thread_time"):
+        monkeypatch.setattr(grammar, name, lambda: clock[0])
+    regexes = ["[0-9]{30}", "[#%]{30}", "[0-9]{4}[#%]{26}"]
+    params = [SamplingParams(structured_outputs={"regex": regex}, temperature=0) for regex in regexes]
+    costly, *others = (output.outputs[0] for output in llm.generate([PROMPT] * 3, params))
+    assert "too costly" in costly.error and len(costly.text) < 10
+    assert [answer.finish_reason for answer in others] == ["stop", "stop"]
 
 
 def test_masks_go_up_with_the_steps_one_upload_and_nothing_is_read_back(monkeypatch):

@@ -1,10 +1,12 @@
 """What cannot be enforced is refused on arrival, by name, and each grammar is compiled once."""
 
 import json
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from pydantic import create_model
 
 from tests.grammars.support import wanting
 from unmask import ParameterError, SamplingParams, StructuredOutputsParams
@@ -27,6 +29,8 @@ SCHEMAS = [
     ({"not": {}, "x-guidance": {"lenient": True}}, '"not"'),
     ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
     ({"type": "object", "minProperties": 2}, "minProperties"),
+    ({"type": "object", "required": ["a", "a"], "minProperties": 3}, "minProperties"),
+    ({"$schema": "http://json-schema.org/draft-04/schema#", "contains": {}}, "contains"),
     ({"enum": [[2**53 + 1]]}, "enum"),
     ({"$ref": "other.json"}, "nothing is fetched"),
     ({"$ref": "#/$defs/missing"}, "$ref leads nowhere"),
@@ -76,9 +80,11 @@ def test_a_bound_that_a_double_cannot_hold_is_not_overstepped(llm_of):
     assert int(llm.generate([[1]], params)[0].outputs[0].text) >= least
 
 
-def test_settings_survive_json():
+def test_settings_survive_json_and_pickling():
     params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["a", "b"]))
     assert SamplingParams(**json.loads(json.dumps(params.given()))) == params
+    local = SamplingParams(structured_outputs={"json": create_model("Local", age=(int, ...))})
+    assert pickle.loads(pickle.dumps(local)) == local
     assert SamplingParams(structured_outputs={"json": None}) == SamplingParams()
 
 

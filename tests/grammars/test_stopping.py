@@ -68,7 +68,8 @@ def test_a_setting_that_could_break_the_form_is_refused(llm_of, settings):
     assert [caught.value.param] == list(settings)
 
 
-def test_neutral_settings_are_not_refused(llm_of):
-    neutral = {"stop": [], "stop_token_ids": [], "bad_words": [], "ignore_eos": False, "min_tokens": 0}
+@pytest.mark.parametrize("stop", [[], ""])
+def test_neutral_settings_are_not_refused(llm_of, stop):
+    neutral = {"stop": stop, "stop_token_ids": [], "bad_words": [], "ignore_eos": False, "min_tokens": 0}
     params = SamplingParams(structured_outputs={"choice": ["a"]}, **neutral)
     assert llm_of("sdar").generate([[1]], params)[0].outputs[0].text == "a"

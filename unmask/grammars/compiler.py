@@ -1,22 +1,20 @@
 """Compiles each grammar once, on the thread that prepares the request, or refuses it."""
 
 import json
-import re
 import threading
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance import LLMatcher, LLParserLimits
 
 from unmask.errors import ParameterError
 from unmask.grammars.params import StructuredOutputsParams, refusal
-from unmask.grammars.schema import Keys, enforceable
+from unmask.grammars.schema import Keys
+from unmask.grammars.source import source_of
 from unmask.grammars.trial import CPU_SECONDS, survives
 from unmask.grammars.vocabulary import Vocabulary
-from unmask.strict_json import unique_keys
 
 if TYPE_CHECKING:
     from unmask.models.tokenizer import Tokenizer
@@ -37,9 +35,6 @@ _PLAINER = {
     "multiple of": "multipleOf: {}",
     "NoExtension": "it is unsatisfiable: no answer can begin",
 }
-# In Lark, `%json` outside a string, a regex and a comment.
-_INLINE_JSON = re.compile(r'"(?:[^"\\\n]|\\.)*+"|(?://|#).*|/(?:[^/\\]|\\.)*+/|(%json\s*)')
-_JSON = json.JSONDecoder(object_pairs_hook=unique_keys)
 
 
 class GrammarError(RuntimeError):
@@ -101,7 +96,7 @@ def complaint(matcher: LLMatcher) -> str:
 
 def _compile(params: StructuredOutputsParams, vocabulary: Vocabulary) -> Grammar:
     keys = Keys()
-    source = _source(params, keys)
+    source = source_of(params, keys)
     if not vocabulary.spell(b" "):  # as in WordPiece: forced text could end in a space, which no token spells
         top = {"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @form'}
         source = json.dumps({"grammars": [top, json.loads(source)["grammars"][0] | {"name": "form"}]})
@@ -116,38 +111,3 @@ def _compile(params: StructuredOutputsParams, vocabulary: Vocabulary) -> Grammar
     return Grammar(
         start, vocabulary, keys, params.kind in ("json", "json_object") and not params.disable_any_whitespace
     )
-
-
-def _source(params: StructuredOutputsParams, keys: Keys) -> str:
-    if params.regex is not None:
-        if (len(params.regex) - len(params.regex.rstrip("\\"))) % 2:
-            raise ValueError("it ends with a lone backslash")
-        return LLMatcher.grammar_from_regex(regex_to_lark(params.regex, "d") or "(?:)")  # \d is 0 to 9
-    if params.choice:  # one lexeme, however many there are
-        lark = "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in params.choice)
-    elif params.grammar is not None:
-        lark = _with_checked_schemas(_as_lark(params.grammar), params.disable_any_whitespace, keys)
-    else:
-        schema = {"type": "object"} if params.json_object else _JSON.decode(params.json)
-        return json.dumps({"grammars": [{"json_schema": enforceable(schema, params.disable_any_whitespace, keys)}]})
-    return json.dumps({"grammars": [{"lark_grammar": lark}]})
-
-
-def _as_lark(grammar: str) -> str:
-    try:
-        return any_to_lark(grammar)
-    except Exception as error:  # the converter raises plain Exception
-        raise ValueError(f"it has no Lark rule `start`, and is not GBNF with a rule `root`: {error}") from error
-
-
-def _with_checked_schemas(lark: str, compact: bool, keys: Keys) -> str:
-    """Each `%json` schema gets the checks and the spacing of one that is given alone."""
-    pieces: list[str] = []
-    copied = position = 0
-    while match := _INLINE_JSON.search(lark, position):
-        position = match.end()
-        if match[1]:
-            schema, end = _JSON.raw_decode(lark, position)
-            pieces += lark[copied:position], json.dumps(enforceable(schema, compact, keys))
-            copied = position = end
-    return "".join(pieces) + lark[copied:]

@@ -17,6 +17,7 @@ class Constraint:
         self.parser = Parser(grammar, framing)
         self.guided = False
         self.frontier = 0  # a position
+        self.overtime = 0.0  # seconds that its masks have taken beyond their allowance
         self._grammar, self._framing = grammar, framing
         self._may_force = may_force
         self._positions = range(0)

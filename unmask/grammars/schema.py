@@ -16,6 +16,13 @@ EXACT_INTEGERS = 2**53  # llguidance holds numbers as doubles
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _LISTED = ("allOf", "anyOf", "oneOf", "prefixItems", "items", "additionalItems", "additionalProperties")
 _INWARDS = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
+# Under the `$schema` of an earlier draft, llguidance would ignore these.
+_LATER = {"const", "contains", "propertyNames", "if", "prefixItems", "dependentRequired", "dependentSchemas"}
+_LATER |= {"unevaluatedItems", "unevaluatedProperties"}
+# llguidance's formats allow the year 0, 29 February of any year, and a second 60 in any minute.
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_DAY = f"(([1-9]...|0[1-9]..|00[1-9].|000[1-9])-([^0].-..|0[^2]-..|02-([^2].|2[^9]))|(..{_FOURS}|{_FOURS}00)-02-29)"
+_REAL = {"date": f"^{_DAY}$", "date-time": f"^{_DAY}.{{7}}[0-5].*$", "time": "^.{6}[0-5].*$"}
 _OFTEN_ESCAPED = re.compile(r"[^ -~]|[<>&']")
 _STRING = re.compile(r'("(?:[^"\\\0-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+")(\s*:)?')
 
@@ -50,6 +57,8 @@ def enforceable(root: Any, compact: bool, keys: Keys) -> Schema:
         raise ValueError(f"it is too large: $ref has more than {MAX_REFS} targets")
     for node in nodes:
         _check(node)
+        if not _LATER.isdisjoint(node):
+            root.pop("$schema", None)
     if not _is_finite(root, nodes):
         raise ValueError("it is unsatisfiable: $ref makes every value contain another")
     spacing = {"whitespace_flexible": False} if compact else {"whitespace_pattern": rf"[ \t\n\r]{{1,{MAX_WHITESPACE}}}"}
@@ -62,7 +71,7 @@ def _escapes(nodes: list[Schema], keys: Keys) -> Schema:
     To turn it off for every key would reject valid values under most schemas, so the others go to `keys`.
     """
     extensible = [node for node in nodes if node.get("additionalProperties") is not False]
-    names = {name for node in extensible for name in node.get("properties", ())}
+    names = {name for node in extensible for name in (*node.get("properties", ()), *_required(node))}
     if any(node.get("patternProperties") for node in extensible) or any(map(_OFTEN_ESCAPED.search, names)):
         return {"json_allowed_escapes": 'nrbtf\\"'}
     keys.names |= names
@@ -123,9 +132,15 @@ def _check(node: Schema) -> None:
     for keyword in node.keys() & _INWARDS.keys():
         if type(bound := node[keyword]) is int and EXACT_INTEGERS < abs(bound) < 1e308:
             node[keyword] = math.nextafter(bound, _INWARDS[keyword])
-    least, required = node.get("minProperties"), _as_list(node.get("required", []))
-    if isinstance(least, int | float) and least > len(required) + 1:
+    if pattern := _REAL.get(str(node.get("format"))):
+        node["allOf"] = [*_as_list(node.get("allOf", [])), {"pattern": pattern}]
+    least = node.get("minProperties")
+    if isinstance(least, int | float) and least > len(_required(node)) + 1:
         raise ValueError("minProperties cannot be enforced past one key that is not required, since keys could repeat")
+
+
+def _required(node: Schema) -> set[str]:
+    return set(map(str, _as_list(node.get("required", []))))
 
 
 def _has_inexact_number(value: Any) -> bool:
@@ -144,7 +159,7 @@ def _is_finite(root: Schema, nodes: list[Schema]) -> bool:
     def may_end(node: Schema) -> bool:
         needed = [_target(node.get("$ref"), root), *_as_list(node.get("allOf"))]
         if node.get("type") == "object":
-            needed += [node.get("properties", {}).get(str(name)) for name in _as_list(node.get("required", []))]
+            needed += [node.get("properties", {}).get(name) for name in _required(node)]
         if node.get("type") == "array" and node.get("minItems") and "prefixItems" not in node:
             needed.append(node.get("items"))
         return all(map(ends, needed)) and all(any(map(ends, _as_list(node.get(way)))) for way in ("anyOf", "oneOf"))

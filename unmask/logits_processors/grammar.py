@@ -1,11 +1,13 @@
 """A grammar's mask, on the one row of each guided answer that predicts its frontier."""
 
 from functools import cached_property
+from time import perf_counter, thread_time
 
 import numpy as np
 import torch
 from llguidance import LLExecutor
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
+from numpy.typing import NDArray
 from torch import Tensor
 
 from unmask.grammars.compiler import GrammarError
@@ -13,6 +15,10 @@ from unmask.grammars.constraint import Constraint
 from unmask.grammars.vocabulary import Mask, mask_bytes
 from unmask.logits_processors.base import ChunkProcessor, LogitsProcessor, ProcessorContext, RequestRows
 from unmask.sampler.batch import SampleBatch, SampleRequest
+
+# llguidance's limits let an ambiguous grammar take a tenth of a second a mask, for which the whole batch waits.
+MASK_SECONDS = 0.01  # what an answer's masks may take on average, for each 50,000 tokens of the vocabulary
+MAX_OVERTIME = 0.25  # the seconds by which they may fall behind that
 
 
 class GrammarMask(LogitsProcessor):
@@ -22,6 +28,8 @@ class GrammarMask(LogitsProcessor):
         super().__init__(context)
         bits = torch.arange(256)[:, None] >> torch.arange(8) & 1
         self._bias_of_byte = torch.where(bits == 1, 0.0, -torch.inf).to(context.kernels.device, torch.float32)
+        self._allowance = MASK_SECONDS * max(context.vocab_size / 50_000, 1)
+        self._was_slow = False
 
     def start(self, request: SampleRequest) -> Constraint | None:
         return request.constraint
@@ -53,17 +61,35 @@ class GrammarMask(LogitsProcessor):
         return LLExecutor()
 
     def _masks(self, users: list[RequestRows], faults: dict[str, str]) -> Mask:
-        """One call makes them all, so the engine's thread gives up the GIL once."""
         masks = np.empty((len(users), mask_bytes(self.context.vocab_size)), np.uint8)
-        matchers = [(user.state.parser.matcher, number) for number, user in enumerate(users)]
-        fill_next_token_bitmask_par(self._executor, matchers, masks.view(np.int32))
+        self._fill([user.state for user in users], masks.view(np.int32))
         for user, mask in zip(users, masks, strict=True):
             too_short = user.state.frontier < user.request.answer.start + (user.request.params.min_tokens or 0)
             try:
                 user.state.parser.restrict(mask, too_short)
             except GrammarError as error:
                 faults[user.request.id] = str(error)
+            if user.state.overtime > MAX_OVERTIME:
+                faults[user.request.id] = f"its grammar is too costly: a mask may take {self._allowance * 1e3:.0f} ms"
         return masks
+
+    def _fill(self, constraints: list[Constraint], masks: NDArray[np.int32]) -> None:
+        """One call makes the masks, so the engine's thread gives up the GIL once.
+
+        After a slow call each is timed alone, and stays so while it has overtime.
+        """
+        together = []
+        for row, constraint in enumerate(constraints):
+            if self._was_slow or constraint.overtime:
+                started = thread_time()
+                fill_next_token_bitmask(constraint.parser.matcher, masks, row)
+                constraint.overtime = max(constraint.overtime + thread_time() - started - self._allowance, 0)
+            else:
+                together.append((constraint.parser.matcher, row))
+        started = perf_counter()
+        if together:
+            fill_next_token_bitmask_par(self._executor, together, masks)
+        self._was_slow = perf_counter() - started > self._allowance * (1 + len(together) / 16)
 
     def _apply(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         bias = self._bias_of_byte.index_select(0, masks.view(torch.uint8).flatten().int()).view(len(rows), -1)

@@ -98,6 +98,8 @@ class SamplingParams:
     extra_args: Mapping[str, Any] | None = option(None, "Settings for your own sampler mixins.")
 
     def __post_init__(self) -> None:
+        if isinstance(self.stop, str) and not self.stop:  # clients send it for none
+            object.__setattr__(self, "stop", ())
         validate(self)
         if self.structured_outputs is not None:
             object.__setattr__(self, "structured_outputs", StructuredOutputsParams.of(self.structured_outputs))
