@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 from unmask.batch.cells import conversation, from_cell, prompt_from_cell, typed
 from unmask.errors import ParameterError
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from unmask.batch.template import Template
 
 SETTINGS = {option.name: option.kind for option in options_of(SamplingParams)}
+# Data sets often have a column named `mode`. So it is always copied, and is a parameter only where it names a mode.
+MODES = get_args(get_args(SamplingParams.__annotations__["mode"])[0])
 TEMPLATE = ("tools", "chat_template_kwargs")  # these go to the model's chat template
 FORM = {"response_format": Mapping[str, Any], "tool_choice": object, "parallel_tool_calls": bool}  # as in a chat's body
 _KINDS = SETTINGS | FORM
@@ -71,7 +73,7 @@ class Columns:
 
     def is_carried(self, name: str) -> bool:
         """Whether a column is copied to the output."""
-        return name != "id" and name not in self.params and name not in self.prompts
+        return name != "id" and (name not in self.params or name == "mode") and name not in self.prompts
 
     def is_decision(self, fields: Fields) -> bool:
         """A row that has a prompt is not a decision; its `questions` are only copied to the output."""
@@ -111,13 +113,13 @@ class Columns:
     def settings_of(self, fields: Fields, names: Collection[str] = SETTINGS) -> dict[str, Any]:
         """A row's own decoding settings, or those of its parameters that have other `names`."""
         own = {name: typed(fields[name], _KINDS.get(name)) for name in fields if name in self.params and name in names}
-        return {name: value for name, value in own.items() if is_set(value)}
+        return {name: value for name, value in own.items() if is_set(value) and (name != "mode" or value in MODES)}
 
     def read_cell(self, name: str, text: str) -> Any:
         """A CSV cell's value."""
         if name in self.prompts and name != "messages":
             return prompt_from_cell(name, text)
-        if name in self.params or name in ("id", "messages"):
+        if (name in self.params and name != "mode") or name in ("id", "messages"):
             return from_cell(text, str if name == "id" else _KINDS.get(name))
         return text or None
 

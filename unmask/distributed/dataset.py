@@ -75,7 +75,7 @@ class Generate:
         if not decision and set(names).isdisjoint(columns.prompts):
             wanted = columns.prompts[0]
             raise ParameterError("prompt_column", f"the dataset has {names} and not {wanted!r}; set prompt_column")
-        return [name for name in names if name in decision or not columns.is_carried(name)]
+        return [name for name in names if name in decision or name in columns.params or not columns.is_carried(name)]
 
 
 def _plain(value: Any) -> Any:
