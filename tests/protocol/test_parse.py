@@ -44,9 +44,9 @@ def test_no_sampling_field_is_listed_as_not_offered():
     assert {spec.name for spec in options_of(SamplingParams)}.isdisjoint([*NOT_OFFERED, *LABELS])
 
 
-def test_logprobs_that_are_not_finite_still_make_strict_json():
+def test_logprobs_that_are_not_finite_still_make_strict_json(llm):
     entry = {1: Logprob(float("nan"), None, "a"), 2: Logprob(float("-inf"), 1, "b")}
-    assert json.dumps(chat_logprobs([entry], 2), allow_nan=False).count("-9999.0") == 3
+    assert json.dumps(chat_logprobs([entry], 2, llm.prompts.tokenizer), allow_nan=False).count("-9999.0") == 3
 
 
 def test_prompt_tokens_are_bounded_over_all_answers(tmp_path):

@@ -55,9 +55,24 @@ def test_written_calls_are_read_back(tool_format, content, calls, cuts):
     assert read(tool_format, text, cuts) == (content.rstrip() if calls else content, calls)
 
 
+@pytest.mark.parametrize("tool_format", [QWEN, GEMMA], ids=["qwen", "gemma"])
+def test_a_string_may_hold_the_formats_own_markers(tool_format):
+    markers = sorted(tool_format.markers)
+    calls = [("f", {"text": f'say \\"{marker} twice', "all": ["".join(markers)]}) for marker in markers]
+    text = "".join(written(tool_format, *call) for call in calls)
+    assert read(tool_format, text) == read(tool_format, text, range(len(text))) == ("", calls)
+
+
+@pytest.mark.parametrize(("tool_format", "quote"), [(QWEN, '"'), (GEMMA, QUOTE)], ids=["qwen", "gemma"])
+def test_a_string_that_is_never_closed_costs_only_its_own_call(tool_format, quote):
+    broken = written(tool_format, "f", {"a": "b"}).replace(f"b{quote}", "b")
+    text = broken + written(tool_format, "g", {"a": "c"})
+    assert read(tool_format, text) == read(tool_format, text, range(len(text))) == (broken, [("g", {"a": "c"})])
+
+
 @quick
 @given(
-    st.lists(st.sampled_from(["<tool_call>", "</tool_call>", '{"name": "f"}', " ", "a", "<", written(QWEN, "g", {})]))
+    st.lists(st.sampled_from(["<tool_call>", "</tool_call>", '{"name": "f"}', " ", '"', "<", written(QWEN, "g", {})]))
 )
 def test_any_text_reads_the_same_whole_and_character_by_character(parts):
     text = "".join(parts)

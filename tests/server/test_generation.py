@@ -35,6 +35,7 @@ def test_completions_equal_offline_and_streams_join_to_them(server, offline, set
     assert joined(chunks, lambda choice: choice.text) == [answer.text for answer in answers]
     assert joined(chunks, lambda choice: choice.finish_reason) == [answer.finish_reason for answer in answers]
     assert not chunks[-1].choices and chunks[-1].usage.total_tokens == plain.usage.total_tokens
+    assert all(chunk.to_dict()["usage"] is None for chunk in chunks[:-1])
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
@@ -97,6 +98,21 @@ def test_logprobs_are_the_offline_ones_plain_and_streamed(server, offline):
         assert len(values) == 10 and [value for piece in pieces for value in getattr(piece, name)] == values
 
 
+def test_logprobs_place_and_spell_parts_of_characters_and_hidden_tokens(server, offline):
+    encode, end = (lambda text: offline.prompts.encode(text, False)), 308
+    script = [*encode("🙂"), end, *encode("é"), *encode("x")]
+    assert len(script) == 8
+    fields = {"max_tokens": 8, "ignore_eos": True, "extra_args": {"script": script, "start": 4}}
+    choice = server.complete([1, 2, 3, 4], logprobs=0, **fields).choices[0]
+    assert (choice.text, choice.logprobs.text_offset) == ("🙂éx", [0, 0, 0, 0, 1, 1, 1, 2])
+    chunks = server.complete([1, 2, 3, 4], stream=True, logprobs=0, block_size=1, **fields)
+    assert [at for chunk in chunks for at in chunk.choices[0].logprobs.text_offset] == choice.logprobs.text_offset
+    fields["extra_args"]["start"] = len(offline.prompts.chat(HELLO).token_ids)
+    content = server.chat(logprobs=True, top_logprobs=20, **fields).choices[0].logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in content).decode() == f"🙂{content[4].token}éx"
+    assert all(top.bytes for entry in content for top in entry.top_logprobs)
+
+
 def test_text_is_sent_in_the_step_that_settles_it(server, offline):
     with gated() as (gate, fields):
         fields["extra_args"] |= {"script": offline.prompts.encode("x", False), "start": 4}
@@ -125,8 +141,13 @@ def test_a_suffix_is_infilled_as_offline(prompt):
         reply = server.complete(prompt, **fields)
         assert fill and reply.choices[0].text == fill and reply.usage.completion_tokens == 6
         assert joined(server.complete(prompt, stream=True, **fields), lambda choice: choice.text) == [fill]
-        with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        with pytest.raises(openai.BadRequestError, match=r"maximum context length.* exactly max_tokens.* set max"):
             server.complete(prompt, suffix="x", max_tokens=255)
+
+
+def test_a_model_that_cannot_infill_says_what_a_suffix_does_and_what_to_do(server):
+    with pytest.raises(openai.BadRequestError, match=r"exactly max_tokens.* LLaDA.* leave suffix out"):
+        server.complete(suffix="x")
 
 
 def test_echo_scores_the_prompt_as_transformers_does(tmp_path):
@@ -147,6 +168,8 @@ def test_echo_scores_the_prompt_as_transformers_does(tmp_path):
             assert got.token_logprobs[1:20] == pytest.approx(scores[range(19), ids[1:]].tolist(), abs=1e-4)
             best = [max(top.values()) for top in got.top_logprobs[1:20]]
             assert best == pytest.approx(scores[:19].amax(-1).tolist(), abs=1e-4)
+        choice = server.complete("é🙂", echo=True, logprobs=0, max_tokens=1).choices[0]
+        assert choice.logprobs.text_offset == [0, 0, 1, 1, 1, 1, 2]
         listed = server.complete(ids, prompt_logprobs=0, max_tokens=1).choices[0].prompt_logprobs
         assert listed[1][str(ids[1])]["logprob"] == pytest.approx(scores[0, ids[1]].item(), abs=1e-4)
 

@@ -39,12 +39,21 @@ def test_metrics_count_what_was_served():
             "vllm:num_preemptions_total": 0,
             "vllm:e2e_request_latency_seconds_count": 2,
             "vllm:time_to_first_token_seconds_count": 2,
+            "vllm:request_prefill_time_seconds_count": 2,
+            "vllm:request_prompt_tokens_sum": 40,
+            "vllm:request_generation_tokens_sum": 16,
+            "vllm:request_max_num_generation_tokens_sum": 16,
             "unmask:tokens_per_forward": 2,
             "unmask:request_tokens_per_forward_sum": 4,
         }.items():
             assert server.metric(name) == value, name
+        gaps = server.metric("vllm:inter_token_latency_seconds_sum")
+        assert 0 < gaps <= server.metric("vllm:request_decode_time_seconds_sum")
         assert server.metric("vllm:request_success_total", finished_reason="length") == 2
         assert server.metric("unmask:http_requests_total", route="/v1/completions", status="200") == 2
+        before = server.metric("vllm:inter_token_latency_seconds_count")
+        server.complete(list(range(20)), n=2, **fields | {"steps": 1, "max_tokens": 16})  # a step for each of 4 blocks
+        assert server.metric("vllm:inter_token_latency_seconds_count") - before == 2 * 3
         server.complete(n=3, **fields | {"max_tokens": 60})
         assert server.metric("vllm:num_preemptions_total") > 0
 

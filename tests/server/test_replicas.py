@@ -134,6 +134,25 @@ def test_a_disconnect_frees_the_pages(server, tmp_path):
     assert server.metric("vllm:generation_tokens_total") < 64 * 200
 
 
+def test_a_gateway_reads_the_load_of_all_replicas_in_one_series(server, tmp_path):
+    until(lambda: not in_engines(server))
+    go = tmp_path / "go"
+    stream = server.complete(stream=True, n=3, max_tokens=4, extra_args={"wait_for": str(go)})
+    until(lambda: in_engines(server))
+    series = {}
+    for sample in server.samples():
+        series.setdefault(sample.name, []).append(sample)
+    go.touch()
+    assert list(stream)
+    until(lambda: not in_engines(server))
+    for name, weight in (("num_requests_running", 1), ("num_requests_waiting", 1), ("kv_cache_usage_perc", 0.5)):
+        (whole,), (first, second) = series[f"vllm:{name}"], series[f"unmask:replica_{name}"]
+        assert (whole.labels, whole.value) == ({"model_name": MODEL}, (first.value + second.value) * weight)
+    assert [pool.labels for pool in series["vllm:cache_config_info"]] == [
+        {"block_size": "16", "num_gpu_blocks": "1024"}
+    ]
+
+
 def test_nothing_listens_beyond_loopback(server):
     processes = [process for process in psutil.Process().children(recursive=True) if process.is_running()]
     assert len({process.pid for process in processes} & set(replica_pids())) == 2
@@ -146,7 +165,7 @@ def test_a_killed_replica_fails_only_its_own_requests(server, tmp_path):
     go = tmp_path / "go"
     stream = server.complete(stream=True, extra_args={"wait_for": str(go)})
     until(lambda: in_engines(server))
-    waiting, running = (by_replica(server, f"vllm:num_requests_{kind}") for kind in ("waiting", "running"))
+    waiting, running = (by_replica(server, f"unmask:replica_num_requests_{kind}") for kind in ("waiting", "running"))
     (busy,) = [replica for replica in waiting if waiting[replica] + running[replica]]
     (pid,) = [actor["Pid"] for actor in ray._private.state.actors().values() if actor["Name"].endswith(busy)]
     psutil.Process(pid).kill()

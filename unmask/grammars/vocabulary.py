@@ -87,14 +87,13 @@ def _texts(tokenizer: "Tokenizer", size: int) -> list[bytes]:
     """Special tokens have none, nor has the padding past the tokenizer's vocabulary."""
     lead_in, length = tokenizer.lead_in
     pieces = tokenizer.backend.decode_batch([[*lead_in, token] for token in range(size)], skip_special_tokens=True)
-    return [
-        _partial(tokenizer, token, piece[length:]) if "\ufffd" in piece else piece[length:].encode()
-        for token, piece in enumerate(pieces)
-    ]
+    return [bytes_of(tokenizer, token, piece[length:]) for token, piece in enumerate(pieces)]
 
 
-def _partial(tokenizer: "Tokenizer", token: int, piece: str) -> bytes:
-    """The bytes of a token that may hold a part of a character."""
+def bytes_of(tokenizer: "Tokenizer", token: int, piece: str) -> bytes:
+    """The bytes of a token whose text is `piece`, even if it holds a part of a character."""
+    if "\ufffd" not in piece:
+        return piece.encode()
     if token in tokenizer.byte_tokens:
         return tokenizer.byte_tokens[token]
     name = tokenizer.backend.id_to_token(token)

@@ -142,7 +142,10 @@ class Chunker:
 
     def _chunk(self, index: int, choice: Json) -> Json:
         chunk = self._call.envelope(self._id, self._call.chunk_object, [{"index": index} | choice])
-        return chunk | self._usage() if self._call.stream_options.continuous_usage_stats else chunk
+        options = self._call.stream_options
+        if options.continuous_usage_stats:
+            return chunk | self._usage()
+        return chunk | {"usage": None} if options.include_usage else chunk
 
     def _usage(self) -> Json:
         return {"usage": self._call.usage(self._outputs.values())}

@@ -8,6 +8,7 @@ from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
 from unmask.engine.output.logs import tail
 from unmask.engine.output.records import CompletionOutput, RequestOutput
+from unmask.models.tokenizer import Tokenizer
 from unmask.protocol import limits
 from unmask.protocol.call import Call, ChoiceReader
 from unmask.protocol.common import check_context, merge_token_limits, take_streaming
@@ -23,6 +24,7 @@ from unmask.sampler.params import MAX_LOGPROBS, SamplingParams
 
 @dataclass(frozen=True, kw_only=True)
 class ChatCall(Call):
+    tokenizer: Tokenizer
     tool_use: ToolUse
 
     response_object = "chat.completion"
@@ -60,6 +62,7 @@ def parse_chat(fields: Fields, engine: Engine, model_name: str, defaults: Json) 
         stream=stream,
         stream_options=stream_options,
         lists_prompt_logprobs=params.prompt_logprobs is not None,
+        tokenizer=engine.input_processor.prompts.tokenizer,
         tool_use=conversation.tool_use,
     )
 
@@ -119,7 +122,7 @@ class _Reader(ChoiceReader):
         top = self._call.params.logprobs
         return {
             "delta": delta,
-            "logprobs": None if top is None else chat_logprobs(scored, top),
+            "logprobs": None if top is None else chat_logprobs(scored, top, self._call.tokenizer),
             "finish_reason": "tool_calls" if self._calls and answer.finish_reason == "stop" else answer.finish_reason,
         }
 

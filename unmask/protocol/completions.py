@@ -8,7 +8,7 @@ from unmask.engine.engine import Engine
 from unmask.engine.inputs.infill import GappedText
 from unmask.engine.output.logs import tail
 from unmask.engine.output.records import CompletionOutput, RequestOutput
-from unmask.errors import ParameterError
+from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.tokenizer import Tokenizer
 from unmask.protocol import limits
 from unmask.protocol.call import Call, ChoiceReader
@@ -16,10 +16,12 @@ from unmask.protocol.common import check_context, merge_token_limits, take_strea
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
 from unmask.protocol.logprobs import Entry, completion_logprobs, sampled
+from unmask.protocol.offsets import TextOffsets, echoed, prompt_offsets
 from unmask.protocol.response_format import known_as, merge_response_format
 from unmask.sampler.params import SamplingParams
 
 DEFAULT_GAP = 16  # tokens between a prompt and its suffix
+SUFFIX = f"suffix makes the answer fill a gap of exactly max_tokens tokens (by default {DEFAULT_GAP})"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +56,7 @@ def parse_completion(fields: Fields, engine: Engine, model_name: str, defaults: 
         params = _echoing(params, engine, suffix)
         resolved = engine.input_processor.resolve(params)
     if suffix and params.structured_outputs:
-        raise ParameterError("suffix", "suffix fills a gap of a fixed length, so the answer cannot be given a form")
+        raise ParameterError("suffix", f"{SUFFIX}, so it cannot be given a form")
     if suffix:
         length = params.max_tokens or DEFAULT_GAP
         prompts = limits.affordable("prompt", (_gapped(prompt, suffix, length, engine) for prompt in inputs), resolved)
@@ -91,12 +93,20 @@ def _echoing(params: SamplingParams, engine: Engine, suffix: str) -> SamplingPar
 
 def _gapped(prompt: Any, suffix: str, length: int, engine: Engine) -> Prompt:
     if not engine.scheme.infills:
-        raise ParameterError("suffix", "suffix needs a model that sees past a gap: LLaDA, Dream or a masked LM")
+        raise ParameterError(
+            "suffix",
+            f"{SUFFIX}, which needs a model that sees past a gap: LLaDA, Dream or a masked LM. With this one, leave "
+            "suffix out, and ask for the missing text in the prompt",
+        )
     if not isinstance(prompt, str):
         raise ParameterError("prompt", "with suffix, a prompt is a string")
     gapped = GappedText([prompt, suffix], [length])
     inputs = engine.input_processor
-    return gapped.prompt(inputs.prompts, engine.scheme.mask_id, inputs.max_model_len, prompt)
+    try:
+        return gapped.prompt(inputs.prompts, engine.scheme.mask_id, inputs.max_model_len, prompt)
+    except ContextLengthError as error:
+        message = f"{error}. {SUFFIX}, so set max_tokens to the length of the missing text"
+        raise ContextLengthError(error.param, message) from None
 
 
 class _Reader(ChoiceReader):
@@ -106,7 +116,11 @@ class _Reader(ChoiceReader):
         self._echo = call.echo
         # A space before a gap is left to the gap's first token, and the client already has it.
         self._trims = bool(prompt.gaps) and not (prompt.text or "")[-1:].strip()
-        self._characters = self._thought = self._tokens = self._offset = 0
+        self._characters = self._thought = self._tokens = 0
+        self._offsets = None
+        if call.tokenizer and call.params.logprobs is not None:
+            self._offsets = TextOffsets(call.tokenizer, call.params.skip_special_tokens)
+        self._shift = 0  # of the answer in the choice's text
 
     def read(self, output: RequestOutput, answer: CompletionOutput) -> Json | None:
         call, prompt = self._call, self._prompt
@@ -119,19 +133,23 @@ class _Reader(ChoiceReader):
         self._characters += len(text)
         self._tokens += len(scored)
         if self._trims and text:
+            self._shift -= text.startswith(" ")
             text, self._trims = text.removeprefix(" "), False
         tokens = [sampled(entry).decoded_token or "" for entry in scored]
         entries: list[Entry | None] = [*scored]
+        offsets: list[int] = []
         if self._echo and call.tokenizer:
-            self._echo = False
-            text = (prompt.text or call.tokenizer.decode(prompt.token_ids, False)) + text
+            echo = echoed(prompt, call.tokenizer)
+            text, self._shift, self._echo = echo + text, len(echo), False
             if call.params.logprobs is not None:
                 tokens[:0] = [call.tokenizer.piece(token, False) for token in prompt.token_ids]
                 entries[:0] = output.prompt_logprobs or []
+                offsets = prompt_offsets(prompt, call.tokenizer)
         if not (text or thought or entries or answer.finish_reason):
             return None
-        logprobs = None if call.params.logprobs is None else completion_logprobs(tokens, entries, self._offset)
-        self._offset += sum(map(len, tokens))
+        own = self._offsets.add(next(iter(entry)) for entry in scored) if self._offsets else [0] * len(scored)
+        offsets += [max(offset + self._shift, 0) for offset in own]
+        logprobs = None if call.params.logprobs is None else completion_logprobs(tokens, entries, offsets)
         choice = {"text": text, "logprobs": logprobs, "finish_reason": answer.finish_reason}
         return choice | {"reasoning": thought} if thought else choice
 

@@ -2,27 +2,32 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 
 from unmask.engine.output.records import Logprob
+from unmask.grammars.vocabulary import bytes_of
+from unmask.models.tokenizer import Tokenizer
 from unmask.protocol.errors import Json
 
 Entry = Mapping[int, Logprob]  # the token itself first, then the likeliest
 UNLIKELY = -9999.0  # OpenAI's stand-in, since JSON has no infinity
 
 
-def completion_logprobs(tokens: list[str], entries: Sequence[Entry | None], offset: int) -> Json:
+def completion_logprobs(tokens: list[str], entries: Sequence[Entry | None], offsets: list[int]) -> Json:
     return {
         "tokens": tokens,
         "token_logprobs": [entry and _number(sampled(entry)) for entry in entries],
         "top_logprobs": [entry and _by_text(entry) for entry in entries],
-        "text_offset": list(accumulate(map(len, tokens), initial=offset))[:-1],
+        "text_offset": offsets,
     }
 
 
-def chat_logprobs(entries: Sequence[Entry], top: int) -> Json:
+def chat_logprobs(entries: Sequence[Entry], top: int, tokenizer: Tokenizer) -> Json:
+    def described(token: int, score: Logprob) -> Json:
+        text = score.decoded_token or ""
+        return {"token": text, "logprob": _number(score), "bytes": list(bytes_of(tokenizer, token, text))}
+
     content = [
-        _described(sampled(entry)) | {"top_logprobs": [_described(other) for other in _ranked(entry)[:top]]}
+        described(*next(iter(entry.items()))) | {"top_logprobs": [described(*other) for other in _ranked(entry)[:top]]}
         for entry in entries
     ]
     return {"content": content}
@@ -46,19 +51,13 @@ def _number(score: Logprob) -> float:
     return score.logprob if math.isfinite(score.logprob) else UNLIKELY
 
 
-def _ranked(entry: Entry) -> list[Logprob]:
-    return sorted(entry.values(), key=_number, reverse=True)
+def _ranked(entry: Entry) -> list[tuple[int, Logprob]]:
+    return sorted(entry.items(), key=lambda item: _number(item[1]), reverse=True)
 
 
 def _by_text(entry: Entry) -> dict[str, float]:
     """Of tokens that read the same, the likeliest is kept."""
     scores: dict[str, float] = {}
-    for score in _ranked(entry):
+    for _, score in _ranked(entry):
         scores.setdefault(score.decoded_token or "", _number(score))
     return scores
-
-
-def _described(score: Logprob) -> Json:
-    text = score.decoded_token or ""
-    whole = "\N{REPLACEMENT CHARACTER}" not in text
-    return {"token": text, "logprob": _number(score), "bytes": list(text.encode()) if whole else None}

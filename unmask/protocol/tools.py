@@ -25,6 +25,7 @@ class ToolFormat:
     opening: str
     closing: str
     parse: Callable[[str], tuple[Any, Any]]  # the text between the markers -> name, arguments; or a ValueError
+    string: str  # a pattern for a string in a call, or for the start of one that runs to the text's end
     inner_markers: tuple[str, ...] = ()
     # Under a grammar, a call is `opening`, `before_name`, the name, `after_name`, a JSON object, and `ending`.
     before_name: str = ""
@@ -35,6 +36,11 @@ class ToolFormat:
     @property
     def markers(self) -> frozenset[str]:
         return frozenset((self.opening, self.closing, *self.inner_markers))
+
+    def end(self, text: str, start: int) -> int:
+        """Where the first closing marker outside a string is, or -1."""
+        found = re.compile(f"{self.string}|(?P<closing>{re.escape(self.closing)})", re.DOTALL).finditer(text, start)
+        return next((match.start() for match in found if match["closing"]), -1)
 
     def call(self, text: str) -> ToolCall | None:
         try:
@@ -59,9 +65,7 @@ def _parse_gemma(text: str) -> tuple[Any, Any]:
     """call:f{city:<|"|>Oslo<|"|>,days:2} is JSON with bare keys, and strings in which nothing is escaped."""
     if not (call := re.fullmatch(r"call:([^\s{]+)\s*(\{.*)", text, re.DOTALL)):
         raise ValueError("a call starts with its name")
-    pieces = call[2].split(GEMMA_QUOTE)
-    if len(pieces) % 2 == 0:
-        raise ValueError("a string is not closed")
+    pieces = re.split(_GEMMA_STRING, call[2], flags=re.DOTALL)
     pieces[1::2] = map(json.dumps, pieces[1::2])
     pieces[::2] = (_BARE_KEY.sub(lambda key: json.dumps(key[1].strip()) + ":", piece) for piece in pieces[::2])
     return call[1], json.loads("".join(pieces))
@@ -69,11 +73,19 @@ def _parse_gemma(text: str) -> tuple[Any, Any]:
 
 _BARE_KEY = re.compile(r'(?<=[{,])([^{}\[\],:"]+):')
 _ARGUMENTS = '", "arguments": '
-QWEN = ToolFormat("<tool_call>", "</tool_call>", _parse_qwen, (), '\n{"name": "', _ARGUMENTS, "}\n</tool_call>")
-GEMMA = ToolFormat("<|tool_call>", "<tool_call|>", _parse_gemma, (GEMMA_QUOTE,), "call:", "", "<tool_call|>", "")
+_JSON_STRING = r'"(?:[^"\\]|\\.)*+"?'
+# Gemma cannot escape its quote. One ends a string only where a value can end, and one where a value starts spoils it.
+_QUOTE = re.escape(GEMMA_QUOTE)
+_GEMMA_STRING = rf"{_QUOTE}((?:(?!(?<=[:,\[]){_QUOTE}).)*?)(?:{_QUOTE}(?=\s*(?:[,:}}\]]|\Z))|\Z)"
+QWEN = ToolFormat(
+    "<tool_call>", "</tool_call>", _parse_qwen, _JSON_STRING, (), '\n{"name": "', _ARGUMENTS, "}\n</tool_call>"
+)
+GEMMA = ToolFormat(
+    "<|tool_call>", "<tool_call|>", _parse_gemma, _GEMMA_STRING, (GEMMA_QUOTE,), "call:", "", "<tool_call|>", ""
+)
 # For a forced call from a model that has no known format. It is only ever read under its grammar. Its first key is
 # not "name", or a small model would copy the function's name into an argument called that.
-PLAIN = ToolFormat('{"function": "', "", _parse_qwen, after_name=_ARGUMENTS, ending="}")
+PLAIN = ToolFormat('{"function": "', "", _parse_qwen, _JSON_STRING, after_name=_ARGUMENTS, ending="}")
 
 
 def tool_format_of(chat_template: str) -> ToolFormat | None:
@@ -98,12 +110,16 @@ class ToolCallReader:
     def feed(self, piece: str, last: bool) -> tuple[str, list[ToolCall]]:
         opening, closing = self._format.opening, self._format.closing
         text, content, calls = self._unread + piece, "", []
-        while (start := text.find(opening)) >= 0 and (end := text.find(closing, start + len(opening))) >= 0:
+        while (start := text.find(opening)) >= 0 and (first := text.find(closing, start + len(opening))) >= 0:
+            end = self._format.end(text, start + len(opening))
+            if end < 0 and not last:  # the marker is in a string, which may yet be closed
+                break
             content += self._content(text[:start])
-            if call := self._format.call(text[start + len(opening) : end]):
+            if end >= 0 and (call := self._format.call(text[start + len(opening) : end])):
                 calls.append(call)
                 self._has_calls = True
             else:
+                end = first  # a stray quote must not take the calls that follow with it
                 content += self._content(text[start : end + len(closing)])
             text = text[end + len(closing) :]
         return content + self._up_to_a_call(text, last), calls

@@ -12,6 +12,7 @@ from unmask.entrypoints.async_llm import AsyncLLM
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 TOKENS = (0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+LENGTHS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 
 
 class Metrics:
@@ -23,6 +24,14 @@ class Metrics:
         self._latency = self._histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
         self._queued = self._histogram("vllm:request_queue_time_seconds", "From arrival to the first forward's end.")
         self._first = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first settled token.")
+        self._prefill = self._histogram(
+            "vllm:request_prefill_time_seconds", "From the first forward to the first token."
+        )
+        self._decode = self._histogram("vllm:request_decode_time_seconds", "From the first token to the last.")
+        self._gaps = self._histogram("vllm:inter_token_latency_seconds", "Between the steps that settle tokens.")
+        self._read = self._histogram("vllm:request_prompt_tokens", "A prompt's tokens.", LENGTHS)
+        self._written = self._histogram("vllm:request_generation_tokens", "An answer's tokens.", LENGTHS)
+        self._longest = self._histogram("vllm:request_max_num_generation_tokens", "Those of the longest.", LENGTHS)
         self._pace = self._histogram("unmask:request_seconds_per_token", "An answer's running time over its tokens.")
         self._yield = self._histogram("unmask:request_tokens_per_forward", "An answer's tokens per forward.", TOKENS)
         self._answers = self._counter("vllm:request_success", "Answers that ended.", "finished_reason")
@@ -37,14 +46,21 @@ class Metrics:
     def observe(self, output: RequestOutput) -> None:
         """For a finished request."""
         times = output.metrics
-        for histogram, moment in (
-            (self._latency, times.finished_time),
-            (self._queued, times.first_scheduled_time),
-            (self._first, times.first_token_time),
+        for histogram, start, end in (
+            (self._latency, times.arrival_time, times.finished_time),
+            (self._queued, times.arrival_time, times.first_scheduled_time),
+            (self._first, times.arrival_time, times.first_token_time),
+            (self._prefill, times.first_scheduled_time, times.first_token_time),
+            (self._decode, times.first_token_time, times.finished_time),
         ):
-            if moment is not None:
-                histogram.observe(moment - times.arrival_time)
+            if start is not None and end is not None:
+                histogram.observe(end - start)
+        for seconds in times.inter_token_latencies:
+            self._gaps.observe(seconds)
+        self._read.observe(len(output.prompt_token_ids))
+        self._longest.observe(max(len(answer.token_ids) for answer in output.outputs))
         for answer in output.outputs:
+            self._written.observe(len(answer.token_ids))
             self._answers.labels(self._model_name, answer.finish_reason).inc()
             if answer.token_ids and times.finished_time and times.first_scheduled_time:
                 self._yield.observe(len(answer.token_ids) / max(answer.forwards, 1))

@@ -15,6 +15,7 @@ from ray.serve.exceptions import RayServeException
 
 from unmask.distributed.placement import Placement
 from unmask.distributed.serve.deployment import deploy
+from unmask.distributed.serve.metrics import joined
 from unmask.distributed.serve.relay import relay
 from unmask.distributed.serve.replica import ReplicaStatus
 from unmask.engine.config import EngineConfig
@@ -54,10 +55,7 @@ class FrontService(Service):
         families = self.metrics.families(http=True)
         families.append(GaugeMetricFamily("unmask:replicas", "Replicas that work.", len(self.reports)))
         families += [family for report in self.reports for family in report.metrics]
-        merged = {family.name: Metric(family.name, family.documentation, family.type) for family in families}
-        for family in families:
-            merged[family.name].samples += family.samples
-        return list(merged.values())
+        return list(joined(families))
 
 
 def build_front(service: FrontService, api_key: str | None) -> FastAPI:

@@ -18,6 +18,7 @@ class CompletionBuilder:
     def __init__(self, index: int, decoder: Decoder, tokenizer: Tokenizer | None, text: TextStream | None) -> None:
         self.finish_reason: FinishReason | None = None
         self.draft: list[DraftToken] = []
+        self.settle_times: list[float] = []  # of each step that gave it tokens
         self._index = index
         self._decoder = decoder
         self._tokenizer = tokenizer

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import pairwise
 
 from unmask.decoders.hybrid import ReasoningDecoder
 from unmask.engine.output.completion import CompletionBuilder, logprobs_of
@@ -79,7 +80,8 @@ class OutputProcessor:
         try:
             if count := builder.add(delta):
                 self.generated_tokens += count
-                metrics.first_token_time = metrics.first_token_time or time.perf_counter()
+                builder.settle_times.append(now := time.perf_counter())
+                metrics.first_token_time = metrics.first_token_time or now
             if child.wants_drafts:
                 builder.draft = list(map(self._draft_token, delta.draft))
                 for index in delta.edits:
@@ -112,8 +114,10 @@ class OutputProcessor:
             preemptions += child.request.preemptions
             if finished:
                 self.requests.pop(child.request.id, None)
+        gaps = []
         if finished:
             metrics.finished_time = time.perf_counter()
+            gaps = [later - earlier for each in state.builders for earlier, later in pairwise(each.settle_times)]
         times = metrics.arrival_time, metrics.first_scheduled_time, metrics.first_token_time, metrics.finished_time
         return RequestOutput(
             parent.id,
@@ -122,7 +126,7 @@ class OutputProcessor:
             answers,
             finished,
             parent.cached_tokens,
-            RequestMetrics(*times, metrics.forwards, steps, preemptions),
+            RequestMetrics(*times, metrics.forwards, steps, preemptions, gaps),
             state.prompt_logprobs,
         )
 

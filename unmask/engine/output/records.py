@@ -78,6 +78,8 @@ class RequestMetrics:
     forwards: int = 0  # all that the request took part in
     denoising_steps: int = 0  # of its longest-running answer
     preemptions: int = 0
+    # Once it has finished: the seconds between the steps that settled tokens, for each answer in turn.
+    inter_token_latencies: list[float] = field(default_factory=list, repr=False)
 
 
 @dataclass(slots=True)
