@@ -31,7 +31,7 @@ def test_a_file_a_picture_and_a_data_url_are_the_same_image(llm, tmp_path):
     path, address = tmp_path / "a photo.jpg", data_url(picture())
     path.write_bytes(encoded(picture()))
     wrapped = "\n".join(address[i : i + 76] for i in range(0, len(address), 76))
-    parts = [*map(image, (picture(), path, str(path), address)), url(address, detail="auto"), url(wrapped)]
+    parts = [*map(image, (picture(), path, str(path), address)), url(address, detail="low"), url(wrapped)]
     assert len({digest(llm, part) for part in parts}) == 1
     assert digest(llm, image(picture(1))) != digest(llm, parts[0])
 
@@ -69,7 +69,7 @@ def test_tiny_and_thin_images_keep_their_colour(llm, size):
         (url("data:image/png,abcd"), "not in base64"),
         (url("http://127.0.0.1/a.png"), "takes a data URL"),
         (url(None), "takes a data URL"),
-        (url(data_url(picture()), detail="low"), "detail"),
+        (url(data_url(picture()), detail="sharp"), "detail"),
         (image("no/such/file.png"), "not a file"),
         (image(7), "a path, a PIL image or a data URL"),
         (image(Image.new("RGB", (0, 4))), "0 x 4"),

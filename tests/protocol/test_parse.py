@@ -10,7 +10,7 @@ from unmask import ParameterError, SamplingParams
 from unmask.engine.output.records import Logprob
 from unmask.options import options_of
 from unmask.protocol import error_response, parse_request
-from unmask.protocol.fields import LABELS, NOT_OFFERED
+from unmask.protocol.foreign import ENDPOINT_FIELDS, NOT_OFFERED, SYNONYMS
 from unmask.protocol.logprobs import chat_logprobs
 
 
@@ -41,7 +41,7 @@ def test_another_url_is_refused(llm):
 
 
 def test_no_sampling_field_is_listed_as_not_offered():
-    assert {spec.name for spec in options_of(SamplingParams)}.isdisjoint([*NOT_OFFERED, *LABELS])
+    assert {spec.name for spec in options_of(SamplingParams)}.isdisjoint([*NOT_OFFERED, *ENDPOINT_FIELDS, *SYNONYMS])
 
 
 def test_logprobs_that_are_not_finite_still_make_strict_json(llm):

@@ -41,7 +41,7 @@ REFUSED = [
     (TEXT, {"stop_token_ids": [1] * 1025}, "stop_token_ids"),
     (TEXT, {"metadata": nested(65)}, "metadata"),
     (TEXT, {"stream": "yes"}, "stream"),
-    (TEXT, {"stream": True, "stream_options": {"usage": True}}, "stream_options.usage"),
+    (TEXT, {"stream": True, "stream_options": {"include_usag": True}}, "stream_options.include_usag"),
     (TEXT, {"stream_options": {"include_drafts": True}}, "stream_options.include_drafts"),
     (TEXT, {"stream": True, "block_size": 2**20, "max_open_blocks": 2, "commit": "refine"}, "max_open_blocks"),
     (TEXT, {"suffix": "end"}, "suffix"),
@@ -72,6 +72,12 @@ REFUSED = [
     (CHAT, {"tools": [TOOL, TOOL], "tool_choice": "required"}, "tools[1].function.name"),
     (CHAT, {"tools": [{"function": {"name": 'a"b'}}], "tool_choice": "required"}, "tools[0].function.name"),
     (CHAT, {"tools": [{"function": {"name": "f", "strict": 1}}]}, "tools[0].function.strict"),
+    (CHAT, {"reasoning_effort": "some"}, "reasoning_effort"),
+    (CHAT, {"continue_final_message": True}, "continue_final_message"),
+    (CHAT, {"suffix": "end"}, "suffix"),
+    (CHAT, {f"field{n}": 1 for n in range(257)}, "body"),
+    (TEXT, {"tools": [TOOL]}, "tools"),
+    ("/tokenize", {"messages": HELLO, "chat_template": "{{ 1 }}"}, "chat_template"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"max_completion_tokens": 3}, "max_completion_tokens"),
     (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
@@ -179,7 +185,7 @@ def test_requests_text_stays_out_of_logs_and_metrics(caplog):
     with serving(log_requests=True) as server:
         for url, fields in (
             (TEXT, {"prompt": "secret"}),
-            (TEXT, {"secret": 1}),
+            (TEXT, {"a secret": "secret", "note": "secret"}),
             ("/secret", {}),
             (f"{TEXT}?secret", {}),
         ):

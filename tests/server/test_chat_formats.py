@@ -74,6 +74,7 @@ def test_a_reply_with_calls_can_be_sent_back_with_their_results(scripted):
     ids = server.http.post("/tokenize", json={"messages": messages, "tools": TOOLS}).json()["tokens"]
     prompt = server.http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
     assert '{"city": "Tromsø", "days": 2}' in prompt and "snow" in prompt
+    assert server.service.llm.prompts.chat(messages, tools=TOOLS).token_ids == ids  # as LLM.chat and batch rows do
     assert server.chat(messages, tools=TOOLS, max_tokens=1).usage.prompt_tokens == len(ids)
 
 
@@ -113,8 +114,14 @@ def test_images_come_as_data_urls_and_in_no_other_way(tmp_path):
     with serving(folder) as server:
         assert server.chat(asking(first), seed=1).choices[0].message.content == texts[0]
         assert joined(server.chat(asking(second), stream=True, seed=1), lambda c: c.delta.content) == texts[1:]
+        for detail in ("low", "high", "original"):
+            part = first | {"image_url": first["image_url"] | {"detail": detail}}
+            assert server.chat(asking(part), seed=1).choices[0].message.content == texts[0]
+        parts = [{"type": "text", "text": "First."}, {"type": "text", "text": "Second."}, first]
+        ids = server.http.post("/tokenize", json={"messages": asking(*parts)}).json()["tokens"]
+        assert "First.\nSecond." in server.service.llm.prompts.tokenizer.decode(ids)
         for parts, cause in (
-            ([{"type": "image", "image": str(file)}], "must be 'text' or 'image_url'"),
+            ([{"type": "image", "image": str(file)}], "must be one of text, refusal, image_url"),
             ([image(str(file))], "must be a data URL"),
             ([image(file.as_uri())], "must be a data URL"),
             ([image(f"{server.url}/picture.png")], "must be a data URL"),

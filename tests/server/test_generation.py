@@ -190,6 +190,10 @@ def test_a_hybrid_models_thoughts_and_answer_equal_offline_plain_and_streamed():
         assert (choice.text, choice.reasoning) == (answer.text, answer.reasoning)
         chunks = server.complete("7+5-3*2", stream=True)
         assert joined(chunks, lambda choice: choice.model_extra.get("reasoning")) == [answer.reasoning]
+        for effort, thinks in (("none", False), ("low", True)):
+            message = server.chat(turn, reasoning_effort=effort).choices[0].message
+            choice = server.complete("7+5-3*2", reasoning_effort=effort).choices[0]
+            assert ("reasoning" in message.model_extra) == ("reasoning" in choice.model_extra) == thinks
         assert server.chat(turn, reasoning_effort="none", logprobs=True).choices[0].logprobs.content
         with pytest.raises(openai.BadRequestError, match="at most 1,024 block sizes"):
             server.chat(turn, block_size_weights={str(size): 1 for size in range(1, 1026)})

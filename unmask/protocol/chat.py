@@ -37,8 +37,7 @@ class ChatCall(Call):
 def parse_chat(fields: Fields, engine: Engine, model_name: str, defaults: Json) -> ChatCall:
     conversation = Conversation(fields, engine)
     stream, stream_options = take_streaming(fields)
-    for name in ("echo", "add_special_tokens"):
-        fields.refuse_unless(name, False)
+    fields.refuse_unless("echo", False)
     limit_name = merge_token_limits(fields)
     _merge_logprobs(fields)
     if conversation.thinking is not None:

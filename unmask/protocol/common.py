@@ -7,6 +7,8 @@ from unmask.errors import ContextLengthError
 from unmask.protocol.call import StreamOptions
 from unmask.protocol.fields import Fields
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
 
 def take_streaming(fields: Fields) -> tuple[bool, StreamOptions]:
     stream = fields.take("stream", bool, False)
@@ -16,11 +18,15 @@ def take_streaming(fields: Fields) -> tuple[bool, StreamOptions]:
         continuous_usage_stats=given.take("continuous_usage_stats", bool, False),
         include_drafts=given.take("include_drafts", bool, False),
     )
-    given.refuse_unless("include_obfuscation", False)
-    given.close()
+    given.ignore_rest(StreamOptions.__slots__)
     if options.include_drafts and not stream:
         raise given.error("include_drafts", "needs stream to be true")
     return stream, options
+
+
+def take_effort(fields: Fields) -> str | None:
+    """Any effort but "none" asks for thinking."""
+    return fields.one_of("reasoning_effort", EFFORTS) if "reasoning_effort" in fields.rest else None
 
 
 def merge_token_limits(fields: Fields) -> str:

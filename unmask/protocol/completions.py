@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from unmask.decoders.hybrid import Hybrid
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
 from unmask.engine.inputs.infill import GappedText
@@ -12,7 +13,7 @@ from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.tokenizer import Tokenizer
 from unmask.protocol import limits
 from unmask.protocol.call import Call, ChoiceReader
-from unmask.protocol.common import check_context, merge_token_limits, take_streaming
+from unmask.protocol.common import check_context, merge_token_limits, take_effort, take_streaming
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
 from unmask.protocol.logprobs import Entry, completion_logprobs, sampled
@@ -45,6 +46,8 @@ def parse_completion(fields: Fields, engine: Engine, model_name: str, defaults: 
     stream, stream_options = take_streaming(fields)
     suffix, echo = fields.take("suffix", str, ""), fields.take("echo", bool, False)
     fields.refuse_unless("add_special_tokens", True)
+    if (effort := take_effort(fields)) and isinstance(engine.scheme, Hybrid):  # others think only through a template
+        fields.rest.setdefault("thinking", effort != "none")
     limit_name = merge_token_limits(fields)
     if prompt_only := echo and fields.rest.get("max_tokens") == 0:
         fields.rest["max_tokens"] = 1

@@ -1,16 +1,18 @@
 """From a request's messages, tools and template variables to a prompt."""
 
 import inspect
-import json
 import re
 import reprlib
 from typing import Any
 
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
+from unmask.engine.inputs.images import DETAILS
+from unmask.engine.inputs.messages import call_arguments
 from unmask.errors import MissingExtraError, ParameterError
 from unmask.models.tokenizer import Tokenizer
 from unmask.protocol import limits
+from unmask.protocol.common import take_effort
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
 from unmask.protocol.tool_use import ToolUse
@@ -27,11 +29,16 @@ class Conversation:
         messages = fields.require("messages", list)
         limits.at_most("messages", len(messages), limits.MAX_MESSAGES, "messages")
         self._messages = [self._message(message) for message in fields.each("messages", messages)]
-        self._variables = _template_variables(fields, engine.input_processor.prompts.tokenizer)
+        prompts = engine.input_processor.prompts
+        if (template := fields.take("chat_template", str)) is not None:
+            limits.at_most("chat_template", len(template), limits.MAX_TEMPLATE_CHARACTERS, "characters in a template")
+            prompts = prompts.with_template(template)
+        self._variables = _template_variables(fields, prompts.tokenizer)
         self.thinking: bool | None = self._variables.get("enable_thinking")
-        fields.refuse_unless("add_generation_prompt", True)
-        fields.refuse_unless("continue_final_message", False)
-        self.tool_use = ToolUse(fields, engine.input_processor)
+        for name, default in (("add_generation_prompt", True), ("continue_final_message", False)):
+            self._variables[name] = fields.take(name, bool, default)
+        fields.refuse_unless("add_special_tokens", False)
+        self.tool_use = ToolUse(fields, engine.input_processor, prompts)
 
     def prompt(self) -> Prompt:
         try:
@@ -42,20 +49,18 @@ class Conversation:
             raise ParameterError("messages", f"this server cannot read images: {error}") from None
 
     def _message(self, given: Fields) -> Json:
-        role = given.require("role", str)
-        if role not in ROLES:
-            raise given.error("role", f"must be one of {', '.join(ROLES)}; got {reprlib.repr(role)}")
+        role = given.one_of("role", ROLES)
         message: Json = {"role": ROLES[role]}
         for name in ("name", "tool_call_id", "reasoning", "reasoning_content"):
             if text := given.take(name, str):
                 message[name] = text
-        if thought := message.get("reasoning") or message.get("reasoning_content"):
-            message |= {"reasoning": thought, "reasoning_content": thought}  # templates differ in which they read
         if calls := given.take("tool_calls", list):
-            message["tool_calls"] = [_past_call(call) for call in given.each("tool_calls", calls)]
+            message["tool_calls"] = [
+                past_call(call.take("id", str, ""), call.inner("function")) for call in given.each("tool_calls", calls)
+            ]
         content = given.take("content", object, "") if role == "assistant" else given.require("content", object)
         if isinstance(content, list):
-            content = [self._part(part) for part in given.each("content", content)]
+            content = [_part(part) for part in given.each("content", content)]
         elif not isinstance(content, str):
             raise given.error("content", f"must be a string or a list of parts; got {reprlib.repr(content)}")
         for name in ("audio", "function_call"):
@@ -63,42 +68,42 @@ class Conversation:
         # Other fields are ignored, since clients send replies back with additions such as `annotations`.
         return message | {"content": content}
 
-    def _part(self, given: Fields) -> Json:
-        """Builds the part anew, since `LLM` also takes parts that name a file, and a request must not open one."""
-        kind = given.require("type", str)
-        if kind == "text":
-            return {"type": kind, "text": given.require("text", str)}
-        if kind != "image_url":
-            raise given.error("type", f"must be 'text' or 'image_url'; got {reprlib.repr(kind)}")
-        image = given.inner("image_url")
-        url = image.require("url", str)
-        if not url.startswith("data:"):
-            raise image.error("url", "must be a data URL: the server fetches nothing and opens no file")
-        image.refuse_unless("detail", "auto")
-        image.close()
-        return {"type": kind, "image_url": {"url": url}}
+
+def _part(given: Fields) -> Json:
+    """Builds the part anew, since `LLM` also takes parts that name a file, and a request must not open one."""
+    kind = given.one_of("type", ("text", "refusal", "image_url"))
+    if kind != "image_url":
+        return {"type": kind, kind: given.require(kind, str)}
+    image = given.inner("image_url")
+    part = image_part(image, "url")
+    image.ignore_rest(["url", "detail"])
+    return part
 
 
-def _past_call(given: Fields) -> Json:
-    """Clients hold a call's arguments as JSON text, and templates want the object."""
-    function = given.inner("function")
-    name, arguments = function.require("name", str), function.take("arguments", object) or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = None
+def image_part(given: Fields, name: str) -> Json:
+    """The image whose URL is in the field `name`."""
+    url = given.require(name, str)
+    if not url.startswith("data:"):
+        raise given.error(name, "must be a data URL: the server fetches nothing and opens no file")
+    given.one_of("detail", DETAILS, "auto")
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def past_call(call_id: str, function: Fields) -> Json:
+    name, arguments = function.require("name", str), call_arguments(function.take("arguments", object) or {})
     if not isinstance(arguments, dict):
         raise function.error("arguments", "must hold a JSON object")
     limits.check_json("messages", arguments)
-    return {"id": given.take("id", str, ""), "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _template_variables(fields: Fields, tokenizer: Tokenizer) -> dict[str, Any]:
     """A request may set only scalar variables that the template reads and that nothing else sets."""
     given = Fields(fields.take("chat_template_kwargs", dict, {}), "chat_template_kwargs")
-    if fields.rest.get("reasoning_effort") == "none":
-        given.rest.setdefault("enable_thinking", False)
-    fields.refuse_unless("reasoning_effort", "none")
+    if effort := take_effort(fields):
+        given.rest.setdefault("enable_thinking", effort != "none")
+        if effort != "none" and "reasoning_effort" in str(tokenizer.pretrained.chat_template):
+            given.rest.setdefault("reasoning_effort", effort)
     thinking = given.take("enable_thinking", bool)
     if given.rest:
         pretrained = tokenizer.pretrained

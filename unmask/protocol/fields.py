@@ -1,38 +1,17 @@
-"""Reads a request's fields so that each one is honoured or refused by name."""
+"""Reads a request's fields so that each one is honoured, refused by name, or logged as ignored."""
 
 import reprlib
+from collections.abc import Collection
 from typing import Any
 
 from unmask.errors import ParameterError
-from unmask.options import construct
+from unmask.options import construct, options_of
 from unmask.protocol import limits
 from unmask.protocol.errors import Json, UnknownModelError
+from unmask.protocol.foreign import ENDPOINT_FIELDS, NOT_OFFERED, log_ignored, meant_by
 from unmask.sampler.params import SamplingParams
 
-# Features of other servers, with the values that ask for nothing. Clients send those without being told to.
-NOT_OFFERED: dict[str, tuple[Any, ...]] = {
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "best_of": (1,),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "truncate_prompt_tokens": (),
-    "chat_template": (),
-    "functions": ([],),
-    "function_call": ("none",),
-    "modalities": (["text"],),
-    "audio": (),
-    "prediction": (),
-    "web_search_options": (),
-    "store": (False,),
-    "service_tier": ("auto", "default"),
-    "priority": (0,),
-}
-# These only label a request for its sender, so they are accepted and ignored.
-LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
-
+SETTINGS = frozenset(spec.name for spec in options_of(SamplingParams))
 _WORDS = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}
 
 
@@ -46,12 +25,16 @@ class Fields:
         self._prefix = f"{path}." if path else ""
 
     @classmethod
-    def of_request(cls, body: object, model_name: str) -> "Fields":
+    def of_request(cls, body: object, model_name: str, trust_chat_template: bool = False) -> "Fields":
         fields = cls(body)
         for name, value in fields.rest.items():
             limits.check_json(name, value)
         if (model := fields.take("model", str, model_name)) != model_name:
             raise UnknownModelError("model", f"the model {reprlib.repr(model)} is not served here; {model_name!r} is")
+        if "chat_template" in fields.rest and not trust_chat_template:
+            raise fields.error(
+                "chat_template", "in a request needs a server started with --trust-request-chat-template"
+            )
         return fields
 
     def take(self, name: str, kind: type, default: Any = None) -> Any:
@@ -67,30 +50,53 @@ class Fields:
             raise self.error(name, "is required")
         return self.take(name, kind)
 
+    def one_of(self, name: str, choices: Collection[str], default: str | None = None) -> str:
+        """Without a default, the field is required."""
+        if (value := self.require(name, str) if default is None else self.take(name, str, default)) not in choices:
+            raise self.error(name, f"must be one of {', '.join(choices)}; got {reprlib.repr(value)}")
+        return value
+
     def inner(self, name: str) -> "Fields":
         return Fields(self.require(name, dict), self._prefix + name)
 
     def each(self, name: str, items: list[Any]) -> list["Fields"]:
         return [Fields(item, f"{self._prefix}{name}[{i}]") for i, item in enumerate(items)]
 
-    def refuse_unless(self, name: str, *neutral: Any) -> None:
+    def refuse_unless(self, name: str, *neutral: Any, instead: str = "") -> None:
         if (value := self.take(name, object)) is not None and value not in neutral:
             cure = "".join(f", or send {other!r}" for other in neutral[:1])
-            raise self.error(name, f"= {reprlib.repr(value)} is not offered; leave it out{cure}")
+            raise self.error(name, f"= {reprlib.repr(value)} is not offered; {instead or f'leave it out{cure}'}")
 
     def close(self) -> None:
         for name in self.rest:
             raise self.error(name[:100], "is not a field that this server knows")
 
+    def ignore_rest(self, known: Collection[str]) -> None:
+        """Gateways add fields of their own. But one that is nearly among the `known` was meant to change the answer."""
+        limits.at_most(self._prefix[:-1] or "body", len(self.rest), limits.MAX_IGNORED_FIELDS, "unknown fields")
+        for name, value in self.rest.items():
+            if name in known:
+                if value:
+                    raise self.error(name, "is not a field of this endpoint")
+            elif meant := meant_by(name, known):
+                raise self.error(name, f"is not a field that this server knows; did you mean {meant!r}?")
+        log_ignored(self._prefix + name for name in self.rest)
+        self.rest.clear()
+
+    def finish(self) -> None:
+        """For a request's own fields, once its endpoint has taken those that it honours."""
+        for name in [name for name in self.rest if name in NOT_OFFERED]:
+            self.refuse_unless(name, *NOT_OFFERED[name].idle, instead=NOT_OFFERED[name].instead)
+        self.ignore_rest(SETTINGS | ENDPOINT_FIELDS)
+
     def error(self, name: str, problem: str) -> ParameterError:
         return ParameterError(self._prefix + name, f"{self._prefix}{name} {problem}")
 
     def sampling_params(self, defaults: Json) -> SamplingParams:
-        """Reads all the remaining fields as decoding settings."""
-        for name in LABELS:
-            self.take(name, object)
-        for name, neutral in NOT_OFFERED.items():
-            self.refuse_unless(name, *neutral)
-        params = construct(SamplingParams, defaults | self.rest)
+        """Reads the remaining fields as decoding settings, which stay in `rest`."""
+        settings = {name: self.rest.pop(name) for name in SETTINGS & self.rest.keys()}
+        self.finish()
+        self.rest = settings
+        params = construct(SamplingParams, defaults | settings)
         limits.check_settings(params)
         return params

@@ -1,7 +1,6 @@
 """OpenAI's `response_format`, as the engine's `structured_outputs`."""
 
 import re
-import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -37,8 +36,7 @@ def known_as(name: str) -> Iterator[None]:
 
 
 def _form(given: Fields) -> Json:
-    if (kind := given.require("type", str)) not in KINDS:
-        raise given.error("type", f"must be one of {', '.join(KINDS)}; got {reprlib.repr(kind)}")
+    kind = given.one_of("type", KINDS)
     form: Json = {"json_object": True} if kind == "json_object" else {}
     if kind == "json_schema":
         described = given.inner("json_schema")

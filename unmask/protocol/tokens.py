@@ -6,15 +6,14 @@ from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
 
 
-def tokenize(body: object, engine: Engine, model_name: str) -> Json:
-    fields = Fields.of_request(body, model_name)
+def tokenize(fields: Fields, engine: Engine) -> Json:
     if "messages" in fields.rest:
         conversation = Conversation(fields, engine)
-        fields.close()
+        fields.finish()
         ids = conversation.prompt().token_ids
     else:
         text, special = fields.require("prompt", str), fields.take("add_special_tokens", bool, True)
-        fields.close()
+        fields.finish()
         ids = engine.input_processor.prompts.encode(text, special)
     return {"tokens": ids, "count": len(ids), "max_model_len": engine.input_processor.max_model_len}
 
@@ -25,10 +24,9 @@ def tokenizer_info(engine: Engine) -> Json:
     return pretrained.special_tokens_map | {"chat_template": pretrained.chat_template}
 
 
-def detokenize(body: object, engine: Engine, model_name: str) -> Json:
-    fields = Fields.of_request(body, model_name)
+def detokenize(fields: Fields, engine: Engine) -> Json:
     ids = fields.require("tokens", list)
-    fields.close()
+    fields.finish()
     if set(map(type, ids)) - {int}:
         raise fields.error("tokens", "must be a list of token ids")
     engine.input_processor.prompts.check_vocabulary("tokens", ids)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from unmask.engine.inputs.messages import call_arguments
 from unmask.protocol.errors import Json
 
 INSTRUCTION = 'Reply with a call to one of these functions, as {"function": ..., "arguments": {...}}.'
@@ -18,7 +19,7 @@ def with_tools_as_text(messages: Sequence[Any], tools: Sequence[Json]) -> list[A
         if role == "tool":
             result = _parts("The function returned: ", message.get("content"), "\n")
             earlier = shown.pop()["content"] if after_result else []  # some templates need the roles to alternate
-            message = {"role": "user", "content": earlier + result}
+            message = {"role": "user", "content": _parts(earlier, result)}
         elif role and isinstance(calls := message.get("tool_calls"), list):
             message = {"role": role, "content": _parts(message.get("content"), "\n".join(map(_call_text, calls)))}
         shown.append(message)
@@ -39,7 +40,7 @@ def _call_text(call: Any) -> str:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
         return _text(call)
-    arguments = function.get("arguments") or {}
+    arguments = call_arguments(function.get("arguments") or {})
     written = arguments if isinstance(arguments, str) else _text(arguments)
     return f'{{"function": {_text(function.get("name"))}, "arguments": {written}}}'
 
@@ -49,6 +50,15 @@ def _text(value: Any) -> str:
 
 
 def _parts(*contents: Any) -> list[Any]:
-    """Joins contents, each of which is text, a list of parts, or nothing."""
-    lists = (each if isinstance(each, list) else [{"type": "text", "text": each}] for each in contents if each)
-    return [part for parts in lists for part in parts]
+    """Joins contents, each of which is text, a list of parts, or nothing, with no line break between them."""
+    parts: list[Any] = []
+    for content in filter(None, contents):
+        first, *rest = content if isinstance(content, list) else [{"type": "text", "text": content}]
+        if parts and _is_text(parts[-1]) and _is_text(first):
+            first = {"type": "text", "text": parts.pop()["text"] + first["text"]}
+        parts += [first, *rest]
+    return parts
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)

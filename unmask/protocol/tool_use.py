@@ -8,6 +8,7 @@ from typing import Any
 
 from unmask.decoders.prompt import Prompt
 from unmask.engine.inputs.processor import InputProcessor
+from unmask.engine.inputs.prompts import PromptBuilder
 from unmask.errors import ParameterError
 from unmask.grammars.params import StructuredOutputsParams
 from unmask.protocol import limits
@@ -28,8 +29,9 @@ _MORE_KEYS = ("additionalProperties", "patternProperties", "minProperties", "$re
 class ToolUse:
     """Takes its fields from a request. Call `constrain` with the request's settings before reading any answer."""
 
-    def __init__(self, fields: Fields, inputs: InputProcessor) -> None:
+    def __init__(self, fields: Fields, inputs: InputProcessor, prompts: PromptBuilder | None = None) -> None:
         self._inputs = inputs
+        self._prompts = prompts or inputs.prompts  # a request may bring its own template
         tools = fields.take("tools", list, [])
         limits.at_most("tools", len(tools), limits.MAX_TOOLS, "tools")
         functions = list(map(_function, fields.each("tools", tools)))
@@ -44,14 +46,14 @@ class ToolUse:
                 "tool_choice", f"names {reprlib.repr(name)}, which is not in tools" if name else "needs tools"
             )
         self.parallel &= name is None
-        self._native = tool_format_of(inputs.prompts.template) if self.tools else None
+        self._native = tool_format_of(self._prompts.template) if self.tools else None
         self._format = self._native or PLAIN
-        self._constrained = self._forced or any(function["strict"] for function in functions)
+        self.constrained = self._forced or any(function["strict"] for function in functions)
         self._text_first = False
         self._hidden: list[str] = []  # special tokens that the engine is told to keep, and the client must not see
 
     def prompt(self, messages: Sequence[Any], variables: Json) -> Prompt:
-        prompts = self._inputs.prompts
+        prompts = self._prompts
         if self._forced and not prompts.shows_tools and isinstance(messages, list) and messages:
             return prompts.chat(with_tools_as_text(messages, [self.tools[n] for n in self._callable]), **variables)
         return prompts.chat(messages, **variables | ({"tools": self.tools} if self.tools else {}))
@@ -70,8 +72,8 @@ class ToolUse:
             self._hidden = sorted(set(special.values()) - self._format.markers)
             params = replace(params, skip_special_tokens=False)
         answer = StructuredOutputsParams.of(params.structured_outputs or {})
-        self._constrained |= answer is not None
-        if not self._constrained:
+        self.constrained |= answer is not None
+        if not self.constrained:
             return params
         otherwise = None if self._forced else self._otherwise(answer)
         self._text_first, schemas = otherwise == "text", self._schemas()
@@ -89,10 +91,10 @@ class ToolUse:
 
     def remover(self, in_answer: bool) -> TokenRemover:
         """A grammar lets no other special token into the answer, so text that spells one there is the model's own."""
-        return TokenRemover(() if in_answer and self._constrained else self._hidden)
+        return TokenRemover(() if in_answer and self.constrained else self._hidden)
 
     def reader(self) -> ToolCallReader | None:
-        if self.tools and self._constrained:
+        if self.tools and self.constrained:
             names = [function["name"] for function in self._callable.values()]
             return ConstrainedCallReader(self._format, names, self._text_first)
         return ToolCallReader(self._format) if self.tools else None

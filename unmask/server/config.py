@@ -18,6 +18,7 @@ class ServerConfig:
     drain_timeout: float = option(120.0, "Seconds that accepted requests get after SIGTERM.", low=0, high=10**7)
     allowed_origins: Sequence[str] = option((), "The origins whose web pages may call the server; * is all of them.")
     log_requests: bool = option(False, "Log each request's id, route, status and time, and never its text.")
+    trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
 
     def __post_init__(self) -> None:
         validate(self)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
 PART_TYPES = ("image", "image_url")
+DETAILS = ("auto", "low", "high", "original")  # OpenAI's. As in vLLM, every image gets the model's own resolution
 MAX_IMAGES = 8  # in one conversation
 MAX_BYTES = 20 * 2**20  # of one image's file
 MAX_PIXELS = 64_000_000
@@ -43,8 +44,8 @@ def read_image(part: Mapping[str, Any], number: int) -> "Picture":
 def _url_of(part: Mapping[str, Any]) -> str:
     url = part.get("image_url")
     if isinstance(url, Mapping):
-        if url.get("detail") not in (None, "auto", "high"):
-            raise ValueError("detail must be 'auto' or 'high', since every image gets the model's full resolution")
+        if url.get("detail") not in (None, *DETAILS):
+            raise ValueError(f"detail must be one of {', '.join(DETAILS)}")
         url = url.get("url")
     if not _is_data_url(url):
         raise ValueError(f"image_url takes a data URL (data:image/png;base64,...), not {reprlib.repr(url)}")

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from unmask.decoders.prompt import Image, Prompt
-from unmask.engine.inputs.images import MAX_IMAGES, PART_TYPES, read_image
+from unmask.engine.inputs.images import MAX_IMAGES, read_image
+from unmask.engine.inputs.messages import for_template
 from unmask.engine.output.thoughts import thought_tags
 from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.base import Model, Vision
@@ -85,7 +86,7 @@ class PromptBuilder:
         if template_variables.get("tools") and not self.shows_tools:
             raise ParameterError("tools", "tools cannot be honoured: this model's chat template ignores them")
         parts: list[Mapping[str, Any]] = []
-        shown = [_for_template(message, parts if vision else None) for message in messages]
+        shown = [for_template(message, parts if vision else None) for message in messages]
         if len(parts) > MAX_IMAGES:
             raise ParameterError("messages", f"the conversation has {len(parts)} images, and the limit is {MAX_IMAGES}")
         text = tokenizer.render(shown, **template_variables)
@@ -161,39 +162,3 @@ def _ending(add_generation_prompt: bool, continue_final_message: bool) -> dict[s
         message = "continue_final_message needs add_generation_prompt to be false: a new turn would end the last one"
         raise ParameterError("continue_final_message", message)
     return {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
-
-
-def _for_template(message: Any, images: list[Mapping[str, Any]] | None) -> Message:
-    """Checks a message, and joins OpenAI-style content parts, which most templates would print as a Python list.
-
-    Image parts are added to `images`, which is None for a model that takes none.
-    """
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ParameterError("messages", f"a message needs a role and content; got {reprlib.repr(message)}")
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list | tuple):
-        if images is not None and any(map(_is_image, content)):
-            images += filter(_is_image, content)
-            parts = [
-                {"type": "image"} if _is_image(p) else {"type": "text", "text": _text_of(p, True)} for p in content
-            ]
-            return {**message, "content": parts}
-        content = "".join(_text_of(part, images is not None) for part in content)
-    if not isinstance(content, str):
-        raise ParameterError("messages", f"a message's content is a string or a list; got {reprlib.repr(content)}")
-    return {**message, "content": content}
-
-
-def _is_image(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") in PART_TYPES
-
-
-def _text_of(part: Any, takes_images: bool) -> str:
-    if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-        types = "'text', 'image' or 'image_url'" if takes_images else "'text'"
-        raise ParameterError(
-            "messages", f"this model takes only content parts of type {types}; got {reprlib.repr(part)}"
-        )
-    return part["text"]

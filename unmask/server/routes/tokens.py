@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from unmask.engine.engine import Engine
 from unmask.protocol import limits, tokens
 from unmask.protocol.errors import Json
+from unmask.protocol.fields import Fields
 from unmask.server.responses import json_response
 from unmask.server.service import Job, Service
 from unmask.server.supervised import Supervised
@@ -31,8 +32,10 @@ async def tokenizer_info(request: Request) -> Response:
     return json_response(tokens.tokenizer_info(Service.of(request).ready().engine))
 
 
-async def _answer(convert: Callable[[object, Engine, str], Json], job: Job, raw: bytes) -> Response:
+async def _answer(convert: Callable[[Fields, Engine], Json], job: Job, raw: bytes) -> Response:
     def work() -> Response:
-        return json_response(convert(limits.read_json(raw), job.llm.engine, job.service.model_name))
+        trusts = job.service.config.trust_request_chat_template
+        fields = Fields.of_request(limits.read_json(raw), job.service.model_name, trusts)
+        return json_response(convert(fields, job.llm.engine))
 
     return await asyncio.to_thread(work)

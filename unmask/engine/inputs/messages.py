@@ -1,0 +1,70 @@
+"""Brings a message in OpenAI's shape into the shape that chat templates read, for every front end."""
+
+import json
+import reprlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+from unmask.engine.inputs.images import PART_TYPES
+from unmask.errors import ParameterError
+from unmask.models.tokenizer import Message
+
+
+def for_template(message: Any, images: list[Mapping[str, Any]] | None) -> Message:
+    """Image parts are added to `images`, which is None for a model that takes none."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ParameterError("messages", f"a message needs a role and content; got {reprlib.repr(message)}")
+    shown, content, calls = dict(message), message.get("content"), message.get("tool_calls")
+    if content is None and calls:
+        content = ""
+    if not isinstance(content, str | list | tuple):
+        raise ParameterError("messages", f"a message's content is a string or a list; got {reprlib.repr(content)}")
+    shown["content"] = content if isinstance(content, str) else _joined(content, images)
+    if isinstance(calls, list | tuple):
+        shown["tool_calls"] = list(map(_past_call, calls))
+    if thought := message.get("reasoning") or message.get("reasoning_content"):
+        shown |= {"reasoning": thought, "reasoning_content": thought}  # templates differ in which they read
+    return shown
+
+
+def call_arguments(given: Any) -> Any:
+    """Clients hold a call's arguments as JSON text, and templates want the object. Anything else stays as it is."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(given, str) and isinstance(arguments := json.loads(given or "{}"), dict):
+            return arguments
+    return given
+
+
+def _past_call(call: Any) -> Any:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or "arguments" not in function:
+        return call
+    return {**call, "function": {**function, "arguments": call_arguments(function["arguments"])}}
+
+
+def _joined(parts: Sequence[Any], images: list[Mapping[str, Any]] | None) -> str | list[Message]:
+    """Most templates would print parts as a Python list, so they stay a list only beside an image."""
+    if images is None or not any(map(_is_image, parts)):
+        return "\n".join(_text_of(part, images is not None) for part in parts)
+    images += filter(_is_image, parts)
+    shown: list[Message] = []
+    for is_image, run in groupby(parts, _is_image):
+        alike = list(run)
+        shown += [{"type": "image"} for _ in alike] if is_image else [{"type": "text", "text": _joined(alike, images)}]
+    return shown
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in PART_TYPES
+
+
+def _text_of(part: Any, takes_images: bool) -> str:
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
+        types = "'text', 'image' or 'image_url'" if takes_images else "'text'"
+        raise ParameterError(
+            "messages", f"this model takes only content parts of type {types}; got {reprlib.repr(part)}"
+        )
+    return part[kind]
