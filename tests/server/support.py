@@ -105,3 +105,9 @@ def joined(chunks, part):
         for choice in chunk.choices:
             texts[choice.index] = texts.get(choice.index, "") + (part(choice) or "")
     return [texts[index] for index in range(len(texts))]
+
+
+def terse(server):
+    """Fields under which a random model writes JSON with no needless white space, and calls a tool only if it must."""
+    (brace, *blanks) = server.service.llm.prompts.encode("{ \t\r\n", False)
+    return {"seed": 0, "logit_bias": {brace: 100} | dict.fromkeys(blanks, -100)}

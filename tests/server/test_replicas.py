@@ -95,6 +95,16 @@ def test_replicas_give_the_offline_answers_plain_and_streamed(server, offline):
     assert reply == offline.chat(HELLO, params[0])[0].outputs[0].text
 
 
+def test_responses_are_relayed_and_routed_by_their_instructions(server, offline):
+    for letter in "ghij":
+        asked = {"model": MODEL, "instructions": f"{letter}y" * 30, "max_output_tokens": 8, "extra_body": {"seed": 1}}
+        plain = server.client.responses.create(input="p", **asked)
+        last = list(server.client.responses.create(input="p", stream=True, **asked))[-1].response
+        assert last.output_text == plain.output_text and last.usage.input_tokens_details.cached_tokens >= 32
+    messages = [{"role": "system", "content": asked["instructions"]}, {"role": "user", "content": "p"}]
+    assert plain.output_text == offline.chat(messages, SamplingParams(seed=1, max_tokens=8))[0].outputs[0].text
+
+
 def test_the_key_the_limits_and_the_errors_are_the_single_servers(server):
     key = {"Authorization": "Bearer sesame", "X-Request-Id": "mine"}
     assert [model.id for model in server.client.models.list()] == [server.client.models.retrieve(MODEL).id] == [MODEL]

@@ -141,7 +141,7 @@ def _decide(body: Json, record: Record, engine: "Engine", options: RowOptions) -
 
 def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     from unmask.protocol import error_body, error_response, parse_request  # imports torch
-    from unmask.protocol.parse import CHAT
+    from unmask.protocol.parse import CHAT, RESPONSES
 
     fields, request_id = record.fields, f"req_{record.number}"
     line = {"id": f"batch_{request_id}", "custom_id": fields.get("custom_id"), "response": None, "error": None}
@@ -160,7 +160,7 @@ def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
                 raise ParameterError("body", f"the body must be an object; got {reprlib.repr(body)}")
             return responded(200, (yield from _decide(body, record, engine, options)))
         model_name = options.model_name or engine.config.model
-        if fields.get("url") == CHAT and isinstance(body, dict):
+        if fields.get("url") in (CHAT, RESPONSES) and isinstance(body, dict):
             body = options.tool_fields | body
         call = parse_request(fields.get("url", ""), body, engine, model_name, _job_settings(record, options))
         if call.stream:

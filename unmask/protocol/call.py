@@ -38,6 +38,21 @@ class ChoiceReader(ABC):
         return choice
 
 
+class Stream(ABC):
+    """Turns a streamed call's outputs into the bodies of server-sent events."""
+
+    def opening(self) -> Iterable[Json]:
+        return ()
+
+    @abstractmethod
+    def chunks(self, number: int, output: RequestOutput) -> Iterator[Json]:
+        """The bodies for the newest output of the prompt with this number."""
+
+    @abstractmethod
+    def closing(self) -> Iterator[Json]:
+        """Those that follow the last output."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Call(ABC):
     """Run each of `prompts` with `params`, then pass the outputs, in that order, to `response`."""
@@ -60,6 +75,9 @@ class Call(ABC):
     @abstractmethod
     def reader(self, request_id: str, index: int) -> ChoiceReader:
         """A new reader for the choice with this index."""
+
+    def chunker(self, request_id: str) -> Stream:
+        return Chunker(self, request_id)
 
     def response(self, request_id: str, outputs: list[RequestOutput]) -> Json:
         choices: list[Json] = []
@@ -100,8 +118,8 @@ class Call(ABC):
         } | ({"completion_tokens_details": drafts} if accepted or rejected else {})
 
 
-class Chunker:
-    """Turns a streamed call's outputs into chunks of one choice each."""
+class Chunker(Stream):
+    """Chunks of one choice each."""
 
     def __init__(self, call: Call, request_id: str) -> None:
         self._call = call
@@ -112,7 +130,6 @@ class Chunker:
         self._outputs: dict[int, RequestOutput] = {}
 
     def chunks(self, number: int, output: RequestOutput) -> Iterator[Json]:
-        """The chunks for the newest output of the prompt with this number."""
         call, options = self._call, self._call.stream_options
         self._outputs[number] = output
         for index, answer in enumerate(output.outputs, number * call.params.n):

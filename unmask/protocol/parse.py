@@ -9,14 +9,18 @@ from unmask.protocol.chat import parse_chat
 from unmask.protocol.completions import parse_completion
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
+from unmask.protocol.responses.request import parse_responses
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+_PARSERS = {COMPLETIONS: parse_completion, CHAT: parse_chat, RESPONSES: parse_responses}
 
 
 def may_compile(body: object) -> bool:
     """Whether `parse_request` may have to compile a grammar, which can take seconds."""
-    return isinstance(body, dict) and any(body.get(name) for name in ("response_format", "structured_outputs", "tools"))
+    names = ("response_format", "text", "structured_outputs", "tools")
+    return isinstance(body, dict) and any(body.get(name) for name in names)
 
 
 def parse_request(
@@ -31,9 +35,8 @@ def parse_request(
 
     `defaults` are fields of `SamplingParams`, for what the body leaves out.
     """
-    if url not in (COMPLETIONS, CHAT):
-        raise ParameterError("url", f"url must be {COMPLETIONS} or {CHAT}; got {reprlib.repr(url)}")
-    parse = parse_chat if url == CHAT else parse_completion
+    if not isinstance(url, str) or url not in _PARSERS:
+        raise ParameterError("url", f"url must be one of {', '.join(_PARSERS)}; got {reprlib.repr(url)}")
     fields = Fields.of_request(body, model_name, trust_chat_template)
     unset = {name: value for name, value in (defaults or {}).items() if name not in fields.rest}
-    return parse(fields, engine, model_name, unset)
+    return _PARSERS[url](fields, engine, model_name, unset)

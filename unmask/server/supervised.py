@@ -13,7 +13,7 @@ from unmask.entrypoints.async_llm import EngineDeadError
 from unmask.errors import ParameterError
 from unmask.protocol import error_response, limits
 from unmask.protocol.errors import Json
-from unmask.server.responses import DONE, ServiceError, events, json_response
+from unmask.server.responses import ServiceError, failure_event, json_response
 from unmask.server.service import Job, Service
 
 Handler = Callable[[Job, bytes], Awaitable[Response]]  # takes the request's body
@@ -28,12 +28,12 @@ class Supervised(Response):
         super().__init__()
         self._request = request
         self._handler = handler
-        self._started = False
+        self._last_piece: bytes | None = None  # None until the response has started
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def tracked_send(message: Message) -> None:
             await send(message)
-            self._started = True
+            self._last_piece = message.get("body", b"")
 
         try:
             with Service.of(self._request).admit() as job:
@@ -64,8 +64,8 @@ class Supervised(Response):
             raise job.interruption or ServiceError(status, "timeout", message) from None
 
     async def _send_error(self, status: int, body: Json, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._started:
-            await send({"type": "http.response.body", "body": events([body]) + DONE})
+        if self._last_piece is not None:
+            await send({"type": "http.response.body", "body": failure_event(scope["path"], body, self._last_piece)})
         else:
             await json_response(body, status)(scope, receive, send)
 

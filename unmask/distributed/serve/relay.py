@@ -44,7 +44,8 @@ def routing_text(body: bytes) -> str:
         fields = limits.read_json(body)
     except ParameterError:
         return ""
-    unread, text = [fields.get("messages") or fields.get("prompt")] if isinstance(fields, dict) else [], ""
+    names = ("input", "instructions", "prompt", "messages")  # the last is read first
+    unread, text = [fields.get(name) for name in names] if isinstance(fields, dict) else [], ""
     while unread and len(text) < KEY_CHARACTERS:
         match unread.pop():
             case str(part):

@@ -1,4 +1,4 @@
-"""Completions and chat completions, plain and streamed."""
+"""Completions, chat completions and responses, plain and streamed."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -10,9 +10,8 @@ from fastapi import APIRouter, Request, Response
 from unmask.engine.output.records import RequestOutput
 from unmask.engine.parent_request import ParentRequest
 from unmask.protocol import Call, limits, parse_request
-from unmask.protocol.call import Chunker
-from unmask.protocol.parse import CHAT, COMPLETIONS, may_compile
-from unmask.server.responses import EventStream, encode_large, events, json_response
+from unmask.protocol.parse import CHAT, COMPLETIONS, RESPONSES, may_compile
+from unmask.server.responses import EventStream, encode_large, ending, events, json_response
 from unmask.server.service import Job
 from unmask.server.supervised import Supervised
 
@@ -33,6 +32,11 @@ async def chat_completions(request: Request) -> Response:
     return Supervised(request, partial(_answer, CHAT, f"chatcmpl-{request.state.own_id}"))
 
 
+@router.post(RESPONSES)
+async def responses(request: Request) -> Response:
+    return Supervised(request, partial(_answer, RESPONSES, f"resp_{request.state.own_id}"))
+
+
 async def _answer(url: str, response_id: str, job: Job, raw: bytes) -> Response:
     body, prepared = await asyncio.to_thread(_read, url, job, raw)
     if prepared is None:
@@ -40,7 +44,7 @@ async def _answer(url: str, response_id: str, job: Job, raw: bytes) -> Response:
     call, parents = prepared
     outputs = job.submit(parents)
     if call.stream:
-        return EventStream(_events(call, response_id, outputs))
+        return EventStream(_events(url, call, response_id, outputs))
     finished = {number: output async for number, output in outputs}
     ordered = [finished[number] for number in range(len(parents))]
     if _is_large(call):
@@ -63,13 +67,15 @@ def _prepare(url: str, job: Job, body: object) -> Prepared:
 
 
 async def _events(
-    call: Call, response_id: str, outputs: AsyncIterator[tuple[int, RequestOutput]]
-) -> AsyncIterator[bytes]:
-    chunker, large = Chunker(call, response_id), _is_large(call)
+    url: str, call: Call, response_id: str, outputs: AsyncIterator[tuple[int, RequestOutput]]
+) -> AsyncIterator[tuple[bytes, bool]]:
+    chunker, large = call.chunker(response_id), _is_large(call)
+    yield events(chunker.opening()), False
     async for number, output in outputs:
         chunks = chunker.chunks(number, output)
-        yield await asyncio.to_thread(events, chunks, large) if large else events(chunks)
-    yield events(chunker.closing())
+        yield await asyncio.to_thread(events, chunks, large) if large else events(chunks), False
+    closing = chunker.closing()
+    yield (await asyncio.to_thread(events, closing, large) if large else events(closing)) + ending(url), True
 
 
 def _is_large(call: Call) -> bool:

@@ -1,0 +1,112 @@
+"""Rewrites a Responses request as a chat request, which the chat route's code then checks."""
+
+import re
+from dataclasses import dataclass
+
+from unmask.engine.engine import Engine
+from unmask.engine.output.records import RequestOutput
+from unmask.errors import ParameterError
+from unmask.protocol.call import Stream
+from unmask.protocol.chat import ChatCall, parse_chat
+from unmask.protocol.errors import Json
+from unmask.protocol.fields import Fields
+from unmask.protocol.responses.input import take_messages
+from unmask.protocol.responses.output import ResponseEvents
+
+# Chat's names, and what a Responses request calls them.
+RENAMED = {
+    "messages": "input",
+    "max_completion_tokens": "max_output_tokens",
+    "reasoning_effort": "reasoning.effort",
+    "response_format": "text.format",
+}
+# The settings that a response repeats, with what it says of those that the request left out.
+REPEATED: Json = {
+    **dict.fromkeys(["instructions", "max_output_tokens", "temperature", "top_p", "reasoning"]),
+    "text": {"format": {"type": "text"}},
+    "tools": [],
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "top_logprobs": 0,
+    "metadata": {},
+}
+_TOOL_FIELDS = ("name", "description", "parameters", "strict")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResponsesCall(ChatCall):
+    settings: Json
+
+    def chunker(self, request_id: str) -> Stream:
+        return ResponseEvents(self, request_id, self.settings)
+
+    def response(self, request_id: str, outputs: list[RequestOutput]) -> Json:
+        """It is what a stream's last event holds, so the two cannot differ."""
+        events = self.chunker(request_id)
+        return [*events.chunks(0, outputs[0]), *events.closing()][-1]["response"]
+
+
+def parse_responses(fields: Fields, engine: Engine, model_name: str, defaults: Json) -> ResponsesCall:
+    for name in ("previous_response_id", "conversation", "prompt"):
+        fields.refuse_unless(name, instead="this server stores nothing, so send the whole conversation as input")
+    for name, own in (RENAMED | {"logprobs": "include"}).items():
+        fields.refuse_unless(name, instead=f"this endpoint takes {own}")
+    fields.refuse_unless("n", 1)
+    fields.refuse_unless("prompt_logprobs")
+    settings = {name: fields.rest.get(name, default) for name, default in REPEATED.items()}
+    chat = {"messages": take_messages(fields), "max_completion_tokens": fields.take("max_output_tokens", int)}
+    chat |= _tools(fields, settings) | _format(fields) | _effort(fields)
+    if "message.output_text.logprobs" in fields.take("include", list, []) or fields.rest.get("top_logprobs"):
+        chat["logprobs"] = True
+    Fields(fields.take("stream_options", dict, {}), "stream_options").ignore_rest(["include_drafts"])
+    defaults = {name: value for name, value in defaults.items() if name not in ("n", "prompt_logprobs")}
+    try:
+        call = parse_chat(Fields(fields.rest | chat), engine, model_name, defaults)
+    except ParameterError as error:
+        param, message = _own_name(error.param), str(error)
+        if error.param != "messages" or message.startswith("messages"):  # elsewhere that is a plain word
+            message = message.replace(error.param, param, 1)
+        raise type(error)(param, message) from None
+    return ResponsesCall(**vars(call), settings=settings)
+
+
+def _own_name(param: str) -> str:
+    param = re.sub(r"(?<=\])\.function|(?<=^response_format)\.json_schema|(?<=^tool_choice)\.function", "", param)
+    head, dot, rest = param.partition(".")
+    return RENAMED.get(head, head) + dot + rest
+
+
+def _tools(fields: Fields, settings: Json) -> Json:
+    """Chat nests a function's fields under `function`. A batch job's --tools come in that shape, so it is read too."""
+    functions = []
+    for tool in fields.each("tools", fields.take("tools", list, [])):
+        tool.refuse_unless("type", "function", instead="this server runs no tools of its own, so offer a function")
+        given = tool.take("function", dict, tool.rest)
+        functions.append({name: value for name, value in given.items() if name in _TOOL_FIELDS})
+    settings["tools"] = [{"type": "function"} | function for function in functions]
+    chat: Json = {"tools": [{"type": "function", "function": function} for function in functions]}
+    if isinstance(fields.rest.get("tool_choice"), dict):
+        choice = fields.inner("tool_choice")
+        choice.refuse_unless("type", "function")
+        name = (choice.inner("function") if "function" in choice.rest else choice).require("name", str)
+        settings["tool_choice"] = {"type": "function", "name": name}
+        chat["tool_choice"] = {"type": "function", "function": {"name": name}}
+    return chat
+
+
+def _format(fields: Fields) -> Json:
+    text = Fields(fields.take("text", dict, {}), "text")
+    text.refuse_unless("verbosity", "medium")
+    form = text.take("format", dict)
+    text.ignore_rest(["format"])
+    if form and form.get("type") == "json_schema":
+        form = {"type": "json_schema", "json_schema": {name: form[name] for name in form.keys() - {"type"}}}
+    return {"response_format": form}
+
+
+def _effort(fields: Fields) -> Json:
+    """A thought is returned whole, so `summary` asks for nothing more."""
+    reasoning = Fields(fields.take("reasoning", dict, {}), "reasoning")
+    effort = reasoning.take("effort", str)
+    reasoning.ignore_rest(["effort"])
+    return {"reasoning_effort": effort}
