@@ -54,6 +54,7 @@ def test_of_openais_chat_fields_only_the_labels_are_ignored():
         ("respone_format", "'response_format'"),
         ("block_length", "'block_size'"),
         ("guided_json", "use structured_outputs"),
+        ("repetition_detection", "repetition_penalty"),
         ("extra_body", "in the body itself"),
         ("return_token_ids", "not offered"),
     ],

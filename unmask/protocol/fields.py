@@ -5,7 +5,8 @@ from collections.abc import Collection
 from typing import Any
 
 from unmask.errors import ParameterError
-from unmask.options import construct, options_of
+from unmask.from_vllm import SAMPLING
+from unmask.options import construct, options_of, without_foreign
 from unmask.protocol import limits
 from unmask.protocol.errors import Json, UnknownModelError
 from unmask.protocol.foreign import ENDPOINT_FIELDS, NOT_OFFERED, log_ignored, meant_by
@@ -87,6 +88,7 @@ class Fields:
         """For a request's own fields, once its endpoint has taken those that it honours."""
         for name in [name for name in self.rest if name in NOT_OFFERED]:
             self.refuse_unless(name, *NOT_OFFERED[name].idle, instead=NOT_OFFERED[name].instead)
+        without_foreign(self.rest, SAMPLING)  # for its refusals; what it would drop is logged below
         self.ignore_rest(SETTINGS | ENDPOINT_FIELDS)
 
     def error(self, name: str, problem: str) -> ParameterError:

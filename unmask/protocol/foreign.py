@@ -24,8 +24,9 @@ def _lacking(names: str, *idle: Any, instead: str = "") -> dict[str, Lacking]:
 
 
 # What OpenAI, vLLM and others offer that would change the answer or the reply, and so must not be ignored.
+# vLLM's sampling parameters are in `from_vllm`.
 NOT_OFFERED = (
-    _lacking("guided_json guided_regex guided_choice guided_grammar guided_decoding", instead="use structured_outputs")
+    _lacking("guided_json guided_regex guided_choice guided_grammar", instead="use structured_outputs")
     | _lacking("grammar json_schema regex ebnf structural_tag", instead="use structured_outputs")
     | _lacking("functions function_call", [], "none", instead="use tools and tool_choice")
     | _lacking("previous_response_id conversation", instead="nothing is stored, so send the whole conversation")
@@ -36,18 +37,18 @@ NOT_OFFERED = (
     | _lacking("enable_thinking", instead="use thinking")
     | _lacking("do_sample", instead="use temperature, where 0 is greedy")
     | _lacking("system", instead="send a message whose role is system")
-    | _lacking("best_of num_beams length_penalty typical_p", 1)
-    | _lacking("top_a mirostat no_repeat_ngram_size routed_experts_prompt_start", 0)
-    | _lacking("use_beam_search background watermarking enable_response_messages", False)
+    | _lacking("num_beams length_penalty typical_p", 1)
+    | _lacking("top_a mirostat no_repeat_ngram_size", 0)
+    | _lacking("use_beam_search background enable_response_messages", False)
     | _lacking("return_token_ids return_tokens_as_token_ids return_token_offsets return_token_strs", False)
     | _lacking("return_prompt_text return_weight_versions return_mm_kwargs", False)
     | _lacking("include_reasoning", True)
     | _lacking("modalities", ["text"])
     | _lacking("verbosity", "medium")
     | _lacking("truncation", "disabled")
-    | _lacking("documents logprob_token_ids", [])
+    | _lacking("documents", [])
     | _lacking("mm_processor_kwargs media_io_kwargs kv_transfer_params ec_transfer_params", {})
-    | _lacking("audio moderation web_search_options prompt_embeds truncate_prompt_tokens repetition_detection")
+    | _lacking("audio moderation web_search_options prompt_embeds")
 )
 # Beside the decoding settings. One endpoint does not ignore another's.
 ENDPOINT_FIELDS = frozenset(
@@ -67,7 +68,6 @@ SYNONYMS = {
     "denoising_steps": "steps",
     "remasking": "commit",
     "num_return_sequences": "n",
-    "buffer_size": "max_open_blocks",
     "guidance_scale": "cfg_scale",
     "remasking_strategy": "commit",
 }
