@@ -1,12 +1,16 @@
 """Joins the replicas' metrics into those of one server."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
 
 from prometheus_client.core import Metric
 
 # A gateway reads one series of each of these, and takes it for the whole server.
-LOAD = {"vllm:num_requests_running": sum, "vllm:num_requests_waiting": sum, "vllm:kv_cache_usage_perc": fmean}
+LOAD: dict[str, Callable[[list[float]], float]] = {
+    "vllm:num_requests_running": sum,
+    "vllm:num_requests_waiting": sum,
+    "vllm:kv_cache_usage_perc": fmean,
+}
 POOL = "vllm:cache_config_info"
 
 
