@@ -56,7 +56,8 @@ class ToolUse:
         prompts = self._prompts
         if self._forced and not prompts.shows_tools and isinstance(messages, list) and messages:
             return prompts.chat(with_tools_as_text(messages, [self.tools[n] for n in self._callable]), **variables)
-        return prompts.chat(messages, **variables | ({"tools": self.tools} if self.tools else {}))
+        variables = variables | ({"tools": self.tools} if self.tools else {})
+        return prompts.chat(messages, **variables)
 
     def constrain(self, params: SamplingParams) -> SamplingParams:
         """The settings under which the calls can be read, and are valid if they have to be. It compiles a grammar."""
