@@ -8,6 +8,7 @@ from unmask import ParameterError, SamplingParams
 from unmask.engine.worker.kv_pools import KVBudget
 from unmask.kernels.interface import AttentionBatch, HeadTransform
 from unmask.kernels.reference import ReferenceKernels
+from unmask.models.loading.quantize import quantize_checkpoint
 
 MOE, CASES = DATA / "sdar_moe", load_cases("sdar_moe")[:3]
 
@@ -71,3 +72,12 @@ def test_a_backend_refuses_an_option_that_it_does_not_claim(option, value):
 
     with pytest.raises(ParameterError, match=f"backend 'new' cannot run {option}={value!r}"):
         Newcomer(torch.device("cpu"), torch.float32).configure(**{option: value})
+
+
+def test_options_that_may_harm_or_do_nothing_are_warned_of_once(tmp_path, caplog):
+    quantize_checkpoint(str(DATA / "dream"), tmp_path / "packed", quantization="fp8")
+    tiny_llm(DATA / "sdar", kv_cache_dtype="fp8")
+    tiny_llm(tmp_path / "packed", quantization="fp8")
+    assert "can ruin" not in caplog.text and "no effect" not in caplog.text
+    tiny_llm(tmp_path / "packed", quantization="int8", kv_cache_dtype="fp8")
+    assert caplog.text.count("can ruin") == caplog.text.count("has no effect: the checkpoint is fp8") == 1

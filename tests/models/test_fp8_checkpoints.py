@@ -30,7 +30,7 @@ def modelopt(algorithm):
 
 
 # The declaration; the rows and columns under a scale (0 is all); the scale's suffix; and its shape, given its grid's.
-BLOCKS, DEEPSEEK = (128, 128), {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+BLOCKS, DEEPSEEK = (128, 128), {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]}
 SCHEMES = {
     "channel": (compressed("channel"), (1, 0), "weight_scale", lambda r, c: (r, 1)),
     "tensor": (compressed("tensor"), (0, 0), "weight_scale", lambda r, c: (1,)),

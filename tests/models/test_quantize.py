@@ -73,7 +73,8 @@ def test_gemma_keeps_its_dense_layers_only_at_four_bits_and_ignores_whole_fused_
     }
     config, tensors = written(gemma, tmp_path / "nvfp4", "nvfp4")
     values = [f"model.decoder.layers.{layer}.self_attn.v_proj" for layer in range(3)]
-    assert set(values) <= set(config["quantization_config"]["ignore"])
+    twins = [name.replace("model.decoder", "model.encoder.language_model") for name in values]
+    assert twins != values and {*values, *twins} <= set(config["quantization_config"]["ignore"])
     assert not all(f"{module}.weight" in tensors for module in values)
 
 

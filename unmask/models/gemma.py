@@ -38,6 +38,7 @@ class DiffusionGemma(Model):
         heads = [_head_shape(config, index, kind) for index, kind in enumerate(kinds)]
         needed = {(kind, size) for kind, (_, size) in zip(kinds, heads, strict=True)}
         rotaries = {(kind, size): _rotary(load, config, kind, size, self.context) for kind, size in needed}
+        load.tied[DECODER] = ENCODER
         self.embedding = load.table(f"{DECODER}.embed_tokens", self.vocab_size, self.hidden_size)
         self.conditioning = SelfConditioning(load, config)
         self.layers = [

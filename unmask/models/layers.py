@@ -75,6 +75,10 @@ class Attention:
         if qkv[0].rows % qkv[1].rows:
             raise ModelError(f"{heads} attention heads cannot share {qkv[1].rows // self.head_dim} KV heads evenly")
         self.heads = [len(load.shard.part(part.rows, part.unit, part.module)) // self.head_dim for part in qkv]
+        if qkv_bias and transform.k_norm is None and load.kernels.kv_cache_dtype == "fp8":
+            load.warnings.add(
+                "kv_cache_dtype='fp8' can ruin the answers of models whose keys have a bias and no norm, such as Qwen2"
+            )
         self.qkv = Linear(load, qkv, hidden, qkv_bias, "rows", quantizable)
         self.out = Linear(load, [Part(out, hidden)], qkv[0].rows, out_bias, "columns", quantizable)
         self.transform = transform

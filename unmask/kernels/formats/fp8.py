@@ -77,7 +77,7 @@ def _by_column(group_scales: Tensor, width: int) -> Tensor:
 class Layout(CheckpointLayout):
     """The codes are `weight`. The scales are `weight_scale` or `weight_scale_inv`, and multiply under either name."""
 
-    unused = ("input_scale", "activation_scale", "output_scale")
+    unused = ("input_scale", "activation_scale", "act_scale", "output_scale")
 
     def __init__(self, scaling: Scaling, usual: str = "weight_scale") -> None:
         self.storage = "fp8_block" if scaling.columns else "fp8"
@@ -119,7 +119,7 @@ class Layout(CheckpointLayout):
 
 def _declared_scaling(method: str, settings: "Config") -> Scaling | None:
     if method == "fp8":
-        settings.require(fmt="e4m3", expert_dtype="fp8")
+        settings.require(expert_dtype="fp8", **({} if settings.get("fmt") == "float8_e4m3fn" else {"fmt": "e4m3"}))
         return block_scaling(settings, "weight_block_size") if "weight_block_size" in settings else PER_TENSOR
     if method == "modelopt":
         return _MODELOPT.get(settings.get("quant_algo", "").upper())

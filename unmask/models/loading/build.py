@@ -1,5 +1,6 @@
 """Builds a model twice: on the meta device, to check and weigh it, and then for real."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +27,8 @@ from unmask.models.registry import family_of
 from unmask.models.unread_keys import refuse_unread
 
 PUBLISHED_DRAFT_ADAPTER = "linear_spec_lora"  # Nemotron's subfolder. Nothing in its files says what it is for
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,8 +116,13 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
 
 def read_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> Model:
     """For a caller that has made the dry run itself."""
-    source = open_source(folder, options, kernels.device)
-    return _build(folder, _loader(folder, source, kernels, options), options)
+    load = _loader(folder, open_source(folder, options, kernels.device), kernels, options)
+    model = _build(folder, load, options)
+    if options.quantization and (layout := declared_layout(folder)) and options.quantization not in layout.storage:
+        load.warnings.add(f"quantization={options.quantization!r} has no effect: the checkpoint is {layout.storage}")
+    for warning in sorted(load.warnings) if options.shard.rank == 0 else ():
+        logger.warning("%s", warning)
+    return model
 
 
 def build_unread(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> Model:

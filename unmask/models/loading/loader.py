@@ -68,6 +68,8 @@ class Loader:
         self.shard = shard
         self.nbytes = 0
         self.rounded: dict[str, StoredMatrix] = {}  # on the meta device: the matrices that it quantizes, by module
+        self.tied: dict[str, str] = {}  # modules, each with another name under which other engines build it again
+        self.warnings: set[str] = set()  # for the user, once the model has loaded
         self.formats: set[str] = set()  # of the quantized weights
         self.coarse = format is not None and format.bits < 8  # if so, a family may keep its sensitive matrices dense
         self._format = format
@@ -134,6 +136,8 @@ class Loader:
         stored = not tied or self.source.has(f"{module}.weight")
         matrix = self.source.matrix(module, (rows, columns)) if stored else shared
         dense = not isinstance(matrix.storage, str)
+        if tied:
+            self.tied[table_module] = module
         if dense and quantizable and self._format:
             format = format_named(self._format.head or self._format.name)
             if not tied and format is self._format:

@@ -52,7 +52,8 @@ def quantize_checkpoint(
     if declared_layout(folder):
         raise ModelError(f"{model} is already quantized")
     source = Checkpoint(folder.name, open_entries(folder), None, torch.device("cpu"))
-    rounded = dry_run(folder, source, LoadOptions(quantization=quantization)).rounded
+    load = dry_run(folder, source, LoadOptions(quantization=quantization))
+    rounded = load.rounded
     kept = sorted(source.entries.keys() - {matrix.name for matrix in rounded.values()})
 
     def tensors() -> Iterator[dict[str, Tensor]]:
@@ -65,6 +66,7 @@ def quantize_checkpoint(
     dense = {name.removesuffix(".weight") for name in kept if len(source.entries[name].shape) == 2}
     # vLLM builds these even where a checkpoint ties them to others: the head, and Gemma's values.
     dense |= {"lm_head", *(name.replace(".k_proj", ".v_proj") for name in dense)} - rounded.keys()
+    dense |= {name.replace(own, other) for name in dense for own, other in load.tied.items() if name.startswith(own)}
     folder.fetch(*(f"*{suffix}" for suffix in CODE))
     config = json.loads((folder.path / "config.json").read_bytes())
     if "auto_map" in config:
