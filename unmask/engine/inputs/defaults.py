@@ -47,6 +47,8 @@ class RequestDefaults:
 
     def _overridden(self, given: SamplingParams, prompt: Prompt | None) -> Iterator[str]:
         yield from given.given()
+        if given.structured_outputs:
+            yield from ("stop", "min_tokens")  # the form decides where its answer ends
         if given.steps:
             yield "min_tokens_per_step"  # which would take its place
         if given.commit not in (None, self._commit) and (given.commit in OWN_STEPS or self._commit in OWN_STEPS):
