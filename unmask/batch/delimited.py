@@ -119,7 +119,9 @@ def _check_quotes(shard: Shard, taken: list[Line], width: int) -> None:
     """Some programs quote the cells of a TSV and others do not, so a row may have two readings."""
     plain = [line.text.split("\t") for line in taken if line.text.strip()]
     quoted = [cell for cell in plain[0] if cell.startswith('"')]
-    if not quoted or any(len(cells) != width for cells in plain) or any('""' in line.text for line in taken):
+    whole = [len(cells) == width for cells in plain]
+    hides_a_row = width > 1 and whole[0] and any(whole[1:])
+    if not quoted or not (hides_a_row or (all(whole) and not any('""' in line.text for line in taken))):
         return
     doubt = f"on line {taken[0].number}, the quotes of {quoted[0].strip()[:60]!r} may enclose a cell or be text"
     if len(taken) > 1 or not all("," in cell for cell in quoted):

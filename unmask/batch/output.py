@@ -29,7 +29,7 @@ class Output:
     def __init__(self, path: Path, ids: Sequence[int], columns: Columns) -> None:
         self.path, self._ids = path, ids
         # No line has a key with a parameter's name, unless an older unmask, which lacked it, copied the column.
-        self._never_copied = columns.params - {"logprobs", "prompt_logprobs"}
+        self._never_copied = columns.params - {"logprobs", "prompt_logprobs", "mode"}
         self._file = _locked(path)
         self._synced = time.monotonic()
 

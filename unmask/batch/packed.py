@@ -55,6 +55,9 @@ class Packed(Output):
 
     def finish(self, ordered: bool) -> None:
         """The rows are always in input order."""
+        if _stamp(self._target) != self._stamp:
+            self._has_news = True  # the journal may now be the only copy
+            raise changed(self._target)
         if self._has_news:
             with replacing(self._target) as scratch:
                 self._pack(self._lines_at(self._starts[1:]), scratch)

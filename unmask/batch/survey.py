@@ -48,6 +48,7 @@ def survey(shards: Sequence[Shard], columns: Columns) -> Survey:
     files: list[_Seen] = []
     broken: Record | None = None
     models: set[str | None] = set()
+    unnamed: list[int] = []  # broken rows, whose number stands in for an id that could not be read
     decisions = faults = 0
     for record in read_records(shards, columns):
         if not files or files[-1].first.file != record.file:
@@ -55,6 +56,7 @@ def survey(shards: Sequence[Shard], columns: Columns) -> Survey:
         ids.append(id_hash(record.id))
         if record.fault:
             broken, faults = broken or record, faults + 1
+            unnamed += [record.number] * (not record.fields)
             continue
         batch_line, decision, seen = is_openai(record.fields), columns.is_decision(record.fields), files[-1]
         decisions += record.fields.get("url") == DECISION_URL if batch_line else decision
@@ -85,7 +87,7 @@ def survey(shards: Sequence[Shard], columns: Columns) -> Survey:
     used = columns.jinja.columns if columns.template is not None else ()
     if carried := [name for name in names if columns.is_carried(name) and name not in used]:
         notes.append(f"columns that are only copied to the output: {_named(carried)}")
-    return Survey(ids, bool(files[0].openai), *_repeats(ids, shards, columns), decisions, models, notes)
+    return Survey(ids, bool(files[0].openai), *_repeats(ids, unnamed, shards, columns), decisions, models, notes)
 
 
 def _has_prompt(record: Record, columns: Columns, seen: _Seen) -> bool:
@@ -128,14 +130,18 @@ def _check_agreement(one: _Seen, other: _Seen) -> None:
     raise ParameterError("input", f"shards disagree: {having.shard.name} has {what}, and {lacking.shard.name} does not")
 
 
-def _repeats(ids: Sequence[int], shards: Sequence[Shard], columns: Columns) -> tuple[int, str | None]:
+def _repeats(
+    ids: Sequence[int], unnamed: list[int], shards: Sequence[Shard], columns: Columns
+) -> tuple[int, str | None]:
     is_repeat = np.ones(len(ids), bool)
-    is_repeat[np.unique(ids, return_index=True)[1]] = False
+    is_repeat[np.array(unnamed, int) - 1] = False
+    named = np.flatnonzero(is_repeat)
+    is_repeat[named[np.unique(np.asarray(ids)[named], return_index=True)[1]]] = False
     if not is_repeat.any():
         return 0, None
     earliest = ids[int(is_repeat.argmax())]
     same = (record for record in read_records(shards, columns) if ids[record.number - 1] == earliest)
-    one, other = next(same), next(same)
+    one, other, *_ = (record for record in same if record.fields)
     places = f"{one.place} and {other.place}" if one.file else f"lines {one.line} and {other.line}"
     return int(is_repeat.sum()), f"{reprlib.repr(one.id)} on {places}"
 

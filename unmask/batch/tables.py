@@ -28,8 +28,15 @@ def answer_cells(line: dict[str, Any], text: str) -> dict[str, Any]:
         message = first.get("message", {})
         answer = {"text": message.get("content"), "reasoning": message.get("reasoning")} | first
         usage = body.get("usage")
+        if body.get("object") == "response":
+            parts = [part for item in body["output"] for part in item.get("content") or ()]
+            answer = {
+                name: "".join(part["text"] for part in parts if part["type"] == kind) or None
+                for name, kind in (("text", "output_text"), ("reasoning", "reasoning_text"))
+            }
     cells = {name: _valid(answer.get(name)) for name in ("text", "reasoning", "finish_reason")}
-    cells |= {name: (usage or {}).get(name) for name in ("prompt_tokens", "completion_tokens")}
+    for name, other in (("prompt_tokens", "input_tokens"), ("completion_tokens", "output_tokens")):
+        cells[name] = (usage or {}).get(name, (usage or {}).get(other))
     return cells | {"error": _valid(error_of(line)), "output": text}
 
 

@@ -28,7 +28,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 class Template:
     def __init__(self, text: str) -> None:
-        sandbox = _Sandbox(undefined=_Missing, finalize=_not_null)
+        sandbox = _Sandbox(undefined=_Missing, finalize=_not_null, keep_trailing_newline=True)
         sandbox.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
         try:
             self._compiled = sandbox.from_string(text)
@@ -50,6 +50,8 @@ class Template:
 def _not_null(value: Any) -> Any:
     if value is None:
         raise jinja2.UndefinedError("it would print a null")
+    if callable(value) and not isinstance(value, jinja2.Undefined):  # an empty cell named like a method or a built-in
+        raise jinja2.UndefinedError("it would print a function")
     return value
 
 
