@@ -37,6 +37,7 @@ def _key(fields: dict[str, Any], columns: Columns) -> str:
     if is_openai(fields):
         fields = fields["body"] if isinstance(fields.get("body"), dict) else {}
         prompt = fields.get("messages") or fields.get("prompt") or fields.get("state")
+        prompt = prompt or [fields.get("instructions"), fields.get("input")]  # a line for /v1/responses
     else:
         try:
             prompt = fields.get("state") if columns.is_decision(fields) else columns.source_of(fields)
