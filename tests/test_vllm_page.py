@@ -9,6 +9,7 @@ import pytest
 
 from tests.cli.support import serve_options
 from unmask import LLM, EngineConfig, ParameterError, SamplingParams, from_vllm
+from unmask.engine.inputs.messages import for_template
 from unmask.options import construct, flag_of, options_of
 
 PAGE = (Path(__file__).parents[1] / "docs" / "vllm.md").read_text()
@@ -117,3 +118,20 @@ def test_the_examples_run(capsys):
     options = serve_options(*shlex.split(re.search("^unmask serve (.*)", PAGE, re.M)[1]))
     llm = LLM(**{spec.name: options[spec.name] for spec in options_of(EngineConfig)})
     assert llm.engine.input_processor.resolve(None).threshold == 0.8
+
+
+def test_settings_clone_and_answers_say_that_they_have_finished():
+    params = SamplingParams(max_tokens=2)
+    longer = params.clone()
+    longer.max_tokens = 8
+    llm = LLM("demo")
+    answers = [output.outputs[0] for _, output in llm.stream("reverse planet", longer, "drafts")]
+    assert params.max_tokens == 2 and [answer.finished() for answer in answers[-2:]] == [False, True]
+
+
+def test_offline_chats_take_the_turns_that_the_server_does():
+    prompts = LLM("demo").prompts
+    openai = [{"role": "developer", "content": "a"}, *TURN, {"role": "assistant", "content": None, "refusal": "no"}]
+    plain = [{"role": "system", "content": "a"}, *TURN, {"role": "assistant", "content": ""}]
+    assert for_template(openai[0], None) == plain[0]
+    assert prompts.chat(openai + TURN).token_ids == prompts.chat(plain + TURN).token_ids

@@ -76,3 +76,16 @@ def test_a_mistake_gets_one_line(line, file, cause, tmp_path, capsys):
 def test_the_version_is_printed(capsys):
     assert run(["--version"]) == 0
     assert capsys.readouterr().out == f"unmask {unmask.__version__}\n"
+
+
+def test_a_dotted_flag_is_refused_with_the_form_to_use(capsys):
+    assert run(["serve", "--override-generation-config.threshold", "0.8"])
+    assert "give --override-generation-config one JSON object" in capsys.readouterr().err
+
+
+def test_vllms_key_variable_does_not_leave_the_server_open_in_silence(capsys, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    monkeypatch.delenv("UNMASK_API_KEY", raising=False)
+    monkeypatch.setattr("unmask.server.run.Server.run_until_stopped", lambda _: 0)
+    assert run(["serve", "--port", "0"]) == 0
+    assert "set UNMASK_API_KEY" in (said := capsys.readouterr().err) and "secret" not in said

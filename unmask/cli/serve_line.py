@@ -54,6 +54,8 @@ def _read_line(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
         spelling, equals, value = word.partition("=")
         name, negated = _name(spelling)
         has_model_flag |= name == "model"
+        if (whole := spelling.partition(".")[0]) != spelling:
+            raise ParameterError(name, f"flags with dots are not read; give {whole} one JSON object")
         if name not in KINDS and name not in NOT_OURS:
             yield name, True  # typer will refuse it
             return

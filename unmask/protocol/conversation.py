@@ -17,7 +17,7 @@ from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
 from unmask.protocol.tool_use import ToolUse
 
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+ROLES = ("system", "developer", "user", "assistant", "tool")
 # What the template is given already, beside the special tokens and the arguments of `apply_chat_template`.
 _RESERVED = {"messages", "conversations", "raise_exception", "strftime_now", "namespace", "range", "dict"}
 
@@ -50,7 +50,7 @@ class Conversation:
 
     def _message(self, given: Fields) -> Json:
         role = given.one_of("role", ROLES)
-        message: Json = {"role": ROLES[role]}
+        message: Json = {"role": role}
         for name in ("name", "tool_call_id", "reasoning", "reasoning_content"):
             if text := given.take(name, str):
                 message[name] = text

@@ -33,7 +33,8 @@ NOT_OFFERED = (
     | _lacking("previous_input_messages context_management", [], instead="send the whole conversation")
     | _lacking("extra_body sampling_params generation_config options", {}, instead="put its fields in the body itself")
     | _lacking("vllm_xargs logits_processors", {}, [], instead="use extra_args")
-    | _lacking("reasoning thinking_token_budget", instead="use reasoning_effort")
+    | _lacking("reasoning thinking_token_budget thinking_budget", instead="use reasoning_effort")
+    | _lacking("lora_request", instead="start the server with --adapter")
     | _lacking("enable_thinking", instead="use thinking")
     | _lacking("do_sample", instead="use temperature, where 0 is greedy")
     | _lacking("system", instead="send a message whose role is system")
@@ -60,12 +61,16 @@ ENDPOINT_FIELDS = frozenset(
 # Our settings under the names of transformers, llama.cpp, Anthropic and the diffusion models' own scripts.
 SYNONYMS = {
     **dict.fromkeys(["max_new_tokens", "max_length", "gen_length", "n_predict", "num_predict"], "max_tokens"),
+    **dict.fromkeys(["denoising_steps", "num_steps", "num_inference_steps"], "steps"),
+    **dict.fromkeys(["stop_sequences", "stop_sequence", "stop_words"], "stop"),
+    "max_gen_len": "max_tokens",
+    "thresh": "threshold",
+    "cfg": "cfg_scale",
+    "include_stop_str": "include_stop_str_in_output",
     "temp": "temperature",
     "random_seed": "seed",
-    "stop_sequences": "stop",
     "repeat_penalty": "repetition_penalty",
     "block_length": "block_size",
-    "denoising_steps": "steps",
     "remasking": "commit",
     "num_return_sequences": "n",
     "guidance_scale": "cfg_scale",

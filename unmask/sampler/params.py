@@ -3,7 +3,7 @@
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
@@ -113,6 +113,9 @@ class SamplingParams:
             object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
         if self.block_size_weights is not None:
             object.__setattr__(self, "block_size_weights", _size_weights(self.block_size_weights))
+
+    def clone(self) -> "SamplingParams":
+        return deepcopy(self)
 
     def given(self) -> dict[str, Any]:
         """The fields that are set, as values that JSON can hold."""

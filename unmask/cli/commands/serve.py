@@ -1,6 +1,8 @@
 """`unmask serve`: an OpenAI-compatible HTTP server."""
 
 import logging
+import os
+import sys
 from typing import Annotated
 
 import typer
@@ -26,6 +28,8 @@ def serve(server: ServerConfig, placement: Placement, config: EngineConfig, api_
     """
     if api_key is not None and not api_key.strip():
         raise ParameterError("api_key", "the API key is blank; give one, or leave it out to serve without")
+    if api_key is None and os.environ.get("VLLM_API_KEY"):
+        print("unmask: VLLM_API_KEY is not read, so requests need no key; set UNMASK_API_KEY", file=sys.stderr)
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client", "zstandard")
     logging.getLogger("unmask.server").setLevel(logging.INFO)
     api_key = api_key and api_key.strip()

@@ -17,7 +17,9 @@ def for_template(message: Any, images: list[Mapping[str, Any]] | None) -> Messag
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ParameterError("messages", f"a message needs a role and content; got {reprlib.repr(message)}")
     shown, content, calls = dict(message), message.get("content"), message.get("tool_calls")
-    if content is None and calls:
+    if message["role"] == "developer":  # OpenAI's newer name, which templates do not know
+        shown["role"] = "system"
+    if content is None and (calls or message.get("refusal")):
         content = ""
     if not isinstance(content, str | list | tuple):
         raise ParameterError("messages", f"a message's content is a string or a list; got {reprlib.repr(content)}")

@@ -60,6 +60,9 @@ class CompletionOutput(Snapshot):
     accepted_drafts: int = 0  # in self-speculation, the drafted tokens that verification agreed with
     rejected_drafts: int = 0
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
     @property
     def cumulative_logprob(self) -> float | None:
         if self.logprobs is None:
