@@ -14,7 +14,8 @@ from unmask.models.unread_keys import follow_transformers
 from unmask.sampler.params import SamplingParams
 
 # How their layers differ from Llama's.
-QWEN2, QWEN3 = {"qkv_bias": True, "out_bias": False}, {"qk_norm": True}
+QWEN2: dict[str, Any] = {"qkv_bias": True, "out_bias": False}
+QWEN3: dict[str, Any] = {"qk_norm": True}
 
 
 def qwen2(folder: ModelFolder, load: Loader) -> Model:
