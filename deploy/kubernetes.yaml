@@ -5,6 +5,9 @@ metadata:
   name: unmask
 spec:
   replicas: 1
+  strategy: # an old pod gives up its GPU first; with a GPU to spare, swap the two numbers to update without a gap
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app: unmask}
   template:
