@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Literal, get_args, get_origin
 
 from unmask import EngineConfig, SamplingParams
 from unmask.options import options_of
@@ -10,10 +11,12 @@ PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 
 
 def table(cls: type) -> str:
-    rows = ["| name | values | default | meaning |", "|---|---|---|---|"]
+    rows = ["| name | meaning |", "|---|---|"]
     for option in options_of(cls):
-        default = "" if option.default in (None, ()) else f"`{option.default!r}`"
-        rows.append(f"| `{option.name}` | {option.describe()} | {default} | {option.help} |")
+        default = "" if option.default in (None, ()) else f"={option.default!r}"
+        choices = get_args(option.kind) if get_origin(option.kind) is Literal else ()
+        values = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
+        rows.append(f"| `{option.name}{default}` | {option.help}{values} |")
     return "\n".join(rows)
 
 

@@ -33,15 +33,20 @@ VLLM = {
     "thinking_token_budget repetition_detection routed_experts_prompt_start trace_decode_token_ids",
 }
 TURN = [{"role": "user", "content": "sort 2 1"}]
+KNOWN = {
+    "LLM": from_vllm.ENGINE,
+    "chat": from_vllm.CALL,
+    "SamplingParams": from_vllm.SAMPLING,
+    "serve": from_vllm.SERVER,
+}
 
 
 def read_table():
-    """{what takes them: {argument: (status, note)}}"""
-    table, arguments = {}, None
-    for of, names, status, note in re.findall(r"^\|(.*)\|(.*)\| (works|ignored|refused) \|(.*)\|$", PAGE, re.M):
-        arguments = table.setdefault(of.strip(" `"), {}) if of.strip() else arguments
+    """{what takes them: {argument: status}}"""
+    table = {}
+    for of, status, names in re.findall(r"^\| `(\w+)` \| (works|ignored|refused) \|(.*)\|$", PAGE, re.M):
         for name in re.findall("`(?:--)?(.*?)`", names):
-            arguments[name.replace("-", "_")] = status, note.strip().replace("`", "")
+            table.setdefault(of, {})[name.replace("-", "_")] = status
     return table
 
 
@@ -49,35 +54,34 @@ TABLE = read_table()
 
 
 def marked(of, status):
-    return {name: note for name, (own, note) in TABLE[of].items() if own == status}
+    return {name for name, own in TABLE[of].items() if own == status}
 
 
 def test_it_lists_all_of_vllms_arguments_and_all_that_we_know():
-    known = {"LLM": from_vllm.ENGINE, "chat": from_vllm.CALL, "SamplingParams": from_vllm.SAMPLING}
-    for of, foreign in (known | {"serve": from_vllm.SERVER}).items():
+    for of, foreign in KNOWN.items():
         assert {*VLLM.get(of, "").split(), *foreign} - TABLE[of].keys() <= {"buffer_size"}
 
 
 @pytest.mark.parametrize(("of", "cls"), [("LLM", EngineConfig), ("SamplingParams", SamplingParams)])
 def test_the_python_arguments_do_as_marked(of, cls):
-    assert marked(of, "works").keys() <= {spec.name for spec in options_of(cls)}
+    assert marked(of, "works") <= {spec.name for spec in options_of(cls)}
     for name in marked(of, "ignored"):
         assert cls(**{name: 7}) == construct(cls, {name: True}) == cls()
-    for name, note in marked(of, "refused").items():
+    for name in marked(of, "refused"):
         assert cls(**{name: None}) == cls()
         with pytest.raises(ParameterError) as caught:
             LLM(**{name: 7}) if of == "LLM" else cls(**{name: 7})
-        assert str(caught.value).replace("`", "") == f"{name} cannot be honoured: {note}"
+        assert str(caught.value) == f"{name} cannot be honoured: {KNOWN[of][name].note}"
 
 
 def test_a_calls_arguments_do_as_marked():
     llm = LLM(device="cpu")
-    assert marked("chat", "works").keys() <= inspect.signature(llm.chat).parameters.keys()
+    assert marked("chat", "works") <= inspect.signature(llm.chat).parameters.keys()
     assert llm.chat(TURN, **dict.fromkeys(marked("chat", "refused")))[0].outputs[0].text == "1 2"
-    for name, note in marked("chat", "refused").items():
+    for name in marked("chat", "refused"):
         with pytest.raises(ParameterError) as caught:
             llm.chat(TURN, **{name: 7})
-        assert str(caught.value).replace("`", "") == f"{name} cannot be honoured: {note}"
+        assert str(caught.value) == f"{name} cannot be honoured: {from_vllm.CALL[name].note}"
 
 
 def test_the_flags_do_as_marked(tmp_path, capsys):
@@ -92,8 +96,9 @@ def test_the_flags_do_as_marked(tmp_path, capsys):
         assert serve_options(flag_of(name), *value) not in (None, plain), name
     ignored = [f"{flag_of(name)}=7" for of in ("LLM", "serve") for name in marked(of, "ignored")]
     assert serve_options(*ignored) == plain
-    for name, note in marked("serve", "refused").items():
+    for name in marked("serve", "refused"):
         assert serve_options(*config(name)) is None
+        note = re.sub(r"`(\w+)`", lambda option: flag_of(option[1]), from_vllm.SERVER[name].note)
         assert capsys.readouterr().err.endswith(f"{flag_of(name)} cannot be honoured: {note}\n")
 
 

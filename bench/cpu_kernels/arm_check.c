@@ -1,4 +1,7 @@
-// Checks the integer products against plain sums, where there is no Python. docs/cpu-kernels.md has the command.
+// Checks the integer products against plain sums, where there is no Python. From a checkout:
+//
+//   aarch64-linux-gnu-gcc -O2 -static -march=armv8.2-a+dotprod bench/cpu_kernels/arm_check.c unmask/kernels/cpu/csrc/*.c -lm
+//   qemu-aarch64 a.out
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,4 +1,8 @@
-"""Commit rules. Each is one function that flags, over all blocks at once, the candidates that it would accept."""
+"""Commit rules. Each is one function that flags, over all blocks at once, the candidates that it would accept.
+
+A rule should accept at least one in every block whose quota is above 0. List a new one in `RULES`, in `Commit` in
+params.py, and in `RULES_OF` in decoders/masked.py under each setting that it honours.
+"""
 
 from collections.abc import Callable
 
