@@ -5,36 +5,61 @@ import re
 import shlex
 
 import pyarrow
+import pytest
 from pyarrow import parquet
+from typer.main import get_command
 
 from scripts.options_tables import PAGE, with_tables
-from unmask.cli.main import run
+from unmask.cli.main import build_app, run
+
+README = PAGE.resolve().parents[1] / "README.md"
+PAGES = {page.resolve(): page.read_text() for page in (README, *PAGE.parent.glob("*.md"))}
+
+
+def anchors(text):
+    """As GitHub makes them from the headings."""
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.M)}
 
 
 def test_the_option_tables_are_up_to_date():
     assert with_tables(PAGE.read_text()) == PAGE.read_text(), "run python -m scripts.options_tables"
 
 
-def test_links_between_pages_lead_somewhere(pytestconfig):
-    pages = [pytestconfig.rootpath / "README.md", *PAGE.parent.glob("*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+def test_links_lead_to_a_file_and_to_its_heading():
+    links = [(page, link) for page, text in PAGES.items() for link in re.findall(r"\]\((?!http)([^)]+)", text)]
     assert len(links) > 10
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        target = (page.parent / name).resolve() if name else page
+        assert target.exists(), (page.name, link)
+        assert not anchor or anchor in anchors(PAGES[target]), (page.name, link)
 
 
-def test_the_readmes_first_command_and_python_example_print_what_it_says(pytestconfig, capsys):
-    readme = (pytestconfig.rootpath / "README.md").read_text()
-    command, printed = re.search(r"&& unmask (generate .*)\n```\n\n```text\n([^`]*)```", readme).groups()
+def test_every_flag_that_a_page_gives_a_command_is_that_commands():
+    commands = get_command(build_app()).commands
+    shown = re.findall(r"\bunmask ([a-z]+) (-.*?|demo .*?)(?:`|$)", "\n".join(PAGES.values()).replace("\\\n", ""), re.M)
+    assert len(shown) > 20
+    for name, arguments in shown:
+        known = {flag for param in commands[name].params for flag in (*param.opts, *param.secondary_opts)}
+        assert set(re.findall(r"--[a-z-]+", arguments)) - {"--help"} <= known, (name, arguments)
+
+
+@pytest.mark.parametrize("name", ["README", "api", "reasoning", "structured-output"])
+def test_a_pages_first_python_example_prints_what_it_says(name, capsys):
+    (text,) = (text for page, text in PAGES.items() if page.stem == name)
+    example = re.search(r"```python\n(.*?)```", text, re.DOTALL)[1]
+    exec(example, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*  # (.*)", example) != []
+
+
+def test_the_readmes_first_command_prints_what_it_says(capsys):
+    command, printed = re.search(r"&& unmask (generate .*)\n```\n\n```text\n([^`]*)```", PAGES[README]).groups()
     assert run(shlex.split(command)) == 0
     assert capsys.readouterr().out == printed
 
-    example = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
-    exec(example, {})
-    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*  # (.*)", example)
 
-
-def test_the_readmes_batch_example_answers_its_data_set_in_its_schema(pytestconfig, tmp_path, monkeypatch):
-    command = re.search(r"```sh\nunmask (batch [^`]*)```", (pytestconfig.rootpath / "README.md").read_text())[1]
+def test_the_readmes_batch_example_answers_its_data_set_in_its_schema(tmp_path, monkeypatch):
+    command = re.search(r"```sh\nunmask (batch [^`]*)```", PAGES[README])[1]
     monkeypatch.chdir(tmp_path)
     (tmp_path / "reviews").mkdir()
     for name in "ab":
