@@ -91,7 +91,7 @@ def test_at_32000_tokens_the_published_model_holds_under_a_fifth_of_its_whole_kv
     pool = BlockManager(sizes.full, 16, True, text["sliding_window"], sizes.sliding)
     scheduler = Scheduler(pool, 1, budget.max_rows)
     scheduler.add(request := Request("long", Plan()))
-    while not request.prefilled:
+    while not request.windows:
         scheduler.complete(*scheduler.schedule())
     held = budget.nbytes(PoolSizes(*(each.num_pages - each.available for each in (pool, pool.sliding))))
     assert budget.nbytes(PoolSizes(2000, 2000)) == 32_000 * 220 * 1024

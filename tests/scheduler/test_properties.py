@@ -67,7 +67,7 @@ def first_seen(plan, position, window):
     return max(0, anchor - window + 1)
 
 
-def simulate(seed, slides):
+def simulate(seed, slides, callers):
     rng = random.Random(seed)
     page_size = rng.choice([1, 2, 3, 4, 8])
     max_rows, window = rng.choice([6, 7, 13, 200]), rng.choice([1, 3, 8]) * slides
@@ -87,7 +87,7 @@ def simulate(seed, slides):
     for _ in range(5000):
         while arrivals and rng.random() < 0.6:
             live.append(arrivals.pop())
-            scheduler.add(live[-1])
+            scheduler.add(live[-1], rng.randrange(callers))
         if live and rng.random() < 0.03:
             scheduler.remove(live.pop(rng.randrange(len(live))))
             events["aborts"] += 1
@@ -127,7 +127,7 @@ def simulate(seed, slides):
 
 
 @pytest.mark.parametrize("slides", [False, True])
-@pytest.mark.parametrize("first_seed", range(0, 150, 50))
-def test_every_row_reads_the_kv_that_it_would_have_computed_itself(first_seed, slides):
-    events = sum((simulate(seed, slides) for seed in range(first_seed, first_seed + 50)), Counter())
+@pytest.mark.parametrize("callers", [1, 3, 100])
+def test_every_row_reads_the_kv_that_it_would_have_computed_itself(callers, slides):
+    events = sum((simulate(seed, slides, callers) for seed in range(callers, callers + 50)), Counter())
     assert min(events[kind] for kind in ("aborts", "chunks", "hits", "preemptions")) > 20

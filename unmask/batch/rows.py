@@ -165,7 +165,7 @@ def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
         call = parse_request(fields.get("url", ""), body, engine, model_name, _job_settings(record, options))
         if call.stream:
             raise ParameterError("stream", "a batch cannot stream; leave stream out")
-        parents = [engine.input_processor.prepare(prompt, call.params) for prompt in call.prompts]
+        parents = call.prepare(engine)
     except ParameterError as error:
         status, refusal = error_response(error)
         return responded(422 if fields.get("url") == DECISION_URL else status, refusal)

@@ -114,7 +114,7 @@ class Worker:
         for parent in parents:
             if parent.params.n > 1 and parent.params.temperature == 0:
                 task.warning = EQUAL_ANSWERS
-            self.engine.add(parent)
+            self.engine.add(parent, caller=self)
             self._running[parent.id] = task
 
 

@@ -79,7 +79,7 @@ class Offline:
     def _add(self, item: Item) -> str:
         processor = self.engine.input_processor
         parent = processor.prepare(processor.prompts.chat(item.prompt) if item.chat else item.prompt, item.params)
-        self.engine.add(parent)
+        self.engine.add(parent, caller=self)
         return parent.id
 
 

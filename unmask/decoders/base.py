@@ -101,6 +101,11 @@ class Decoder(ABC):
         """How many of the settled tokens are a thought that the decoder itself laid out. No stop applies to them."""
         return 0
 
+    @property
+    def most_steps(self) -> int:
+        """The denoising steps that its settings can ask for: one for each position, even past `max_tokens`."""
+        return self.max_length - self.generated[0]
+
     def max_tokens_within(self, length: int) -> int:
         """The largest `max_tokens` that keeps `max_length` within `length`, which is less than the context."""
         return (self.request.params.max_tokens or DEFAULT_MAX_TOKENS) + length - self.max_length

@@ -111,6 +111,10 @@ class CanvasDecoder(Decoder):
     def draft(self) -> list[int | None]:
         return [None if token < 0 else token for token in self._best.tolist()]
 
+    @property
+    def most_steps(self) -> int:
+        return -(-len(self.generated) // self._width) * (self._params.steps or 1)
+
     def max_tokens_within(self, length: int) -> int:
         return (length - self.generated[0]) // self._width * self._width
 

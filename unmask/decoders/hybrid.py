@@ -141,6 +141,11 @@ class ReasoningDecoder(_FloatingBlocks):
     def thought_tokens(self) -> int:
         return self.settled if self.answer_start is None else self.answer_start - self.generated[0]
 
+    @property
+    def most_steps(self) -> int:
+        """Thoughts of the model's own sizes are not the settings' doing."""
+        return self._answer_limit + MAX_SLOTS * max(self._slot - self.scheme.block_sizes[0], 0)
+
     def _plan(self) -> None:
         if not self.open and self.answer_start is None:
             self._after_thought()

@@ -128,6 +128,18 @@ class MaskedDecoder(Decoder):
         positions = self.generated[self.settled : self._count_before(len(tokens))]
         return [None if position in masks or position > last else tokens[position] for position in positions]
 
+    @property
+    def most_steps(self) -> int:
+        positions = len(self.generated) if self.scheme.infills else super().most_steps
+        return positions + -(-positions // (self.params.block_size or self.max_length)) * self._repeats
+
+    @property
+    def _repeats(self) -> int:
+        """The steps of a block that may fill no mask."""
+        if self.params.commit == "refine":
+            return self.params.steps or 0
+        return 0 if self.params.edit_threshold is None else self.params.max_edit_steps or 0
+
     def _open(self, positions: Sequence[int], writable: Sequence[int]) -> None:
         kind = RefinedBlock if self.params.commit == "refine" else MaskedBlock
         self.open.append(kind(self.request, self.opened, positions, writable, self.scheme.schedule))

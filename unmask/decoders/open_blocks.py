@@ -60,8 +60,9 @@ class MaskedBlock(OpenBlock):
         if not (has_quota and masks):
             self.quota = 0
             return
-        while not (quota := self._fixed_quota or self._schedule(self.step, self.steps, self.size, len(masks))):
-            self.step += 1
+        if not (quota := self._fixed_quota or self._schedule(self.step, self.steps, self.size, len(masks))):
+            self.step = bisect_left(range(self.steps), 1, self.step, key=self._quota_at)
+            quota = self._quota_at(self.step)
         self.quota = quota
 
     def advance(self, writes: dict[int, int]) -> Sequence[int]:
@@ -90,6 +91,9 @@ class MaskedBlock(OpenBlock):
             self.done = False
             self._update()
         return again
+
+    def _quota_at(self, step: int) -> int:
+        return self._schedule(step, self.steps, self.size, len(self.masks))
 
     def _step_to_resume(self) -> int:
         return int(self.progress * self.steps)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 # (step from 0, steps, block size, masks left) -> quota. A step whose quota is 0 is skipped, at no forward.
+# With the same masks left, no such step follows one that has a quota.
 Schedule = Callable[[int, int, int, int], int]
 
 

@@ -121,6 +121,11 @@ class ShiftingDecoder(BlockDecoder):
             self.edits = edits
         self.request.draw_step = self.denoising_steps
 
+    @property
+    def _repeats(self) -> int:
+        """Each of `steps` can edit or shift, even with no quota."""
+        return super()._repeats + (self.params.steps or 0)
+
     def _open(self, positions: Sequence[int], writable: Sequence[int]) -> None:
         self._block = ShiftingBlock(self.request, self.opened, positions, writable, self.scheme)
         self.open.append(self._block)

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
@@ -92,14 +93,18 @@ class Engine:
         """Why no step can run any more, if so. Any thread may ask."""
         return self.runner.failure
 
-    def add(self, parent: ParentRequest) -> None:
-        """Queues a request from `input_processor.prepare`. It joins the batch at a later step."""
+    def add(self, parent: ParentRequest, caller: Hashable = None) -> None:
+        """Queues a request from `input_processor.prepare`. It joins the batch at a later step.
+
+        Requests with the same `caller` run in order, and callers take turns. By default each is its own caller.
+        """
         if any(child.request.id in self.output_processor.requests for child in parent.answers):
             raise ParameterError("request_id", f"a request with the id {parent.id!r} is already in progress")
         parent.metrics.arrival_time = time.perf_counter()
         self.output_processor.add(parent)
+        caller = object() if caller is None else caller
         for child in parent.answers:
-            self.scheduler.add(child.request)
+            self.scheduler.add(child.request, caller)
 
     def abort(self, request_id: str) -> RequestOutput | None:
         """Ends a request and frees its pages at once. None if it has already ended."""

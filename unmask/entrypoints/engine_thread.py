@@ -178,7 +178,7 @@ class EngineThread:
             try:
                 if self.failure:
                     raise EngineDeadError(self.failure)
-                self.engine.add(parent)
+                self.engine.add(parent, caller=outputs)
             except (ParameterError, EngineDeadError) as error:
                 self._outbox.append((outputs, number, error))
                 return

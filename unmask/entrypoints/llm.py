@@ -218,7 +218,7 @@ class LLM:
         numbers = {parent.id: number for number, parent in enumerate(parents)}
         try:
             for parent in parents:
-                self.engine.add(parent)
+                self.engine.add(parent, caller=self)
             while self.engine.has_work:
                 yield from ((numbers[output.request_id], output) for output in self.engine.step())
         finally:

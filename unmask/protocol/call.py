@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from unmask.decoders.prompt import Prompt
+from unmask.engine.engine import Engine
 from unmask.engine.output.logs import length_of
 from unmask.engine.output.records import CompletionOutput, RequestOutput
-from unmask.engine.parent_request import OutputKind
+from unmask.engine.parent_request import OutputKind, ParentRequest
+from unmask.protocol import limits
 from unmask.protocol.errors import Json
 from unmask.protocol.logprobs import prompt_logprobs
 from unmask.sampler.params import SamplingParams
@@ -71,6 +73,14 @@ class Call(ABC):
     @property
     def report(self) -> OutputKind:
         return "final" if not self.stream else "drafts" if self.stream_options.include_drafts else "text"
+
+    def prepare(self, engine: Engine) -> list[ParentRequest]:
+        """The requests to add. All are checked before any starts."""
+        parents = []
+        for prompt in self.prompts:
+            parents.append(engine.input_processor.prepare(prompt, self.params, report=self.report))
+            limits.check_steps(parents[-1])
+        return parents
 
     @abstractmethod
     def reader(self, request_id: str, index: int) -> ChoiceReader:

@@ -7,6 +7,7 @@ from itertools import chain
 
 from unmask.decoders.base import DEFAULT_MAX_TOKENS
 from unmask.decoders.prompt import Prompt
+from unmask.engine.parent_request import ParentRequest
 from unmask.errors import ParameterError
 from unmask.protocol.errors import BodyTooLargeError
 from unmask.sampler.params import SamplingParams
@@ -17,6 +18,8 @@ MAX_NESTING = 64
 MAX_N = 128
 MAX_ANSWERS = 1024  # prompts times n
 MAX_PROMPT_TOKENS = 2**22  # over all answers, since each holds a copy of its prompt
+MAX_STEPS_PER_TOKEN = 64  # of `max_tokens`
+SPARE_STEPS = 1024  # beyond those, since the last block is denoised whole
 MAX_LOGPROB_ENTRIES = 2**20
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
@@ -100,6 +103,22 @@ def check_logprobs(prompts: list[Prompt], resolved: SamplingParams) -> None:
     scored = ((resolved.logprobs, generated), (resolved.prompt_logprobs, tokens))
     entries = sum((top + 1) * count for top, count in scored if top is not None)
     at_most("logprobs", entries, MAX_LOGPROB_ENTRIES, "log-probabilities (tokens times alternatives)")
+
+
+def check_steps(parent: ParentRequest) -> None:
+    """Wide blocks, refinement and edits buy steps that `max_tokens` alone would not bound."""
+    params = parent.params
+    tokens = len(parent.prompt.gaps) or params.max_tokens or DEFAULT_MAX_TOKENS
+    steps, limit = parent.answers[0].decoder.most_steps, SPARE_STEPS + MAX_STEPS_PER_TOKEN * tokens
+    if steps > limit:
+        costs = {name: getattr(params, name) or 0 for name in ("block_size", "steps", "max_edit_steps")}
+        costs["block_size_weights"] = max(params.block_size_weights or [0])
+        param = max(costs, key=costs.__getitem__)
+        raise ParameterError(
+            param,
+            f"{param}: an answer may take at most {SPARE_STEPS:,} denoising steps and {MAX_STEPS_PER_TOKEN} for each "
+            f"of max_tokens, which is {limit:,}; these settings can take {steps:,}. Lower {param}",
+        )
 
 
 def _too_deep(param: str) -> ParameterError:

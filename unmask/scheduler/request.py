@@ -1,6 +1,7 @@
 """One sequence's place in the scheduler."""
 
 from array import array
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 from uuid import uuid4
@@ -39,10 +40,11 @@ class Request:
     id: str
     plan: Plan
     cache_salt: str | None = None
-    reads_prefix_cache: bool = True  # false while the caller wants the output of every row
+    reads_prefix_cache: bool = True  # false while the engine wants the output of every row
     # A sequence of the same length that runs in the same forwards. Each of the pair names the other.
     partner: "Request | None" = None
-    follows: bool = False  # it is the second of a pair, and its caller knows only the first
+    follows: bool = False  # it is the second of a pair, and the engine knows only the first
+    caller: Hashable = None  # requests with equal ones came together, and share their turns
     slot: int = 0  # while it runs, its row in the runner's persistent arrays
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     sliding_pages: "array[int]" = field(default_factory=lambda: array("i"))
@@ -52,7 +54,7 @@ class Request:
     keys: list[PageKey] = field(default_factory=list)  # of its first pages; each is computed once
     num_cached_pages: int = 0  # those that came from the prefix cache or have been offered to it
     num_computed_tokens: int = 0
-    prefilled: bool = False  # it has run a whole window since it was last admitted
+    windows: int = 0  # the whole ones that it has run since it was last admitted
     cached_tokens: int | None = None  # the hit at its first admission
     preemptions: int = 0
 

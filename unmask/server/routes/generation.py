@@ -59,11 +59,10 @@ def _read(url: str, job: Job, raw: bytes) -> tuple[object, Prepared | None]:
 
 
 def _prepare(url: str, job: Job, body: object) -> Prepared:
-    """All of a request's prompts are checked before any starts."""
     engine = job.llm.engine
     trusts = job.service.config.trust_request_chat_template
     call = parse_request(url, body, engine, job.service.model_name, trust_chat_template=trusts)
-    return call, [engine.input_processor.prepare(prompt, call.params, report=call.report) for prompt in call.prompts]
+    return call, call.prepare(engine)
 
 
 async def _events(
