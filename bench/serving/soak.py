@@ -1,6 +1,8 @@
 """Soaks the server with good, malformed and abandoned requests, and checks every answer against the offline one.
 
 python -m bench.serving.soak [--clients 256] [--requests 10000]
+
+It does so twice: with `demo`, and with a tiny random LLaDA, since only a bidirectional model has approximate caches.
 """
 
 import argparse
@@ -31,14 +33,33 @@ from unmask.demo.tasks import TASKS
 CHAT = "/v1/chat/completions"
 PROBES = ("/health", "/metrics")
 PAGES = 1024  # few enough that the prefix cache fills, and the pool is all touched, early in the run
-SETTINGS = ({}, {"temperature": 0.8}, {"commit": "apd"}, {"block_size": 4}, {"stop": ["a", "3"]})
+SCHEMA = {
+    "type": "object",
+    "properties": {"answer": {"type": "string", "maxLength": 8}, "sure": {"type": "boolean"}},
+    "required": ["answer", "sure"],
+    "additionalProperties": False,
+}
+# A request has one of its model's ways to decode, and one of these.
+SETTINGS = (
+    {},
+    {"temperature": 0.8},
+    {"stop": ["a", "3"]},
+    {"structured_outputs": {"json": SCHEMA}},
+    {"structured_outputs": {"regex": "[0-9 ]{2,12}"}, "temperature": 0.8, "frequency_penalty": 0.5},
+    {"repetition_penalty": 1.3, "presence_penalty": 0.5},
+)
+CANVAS = {"max_tokens": 16, "block_size": 8}
+DECODING: dict[str, list[dict[str, Any]]] = {
+    "demo": [{"max_tokens": 64} | way for way in ({}, {"commit": "apd"}, {"block_size": 4})],
+    "tests/data/llada": [CANVAS | {"approximate_cache": cache} for cache in (None, "prefix", "dual")],
+}
 FAULTS = (
     {"temperature": -1},
     {"messages": [{"role": "user"}]},
     {"max_tokens": 10**6},
     {"n": 10**6},
     {"model": "other"},
-    {"response_format": {"type": "json_object"}},
+    {"structured_outputs": {"regex": "("}},
     {"cache_salt": "\ud800"},
     {"metadata": json.loads("[" * 100 + "]" * 100)},
     None,  # half a body
@@ -52,11 +73,11 @@ class Case:
     expected: str | None = None
 
 
-def make_cases(count: int) -> list[Case]:
+def make_cases(model: str, count: int) -> list[Case]:
     rng, tasks = random.Random(0), list(TASKS.values())
     chats = [[{"role": "user", "content": rng.choice(tasks).draw(rng, held_out=False).prompt}] for _ in range(count)]
-    settings = [{"seed": number} | rng.choice(SETTINGS) for number in range(count)]
-    outputs = LLM("demo").chat(chats, [SamplingParams(**fields) for fields in settings], use_tqdm=False)
+    settings = [{"seed": number} | rng.choice(DECODING[model]) | rng.choice(SETTINGS) for number in range(count)]
+    outputs = LLM(model).chat(chats, [SamplingParams(**fields) for fields in settings], use_tqdm=False)
     cases = []
     for number, (messages, fields, output) in enumerate(zip(chats, settings, outputs, strict=True)):
         body: dict[str, Any] = {"messages": messages, "stream": rng.random() < 0.5} | fields
@@ -64,7 +85,8 @@ def make_cases(count: int) -> list[Case]:
             fault = rng.choice(FAULTS)
             cases.append(Case("malformed", json.dumps(body | fault) if fault else json.dumps(body)[:30]))
         elif number % 10 == 7:  # long enough to be running still when its client leaves
-            cases.append(Case("abandoned", json.dumps(body | {"ignore_eos": True, "max_tokens": 400, "stop": None})))
+            long = {"max_tokens": 400, "stop": None, "ignore_eos": "structured_outputs" not in fields}
+            cases.append(Case("abandoned", json.dumps(body | long)))
         else:
             cases.append(Case("good", json.dumps(body), output.outputs[0].text))
     return cases
@@ -137,26 +159,21 @@ def final_metrics(url: str) -> Counter[str]:
     return totals
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--clients", type=int, default=256)
-    parser.add_argument("--requests", type=int, default=10_000)
-    args = parser.parse_args()
-    cases = make_cases(args.requests)
+def soak(model: str, requests: int, clients: int) -> bool:
+    cases = make_cases(model, requests)
     gc.freeze()
-    with served("demo", "--num-pages", str(PAGES)) as (url, pid):
+    with served(model, "--num-pages", str(PAGES)) as (url, pid):
         ours, theirs = multiprocessing.Pipe()
         multiprocessing.get_context("fork").Process(target=probe, args=(url, theirs), daemon=True).start()
         start = time.perf_counter()
-        outcomes, memory = asyncio.run(drive(url, pid, cases, args.clients))
+        outcomes, memory = asyncio.run(drive(url, pid, cases, clients))
         seconds = time.perf_counter() - start
         ours.send("stop")
         latencies = ours.recv()
         metrics = final_metrics(url)
     p99 = {path: np.percentile(values, 99) for path, values in latencies.items()}
     statuses = {name: int(count) for name, count in metrics.items() if name.isdigit()}
-    print(hardware())
-    print(f"{len(cases):,} requests from {args.clients} clients in {seconds:.1f} s: {dict(outcomes)}")
+    print(f"{model}: {len(cases):,} requests from {clients} clients in {seconds:.1f} s: {dict(outcomes)}")
     print(f"statuses at the server: {statuses}; {metrics['unmask:tokens_per_forward']:.1f} tokens per forward")
     print("resident MiB after each tenth:", *(f"{size:.0f}" for size in memory))
     for path, values in latencies.items():
@@ -173,7 +190,18 @@ def main() -> int:
     }
     for name, passed in checks.items():
         print("ok    " if passed else "FAILED", name)
-    return not all(checks.values())
+    return all(checks.values())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clients", type=int, default=256)
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--models", nargs="+", choices=DECODING, default=DECODING)
+    args = parser.parse_args()
+    print(hardware())
+    passed = [soak(model, args.requests, args.clients) for model in args.models]
+    return not all(passed)
 
 
 if __name__ == "__main__":
