@@ -132,6 +132,7 @@ CASES = {
     "attention float32 gemma full": ([90, 100], F32, attend, 2048, 8, *GEMMA_FULL),
     "kv smol": ([90], F16, store_kv, 16, *SMOL, False),
     "linear sdar row": (ALL, BF16, *ROW),
+    "linear split prefill": ([90], BF16, linear, 600, 1024, 12288),
     "linear smol": ([90], F16, linear, 64, 960, 576),
     "linear sdar prefill": ([120], BF16, *PREFILL),
     "linear float32 smol": (ALL, F32, linear, 1400, 960, 576),

@@ -4,7 +4,7 @@ It computes weight @ x.T. With the weight on the left, tensor cores take its dec
 a few rows fill a tile as well as many.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -159,11 +159,16 @@ def linear(
 ) -> None:
     """Writes x @ weight.T to contiguous `out`, with a bias or gated. Too few tiles also split the input features."""
     rows, (features, depth) = len(x), weight.shape
+
+    def splits_with(tile: Tile) -> int:
+        """A part writes a float32 tile, which must stay small beside what it reads. No loop's step is over 256."""
+        programs = ceil_div(rows, tile.rows) * ceil_div(features, tile.columns)
+        return launch.target.splits(tile, programs, most=depth // max(256, 8 * tile.rows))
+
     tile = tile_for(launch.target, rows, x.dtype, weight)
-    programs = ceil_div(rows, tile.rows) * ceil_div(features, tile.columns)
-    # A part writes a float32 tile, which must stay small beside the inputs that it reads. No loop's step is over 256.
-    splits = launch.target.splits(tile, programs, most=depth // max(256, 8 * tile.rows))
-    if splits == 1:
+    if tile.rows > 128 and not isinstance(weight, NativeWeight) and (out.itemsize == 4 or splits_with(tile) > 1):
+        tile = replace(tile, rows=128)  # a taller one spills registers when it both decodes and writes float32
+    if (splits := splits_with(tile)) == 1:
         multiply(launch, x, weight, out[:, None], tile, bias=bias, activation=activation)
     else:
         parts = x.new_empty(rows, splits, features, dtype=torch.float32)
