@@ -14,6 +14,7 @@ from unmask.models.layers import Attention, Experts, GatedMLP, Linear, activatio
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
 from unmask.models.moe import top_k
+from unmask.models.rotary import rotary_table, theta_of
 from unmask.models.unread_keys import refuse_unread
 
 DECODER = "model.decoder"
@@ -190,17 +191,11 @@ def _rotary(load: Loader, config: Config, kind: str, size: int, positions: int) 
     rope = config.section("rope_parameters").section(kind)
     if rope["rope_type"] not in ("default", "proportional"):
         raise ModelError(f"rope_type {rope['rope_type']!r} in {rope.name} is not supported")
-    radians = 1.0 / rope.typed("rope_theta", float) ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
+    radians = 1.0 / theta_of(rope) ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
     if rope["rope_type"] == "proportional":
         radians /= rope.get("factor", 1.0)
         radians[int(rope.get("partial_rotary_factor", 1.0) * size // 2) :] = 0
-    # Made in place, and counted among the weights: at the full context the two tables take 0.8 GB.
-    places = torch.arange(positions, dtype=torch.float32, device=load.kernels.device)
-    table = torch.outer(places, radians.repeat(2).to(places.device))
-    table[:, : size // 2].cos_()
-    table[:, size // 2 :].sin_()
-    load.nbytes += table.nbytes
-    return table
+    return rotary_table(load, radians, positions)
 
 
 def _eps(config: Config) -> float:

@@ -51,7 +51,7 @@ class ModernBert(Model):
 
         self.words = load.table(WORDS, vocab, hidden)
         self.embedding_norm = _norm(load, "model.embeddings.norm", config)
-        rotaries = {kind: self._rotary(config, kind) for kind in THETAS}
+        rotaries = {kind: self._rotary(load, config, kind) for kind in THETAS}
         kinds = enumerate(_layer_kinds(config))
         self.layers = [Layer(load, config, i, rotaries[kind], self.window * (kind == LOCAL)) for i, kind in kinds]
         self.final_norm = _norm(load, "model.final_norm", config)
@@ -82,18 +82,17 @@ class ModernBert(Model):
         if self.head_bias is not None:
             out += self.head_bias
 
-    def _rotary(self, config: Config, kind: str) -> Tensor:
+    def _rotary(self, load: Loader, config: Config, kind: str) -> Tensor:
         """From the published keys, or from those that transformers 5 saves in their place."""
         given = {
-            "rope_theta": config.get(*THETAS[kind]),
             "rope_scaling": config.section("rope_scaling"),
             "rope_parameters": config.section("rope_parameters").section(kind),
         }
-        rope = rope_parameters(Config(config.name, given))
+        rope = rope_parameters(Config(config.name, given), config.get(*THETAS[kind]))
         refuse_unread(rope)
         head_dim = self.hidden_size // config.size("num_attention_heads")
         radians, factor = frequencies(rope, head_dim, config.size("max_position_embeddings"))
-        return rotary_table(radians, self.context, self.kernels.device, factor)
+        return rotary_table(load, radians, self.context, factor)
 
 
 def _layer_kinds(config: Config) -> list[str]:

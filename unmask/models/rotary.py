@@ -8,15 +8,27 @@ from torch import Tensor
 from unmask.errors import ModelError
 from unmask.kernels.interface import Kernels
 from unmask.models.loading.folder import Config
+from unmask.models.loading.loader import Loader
 
 SCALED = ("linear", "llama3", "yarn")  # the kinds whose frequencies do not change with a sequence's length
+NOT_SCALING = ("rope_theta", "partial_rotary_factor", "llama_4_scaling_beta")
+CHUNK = 2**16  # positions of a table made at once
 
 
-def rope_parameters(config: Config) -> Config:
-    """transformers 5's `rope_parameters`, from that or from the older `rope_theta` and `rope_scaling`."""
-    given = config.section("rope_scaling") | config.section("rope_parameters")
-    rope = Config(config.name, {"rope_theta": config.get("rope_theta", 10000.0), **given})
-    rope.typed("rope_theta", float)
+def rope_parameters(config: Config, default_theta: float = 10000.0) -> Config:
+    """transformers 5's `rope_parameters`, from that or from the older `rope_theta` and `rope_scaling`.
+
+    As there, `rope_scaling` replaces the other's scaling. What is not about scaling stays, unless it is given again.
+    """
+    given, theta = dict(config.section("rope_parameters")), config.get("rope_theta")
+    if scaling := config.section("rope_scaling"):
+        kept = {key: given[key] for key in NOT_SCALING if key in given and key not in config}
+        given = kept | scaling
+    rope = Config(config.name, {"rope_theta": theta, **given})
+    if "rope_theta" not in rope:
+        rope["rope_theta"] = default_theta
+        rope.assumed.add("rope_theta")
+    theta_of(rope)
     rope.setdefault("rope_type", rope.pop("type", "default"))
     if rope["rope_type"] not in ("default", *SCALED):
         raise ModelError(
@@ -25,6 +37,12 @@ def rope_parameters(config: Config) -> Config:
     rope.ignore("original_max_position_embeddings", "attention_factor", "mscale", "mscale_all_dim")  # transformers' own
     rope.ignore("max_position_embeddings")  # Ministral 3's config class copies it here
     return rope
+
+
+def theta_of(rope: Config) -> float:
+    if not (theta := rope.typed("rope_theta", float)):
+        raise ModelError(f"'rope_theta' in {rope.name} must be above 0")
+    return theta
 
 
 def frequencies(rope: dict[str, Any], width: int, trained: int) -> tuple[Tensor, float]:
@@ -42,17 +60,24 @@ def frequencies(rope: dict[str, Any], width: int, trained: int) -> tuple[Tensor,
         raise ModelError(f"the {rope['rope_type']} rope scaling in config.json is not valid: {error}") from error
 
 
-def rotary_table(radians: Tensor, positions: int, device: torch.device, factor: float = 1.0) -> Tensor:
-    """float32 [positions, width], as `HeadTransform` wants it."""
+def rotary_table(load: Loader, radians: Tensor, positions: int, factor: float = 1.0) -> Tensor:
+    """float32 [positions, width], as `HeadTransform` wants it. It counts among the weights."""
+    device = load.kernels.device
+    table = torch.empty(positions, 2 * len(radians), dtype=torch.float32, device=device)
+    load.nbytes += table.nbytes
     if device.type == "meta":  # arithmetic there imports PyTorch's compiler, which adds seconds to every start
-        return torch.empty(positions, 2 * len(radians), dtype=torch.float32, device=device)
-    angles = torch.arange(positions, dtype=torch.float32, device=device)[:, None] * radians.to(device)
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * factor
+        return table
+    for start in range(0, positions, CHUNK):
+        angles = torch.arange(start, min(start + CHUNK, positions), device=device)[:, None] * radians.to(device)
+        table[start : start + CHUNK] = torch.cat([angles.cos(), angles.sin()], dim=1) * factor
+    return table
 
 
 def query_scales(rope: Config, growth: float, positions: int, kernels: Kernels) -> Tensor | None:
     """Llama 4's factor on each position's query, [positions, 1, 1]. None if it is 1 at all of them."""
     if not growth or positions <= (trained := rope.size("original_max_position_embeddings")):
         return None
+    if kernels.device.type == "meta":
+        return torch.empty(positions, 1, 1, device="meta")
     scales = 1 + growth * (torch.arange(positions) // trained).log1p()
     return scales.view(-1, 1, 1).to(kernels.device, kernels.dtype)

@@ -56,10 +56,11 @@ class Shape:
     names: Names = field(default_factory=Names)
 
     @classmethod
-    def read(cls, config: Config, **differences: Any) -> "Shape":
+    def read(cls, config: Config, default_theta: float = 10000.0, **differences: Any) -> "Shape":
         """From Llama's config keys."""
         config.require(mlp_bias=False)
-        hidden, heads, rope = config.size("hidden_size"), config.size("num_attention_heads"), rope_parameters(config)
+        hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+        rope = rope_parameters(config, default_theta)
         values = {
             "vocab_size": config.size("vocab_size"),
             "hidden": hidden,
@@ -155,11 +156,16 @@ class Transformer(Model):
     def __init__(self, load: Loader, shape: Shape, feed_forward: MakeFeedForward | None = None) -> None:
         self.kernels = load.kernels
         refuse_unread(shape.rope)
+        for key in shape.rope.assumed:
+            load.warnings.add(
+                f"{shape.rope.name} has no {key}, so the default of {shape.rope[key]:g} is used; "
+                "if the model was trained with another, its answers will be wrong"
+            )
         self.context = load.context(shape.positions)
         shape = shape if shape.slides else _without_windows(shape, self.context)
         self.vocab_size, self.hidden_size, self.eps = shape.vocab_size, shape.hidden, shape.eps
         radians, factor = frequencies(shape.rope, int(shape.head_dim * shape.rotary_share), shape.positions)
-        rotary = rotary_table(radians, self.context, load.kernels.device, factor)
+        rotary = rotary_table(load, radians, self.context, factor)
         scales = query_scales(shape.rope, shape.query_growth, self.context, load.kernels)
         self.embedding = load.table(shape.names.embedding, shape.vocab_size, shape.hidden)
         self.layers = [Layer(load, shape, index, rotary, scales, feed_forward) for index in range(shape.layers)]

@@ -82,6 +82,7 @@ def _cures(
     """For each option, the mildest value with which the model fits, if there is one."""
     on_gpu, free = kernels.device.type == "cuda", _free(kernels, config)
     candidates: dict[str, list[object]] = {
+        "max_model_len": [2**20, 2**17, 2**15, 2**13],
         "max_num_batched_tokens": [8192, 4096, 2048] * on_gpu,
         "gpu_memory_utilization": [0.95, 0.98] * on_gpu,
         "quantization": [] if declared_layout(folder) else ["fp8" if on_gpu else "int8", "nvfp4"],
@@ -94,10 +95,11 @@ def _cures(
     for name, values in candidates.items():
         for value in values:
             other = replace(config, **{name: value})  # type: ignore[arg-type]
-            loaded = replace(options, quantization=other.quantization, shard=Shard(0, other.tensor_parallel_size))
+            loaded = replace(options, quantization=other.quantization, max_model_len=other.max_model_len)
+            loaded = replace(loaded, shard=Shard(0, other.tensor_parallel_size))
             try:
                 if weigh(folder, kernels, loaded, other).ample <= _free(kernels, other):
                     yield f"{name}={value!r}"
                     break
-            except (ModelError, ParameterError):  # this model cannot be split or quantized so
+            except (ModelError, ParameterError):  # this model cannot be split or quantized so, or has a shorter context
                 continue

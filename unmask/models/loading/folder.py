@@ -34,6 +34,7 @@ class Config(dict[str, Any]):
         super().__init__({key: value for key, value in values.items() if value is not None})
         self.name = name
         self.read: set[str] = set()  # the keys that were asked for
+        self.assumed: set[str] = set()  # those that the file lacks, and whose default is seldom right
 
     def __getitem__(self, key: str) -> Any:
         self.read.add(key)

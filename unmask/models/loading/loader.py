@@ -16,6 +16,7 @@ from unmask.kernels.interface import Kernels, Storage, Weight
 from unmask.models.loading.source import Source, StoredMatrix
 
 Split = Literal["rows", "columns"] | None
+MAX_CONTEXT = 2**30  # positions are int32, and a window is added to them
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +90,10 @@ class Loader:
         """The number of positions to provide for."""
         if self._max_model_len and self._max_model_len > trained:
             raise ParameterError("max_model_len", f"max_model_len is past the model's context of {trained} tokens")
-        return self._max_model_len or trained
+        if (context := self._max_model_len or trained) > MAX_CONTEXT:
+            message = f"a context of {context} tokens is past the limit of {MAX_CONTEXT}"
+            raise ParameterError("max_model_len", f"{message}; set a shorter one with max_model_len (--max-model-len)")
+        return context
 
     def tensor(self, name: str, *shape: int, dummy: float | None = 1.0, dtype: torch.dtype | None = None) -> Tensor:
         """A tensor that every rank holds whole, by default in the compute type."""
