@@ -101,3 +101,15 @@ def edited_copy(source, target, config=None, tensors=None):
         tensors(weights)
         save_file({name: tensor.contiguous() for name, tensor in weights.items()}, target / "model.safetensors")
     return target
+
+
+def sharded_copy(source, target, file_of):
+    """A copy of a model folder with an index, and each tensor in the file that `file_of` gives for its name."""
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.safetensors"))
+    weights = load_file(source / "model.safetensors")
+    files = {name: file_of(name) for name in weights}
+    for file in set(files.values()):
+        (target / file).parent.mkdir(exist_ok=True)
+        save_file({name: weights[name] for name in weights if files[name] == file}, target / file)
+    (target / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return target

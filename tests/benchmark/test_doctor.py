@@ -12,6 +12,6 @@ def test_it_runs_the_model_with_the_given_options(capsys):
 
 
 def test_a_model_that_loads_but_cannot_answer_fails(tmp_path, capsys):
-    folder = edited_copy(SDAR, tmp_path / "m", tensors=lambda weights: weights["model.norm.weight"].fill_(float("nan")))
+    folder = edited_copy(SDAR, tmp_path / "m", tensors=lambda weights: weights["model.norm.weight"].fill_(3e38))
     assert run([*DOCTOR, "--model", str(folder)]) == 1
     assert "a request fails: the model's logits are not finite" in capsys.readouterr().err

@@ -86,8 +86,9 @@ def test_an_id_cannot_be_in_progress_twice():
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_logits_that_are_not_finite_end_their_request_alone(tmp_path, undisturbed, backend, value):
+def test_logits_that_are_not_finite_end_their_request_alone(tmp_path, monkeypatch, undisturbed, backend, value):
     assert 313 not in undisturbed.outputs[0].token_ids
+    monkeypatch.setattr("unmask.models.loading.damage.WeightsFile._fault", lambda *_: None)  # as if it had overflowed
     folder = edited_copy(SDAR, tmp_path / "m", tensors=lambda t: t["model.embed_tokens.weight"][313].fill_(value))
     llm = tiny_llm(folder, backend=backend, num_pages=8)
     for _ in range(2):  # the second time, on the pages that the first left full of NaN

@@ -23,10 +23,11 @@ from unmask.engine.output.records import EngineStats, RequestOutput
 from unmask.engine.parent_request import ChildRequest, ParentRequest
 from unmask.engine.scoring import score
 from unmask.engine.worker.start import new_scheduler, start_runner
-from unmask.errors import ModelError, ParameterError
+from unmask.errors import ParameterError
 from unmask.kernels.select import select_kernels
 from unmask.mixins import APDCommitMixin, EditWritesMixin
 from unmask.mixins.bad_words import BadWordsMixin
+from unmask.models.defaults import check_special_ids
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.registry import scheme_of
 from unmask.sampler.batch import OpenBlock, SampleBatch
@@ -65,8 +66,7 @@ class Engine:
         with self._on_device():
             self.runner = start_runner(config, self.folder, self.kernels, self.scheme.mask_id)
         self.model = self.runner.model
-        if self.scheme.mask_id >= self.model.vocab_size:
-            raise ModelError(f"the mask id {self.scheme.mask_id} is outside the vocabulary of {config.model}")
+        check_special_ids(self.scheme, self.folder, self.model.vocab_size, config.load_format == "dummy")
         self.scheduler = new_scheduler(config, self.runner)
         self.pool = self.scheduler.pool
         mixins = [*config.sampler_mixins, BadWordsMixin, EditWritesMixin, APDCommitMixin]

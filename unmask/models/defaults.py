@@ -1,8 +1,13 @@
 """Reads what a folder says about decoding: special tokens and default settings."""
 
+import logging
+
+from unmask.decoders.base import Scheme
 from unmask.errors import ModelError, ParameterError
 from unmask.models.loading.folder import ModelFolder
 from unmask.sampler.params import SamplingParams
+
+logger = logging.getLogger(__name__)
 
 
 def mask_id(folder: ModelFolder, *spellings: str) -> int:
@@ -21,6 +26,19 @@ def tokenizer_stop_ids(folder: ModelFolder) -> frozenset[int]:
     """The tokenizer's end-of-text id, for a family that stops at that alone; else the configs' ids."""
     token = folder.tokenizer.pretrained.eos_token_id if folder.tokenizer else None
     return folder.stop_ids() if token is None else frozenset({token})
+
+
+def check_special_ids(scheme: Scheme, folder: ModelFolder, vocab_size: int, dummy: bool) -> None:
+    """A stray end-of-text id gets only a warning if another can end an answer, or if the weights are random."""
+    if scheme.mask_id >= vocab_size:
+        raise ModelError(f"the mask id {scheme.mask_id} is outside the vocabulary of {folder.name}")
+    if outside := {token for token in scheme.stop_ids if not 0 <= token < vocab_size}:
+        files = [each.name for each in (folder.config, folder.generation_config) if each.ids("eos_token_id") & outside]
+        source = " and ".join(files) or f"the tokenizer of {folder.name}"
+        message = f"eos_token_id {min(outside)} in {source} is outside the vocabulary (0 to {vocab_size - 1})"
+        if outside == scheme.stop_ids and not dummy:
+            raise ModelError(f"{message}, so no answer could end")
+        logger.warning("%s, so it ends no answer", message)
 
 
 def decoding_defaults(folder: ModelFolder, family: SamplingParams) -> SamplingParams:

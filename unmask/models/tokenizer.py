@@ -49,7 +49,7 @@ class Tokenizer:
         try:
             return cls(kind.from_pretrained(path, trust_remote_code=False))
         except Exception as error:  # the tokenizers library raises plain Exception
-            raise ModelError(f"the tokenizer in {path} cannot be read: {error}") from error
+            raise ModelError(f"the tokenizer in {path / file} cannot be read: {error}") from error
 
     def with_template(self, template: str) -> "Tokenizer":
         """The same vocabulary under another chat template: Jinja text, or the name of one that the model has."""
@@ -62,13 +62,30 @@ class Tokenizer:
         pretrained.chat_template = template
         return Tokenizer(pretrained)
 
-    def check_template(self) -> None:
-        """Refuses a template that is not valid Jinja. A valid one may still refuse some conversations."""
-        try:
-            self.render([{"role": "user", "content": "?"}])
-        except ParameterError as error:
-            if error.param == "chat_template":
-                raise
+    def template_fault(self) -> str | None:
+        """Why no chat can work with the template, if so. A sound one may still refuse some conversations."""
+        own = self.pretrained.chat_template
+        templates = [own.get("default"), own.get("tool_use")] if isinstance(own, dict) else [own]
+        return next(filter(None, map(self._fault_of, filter(None, templates))), None)
+
+    def _fault_of(self, template: str) -> str | None:
+        from jinja2 import TemplateSyntaxError
+
+        fault = None
+        for lead in ([{"role": "system", "content": "?"}], []):  # some templates need a system turn, and some refuse it
+            chats = [[*lead, {"role": "user", "content": text}] for text in ("Hello.", "What is 2 + 2?")]
+            try:
+                first, second = self.pretrained.apply_chat_template(
+                    chats, chat_template=template, tokenize=False, add_generation_prompt=True
+                )
+            except TemplateSyntaxError as error:
+                return f"is not valid Jinja at line {error.lineno}: {error.message}"
+            except Exception:  # noqa: BLE001 - a template is a program, and can refuse in any way
+                continue
+            if first != second:
+                return None
+            fault = f"never shows the user's message: every chat would read {reprlib.repr(first)}"
+        return fault
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -104,7 +121,10 @@ class Tokenizer:
         """The added token with which the template closes an assistant's turn. Many configs do not list it."""
         marker = "\N{REPLACEMENT CHARACTER}answer\N{REPLACEMENT CHARACTER}"
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": marker}]
-        tail = self.render(turns, add_generation_prompt=False).partition(marker)[2].lstrip()
+        try:
+            tail = self.render(turns, add_generation_prompt=False).partition(marker)[2].lstrip()
+        except ParameterError:  # it may still take the user's conversation
+            return frozenset()
         return frozenset(self.encode(tail, add_special_tokens=False)[:1]) & set(self.backend.get_added_tokens_decoder())
 
     @cached_property

@@ -99,8 +99,6 @@ class Layout(CheckpointLayout):
 
         def read(rows: range, columns: range) -> QuantizedTensor:
             codes = stored.piece(rows, columns).view(torch.uint8)
-            if (codes | 0x80).max() == 0xFF:  # the kernels decode by shifting bits, which would make a number of it
-                raise ModelError(f"tensor {module}.weight holds NaN")
             if not self._scaling.columns:
                 return FP8Tensor(codes, scales(rows)[:, 0])
             return BlockFP8Tensor(codes, scales(rows)[:, columns.start // GROUP : -(-columns.stop // GROUP)])

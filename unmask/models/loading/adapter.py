@@ -1,5 +1,6 @@
 """Reads a LoRA adapter as PEFT saves it, and merges one into weights as they are read."""
 
+import glob
 import re
 import reprlib
 from collections.abc import Callable, Sequence
@@ -7,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 from torch import Tensor
 
 from unmask.errors import ModelError
 from unmask.kernels.interface import Matrix
 from unmask.models.loading.checkpoint import Checkpoint, open_files
 from unmask.models.loading.folder import Config, ModelFolder
+from unmask.models.loading.hub import fetch_large, fetch_small
 from unmask.models.loading.source import Source, StoredMatrix
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -32,20 +33,13 @@ def find_adapter(name: str) -> ModelFolder:
     """A folder, a Hub id, or a Hub id and a subfolder of it. Its config is checked before its weights are fetched."""
     path, parts = Path(name).expanduser().absolute(), name.split("/")
     repository, subfolder = "/".join(parts[:2]), Path(*parts[2:])
-
-    def fetch(file: str, revision: str | None = None) -> Path:
-        try:
-            return Path(snapshot_download(repository, revision=revision, allow_patterns=(subfolder / file).as_posix()))
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().splitlines()[0]
-            message = f"adapter {name!r} is not a folder, and could not be fetched from the Hub: {cause}"
-            raise ModelError(message) from error
-
-    snapshot = None if name and path.is_dir() else fetch(CONFIG)
+    failure = f"adapter {name!r} is not a folder, and could not be fetched from the Hub"
+    config = glob.escape((subfolder / CONFIG).as_posix())
+    snapshot = None if name and path.is_dir() else fetch_small(repository, None, [config], failure, subfolders=True)
     folder = ModelFolder(name, snapshot / subfolder if snapshot else path)
     _checked_config(folder)
     if snapshot:
-        fetch(WEIGHTS, snapshot.name)  # a snapshot is named after its commit
+        fetch_large(repository, snapshot, [(subfolder / WEIGHTS).as_posix()])
     return folder
 
 

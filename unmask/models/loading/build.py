@@ -19,7 +19,7 @@ from unmask.kernels.weights import PlainWeight
 from unmask.models.base import Model
 from unmask.models.loading.adapter import Adapter, Merged, find_adapter
 from unmask.models.loading.checkpoint import Checkpoint, open_entries
-from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.folder import INDEX, WEIGHTS, ModelFolder
 from unmask.models.loading.loader import Loader, Part, Shard, Split
 from unmask.models.loading.quantization import declared_layout, rounds_the_rest
 from unmask.models.loading.source import DummySource, Source
@@ -120,6 +120,8 @@ def read_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
     model = _build(folder, load, options)
     if options.quantization and (layout := declared_layout(folder)) and options.quantization not in layout.storage:
         load.warnings.add(f"quantization={options.quantization!r} has no effect: the checkpoint is {layout.storage}")
+    if not options.dummy and (folder.path / WEIGHTS).is_file() and (folder.path / INDEX).exists():
+        load.warnings.add(f"{folder.name} has both {WEIGHTS} and {INDEX}; as in transformers, the index is ignored")
     for warning in sorted(load.warnings) if options.shard.rank == 0 else ():
         logger.warning("%s", warning)
     return model

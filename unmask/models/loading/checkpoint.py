@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 from unmask.errors import ModelError
 from unmask.kernels.formats.base import CheckpointLayout
 from unmask.kernels.interface import Matrix
-from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.damage import WeightsFile
+from unmask.models.loading.folder import INDEX, WEIGHTS, ModelFolder
 from unmask.models.loading.source import Source, StoredMatrix
 
 logger = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ REDUNDANT = (
 )
 # What transformers appends to the name of a stack of FP8 experts, and the suffix of the same tensor in a lone module.
 STACKED = {"": "weight", "_scale_inv": "weight_scale_inv", "_activation_scale": "activation_scale"}
+LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +48,11 @@ class Entry:
 def open_entries(folder: ModelFolder) -> dict[str, Entry]:
     """Every tensor of the folder's weight files. Only their headers are read."""
     folder.fetch_weights()
-    return open_files(folder, sorted(folder.weight_files()))
+    entries = open_files(folder, sorted(folder.weight_files()))
+    lacking = {name: file for name, file in folder.shard_of().items() if name not in entries}
+    if lacking:  # the model may do without them, as without a tied head
+        logger.warning("%s lacks tensors that the index lists: %s", _some({*lacking.values()}), _some({*lacking}))
+    return entries
 
 
 def open_files(folder: ModelFolder, files: list[str]) -> dict[str, Entry]:
@@ -53,21 +60,32 @@ def open_files(folder: ModelFolder, files: list[str]) -> dict[str, Entry]:
     for file in files:
         path = folder.path / file
         if not path.is_file():
-            raise ModelError(f"{folder.name} has no {file}; weights must be safetensors, as nothing is unpickled")
+            raise ModelError(_why_missing(folder, file))
         try:
             handle = safe_open(path, "pt")
         except SafetensorError as error:
+            with path.open("rb") as stream:
+                if stream.read(len(LFS_POINTER)) == LFS_POINTER:
+                    raise ModelError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`") from None
             raise ModelError(f"{path} is truncated or damaged ({error}); download it again") from None
+        weights = WeightsFile(path, handle)
         for name in handle.keys():  # noqa: SIM118 - a handle is not iterable
             if name in entries:
                 raise ModelError(f"tensor {name} is in more than one file of {folder.name}")
             part = handle.get_slice(name)
-            entries[name] = Entry(tuple(part.get_shape()), part.get_dtype(), _reader(handle, name))
+            entries[name] = Entry(tuple(part.get_shape()), part.get_dtype(), partial(weights.read, name))
     return entries
 
 
-def _reader(handle: Any, name: str) -> Callable[[Any], Tensor]:
-    return lambda index: handle.get_tensor(name)[index]  # a view of the mapped file: only what is used gets read
+def _why_missing(folder: ModelFolder, file: str) -> str:
+    others = {path.name for path in folder.path.glob("*.safetensors") if not path.name.startswith("adapter")}
+    if file == WEIGHTS and (others := others - {WEIGHTS}):
+        return f"{folder.name} has {_some(others)}, but no {INDEX} or {WEIGHTS}; download it again"
+    # Pickles are never fetched, so a snapshot does not show them.
+    pickled = folder.on_hub or any(path.suffix in (".bin", ".pt", ".pth") for path in folder.path.iterdir())
+    if pickled and not folder.shard_of():
+        return f"{folder.name} has no {file}; weights must be safetensors, as nothing is unpickled"
+    return f"{folder.name} has no {file}; download it again"
 
 
 class Checkpoint(Source):

@@ -1,6 +1,7 @@
 """Finds a model's files and reads its JSON. No code from a model folder is ever run."""
 
 import json
+import logging
 import math
 import reprlib
 from collections.abc import Callable
@@ -9,12 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-
 from unmask.errors import ModelError, ParameterError
+from unmask.models.loading.hub import fetch_if_present, fetch_large, fetch_small
 from unmask.models.tokenizer import Tokenizer
 
+logger = logging.getLogger(__name__)
+
 BUILT_IN = Path(__file__).parents[2] / "demo"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+SPARE_TOKENS = 16  # of a vocabulary, beside its bytes, merges and added tokens
 
 # By the type of a key's default: what its value must be.
 _KINDS: dict[type, tuple[str, Callable[[Any], bool]]] = {
@@ -99,7 +103,8 @@ class ModelFolder:
             if revision:
                 raise ParameterError("revision", f"revision applies to Hub models, and {model!r} is a folder")
             return cls(model, path)
-        return cls(model, _download(model, revision, ["*.json", "*.jinja", "merges.txt", "vocab.txt"]), on_hub=True)
+        failure = f"model {model!r} is not built in, is not a folder, and could not be fetched from the Hub"
+        return cls(model, fetch_small(model, revision, ["*.json", "*.jinja", "merges.txt", "vocab.txt"], failure), True)
 
     def with_tokenizer(self, name: str | None, revision: str | None, chat_template: str | None) -> "ModelFolder":
         is_own = name in (None, self.name) and revision is None
@@ -107,21 +112,48 @@ class ModelFolder:
         folder = replace(self, tokenizer_folder=other, chat_template=chat_template)
         if (other or chat_template) and folder.tokenizer is None:
             raise ModelError(f"{(other or self).name} has no tokenizer")
-        if chat_template and folder.tokenizer:
-            folder.tokenizer.check_template()
+        folder._check_template()
         return folder
 
+    def _check_template(self) -> None:
+        fault = self.tokenizer and self.tokenizer.template_fault()
+        if self.chat_template:
+            if fault:
+                raise ParameterError("chat_template", f"chat_template {fault}")
+            return
+        file = (self.tokenizer_folder or self).path / "chat_template.jinja"
+        if not file.exists():
+            file = file.with_name("tokenizer_config.json")
+        elif not file.stat().st_size:
+            fault = "is empty"
+        if fault:
+            cure = "download it again, or give another as chat_template"
+            raise ModelError(f"the chat template in {file} {fault}; {cure}")
+
     def fetch_weights(self) -> None:
-        self.fetch("model*.safetensors")
+        if not self.on_hub or all((self.path / file).is_file() for file in self.weight_files()):
+            return
+        if (self.path / INDEX).exists():
+            fetch_if_present(self.name, self.path, WEIGHTS)
+        fetch_large(self.name, self.path, sorted(self.weight_files()))
 
     def fetch(self, *patterns: str) -> None:
+        """Small files, of which there may be none."""
         if self.on_hub:
-            _download(self.name, self.path.name, list(patterns))  # a snapshot is named after its commit
+            patterns = ("config.json", *patterns)  # the Hub's client warns when nothing matches
+            fetch_small(self.name, self.path.name, patterns, f"{self.name} could not be fetched from the Hub")
 
     def weight_files(self) -> set[str]:
-        """The shards that the index lists, under any names, or else the one file."""
-        listed = self.read("model.safetensors.index.json").section("weight_map")
-        return {listed.typed(name, str) for name in listed} or {"model.safetensors"}
+        """As in transformers: the one file if it is there, or else the shards that the index lists, under any names."""
+        return set(self.shard_of().values()) or {WEIGHTS}
+
+    def shard_of(self) -> dict[str, str]:
+        """The file of each tensor, by the index. Empty if no index applies."""
+        if (self.path / WEIGHTS).is_file() or not (self.path / INDEX).exists():
+            return {}
+        if not (listed := self.read(INDEX).section("weight_map")):
+            raise ModelError(f"{self.path / INDEX} lists no tensor; download it again")
+        return {name: listed.typed(name, str) for name in listed}
 
     def read(self, file: str) -> Config:
         """A JSON file; an empty object if there is none."""
@@ -130,6 +162,8 @@ class ModelFolder:
             values = json.loads(path.read_bytes()) if path.exists() else {}
         except ValueError as error:
             raise ModelError(f"{path} is not valid JSON: {error}") from None
+        if not values and path.is_symlink() and not path.exists():  # the Hub's cache is made of links
+            raise ModelError(f"{path} is a link to a file that is gone; download it again")
         if not isinstance(values, dict):
             raise ModelError(f"{path} must hold a JSON object")
         return Config(str(path), values)
@@ -153,18 +187,25 @@ class ModelFolder:
         settings = self.read("tokenizer_config.json")
         generic = settings.get("tokenizer_class") in (None, "PreTrainedTokenizerFast", "TokenizersBackend")
         stock = not generic and "auto_map" not in settings  # with `auto_map`, the class is code in the folder
-        return Tokenizer.load(self.path, self.read("config.json").get("model_type", ""), stock)
+        if (self.path / "merges.txt").exists() and not self._has("tokenizer.json", "vocab.json"):
+            raise ModelError(f"{self.name} has merges.txt but no vocab.json; download it again")
+        try:
+            tokenizer = Tokenizer.load(self.path, self.read("config.json").get("model_type", ""), stock)
+        except ModelError:  # transformers does not say which file it could not parse
+            for file in ("tokenizer.json", "vocab.json", "added_tokens.json", "special_tokens_map.json"):
+                self.read(file)
+            raise
+        if tokenizer is None and self._has("tokenizer_config.json", "vocab.json"):
+            logger.warning("%s lacks tokenizer.json or merges.txt, so it takes and returns token ids only", self.name)
+        elif tokenizer and self._has("merges.txt") and not self._has("tokenizer.json"):
+            merges = (self.path / "merges.txt").read_bytes().count(b"\n")
+            if merges + 256 + SPARE_TOKENS < len(tokenizer.pretrained) - len(tokenizer.pretrained.added_tokens_decoder):
+                logger.warning("%s may be cut short: vocab.json has tokens that it lacks", self.path / "merges.txt")
+        return tokenizer
+
+    def _has(self, *any_of: str) -> bool:
+        return any((self.path / file).exists() for file in any_of)
 
     def stop_ids(self) -> frozenset[int]:
         """The end-of-text ids of both configs."""
         return self.generation_config.ids("eos_token_id") | self.config.ids("eos_token_id")
-
-
-def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise ModelError(
-            f"model {model!r} is not built in, is not a folder, and could not be fetched from the Hub: {cause}"
-        ) from error
