@@ -3,16 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from unmask.engine.config import EngineConfig
-from unmask.engine.output.records import CompletionOutput, RequestOutput
-from unmask.errors import ContextLengthError, GenerationError, ModelError, ParameterError
-from unmask.grammars.params import StructuredOutputsParams
-from unmask.sampler.params import SamplingParams
-
 if TYPE_CHECKING:
+    from unmask.engine.config import EngineConfig
+    from unmask.engine.output.records import CompletionOutput, RequestOutput
     from unmask.entrypoints.arguments import TextPrompt, TokensPrompt
     from unmask.entrypoints.async_llm import AsyncLLM, EngineDeadError
     from unmask.entrypoints.llm import LLM
+    from unmask.errors import ContextLengthError, GenerationError, ModelError, ParameterError
+    from unmask.grammars.params import StructuredOutputsParams
+    from unmask.sampler.params import SamplingParams
+
+    EngineArgs = EngineConfig
 
 __all__ = [
     "LLM",
@@ -34,19 +35,26 @@ __all__ = [
 
 __version__ = "0.1.0"
 
-EngineArgs = EngineConfig  # vLLM's name
-
-# These import torch, which takes seconds that `unmask --help` should not.
-_LAZY = {
-    "LLM": "unmask.entrypoints.llm",
-    "AsyncLLM": "unmask.entrypoints.async_llm",
-    "EngineDeadError": "unmask.entrypoints.async_llm",
-    "TextPrompt": "unmask.entrypoints.arguments",
-    "TokensPrompt": "unmask.entrypoints.arguments",
+# Imported on first use, so that a command handles Ctrl-C from its start, and `unmask --help` does without torch.
+_MODULES = {
+    "engine.config": ["EngineConfig"],
+    "engine.output.records": ["CompletionOutput", "RequestOutput"],
+    "entrypoints.arguments": ["TextPrompt", "TokensPrompt"],
+    "entrypoints.async_llm": ["AsyncLLM", "EngineDeadError"],
+    "entrypoints.llm": ["LLM"],
+    "errors": ["ContextLengthError", "GenerationError", "ModelError", "ParameterError"],
+    "grammars.params": ["StructuredOutputsParams"],
+    "sampler.params": ["SamplingParams"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'unmask' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    own = "EngineConfig" if name == "EngineArgs" else name  # vLLM's name for it
+    for module, names in _MODULES.items():
+        if own in names:
+            return getattr(import_module(f"unmask.{module}"), own)
+    raise AttributeError(f"module 'unmask' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -1,6 +1,21 @@
-"""`python -m unmask`."""
+"""The `unmask` command, and `python -m unmask`."""
 
-from unmask.cli.main import main
+import signal
+
+from unmask.signals import die, handle_signals
+
+
+def main() -> None:
+    handle_signals()  # before any slow import
+    try:
+        from unmask.cli import main as cli
+
+        cli.main()
+    except KeyboardInterrupt:
+        die(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, die)  # in exit handlers, a KeyboardInterrupt is printed
+
 
 if __name__ == "__main__":
     main()

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import signal
 import socket
 import sys
 from types import FrameType
@@ -17,6 +16,7 @@ from unmask.server.app import build_app
 from unmask.server.config import ServerConfig
 from unmask.server.service import Service
 from unmask.server.supervised import LAST_WORDS_SECONDS
+from unmask.signals import die
 
 logger = logging.getLogger(__name__)
 
@@ -74,8 +74,7 @@ class Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.service.llm is None:  # nothing has been accepted, and loading cannot be interrupted
-            signal.signal(sig, signal.SIG_DFL)
-            signal.raise_signal(sig)
+            die(sig)
         self._loop.call_soon_threadsafe(self._begin_drain)
 
     def _begin_drain(self) -> None:
