@@ -74,7 +74,7 @@ def test_a_missing_unused_or_mistyped_tensor(tmp_path, damage, cause):
     [
         *[("model.safetensors", keep, "model.safetensors is truncated or damaged") for keep in (0, 100, -1)],
         ("config.json", 50, "config.json is not valid JSON"),
-        ("tokenizer.json", 50, "the tokenizer in .* cannot be read"),
+        ("tokenizer.json", 50, r"tokenizer\.json is not valid JSON"),
     ],
 )
 def test_a_truncated_file(folder, file, keep, cause):
