@@ -1,9 +1,12 @@
+import asyncio
 import shutil
+import threading
+from contextlib import aclosing
 
 import pytest
 
 from tests.diffusion_gemma import tiny
-from tests.playground.support import PATIENCE, serving
+from tests.playground.support import PATIENCE, serving, visiting
 from unmask.entrypoints.async_llm import AsyncLLM
 
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-sync"]
@@ -25,8 +28,8 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def url(models):
-    with serving(models) as address:
-        yield address
+    with serving(models) as site:
+        yield site.url
 
 
 @pytest.fixture(scope="module")
@@ -42,15 +45,41 @@ def browser():
 
 @pytest.fixture
 def page(browser, url):
-    """The playground, open. A test fails if the page asks for anything but its own server, or a script fails."""
-    faults = []
-    with browser.new_context(viewport={"width": 1280, "height": 860}) as context:
-        context.set_default_timeout(PATIENCE * 1000)
-        own = (f"{url}/", f"blob:{url}/", "data:")
-        context.on("request", lambda asked: asked.url.startswith(own) or faults.append(asked.url))
-        page = context.new_page()
-        page.on("websocket", lambda opened: faults.append(opened.url))
-        page.on("pageerror", lambda error: faults.append(error))
-        page.goto(url)
-        yield page
-    assert faults == []
+    with visiting(browser, url) as opened:
+        yield opened
+
+
+class Gate:
+    """While it is shut, an answer waits after its first step and a decision before it, however slow the browser is."""
+
+    def __init__(self):
+        self.is_shut = False
+        self.abandoned = threading.Semaphore(0)  # counts the requests that were cancelled as they waited
+
+    async def passed(self):
+        try:
+            while self.is_shut:
+                await asyncio.sleep(0.01)
+        except asyncio.CancelledError:
+            self.abandoned.release()
+            raise
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    gate, generate, run_rounds = Gate(), AsyncLLM.generate, AsyncLLM.run_rounds
+
+    async def gated_generate(*arguments, **options):
+        async with aclosing(generate(*arguments, **options)) as outputs:
+            async for output in outputs:
+                yield output
+                await gate.passed()
+
+    async def gated_rounds(*arguments):
+        await gate.passed()
+        return await run_rounds(*arguments)
+
+    monkeypatch.setattr(AsyncLLM, "generate", gated_generate)
+    monkeypatch.setattr(AsyncLLM, "run_rounds", gated_rounds)
+    yield gate
+    gate.is_shut = False

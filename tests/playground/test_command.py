@@ -42,7 +42,7 @@ def test_it_has_no_public_api_no_analytics_and_answers_only_to_its_own_name(url)
 
 
 def test_it_ends_quietly_while_a_page_is_open(models, caplog):
-    with httpx.Client(trust_env=False, timeout=PATIENCE) as client, serving(models) as address:
-        heartbeat = client.send(client.build_request("GET", f"{address}/gradio_api/heartbeat/visitor"), stream=True)
+    with httpx.Client(trust_env=False, timeout=PATIENCE) as client, serving(models) as site:
+        heartbeat = client.send(client.build_request("GET", f"{site.url}/gradio_api/heartbeat/visitor"), stream=True)
         assert heartbeat.status_code == 200
     assert [record.message for record in caplog.records if record.levelname == "ERROR"] == []

@@ -6,53 +6,17 @@ import re
 import pytest
 from PIL import Image
 
+from tests.playground.support import MARKUP, PATIENCE, exported, field, press, radio, send, tab, unfold
 from unmask import LLM
 
 pytest.importorskip("gradio", reason="the playground extra is not installed")
 expect = pytest.importorskip("playwright.sync_api", reason="driving the page needs the playwright package").expect
 
-MARKUP = "<img src=x><b>b</b> **m** $x$ ${7*7} {{value}} @children &lt;"
-
-
-def tab(page, name, delay=None):
-    page.get_by_role("tab", name=name).click()
-    opened = page.locator(f"#{name.lower()}")
-    if delay is not None:
-        slow_motion(opened, delay)
-    return opened
-
-
-def slow_motion(scope, delay):
-    scope.get_by_label("number input for Slow motion").fill(str(delay))
-
-
-def press(scope, name):
-    scope.get_by_role("button", name=name, exact=True).click()
-
-
-def unfold(scope, title):
-    scope.get_by_role("button", name=title).click()
-
-
-def field(scope, name):
-    return scope.get_by_label(re.compile(rf"^\s*{re.escape(name)}(?!\w)"))
-
-
-def choose(scope, model):
-    scope.get_by_label("Model", exact=True).click()
-    scope.page.get_by_role("option", name=model, exact=True).click()
-    expect(scope.get_by_label("Model", exact=True)).to_have_value(model)
-
-
-def exported(card):
-    with card.page.expect_download() as download:
-        card.get_by_role("link", name="Export JSON").click()
-    return json.loads(download.value.path().read_text())
-
 
 def test_solve_shows_masks_then_thoughts_figures_and_an_export(page):
-    solve = tab(page, "Solve", delay=0.25)
+    solve = tab(page, "Solve", delay=0.1)
     page.evaluate("""() => new MutationObserver(() => {
+        (window.masks ||= new Set()).add(document.querySelectorAll('.running .mask').length)
         window.sawMasks ||= !!document.querySelector('.running .thought.open .mask')
     }).observe(document.body, {subtree: true, childList: true, attributes: true})""")
     press(solve, "Solve")
@@ -66,11 +30,19 @@ def test_solve_shows_masks_then_thoughts_figures_and_an_export(page):
     turn = exported(solve)
     assert (turn["version"], turn["boxed_answer"], turn["thoughts"][0]) == (1, "13", {"size": 6, "text": "4*6=24"})
 
+    page.evaluate("window.masks.clear()")
+    press(solve, "sort 7 3 9 1")
+    expect(radio(solve, "demo")).to_be_checked()
+    press(solve, "Solve")
+    expect(solve.locator(".done .answer")).to_have_text("1 3 7 9")
+    assert exported(solve)["forwards"] >= len("1 3 7 9")
+    assert page.evaluate("window.masks.size") > 2
+
     unfold(solve, "Decoding settings")
     field(solve, "temperature").fill("<i>warm</i>")
     press(solve, "Solve")
     expect(solve.get_by_role("alert")).to_contain_text(
-        "temperature must be a finite number, at least 0; got '<i>warm</i>'"
+        'temperature must be a finite number, at least 0; got "<i>warm</i>"'
     )
 
 
@@ -78,20 +50,15 @@ def test_chat_keeps_a_ledger_and_a_full_context_leaves_it_as_it_was(page):
     chat = tab(page, "Chat", delay=0)
     turns, message = chat.locator(".card.done"), field(chat, "Message")
 
-    def send(text, count):
-        message.fill(text)
-        press(chat, "Send")
-        expect(turns).to_have_count(count)
-        expect(message).to_have_value("")
-
-    send("7+5-3*2", 1)
+    send(chat, "7+5-3*2")
     for text, cause in (("1+" * 300, "the prompt has"), ("1+" * 245, "the answer ran into it")):
         message.fill(text)
         press(chat, "Send")
         expect(chat.get_by_role("alert")).to_contain_text(re.compile(f"context length is 512.*{cause}.*is as it was"))
         expect(message).to_have_value(text)
         expect(turns).to_have_count(1)
-    send("2*3+4", 2)
+    send(chat, "2*3+4")
+    expect(turns).to_have_count(2)
     said = [entry["content"] for entry in exported(turns.last)["messages"]]
     assert said == ["7+5-3*2", r"The answer is \boxed{6}", "2*3+4"]
 
@@ -100,47 +67,82 @@ def test_chat_keeps_a_ledger_and_a_full_context_leaves_it_as_it_was(page):
     expect(chat.locator(".ledger .carried")).to_have_count(2)
     notes = chat.locator(".ledger p").all_inner_texts()
     assert notes[0].startswith("7+5=12; ")
-    send(MARKUP, 3)
+    send(chat, MARKUP)
+    expect(turns).to_have_count(3)
     assert [entry["content"] for entry in exported(turns.last)["messages"]] == ["Notes: " + "; ".join(notes), MARKUP]
     expect(turns.last.locator(".question")).to_have_text(MARKUP)
     expect(chat.locator(".question *")).to_have_count(0)
 
-    press(chat, "Clear the chat")
-    expect(turns).to_have_count(0)
-    slow_motion(chat, 2)
-    message.fill("4*6-9+2*3-8")
-    press(chat, "Send")
-    expect(chat.locator(".card.running")).to_be_visible()
-    press(chat, "Stop")
-    expect(chat.locator(".card.running")).to_have_count(0)
-    slow_motion(chat, 0)
-    send("2+2", 1)
-    assert exported(turns.last)["messages"] == [{"role": "user", "content": "2+2"}]
 
-    slow_motion(chat, 0.25)
-    message.fill("7+5-3*2")
-    press(chat, "Send")
-    expect(chat.locator(".card.running")).to_be_visible()
+def test_stop_marks_the_answer_clear_leaves_nothing_and_both_end_the_request(page, gate):
+    def start(scope, verb, cards=1):
+        gate.is_shut = True
+        press(scope, verb)
+        expect(scope.locator(".running .answer")).to_have_count(cards)
+
+    def stop(scope, cards=1):
+        press(scope, "Stop")
+        expect(scope.get_by_text("stopped before the end").filter(visible=True)).to_have_count(cards)
+        expect(scope.get_by_text("working").filter(visible=True)).to_have_count(0)
+        assert all(gate.abandoned.acquire(timeout=PATIENCE) for _ in range(cards))
+
+    for name, verb, cards in (("Solve", "Solve", 1), ("Compare", "Run both", 2)):
+        start(scope := tab(page, name, delay=0.05), verb, cards)
+        stop(scope, cards)
+
+    decisions = tab(page, "Decisions")
+    gate.is_shut = False
+    press(decisions, "Decide")
+    expect(decisions.locator(".check")).to_contain_text("not trained to decide")
+    gate.is_shut = True
+    press(decisions, "Decide")
+    expect(decisions.get_by_text("working")).to_be_visible()
+    expect(decisions.locator(".bar")).to_have_count(0)
+    stop(decisions)
+
+    chat = tab(page, "Chat", delay=0.05)
+    message = field(chat, "Message")
+    message.fill("4*6-9+2*3-8")
+    start(chat, "Send")
+    stop(chat)
+    expect(message).to_have_value("4*6-9+2*3-8")
+    message.fill("2+2")
+    start(chat, "Send")
+    press(chat, "Send")  # a second press sends nothing
     message.fill("typed meanwhile")
-    expect(turns).to_have_count(2)
+    gate.is_shut = False
+    expect(chat.locator(".ledger p")).to_have_text(["2+2=4"])
     expect(message).to_have_value("typed meanwhile")
+    assert exported(chat)["messages"] == [{"role": "user", "content": "2+2"}]
+
+    start(chat, "Send")
+    press(chat, "Clear the chat")
+    assert gate.abandoned.acquire(timeout=PATIENCE)
+    expect(chat.locator("article, .ledger p")).to_have_count(0)
+    expect(chat.get_by_text("Send a message to begin")).to_be_visible()
 
 
 def test_compare_runs_each_side_with_its_own_model_and_settings(page):
+    expect(page.locator(".toy")).to_have_text([re.compile("^demo-reasoning is a toy"), re.compile("^demo is a toy")])
     compare = tab(page, "Compare", delay=0)
-    left, right = compare.locator(".side").nth(0), compare.locator(".side").nth(1)
+    left, right = compare.locator(".result").first, compare.locator(".result").last
     press(compare, "Run both")
-    expect(compare.locator(".done .model")).to_have_text(["demo-reasoning", "demo"])
+    expect(compare.locator(".done .check")).to_have_text(["right", "right"])
+    assert exported(left)["forwards"] < exported(right)["forwards"]
 
     press(compare, "reverse planet")
     expect(field(compare, "Prompt")).to_have_value("reverse planet")
-    unfold(right, "Decoding settings")
-    field(right, "threshold").fill("1")
+    side = compare.locator(".side").last
+    unfold(side, "Decoding settings")
+    field(side, "threshold").fill("0.99")
     press(compare, "Run both")
     expect(compare.locator(".done .answer")).to_have_text(["tenalp", "tenalp"])
-    fast, slow = exported(left), exported(right)
-    assert (fast["settings"]["threshold"], slow["settings"]["threshold"]) == (0.9, 1)
-    assert fast["forwards"] < slow["forwards"]
+    assert (exported(left)["settings"]["threshold"], exported(right)["settings"]["threshold"]) == (0.9, 0.99)
+
+    radio(side, "demo-reasoning").check()
+    press(compare, "Run both")
+    expect(compare.locator(".done .model")).to_have_text(["demo", "demo-reasoning"])
+    expect(compare.locator(".done .check")).to_have_text(["right", re.compile("expect nonsense")])
 
 
 def test_decisions_draws_the_probabilities_and_takes_images(page, models, tmp_path):
@@ -150,11 +152,11 @@ def test_decisions_draws_the_probabilities_and_takes_images(page, models, tmp_pa
 
     field(decisions, "Questions").fill('{"<b>q</b>": {"type": "essay"}}')
     press(decisions, "Decide")
-    expect(decisions.get_by_role("alert")).to_contain_text("question '<b>q</b>': type must be")
+    expect(decisions.get_by_role("alert")).to_contain_text('question "<b>q</b>": type must be')
 
     Image.new("RGB", (40, 30), "red").save(picture := tmp_path / "red.png")
     questions = {"red": {"type": "noul"}, "<b>q</b>": {"type": "choice", "criteria": {MARKUP: "", "other": ""}}}
-    choose(decisions, "gemma")
+    radio(decisions, "gemma").check()
     field(decisions, "State").fill("A picture.")
     field(decisions, "Questions").fill(json.dumps(questions))
     decisions.locator("input[type=file]").set_input_files(picture)

@@ -1,9 +1,11 @@
 """What the page is drawn from, with no browser: steps, settings and HTML."""
 
 import asyncio
+import json
 import time
 from dataclasses import replace
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +17,8 @@ from unmask.engine.output.records import DraftToken, Thought
 from unmask.playground import views
 from unmask.playground.playback import Frame, play
 from unmask.playground.settings import read_settings
+from unmask.playground.toys import TOYS
+from unmask.playground.turns import Export, read_turns, write_turn
 
 
 def frame(question, model="demo", **settings):
@@ -104,7 +108,7 @@ def test_drafts_are_marked_and_whatever_a_model_writes_is_text(models):
             first.answer, text=text, thoughts=[Thought(6, text)], open_thought=Thought(6, text), draft=draft
         )
         output = replace(first.output, outputs=[answer])
-        return Parsed(views.cards([replace(first, model=text, question=text, output=output)]) + views.refusal(text))
+        return Parsed(views.card(replace(first, model=text, question=text, output=output)) + views.refusal(text))
 
     markup = "<img src=x>\"'&amp;"
     assert card(markup).tags == card("plain").tags
@@ -118,5 +122,65 @@ def test_a_thought_between_tags_is_not_called_a_block(tmp_path):
         chat_model(tmp_path, TURNS + "<think>"), "<|turn>user\nhi<turn|><|turn>assistant\n<think>hm</think>Yes<turn|>"
     )
     (output,) = llm.chat([{"role": "user", "content": "hi"}])
-    shown = Parsed(views.cards([replace(frame("hi"), params=SamplingParams(), output=output)])).text.split()
+    shown = Parsed(views.card(replace(frame("hi"), params=SamplingParams(), output=output))).text.split()
     assert shown[1:5] == ["Thinking", "thoughthm", "Answer", "Yes"]
+
+
+def test_an_export_is_as_the_release_wrote_it_and_a_stored_turn_gives_it_back(models):
+    released = json.loads((Path(__file__).parents[1] / "data/released/turn.json").read_text())
+    assert Export.model_validate(released).model_dump() == released
+    (done,) = watch(models, [frame("7+5-3*2", "demo-reasoning", seed=str(2**63 + 1))])[-1]
+    today = json.loads(json.dumps(done.export()))
+    (turn,), unread = read_turns(write_turn(done))
+    assert (turn.export.model_dump(), unread) == (today, [])
+    assert views.transcript([turn], []).split() == views.card(done).split()
+
+    assert today.pop("settings").items() >= released.pop("settings").items()
+    for export in (today, released):
+        for phase in export["phases"].values():
+            assert phase.pop("seconds") > 0
+    assert today == released
+
+
+@pytest.mark.parametrize(
+    ("model", "question", "text", "mark"),
+    [
+        ("demo-reasoning", "What is 2 + 3*4?", r"The answer is \boxed{14}", "check right"),
+        ("demo-reasoning", "2+3*4", r"The answer is \boxed{20}", "check wrong"),
+        ("demo-reasoning", "2+3*4", "", "check wrong"),
+        ("demo-reasoning", "9*9", r"The answer is \boxed{27}", "check"),
+        ("demo-reasoning", "hello", r"The answer is \boxed{7}", "check"),
+        ("demo", "sort 3 1 3", "1 3 3", "check right"),
+        ("demo", "sort 3 1 3", "1 3", "check wrong"),
+        ("demo", "shuffle 1 2 3", "2 2 1", "check wrong"),
+        ("demo", "split 7 4", "2+5 4+0", "check right"),
+        ("demo", "2+2", "4", "check"),
+        ("gemma", "2+2", r"\boxed{4}", None),
+    ],
+)
+def test_only_an_answer_that_was_checked_is_called_right(models, model, question, text, mark):
+    (done,) = watch(models, [frame("sort 2 1")])[-1]
+    output = replace(done.output, outputs=[replace(done.answer, text=text)])
+    tags = Parsed(views.card(replace(done, model=model, question=question, output=output))).tags
+    assert [kind for _, kind in tags if kind and kind.startswith("check")] == ([mark] if mark else [])
+
+
+def test_every_example_is_answered_rightly(models):
+    for name, toy in TOYS.items():
+        settings = {"threshold": "1"} if toy.is_hasty else {}
+        for done in watch(models, [frame(example, name, **settings) for example in toy.examples])[-1]:
+            assert toy.is_right(done.question, done.answer.text), done.question
+
+
+def test_one_of_a_thing_is_not_plural(models):
+    (done,) = watch(models, [frame("sort 2 1", max_tokens="1", block_size="1")])[-1]
+    assert "1 forward answer: 1 token," in " ".join(Parsed(views.card(done)).text.split())
+
+
+@pytest.mark.parametrize(
+    "value", [["a", True, None, {"it's": 'a "b"'}], ["None", "a\\", "x\ny", "'\""], [False, "\0é"]]
+)
+def test_a_refusal_spells_a_value_as_it_was_typed(models, value):
+    typed = json.dumps(value, ensure_ascii=False)
+    (refused,) = watch(models, [frame("sort 2 1", stop_token_ids=typed)])[-1]
+    assert Parsed(views.refusal(refused.error)).text.endswith(f"got {typed}")

@@ -1,4 +1,4 @@
-"""The chat tab. A visitor's history holds the last frame of each turn that succeeded."""
+"""The chat tab. The browser holds the turns that succeeded and sends them with each message; the server holds none."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
@@ -8,73 +8,89 @@ import gradio as gr
 
 from unmask.errors import ParameterError
 from unmask.playground import views
-from unmask.playground.controls import PRIVATE, RunControls, Values, decoding_panel, html_box, model_picker
+from unmask.playground.controls import PRIVATE, RunButtons, Values, decoding_panel, html_box, model_picker, slow_motion
 from unmask.playground.playback import Frame, Models, play
+from unmask.playground.storage import kept
+from unmask.playground.turns import StoredTurn, read_turns, write_turn
 from unmask.reasoning import Ledger
 
-_OPENING = "Send a message to begin."
+_KEEP_LAST = (
+    "How many of the newest messages the model sees, counting yours and its own: 3 is the last exchange and your new "
+    "message. Of older turns it sees only the ledger's notes. 0 is all."
+)
 
 
-def chat_tab(models: Models) -> None:
-    history = gr.State(())
-    with gr.Row():
-        with gr.Column(scale=1, min_width=300):
-            model = model_picker(models)
-            panel = decoding_panel()
-            with gr.Accordion("Conversation", open=False):
-                system = gr.Textbox(label="System message")
-                about = "Messages that a prompt holds; older turns leave only their notes. 0 is all."
-                keep_last = gr.Number(0, precision=0, label="keep_last", info=about)
-            controls = RunControls("Send")
-            clear = gr.Button("Clear the chat")
-            notes = html_box(views.ledger(Ledger()))
-        with gr.Column(scale=2):
-            with gr.Column(elem_classes="transcript"):
-                live, past = html_box(views.hint(_OPENING)), html_box()
-            message = gr.Textbox(label="Message", max_lines=12)
+class ChatTab:
+    def __init__(self, models: Models) -> None:
+        # These two only carry text between the browser's storage and the server.
+        self._stored, finished = gr.Textbox(visible=False), gr.Textbox(visible=False)
+        with gr.Row():
+            with gr.Column(scale=2, elem_classes="stage"):
+                with gr.Column(elem_classes="transcript"), gr.Column():
+                    self._past = html_box(js_on_load="playground.onChatElsewhere(() => trigger('input'))")
+                    live = html_box()
+                message = gr.Textbox(label="Message", max_lines=12, elem_id=kept("chat", "message"))
+                buttons = RunButtons("chat", "Send")
+            with gr.Column(scale=1, min_width=300):
+                model = model_picker(models, "chat")
+                delay = slow_motion("chat")
+                panel = decoding_panel("chat")
+                with gr.Accordion("Conversation", open=False):
+                    system = gr.Textbox(label="System message", elem_id=kept("chat", "system"))
+                    self._keep_last = gr.Number(
+                        0, precision=0, label="keep_last", info=_KEEP_LAST, elem_id=kept("chat", "keep_last")
+                    )
+                clear = gr.Button("Clear the chat")
+                self._notes = html_box(views.ledger(Ledger()))
 
-    async def send(values: Values) -> AsyncIterator[dict[Any, Any]]:
-        ledger = _ledger(values[history], values[system], values[keep_last] or 0)
-        question = values[message]
-        try:
-            frame = Frame(values[model], question, ledger.messages(question), panel.typed(values))
-        except ParameterError as error:
-            yield {live: _unchanged(str(error))}
-            return
-        async with aclosing(play(models, [frame], values[controls.delay])) as steps:
-            async for (frame,) in steps:
-                if not frame.done:
-                    yield {live: views.cards([frame])}
-        if problem := frame.error or _overflow(frame, models[frame.model].engine.model.context):
-            yield {live: _unchanged(problem)}
-            return
-        frames = (*values[history], frame)
-        yield {history: frames, past: views.cards(frames), live: "", notes: _notes(frames, values[keep_last])}
+        async def send(values: Values) -> AsyncIterator[dict[Any, Any]]:
+            stored, question = values[self._stored], values[message]
+            ledger = _ledger(read_turns(stored)[0], values[system], values[self._keep_last] or 0)
+            try:
+                frame = Frame(values[model], question, ledger.messages(question), panel.typed(values))
+            except ParameterError as error:
+                yield {live: _unchanged(str(error))}
+                return
+            yield {live: views.card(frame)}
+            async with aclosing(play(models, [frame], values[delay])) as steps:
+                async for (frame,) in steps:
+                    if not frame.done:
+                        yield {live: views.card(frame)}
+            if problem := frame.error or _overflow(frame, models[frame.model].engine.model.context):
+                yield {live: _unchanged(problem)}
+                return
+            line = write_turn(frame)
+            yield {finished: line, self._past: views.transcript(*read_turns(f"{stored}\n{line}")), live: ""}
 
-    inputs = {history, model, system, keep_last, message, *panel.inputs}
-    sending = controls.bind(send, message, inputs, [history, past, live, notes])
-    past.change(_clear_message, [history, message], message, **PRIVATE)
-    keep_last.change(_notes, [history, keep_last], notes, **PRIVATE)
-    controls.stop.click(lambda: "", None, live, **PRIVATE)
-    cleared = ((), "", views.hint(_OPENING), views.ledger(Ledger()))
-    clear.click(lambda: cleared, None, [history, past, live, notes], cancels=sending, **PRIVATE)
+        inputs = {self._stored, model, delay, system, self._keep_last, message, *panel.inputs}
+        opened = buttons.pressed(message).then(None, None, self._stored, js="() => playground.openTurn()", **PRIVATE)
+        sending = opened.then(send, inputs, [finished, self._past, live], **PRIVATE)
+        close = f"(...values) => playground.closeTurn('{message.elem_id}', ...values)"
+        for ended in (sending.then, sending.failure):
+            closed = ended(None, [finished, live, message], [finished, live, message], js=close, **PRIVATE)
+            self.redraw_on(closed.then)
+        buttons.stop.click(None, cancels=sending, **PRIVATE)
+        cleared = clear.click(None, None, live, js="() => playground.clearChat()", cancels=sending, **PRIVATE)
+        for trigger in (cleared.then, self._keep_last.change, self._past.input):
+            self.redraw_on(trigger)
+
+    def redraw_on(self, trigger: Any) -> None:
+        """Draws the transcript and the ledger from what the browser has stored."""
+        read = "(_, keepLast) => [playground.chat(), keepLast]"
+        inputs, outputs = [self._stored, self._keep_last], [self._past, self._notes]
+        trigger(_draw, inputs, outputs, js=read, trigger_mode="always_last", **PRIVATE)
 
 
-def _ledger(frames: Sequence[Frame], system: str | None, keep_last: int) -> Ledger:
+def _draw(stored: str, keep_last: int | None) -> tuple[str, str]:
+    turns, unread = read_turns(stored)
+    return views.transcript(turns, unread), views.ledger(_ledger(turns, None, max(keep_last or 0, 0)))
+
+
+def _ledger(turns: Sequence[StoredTurn], system: str | None, keep_last: int) -> Ledger:
     ledger = Ledger(system or None, keep_last)
-    for frame in frames:
-        assert frame.answer
-        ledger.record(frame.question, frame.answer)
+    for turn in turns:
+        ledger.record(turn.question, turn.answer)
     return ledger
-
-
-def _notes(frames: Sequence[Frame], keep_last: int | None) -> str:
-    return views.ledger(_ledger(frames, None, max(keep_last or 0, 0)))
-
-
-def _clear_message(frames: Sequence[Frame], typed: str) -> Any:
-    """Empties the message box, unless the visitor wrote in it while the turn played."""
-    return "" if frames and typed == frames[-1].question else gr.skip()
 
 
 def _overflow(frame: Frame, context: int) -> str | None:

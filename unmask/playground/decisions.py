@@ -1,5 +1,7 @@
 """The decisions tab: a state, images and typed questions in, and a bar for every answer out."""
 
+from collections.abc import AsyncIterator
+
 import gradio as gr
 
 from unmask.decisions.decide import decide
@@ -7,9 +9,10 @@ from unmask.decisions.schema import DecisionRequest, DecisionSettings
 from unmask.entrypoints.async_llm import EngineDeadError
 from unmask.errors import GenerationError, MissingExtraError, ParameterError
 from unmask.playground import views
-from unmask.playground.controls import PRIVATE, Values, html_box, model_picker
+from unmask.playground.controls import RunButtons, Values, html_box, model_picker
 from unmask.playground.playback import Models
 from unmask.playground.settings import SettingsPanel, read_settings
+from unmask.playground.storage import kept
 from unmask.strict_json import read_json
 
 _STATE = "I was charged twice."
@@ -19,23 +22,32 @@ _QUESTIONS = """{
   "anger": {"type": "score", "instructions": "How angry?",
             "criteria": ["calm", "annoyed", "furious"]}
 }"""
-_OPENING = "Press Decide. The built-in models were not trained to decide, so their probabilities mean nothing."
 
 
 def decisions_tab(models: Models) -> None:
     with gr.Row():
         with gr.Column():
-            model = model_picker(models)
-            state = gr.Textbox(_STATE, label="State", lines=2)
-            questions = gr.Textbox(_QUESTIONS, label="Questions (JSON)", lines=6, elem_classes="code")
-            instructions = gr.Textbox(label="Instructions", placeholder="optional")
-            images = gr.File(label="Images", file_count="multiple", height=130)  # as uploaded: the engine checks them
-            panel = SettingsPanel(DecisionSettings, "Decision settings")
-        with gr.Column():
-            start = gr.Button("Decide", variant="primary")
-            shown = html_box(views.hint(_OPENING))
+            model = model_picker(models, "decisions")
+            state = gr.Textbox(_STATE, label="State", lines=2, elem_id=kept("decisions", "state"))
+            questions = gr.Textbox(
+                _QUESTIONS,
+                label="Questions (JSON)",
+                lines=6,
+                elem_classes="code",
+                elem_id=kept("decisions", "questions"),
+            )
+            instructions = gr.Textbox(
+                label="Instructions", placeholder="optional", elem_id=kept("decisions", "instructions")
+            )
+            # As uploaded: the engine checks them.
+            images = gr.File(label="Images (not kept after a reload)", file_count="multiple", height=130)
+            panel = SettingsPanel(DecisionSettings, "decisions", "Decision settings")
+        with gr.Column(), gr.Column(elem_classes="stage"):
+            buttons = RunButtons("decisions", "Decide")
+            shown = html_box(views.hint("Press Decide, and see how likely each answer is."))
 
-    async def run(values: Values) -> str:
+    async def run(values: Values) -> AsyncIterator[str]:
+        yield views.deciding()
         llm = models[values[model]]
         try:
             body = {
@@ -46,8 +58,8 @@ def decisions_tab(models: Models) -> None:
                 **vars(read_settings(DecisionSettings, panel.typed(values))),
             }
             request = DecisionRequest.parse(body, open_files=True)  # Gradio passes only the paths of uploads
-            return views.decision(await llm.run_rounds(decide(llm.engine, request)))
+            yield views.decision(await llm.run_rounds(decide(llm.engine, request)), values[model])
         except (ParameterError, GenerationError, MissingExtraError, EngineDeadError) as error:
-            return views.refusal(str(error))
+            yield views.refusal(str(error))
 
-    start.click(run, {model, state, questions, instructions, images, *panel.inputs}, shown, **PRIVATE)
+    buttons.bind(run, instructions, {model, state, questions, instructions, images, *panel.inputs}, [shown])

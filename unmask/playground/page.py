@@ -1,95 +1,53 @@
-"""The page, and its tabs for one prompt: solve, and compare."""
+"""The page: its tabs, and their return to how the visitor left them."""
 
-from collections.abc import AsyncIterator
-from contextlib import aclosing
-from functools import partial
+from typing import Any
 
 import gradio as gr
 
 from unmask.playground import views
-from unmask.playground.chat import chat_tab
-from unmask.playground.controls import PRIVATE, RunControls, Values, decoding_panel, html_box, model_picker
+from unmask.playground.chat import ChatTab
+from unmask.playground.controls import PRIVATE, html_box
 from unmask.playground.decisions import decisions_tab
-from unmask.playground.playback import Frame, Models, play
-
-EXAMPLES = {
-    "demo-reasoning": ("4*6-9+2*3-8", "7+5-3*2"),
-    "demo": ("sort 7 3 9 1", "reverse planet", "shuffle 7 3 9 1", "split 7 4"),
-}
+from unmask.playground.playback import Models
+from unmask.playground.prompting import bind_example, compare_tab, solve_tab
+from unmask.playground.storage import PREFIX, kept, restore
 
 
 def build_page(models: Models) -> gr.Blocks:
     # Without analytics there is no version check either. Uploads are deleted after an hour, and at exit.
     with gr.Blocks(title="unmask playground", analytics_enabled=False, delete_cache=(600, 3600)) as page:
-        html_box(views.header())
-        tabs = {"Solve": _solve_tab, "Chat": chat_tab, "Compare": _compare_tab, "Decisions": decisions_tab}
-        for name, build in tabs.items():
-            with gr.Tab(name, elem_id=name.lower()):
-                build(models)
+        html_box(views.header(models))
+        notice, stored = html_box(), gr.Textbox(visible=False)
+        with gr.Tabs(overflow_behavior="wrap") as tabs:
+            with _tab("Solve"):
+                examples = solve_tab(models)
+            with _tab("Chat") as chat_tab:
+                chat = ChatTab(models)
+            with _tab("Compare"):
+                examples += compare_tab(models)
+            with _tab("Decisions"):
+                decisions_tab(models)
+        reset = gr.Button("Reset prompts and settings", size="sm", elem_classes="reset")
+        reset.click(None, js="() => playground.resetSettings()", **PRIVATE)
+
+        controls: dict[str, Any] = {kept("tab"): tabs}
+        controls |= {key: block for block in page.blocks.values() if (key := block.elem_id or "").startswith(PREFIX)}
+
+        def load(text: str) -> dict[Any, Any]:
+            updates, unused = restore(controls, text)
+            return {**updates, notice: unused}
+
+        loaded = page.load(load, stored, [notice, *controls.values()], js="() => playground.settings()", **PRIVATE)
+        chat.redraw_on(loaded.then)
+        chat.redraw_on(chat_tab.select)  # until it is first shown, the tab does not hear of other windows' turns
+        # Events are called by number. With these last, an open page still works after a restart with other models.
+        for example in examples:
+            bind_example(*example)
     return page.queue(default_concurrency_limit=None, api_open=False)  # the engines do the queueing
 
 
-class _Side:
-    """A model and its settings."""
-
-    def __init__(self, models: Models, number: int = 0) -> None:
-        self.model = model_picker(models, number)
-        self._panel = decoding_panel()
-        self.inputs = {self.model, *self._panel.inputs}
-
-    def frame(self, values: Values, question: str, templated: bool) -> Frame:
-        messages = [{"role": "user", "content": question}] if templated else None
-        return Frame(values[self.model], question, messages, self._panel.typed(values))
-
-
-class _Question:
-    def __init__(self, models: Models) -> None:
-        self.text = gr.Textbox(EXAMPLES.get(next(iter(models)), ("",))[0], label="Prompt", max_lines=12)
-        self.templated = gr.Checkbox(True, label="Use the chat template")
-
-    def offer_examples(self, models: Models, sides: list[_Side]) -> None:
-        with gr.Row(elem_classes="examples"):
-            for name in models:
-                for example in EXAMPLES.get(name, ()):
-                    fill: partial[list[str]] = partial(list, [example, *[name] * len(sides)])
-                    gr.Button(example, size="sm").click(fill, None, [self.text, *(s.model for s in sides)], **PRIVATE)
-
-    def run_on(self, models: Models, sides: list[_Side], boxes: list[gr.HTML], controls: RunControls) -> None:
-        async def run(values: Values) -> AsyncIterator[dict[gr.HTML, str]]:
-            frames = [side.frame(values, values[self.text], values[self.templated]) for side in sides]
-            async with aclosing(play(models, frames, values[controls.delay])) as steps:
-                async for step in steps:
-                    yield {box: views.cards([frame]) for box, frame in zip(boxes, step, strict=True)}
-
-        inputs = {self.text, self.templated}.union(*(side.inputs for side in sides))
-        controls.bind(run, self.text, inputs, boxes)
-
-
-def _solve_tab(models: Models) -> None:
-    with gr.Row():
-        with gr.Column(scale=1, min_width=300):
-            side = _Side(models)
-            controls = RunControls("Solve")
-        with gr.Column(scale=2):
-            with gr.Group():
-                question = _Question(models)
-            question.offer_examples(models, [side])
-            shown = html_box(views.hint("Press Solve, and watch each block fill in."))
-    question.run_on(models, [side], [shown], controls)
-
-
-def _compare_tab(models: Models) -> None:
-    with gr.Row():
-        with gr.Column(scale=1, min_width=300):
-            controls = RunControls("Run both")
-        with gr.Column(scale=2) as asking, gr.Group():
-            question = _Question(models)
-    sides, boxes = [], []
-    with gr.Row():
-        for number in range(2):
-            with gr.Column(elem_classes="side"):
-                boxes.append(html_box(views.hint("Choose a model and settings for this side.")))
-                sides.append(_Side(models, number))
-    with asking:
-        question.offer_examples(models, sides)
-    question.run_on(models, sides, boxes, controls)
+def _tab(title: str) -> gr.Tab:
+    name = title.lower()
+    tab = gr.Tab(title, id=name, elem_id=name)
+    tab.select(None, js=f"() => playground.keep('{kept('tab')}', '{name}')", **PRIVATE)
+    return tab

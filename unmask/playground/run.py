@@ -22,6 +22,15 @@ HOST = "127.0.0.1"
 # Fonts that the visitor's machine has, so that none is fetched.
 SANS = [gr.themes.Font(name) for name in ("system-ui", "sans-serif")]
 MONO = [gr.themes.Font(name) for name in ("ui-monospace", "Menlo", "Consolas", "monospace")]
+# Gradio's own greys and accents fall short of WCAG's contrast of 4.5 to 1.
+THEME = gr.themes.Default(primary_hue="indigo", neutral_hue="slate", font=SANS, font_mono=MONO).set(
+    body_text_color_subdued="*neutral_600",
+    body_text_color_subdued_dark="*neutral_300",
+    input_placeholder_color="*neutral_500",
+    input_placeholder_color_dark="*neutral_400",
+    button_primary_background_fill="*primary_600",
+    button_primary_background_fill_hover="*primary_700",
+)
 
 
 def serve(names: Sequence[str], port: int, options: Mapping[str, Any]) -> None:
@@ -59,8 +68,9 @@ def build_server(models: Models) -> uvicorn.Server:
         enable_monitoring=False,
         pwa=False,
         mcp_server=False,
-        theme=gr.themes.Default(primary_hue="indigo", neutral_hue="slate", font=SANS, font_mono=MONO),
+        theme=THEME,
         css=Path(__file__).with_name("style.css").read_text(),
+        head=f"<script>{Path(__file__).with_name('browser.js').read_text()}</script>",
     )
     return _Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=10))
 

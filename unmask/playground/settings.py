@@ -6,23 +6,26 @@ from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 import gradio as gr
 
 from unmask.options import Option, options_of
+from unmask.playground.storage import kept
 from unmask.strict_json import read_json
 
 T = TypeVar("T")
-Typed = Mapping[str, str]  # by option; empty is the default
+Typed = Mapping[str, str]  # by option; one that is left out or blank has its default
 
 
 class SettingsPanel:
     """The options in `first` come first, and those in `omit` get no control."""
 
-    def __init__(self, cls: type, title: str, first: Collection[str] = (), omit: Collection[str] = ()) -> None:
+    def __init__(
+        self, cls: type, place: str, title: str, first: Collection[str] = (), omit: Collection[str] = ()
+    ) -> None:
         specs = sorted((spec for spec in options_of(cls) if spec.name not in omit), key=lambda s: s.name not in first)
         with gr.Accordion(title, open=False), gr.Column(elem_classes="settings"):
-            self._controls = {spec.name: _control(spec) for spec in specs}
+            self._controls = {spec.name: _control(spec, kept(place, "option", spec.name)) for spec in specs}
         self.inputs = set(self._controls.values())
 
     def typed(self, values: Mapping[Any, Any]) -> Typed:
-        return {name: values[control] or "" for name, control in self._controls.items()}
+        return {name: text for name, control in self._controls.items() if (text := (values[control] or "").strip())}
 
 
 def read_settings(cls: type[T], typed: Typed) -> T:
@@ -34,12 +37,12 @@ def _is_json(spec: Option) -> bool:
     return get_origin(spec.kind) not in (None, Literal)
 
 
-def _control(spec: Option) -> gr.Textbox | gr.Dropdown:
+def _control(spec: Option, elem_id: str) -> gr.Textbox | gr.Radio:
     if spec.kind is bool or get_origin(spec.kind) is Literal:
         choices = [(choice, choice) for choice in get_args(spec.kind) or ("true", "false")]
-        return gr.Dropdown([("default", ""), *choices], value="", label=spec.name, info=spec.help, filterable=False)
+        return gr.Radio([("default", ""), *choices], value="", label=spec.name, info=spec.help, elem_id=elem_id)
     hint = "default, or JSON" if _is_json(spec) else "default"
-    return gr.Textbox(label=spec.name, info=spec.help, placeholder=hint, max_lines=1)
+    return gr.Textbox(label=spec.name, info=spec.help, placeholder=hint, max_lines=1, elem_id=elem_id)
 
 
 def _read(spec: Option, text: str) -> Any:

@@ -2,13 +2,29 @@
 
 import base64
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from unmask.playground.toys import TOYS
 from unmask.reasoning import boxed_answer
+
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_LITERALS = re.compile(r"""(?<!\w)'((?:[^'\\]|\\.)*)'(?!\w)|"(?:[^"\\]|\\.)*"|\b(?:True|False|None)\b""")
+
+
+def _json_spelling(message: str) -> str:
+    """The engine's messages spell values as Python does, and the page's visitors type them as JSON."""
+
+    def respell(literal: re.Match[str]) -> str:
+        if literal[1] is None:
+            return _CONSTANTS.get(literal[0], literal[0])
+        return '"' + literal[1].replace("\\'", "'").replace('"', '\\"') + '"'
+
+    return _LITERALS.sub(respell, message)
 
 
 def _data_url(value: Any) -> str:
@@ -19,7 +35,8 @@ def _data_url(value: Any) -> str:
 _environment = Environment(
     loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined, trim_blocks=True
 )
-_environment.filters.update(data_url=_data_url, boxed=boxed_answer)
+_environment.filters.update(data_url=_data_url, boxed=boxed_answer, json_spelling=_json_spelling)
+_environment.globals.update(toys=TOYS)
 _macros: Any = _environment.get_template("views.html").module
 
 
@@ -28,5 +45,6 @@ def _macro(name: str) -> Callable[..., str]:
     return lambda *values: str(getattr(_macros, name)(*values))
 
 
-header, hint, refusal = _macro("header"), _macro("hint"), _macro("refusal")
-cards, ledger, decision = _macro("cards"), _macro("ledger"), _macro("decision")
+header, heading, hint, refusal = map(_macro, ("header", "heading", "hint", "refusal"))
+card, transcript, ledger = map(_macro, ("card", "transcript", "ledger"))
+deciding, decision, unused_settings = map(_macro, ("deciding", "decision", "unused_settings"))

@@ -1,0 +1,50 @@
+"""Restores the controls from the browser's local storage.
+
+browser.js stores each control as it is changed, under its element's id, as `{"version": 1, "value": ...}`.
+"""
+
+import json
+from typing import Any, Literal
+
+import gradio as gr
+from pydantic import BaseModel, FiniteFloat, StrictBool, StrictStr, TypeAdapter
+
+from unmask.playground import views
+
+PREFIX = "unmask-setting-"
+_NUMBER: TypeAdapter[float] = TypeAdapter(FiniteFloat)
+
+
+class _Stored(BaseModel):
+    version: Literal[1]
+    value: StrictStr | StrictBool
+
+
+def kept(*names: str) -> str:
+    """The id of a control whose value the browser keeps. Renaming one orphans what visitors have stored."""
+    return PREFIX + "-".join(names)
+
+
+def restore(controls: dict[str, Any], stored: str) -> tuple[dict[Any, Any], str]:
+    """The update for each control, and a notice of what fits none. That stays stored: another server may take it."""
+    updates, unused = {}, {}
+    for key, text in json.loads(stored).items():
+        try:
+            updates[controls[key]] = _fit(controls[key], _Stored.model_validate_json(text).value)
+        except (KeyError, ValueError):
+            unused[key.removeprefix(PREFIX)] = text
+    return updates, views.unused_settings(unused)
+
+
+def _fit(control: Any, value: str | bool) -> Any:
+    if isinstance(value, bool) != isinstance(control, gr.Checkbox):
+        raise ValueError
+    if isinstance(control, gr.Radio) and value not in [choice for _, choice in control.choices]:
+        raise ValueError
+    if isinstance(control, gr.Tabs):
+        if value not in [tab.id for tab in control.children if isinstance(tab, gr.Tab)]:
+            raise ValueError
+        return gr.Tabs(selected=value)
+    if isinstance(control, gr.Slider):  # its box holds any number until the focus leaves it
+        return min(max(_NUMBER.validate_python(value or 0), control.minimum), control.maximum)
+    return _NUMBER.validate_python(value or 0) if isinstance(control, gr.Number) else value
