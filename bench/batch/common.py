@@ -9,12 +9,22 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice, product
 from pathlib import Path
 
 import pyarrow
 from pyarrow import parquet
 
 from unmask.demo.tasks import TASKS
+
+SCHEMA = {"type": "array", "items": {"enum": [1, 2, 3, True]}, "minItems": 2, "maxItems": 2}
+# Settings that give a request state of its own. An approximate cache needs a bidirectional model.
+MIX = {
+    "repetition_penalty": (None, 1.5),
+    "frequency_penalty": (None, 1.0),
+    "structured_outputs": (None, json.dumps({"json": SCHEMA})),
+    "approximate_cache": (None, "prefix", "dual"),
+}
 
 
 @dataclass(frozen=True)
@@ -30,9 +40,13 @@ def write_prompts(path: Path, prompts: list[str]) -> Path:
     return path
 
 
-def write_shards(folder: Path, prompts: list[str], count: int) -> Path:
+def write_shards(folder: Path, prompts: list[str], count: int, mixed: bool = False) -> Path:
+    """With `mixed`, the rows go through every combination of `MIX`."""
     folder.mkdir()
-    table = pyarrow.table({"id": [f"q{i}" for i in range(len(prompts))], "prompt": prompts})
+    columns = {"id": [f"q{i}" for i in range(len(prompts))], "prompt": prompts}
+    if mixed:
+        columns |= zip(MIX, zip(*islice(cycle(product(*MIX.values())), len(prompts)), strict=True), strict=True)
+    table = pyarrow.table(columns)
     each = -(-len(prompts) // count)
     for n in range(count):
         parquet.write_table(table.slice(n * each, each), folder / f"part-{n:05}.parquet")

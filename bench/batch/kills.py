@@ -1,4 +1,7 @@
-"""Kills a sampled job over shards at random moments, and checks that it ends with the output of an unbroken run."""
+"""Kills a sampled job over shards at random moments, and checks that it ends with the output of an unbroken run.
+
+Its rows mix schemas, penalties and approximate caches.
+"""
 
 import argparse
 import multiprocessing
@@ -17,7 +20,11 @@ from bench.batch.common import arguments, demo_prompts, write_shards
 from unmask.batch.packed import journal_of
 from unmask.cli.main import run
 
-FLAGS = ("--chat", "--seed", 1, "--temperature", 1, "--ordered", "--max-num-seqs", 16)
+MODEL = Path(__file__).parents[2] / "tests/data/llada"
+FLAGS = (
+    *("--model", MODEL, "--chat", "--seed", 1, "--temperature", 1, "--max-tokens", 16, "--block-size", 8),
+    *("--ordered", "--max-num-seqs", 16),
+)
 
 
 def quiet_run(argv: list[str]) -> None:
@@ -51,7 +58,7 @@ def main() -> None:
     options = parser.parse_args()
     rng, moments = random.Random(options.seed), []
     with tempfile.TemporaryDirectory() as folder:
-        input = write_shards(Path(folder, "shards"), demo_prompts(options.rows), 10)
+        input = write_shards(Path(folder, "shards"), demo_prompts(options.rows), 10, mixed=True)
         unbroken, broken = Path(folder, f"unbroken{options.ending}"), Path(folder, f"broken{options.ending}")
         growing = broken if options.ending == ".jsonl" else journal_of(broken)
         start(input, unbroken).join()

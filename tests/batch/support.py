@@ -7,6 +7,7 @@ import resource
 import sys
 import time
 
+from tests.support import DATA
 from unmask.cli.main import run
 
 # Each run is forked from a process that has the imports, which take seconds.
@@ -16,6 +17,7 @@ FORKS.set_forkserver_preload(
 )
 
 SAMPLED = ("--chat", "--seed", "7", "--temperature", "1.5", "--max-tokens", "16")
+MIXED = (*SAMPLED, "--model", DATA / "llada", "--block-size", 8, "--steps", 4)
 
 
 def write_jsonl(path, rows):

@@ -10,7 +10,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from tests.batch.support import SAMPLED, batch, by_row, read_jsonl, shuffles, spawn, wait_for_lines, write_jsonl
+from tests.batch.support import MIXED, SAMPLED, batch, by_row, read_jsonl, shuffles, spawn, wait_for_lines, write_jsonl
 from unmask.batch.output import Output
 from unmask.batch.worker import Worker
 
@@ -28,16 +28,16 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-def test_a_killed_job_ends_with_the_parquet_of_an_unbroken_one(unbroken, tmp_path):
+def test_a_killed_job_ends_with_the_parquet_of_an_unbroken_one(mixed, tmp_path):
     output = tmp_path / "out.parquet"
-    process = spawn(unbroken.input, output, *SAMPLED, "--max-num-seqs", 1)
+    process = spawn(mixed.input, output, *MIXED, "--max-num-seqs", 1)
     wait_for_lines(process, tmp_path / "out.parquet.partial", 5)
     process.kill()
     process.join()
     assert not output.exists()
-    assert batch(unbroken.input, output, *SAMPLED) == 0
-    assert stored(output) == unbroken.lines and names(tmp_path) == ["out.log", "out.parquet", "out.parquet.job"]
-    table, first = parquet.read_table(output), unbroken.lines[0]
+    assert batch(mixed.input, output, *MIXED) == 0
+    assert stored(output) == mixed.lines and names(tmp_path) == ["out.log", "out.parquet", "out.parquet.job"]
+    table, first = parquet.read_table(output), mixed.lines[0]
     assert table.drop_columns("output").to_pylist()[0] == {
         **{name: first.get(name) for name in ("row", "id", "text", "reasoning", "finish_reason", "error")},
         **{name: first["usage"][name] for name in ("prompt_tokens", "completion_tokens")},
@@ -127,6 +127,31 @@ def test_a_users_file_under_one_of_the_jobs_names_is_left_alone(tmp_path, capsys
     assert batch(shuffles(tmp_path / "in.jsonl", 1), tmp_path / "out.parquet") == 1
     assert name in capsys.readouterr().err
     assert names(tmp_path) == ["in.jsonl", name] and (tmp_path / name).read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet", "out.jsonl.gz"])
+def test_another_jobs_output_with_the_same_ids_is_refused(tmp_path, capsys, name):
+    input, ours, theirs = shuffles(tmp_path / "in.jsonl", 3), tmp_path / name, tmp_path / f"other-{name}"
+    assert batch(input, ours, *SAMPLED) == batch(input, theirs, *SAMPLED, "--seed", 8) == 0
+    ours.write_bytes(theirs.read_bytes())
+    assert batch(input, ours, *SAMPLED) == 1 and "not the answer that this job wrote" in capsys.readouterr().err
+    assert ours.read_bytes() == theirs.read_bytes() and not list(tmp_path.glob("*.partial"))
+
+
+def test_a_job_that_has_answered_nothing_takes_no_answers_for_its_own(unbroken, tmp_path, capsys):
+    job = write_jsonl(tmp_path / "in.jsonl", [{"id": "q0", "prompt": ""}]), tmp_path / "out.jsonl"
+    assert batch(*job) == 11
+    write_jsonl(job[1], unbroken.lines[:1])
+    assert batch(*job) == 1 and "not the answer that this job wrote" in capsys.readouterr().err
+
+
+def test_a_job_knows_its_own_lines_when_they_are_redone_or_saved_another_way(tmp_path):
+    job = shuffles(tmp_path / "in.jsonl", 8), tmp_path / "out.jsonl", "--temperature", 5, "--max-tokens", 8
+    assert batch(*job) == 0
+    before = by_row(job[1])
+    write_jsonl(job[1], [{"checked": True} | dict(sorted(line.items())) for line in before[:2]])
+    assert batch(*job) == 0 and by_row(job[1])[2:] != before[2:]
+    assert batch(*job) == 0
 
 
 def test_a_file_that_appears_during_the_run_is_left_alone(tmp_path, monkeypatch):

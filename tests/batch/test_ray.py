@@ -8,7 +8,7 @@ import signal
 import psutil
 import pytest
 
-from tests.batch.support import SAMPLED, batch, by_row, read_jsonl, spawn, wait_for_lines, write_jsonl
+from tests.batch.support import MIXED, SAMPLED, batch, by_row, read_jsonl, spawn, wait_for_lines, write_jsonl
 from tests.server.mixins import until
 from unmask import SamplingParams
 from unmask.batch import Generate
@@ -37,22 +37,22 @@ def test_a_local_ray_listens_on_loopback_only_and_runs_no_usage_server(address):
     assert listening and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
 
 
-def test_two_replicas_give_one_engines_answers_though_one_is_killed(address, unbroken, tmp_path):
+def test_two_replicas_give_one_engines_answers_though_one_is_killed(address, mixed, tmp_path):
     output = tmp_path / "out.jsonl"
     flags = ("--replicas", 2, "--ray-address", address, "--cpus-per-replica", 1, "--max-num-seqs", 2)
-    process = spawn(unbroken.input, output, *SAMPLED, *flags)
+    process = spawn(mixed.input, output, *MIXED, *flags)
     wait_for_lines(process, output, 10)
     os.kill(process.pid, signal.SIGSTOP)  # the job cannot end before the kill
     try:
         pids = {actor["Pid"] for actor in ray._private.state.actors().values() if actor["State"] == "ALIVE"}
         replicas = [child for child in psutil.Process().children(recursive=True) if child.pid in pids]
-        assert len(replicas) == 2 and len(output.read_bytes().splitlines()) < 250
+        assert len(replicas) == 2 and len(output.read_bytes().splitlines()) < 100
         replicas[0].kill()
     finally:
         os.kill(process.pid, signal.SIGCONT)
         process.join()
     assert process.exitcode == 0, process.log.read_text()
-    assert by_row(output) == unbroken.lines
+    assert by_row(output) == mixed.lines
     assert sorted(actor["NumRestarts"] for actor in ray._private.state.actors().values()) == [0, 1]
 
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.batch.support import SAMPLED, batch, by_row, lines_in, read_jsonl, shuffles, spawn, wait_for_lines
+from tests.batch.support import MIXED, SAMPLED, batch, by_row, lines_in, read_jsonl, shuffles, spawn, wait_for_lines
 from tests.support import edited_copy
 from unmask.batch.manifest import model_digest
 from unmask.batch.worker import Worker
@@ -23,18 +23,18 @@ def partial(unbroken, tmp_path):
     return output
 
 
-def test_a_job_that_is_killed_again_and_again_ends_as_an_unbroken_one(unbroken, tmp_path):
+def test_a_job_that_is_killed_again_and_again_ends_as_an_unbroken_one(mixed, tmp_path):
     output = tmp_path / "out.jsonl"
     for more in (1, 7, 15):
         target = lines_in(output) + more
-        process = spawn(unbroken.input, output, *SAMPLED, *SLOW)
+        process = spawn(mixed.input, output, *MIXED, *SLOW)
         wait_for_lines(process, output, target)
         process.kill()
         process.join()
         assert process.exitcode == -signal.SIGKILL
     (mine := tmp_path / "out.jsonl.tmp").write_text("mine")
-    assert batch(unbroken.input, output, *SAMPLED, "--ordered") == 0
-    assert read_jsonl(output) == unbroken.lines and mine.read_text() == "mine"
+    assert batch(mixed.input, output, *MIXED, "--ordered") == 0
+    assert read_jsonl(output) == mixed.lines and mine.read_text() == "mine"
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])

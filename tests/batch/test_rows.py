@@ -99,7 +99,8 @@ def test_the_exit_status_never_wraps_round_to_success(tmp_path):
 
 
 def test_repeated_ids_and_unused_columns_are_reported_and_every_row_is_answered(tmp_path, capsys):
-    lines = answered(tmp_path, [{"id": id, "prompt": "a", "max_token": 1} for id in "abcbaa"], "--max-tokens", 1)
+    given = [{"id": id, "prompt": "a", "max_token": 1} for id in "abcbaa"]
+    lines = answered(tmp_path, given, "--max-tokens", 1)
     assert [line["id"] for line in lines] == list("abcbaa")
     log = capsys.readouterr().err
     assert "'b' on lines 2 and 4" in log and "3 with a repeated id" in log
@@ -135,6 +136,17 @@ def test_openai_batch_lines_get_openai_batch_responses(tmp_path, llm):
     assert chat[0]["message"]["content"] == llm.chat(hello, SamplingParams(max_tokens=3))[0].outputs[0].text
     expected = llm.generate(["ab", "cd"], SamplingParams(max_tokens=5))
     assert [choice["text"] for choice in two] == [output.outputs[0].text for output in expected]
+
+
+@pytest.mark.parametrize(("whole", "name"), [({"prompt": "a"}, "id"), ({"url": "", "body": {}}, "custom_id")])
+def test_a_broken_line_with_two_ids_keeps_that_of_its_files_kind_and_resumes(tmp_path, whole, name):
+    broken = ['{"id": "id", "custom_id": "custom_id", "bo', '{"id": "a", "cu', '{"custom_id": "b", "i']
+    last = json.dumps(whole | {"id": "c", "custom_id": "c", "max_tokens": 0})
+    (input := tmp_path / "in.jsonl").write_text("\n".join([*broken, last]))
+    for _ in range(2):
+        assert batch(input, tmp_path / "out.jsonl") == 14
+    expected = ["id", "a", 3, "c"] if name == "id" else ["custom_id", None, "b", "c"]
+    assert [line[name] for line in by_row(tmp_path / "out.jsonl")] == expected
 
 
 def test_every_format_gives_the_same_lines(tmp_path):
@@ -315,7 +327,7 @@ def test_a_file_in_which_every_row_would_fail_alike_is_refused(tmp_path, capsys,
 def test_each_way_in_which_a_row_switches_thinking_comes_before_the_flag(tmp_path):
     turn, off = {"messages": user("7+5-3*2")}, {"chat_template_kwargs": {"enable_thinking": False}}
     given = [turn, turn | {"thinking": False}, turn | off]
-    given += [{"custom_id": i, "url": "/v1/chat/completions", "body": row} for i, row in enumerate(given)]
+    given += [{"custom_id": i, "url": "/v1/chat/completions", "body": row} for i, row in enumerate(given, 4)]
     lines = answered(tmp_path, given, "--model", "demo-reasoning", "--thinking")
     messages = lines[:3] + [line["response"]["body"]["choices"][0]["message"] for line in lines[3:]]
     thought = tiny_llm("demo-reasoning").chat(turn["messages"])[0].outputs[0].reasoning

@@ -1,14 +1,16 @@
 """One run of a job: check the files, find what is missing, answer it."""
 
+import gc
 import reprlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from unmask.batch.columns import DECISION_SETTINGS
+from unmask.batch.fingerprints import new_fingerprints
 from unmask.batch.lines import Result
 from unmask.batch.manifest import Manifest, answer_settings, input_digest, is_version_1, path_of
 from unmask.batch.meter import Meter
@@ -97,7 +99,7 @@ def run_job(job: Job, start: Start) -> Summary:
         _say(*input.found.notes)
         with start(job.config, replace(job.options, openai=input.found.openai)) as engines:
             _say(engines.identify()[1])
-            _answer(input, engines, output)
+            _answer(input, engines.run(input.missing_from(output)), output)
     return Summary(input.found.rows, output.failed, input.found.repeats)
 
 
@@ -121,7 +123,7 @@ def _run_to_file(job: Job, name: Path, start: Start) -> Summary:
         with closing(output):
             holder = output.holder
             manifest = manifest.after(path, holder, job.retry_failed)  # all but the model's digest, before the load
-            output.read()
+            output.read(manifest.fingerprints)
             if isinstance(output, Packed):
                 output.restore()
             _say(*found.notes)
@@ -136,17 +138,37 @@ def _run_to_file(job: Job, name: Path, start: Start) -> Summary:
                 output.begin(job.retry_failed)
                 if output.done:
                     _say(f"resuming: {output.done:,} of {found.rows:,} rows are done")
-                _answer(input, engines, output)
-            output.finish(job.ordered)
+                _answer(input, _recorded(engines.run(input.missing_from(output)), manifest, path), output)
+            with _heap_frozen():
+                output.finish(job.ordered)
             return Summary(found.rows, output.failed, found.repeats)
 
 
-def _answer(input: _Input, engines: Engines, output: Output | Piped) -> None:
-    with Meter(input.found.rows, output.done) as meter:
-        for results in filter(None, engines.run(input.missing_from(output))):
+def _recorded(steps: Iterable[list[Result]], manifest: Manifest, path: Path) -> Iterator[list[Result]]:
+    """An answer's fingerprint is on disk before its line is, so no crash leaves the two at odds."""
+    for results in steps:
+        if (known := manifest.fingerprints) is not None and (news := new_fingerprints(known, results)):
+            manifest = replace(manifest, fingerprints=known | news)
+            manifest.save(path)
+        yield results
+
+
+def _answer(input: _Input, steps: Iterable[list[Result]], output: Output | Piped) -> None:
+    with _heap_frozen(), Meter(input.found.rows, output.done) as meter:
+        for results in filter(None, steps):
             output.append(results)
             meter.add(results)
     _say(meter.figures())
+
+
+@contextmanager
+def _heap_frozen() -> Iterator[None]:
+    """Or else each full collection of garbage walks all of torch and transformers."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _check_ids(found: Survey, allowed: bool) -> None:

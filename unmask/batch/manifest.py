@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from unmask.batch.fingerprints import Fingerprints
 from unmask.batch.output import replacing
 from unmask.batch.rows import RowOptions
 from unmask.batch.shards import Shard, digest
@@ -43,6 +44,7 @@ class Manifest:
     model: str | None = None  # a digest of its files, known once it is loaded
     model_name: str  # for messages: a model may move
     settings: dict[str, Any]  # only those that were given, so that options added later do not stop a resume
+    fingerprints: Fingerprints | None = field(default_factory=dict)  # None in a job that began without them
 
     def save(self, output: Path) -> None:
         with replacing(path_of(output)) as scratch:
@@ -70,7 +72,7 @@ class Manifest:
         if changes:
             hint = ", which only --retry-failed allows" if changes.keys() <= set(LIMITS) else ""
             raise _refusal(holder, f"it was made with other settings ({'; '.join(changes.values())}){hint}")
-        return replace(self, version=stored.version)
+        return replace(self, version=stored.version, fingerprints=stored.fingerprints)
 
 
 def is_version_1(output: Path) -> bool:
@@ -124,7 +126,9 @@ def _load(path: Path) -> Manifest | str:
         if values["version"] not in (1, VERSION):
             return f"it has format version {values['version']}, and this unmask knows those up to {VERSION}"
         names = ("version", "input", "model", "model_name")
-        return Manifest(**{name: values[name] for name in names}, settings=dict(values["settings"]))
+        settings = dict(values["settings"])
+        fingerprints = None if values.get("fingerprints") is None else dict(values["fingerprints"])
+        return Manifest(**{name: values[name] for name in names}, settings=settings, fingerprints=fingerprints)
     except FileNotFoundError:
         return f"it is not empty, and there is no {path.name} to say which job wrote it"
     except (ValueError, KeyError, TypeError):

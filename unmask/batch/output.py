@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from unmask.batch.columns import Columns
+from unmask.batch.fingerprints import Fingerprints, may_be_ours
 from unmask.batch.lines import Result, error_of, id_hash, id_in
 from unmask.batch.shards import digest
 from unmask.errors import ParameterError
@@ -53,8 +54,9 @@ class Output:
     def has(self, row: int) -> bool:
         return bool(self._starts[row] >= 0)
 
-    def read(self) -> None:
+    def read(self, fingerprints: Fingerprints | None) -> None:
         """Finds the rows that are done."""
+        self._fingerprints = fingerprints
         self._starts = np.full(len(self._ids) + 1, -1)  # by row number: where its line starts
         self._failed = np.zeros(len(self._ids) + 1, bool)
         self._end, self._hash = 0, xxhash.xxh3_128()
@@ -80,7 +82,7 @@ class Output:
             self.torn = 0
         if retry_failed and self.failed:
             self._rewrite(np.sort(self._starts[(self._starts >= 0) & ~self._failed]))
-            self.read()
+            self.read(self._fingerprints)
 
     def append(self, results: Sequence[Result]) -> None:
         self._check_untouched()
@@ -115,6 +117,12 @@ class Output:
             ours = False
         if not ours or not line.endswith(b"\n"):
             raise _foreign(number, path)
+        if not (failed or self._fingerprints is None or may_be_ours(self._fingerprints, row, line)):
+            raise ParameterError(
+                "output",
+                f"line {number} of {path} is not the answer that this job wrote for row {row}. If the file is another "
+                "job's, move it back beside its own .job file. If the line was edited, undo that or delete the line",
+            )
         for name in sorted(name for name in fields.keys() & self._never_copied if fields[name] is not None):
             raise ParameterError(
                 "output",

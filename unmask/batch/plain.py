@@ -1,6 +1,7 @@
 """Reads a plain row's prompt, settings and tools."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from unmask.batch.columns import FORM, TEMPLATE, without_nulls
@@ -28,7 +29,7 @@ def check_flags(engine: Engine, options: "RowOptions") -> None:
 
 
 def read_plain(
-    fields: Json, engine: Engine, options: "RowOptions", defaults: Json
+    fields: Json, engine: Engine, options: "RowOptions", seed: Json
 ) -> tuple[Prompt, SamplingParams, ToolUse | None]:
     """The last is set if the answer's tool calls are to be returned apart from its text."""
     inputs, columns = engine.input_processor, options.columns
@@ -52,10 +53,12 @@ def read_plain(
         prompt = inputs.prompts.chat(value, **variables) if is_chat else inputs.prompts.plain(value)
     if prompt.thinking is not None:  # the row's `enable_thinking` overrides --thinking too
         own.rest.setdefault("thinking", prompt.thinking)
-    with known_as(form_name):
-        params = SamplingParams(**defaults | own.rest)
-        if params.structured_outputs:
-            inputs.resolve(params)
+    params = options.params  # checked once, and shared by the rows that change nothing
+    if changes := seed | own.rest:
+        with known_as(form_name):
+            params = replace(params, **changes)
+            if own.rest and params.structured_outputs:
+                inputs.resolve(params)
     return prompt, tool_use.constrain(params) if tool_use else params, tool_use
 
 

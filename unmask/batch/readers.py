@@ -31,7 +31,7 @@ class Record:
 
     @property
     def id(self) -> Any:
-        batch_line = is_openai(self.fields) or (self.fault and "custom_id" in self.fields and "id" not in self.fields)
+        batch_line = is_openai(self.fields) or (self.fault and "custom_id" in self.fields)
         given = self.fields.get("custom_id" if batch_line else "id")
         return given if is_set(given) else self.number
 
@@ -68,6 +68,7 @@ def _text(shard: Shard, columns: Columns) -> Rows:
 
 
 def _jsonl(shard: Shard, columns: Columns) -> Rows:
+    id_name = None  # looked up at the first broken line
     for index, line in _filled_lines(shard):
         row = line.fault or _json_object(line.text)
         if not index and (_DOCUMENT.match(line.text) or _is_by_column(row, columns)):
@@ -75,7 +76,17 @@ def _jsonl(shard: Shard, columns: Columns) -> Rows:
                 "it is one JSON document, and JSON Lines has one whole object on each line. "
                 'From pandas, use to_json(orient="records", lines=True)'
             )
-        yield (line.number, _legible_id(line.text), row) if isinstance(row, str) else (line.number, row, None)
+        if isinstance(row, str):
+            id_name = id_name or _id_name(shard)
+            yield line.number, _legible_id(line.text, id_name), row
+        else:
+            yield line.number, row, None
+
+
+def _id_name(shard: Shard) -> str:
+    """A broken line may show both an `id` and a `custom_id`. It is taken to be of the first whole line's kind."""
+    rows = (line.fault or _json_object(line.text) for _, line in _filled_lines(shard))
+    return "custom_id" if is_openai(next((row for row in rows if isinstance(row, dict) and row), {})) else "id"
 
 
 def _is_by_column(row: dict[str, Any] | str, columns: Columns) -> bool:
@@ -106,7 +117,7 @@ def _deeper(value: Any, levels: int) -> bool:
     return not levels or any(_deeper(item, levels - 1) for item in (value.values() if type(value) is dict else value))
 
 
-def _legible_id(text: str) -> dict[str, Any]:
+def _legible_id(text: str, name: str) -> dict[str, Any]:
     """The id of a broken line, if it comes before the break."""
     try:
         try:
@@ -116,8 +127,7 @@ def _legible_id(text: str) -> dict[str, Any]:
         value = from_json(text.encode(errors="replace"), allow_partial=True)
     except (ValueError, RecursionError):
         return {}
-    names = ("id", "custom_id") if isinstance(value, dict) else ()
-    return {name: value[name] for name in names if isinstance(value.get(name), str | int)}
+    return {name: value[name]} if isinstance(value, dict) and isinstance(value.get(name), str | int) else {}
 
 
 def _parquet(shard: Shard, columns: Columns) -> Rows:

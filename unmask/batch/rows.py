@@ -92,7 +92,7 @@ def _plain_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
         return line | {"error": _error(record, "invalid_row", record.fault)}
     line |= _carried(fields, options, WRITTEN)
     try:
-        prompt, params, tool_use = read_plain(fields, engine, options, _job_settings(record, options))
+        prompt, params, tool_use = read_plain(fields, engine, options, _own_seed(record, options))
         parent = engine.input_processor.prepare(prompt, params)
     except ParameterError as error:
         return line | {"error": _refusal(record, error)}
@@ -178,12 +178,14 @@ def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
 
 
 def _job_settings(record: Record, options: RowOptions) -> Json:
+    return options.params.given() | _own_seed(record, options)
+
+
+def _own_seed(record: Record, options: RowOptions) -> Json:
     """Each id draws from its own seed, so a prompt that is given a hundred times gets a hundred samples."""
-    settings = options.params.given()
-    if "seed" in settings:
-        key = str(record.id).encode(errors="surrogatepass")
-        settings["seed"] = xxhash.xxh3_64_intdigest(key, settings["seed"] % 2**64)
-    return settings
+    if (seed := options.params.seed) is None:
+        return {}
+    return {"seed": xxhash.xxh3_64_intdigest(str(record.id).encode(errors="surrogatepass"), seed % 2**64)}
 
 
 def _unpadded(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Several engines as Ray actors. Ray's pool routes chunks of rows, and Ray restarts and retries what dies."""
 
+import gc
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -36,7 +37,9 @@ class Replica:
         from unmask.batch.worker import SharedWorker, Worker
 
         thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(self._threads,))
-        return SharedWorker(thread.submit(Worker, self._config, self._options).result(), thread)
+        worker = thread.submit(Worker, self._config, self._options).result()
+        gc.freeze()  # so that a full collection does not walk all of torch and transformers
+        return SharedWorker(worker, thread)
 
     async def identify(self) -> tuple[str, str]:
         return self._shared.worker.identify()
