@@ -28,6 +28,7 @@ ENGINE = (
     )
     | _ignored("the limits are fixed", "max_logprobs limit_mm_per_prompt")
     | _ignored("thoughts are parted by the chat template's tags", "reasoning_parser")
+    | _ignored("only the serve and batch commands name a model", "served_model_name")
     | _refused("use `page_size` for KV pages; a diffusion block's size is a setting of each request", "block_size")
     | _refused("use `num_pages`", "num_gpu_blocks_override kv_cache_memory_bytes")
     | _refused("use --replicas, of the serve and batch commands", data_parallel_size=1)
@@ -59,6 +60,7 @@ ENGINE = (
         mm_processor_kwargs={},
     )
     | _refused("models only generate; to classify, use typed decisions", "pooler_config", runner="auto", convert="auto")
+    | _refused("models only generate; leave it out", task="generate")
     | _refused("use the bench command, or torch.profiler", "profiler_config")
     | _refused(
         "there is nothing like it; leave it out",

@@ -17,7 +17,7 @@ from unmask.server.config import ServerConfig
 
 KINDS = {spec.name: spec.kind for cls in (ServerConfig, Placement, EngineConfig) for spec in options_of(cls)}
 KINDS |= {"api_key": str, "config": str, "help": bool}
-NOT_OURS = FOREIGN | SERVER
+NOT_OURS = {name: foreign for name, foreign in (FOREIGN | SERVER).items() if name not in KINDS}
 SWITCHES = {name for name in KINDS if KINDS[name] is bool} | {name for name in NOT_OURS if NOT_OURS[name].is_switch}
 ALIASES = {
     "tp": "tensor_parallel_size",
