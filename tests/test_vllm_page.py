@@ -95,6 +95,7 @@ def test_the_flags_do_as_marked(tmp_path, capsys):
         value = [] if name.startswith(("enable", "trust")) else values.get(name, [7])
         assert serve_options(flag_of(name), *value) not in (None, plain), name
     ignored = [f"{flag_of(name)}=7" for of in ("LLM", "serve") for name in marked(of, "ignored")]
+    ignored.remove("--served-model-name=7")  # the server's own
     assert serve_options(*ignored) == plain
     for name in marked("serve", "refused"):
         assert serve_options(*config(name)) is None

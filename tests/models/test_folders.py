@@ -85,6 +85,7 @@ def test_a_truncated_file(folder, file, keep, cause):
 
 def test_pickled_weights_and_a_missing_shard_are_named(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    (folder / "first_step.safetensors").unlink()  # the reference's logits, which would pass for a shard
     with pytest.raises(ModelError, match="nothing is unpickled"):
         tiny_llm(folder)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {NORM: "model-2-of-2.safetensors"}}))

@@ -92,7 +92,7 @@ def test_on_a_phone_results_are_on_the_screen_and_all_text_has_contrast_in_both_
     def expect_readable():
         for theme in ("dark", "light"):
             page.emulate_media(color_scheme=theme)
-            expect(page.locator("body.dark")).to_have_count(theme == "dark")
+            expect(page.locator("body.dark")).to_have_count(int(theme == "dark"))
             assert page.evaluate(FAINT_TEXT) == []
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
 

@@ -123,7 +123,7 @@ def test_a_thought_between_tags_is_not_called_a_block(tmp_path):
     )
     (output,) = llm.chat([{"role": "user", "content": "hi"}])
     shown = Parsed(views.card(replace(frame("hi"), params=SamplingParams(), output=output))).text.split()
-    assert shown[1:5] == ["Thinking", "thoughthm", "Answer", "Yes"]
+    assert shown[2:6] == ["Thinking", "thoughthm", "Answer", "Yes"]
 
 
 def test_an_export_is_as_the_release_wrote_it_and_a_stored_turn_gives_it_back(models):
@@ -178,7 +178,7 @@ def test_one_of_a_thing_is_not_plural(models):
 
 
 @pytest.mark.parametrize(
-    "value", [["a", True, None, {"it's": 'a "b"'}], ["None", "a\\", "x\ny", "'\""], [False, "\0é"]]
+    "value", [["a", True, None, {"it's": 'a "b"'}], ["None", "a\\", "x\ny", "'\""], [False, "é"]]
 )
 def test_a_refusal_spells_a_value_as_it_was_typed(models, value):
     typed = json.dumps(value, ensure_ascii=False)

@@ -99,8 +99,8 @@ def test_damaged_state_is_named_and_kept_and_the_rest_works(browser, url):
         "chat-message": '{"version": 1, "value": "\\ud800"}',
         "<img src=x>": '{"version": 1, "value": ""}',
     }
-    settings = {**unused, "tab": '{"version": 1, "value": "chat"}', "chat-delay": '{"version": 1, "value": "-3"}'}
-    stored = {f"unmask-setting-{key}": text for key, text in settings.items()}
+    settings = {**unused, "chat-delay": '{"version": 1, "value": "-3"}'}
+    stored = {f"unmask-setting-{key}": text for key, text in settings.items()} | {"unmask-tab": "chat"}
     with visiting(browser, url, {**stored, "unmask-chat": "\n".join([*unread[:2], whole, *unread[2:]])}) as page:
         chat = page.locator("#chat")
         expect(chat.get_by_role("alert")).to_contain_text("leaves out 4 stored turns")

@@ -1,6 +1,6 @@
 // The part of the playground that runs in the browser. storage.py and turns.py describe what it stores.
 window.playground = (() => {
-  const CHAT = "unmask-chat", SETTING = "unmask-setting-", VERSION = 1;
+  const CHAT = "unmask-chat", TAB = "unmask-tab", SETTING = "unmask-setting-", VERSION = 1;
   let unsaved = ""; // turns that the browser refused to store
   let turnIsOpen = false; // from Send until the turn is stored or the chat is cleared
 
@@ -23,6 +23,11 @@ window.playground = (() => {
     if (control) keep(control.id, target.type === "checkbox" ? target.checked : target.value);
   });
 
+  document.addEventListener("click", ({ target }) => {
+    const tab = target.closest("[role=tab]");
+    if (tab) attempt(() => localStorage.setItem(TAB, tab.dataset.tabId));
+  });
+
   // A stage is kept in view as its results grow, until the visitor does anything else.
   const follower = new ResizeObserver(([{ target }]) => {
     target.scrollIntoView({ block: matchMedia("(max-width: 720px)").matches ? "start" : "nearest" });
@@ -34,11 +39,21 @@ window.playground = (() => {
 
   return {
     chat,
-    keep,
     markStopped,
-    settings: () => JSON.stringify(Object.fromEntries(settingKeys().map((key) => [key, localStorage.getItem(key)]))),
     reveal: (tab) => follower.observe(document.querySelector(`#${tab} .stage`)),
     onChatElsewhere: (react) => addEventListener("storage", ({ key }) => [CHAT, null].includes(key) && react()),
+
+    // Returns the stored settings. The page is inert until the server has put them back, which would undo any edit.
+    beginRestore() {
+      const name = attempt(() => localStorage.getItem(TAB)), keys = settingKeys();
+      [...document.querySelectorAll("[role=tab]")].find((tab) => tab.dataset.tabId === name)?.click();
+      document.body.inert = keys.length > 0;
+      return JSON.stringify(Object.fromEntries(keys.map((key) => [key, localStorage.getItem(key)])));
+    },
+
+    endRestore() {
+      document.body.inert = false;
+    },
 
     fill(values) {
       Object.entries(values).forEach(([key, value]) => keep(key, value));

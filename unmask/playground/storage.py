@@ -41,10 +41,6 @@ def _fit(control: Any, value: str | bool) -> Any:
         raise ValueError
     if isinstance(control, gr.Radio) and value not in [choice for _, choice in control.choices]:
         raise ValueError
-    if isinstance(control, gr.Tabs):
-        if value not in [tab.id for tab in control.children if isinstance(tab, gr.Tab)]:
-            raise ValueError
-        return gr.Tabs(selected=value)
     if isinstance(control, gr.Slider):  # its box holds any number until the focus leaves it
         return min(max(_NUMBER.validate_python(value or 0), control.minimum), control.maximum)
     return _NUMBER.validate_python(value or 0) if isinstance(control, gr.Number) else value
