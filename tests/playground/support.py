@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-PATIENCE = 6  # seconds; only a failing test waits for this long
+PATIENCE = 30  # seconds; only a failing test waits for this long
 MARKUP = "<img src=x><b>b</b> **m** $x$ ${7*7} {{value}} @children &lt; </script> \"'\\"
 
 

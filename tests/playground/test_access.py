@@ -62,7 +62,8 @@ def test_every_tab_works_by_keyboard_and_shows_the_focus(page):
     tab_to("textarea")
     page.keyboard.press("ControlOrMeta+A")
     page.keyboard.type("sort 2 1")
-    for control, key in (("radio", "ArrowRight"), ("checkbox", "Space"), ("Decoding", "Enter"), ("range", "Home")):
+    tab_to("radio")  # Gradio makes each one a stop of its own
+    for control, key in (("radio", "Space"), ("checkbox", "Space"), ("Decoding", "Enter"), ("range", "Home")):
         tab_to(control)
         if control != "Decoding":  # the ring is painted, not clipped
             box = page.locator(":focus").bounding_box()
