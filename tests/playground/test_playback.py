@@ -177,9 +177,7 @@ def test_one_of_a_thing_is_not_plural(models):
     assert "1 forward answer: 1 token," in " ".join(Parsed(views.card(done)).text.split())
 
 
-@pytest.mark.parametrize(
-    "value", [["a", True, None, {"it's": 'a "b"'}], ["None", "a\\", "x\ny", "'\""], [False, "é"]]
-)
+@pytest.mark.parametrize("value", [["a", True, None, {"it's": 'a "b"'}], ["None", "a\\", "x\ny", "'\""], [False, "é"]])
 def test_a_refusal_spells_a_value_as_it_was_typed(models, value):
     typed = json.dumps(value, ensure_ascii=False)
     (refused,) = watch(models, [frame("sort 2 1", stop_token_ids=typed)])[-1]
