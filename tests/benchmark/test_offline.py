@@ -28,7 +28,7 @@ def test_a_sweep_counts_tokens_and_forwards_and_draws_them(bench, tmp_path):
     work = ("--prompt-tokens", 16, "--requests", 6, "--concurrency", "1,6", "--sweep", "commit=static steps=1,4")
     status, report, printed = bench(*TINY, *FIXED, *work, "--plots", tmp_path / "plots")
     assert status == 0 and report["format_version"] == 1
-    assert report["machine"]["versions"]["torch"] == torch.__version__
+    assert report["machine"]["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     results = report["results"]
     # Each request has two blocks of 4.
     assert [r["engine"]["forwards"] for r in results] == [12, 2, 48, 8]

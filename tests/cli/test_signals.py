@@ -17,7 +17,6 @@ from tests.support import SDAR
 UNSHARE = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child"]
 START = """
 import os, signal, sys, time
-signal.signal(signal.SIGINT, signal.default_int_handler)  # the tests may run in a background job, which ignores it
 
 class Stall:
     def find_spec(self, name, *_):

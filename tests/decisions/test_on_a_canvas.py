@@ -36,7 +36,7 @@ class Dense:
         for slot, bits in zip(
             slots, random_bits(own_seed, len(prompt) + np.array(slots), 0, Stream.NOISE), strict=True
         ):
-            canvas[slot] = int(bits % 288)
+            canvas[slot] = int(bits) % 288
         canvas += [0] * (-len(canvas) % 16)
         if ranges:
             row, column = torch.arange(len(prompt))[:, None], torch.arange(len(prompt))

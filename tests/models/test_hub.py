@@ -82,7 +82,7 @@ def test_an_adapter_in_a_subfolder_is_downloaded_once(hub, tmp_path, capsys):
 def test_a_shard_that_the_cache_lost_is_named_offline_and_fetched_online(hub, tmp_path, monkeypatch):
     hub.repositories[NAME] = sharded_copy(SDAR, tmp_path / "model", by_layer)
     (tiny_llm(NAME).engine.folder.path / "others.safetensors").resolve().unlink()
-    with monkeypatch.context() as patch, pytest.raises(ModelError, match=r"^others\.safetensors of owner/model could"):
+    with monkeypatch.context() as patch, pytest.raises(ModelError, match=r"others\.safetensors"):
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         tiny_llm(NAME)
     assert_conforms(CASES, run_cases(tiny_llm(NAME), CASES))

@@ -106,7 +106,7 @@ def test_quantize_never_overwrites_and_leaves_nothing_after_a_failure(tmp_path):
     broken = edited_copy(SDAR, tmp_path / "broken", tensors=lambda t: t[f"{UP}.weight"][0].fill_(torch.nan))
     with pytest.raises(ParameterError, match="already exists"):
         quantize_checkpoint(str(broken), broken)
-    with pytest.raises(ModelError, match=f"{UP}.weight holds values that are not finite"):
+    with pytest.raises(ModelError, match=f"{UP}.weight holds NaN"):
         quantize_checkpoint(str(broken), tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["broken"]
 
@@ -119,7 +119,8 @@ def test_quantize_never_overwrites_and_leaves_nothing_after_a_failure(tmp_path):
             lambda t: t.update({f"{UP}.weight_scale": t[f"{UP}.weight_scale"][:, :2]}),
             rf"{UP}.weight_scale has shape \[128, 2\]",
         ),
-        (lambda t: t.update({f"{UP}.weight_scale_2": torch.tensor(torch.nan)}), "not a usable scale"),
+        (lambda t: t.update({f"{UP}.weight_scale_2": torch.tensor(torch.nan)}), f"{UP}.weight_scale_2 holds NaN"),
+        (lambda t: t.update({f"{UP}.weight_scale_2": torch.tensor(-1.0)}), "not a usable scale"),
         (lambda t: t.update({f"{UP}.pre_quant_scale": torch.ones(64)}), f"does not account for: {UP}.pre_quant_scale"),
     ],
 )
