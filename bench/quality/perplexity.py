@@ -25,7 +25,7 @@ from unmask.models.loading.folder import ModelFolder
 
 TOPICS = ("objects", "naming", "exceptions", "class", "import", "function", "try", "typesmapping")
 LENGTH = 512
-FORMATS = ("int8", "fp8", "nvfp4")
+FORMATS = ("int8", "fp8", "fp8_block", "nvfp4")
 OURS: dict[str, dict[str, Any]] = {
     "float32": {},
     **{name: {"quantization": name} for name in FORMATS},
