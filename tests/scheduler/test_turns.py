@@ -69,6 +69,8 @@ HEAVY = {
     "all rows": (0, ROWS, 10**6),
     "all rows, in many answers": (16, 512, 10**6, 300),
     "all rows, in many brief answers": (0, 2000, 8, 300),
+    "a quarter of the rows": (0, ROWS // 4, 10**6),
+    "a few rows": (0, 200, 10**6),
     "all rows, in pairs": (0, ROWS // 2, 10**6, 16, True),
     "all slots": (4, 1, 10**6, 300),
     "all slots, in pairs": (0, 4, 10**6, 256, True),
@@ -82,6 +84,7 @@ SHORT = {
     "a pair": (0, 24, 16, 1, True),
     "a long prompt": (6000, 16, 16),
     "a wide window": (0, 3000, 16),
+    "the widest window": (0, ROWS, 16),
 }
 
 
@@ -103,7 +106,7 @@ def test_nor_do_several_such_callers_or_a_sliding_pool_shut_one_out(heavy, windo
     for _ in range(8):
         load.add(*HEAVY[heavy])
     for _ in range(3):
-        assert load.forwards_until_done(load.add(*SHORT["small"]), 50) <= 50
+        assert load.forwards_until_done(load.add(8, 16, 20), 50) <= 50  # 16 tokens, and forwards that store blocks
 
 
 @pytest.mark.parametrize("prefix_caching", [True, False])

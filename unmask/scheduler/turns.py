@@ -9,6 +9,7 @@ from operator import itemgetter
 from unmask.scheduler.request import Request, ScheduledRequest
 
 SMALL = 1 / 16  # a share of the engine. Callers that want less are not told apart by size
+GRACE = 24  # the whole steps' worth for which a small caller goes before all others
 LOOKAHEAD = 64  # callers with nothing running that a step considers, so that a long queue costs no time
 QUANTUM = 16  # the steps that a request gets after a preemption before it has to give way again
 
@@ -37,8 +38,8 @@ class Turns:
     def line(self, by_age: bool) -> list[Request]:
         """The order in which requests get a step's rows: the oldest caller's first, or else the lightest.
 
-        Small callers are the lightest. Then come those that have been served least, and among them the requests
-        that leave their caller with the least share.
+        Small callers are the lightest, at first. Then come those that have been served least, and among them the
+        requests that leave their caller with the least share.
         """
         ranked: list[tuple[tuple[int, int], Request]] = []
         idle = 0
@@ -48,8 +49,11 @@ class Turns:
         return [request for _, request in (ranked if by_age else sorted(ranked, key=itemgetter(0)))]
 
     def charge(self, scheduled: list[ScheduledRequest]) -> None:
-        for rows in scheduled:
-            self.callers[rows.request.caller].served += self._share(rows.request, rows.end - rows.start)
+        """Those that ran pay for the whole step, since what they left over was too little for the others."""
+        shares = [self._share(rows.request, rows.end - rows.start) for rows in scheduled]
+        used = min(sum(shares), 1)
+        for rows, share in zip(scheduled, shares, strict=True):
+            self.callers[rows.request.caller].served += share / used
 
     def newest_of_largest(self) -> Request:
         """The request to preempt when pages run out. It is the oldest caller's first only if no other runs."""
@@ -83,7 +87,7 @@ class Turns:
                     break
                 share += self._share(request, _rows_wanted(request)) * (2 if request.partner else 1)
             levels.append((int(share / SMALL).bit_length(), request))
-        tier = caller.tier if share >= SMALL else -1
+        tier = -1 if share < SMALL and caller.served < GRACE else caller.tier
         return [((tier, level), request) for level, request in levels]
 
     def _share(self, request: Request, rows: int) -> float:
