@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template."""
 
+import logging
 import reprlib
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from unmask.errors import ModelError, ParameterError
+
+logger = logging.getLogger(__name__)
 
 Message = Mapping[str, Any]
 
@@ -71,7 +74,7 @@ class Tokenizer:
     def _fault_of(self, template: str) -> str | None:
         from jinja2 import TemplateSyntaxError
 
-        fault = None
+        fault = refusal = None
         for lead in ([{"role": "system", "content": "?"}], []):  # some templates need a system turn, and some refuse it
             chats = [[*lead, {"role": "user", "content": text}] for text in ("Hello.", "What is 2 + 2?")]
             try:
@@ -80,11 +83,14 @@ class Tokenizer:
                 )
             except TemplateSyntaxError as error:
                 return f"is not valid Jinja at line {error.lineno}: {error.message}"
-            except Exception:  # noqa: BLE001 - a template is a program, and can refuse in any way
+            except Exception as error:  # noqa: BLE001 - a template is a program, and can refuse in any way
+                refusal = error
                 continue
             if first != second:
                 return None
             fault = f"never shows the user's message: every chat would read {reprlib.repr(first)}"
+        if not fault:  # it may need more turns, or variables of its own
+            logger.warning("The chat template fails on a chat of one question, and may be broken: %s", refusal)
         return fault
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
