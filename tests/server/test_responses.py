@@ -125,10 +125,11 @@ def test_effort_switches_a_hybrid_models_thinking():
         assert [item.type for item in response.output] == ["message"]
 
 
-def test_a_stream_that_fails_ends_with_the_next_event_an_error(server):
+def test_a_stream_that_fails_ends_with_the_next_event_an_error(server, caplog):
     body = {"input": "hi", "extra_args": {"fail": True}}
     *_, error = events_of(server, body)
     assert (error.type, error.code) == ("error", "generation_failed")
+    assert "Generation failed for request" in caplog.text
     with pytest.raises(openai.APIError, match="generation failed"):
         list(server.client.responses.create(model=MODEL, stream=True, extra_body=body))
 

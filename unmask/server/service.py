@@ -1,6 +1,7 @@
 """What the routes share: the engine, the requests in progress, and the decision to take another."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,6 +14,8 @@ from unmask.entrypoints.async_llm import AsyncLLM, Outputs
 from unmask.server.config import ServerConfig
 from unmask.server.metrics import Metrics
 from unmask.server.responses import ServiceError
+
+logger = logging.getLogger(__name__)
 
 TASKS_PER_TURN = 8
 
@@ -125,5 +128,6 @@ class Job:
                 self.service.metrics.observe(output)
             for answer in output.outputs:
                 if answer.finish_reason == "error":
+                    logger.error("Generation failed for request %s: %r", output.request_id, answer.error)
                     raise ServiceError(500, "generation_failed", f"generation failed: {answer.error}")
             yield number, output
