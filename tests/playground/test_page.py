@@ -39,6 +39,11 @@ def test_solve_shows_masks_then_thoughts_figures_and_an_export(page):
     assert page.evaluate("window.masks.size") > 2
 
     unfold(solve, "Decoding settings")
+    radio(solve, "static").click()  # the example's threshold gives way to it
+    field(solve, "Prompt").fill("sort 2 1")
+    press(solve, "Solve")
+    expect(solve.locator(".done .answer")).to_have_text("1 2")
+
     field(solve, "temperature").fill("<i>warm</i>")
     press(solve, "Solve")
     expect(solve.get_by_role("alert")).to_contain_text(

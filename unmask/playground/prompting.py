@@ -23,14 +23,16 @@ class _Side:
 
     def __init__(self, models: Models, place: str, number: int, stepwise: bool) -> None:
         self.model = model_picker(models, place, number)
-        self.stepwise = gr.Checkbox(stepwise, label="One token per step (threshold 1)", elem_id=kept(place, "stepwise"))
+        label = "One token per step (threshold 1), unless you pick another rule"
+        self.stepwise = gr.Checkbox(stepwise, label=label, elem_id=kept(place, "stepwise"))
         self._panel = decoding_panel(place)
         self.inputs = {self.model, self.stepwise, *self._panel.inputs}
 
     def frame(self, values: Values, question: str, templated: bool) -> Frame:
         messages = [{"role": "user", "content": question}] if templated else None
-        preset = {"threshold": "1"} if values[self.stepwise] else {}
-        return Frame(values[self.model], question, messages, {**preset, **self._panel.typed(values)})
+        typed = self._panel.typed(values)
+        preset = {"threshold": "1"} if values[self.stepwise] and typed.get("commit", "threshold") == "threshold" else {}
+        return Frame(values[self.model], question, messages, {**preset, **typed})
 
 
 class _Question:
