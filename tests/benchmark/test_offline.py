@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ def test_a_sweep_counts_tokens_and_forwards_and_draws_them(bench, tmp_path):
     work = ("--prompt-tokens", 16, "--requests", 6, "--concurrency", "1,6", "--sweep", "commit=static steps=1,4")
     status, report, printed = bench(*TINY, *FIXED, *work, "--plots", tmp_path / "plots")
     assert status == 0 and report["format_version"] == 1
-    assert report["machine"]["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
+    assert report["machine"]["versions"]["torch"] == version("torch")
     results = report["results"]
     # Each request has two blocks of 4.
     assert [r["engine"]["forwards"] for r in results] == [12, 2, 48, 8]

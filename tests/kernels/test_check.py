@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -121,7 +122,7 @@ def test_a_broken_backend_is_refused_every_time_and_a_sound_one_is_checked_once(
 def test_doctor_names_the_backend_and_passes_every_kernel(capsys):
     assert run(["doctor", "--device", "cpu", "--backend", "cpu"]) == 0
     out = capsys.readouterr().out
-    assert "cpu backend" in out and f"torch {torch.__version__.partition('+')[0]}" in out
+    assert "cpu backend" in out and f"torch {version('torch')}," in out
     assert {line.split()[0] for line in out.splitlines() if " ok " in line} == KERNELS
 
 

@@ -72,6 +72,14 @@ def test_merged_in_pieces_whole_in_shards_and_before_quantization(tmp_path, monk
     close(raw_logits(model_of(base, adapter=adapter, quantization="nvfp4"), IDS), quantized)
 
 
+def test_a_merge_that_overflows_is_not_quantized(tmp_path):
+    folder, _ = make(tmp_path)
+    file = folder / "adapter_model.safetensors"
+    save_file({name: factor * 1e30 for name, factor in load_file(file).items()}, file)
+    with pytest.raises(ModelError, match=r"_proj\.weight holds values that are not finite"):
+        model_of(DREAM, adapter=find_adapter(str(folder)), quantization="nvfp4")
+
+
 @pytest.mark.parametrize(
     ("config", "rule"),
     [

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, errors
 
 from tests.models.mock_hub import mock_hub
 from tests.support import DATA, SDAR, assert_conforms, edited_copy, load_cases, run_cases, sharded_copy, tiny_llm
@@ -82,7 +82,10 @@ def test_an_adapter_in_a_subfolder_is_downloaded_once(hub, tmp_path, capsys):
 def test_a_shard_that_the_cache_lost_is_named_offline_and_fetched_online(hub, tmp_path, monkeypatch):
     hub.repositories[NAME] = sharded_copy(SDAR, tmp_path / "model", by_layer)
     (tiny_llm(NAME).engine.folder.path / "others.safetensors").resolve().unlink()
-    with monkeypatch.context() as patch, pytest.raises(ModelError, match=r"others\.safetensors"):
+    cause = r"^others\.safetensors of owner/model could"
+    if not hasattr(errors, "IncompleteSnapshotError"):  # an older client returns a snapshot that lacks the file
+        cause = r"^owner/model has no others\.safetensors; download it again$"
+    with monkeypatch.context() as patch, pytest.raises(ModelError, match=cause):
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         tiny_llm(NAME)
     assert_conforms(CASES, run_cases(tiny_llm(NAME), CASES))

@@ -106,7 +106,7 @@ def test_quantize_never_overwrites_and_leaves_nothing_after_a_failure(tmp_path):
     broken = edited_copy(SDAR, tmp_path / "broken", tensors=lambda t: t[f"{UP}.weight"][0].fill_(torch.nan))
     with pytest.raises(ParameterError, match="already exists"):
         quantize_checkpoint(str(broken), broken)
-    with pytest.raises(ModelError, match=f"{UP}.weight holds NaN"):
+    with pytest.raises(ModelError, match=f"{UP}.weight holds NaN or an infinity"):
         quantize_checkpoint(str(broken), tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["broken"]
 
