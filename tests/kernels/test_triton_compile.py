@@ -122,3 +122,11 @@ def test_nor_is_one_with_the_oldest_triton():
 def test_the_scan_finds_the_race_when_its_cure_is_taken_out():
     (matmul,) = reports(90, "linear sdar row", "--kernels", "_matmul", "--no-wgmma-wait", triton=OLDEST)
     assert matmul.hazards
+
+
+@needs_oldest
+def test_the_oldest_triton_compiles_the_head_of_a_small_vocabulary():
+    small = {case for case in CASES if "small vocabulary" in case}
+    assert {
+        report.case for report in reports(90, "small vocabulary", triton=OLDEST) if report.kernel == "_pick"
+    } == small

@@ -125,6 +125,7 @@ CASES = {
     "canvas gemma": (SMALL, BF16, model, "diffusion-gemma-26b", "nvfp4", [256]),
     "head gemma": (ALL, BF16, head, 256, 262_144, 30.0),
     "head sdar": ([90], BF16, head, 4, 151_936, 0.0),
+    **{f"head of a small vocabulary, {size}": ([90], BF16, head, 4, size, 0.0) for size in (17, 300, 4096)},
     "attention sdar block": ([80, 100], BF16, attend, 4, 1, *SDAR),
     "attention sdar prefill": ([120], BF16, attend, 8192, 4, *SDAR),
     "attention gemma sliding row": ([80], BF16, attend, 1, 1, *GEMMA_SLIDING, 1024),

@@ -15,6 +15,7 @@ from unmask.kernels.triton.launch import Launcher, ceil_div
 from unmask.kernels.triton.tiles import power_of_two
 
 SEGMENT = 2048
+MIN_SEGMENTS = 16  # that `_pick` makes room for. Triton 3.6 cannot compile its running sum over one or two
 FIELDS = tl.constexpr(6)  # of a summary: best logit, its id, second logit, mass, sum of weight x log weight, raw mass
 STATS = tl.constexpr(len(Stat))
 UNALIGNED = ["temperatures", "uniforms", "floors", "rows", "banned"]
@@ -182,7 +183,7 @@ def reduce_vocab(launch: Launcher, logits: Tensor, sampling: SamplingMetadata, k
     sizes, constants = (rows, vocabulary, sampling.banned), (float(sampling.soft_cap), tile.rows, tile.columns)
     launch(_summarize, grid, logits, summaries, temperature, floor, *sizes, *constants, num_warps=tile.warps)
     arguments = logits, summaries, stats, norms, temperature, uniform, floor, *sizes, *constants
-    launch(_pick, (row_tiles,), *arguments, power_of_two(segments), num_warps=tile.warps)
+    launch(_pick, (row_tiles,), *arguments, max(power_of_two(segments), MIN_SEGMENTS), num_warps=tile.warps)
     if keep_probabilities:
         launch(_normalize, grid, logits, norms, temperature, rows, vocabulary, *constants, num_warps=tile.warps)
     return stats
