@@ -1,22 +1,15 @@
-"""Tile sizes for each GPU architecture. They come from the compiler's reports of registers and shared memory."""
+"""Chooses each kernel's tile: from the chip's tables if one covers the problem, and otherwise by rule.
 
-from dataclasses import dataclass
+The rules follow the compiler's reports of registers and shared memory, so that they fit every supported chip.
+"""
+
+from dataclasses import dataclass, field
 
 import torch
 
+from unmask.kernels.triton.tables import Problem, Table, Tile, read_tuned, shipped_table
+
 MAX_SPLITS = 16
-
-
-@dataclass(frozen=True, slots=True)
-class Tile:
-    """The share of one program. Sizes are powers of two."""
-
-    rows: int
-    columns: int  # output features in a matmul, keys in attention
-    warps: int = 4
-    stages: int = 3  # loop iterations whose loads are in flight
-    heads: int = 1  # KV heads that share an attention tile, at most
-    slices: int = 1  # programs that share a head's values
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +18,16 @@ class Target:
 
     capability: int  # 90 is sm_90
     processors: int
+    name: str = ""
+    tuned: Table = ()  # It goes before the shipped table.
+    _found: dict[Problem, Tile | None] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def measured(self, problem: Problem) -> Tile | None:
+        """The tile that a table gives for the problem, if any does."""
+        if problem not in self._found:
+            entries = *self.tuned, *shipped_table(self.capability)
+            self._found[problem] = next((entry.tile for entry in entries if entry.covers(problem)), None)
+        return self._found[problem]
 
     @property
     def roomy(self) -> bool:
@@ -38,8 +41,8 @@ class Target:
 
     def splits(self, tile: Tile, programs: int, most: int) -> int:
         """Into how many parts to cut each program's loop, so that one wave of programs fills the chip."""
-        resident = 3 if tile.warps <= 4 else 1
-        return max(1, min(resident * self.processors // max(programs, 1), most, MAX_SPLITS))
+        fill = (3 if tile.warps <= 4 else 1) if tile.fill is None else tile.fill
+        return max(1, min(fill * self.processors // max(programs, 1), most, MAX_SPLITS))
 
     def elementwise(self, columns: int) -> Tile:
         """Whole rows of at least `columns`, as many as make a program worth its launch."""
@@ -111,11 +114,11 @@ def power_of_two(n: int) -> int:
 
 
 def target_of(device: torch.device) -> Target:
-    if device.type == "cpu":
-        return Interpreter(capability=89, processors=0)  # It multiplies int8 and FP8, but not NVFP4.
+    if device.type == "cpu":  # Like sm_89, the interpreter multiplies int8 and FP8, but not NVFP4.
+        return Interpreter(89, 0, "interpreter", read_tuned("interpreter"))
     if device.type == "meta":
         return Target(capability=90, processors=132)
     chip = torch.cuda.get_device_properties(device)
     if chip.major < 8 or torch.version.hip:
         raise ValueError(f"The triton backend needs an NVIDIA GPU of compute capability 8.0 or more, not {chip.name}.")
-    return Target(10 * chip.major + chip.minor, chip.multi_processor_count)
+    return Target(10 * chip.major + chip.minor, chip.multi_processor_count, chip.name, read_tuned(chip.name))
