@@ -12,6 +12,7 @@ from tests.support import drain, tiny_llm, token_ids
 from unmask import SamplingParams
 from unmask.engine.config import EngineConfig
 from unmask.engine.worker.runner import Runner
+from unmask.engine.worker.warm_up import make_ready, profile_run
 from unmask.errors import ParameterError
 from unmask.kernels.reference import ReferenceKernels
 from unmask.mixins import SamplerMixin
@@ -185,7 +186,7 @@ def test_an_image_that_cannot_fit_one_forward_is_refused(gemma):
 
 def test_bfloat16_stays_near_float32_with_an_image(gemma, llm):
     narrow = tiny_llm(gemma, backend="reference", dtype="bfloat16")
-    narrow.engine.runner.profile_run()
+    profile_run(narrow.engine.runner)
     params = replace(BASE, max_tokens=CANVAS, steps=2, entropy_bound=0)
     (_, ours), (_, exact) = (oracle.run(model, with_image(model), params) for model in (narrow, llm))
     assert len(ours) == 2 and (ours[0] - exact[0]).abs().median() < 0.1 * exact[0].std()
@@ -225,7 +226,8 @@ class ShapesOnly(ReferenceKernels):
 @pytest.mark.parametrize("static", [False, True])
 def test_a_step_never_reads_the_device(llm, static):
     model = load_model(llm.engine.folder, ShapesOnly(torch.device("meta"), torch.float32), LoadOptions())
-    runner = Runner(model, EngineConfig(num_pages=16), -1)
+    config = EngineConfig(num_pages=16)
+    make_ready(runner := Runner(model, config, -1), config)
     if static:
         runner.use_static_buffers()
     answer = llm.engine.input_processor.prepare(with_image(llm), BASE).answers[0]

@@ -14,6 +14,7 @@ from unmask import LLM, EngineConfig, ModelError, SamplingParams
 from unmask.benchmark.offline import dummy_engine
 from unmask.benchmark.shapes import SHAPES
 from unmask.engine.worker import graphs
+from unmask.engine.worker.warm_up import profile_run, warm_up
 from unmask.kernels.select import select_kernels
 from unmask.logits_processors.tables import SlotTable
 from unmask.sampler.batch import SampleBatch
@@ -28,7 +29,7 @@ def warmed(llm):
     runner = llm.engine.runner
     if not runner.graphs:
         runner.use_static_buffers()
-        runner.warm_up()
+        warm_up(runner)
     return llm
 
 
@@ -50,6 +51,27 @@ def test_padding_to_a_bucket_changes_nothing_and_records_no_new_graph(backend, p
     assert runner.graphs.captures == captures > 0
 
 
+def test_a_forward_too_large_for_a_graph_runs_eagerly_with_the_same_tokens():
+    llm, rng = warmed(tiny_llm(max_num_batched_tokens=2500, max_num_seqs=12)), random.Random(0)
+    runner, padded = llm.engine.runner, []
+    execute, captures = runner.execute, runner.graphs.captures
+    runner.execute = lambda packed: padded.append(packed.rows) or execute(packed)
+    prompts = [rng.choices(range(300), k=180) for _ in range(12)]
+    params = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
+    assert token_ids(llm.generate(prompts, params)) == token_ids(tiny_llm().generate(prompts, params))
+    assert max(padded) > graphs.GRAPH_ROWS and runner.graphs.captures == captures
+
+
+def test_the_profile_run_leaves_no_graph_that_holds_the_pool_it_ran_on():
+    llm = tiny_llm(max_num_batched_tokens=64)
+    runner = llm.engine.runner
+    runner.use_static_buffers()
+    profile_run(runner)
+    before = runner.graphs.captures
+    warm_up(runner)
+    assert runner.graphs.captures - before == len(graphs.forward_buckets(64, runner.max_requests))
+
+
 @pytest.mark.parametrize(("max_rows", "max_requests"), [(16384, 256), (1000, 3), (7, 100), (2050, 1)])
 def test_every_forward_has_a_bucket_that_holds_it_with_little_padding(max_rows, max_requests):
     buckets = set(graphs.forward_buckets(max_rows, max_requests))
@@ -58,7 +80,7 @@ def test_every_forward_has_a_bucket_that_holds_it_with_little_padding(max_rows, 
         assert rows <= padded <= max(rows + 15, rows * (1.25 if rows <= 1024 else 1.125))
         for requests in {1, min(rows, max_requests), 1 + rows * 7 % min(rows, max_requests)}:
             room = graphs.request_bucket(requests, padded, max_requests)
-            assert room >= requests and (padded, room) in buckets
+            assert room >= requests and ((padded, room) in buckets or padded > graphs.GRAPH_ROWS)
 
 
 def test_a_batch_through_the_triton_kernels_and_graphs_is_the_references(device):
@@ -121,12 +143,13 @@ TWO_LAYERS = {
 def test_after_the_warm_up_a_mixed_workload_compiles_and_captures_nothing(on_meta, monkeypatch, shape):
     """At the real widths, with an H100's tiles, on tensors that hold no values."""
     monkeypatch.setattr(Proposals, "to_host", random_proposals)
-    config = EngineConfig(quantization="nvfp4", max_model_len=4096, max_num_batched_tokens=1300, max_num_seqs=20)
+    config = EngineConfig(quantization="nvfp4", max_model_len=4096, max_num_batched_tokens=9000, max_num_seqs=20)
     engine = dummy_engine(TWO_LAYERS[shape], config)
     runner, rng = engine.runner, random.Random(0)
     engine.kernels.launch = variants = Variants(engine.kernels.launch.target)
     runner.use_static_buffers()
-    runner.profile_run()
+    profile_run(runner)
+    warm_up(runner)
     compiled, captures, variants.keys = variants.keys, runner.graphs.captures, set()
     for _ in range(30):
         own = {"repetition_penalty": rng.choice([1, 1.3])} if shape == "sdar" else {}
@@ -147,6 +170,9 @@ def test_after_the_warm_up_a_mixed_workload_compiles_and_captures_nothing(on_met
         for _ in range(rng.choice([0, 1, 4])):
             engine.step()
     drain(engine)
+    for rows in range(graphs.GRAPH_ROWS + 1, runner.max_rows, 384):  # these run eagerly, and few were warmed up
+        for requests in (1, 5, 20):
+            runner.padding_work(*runner.bucket(rows, requests))[1]()
     assert len(variants.keys) > 15 and variants.keys - compiled == set()
     assert runner.graphs.captures == captures
 
@@ -158,7 +184,7 @@ def test_the_profile_run_has_the_largest_step_the_log_probabilities_and_an_image
     with torch.profiler.profile(record_shapes=True) as profile:
         rows, run = [], runner.model.run
         runner.model.run = lambda ids, *rest: rows.append(len(ids)) or run(ids, *rest)
-        runner.profile_run()
+        profile_run(runner)
     first_shapes = {(event.name, tuple(event.input_shapes[0])) for event in profile.events() if event.input_shapes}
     assert rows == [128]
     assert ("aten::log_softmax", (runner.head.chunk_rows, tiny.VOCABULARY)) in first_shapes
@@ -176,7 +202,7 @@ def test_a_profile_run_that_runs_out_of_memory_names_the_option_to_lower(monkeyp
     runner = tiny_llm().engine.runner
     monkeypatch.setattr(runner.model, "run", exhausted)
     with pytest.raises(ModelError, match="lower max_num_batched_tokens"):
-        runner.profile_run()
+        profile_run(runner)
 
 
 @pytest.mark.parametrize("quantization", [None, "nvfp4"])

@@ -15,6 +15,7 @@ from tests.models.test_autoregressive import random_model
 from tests.support import DATA, tiny_llm, token_ids
 from unmask import LLM, ParameterError, SamplingParams
 from unmask.cli.main import run
+from unmask.engine.worker.warm_up import warm_up
 from unmask.kernels.interface import Stat
 
 PROMPTS = [list(range(20 + n, 29 + 3 * n)) for n in range(4)]
@@ -161,7 +162,7 @@ def test_padded_chunks_under_a_soft_cap_change_nothing_and_record_no_graph(folde
     assert expected == [llm.generate(*pair)[0].outputs[0].logprobs for pair in zip(PROMPTS, each, strict=True)]
     runner = llm.engine.runner
     runner.use_static_buffers()
-    runner.warm_up()
+    warm_up(runner)
     captures = runner.graphs.captures
     assert [output.outputs[0].logprobs for output in llm.generate(PROMPTS, each)] == expected
     assert runner.graphs.captures == captures

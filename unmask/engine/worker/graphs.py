@@ -6,11 +6,13 @@ from contextlib import contextmanager
 
 import torch
 
+# A larger forward keeps the GPU busy for longer than Python takes to launch it, so a graph would gain it nothing.
+GRAPH_ROWS = 2048
+
 
 def row_bucket(rows: int, most: int) -> int:
-    """Past 128 rows, padding adds at most a quarter, and past 1,024 an eighth."""
-    octave = 1 << (rows - 1).bit_length()
-    step = min(octave, 16) if rows <= 128 else 32 if rows <= 512 else max(128, octave // 16)
+    """The rows that a forward is padded to. Past 128 that adds at most a quarter, and past 1,024 an eighth."""
+    step = min(1 << (rows - 1).bit_length(), 16) if rows <= 128 else 32 if rows <= 512 else 128
     return min(rows + -rows % step, most)
 
 
@@ -29,10 +31,14 @@ def row_buckets(most: int) -> list[int]:
 
 
 def forward_buckets(max_rows: int, max_requests: int) -> list[tuple[int, int]]:
-    """Every pair of rows and requests that a forward can be padded to."""
+    """The pairs of rows and requests that stand for every forward, largest first.
+
+    Up to GRAPH_ROWS, these are all that a forward can be padded to. Past that they are the powers of two, between which
+    no kernel has another variant.
+    """
+    sizes = [rows for rows in row_buckets(max_rows) if rows <= GRAPH_ROWS or rows == max_rows or rows.bit_count() == 1]
     powers = [4**n for n in reversed(range(max_requests.bit_length()))]
-    pairs = ((rows, request_bucket(n, rows, max_requests)) for rows in row_buckets(max_rows) for n in powers)
-    return list(dict.fromkeys(pairs))
+    return list(dict.fromkeys((rows, request_bucket(n, rows, max_requests)) for rows in sizes for n in powers))
 
 
 class Graphs:
@@ -43,32 +49,31 @@ class Graphs:
     """
 
     def __init__(self, device: torch.device, capture: bool) -> None:
-        self.captures = 0
         self._replays: dict[Hashable, Callable[[], None]] = {}
-        self._compiled: set[Hashable] = set()
         # PyTorch's own capture stream stays on whichever GPU the process first captured on.
         self._stream = torch.cuda.Stream(device) if capture else None
         self._pool = torch.cuda.graph_pool_handle() if capture else None
 
+    @property
+    def captures(self) -> int:
+        return len(self._replays)
+
     def run(self, key: Hashable, work: Callable[[], None]) -> None:
-        compiled = key in self._compiled
-        self.record(key, work)
-        if compiled:
+        """Replays the key's graph. If it has none yet, this runs the work and records it."""
+        if key in self._replays:
             self._replays[key]()
+        else:
+            self.record(key, work)
 
     def record(self, key: Hashable, work: Callable[[], None]) -> None:
-        """The first time, this also runs the work, to compile its kernels."""
-        if key in self._replays:
-            return
-        self.captures += 1
-        if key not in self._compiled:
+        """Records the work, unless the key has a graph. It runs once first, since a capture cannot load kernels."""
+        if key not in self._replays:
             with self._on_capture_stream():
                 work()
-            self._compiled.add(key)
-        self._replays[key] = self._capture(work) if self._stream else work
+            self._replays[key] = self._capture(work) if self._stream else work
 
     def clear(self) -> None:
-        """Frees the graphs' memory. Their kernels stay compiled."""
+        """Frees the graphs' memory."""
         self._replays.clear()
         if self._stream:
             self._pool = torch.cuda.graph_pool_handle()

@@ -26,6 +26,7 @@ from unmask.engine.config import EngineConfig
 from unmask.engine.worker.group import Group
 from unmask.engine.worker.packing import Packed
 from unmask.engine.worker.runner import Runner
+from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import GenerationError, ModelError
 from unmask.kernels.interface import Kernels
 from unmask.models.loading.build import LoadOptions, read_model
@@ -154,7 +155,8 @@ class ParallelRunner(Runner):
             self.ranks.start(config, folder, options, share)
             model = read_model(folder, kernels, own)
             self.ranks.connect()
-            super().__init__(model, config, banned, min_across_ranks=self._group.min)
+            super().__init__(model, config, banned)
+            make_ready(self, config, self._group.min)
         if self.graphs and not config.enforce_eager:  # as in `close`; the latest finalizer runs first
             weakref.finalize(self, self.graphs.clear)
 

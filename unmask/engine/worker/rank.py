@@ -18,6 +18,7 @@ from unmask.engine.config import EngineConfig
 from unmask.engine.worker.group import Group
 from unmask.engine.worker.memory_check import require_room
 from unmask.engine.worker.runner import Runner
+from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import GenerationError, ModelError, ParameterError
 from unmask.kernels.select import select_kernels
 from unmask.models.loading.build import LoadOptions, read_model
@@ -38,7 +39,8 @@ def follow(
     link.send(None)
     link.recv()
     group.connect()
-    runner = Runner(model, config, banned=-1, min_across_ranks=group.min, head=False)
+    runner = Runner(model, config, banned=-1, head=False)
+    make_ready(runner, config, group.min)
     with torch.inference_mode():
         while True:
             packed, lengths = link.recv()  # `lengths` has the length of each run of vectors, by its first row

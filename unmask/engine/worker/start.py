@@ -9,6 +9,7 @@ from unmask.engine.worker.kernel_check import require_sound_kernels
 from unmask.engine.worker.memory_check import require_room
 from unmask.engine.worker.parallel import ParallelRunner
 from unmask.engine.worker.runner import Runner
+from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import ParameterError
 from unmask.kernels.interface import Kernels
 from unmask.models.loading.build import LoadOptions, find_adapters, read_model
@@ -32,7 +33,9 @@ def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, ba
     require_sound_kernels(folder, kernels, first_shard, config)
     if size > 1:
         return ParallelRunner(folder, kernels, options, config, banned)
-    return Runner(read_model(folder, kernels, options), config, banned)
+    runner = Runner(read_model(folder, kernels, options), config, banned)
+    make_ready(runner, config)
+    return runner
 
 
 def new_scheduler(config: EngineConfig, runner: Runner) -> Scheduler:

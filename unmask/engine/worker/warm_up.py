@@ -1,0 +1,94 @@
+"""Makes a runner ready: measures what a step needs, gives the other memory to the KV pool, and records the graphs."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from unmask.engine.config import EngineConfig
+from unmask.engine.worker.graphs import GRAPH_ROWS, forward_buckets
+from unmask.engine.worker.kv_pools import PoolSizes
+from unmask.engine.worker.runner import Runner
+from unmask.errors import ModelError
+from unmask.kernels.memory import free_memory
+
+CPU_POOL_SHARE = 0.25  # of free memory, which a CPU shares with everything else
+# The forwards' graphs hold the pool's addresses, so they are recorded after it is sized. This is an allowance for what
+# the driver then takes for one layer of one graph.
+GRAPH_BYTES_A_LAYER = 2**17
+
+
+def make_ready(runner: Runner, config: EngineConfig, min_across_ranks: Callable[[int], int] = int) -> None:
+    """Gives the runner its KV pool, and warms it up on a GPU. All ranks hold the pool that the smallest can."""
+    if runner.device.type == "cuda":
+        if runner.kernels.name == "triton":  # the reference reads its metadata on the host
+            runner.use_static_buffers(capture=not config.enforce_eager)
+        runner.use_pages(PoolSizes(1, 1))
+        profile_run(runner)
+    runner.use_pages(_pool_sizes(runner, config, min_across_ranks))
+    if runner.graphs:
+        warm_up(runner)
+
+
+@torch.inference_mode()
+def profile_run(runner: Runner) -> None:
+    """Runs the costliest work on padding. PyTorch keeps the memory that it took, so what is then free is the pool's."""
+    try:
+        if runner.graphs:
+            # All graphs share their memory. This one is never replayed: it holds what the largest forward's will need.
+            runner.graphs.record("reserve", runner.padding_work(*runner.bucket(GRAPH_ROWS, 1))[1])
+            for record in _head_graphs(runner):
+                record()
+        hidden = runner.run_padding(runner.max_rows)
+        if runner.has_head:
+            runner.head.profile_run(hidden)
+            if runner.model.vision:
+                runner.model.vision.embed(runner.model.vision.largest())
+    except torch.OutOfMemoryError as error:
+        message = f"a step of {runner.max_rows} rows does not fit beside the weights; lower max_num_batched_tokens"
+        raise ModelError(message) from error
+
+
+@torch.inference_mode()
+def warm_up(runner: Runner) -> None:
+    """Records every graph that a step can need, and runs every kernel variant once."""
+    graphs = runner.graphs
+    assert graphs
+
+    def record_forward(rows: int, requests: int) -> None:
+        graphs.record(*runner.padding_work(rows, requests))
+
+    buckets = forward_buckets(runner.max_rows, runner.max_requests)
+    work: list[Callable[[], object]] = [
+        partial(record_forward, *bucket) for bucket in buckets if bucket[0] <= GRAPH_ROWS
+    ]
+    work += _head_graphs(runner)
+    # These come last, since a capture gives back the memory that PyTorch keeps for them.
+    work += [partial(runner.run_padding, rows) for rows in dict(buckets) if rows > GRAPH_ROWS]
+    for each in track(work, "Warming up", console=Console(stderr=True), disable=not runner.has_head):
+        each()
+
+
+def _head_graphs(runner: Runner) -> list[Callable[[], None]]:
+    """They read no KV, so they may be recorded before there is a pool."""
+    assert runner.graphs
+    work = runner.head.graph_work(runner.hidden, runner.max_rows) if runner.has_head else ()
+    return [partial(runner.graphs.record, *graph) for graph in work]
+
+
+def _pool_sizes(runner: Runner, config: EngineConfig, min_across_ranks: Callable[[int], int]) -> PoolSizes:
+    budget, device = runner.budget, runner.device
+    if config.num_pages:
+        return budget.require(config.num_pages, min_across_ranks(free_memory(device)))
+    free = min_across_ranks(free_memory(device, config.gpu_memory_utilization))
+    if device.type == "cpu":
+        free = int(free * CPU_POOL_SHARE)
+    elif runner.graphs and not config.enforce_eager:
+        graphs = forward_buckets(min(budget.max_rows, GRAPH_ROWS), budget.max_requests)
+        free -= len(graphs) * len(runner.model.kv_shapes) * GRAPH_BYTES_A_LAYER
+    sizes = budget.filling(max(0, free))
+    if sizes.full < 1:
+        raise ModelError("no memory is left for KV; raise gpu_memory_utilization or lower max_num_batched_tokens")
+    return sizes
