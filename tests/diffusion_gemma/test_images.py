@@ -109,8 +109,11 @@ def test_image_tokens_count_against_the_context(gemma):
 
 
 def test_text_cannot_take_an_images_place(llm):
-    with pytest.raises(ParameterError, match="2 places for 1 images"):
-        chat(llm, {"type": "text", "text": "<|image|>"}, image(picture()))
+    def places(text):
+        content = [{"type": "text", "text": text}, image(picture())]
+        return [each.span for each in llm.prompts.chat([{"role": "user", "content": content}]).images]
+
+    assert places("<|image|>") == places("<|other|>") != []
 
 
 def test_a_model_without_a_tower_refuses_images():

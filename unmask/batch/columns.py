@@ -15,6 +15,7 @@ from unmask.sampler.params import SamplingParams
 
 if TYPE_CHECKING:
     from unmask.batch.template import Template
+    from unmask.models.markers import Markers
 
 SETTINGS = {option.name: option.kind for option in options_of(SamplingParams)}
 # Data sets often have a column named `mode`. So it is always copied, and is a parameter only where it names a mode.
@@ -81,10 +82,22 @@ class Columns:
             return False
         return not any(is_set(fields.get(name)) for name in self.prompts)
 
+    def rendered(self, fields: Fields, markers: "Markers | None" = None) -> str:
+        """The template's text for a row. With `markers`, those that come from cells are escaped."""
+        from unmask.batch.template import compiled
+
+        cells = {name: value for name, value in fields.items() if is_set(value)}
+        return compiled(self.template or "", markers).render(cells)
+
+    @property
+    def sends_chats(self) -> bool:
+        """Whether a text prompt is sent as a user's turn."""
+        return self.chat or self.system is not None
+
     def source_of(self, fields: Fields) -> Any:
         """A row's text, token ids or messages, as the row gives them."""
         if self.template is not None:
-            return self.jinja.render({name: value for name, value in fields.items() if is_set(value)})
+            return self.rendered(fields)
         given = [name for name in self.prompts if is_set(fields.get(name))]
         if len(given) != 1:
             problem = "both a prompt and messages; keep one" if given else f"no {' or '.join(map(repr, self.prompts))}"
@@ -98,7 +111,7 @@ class Columns:
         in_messages = "messages" in self.prompts and is_set(fields.get("messages"))
         if in_messages or (isinstance(value, list) and value and isinstance(value[0], dict)):
             return self._with_system(list(map(without_nulls, value))) if isinstance(value, list) else value, True
-        if not ((self.chat or self.system is not None) and value):
+        if not (self.sends_chats and value):
             return value, False
         if not isinstance(value, str):
             raise ParameterError("prompt", f"with --chat, a prompt must be text; got {reprlib.repr(value)}")

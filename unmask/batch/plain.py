@@ -33,7 +33,11 @@ def read_plain(
 ) -> tuple[Prompt, SamplingParams, ToolUse | None]:
     """The last is set if the answer's tool calls are to be returned apart from its text."""
     inputs, columns = engine.input_processor, options.columns
-    value, is_chat = columns.prompt_of(fields)
+    value: Any
+    if columns.template is not None and not columns.sends_chats:
+        value, is_chat = inputs.prompts.escaped(columns.rendered(fields, inputs.prompts.tokenizer.markers)), False
+    else:
+        value, is_chat = columns.prompt_of(fields)
     template = {name: without_nulls(value) for name, value in columns.settings_of(fields, TEMPLATE).items()}
     if isinstance(template.get("tools"), str):  # as a table may hold them
         template["tools"] = read_json("tools", template["tools"])

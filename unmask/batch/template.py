@@ -1,16 +1,22 @@
 """Makes a prompt of a row's columns. The template is compiled once, and a cell only ever fills a variable."""
 
-from collections.abc import Mapping
-from functools import cache
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 import jinja2
+from jinja2 import nodes
 from jinja2.meta import find_undeclared_variables
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from unmask.errors import ParameterError
+from unmask.models.markers import Markers
 
 ROW = "row"  # the variable that holds every column, for names such as "first name"
+# The filters and methods whose first argument is text to look for.
+_SEARCHES = re.compile("replace|trim|count|[lr]?strip|r?(split|partition|find|index)|(starts|ends)with|remove.+fix")
 
 
 class _Missing(jinja2.StrictUndefined):
@@ -27,11 +33,21 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class Template:
-    def __init__(self, text: str) -> None:
+    """With `markers`, it renders escaped text, in which only the markers that the template itself spells are tokens."""
+
+    def __init__(self, text: str, markers: Markers | None = None) -> None:
+        self._markers = markers
+        # Stands on both sides of the template's own markers. No cell can know it, and no change of case alters it.
+        self._fence = str(secrets.randbits(128))
         sandbox = _Sandbox(undefined=_Missing, finalize=_not_null, keep_trailing_newline=True)
         sandbox.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
         try:
-            self._compiled = sandbox.from_string(text)
+            tree = sandbox.parse(text)
+            if markers:
+                for node, field in _printed_literals(tree):
+                    fenced = markers.pattern.sub(rf"{self._fence}\g<0>{self._fence}", getattr(node, field))
+                    setattr(node, field, fenced)
+            self._compiled = sandbox.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
             raise ParameterError("template", f"--template has a mistake on line {error.lineno}: {error}") from None
         if not (variables := find_undeclared_variables(sandbox.parse(text))):
@@ -40,11 +56,32 @@ class Template:
 
     def render(self, cells: Mapping[str, Any]) -> str:
         try:
-            return self._compiled.render({ROW: cells, **cells})
+            text = self._compiled.render({ROW: cells, **cells})
         except jinja2.UndefinedError as error:
             raise ParameterError("template", f"the template needs a value that the row lacks: {error}") from None
         except Exception as error:  # noqa: BLE001 - the user's expressions may raise anything
             raise ParameterError("template", f"the template fails on this row: {error}") from None
+        if not self._markers:
+            return text
+        pieces = text.split(self._fence)
+        pieces[::2] = map(self._markers.escape, pieces[::2])
+        return "".join(pieces)
+
+
+def _printed_literals(node: nodes.Node) -> Iterator[tuple[nodes.Node, str]]:
+    """The nodes and fields that hold the template's own text, but not what it looks for, as in `replace("x", "")`."""
+    if isinstance(node, nodes.TemplateData):
+        yield node, "data"
+    elif isinstance(node, nodes.Const) and isinstance(node.value, str):
+        yield node, "value"
+    elif not isinstance(node, nodes.Compare):
+        name = node.name if isinstance(node, nodes.Filter) else ""
+        if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr):
+            name = node.node.attr
+        sought = node.args[:1] if isinstance(node, nodes.Filter | nodes.Call) and _SEARCHES.fullmatch(name) else []
+        for child in node.iter_child_nodes():
+            if not any(child is argument for argument in sought):
+                yield from _printed_literals(child)
 
 
 def _not_null(value: Any) -> Any:
@@ -55,4 +92,4 @@ def _not_null(value: Any) -> Any:
     return value
 
 
-compiled = cache(Template)
+compiled = lru_cache(16)(Template)

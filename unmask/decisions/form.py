@@ -74,4 +74,4 @@ def _encode(tokenizer: Tokenizer, questions: Sequence[Question], number: int, on
     labels = [question.alternatives[: number + 1][-1].label for question in questions]
     between, separator = ("", " ") if one_line else (": ", "\n")
     text = separator.join(question.id + between + label for question, label in zip(questions, labels, strict=True))
-    return tokenizer.encode(text, add_special_tokens=False)
+    return tokenizer.encode(tokenizer.markers.escape(text), add_special_tokens=False, escaped=True, continues=True)

@@ -69,7 +69,9 @@ class RequestBuilder:
 
     def tokens_of(self, thought: CompletionOutput) -> list[int]:
         """A thought's tokens, without its closing tag."""
-        return self._encode(thought.text) if thought.stop_reason == self._closer else thought.token_ids
+        if thought.stop_reason != self._closer:
+            return thought.token_ids
+        return self._encode(self._tokenizer.markers.escape(thought.text))
 
     def read(self, group: int, thought: Sequence[int] | None = None) -> ParentRequest:
         """Reads a group's slots, after its thought if it has one."""
@@ -104,7 +106,7 @@ class RequestBuilder:
         messages.append({"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text})
         try:
             if not self._has_template:
-                return prompts.plain(text + wording.GAP)
+                return prompts.escaped(self._tokenizer.markers.escape(text + wording.GAP))
             return prompts.chat(messages, enable_thinking=thinking)
         except ParameterError as error:  # name a field that the caller sent, which `messages` is not
             param = "images" if images and error.param == "messages" else "state"
@@ -114,7 +116,7 @@ class RequestBuilder:
         """Whether the form needs an empty thought before it: to close an open one, or because a canvas expects one."""
         if not self.can_think or not prompt.thought:
             return False
-        closed = (prompt.text or "").rstrip().endswith(prompt.thought.closer)
+        closed = (prompt.escaped_text or "").rstrip().endswith(prompt.thought.closer)
         return prompt.thought.opened or (self._on_canvas and not closed)
 
     def _opening_tags(self, prompt: Prompt) -> list[int]:
@@ -123,17 +125,17 @@ class RequestBuilder:
     def _ranges(self, prompt: Prompt, form: Form) -> tuple[Span, ...]:
         if not self.preset or prompt.images or len(prompt.token_ids) > MAX_RANGED_PROMPT:
             return ()
-        text, window = prompt.text or "", self._engine.model.sliding_window
-        offsets = self._tokenizer.backend.encode(text, add_special_tokens=not self._has_template).offsets
+        text, window = prompt.escaped_text or "", self._engine.model.sliding_window
+        tokens = self._tokenizer.located(text, add_special_tokens=not self._has_template)
         spans: list[Span] = []
-        for first, last in wording.question_ranges(text, form):
-            inside = [i for i, (start, end) in enumerate(offsets) if start < last and end > first]
+        for first, last in wording.question_ranges(text, form, self._tokenizer.markers):
+            inside = [i for i, (_, place) in enumerate(tokens) if place.start < last and place.stop > first]
             start, end = max(inside[0], spans[-1].end if spans else 0), inside[-1] + 1
             spans.append(Span(start, end, max_anchor=start + window - 1 if window else end))
         return tuple(spans)
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        return self._tokenizer.encode(text, add_special_tokens=False, escaped=True, continues=True)
 
 
 @lru_cache(maxsize=4)

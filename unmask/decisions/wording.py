@@ -5,6 +5,7 @@ from itertools import accumulate
 from unmask.decisions.form import Form
 from unmask.decisions.schema import Alternative, DecisionRequest, Question
 from unmask.errors import ParameterError
+from unmask.models.markers import Markers
 
 SYSTEM = (
     "Answer a fixed set of questions about the state the user provides. Each question lists its allowed answers; "
@@ -22,9 +23,9 @@ def user_text(request: DecisionRequest, form: Form) -> str:
     return GAP.join([request.state, *filter(None, [request.instructions]), *_paragraphs(form)])
 
 
-def question_ranges(rendered: str, form: Form) -> list[tuple[int, int]]:
-    """The characters of each question in a rendered prompt. In the one-line form the last includes the closing line."""
-    paragraphs = _paragraphs(form)
+def question_ranges(rendered: str, form: Form, markers: Markers) -> list[tuple[int, int]]:
+    """The characters of each question in an escaped prompt. In the one-line form the last includes the closing line."""
+    paragraphs = list(map(markers.escape, _paragraphs(form)))
     if (first := rendered.rfind(GAP.join(paragraphs))) < 0:
         raise ParameterError("preset", "the preset cannot be honoured: the chat template rewrites the questions' text")
     starts = accumulate((len(text + GAP) for text in paragraphs), initial=first)

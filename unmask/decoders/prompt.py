@@ -48,5 +48,6 @@ class Prompt:
     thought: ThoughtTags | None = None  # set if the answer's thought is to be returned apart
     template: Template | None = None  # read its slots instead of generating
     thinking: bool | None = None  # the `enable_thinking` that a conversation was rendered with
+    escaped_text: str | None = None  # `text` as it was tokenized, if users' text in it was escaped
     # Renders the conversation again with thinking on or off, if its template has that switch.
     with_thinking: Callable[[bool], "Prompt"] | None = field(default=None, compare=False)

@@ -1,6 +1,7 @@
 """A model's tokenizer and chat template."""
 
 import logging
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from unmask.errors import ModelError, ParameterError
+from unmask.models.markers import ESCAPE, INNER_TAGS, Markers
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self._pieces: dict[tuple[int, bool], str] = {}
+        self._variants = {(False, False): self.backend}  # by whether the text is escaped, and whether it continues
         if isinstance(pretrained.chat_template, str):  # an editor's byte-order mark would open every conversation
             pretrained.chat_template = pretrained.chat_template.removeprefix("\ufeff")
 
@@ -93,12 +96,40 @@ class Tokenizer:
             logger.warning("The chat template fails on a chat of one question, and may be broken: %s", refusal)
         return fault
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, text: str, add_special_tokens: bool = True, *, escaped: bool = False, continues: bool = False
+    ) -> list[int]:
+        """The text's tokens. If it is `escaped`, the markers that `markers` escaped in it stay text.
+
+        Some tokenizers put a space before every text. One that `continues` other text gets none.
+        """
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ParameterError("prompt", f"the prompt is not valid Unicode at character {error.start}") from None
-        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids  # frees the GIL
+        if escaped and ESCAPE in text:
+            return [token for token, _ in self.located(text, add_special_tokens, continues)]
+        encoder = self._variant(False, continues)
+        return encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids  # frees the GIL
+
+    def located(self, text: str, add_special_tokens: bool, continues: bool = False) -> list[tuple[int, range]]:
+        """Each token of an escaped text, with the characters that it comes from."""
+        encoder = self._variant(ESCAPE in text, continues)
+        (encoding,) = encoder.encode_batch([text], add_special_tokens=add_special_tokens)
+        tokens: list[tuple[int, range]] = []
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            ids = [token]
+            if token in self._marker_ids and ESCAPE in text[start:end]:  # a Unigram model has its markers as words too
+                ids = [piece.id for letter in self._marker_ids[token] for piece in encoder.model.tokenize(letter)]
+            tokens += [(i, range(start, end)) for i in ids]
+        return tokens
+
+    def _variant(self, escaped: bool, continues: bool) -> Any:
+        if (key := (escaped, continues)) not in self._variants:
+            from unmask.models.encoders import variant_of  # `--help` imports this module
+
+            self._variants[key] = variant_of(self.backend, self._marker_ids if escaped else None, continues)
+        return self._variants[key]
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.backend.decode(ids, skip_special_tokens=skip_special_tokens)
@@ -137,6 +168,23 @@ class Tokenizer:
     def special_tokens(self) -> dict[int, str]:
         """The spelling of each token that `skip_special_tokens` hides."""
         return {i: token.content for i, token in self.backend.get_added_tokens_decoder().items() if token.special}
+
+    @cached_property
+    def markers(self) -> Markers:
+        """The tokens that users' text must not turn into."""
+        return Markers(self._marker_ids.values())
+
+    @cached_property
+    def outer_markers(self) -> Markers:
+        """Those that an assistant's or a system's message must not turn into: it may hold a thought or a call."""
+        return Markers(set(self._marker_ids.values()) - INNER_TAGS)
+
+    @cached_property
+    def _marker_ids(self) -> dict[int, str]:
+        """The special tokens, and the tags that the template frames turns with, which are not always marked special."""
+        tags = set(re.findall(r"<[^<>\s]+>|\[/?[A-Z_]+\]", str(self.pretrained.chat_template))) - INNER_TAGS
+        added = self.backend.get_added_tokens_decoder()
+        return self.special_tokens | {i: token.content for i, token in added.items() if token.content in tags}
 
     @cached_property
     def byte_tokens(self) -> dict[int, bytes]:

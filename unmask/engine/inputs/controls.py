@@ -8,12 +8,12 @@ from unmask.sampler.params import SamplingParams
 
 
 def bad_words_of(params: SamplingParams, prompts: PromptBuilder) -> BadWords | None:
-    """A word has one spelling at the start of a text, and another after a space."""
+    """A word has one spelling after a space, and another after a quote or a line break."""
     if not params.bad_words:
         return None
     texts = [space + word.lstrip() for word in params.bad_words for space in ("", " ")]
     try:
-        return BadWords(prompts.encode(text, add_special_tokens=False) for text in texts)
+        return BadWords(prompts.encode(text, add_special_tokens=False, continues=True) for text in texts)
     except ParameterError:
         raise ParameterError("bad_words", "bad_words must be valid Unicode, and shorter than the context") from None
 

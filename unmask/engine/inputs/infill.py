@@ -52,10 +52,10 @@ class GappedText:
         opening, closing = prompts.tokenizer.wrapping
         ids, gaps = list(opening), list[int]()
         for piece, length in zip(self.pieces, self.lengths, strict=False):
-            ids += prompts.encode(piece.removesuffix(" "), add_special_tokens=False)
+            ids += prompts.encode(piece.removesuffix(" "), add_special_tokens=False, continues=bool(gaps))
             gaps += range(len(ids), len(ids) + length)
             ids += [max(mask_id, 0)] * length
-        ids += prompts.encode(self.pieces[-1], add_special_tokens=False) + closing
+        ids += prompts.encode(self.pieces[-1], add_special_tokens=False, continues=True) + closing
         return Prompt(prompts.checked(ids, room=0), text, gaps=tuple(gaps))
 
     def fill(self, output: RequestOutput, prompts: PromptBuilder, skip_special_tokens: bool) -> None:

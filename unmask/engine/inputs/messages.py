@@ -9,7 +9,7 @@ from typing import Any
 
 from unmask.engine.inputs.images import PART_TYPES
 from unmask.errors import ParameterError
-from unmask.models.tokenizer import Message
+from unmask.models.tokenizer import Message, Tokenizer
 
 
 def for_template(message: Any, images: list[Mapping[str, Any]] | None) -> Message:
@@ -29,6 +29,14 @@ def for_template(message: Any, images: list[Mapping[str, Any]] | None) -> Messag
     if thought := message.get("reasoning") or message.get("reasoning_content"):
         shown |= {"reasoning": thought, "reasoning_content": thought}  # templates differ in which they read
     return shown
+
+
+def escaped_message(message: Message, tokenizer: Tokenizer) -> Message:
+    """The message with its markers escaped. Templates look for a thought's tags in an assistant's content."""
+    markers = tokenizer.outer_markers if message["role"] in ("assistant", "system") else tokenizer.markers
+    return {
+        name: (markers if name == "content" else tokenizer.markers).escape_all(value) for name, value in message.items()
+    }
 
 
 def call_arguments(given: Any) -> Any:

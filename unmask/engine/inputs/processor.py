@@ -113,7 +113,7 @@ class InputProcessor:
             if name not in SCORING_SETTINGS or (name == "block_size" and whole):
                 raise ParameterError(name, f"{name} cannot be honoured: it plays no part in this model's score")
         if isinstance(continuation, str):
-            continuation = self.prompts.encode(continuation, add_special_tokens=False)
+            continuation = self.prompts.encode(continuation, add_special_tokens=False, continues=True)
         if not isinstance(continuation, list | tuple) or not continuation:
             raise ParameterError("continuations", "a continuation is a text or a list of at least one token id")
         before = self.prompts.plain(prompt).token_ids

@@ -10,10 +10,11 @@ import numpy as np
 
 from unmask.decoders.prompt import Image, Prompt
 from unmask.engine.inputs.images import MAX_IMAGES, read_image
-from unmask.engine.inputs.messages import for_template
+from unmask.engine.inputs.messages import escaped_message, for_template
 from unmask.engine.output.thoughts import thought_tags
 from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.base import Model, Vision
+from unmask.models.markers import unescape
 from unmask.models.tokenizer import Message, Tokenizer
 
 MAX_CHARACTERS_PER_TOKEN = 64  # on average over a prompt: lets a huge text be refused without tokenizing it
@@ -56,6 +57,11 @@ class PromptBuilder:
             raise ParameterError("prompt", f"a prompt is a string or a list of token ids; got {reprlib.repr(prompt)}")
         return Prompt(self.checked(prompt))
 
+    def escaped(self, text: str) -> Prompt:
+        """A plain prompt in which `Tokenizer.markers` has escaped the parts that are to stay text."""
+        ids = self.encode(text, add_special_tokens=True, escaped=True) if text else []
+        return Prompt(self.checked(ids), unescape(text), escaped_text=text)
+
     def with_template(self, chat_template: str | None) -> "PromptBuilder":
         """A builder whose conversations go through this Jinja text, in place of the model's template."""
         if chat_template is None:
@@ -75,6 +81,8 @@ class PromptBuilder:
 
         `continue_final_message` leaves the last message open instead, and needs `add_generation_prompt=False`.
 
+        Only the template writes special tokens: a message, tool or variable that spells one stays text.
+
         A content part of type "image" may name a file to open; one of type "image_url" is only ever a data URL.
         """
         template_variables |= _ending(add_generation_prompt, continue_final_message)
@@ -89,8 +97,8 @@ class PromptBuilder:
         shown = [for_template(message, parts if vision else None) for message in messages]
         if len(parts) > MAX_IMAGES:
             raise ParameterError("messages", f"the conversation has {len(parts)} images, and the limit is {MAX_IMAGES}")
-        text = tokenizer.render(shown, **template_variables)
-        ids = self.encode(text, add_special_tokens=False)
+        text = self._render(shown, template_variables)
+        ids = self.encode(text, add_special_tokens=False, escaped=True)
         ids, images = self._with_images(ids, parts, vision) if vision and parts else (ids, ())
 
         def with_thinking(on: bool) -> Prompt:
@@ -99,19 +107,23 @@ class PromptBuilder:
 
         return Prompt(
             self.checked(ids),
-            text,
+            unescape(text),
             tokenizer.turn_end_ids,
             is_chat=True,
             images=images,
             thought=thought_tags(tokenizer, text),
             thinking=bool(template_variables["enable_thinking"]) if "enable_thinking" in template_variables else None,
+            escaped_text=text,
             with_thinking=with_thinking if "enable_thinking" in self.template else None,
         )
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(
+        self, text: str, add_special_tokens: bool, *, escaped: bool = False, continues: bool = False
+    ) -> list[int]:
+        """`Tokenizer.encode`, for a text that could fit the context."""
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self._model.context:
             raise self._too_long(f"{len(text)} characters")
-        return self.tokenizer.encode(text, add_special_tokens)
+        return self.tokenizer.encode(text, add_special_tokens, escaped=escaped, continues=continues)
 
     def checked(self, ids: Any, room: int = 1) -> list[int]:
         """The ids as a list, if they are valid and leave `room` positions of the context."""
@@ -130,15 +142,22 @@ class PromptBuilder:
             if not 0 <= token < size:
                 raise ParameterError(param, f"{param} has token id {token}, outside the vocabulary (0 to {size - 1})")
 
+    def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        """The conversation's text, with all that the caller gave escaped. `bos_token` and its like stay tokens."""
+        tokenizer = self.tokenizer
+        try:
+            messages = [escaped_message(message, tokenizer) for message in messages]
+            texts = {name: value for name, value in variables.items() if not name.endswith("_token")}
+            variables = variables | tokenizer.markers.escape_all(texts)
+        except RecursionError:
+            raise ParameterError("messages", "the messages or tools are nested too deeply") from None
+        return tokenizer.render(messages, **variables)
+
     def _with_images(
         self, ids: list[int], parts: list[Mapping[str, Any]], vision: Vision
     ) -> tuple[list[int], tuple[Image, ...]]:
         if (places := ids.count(vision.placeholder)) != len(parts):
-            cause = (
-                f"text beside an image must not hold {self.tokenizer.piece(vision.placeholder, False)!r}"
-                if places > len(parts)
-                else "the chat template leaves images out of some messages; put them in a user's"
-            )
+            cause = "the chat template must write one for each image, and may do so only in a user's message"
             raise ParameterError("messages", f"the prompt has {places} places for {len(parts)} images: {cause}")
         images, position = [], 0
         for number, part in enumerate(parts, 1):
