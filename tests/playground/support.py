@@ -75,6 +75,16 @@ def press(scope, name):
     scope.get_by_role("button", name=name, exact=True).click()
 
 
+def answer_question(scope, button, agree):
+    """Presses a button that asks before it deletes."""
+    asked = []
+    scope.page.once(
+        "dialog", lambda dialog: (asked.append(dialog.message), dialog.accept() if agree else dialog.dismiss())
+    )
+    press(scope, button)
+    assert "cannot be undone" in asked[0]
+
+
 def unfold(scope, title):
     scope.get_by_role("button", name=title).click()
 
@@ -88,11 +98,13 @@ def radio(scope, name):
 
 
 def send(chat, text):
-    """Returns once the turn is stored, which empties the box."""
+    """Returns once the turn is stored."""
     from playwright.sync_api import expect
 
+    before = chat.page.evaluate("playground.chat()")
     field(chat, "Message").fill(text)
     press(chat, "Send")
+    chat.page.wait_for_function("before => playground.chat() !== before", arg=before)
     expect(field(chat, "Message")).to_have_value("")
 
 

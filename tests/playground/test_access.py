@@ -10,8 +10,9 @@ expect = pytest.importorskip("playwright.sync_api", reason="driving the page nee
 VERBS = {"Solve": "Solve", "Chat": "Send", "Compare": "Run both", "Decisions": "Decide"}
 UNRINGED = ":focus:not(#any) { outline: none !important }"  # an id outranks the rules of the page
 
-# The visible text whose contrast, by WCAG 2's formula, is below 4.5 to 1. A canvas blends the translucent layers.
-FAINT_TEXT = """() => {
+# The visible text whose contrast, by WCAG 2's formula, is below 4.5 to 1, and the controls whose edge is below 3 to 1.
+# A canvas blends the translucent layers.
+TOO_FAINT = """() => {
     document.getAnimations().filter((a) => a instanceof CSSTransition).forEach((a) => a.finish());
     const pen = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
     const luminance = (layers) => {
@@ -22,19 +23,26 @@ FAINT_TEXT = """() => {
             .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4));
         return 0.2126 * r + 0.7152 * g + 0.0722 * b;
     };
-    return [...document.body.querySelectorAll("*")].flatMap((element) => {
-        const isBox = element.matches("textarea, [type=text], [type=number]");
-        const text = isBox ? element.value || element.placeholder
-            : [...element.childNodes].map((node) => (node instanceof Text ? node.data : "")).join("").trim();
-        if (!text || !element.checkVisibility({opacityProperty: true, visibilityProperty: true})) return [];
+    const contrast = (element, ink) => {
         const styles = [];
         for (let up = element; up; up = up.parentElement) styles.unshift(getComputedStyle(up));
         let opacity = 1;
         const ground = styles.map((style) => [style.backgroundColor, (opacity *= style.opacity)]);
-        const ink = getComputedStyle(element, isBox && !element.value ? "::placeholder" : null).color;
         const [dark, light] = [luminance(ground), luminance([...ground, [ink, opacity]])].sort((a, b) => a - b);
-        const ratio = (light + 0.05) / (dark + 0.05);
-        return ratio < 4.5 ? [`${text}: ${ratio.toFixed(2)}`] : [];
+        return (light + 0.05) / (dark + 0.05);
+    };
+    return [...document.body.querySelectorAll("*")].flatMap((element) => {
+        if (!element.checkVisibility({opacityProperty: true, visibilityProperty: true})) return [];
+        const isBox = element.matches("textarea, [type=text], [type=number]"), faults = [];
+        if (isBox || element.matches("[type=checkbox], [type=radio]")) {
+            const ratio = contrast(element.parentElement, getComputedStyle(element).borderTopColor);
+            if (ratio < 3) faults.push(`the edge of ${element.type}: ${ratio.toFixed(2)}`);
+        }
+        const text = isBox ? element.value || element.placeholder
+            : [...element.childNodes].map((node) => (node instanceof Text ? node.data : "")).join("").trim();
+        const ink = getComputedStyle(element, isBox && !element.value ? "::placeholder" : null).color;
+        const ratio = text ? contrast(element, ink) : Infinity;
+        return ratio < 4.5 ? [...faults, `${text}: ${ratio.toFixed(2)}`] : faults;
     });
 }"""
 
@@ -94,7 +102,7 @@ def test_on_a_phone_results_are_on_the_screen_and_all_text_has_contrast_in_both_
         for theme in ("dark", "light"):
             page.emulate_media(color_scheme=theme)
             expect(page.locator("body.dark")).to_have_count(int(theme == "dark"))
-            assert page.evaluate(FAINT_TEXT) == []
+            assert page.evaluate(TOO_FAINT) == []
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
     page.set_viewport_size({"width": 360, "height": 700})
@@ -115,6 +123,7 @@ def test_on_a_phone_results_are_on_the_screen_and_all_text_has_contrast_in_both_
         expect(scope.locator(".running, .hint")).to_have_count(0)
         expect(scope.locator(result).first).to_be_in_viewport(ratio=0.9)
         expect_readable()
+    expect(page.locator("#compare .result h2")).to_have_text(["Side A", "Side B"])
 
     solve = tab(page, "Solve", delay=0.05)
     unfold(solve, "Decoding settings")
@@ -132,4 +141,4 @@ def test_on_a_phone_results_are_on_the_screen_and_all_text_has_contrast_in_both_
     expect_readable()
 
     page.add_style_tag(content="h1 { color: #777 !important }")  # the best-known near miss on white
-    assert page.evaluate(FAINT_TEXT) == ["unmask: 4.48"]
+    assert page.evaluate(TOO_FAINT) == ["unmask: 4.48"]

@@ -6,7 +6,7 @@ import re
 import pytest
 from PIL import Image
 
-from tests.playground.support import MARKUP, PATIENCE, exported, field, press, radio, send, tab, unfold
+from tests.playground.support import MARKUP, PATIENCE, answer_question, exported, field, press, radio, send, tab, unfold
 from unmask import LLM
 
 pytest.importorskip("gradio", reason="the playground extra is not installed")
@@ -40,7 +40,7 @@ def test_solve_shows_masks_then_thoughts_figures_and_an_export(page):
 
     unfold(solve, "Decoding settings")
     radio(solve, "static").click()  # the example's threshold gives way to it
-    field(solve, "Prompt").fill("sort 2 1")
+    field(solve, "Prompt").fill("sort 2 1 ")
     press(solve, "Solve")
     expect(solve.locator(".done .answer")).to_have_text("1 2")
 
@@ -53,7 +53,7 @@ def test_solve_shows_masks_then_thoughts_figures_and_an_export(page):
 
 def test_chat_keeps_a_ledger_and_a_full_context_leaves_it_as_it_was(page):
     chat = tab(page, "Chat", delay=0)
-    turns, message = chat.locator(".card.done"), field(chat, "Message")
+    turns, message = chat.locator(".card.done:has(.answer)"), field(chat, "Message")
 
     send(chat, "7+5-3*2")
     for text, cause in (("1+" * 300, "the prompt has"), ("1+" * 245, "the answer ran into it")):
@@ -62,7 +62,7 @@ def test_chat_keeps_a_ledger_and_a_full_context_leaves_it_as_it_was(page):
         expect(chat.get_by_role("alert")).to_contain_text(re.compile(f"context length is 512.*{cause}.*is as it was"))
         expect(message).to_have_value(text)
         expect(turns).to_have_count(1)
-    send(chat, "2*3+4")
+    send(chat, "2*3+4 ")
     expect(turns).to_have_count(2)
     said = [entry["content"] for entry in exported(turns.last)["messages"]]
     assert said == ["7+5-3*2", r"The answer is \boxed{6}", "2*3+4"]
@@ -79,21 +79,29 @@ def test_chat_keeps_a_ledger_and_a_full_context_leaves_it_as_it_was(page):
     expect(chat.locator(".question *")).to_have_count(0)
 
 
-def test_stop_marks_the_answer_clear_leaves_nothing_and_both_end_the_request(page, gate):
-    def start(scope, verb, cards=1):
+def test_stop_clear_and_a_second_press_end_the_request_that_is_running(page, gate):
+    def start(scope, verb):
         gate.is_shut = True
         press(scope, verb)
-        expect(scope.locator(".running .answer")).to_have_count(cards)
+        expect(scope.locator(".running .answer")).to_have_count(1)
 
     def stop(scope, cards=1):
         press(scope, "Stop")
         expect(scope.get_by_text("stopped before the end").filter(visible=True)).to_have_count(cards)
         expect(scope.get_by_text("working").filter(visible=True)).to_have_count(0)
-        assert all(gate.abandoned.acquire(timeout=PATIENCE) for _ in range(cards))
+        assert gate.abandoned.acquire(timeout=PATIENCE)
 
     for name, verb, cards in (("Solve", "Solve", 1), ("Compare", "Run both", 2)):
-        start(scope := tab(page, name, delay=0.05), verb, cards)
+        start(scope := tab(page, name, delay=0.05), verb)
+        field(scope, "Prompt").fill("2+3")
+        press(scope, verb)  # this replaces the run that is showing
+        assert gate.abandoned.acquire(timeout=PATIENCE)
+        expect(scope.locator(".running .question")).to_have_text(["2+3"] * cards)
+        expect(scope.locator(".running .answer")).to_have_count(1)
         stop(scope, cards)
+        gate.is_shut = False
+        press(scope, verb)
+        expect(scope.locator(".done .boxed")).to_have_text(["5"] * cards)
 
     decisions = tab(page, "Decisions")
     gate.is_shut = False
@@ -113,15 +121,21 @@ def test_stop_marks_the_answer_clear_leaves_nothing_and_both_end_the_request(pag
     expect(message).to_have_value("4*6-9+2*3-8")
     message.fill("2+2")
     start(chat, "Send")
-    press(chat, "Send")  # a second press sends nothing
-    message.fill("typed meanwhile")
+    expect(message).to_have_value("")
+    message.press_sequentially("typed meanwhile")
+    message.press("Enter")
+    expect(chat.get_by_role("alert")).to_contain_text("Not sent")
     gate.is_shut = False
     expect(chat.locator(".ledger p")).to_have_text(["2+2=4"])
     expect(message).to_have_value("typed meanwhile")
+    expect(chat.get_by_role("alert")).to_have_count(0)
     assert exported(chat)["messages"] == [{"role": "user", "content": "2+2"}]
 
     start(chat, "Send")
-    press(chat, "Clear the chat")
+    answer_question(chat, "Clear the chat", agree=False)
+    assert "2+2" in page.evaluate("playground.chat()")
+    expect(chat.locator("article")).to_have_count(2)
+    answer_question(chat, "Clear the chat", agree=True)
     assert gate.abandoned.acquire(timeout=PATIENCE)
     expect(chat.locator("article, .ledger p")).to_have_count(0)
     expect(chat.get_by_text("Send a message to begin")).to_be_visible()
@@ -147,7 +161,7 @@ def test_compare_runs_each_side_with_its_own_model_and_settings(page):
     radio(side, "demo-reasoning").check()
     press(compare, "Run both")
     expect(compare.locator(".done .model")).to_have_text(["demo", "demo-reasoning"])
-    expect(compare.locator(".done .check")).to_have_text(["right", re.compile("expect nonsense")])
+    expect(compare.locator(".done .check")).to_have_text(["right", re.compile("a task for demo")])
 
 
 def test_decisions_draws_the_probabilities_and_takes_images(page, models, tmp_path):

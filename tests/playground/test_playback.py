@@ -15,10 +15,12 @@ from tests.reasoning.support import TURNS, chat_model, reciting
 from unmask import LLM, ParameterError, SamplingParams
 from unmask.engine.output.records import DraftToken, Thought
 from unmask.playground import views
-from unmask.playground.playback import Frame, play
+from unmask.playground.playback import Frame, play, tidy
 from unmask.playground.settings import read_settings
 from unmask.playground.toys import TOYS
 from unmask.playground.turns import Export, read_turns, write_turn
+from unmask.reasoning import Ledger
+from unmask.reasoning.ledger import Turn
 
 
 def frame(question, model="demo", **settings):
@@ -69,6 +71,92 @@ def test_a_refused_side_does_not_stop_the_other(models):
     refused, empty, answered = watch(models, [frame("7+5", entropy_bound="1"), frame(" "), frame("sort 7 3 9 1")])[-1]
     assert "entropy_bound" in refused.error and "empty" in empty.error
     assert answered.answer.text == "1 3 7 9"
+
+
+def test_compared_sides_share_no_step_and_no_cached_prompt(models):
+    question = "4*6-9+2*3-8" + " " * 40  # several pages
+    sides = [frame(question, "demo-reasoning"), frame(question, "demo-reasoning", threshold="1")]
+    steps = watch(models, sides, 0.001)
+    first, second = (side.output for side in steps[-1])
+    assert first.metrics.finished_time < second.metrics.arrival_time
+    assert (first.num_cached_tokens, second.num_cached_tokens) == (0, 0)
+    assert "cache_salt" not in steps[-1][0].export()["settings"]
+    for side, output in enumerate((first, second)):
+        shown = {step[side].answer.forwards for step in steps if step[side].answer}
+        assert shown == set(range(1, output.outputs[0].forwards + 1))
+
+
+def test_a_slow_first_side_is_shown_while_the_second_waits(models, gate):
+    async def look():
+        gate.is_shut = True
+        steps = play(models, [frame("reverse planet", threshold="1"), frame("sort 2 1")], 0.001)
+        early = await anext(steps)
+        gate.is_shut = False
+        return early, [step async for step in steps][-1]
+
+    early, last = asyncio.run(look())
+    assert early[0].answer and not early[1].answer
+    assert [side.answer.text for side in last] == ["tenalp", "1 2"]
+
+
+@pytest.mark.parametrize(
+    ("model", "typed", "added"),
+    [
+        ("demo", {}, {"threshold": "1"}),
+        ("demo", {"threshold": "0.5"}, {}),
+        ("demo", {"commit": "static"}, {}),
+        ("gemma", {"max_tokens": "2", "steps": "1"}, {}),
+    ],
+)
+def test_one_token_per_step_applies_where_it_can_and_says_where_it_cannot(models, model, typed, added):
+    (done,) = watch(models, [replace(frame("sort 2 1", model, **typed), stepwise=True)])[-1]
+    assert (done.error, done.settings) == (None, typed | added)
+    assert ("was not applied" in views.card(done)) == ("threshold" not in typed | added)
+
+
+def test_a_refusal_says_where_to_mend_a_setting_or_a_model_that_is_gone(models):
+    setting, model = watch(models, [frame("hi", "gemma", threshold="1"), frame("hi", "gone")])[-1]
+    assert setting.error.endswith("Change it under Decoding settings")
+    assert model.error.endswith("without gone: reload this page to use demo-reasoning, demo, gemma")
+
+
+@pytest.mark.parametrize(
+    ("typed", "model", "templated", "sent"),
+    [
+        ("sort 7 3 9 1 ", "demo", True, "sort 7 3 9 1"),
+        (" sort  7\xa03\t9 1\n", "demo", False, "sort 7 3 9 1"),
+        (" Why  so? \n", "gemma", True, "Why  so?"),
+        ("  if a:\n    b\n", "gemma", True, "  if a:\n    b"),
+        ("Once upon ", "gemma", False, "Once upon "),
+    ],
+)
+def test_stray_white_space_is_removed_or_else_named(models, typed, model, templated, sent):
+    assert tidy(typed, model, templated) == sent
+    (done,) = watch(models, [frame("sort 2 1")])[-1]
+    assert ("ends in white space" in views.card(replace(done, question=sent))) == (not templated and model == "gemma")
+
+
+@pytest.mark.parametrize(
+    ("model", "question", "other"), [("demo-reasoning", "sort 7 3 9 1", "demo"), ("demo", "2+2", "demo-reasoning")]
+)
+def test_a_task_of_the_other_toy_points_to_it(models, model, question, other):
+    (done,) = watch(models, [frame(question, model, max_tokens="4")])[-1]
+    assert f"this is a task for {other}. " in views.card(done)
+
+
+@pytest.mark.parametrize("thinking", ["true", "false"])
+@pytest.mark.parametrize("templated", [True, False])
+def test_a_right_answer_is_called_right_in_each_form_that_the_toy_writes(models, thinking, templated):
+    asked = frame("7+5-3*2", "demo-reasoning", thinking=thinking, seed="0")
+    (done,) = watch(models, [asked if templated else replace(asked, messages=None)])[-1]
+    assert ("span", "check right") in Parsed(views.card(done)).tags, done.answer.text
+
+
+@pytest.mark.parametrize(("keep_last", "held"), [(1, 0), (2, 0), (3, 1), (4, 1), (9, 3)])
+def test_the_ledger_says_how_much_of_the_chat_the_model_will_see(keep_last, held):
+    text = " ".join(Parsed(views.ledger(Ledger(None, keep_last, [Turn("q", "a", "")] * 3))).text.split())
+    assert f"holds {held} of 3 earlier exchanges." in text
+    assert (f"sends the same as {keep_last - 1}." in text) == (keep_last in (2, 4))
 
 
 def test_settings_are_read_as_people_type_them():
@@ -147,6 +235,8 @@ def test_an_export_is_as_the_release_wrote_it_and_a_stored_turn_gives_it_back(mo
     [
         ("demo-reasoning", "What is 2 + 3*4?", r"The answer is \boxed{14}", "check right"),
         ("demo-reasoning", "2+3*4", r"The answer is \boxed{20}", "check wrong"),
+        ("demo-reasoning", "2+3*4", "Steps: 2+3*4=2+12=15.", "check wrong"),
+        ("demo-reasoning", "2+3-1+1", "Steps: 2+3=5", "check wrong"),
         ("demo-reasoning", "2+3*4", "", "check wrong"),
         ("demo-reasoning", "9*9", r"The answer is \boxed{27}", "check"),
         ("demo-reasoning", "hello", r"The answer is \boxed{7}", "check"),
@@ -181,4 +271,4 @@ def test_one_of_a_thing_is_not_plural(models):
 def test_a_refusal_spells_a_value_as_it_was_typed(models, value):
     typed = json.dumps(value, ensure_ascii=False)
     (refused,) = watch(models, [frame("sort 2 1", stop_token_ids=typed)])[-1]
-    assert Parsed(views.refusal(refused.error)).text.endswith(f"got {typed}")
+    assert f"got {typed}. " in Parsed(views.refusal(refused.error)).text

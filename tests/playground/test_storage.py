@@ -8,6 +8,7 @@ import pytest
 
 from tests.playground.support import (
     MARKUP,
+    answer_question,
     exported,
     field,
     press,
@@ -67,6 +68,7 @@ def test_the_chat_and_settings_outlast_a_reload_a_dropped_connection_and_a_resta
         server.close()
         press(chat, "Send")
         expect(page.get_by_text("Connection to the server was lost")).to_be_visible()
+        expect(message).to_have_value("sort 2 1 3")
         message.fill("sort 2 1")
         with page.expect_event("load"):
             server.enter_context(serving({name: models[name] for name in ("gemma", "demo")}, site.port))
@@ -92,7 +94,7 @@ def test_damaged_state_is_named_and_kept_and_the_rest_works(browser, url):
     unread = [whole[:200], MARKUP, "null", json.dumps({**turn, "export": export, "version": 2})]
     unused = {
         "solve-prompt": MARKUP,
-        "solve-model": '{"version": 1, "value": "a model that is gone"}',
+        "solve-option-commit": '{"version": 1, "value": "a rule that is gone"}',
         "solve-templated": '{"version": 1, "value": "yes"}',
         "chat-system": '{"version": 2, "value": "later"}',
         "chat-keep_last": '{"version": 1, "value": "NaN"}',
@@ -100,6 +102,8 @@ def test_damaged_state_is_named_and_kept_and_the_rest_works(browser, url):
         "<img src=x>": '{"version": 1, "value": ""}',
     }
     settings = {**unused, "chat-delay": '{"version": 1, "value": "-3"}'}
+    settings["solve-model"] = '{"version": 1, "value": "a model that is not loaded"}'
+    settings["compare-prompt"] = '{"version": 1, "value": "1+1"}'
     stored = {f"unmask-setting-{key}": text for key, text in settings.items()} | {"unmask-tab": "chat"}
     with visiting(browser, url, {**stored, "unmask-chat": "\n".join([*unread[:2], whole, *unread[2:]])}) as page:
         chat = page.locator("#chat")
@@ -115,12 +119,40 @@ def test_damaged_state_is_named_and_kept_and_the_rest_works(browser, url):
         expect(chat.locator(".ledger p")).to_have_count(2)
         assert exported(chat, "Download it") == unread
 
-        with page.expect_event("load"):
-            press(page, "Reset prompts and settings")
-        tab(page, "Chat")
-        expect(chat.locator(".done .question")).to_have_text(["7+5-3*2", "2+2"])
-        expect(page.get_by_text("The page cannot use")).to_have_count(0)
+        before = page.evaluate("({...localStorage})")
+        deleting = [(chat, "Reset this tab"), (chat, "Discard it"), (page.locator("body"), "Discard them")]
+        for scope, button in deleting:
+            answer_question(scope, button, agree=False)
+        assert page.evaluate("({...localStorage})") == before
+        for scope, button in deleting:
+            answer_question(scope, button, agree=True)
         expect(slow_motion(chat)).to_have_value("0.2")
+        expect(page.get_by_role("alert")).to_have_count(0)
+        send(chat, "3+3")  # with the values that the reset gave
+
+        page.reload()
+        expect(chat.locator(".done .question")).to_have_text(["7+5-3*2", "2+2", "3+3"])
+        expect(page.get_by_role("alert")).to_have_count(0)
+        expect(slow_motion(chat)).to_have_value("0.2")
+        expect(field(tab(page, "Compare"), "Prompt")).to_have_value("1+1")
+
+
+def test_a_page_from_before_a_restart_says_which_models_there_are_now(browser, models):
+    with ExitStack() as server, visiting(browser, (site := server.enter_context(serving(models))).url) as page:
+        press(solve := tab(page, "Solve", delay=0), "sort 7 3 9 1")  # it chooses demo, and one token per step
+        expect(radio(solve, "demo")).to_be_checked()
+        server.close()
+        server.enter_context(serving({"gemma": models["gemma"]}, site.port))
+        press(solve, "Solve")
+        expect(solve.get_by_role("alert")).to_contain_text("restarted without demo: reload this page to use gemma")
+
+        page.reload()
+        expect(field(solve, "One token per step")).to_be_checked()
+        unfold(solve, "Decoding settings")
+        field(solve, "max_tokens").fill("2")
+        press(solve, "Solve")
+        expect(solve.locator(".done")).to_contain_text("was not applied")
+        expect(page.get_by_role("alert")).to_have_count(0)
 
 
 def test_two_windows_share_a_chat_and_a_full_storage_is_reported(page, url):

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 import gradio as gr
@@ -9,21 +10,21 @@ import gradio as gr
 from unmask.errors import ParameterError
 from unmask.playground import views
 from unmask.playground.controls import PRIVATE, RunButtons, Values, decoding_panel, html_box, model_picker, slow_motion
-from unmask.playground.playback import Frame, Models, play
+from unmask.playground.playback import Frame, Models, play, tidy
 from unmask.playground.storage import kept
 from unmask.playground.turns import StoredTurn, read_turns, write_turn
 from unmask.reasoning import Ledger
 
 _KEEP_LAST = (
-    "How many of the newest messages the model sees, counting yours and its own: 3 is the last exchange and your new "
-    "message. Of older turns it sees only the ledger's notes. 0 is all."
+    "How many of the newest messages the model sees, in whole exchanges: 1 is your new message alone, 3 adds the last "
+    "exchange, and 5 the last two. Of older turns it sees only the ledger's notes. 0 is all."
 )
 
 
 class ChatTab:
     def __init__(self, models: Models) -> None:
-        # These two only carry text between the browser's storage and the server.
-        self._stored, finished = gr.Textbox(visible=False), gr.Textbox(visible=False)
+        # These three only carry text between browser.js and the server.
+        self._stored, sent, finished = (gr.Textbox(visible=False) for _ in range(3))
         with gr.Row():
             with gr.Column(scale=2, elem_classes="stage"):
                 with gr.Column(elem_classes="transcript"), gr.Column():
@@ -31,6 +32,7 @@ class ChatTab:
                     live = html_box()
                 message = gr.Textbox(label="Message", max_lines=12, elem_id=kept("chat", "message"))
                 buttons = RunButtons("chat", "Send")
+                html_box(views.still_answering())
             with gr.Column(scale=1, min_width=300):
                 model = model_picker(models, "chat")
                 delay = slow_motion("chat")
@@ -40,16 +42,17 @@ class ChatTab:
                     self._keep_last = gr.Number(
                         0, precision=0, label="keep_last", info=_KEEP_LAST, elem_id=kept("chat", "keep_last")
                     )
-                clear = gr.Button("Clear the chat")
+                clear = gr.Button("Clear the chat", elem_classes="clear-chat")
                 self._notes = html_box(views.ledger(Ledger()))
 
         async def send(values: Values) -> AsyncIterator[dict[Any, Any]]:
-            stored, question = values[self._stored], values[message]
+            stored, question = values[self._stored], tidy(values[sent], values[model], templated=True)
             ledger = _ledger(read_turns(stored)[0], values[system], values[self._keep_last] or 0)
+            frame = Frame(values[model], question, None, panel.typed(values))
             try:
-                frame = Frame(values[model], question, ledger.messages(question), panel.typed(values))
+                frame = replace(frame, messages=ledger.messages(question))
             except ParameterError as error:
-                yield {live: _unchanged(str(error))}
+                yield {live: _unchanged(frame, str(error))}
                 return
             yield {live: views.card(frame)}
             async with aclosing(play(models, [frame], values[delay])) as steps:
@@ -57,13 +60,14 @@ class ChatTab:
                     if not frame.done:
                         yield {live: views.card(frame)}
             if problem := frame.error or _overflow(frame, models[frame.model].engine.model.context):
-                yield {live: _unchanged(problem)}
+                yield {live: _unchanged(frame, problem)}
                 return
             line = write_turn(frame)
             yield {finished: line, self._past: views.transcript(*read_turns(f"{stored}\n{line}")), live: ""}
 
-        inputs = {self._stored, model, delay, system, self._keep_last, message, *panel.inputs}
-        opened = buttons.pressed(message).then(None, None, self._stored, js="() => playground.openTurn()", **PRIVATE)
+        inputs = {self._stored, model, delay, system, self._keep_last, sent, *panel.inputs}
+        opening = f"(message) => playground.openTurn('{message.elem_id}', message)"
+        opened = buttons.pressed(message).then(None, message, [self._stored, sent, message], js=opening, **PRIVATE)
         sending = opened.then(send, inputs, [finished, self._past, live], **PRIVATE)
         close = f"(...values) => playground.closeTurn('{message.elem_id}', ...values)"
         for ended in (sending.then, sending.failure):
@@ -102,5 +106,6 @@ def _overflow(frame: Frame, context: int) -> str | None:
     return None
 
 
-def _unchanged(problem: str) -> str:
-    return views.refusal(f"{problem}. The chat is as it was.")
+def _unchanged(frame: Frame, problem: str) -> str:
+    """A card with the message that failed, since its box may hold the next one by now."""
+    return views.card(replace(frame, output=None, error=f"{problem}. The chat is as it was."))

@@ -1,6 +1,6 @@
 """The decisions tab: a state, images and typed questions in, and a bar for every answer out."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 
 import gradio as gr
 
@@ -10,7 +10,7 @@ from unmask.entrypoints.async_llm import EngineDeadError
 from unmask.errors import GenerationError, MissingExtraError, ParameterError
 from unmask.playground import views
 from unmask.playground.controls import RunButtons, Values, html_box, model_picker
-from unmask.playground.playback import Models
+from unmask.playground.playback import Models, loaded
 from unmask.playground.settings import SettingsPanel, read_settings
 from unmask.playground.storage import kept
 from unmask.strict_json import read_json
@@ -46,10 +46,10 @@ def decisions_tab(models: Models) -> None:
             buttons = RunButtons("decisions", "Decide")
             shown = html_box(views.hint("Press Decide, and see how likely each answer is."))
 
-    async def run(values: Values) -> AsyncIterator[str]:
+    async def run(values: Values) -> AsyncGenerator[str, None]:
         yield views.deciding()
-        llm = models[values[model]]
         try:
+            llm = loaded(models, values[model])
             body = {
                 "state": values[state],
                 "questions": read_json("questions", values[questions]),

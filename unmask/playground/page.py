@@ -1,5 +1,8 @@
 """The page: its tabs, and their return to how the visitor left them."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import gradio as gr
@@ -10,7 +13,7 @@ from unmask.playground.controls import PRIVATE, html_box
 from unmask.playground.decisions import decisions_tab
 from unmask.playground.playback import Models
 from unmask.playground.prompting import bind_example, compare_tab, solve_tab
-from unmask.playground.storage import PREFIX, restore
+from unmask.playground.storage import kept_controls, restore
 
 
 def build_page(models: Models) -> gr.Blocks:
@@ -19,18 +22,15 @@ def build_page(models: Models) -> gr.Blocks:
         html_box(views.header(models))
         notice, stored = html_box(), gr.Textbox(visible=False)
         with gr.Tabs(overflow_behavior="wrap"):
-            with _tab("Solve"):
+            with _tab(page, "Solve"):
                 examples = solve_tab(models)
-            with _tab("Chat") as chat_tab:
+            with _tab(page, "Chat") as chat_tab:
                 chat = ChatTab(models)
-            with _tab("Compare"):
+            with _tab(page, "Compare"):
                 examples += compare_tab(models)
-            with _tab("Decisions"):
+            with _tab(page, "Decisions"):
                 decisions_tab(models)
-        reset = gr.Button("Reset prompts and settings", size="sm", elem_classes="reset")
-        reset.click(None, js="() => playground.resetSettings()", **PRIVATE)
-
-        controls = {key: block for block in page.blocks.values() if (key := block.elem_id or "").startswith(PREFIX)}
+        controls = kept_controls(page)
 
         def load(text: str) -> dict[Any, Any]:
             updates, unused = restore(controls, text)
@@ -47,5 +47,13 @@ def build_page(models: Models) -> gr.Blocks:
     return page.queue(default_concurrency_limit=None, api_open=False)  # the engines do the queueing
 
 
-def _tab(title: str) -> gr.Tab:
-    return gr.Tab(title, id=title.lower(), elem_id=title.lower())
+@contextmanager
+def _tab(page: gr.Blocks, title: str) -> Iterator[gr.Tab]:
+    """A tab, which ends with a button that resets its own controls."""
+    name = title.lower()
+    with gr.Tab(title, id=name, elem_id=name) as tab:
+        yield tab
+        reset = gr.Button("Reset this tab", size="sm", elem_classes="reset")
+    controls = kept_controls(page, name)
+    defaults = json.dumps({key: "" if control.value is None else control.value for key, control in controls.items()})
+    reset.click(None, None, list(controls.values()), js=f"() => playground.reset({defaults})", **PRIVATE)

@@ -1,23 +1,29 @@
 """Runs requests at the engine's speed, and plays their steps back at the viewer's."""
 
 import asyncio
+import logging
+import uuid
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from unmask.decoders.hybrid import Hybrid
+from unmask.decoders.prompt import Prompt
 from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.entrypoints.async_llm import AsyncLLM, EngineDeadError
 from unmask.errors import ParameterError
 from unmask.playground.settings import Typed, read_settings
+from unmask.playground.toys import TOYS
 from unmask.reasoning import boxed_answer
 from unmask.sampler.params import SamplingParams
 
 EXPORT_VERSION = 1
 FRAME_SECONDS = 0.05  # between frames, without slow motion
+HEAD_START_SECONDS = 0.3  # a toy finishes within this, so drawing the page does not slow it down
 
 Models = Mapping[str, AsyncLLM]
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +34,7 @@ class Frame:
     question: str
     messages: Sequence[Mapping[str, str]] | None  # None continues the question, with no chat template
     settings: Typed
+    stepwise: bool = False  # asks for one token per step, where the model and its other settings allow that
     params: SamplingParams | None = None  # with the model's defaults filled in
     thinks_in_blocks: bool = False  # rather than between tags
     output: RequestOutput | None = None
@@ -62,17 +69,53 @@ class Frame:
         }
 
 
+def loaded(models: Models, name: str) -> AsyncLLM:
+    """The model of that name. A page that was opened before a restart may ask for one that is gone."""
+    if name not in models:
+        message = f"the playground was restarted without {name}: reload this page to use {', '.join(models)}"
+        raise ParameterError("model", message)
+    return models[name]
+
+
+def tidy(question: str, model: str, templated: bool) -> str:
+    """Removes stray white space, which cannot be seen on the page and yet changes the answer."""
+    if model in TOYS:
+        return " ".join(question.split())
+    if not templated:  # the model continues from the very last character
+        return question
+    question = question.rstrip()
+    return question if "\n" in question else question.lstrip()  # several lines may be indented code
+
+
+async def warm_up(models: Models) -> None:
+    """Runs each toy once. Its answers take milliseconds, so a first run's extra costs would show as its speed."""
+    for name in models.keys() & TOYS.keys():
+        async for _ in models[name].generate(TOYS[name].examples[0]):
+            pass
+
+
 async def play(models: Models, frames: Sequence[Frame], delay: float) -> AsyncGenerator[list[Frame], None]:
-    """Starts the requests together. With a delay it yields every step, else the newest. Closing it aborts them."""
+    """Yields the requests' steps side by side: every step with a delay, else the newest. Closing it aborts them.
+
+    The requests run one after another, so that the time of one holds none of another's work.
+    """
     shown = list(frames)
     queues: list[asyncio.Queue[Frame]] = [asyncio.Queue() for _ in frames]
-    recorders = [
-        asyncio.create_task(_record(models, frame, queue)) for frame, queue in zip(frames, queues, strict=True)
-    ]
+    running = 0  # the side whose turn it is
+
+    async def record_all() -> None:
+        nonlocal running
+        for running, frame in enumerate(frames):
+            await _record(models, frame, queues[running], is_compared=len(frames) > 1)
+
+    recorder = asyncio.create_task(record_all())
     try:
+        await asyncio.wait([recorder], timeout=HEAD_START_SECONDS)
         while True:
             for side, queue in enumerate(queues):
-                if not shown[side].done:
+                # A side that has steps left to show does not wait for a later side's first one.
+                is_due = not queue.empty() or (side == running and all(frame.done for frame in shown[:side]))
+                if is_due and not shown[side].done:
                     shown[side] = await queue.get()
                 while not delay and not queue.empty():
                     shown[side] = queue.get_nowait()
@@ -81,28 +124,45 @@ async def play(models: Models, frames: Sequence[Frame], delay: float) -> AsyncGe
                 return
             await asyncio.sleep(delay or FRAME_SECONDS)
     finally:
-        for recorder in recorders:
-            recorder.cancel()
+        recorder.cancel()
 
 
-async def _record(models: Models, frame: Frame, queue: asyncio.Queue[Frame]) -> None:
+async def _record(models: Models, frame: Frame, queue: asyncio.Queue[Frame], is_compared: bool) -> None:
     """Queues each step at once, since the engine buffers only a few for a slow reader. The last frame is done."""
-    llm = models[frame.model]
     try:
+        llm = loaded(models, frame.model)
         if not frame.question.strip():
             raise ParameterError("prompt", "the prompt is empty")
-        params = read_settings(SamplingParams, frame.settings)
         chat = None if frame.messages is None else await asyncio.to_thread(llm.prompts.chat, frame.messages)
+        if frame.stepwise:
+            frame = replace(frame, settings=_one_token_per_step(llm, frame.settings, chat))
+        params = read_settings(SamplingParams, frame.settings)
         frame = replace(
             frame,
             params=llm.engine.input_processor.resolve(params, chat),
             thinks_in_blocks=isinstance(llm.engine.scheme, Hybrid),
         )
+        if is_compared and params.cache_salt is None:  # or the second side would find its prompt in the cache
+            params = replace(params, cache_salt=uuid.uuid4().hex)
         async with aclosing(llm.generate(chat or frame.question, params, report="drafts")) as outputs:
             async for output in outputs:
                 queue.put_nowait(replace(frame, output=output, error=output.outputs[0].error))
-    except (ParameterError, EngineDeadError) as error:
+    except ParameterError as error:
+        # The setting may have been typed long ago, for another model, and its panel is folded.
+        where = ". Change it under Decoding settings" if error.param in frame.settings else ""
+        queue.put_nowait(replace(frame, error=f"{error}{where}"))
+    except EngineDeadError as error:
         queue.put_nowait(replace(frame, error=str(error)))
-    except Exception as error:  # the viewer must not wait for ever; the loop logs the cause
+    except Exception as error:  # the viewer must not wait for ever
+        logger.exception("a request of the playground failed")
         queue.put_nowait(replace(frame, error=f"the request failed with {type(error).__name__}; the log has the cause"))
-        raise
+
+
+def _one_token_per_step(llm: AsyncLLM, settings: Typed, chat: Prompt | None) -> Typed:
+    """Adds a threshold of 1, unless the model or the other settings have no use for a threshold."""
+    stepwise = {"threshold": "1", **settings}
+    try:
+        llm.engine.input_processor.resolve(read_settings(SamplingParams, stepwise), chat)
+    except ParameterError:
+        return settings
+    return stepwise

@@ -1,7 +1,7 @@
 """The tabs for one prompt: solve, and compare."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
@@ -9,7 +9,7 @@ import gradio as gr
 
 from unmask.playground import views
 from unmask.playground.controls import PRIVATE, RunButtons, Values, decoding_panel, html_box, model_picker, slow_motion
-from unmask.playground.playback import Frame, Models, play
+from unmask.playground.playback import Frame, Models, play, tidy
 from unmask.playground.storage import kept
 from unmask.playground.toys import TOYS
 
@@ -23,16 +23,15 @@ class _Side:
 
     def __init__(self, models: Models, place: str, number: int, stepwise: bool) -> None:
         self.model = model_picker(models, place, number)
-        label = "One token per step (threshold 1), unless you pick another rule"
+        label = "One token per step, where the rule has a threshold"
         self.stepwise = gr.Checkbox(stepwise, label=label, elem_id=kept(place, "stepwise"))
         self._panel = decoding_panel(place)
         self.inputs = {self.model, self.stepwise, *self._panel.inputs}
 
     def frame(self, values: Values, question: str, templated: bool) -> Frame:
+        question = tidy(question, values[self.model], templated)
         messages = [{"role": "user", "content": question}] if templated else None
-        typed = self._panel.typed(values)
-        preset = {"threshold": "1"} if values[self.stepwise] and typed.get("commit", "threshold") == "threshold" else {}
-        return Frame(values[self.model], question, messages, {**preset, **typed})
+        return Frame(values[self.model], question, messages, self._panel.typed(values), values[self.stepwise])
 
 
 class _Question:
@@ -50,7 +49,7 @@ class _Question:
     def run_on(
         self, models: Models, sides: list[_Side], boxes: list[gr.HTML], delay: gr.Slider, buttons: RunButtons
     ) -> None:
-        async def run(values: Values) -> AsyncIterator[dict[gr.HTML, str]]:
+        async def run(values: Values) -> AsyncGenerator[dict[gr.HTML, str], None]:
             frames = [side.frame(values, values[self.text], values[self.templated]) for side in sides]
             yield dict(zip(boxes, map(views.card, frames), strict=True))  # the first step may be long in coming
             async with aclosing(play(models, frames, values[delay])) as steps:
@@ -93,12 +92,13 @@ def compare_tab(models: Models) -> list[Example]:
             boxes = []
             for name in "AB":
                 with gr.Column(elem_classes="result"):
-                    boxes.append(html_box(views.hint(f"Press Run both. Side {name}'s settings are below.")))
+                    html_box(views.heading(f"Side {name}"))
+                    boxes.append(html_box(views.hint("Press Run both. The settings are below.")))
     sides = []
     with gr.Row():
         for number, name in enumerate("AB"):
             with gr.Column(elem_classes="side"):
-                html_box(views.heading(f"Side {name}"))
+                html_box(views.heading(f"Settings of side {name}"))
                 sides.append(_Side(models, f"compare-{name}", 0 if is_toy else number, is_toy and number == 1))
     question.run_on(models, sides, boxes, delay, buttons)
     return [

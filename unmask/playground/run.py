@@ -1,5 +1,6 @@
 """Loads the models and serves the page, to this machine alone."""
 
+import asyncio
 import gc
 import socket
 import sys
@@ -13,21 +14,34 @@ import uvicorn
 from fastapi import FastAPI
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
+from unmask.engine.inputs.images import MAX_BYTES
 from unmask.entrypoints.async_llm import AsyncLLM
 from unmask.errors import ParameterError
+from unmask.playground.origins import OwnPageOnly
 from unmask.playground.page import build_page
-from unmask.playground.playback import Models
+from unmask.playground.playback import Models, warm_up
 
 HOST = "127.0.0.1"
 # Fonts that the visitor's machine has, so that none is fetched.
 SANS = [gr.themes.Font(name) for name in ("system-ui", "sans-serif")]
 MONO = [gr.themes.Font(name) for name in ("ui-monospace", "Menlo", "Consolas", "monospace")]
-# Gradio's own greys and accents fall short of WCAG's contrast of 4.5 to 1.
+# Gradio's own greys and accents fall short of WCAG's contrast of 4.5 to 1 for text, and 3 to 1 for a control's edge.
 THEME = gr.themes.Default(primary_hue="indigo", neutral_hue="slate", font=SANS, font_mono=MONO).set(
     body_text_color_subdued="*neutral_600",
     body_text_color_subdued_dark="*neutral_300",
     input_placeholder_color="*neutral_500",
     input_placeholder_color_dark="*neutral_400",
+    checkbox_border_color="*neutral_500",
+    checkbox_border_color_dark="*neutral_400",
+    checkbox_border_color_hover="*neutral_600",
+    checkbox_border_color_hover_dark="*neutral_300",
+    checkbox_border_color_focus_dark="*neutral_300",
+    checkbox_border_color_selected="*primary_600",
+    checkbox_border_color_selected_dark="*primary_400",
+    input_border_color="*neutral_500",
+    input_border_color_dark="*neutral_400",
+    input_border_color_focus="*primary_600",
+    input_border_color_focus_dark="*primary_400",
     button_primary_background_fill="*primary_600",
     button_primary_background_fill_hover="*primary_700",
 )
@@ -46,6 +60,7 @@ def serve(names: Sequence[str], port: int, options: Mapping[str, Any]) -> None:
             share = {"gpu_memory_utilization": options["gpu_memory_utilization"] * number / len(set(names))}
             models[name] = stack.enter_context(AsyncLLM(name, **{**options, **share}))
             print(models[name].engine.describe(), file=sys.stderr)
+        asyncio.run(warm_up(models))
         server = build_server(models)
         gc.freeze()  # a full collection stalls the engines, which would show in their tokens/s
         stack.callback(gc.unfreeze)
@@ -56,12 +71,14 @@ def serve(names: Sequence[str], port: int, options: Mapping[str, Any]) -> None:
 def build_server(models: Models) -> uvicorn.Server:
     """Mounted rather than launched, so that nothing in the environment can open a share link or another address."""
     app = FastAPI(openapi_url=None)
+    app.add_middleware(OwnPageOnly)
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"])  # against DNS rebinding
     gr.mount_gradio_app(
         app,
         build_page(models),
         "/",
         server_name=HOST,
+        max_file_size=MAX_BYTES,
         footer_links=[],
         run_history=False,
         ssr_mode=False,

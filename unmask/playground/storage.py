@@ -25,21 +25,33 @@ def kept(*names: str) -> str:
     return PREFIX + "-".join(names)
 
 
+def kept_controls(page: gr.Blocks, tab: str = "") -> dict[str, Any]:
+    """The controls that the browser keeps, by id: those of one tab, or all."""
+    return {key: block for block in page.blocks.values() if (key := block.elem_id or "").startswith(kept(tab))}
+
+
 def restore(controls: dict[str, Any], stored: str) -> tuple[dict[Any, Any], str]:
-    """The update for each control, and a notice of what fits none. That stays stored: another server may take it."""
+    """The update for each control, and a notice of what fits none, which stays stored until it is discarded."""
     updates, unused = {}, {}
     for key, text in json.loads(stored).items():
         try:
-            updates[controls[key]] = _fit(controls[key], _Stored.model_validate_json(text).value)
+            control, value = controls[key], _Stored.model_validate_json(text).value
+            # A model that is not loaded this time is no fault. Its picker shows the one that stands in for it.
+            if not key.endswith("-model") or value in _choices(control):
+                updates[control] = _fit(control, value)
         except (KeyError, ValueError):
             unused[key.removeprefix(PREFIX)] = text
     return updates, views.unused_settings(unused)
 
 
+def _choices(control: gr.Radio) -> list[Any]:
+    return [choice for _, choice in control.choices]
+
+
 def _fit(control: Any, value: str | bool) -> Any:
     if isinstance(value, bool) != isinstance(control, gr.Checkbox):
         raise ValueError
-    if isinstance(control, gr.Radio) and value not in [choice for _, choice in control.choices]:
+    if isinstance(control, gr.Radio) and value not in _choices(control):
         raise ValueError
     if isinstance(control, gr.Slider):  # its box holds any number until the focus leaves it
         return min(max(_NUMBER.validate_python(value or 0), control.minimum), control.maximum)

@@ -22,7 +22,10 @@ def _check_arithmetic(prompt: str, answer: str) -> bool | None:
     if not re.fullmatch(rf"[1-9]([-+*][1-9]){{1,{arithmetic.MAX_OPERATIONS}}}", chain):
         return None
     problem = arithmetic.work_out(chain)
-    return None if problem is None else boxed_answer(answer) == str(problem.value)
+    if problem is None:
+        return None
+    working = re.fullmatch(r"(?:Steps)?: .*=(\d+)\.", answer)  # with thinking off, it writes this and no box
+    return (working[1] if working else boxed_answer(answer)) == str(problem.value)
 
 
 def _check_task(prompt: str, answer: str) -> bool | None:
@@ -47,3 +50,8 @@ TOYS = {
         is_hasty=True,
     ),
 }
+
+
+def toy_for(prompt: str) -> str | None:
+    """The name of the toy that knows this task, if one does."""
+    return next((name for name, toy in TOYS.items() if toy.is_right(prompt, "") is not None), None)

@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from unmask.playground.toys import TOYS
+from unmask.playground.toys import TOYS, toy_for
 from unmask.reasoning import boxed_answer
 
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
@@ -36,7 +36,7 @@ _environment = Environment(
     loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined, trim_blocks=True
 )
 _environment.filters.update(data_url=_data_url, boxed=boxed_answer, json_spelling=_json_spelling)
-_environment.globals.update(toys=TOYS)
+_environment.globals.update(toys=TOYS, toy_for=toy_for)
 _macros: Any = _environment.get_template("views.html").module
 
 
@@ -46,5 +46,5 @@ def _macro(name: str) -> Callable[..., str]:
 
 
 header, heading, hint, refusal = map(_macro, ("header", "heading", "hint", "refusal"))
-card, transcript, ledger = map(_macro, ("card", "transcript", "ledger"))
+card, transcript, ledger, still_answering = map(_macro, ("card", "transcript", "ledger", "still_answering"))
 deciding, decision, unused_settings = map(_macro, ("deciding", "decision", "unused_settings"))
