@@ -10,4 +10,5 @@ RUN pip install --no-cache-dir "/src[serve,vision]" && rm -rf /src && useradd --
 USER 1000
 ENV HF_HUB_DISABLE_TELEMETRY=1
 EXPOSE 8000
+# It listens beyond loopback, so it starts only with UNMASK_API_KEY set, or with --no-api-key.
 ENTRYPOINT ["unmask", "serve", "--host", "0.0.0.0"]

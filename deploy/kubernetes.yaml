@@ -1,4 +1,7 @@
 # One GPU per replica. This has not been run on a cluster.
+# A pod does not start with a missing or empty key, so make one first:
+#
+#   kubectl create secret generic unmask --from-literal=api-key=$(openssl rand -hex 16)
 apiVersion: apps/v1
 kind: Deployment
 metadata:

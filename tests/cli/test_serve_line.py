@@ -81,11 +81,3 @@ def test_the_version_is_printed(capsys):
 def test_a_dotted_flag_is_refused_with_the_form_to_use(capsys):
     assert run(["serve", "--override-generation-config.threshold", "0.8"])
     assert "give --override-generation-config one JSON object" in capsys.readouterr().err
-
-
-def test_vllms_key_variable_does_not_leave_the_server_open_in_silence(capsys, monkeypatch):
-    monkeypatch.setenv("VLLM_API_KEY", "secret")
-    monkeypatch.delenv("UNMASK_API_KEY", raising=False)
-    monkeypatch.setattr("unmask.server.run.Server.run_until_stopped", lambda _: 0)
-    assert run(["serve", "--port", "0"]) == 0
-    assert "set UNMASK_API_KEY" in (said := capsys.readouterr().err) and "secret" not in said

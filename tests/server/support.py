@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
+from safetensors.torch import load_file, save_file
 
 from tests.diffusion_gemma import tiny
 from tests.server.mixins import GATES, PATIENCE, Gate, Puppet, until
@@ -39,6 +40,15 @@ def with_tool_format(name, target):
     return folder
 
 
+def overflowing(target):
+    """A tiny model whose weights are all finite, and whose logits are not."""
+    folder = edited_copy(SDAR, target)
+    weights = load_file(folder / "model.safetensors")
+    weights["model.norm.weight"].fill_(3e38)
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
 class Remote:
     def __init__(self, url, key=None):
         self.url = url
@@ -62,8 +72,8 @@ class Remote:
         """A completion request on a bare socket, which the caller can leave unread or close."""
         connection = socket.create_connection(("127.0.0.1", int(self.url.rpartition(":")[2])), PATIENCE)
         raw = json.dumps(body).encode()
-        head = b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n" % (length or len(raw))
-        connection.sendall(head + raw)
+        head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+        connection.sendall(head % (length or len(raw)) + raw)
         return connection
 
 

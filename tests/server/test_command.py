@@ -13,11 +13,12 @@ import openai
 import pytest
 
 from tests.server.mixins import PATIENCE, until
-from tests.server.support import MODEL, Remote, joined
-from tests.support import SDAR
+from tests.server.support import HELLO, MODEL, Remote, joined, overflowing, serving
+from tests.support import SDAR, edited_copy
 from unmask import ParameterError, SamplingParams
 from unmask.cli.main import run
 from unmask.server.config import ServerConfig
+from unmask.server.service import Service
 
 
 def test_sigterm_under_load_finishes_every_accepted_request(offline, tmp_path):
@@ -62,6 +63,26 @@ def test_a_mistake_gets_one_line(capsys, tmp_path):
         ):
             assert run(["serve", *arguments]) == 1
             assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_weights_whose_forward_overflows_are_never_ready(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(Service, "start", lambda *_: pytest.fail("the server became ready"))
+    assert run(["serve", str(overflowing(tmp_path / "model")), "--port", "0", "--num-pages", "64"]) == 1
+    assert re.search("cannot answer a request .* not finite", capsys.readouterr().err.splitlines()[-1])
+
+
+def test_a_template_that_fails_on_a_plain_question_is_refused_before_the_weights_are_read(capsys, tmp_path):
+    folder = edited_copy(SDAR, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content + 1 }}")
+    (folder / "model.safetensors").unlink()
+    assert run(["serve", str(folder), "--port", "0"]) == 1
+    assert "--chat-template" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_template_that_only_needs_a_system_turn_is_served():
+    template = "{{ messages[1].content if messages[0].role == 'system' else raise_exception('no system turn') }}"
+    with serving(engine={"chat_template": template}) as server:
+        assert server.chat([{"role": "system", "content": "a"}, *HELLO], max_tokens=1).choices
 
 
 def test_a_blank_host_from_an_unset_variable_does_not_open_the_server_to_the_network():

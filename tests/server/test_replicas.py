@@ -14,7 +14,7 @@ import pytest
 import zstandard
 
 from tests.server.mixins import PATIENCE, until
-from tests.server.support import HELLO, MODEL, Remote, joined
+from tests.server.support import HELLO, MODEL, Remote, joined, overflowing
 from tests.support import SDAR
 from unmask import SamplingParams
 from unmask.cli.main import run
@@ -129,6 +129,10 @@ def test_the_key_the_limits_and_the_errors_are_the_single_servers(server):
     assert server.http.post("/v1/systemone", content=b"{", headers=key).json()["error"]["param"] == "body"
     with pytest.raises(openai.APIError, match="generation failed"):
         list(server.complete(stream=True, extra_args={"fail": True}))
+    failing = {"input": "hi", "stream": True, "extra_args": {"fail": True}}
+    passed_on = {"Origin": "https://app.example", "Host": "gateway.example"}  # with the key, neither matters
+    stream = server.http.post("/v1/responses", json=failing, headers=key | passed_on).text
+    assert re.findall("event: (.+)", stream)[-2:] == ["error", "response.failed"]
     for status, count in (("400", 4), ("413", 1), ("500", 1)):
         assert server.metric("unmask:http_requests_total", route="/v1/completions", status=status) == count
 
@@ -173,23 +177,26 @@ def test_nothing_listens_beyond_loopback(server):
 
 def test_a_killed_replica_fails_only_its_own_requests(server, tmp_path):
     go = tmp_path / "go"
-    stream = server.complete(stream=True, extra_args={"wait_for": str(go)})
+    body = {"input": "hi", "stream": True, "extra_args": {"wait_for": str(go)}}
+    request = server.http.build_request("POST", "/v1/responses", json=body, headers={"Authorization": "Bearer sesame"})
+    stream = server.http.send(request, stream=True)
     until(lambda: in_engines(server))
     waiting, running = (by_replica(server, f"unmask:replica_num_requests_{kind}") for kind in ("waiting", "running"))
     (busy,) = [replica for replica in waiting if waiting[replica] + running[replica]]
     (pid,) = [actor["Pid"] for actor in ray._private.state.actors().values() if actor["Name"].endswith(busy)]
     psutil.Process(pid).kill()
-    with pytest.raises(openai.APIError, match="replica failed"):
-        list(stream)
+    last_event = stream.read().split(b"event: ")[-1]
+    assert last_event.startswith(b"response.failed") and b"replica failed" in last_event
     for prompt in ("hello", "another", "third"):
         assert server.complete(prompt, max_tokens=4, ignore_eos=True).usage.completion_tokens == 4
         assert server.http.get("/health").status_code == server.http.get("/ready").status_code == 200
 
 
-def test_a_bad_model_gets_one_line_and_leaves_the_clusters_other_server_alone(server, tmp_path, capfd):
-    assert run(["serve", "--replicas", "1", "--cpus-per-replica", "1", "--port", "0", "--model", str(tmp_path)]) == 1
+def test_a_model_that_cannot_answer_gets_one_line_and_leaves_the_clusters_other_server_alone(server, tmp_path, capfd):
+    model = str(overflowing(tmp_path / "model"))
+    assert run(["serve", model, "--replicas", "1", "--cpus-per-replica", "1", "--port", "0", "--num-pages", "64"]) == 1
     printed = capfd.readouterr().err
-    assert f"unmask: {tmp_path} has no config.json, so it is not a model" in printed.splitlines()
+    assert any(line.startswith(f"unmask: {model} cannot answer a request") for line in printed.splitlines())
     assert "Traceback" not in printed
     assert server.complete(max_tokens=1).choices
 

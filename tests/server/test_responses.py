@@ -11,6 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from tests.server.support import HELLO, MODEL, serving, terse
+from unmask.protocol.responses.output import ResponseEvents
 
 URL = "/v1/responses"
 EVENT = TypeAdapter(ResponseStreamEvent)
@@ -125,13 +126,31 @@ def test_effort_switches_a_hybrid_models_thinking():
         assert [item.type for item in response.output] == ["message"]
 
 
-def test_a_stream_that_fails_ends_with_the_next_event_an_error(server, caplog):
+def test_a_stream_that_fails_has_an_error_and_ends_with_the_failed_response(server, caplog):
     body = {"input": "hi", "extra_args": {"fail": True}}
-    *_, error = events_of(server, body)
+    created, *_, error, failed = events_of(server, body)
     assert (error.type, error.code) == ("error", "generation_failed")
+    assert (failed.type, failed.response.id, failed.response.status) == (
+        "response.failed",
+        created.response.id,
+        "failed",
+    )
+    assert "told to fail" in failed.response.error.message
     assert "Generation failed for request" in caplog.text
     with pytest.raises(openai.APIError, match="generation failed"):
         list(server.client.responses.create(model=MODEL, stream=True, extra_body=body))
+
+
+def test_so_does_a_stream_that_meets_a_bug_after_its_first_text(server, monkeypatch):
+    monkeypatch.setattr(ResponseEvents, "closing", None)
+    kinds = [event.type for event in events_of(server, {"input": "hi", "max_output_tokens": 8, "seed": 1})]
+    assert kinds[-3:] == ["response.output_text.delta", "error", "response.failed"]
+
+
+def test_metadata_at_openais_limits_comes_back(server):
+    metadata = {f"{number:064}": "x" * 512 for number in range(16)}
+    reply = server.client.responses.create(model=MODEL, input="hi", max_output_tokens=1, metadata=metadata)
+    assert reply.metadata == metadata
 
 
 def part(**fields):
@@ -159,6 +178,12 @@ REFUSED = [
     ({"reasoning": {"effort": "some"}}, "reasoning.effort"),
     ({"reasoning": {"efort": "low"}}, "reasoning.efort"),
     ({"stream": True, "stream_options": {"include_drafts": True}}, "stream_options.include_drafts"),
+    ({"tools": [None] * 513}, "tools"),  # counted before any is read
+    ({"input": [{"role": "user", "content": [None] * 4097}]}, "input[0].content"),
+    *(({"metadata": bad}, "metadata") for bad in (dict.fromkeys(map(str, range(17)), ""), {"k" * 65: ""}, "a")),
+    *(({"metadata": {"key": bad}}, "metadata") for bad in ("x" * 513, ["x"])),
+    ({"tools": [{"name": "f", "description": "x" * 2**22}], "tool_choice": "none"}, "tools"),
+    ({"reasoning": {"summary": "x" * 2**22}}, "reasoning"),
     ({"instruction": "Be brief."}, "instruction"),
 ]
 

@@ -16,7 +16,7 @@ from unmask.options import flag_of, options_of, without_foreign
 from unmask.server.config import ServerConfig
 
 KINDS = {spec.name: spec.kind for cls in (ServerConfig, Placement, EngineConfig) for spec in options_of(cls)}
-KINDS |= {"api_key": str, "config": str, "help": bool}
+KINDS |= {"api_key": str, "no_api_key": bool, "config": str, "help": bool}
 NOT_OURS = {name: foreign for name, foreign in (FOREIGN | SERVER).items() if name not in KINDS}
 SWITCHES = {name for name in KINDS if KINDS[name] is bool} | {name for name in NOT_OURS if NOT_OURS[name].is_switch}
 ALIASES = {
@@ -93,6 +93,8 @@ def _flags(name: str, value: Any) -> list[str]:
     flag = flag_of(name)
     if name in NOT_OURS:
         _pass_over(name, value)
+        return []
+    if name == "no_api_key" and value is False:
         return []
     if name in SWITCHES and isinstance(value, bool):
         return [flag if value else flag_of(f"no_{name}")]

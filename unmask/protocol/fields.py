@@ -61,6 +61,7 @@ class Fields:
         return Fields(self.require(name, dict), self._prefix + name)
 
     def each(self, name: str, items: list[Any]) -> list["Fields"]:
+        limits.at_most(self._prefix + name, len(items), limits.MAX_ITEMS, "items in a list")
         return [Fields(item, f"{self._prefix}{name}[{i}]") for i, item in enumerate(items)]
 
     def refuse_unless(self, name: str, *neutral: Any, instead: str = "") -> None:

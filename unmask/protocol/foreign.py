@@ -38,6 +38,15 @@ NOT_OFFERED = (
     | _lacking("enable_thinking", instead="use thinking")
     | _lacking("do_sample", instead="use temperature, where 0 is greedy")
     | _lacking("system", instead="send a message whose role is system")
+    | _lacking("alg", instead="use commit: origin is 'ancestral', and the others are 'static' with rank_by")
+    | _lacking("alg_temp", 0, instead="positions are never drawn by their confidence; use commit and rank_by")
+    | _lacking("dual_cache", False, instead="use approximate_cache")
+    | _lacking("logits_eos_inf", False, instead="use min_tokens")
+    | _lacking("confidence_eos_eot_inf stochastic_transfer use_block_cache", False)
+    | _lacking("mask_id mask_token_id", instead="the model's own is used, so leave it out")
+    | _lacking("eos_id eos_token_id", instead="use stop_token_ids")
+    | _lacking("sampler_config", {}, instead="put its fields in the body itself")
+    | _lacking("t_min t_max", instead="use temperature")
     | _lacking("num_beams length_penalty typical_p", 1)
     | _lacking("top_a mirostat no_repeat_ngram_size", 0)
     | _lacking("use_beam_search background enable_response_messages", False)
@@ -62,15 +71,24 @@ ENDPOINT_FIELDS = frozenset(
 SYNONYMS = {
     **dict.fromkeys(["max_new_tokens", "max_length", "gen_length", "n_predict", "num_predict"], "max_tokens"),
     **dict.fromkeys(["denoising_steps", "num_steps", "num_inference_steps"], "steps"),
+    **dict.fromkeys(["diffusion_steps", "max_denoising_steps", "steps_per_block"], "steps"),
+    **dict.fromkeys(["block_length", "bd_size", "canvas_length"], "block_size"),
+    **dict.fromkeys(["thresh", "skip_threshold", "accept_threshold", "dynamic_threshold"], "threshold"),
+    **dict.fromkeys(["block_add_threshold", "add_block_threshold"], "open_block_threshold"),
+    **dict.fromkeys(["stopping_criteria_idx", "stop_ids"], "stop_token_ids"),
+    "decoded_token_threshold": "semi_complete_threshold",
+    "editing_threshold": "edit_threshold",
+    "eb_threshold": "entropy_bound",
+    "max_post_steps": "max_edit_steps",
+    "num_to_transfer": "min_tokens_per_step",
+    "small_block_size": "sub_block_size",
     **dict.fromkeys(["stop_sequences", "stop_sequence", "stop_words"], "stop"),
     "max_gen_len": "max_tokens",
-    "thresh": "threshold",
     "cfg": "cfg_scale",
     "include_stop_str": "include_stop_str_in_output",
     "temp": "temperature",
     "random_seed": "seed",
     "repeat_penalty": "repetition_penalty",
-    "block_length": "block_size",
     "remasking": "commit",
     "num_return_sequences": "n",
     "guidance_scale": "cfg_scale",

@@ -10,7 +10,7 @@ from unmask.options import option, validate
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
-    host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 is all of the machine's.")
+    host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 is all of them, and needs an API key.")
     port: int = option(8000, "The port to listen on; 0 takes a free one.", low=0, high=65535)
     served_model_name: str | None = option(None, "The model's name in requests; by default the value of --model.")
     max_queue: int = option(2048, "Answers that may wait beyond --max-num-seqs, before requests get 503.", low=0)

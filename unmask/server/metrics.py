@@ -85,10 +85,15 @@ class _EngineCollector(Collector):
     def __init__(self, llm: AsyncLLM, model_name: str) -> None:
         self._llm = llm
         self._labels = {"model_name": model_name}
+        self._at_start = llm.stats()  # so that the counters leave out the server's own first request
 
     def collect(self) -> Iterator[Metric]:
         stats = self._llm.stats()
-        tokens_per_forward = stats.generated_tokens / max(stats.proposing_forwards, 1)
+
+        def total(name: str) -> int:
+            return getattr(stats, name) - getattr(self._at_start, name)
+
+        tokens_per_forward = total("generated_tokens") / max(total("proposing_forwards"), 1)
         for name, text, value in (
             ("vllm:num_requests_running", "Answers in the batch.", stats.running),
             ("vllm:num_requests_waiting", "Answers that wait for a place in it.", stats.waiting),
@@ -99,14 +104,14 @@ class _EngineCollector(Collector):
         pool = {"block_size": str(self._llm.engine.config.page_size), "num_gpu_blocks": str(stats.num_pages)}
         yield _single(GaugeMetricFamily, "vllm:cache_config_info", "The page size and count.", 1, pool)
         for name, text, value in (
-            ("vllm:prompt_tokens", "Prompt tokens, cached or not.", stats.prompt_tokens),
-            ("vllm:generation_tokens", "Tokens settled.", stats.generated_tokens),
-            ("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", stats.prompt_tokens),
-            ("vllm:prefix_cache_hits", "Prompt tokens found there.", stats.cached_prompt_tokens),
-            ("vllm:num_preemptions", "Answers that gave up their pages, to be recomputed.", stats.preemptions),
-            ("unmask:forwards", "Forwards of the model.", stats.forwards),
-            ("unmask:rows", "Token positions in those forwards.", stats.rows),
-            ("unmask:answer_forwards", "One for each answer that a forward advanced.", stats.proposing_forwards),
+            ("vllm:prompt_tokens", "Prompt tokens, cached or not.", total("prompt_tokens")),
+            ("vllm:generation_tokens", "Tokens settled.", total("generated_tokens")),
+            ("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", total("prompt_tokens")),
+            ("vllm:prefix_cache_hits", "Prompt tokens found there.", total("cached_prompt_tokens")),
+            ("vllm:num_preemptions", "Answers that gave up their pages, to be recomputed.", total("preemptions")),
+            ("unmask:forwards", "Forwards of the model.", total("forwards")),
+            ("unmask:rows", "Token positions in those forwards.", total("rows")),
+            ("unmask:answer_forwards", "One for each answer that a forward advanced.", total("proposing_forwards")),
         ):
             yield _single(CounterMetricFamily, name, text, value, self._labels)
 

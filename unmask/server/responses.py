@@ -48,12 +48,19 @@ def ending(path: str) -> bytes:
     return b"" if path == RESPONSES else DONE
 
 
-def failure_event(path: str, body: Json, last_piece: bytes) -> bytes:
+def failure_events(path: str, body: Json, first_piece: bytes, last_piece: bytes) -> bytes:
     """Ends a stream with an error. The front of several replicas knows a stream only by the bytes that it relayed."""
-    if path == RESPONSES:  # OpenAI's client raises on the nested error, and its event type has the fields at the top
-        last = re.search(rb'"sequence_number":(\d+)}\n\n$', last_piece[-64:])
-        body = body["error"] | body | {"type": "error", "sequence_number": int(last[1]) + 1 if last else 0}
-    return events([body]) + ending(path)
+    if path != RESPONSES:
+        return events([body]) + DONE
+    last = re.search(rb'"sequence_number":(\d+)}\n\n$', last_piece[-64:])
+    number = int(last[1]) + 1 if last else 0
+    # OpenAI's client raises on the nested error, and its event type has the fields at the top.
+    bodies = [body["error"] | body | {"type": "error", "sequence_number": number}]
+    if created := re.match(rb"event: response.created\ndata: (.+)", first_piece):
+        error = {"code": "server_error", "message": body["error"]["message"]}
+        response = json.loads(created[1])["response"] | {"status": "failed", "error": error}
+        bodies.append({"type": "response.failed", "response": response, "sequence_number": number + 1})
+    return events(bodies)
 
 
 class EventStream(Response):

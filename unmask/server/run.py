@@ -10,11 +10,11 @@ from types import FrameType
 import uvicorn
 
 from unmask.engine.config import EngineConfig
-from unmask.entrypoints.async_llm import AsyncLLM
 from unmask.errors import ParameterError
 from unmask.server.app import build_app
 from unmask.server.config import ServerConfig
 from unmask.server.service import Service
+from unmask.server.start import start_engine
 from unmask.server.supervised import LAST_WORDS_SECONDS
 from unmask.signals import die
 
@@ -65,7 +65,7 @@ class Server(uvicorn.Server):
     async def main_loop(self) -> None:
         self._loop = asyncio.get_running_loop()
         logger.info("loading %s; listening on %s", self._engine_config.model, self.url)
-        llm = await asyncio.to_thread(AsyncLLM, **vars(self._engine_config))
+        llm = await start_engine(self._engine_config)
         gc.freeze()  # a full collection would walk all of torch and transformers, and stall every stream meanwhile
         self.service.start(llm)
         logger.info("%s", llm.engine.describe())

@@ -13,7 +13,8 @@ from unmask.entrypoints.async_llm import EngineDeadError
 from unmask.errors import ParameterError
 from unmask.protocol import error_response, limits
 from unmask.protocol.errors import Json
-from unmask.server.responses import ServiceError, failure_event, json_response
+from unmask.server.edge import report_bug
+from unmask.server.responses import ServiceError, failure_events, json_response
 from unmask.server.service import Job, Service
 
 Handler = Callable[[Job, bytes], Awaitable[Response]]  # takes the request's body
@@ -28,12 +29,14 @@ class Supervised(Response):
         super().__init__()
         self._request = request
         self._handler = handler
+        self._first_piece = b""
         self._last_piece: bytes | None = None  # None until the response has started
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def tracked_send(message: Message) -> None:
             await send(message)
-            self._last_piece = message.get("body", b"")
+            self._last_piece = piece = message.get("body", b"")
+            self._first_piece = self._first_piece or piece
 
         try:
             with Service.of(self._request).admit() as job:
@@ -44,6 +47,8 @@ class Supervised(Response):
             status, body = 503, ServiceError(503, "engine_dead", str(error)).body
         except ServiceError as error:
             status, body = error.status, error.body
+        except Exception:  # noqa: BLE001 - a bug, which may come in the middle of a stream
+            status, body = 500, report_bug(self._request.state.request_id)
         self._request.state.status = status  # a stream's header has said 200
         with suppress(TimeoutError):
             await asyncio.wait_for(self._send_error(status, body, scope, receive, send), LAST_WORDS_SECONDS)
@@ -65,7 +70,8 @@ class Supervised(Response):
 
     async def _send_error(self, status: int, body: Json, scope: Scope, receive: Receive, send: Send) -> None:
         if self._last_piece is not None:
-            await send({"type": "http.response.body", "body": failure_event(scope["path"], body, self._last_piece)})
+            ending = failure_events(scope["path"], body, self._first_piece, self._last_piece)
+            await send({"type": "http.response.body", "body": ending})
         else:
             await json_response(body, status)(scope, receive, send)
 

@@ -18,13 +18,14 @@ from unmask.server.service import Job
 from unmask.server.supervised import Supervised
 
 KEY_CHARACTERS = 16_384
+_CHECKED_BY_THE_FRONT = (b"authorization", b"origin", b"host")
 _PASSED = ("type", "http_version", "method", "scheme", "path", "raw_path", "root_path", "query_string")
 
 
 def relay(request: Request, handle: Any) -> Response:
     scope = {name: request.scope[name] for name in _PASSED}
     named = (b"x-request-id", request.state.request_id.encode())  # so a replica logs a fault under the client's id
-    scope["headers"] = [*_without(request.headers.raw, b"authorization", b"x-request-id"), named]
+    scope["headers"] = [*_without(request.headers.raw, *_CHECKED_BY_THE_FRONT, b"x-request-id"), named]
 
     async def call(job: Job, body: bytes) -> Response:
         text = await asyncio.to_thread(routing_text, body)

@@ -13,11 +13,11 @@ from starlette.types import Message, Scope
 from unmask.distributed.internals import confine_replica_port
 from unmask.distributed.placement import REFUSALS
 from unmask.engine.config import EngineConfig
-from unmask.entrypoints.async_llm import AsyncLLM
 from unmask.server.app import build_app
 from unmask.server.config import ServerConfig
 from unmask.server.run import SWITCH_SECONDS
 from unmask.server.service import Service
+from unmask.server.start import start_engine
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,8 @@ class ReplicaStatus:
 
 
 class Replica:
-    def __init__(self, engine_config: EngineConfig, config: ServerConfig) -> None:
+    async def __init__(self, engine_config: EngineConfig, config: ServerConfig) -> None:  # type: ignore[misc]
+        """Ray Serve awaits a constructor, and sends no request before it returns."""
         confine_replica_port()
         self._id = serve.get_replica_context().replica_id.unique_id
         self._service = Service(replace(config, log_requests=False, allowed_origins=()), engine_config.model)
@@ -52,7 +53,7 @@ class Replica:
         if engine_config.seed is not None:  # or else two replicas would give equal requests the same draws
             engine_config = replace(engine_config, seed=engine_config.seed ^ serve.get_replica_context().rank.rank)
         try:
-            self._service.start(AsyncLLM(**vars(engine_config)))
+            self._service.start(await start_engine(engine_config))
         except REFUSALS as error:
             self._refusal = error  # raised here, it would reach the command only as the text of a traceback
         gc.freeze()

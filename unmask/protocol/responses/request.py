@@ -1,11 +1,13 @@
 """Rewrites a Responses request as a chat request, which the chat route's code then checks."""
 
+import json
 import re
 from dataclasses import dataclass
 
 from unmask.engine.engine import Engine
 from unmask.engine.output.records import RequestOutput
 from unmask.errors import ParameterError
+from unmask.protocol import limits
 from unmask.protocol.call import Stream
 from unmask.protocol.chat import ChatCall, parse_chat
 from unmask.protocol.errors import Json
@@ -54,8 +56,10 @@ def parse_responses(fields: Fields, engine: Engine, model_name: str, defaults: J
     fields.refuse_unless("n", 1)
     fields.refuse_unless("prompt_logprobs")
     settings = {name: fields.rest.get(name, default) for name, default in REPEATED.items()}
+    _check_metadata(fields)
     chat = {"messages": take_messages(fields), "max_completion_tokens": fields.take("max_output_tokens", int)}
     chat |= _tools(fields, settings) | _format(fields) | _effort(fields)
+    _check_size(settings)
     if "message.output_text.logprobs" in fields.take("include", list, []) or fields.rest.get("top_logprobs"):
         chat["logprobs"] = True
     Fields(fields.take("stream_options", dict, {}), "stream_options").ignore_rest(["include_drafts"])
@@ -70,6 +74,23 @@ def parse_responses(fields: Fields, engine: Engine, model_name: str, defaults: J
     return ResponsesCall(**vars(call), settings=settings)
 
 
+def _check_metadata(fields: Fields) -> None:
+    metadata = fields.take("metadata", dict, {})
+    limits.at_most("metadata", len(metadata), limits.MAX_METADATA_PAIRS, "pairs")
+    for key, value in metadata.items():
+        limits.at_most("metadata", len(key), limits.MAX_METADATA_KEY_CHARACTERS, "characters in a key")
+        if not isinstance(value, str):
+            raise fields.error("metadata", f"must have strings as values, and {key!r} has another kind")
+        limits.at_most("metadata", len(value), limits.MAX_METADATA_VALUE_CHARACTERS, "characters in a value")
+
+
+def _check_size(settings: Json) -> None:
+    """Bounds what the response repeats. The context does not, since not all of it goes into the prompt."""
+    sizes = {name: len(json.dumps(value)) for name, value in settings.items()}
+    largest = max(sizes, key=sizes.__getitem__)
+    limits.at_most(largest, sum(sizes.values()), limits.MAX_REPEATED_BYTES, "bytes of settings that a response repeats")
+
+
 def _own_name(param: str) -> str:
     param = re.sub(r"(?<=\])\.function|(?<=^response_format)\.json_schema|(?<=^tool_choice)\.function", "", param)
     head, dot, rest = param.partition(".")
@@ -78,8 +99,9 @@ def _own_name(param: str) -> str:
 
 def _tools(fields: Fields, settings: Json) -> Json:
     """Chat nests a function's fields under `function`. A batch job's --tools come in that shape, so it is read too."""
-    functions = []
-    for tool in fields.each("tools", fields.take("tools", list, [])):
+    tools, functions = fields.take("tools", list, []), []
+    limits.at_most("tools", len(tools), limits.MAX_TOOLS, "tools")
+    for tool in fields.each("tools", tools):
         tool.refuse_unless("type", "function", instead="this server runs no tools of its own, so offer a function")
         given = tool.take("function", dict, tool.rest)
         functions.append({name: value for name, value in given.items() if name in _TOOL_FIELDS})
