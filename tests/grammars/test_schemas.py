@@ -34,6 +34,11 @@ def test_dates_and_times_are_real_ones(llm_of, name, kind, texts):
     assert [text for text in texts if constraint.accepts(json.dumps(text))] == [t for t in texts if parses(kind, t)]
 
 
+def test_a_hostname_is_no_longer_than_dns_allows(llm_of):
+    constraint, name = constraint_of(llm_of("sdar"), {"type": "string", "format": "hostname"}), ("a" * 49 + ".") * 6
+    assert constraint.accepts(json.dumps(name[:253])) and not constraint.accepts(json.dumps(name[:254]))
+
+
 def test_a_keyword_that_is_newer_than_the_schemas_draft_holds(llm_of):
     constraint = constraint_of(llm_of("sdar"), {"$schema": "http://json-schema.org/draft-04/schema#", "const": 1})
     assert constraint.accepts("1") and not constraint.accepts("2")

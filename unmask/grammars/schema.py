@@ -23,6 +23,7 @@ _LATER |= {"unevaluatedItems", "unevaluatedProperties"}
 _FOURS = "(0[48]|[2468][048]|[13579][26])"
 _DAY = f"(([1-9]...|0[1-9]..|00[1-9].|000[1-9])-([^0].-..|0[^2]-..|02-([^2].|2[^9]))|(..{_FOURS}|{_FOURS}00)-02-29)"
 _REAL = {"date": f"^{_DAY}$", "date-time": f"^{_DAY}.{{7}}[0-5].*$", "time": "^.{6}[0-5].*$"}
+_MAX_HOSTNAME = 253  # characters; llguidance limits only each label
 _OFTEN_ESCAPED = re.compile(r"[^ -~]|[<>&']")
 _STRING = re.compile(r'("(?:[^"\\\0-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+")(\s*:)?')
 
@@ -134,6 +135,8 @@ def _check(node: Schema) -> None:
             node[keyword] = math.nextafter(bound, _INWARDS[keyword])
     if pattern := _REAL.get(str(node.get("format"))):
         node["allOf"] = [*_as_list(node.get("allOf", [])), {"pattern": pattern}]
+    if node.get("format") == "hostname":
+        node["allOf"] = [*_as_list(node.get("allOf", [])), {"maxLength": _MAX_HOSTNAME}]
     least = node.get("minProperties")
     if isinstance(least, int | float) and least > len(_required(node)) + 1:
         raise ValueError("minProperties cannot be enforced past one key that is not required, since keys could repeat")
