@@ -195,7 +195,7 @@ def prompts(records):
     return [record.fault or record.fields["prompt"] for record in records]
 
 
-def test_the_quotes_of_a_tsv_are_what_the_option_says(read, tmp_path):
+def test_the_quotes_of_a_tsv_are_what_the_option_says(read):
     texts = ['"To be or not', "upper moon", 'the screen is 27"', '"Whole quote"']
     content = "\n".join(["prompt", *texts])
     assert prompts(read("in.tsv", content, quoting=False)) == texts
@@ -203,8 +203,9 @@ def test_the_quotes_of_a_tsv_are_what_the_option_says(read, tmp_path):
         "To be or not\nupper moon\nthe screen is 27",
         "Whole quote",
     ]
-    assert prompts(read("excel.tsv", 'prompt\n"say ""hi"""\n"a, b"\n')) == ['say "hi"', "a, b"]
-    assert "on line 3, the quotes of" in surveyed(tmp_path / "excel.tsv")[1][0]
+    assert prompts(read("excel.tsv", 'prompt\n"say ""hi"""\n')) == ['say "hi"']
+    with pytest.raises(ParameterError, match=r"on line 2, the quotes of .* give --quoting"):
+        read("excel.tsv", 'prompt\n"a, b"\n')
 
 
 @pytest.mark.parametrize(

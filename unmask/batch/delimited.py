@@ -124,7 +124,4 @@ def _check_quotes(shard: Shard, taken: list[Line], width: int) -> None:
     if not quoted or not (hides_a_row or (all(whole) and not any('""' in line.text for line in taken))):
         return
     doubt = f"on line {taken[0].number}, the quotes of {quoted[0].strip()[:60]!r} may enclose a cell or be text"
-    if len(taken) > 1 or not all("," in cell for cell in quoted):
-        raise shard.unreadable(f"{doubt}. If they enclose it, give --quoting. {_NO_QUOTING}")
-    if not shard.doubts:  # Excel quotes a cell that holds a comma
-        shard.doubts.append(f"{shard.name}: {doubt}, and are left out. {_NO_QUOTING}")
+    raise shard.unreadable(f"{doubt}. If they enclose it, as in a file from Excel, give --quoting. {_NO_QUOTING}")
