@@ -13,6 +13,11 @@ from unmask.cli.flags import DelayFlag, LiveFlag, with_flags
 from unmask.cli.forms import AnswerForm
 from unmask.reasoning import Ledger
 
+_KEEP_LAST = (
+    "Send only this many last messages, in whole exchanges: 1 is yours alone, 3 adds the last exchange, and 0 is all. "
+    "Of older turns, only the thoughts are sent."
+)
+
 
 @with_flags(config=EngineConfig, params=SamplingParams, form=AnswerForm)
 def chat(
@@ -20,9 +25,7 @@ def chat(
     params: SamplingParams,
     form: AnswerForm,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    keep_last: Annotated[
-        int, typer.Option(min=0, help="Send only this many last messages, and the thoughts of older ones; 0 is all.")
-    ] = 0,
+    keep_last: Annotated[int, typer.Option(min=0, help=_KEEP_LAST)] = 0,
     live: LiveFlag = True,
     delay: DelayFlag = 0,
 ) -> int:
