@@ -92,10 +92,16 @@ def assignable(cls: type[T]) -> type[T]:
     """Lets users assign to a frozen dataclass's fields, as vLLM's scripts do. The type checker still forbids us to."""
 
     def assign(self: Any, name: str, value: Any) -> None:
-        vars(self).update(vars(construct(type(self), vars(self) | {name: value})))
+        checked = vars(construct(type(self), vars(self) | {name: value}))
+        if name in checked:  # the other fields keep their own lists, which the script may be holding
+            vars(self)[name] = checked[name]
 
     cls.__setattr__ = assign  # type: ignore[method-assign]
     return cls
+
+
+class UnsetList(list[Any]):
+    """What an unset option shows to scripts that append to it. While it is empty, the option counts as not given."""
 
 
 def option(default: Any, help: str, **bounds: float) -> Any:
@@ -135,7 +141,9 @@ def construct(cls: type[T], values: Mapping[str, Any]) -> T:
 
 def given_options(options: Any) -> dict[str, Any]:
     """The fields that differ from their defaults."""
-    return {o.name: value for o in options_of(options.__class__) if (value := getattr(options, o.name)) != o.default}
+    values = vars(options)
+    given = {o.name: values[o.name] for o in options_of(options.__class__) if values[o.name] != o.default}
+    return {name: value for name, value in given.items() if type(value) is not UnsetList or value}
 
 
 def flag_of(name: str) -> str:

@@ -2,8 +2,9 @@
 
 import argparse
 import asyncio
+import pickle
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pandas
@@ -129,3 +130,71 @@ def test_an_engines_seed_repeats_a_run_in_any_order_and_its_requests_differ():
 
     with AsyncLLM(**vars(llm.engine.config)) as online:
         assert token_ids(asyncio.run(at_once(online))) == first
+
+
+def test_the_lists_of_the_settings_are_edited_in_place(demo):
+    params = SamplingParams(temperature=0)
+    assert params.stop == params.stop_token_ids == params.bad_words == [] and "7" not in params.stop
+    stops = params.stop
+    params.max_tokens = 16
+    stops.append("7")
+    assert texts(demo.generate(TEXTS[0], params)) == ["1 3"]
+    params.stop += ["3"]
+    assert params.stop == ["7", "3"] and texts(demo.generate(TEXTS[0], params)) == ["1"]
+    params.stop.clear()
+    params.stop_token_ids.extend(demo.prompts.encode("9", False))
+    assert texts(demo.generate(TEXTS[0], params)) == ["1 3 7"]
+    assert SamplingParams().stop == SamplingParams().stop_token_ids == []
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "edit"),
+    [
+        ("stop", None, lambda stop: stop.append("")),
+        ("stop", "a", lambda stop: stop.append(3)),
+        ("stop_token_ids", None, lambda ids: ids.append("3")),
+        ("bad_words", None, lambda words: words.append(" ")),
+        ("allowed_token_ids", [5], lambda ids: ids.clear()),
+        ("logit_bias", {}, lambda biases: biases.update({5: float("nan")})),
+    ],
+)
+def test_an_edit_in_place_is_checked(demo, name, start, edit):
+    params = SamplingParams(**{name: start})
+    edit(getattr(params, name))
+    with pytest.raises(ParameterError) as refusal:
+        demo.generate(TEXTS[0], params)
+    assert refusal.value.param == name
+
+
+def test_an_edit_does_not_reach_a_request_that_has_started(demo):
+    for params in (SamplingParams(), SamplingParams(stop=["x"])):
+        stream = demo.stream(TEXTS[0], params)
+        params.stop.append("3")
+        assert texts([list(stream)[-1][1]]) == ANSWERS[:1]
+
+
+def test_an_empty_list_turns_a_default_off_and_an_untouched_one_does_not():
+    llm = LLM("demo", override_generation_config={"stop": ["7"]})
+    untouched = SamplingParams()
+    untouched.max_tokens = 16
+    each = [untouched, untouched.clone(), pickle.loads(pickle.dumps(untouched)), replace(untouched, seed=0)]
+    assert texts(llm.generate(TEXTS[:1] * 5, [*each, SamplingParams(stop=[])])) == ["1 3"] * 4 + ANSWERS[:1]
+
+
+def test_outputs_hold_lists_that_a_script_may_edit(demo):
+    (output,) = demo.generate(TEXTS[0], SamplingParams(logprobs=1))
+    answer = output.outputs[0]
+    assert {type(each) for each in (output.outputs, output.prompt_token_ids, answer.token_ids, answer.logprobs)} == {
+        list
+    }
+    answer.token_ids.append(0)
+    answer.text += "!"
+    assert answer.token_ids[-1] == 0 and answer.text.endswith("9!")
+
+
+def test_engine_arguments_take_assignments():
+    arguments = EngineArgs(model="other")
+    arguments.model, arguments.max_model_len, arguments.trust_remote_code = "demo", 64, True
+    assert arguments == EngineArgs(model="demo", max_model_len=64)
+    with pytest.raises(ParameterError, match="max_num_seqs"):
+        arguments.max_num_seqs = 0

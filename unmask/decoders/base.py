@@ -171,6 +171,7 @@ class Scheme(ABC):
 
     def resolve(self, params: SamplingParams) -> SamplingParams:
         """The settings with every default filled in. Refuses those that would have no effect."""
+        params = params.checked()
         resolved = self.with_defaults(params)
         for name, value in params.given().items():
             if value != getattr(NEUTRAL, name) and (reason := self.why_unsupported(name, resolved)):

@@ -12,7 +12,7 @@ from unmask.errors import ParameterError
 from unmask.from_vllm import ENGINE
 from unmask.models.registered import REGISTERED
 from unmask.models.tokenizer import is_jinja
-from unmask.options import Foreign, also_takes, construct, flag_of, option, options_of, validate
+from unmask.options import Foreign, also_takes, assignable, construct, flag_of, option, options_of, validate
 from unmask.sampler.params import SamplingParams
 
 _OF_A_REQUEST = Foreign("it is a setting of each request; for a default, use `override_generation_config`", (None,))
@@ -32,6 +32,7 @@ _NO_DEFAULT = (
 )
 
 
+@assignable
 @also_takes(FOREIGN)
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:

@@ -4,17 +4,21 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from copy import copy, deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal
 
 from unmask.errors import ParameterError
 from unmask.from_vllm import SAMPLING
 from unmask.grammars.params import StructuredOutputsParams
-from unmask.options import also_takes, assignable, option, options_of, validate
+from unmask.options import UnsetList, also_takes, assignable, given_options, option, validate
 
 Commit = Literal["threshold", "static", "apd", "ancestral", "left_to_right", "entropy_bound", "refine"]
 MAX_LOGPROBS = 64
+# As in vLLM, scripts may edit these in place. The first three are lists even when they are not set.
+ALWAYS_LISTS = ("stop", "stop_token_ids", "bad_words")
+LISTS = (*ALWAYS_LISTS, "allowed_token_ids", "canvas_token_ids")
+EDITABLE = (*LISTS, "logit_bias", "block_size_weights", "extra_args")
 
 
 @assignable
@@ -100,6 +104,8 @@ class SamplingParams:
     def __post_init__(self) -> None:
         if isinstance(self.stop, str) and not self.stop:  # clients send it for none
             object.__setattr__(self, "stop", ())
+        unset = [name for name in ALWAYS_LISTS if _is_unset(getattr(self, name))]
+        vars(self).update(dict.fromkeys(unset))
         validate(self)
         if self.structured_outputs is not None:
             object.__setattr__(self, "structured_outputs", StructuredOutputsParams.of(self.structured_outputs))
@@ -113,6 +119,12 @@ class SamplingParams:
             object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
         if self.block_size_weights is not None:
             object.__setattr__(self, "block_size_weights", _size_weights(self.block_size_weights))
+        vars(self).update({name: list(items) for name in LISTS if (items := getattr(self, name)) is not None})
+        vars(self).update({name: UnsetList() for name in unset})
+
+    def checked(self) -> "SamplingParams":
+        """The settings as they are now: edits made in place are checked, and later ones do not reach the result."""
+        return self if all(_is_unset(getattr(self, name)) for name in EDITABLE) else replace(self)
 
     def clone(self) -> "SamplingParams":
         return deepcopy(self)
@@ -125,14 +137,19 @@ class SamplingParams:
         return given
 
     def _set_fields(self) -> dict[str, Any]:
-        return {o.name: value for o in options_of(SamplingParams) if (value := getattr(self, o.name)) != o.default}
+        """Lists come as tuples, so that settings made from these share none with their source."""
+        return {name: tuple(value) if name in LISTS else value for name, value in given_options(self).items()}
 
     def over(self, *defaults: "SamplingParams") -> "SamplingParams":
         """These settings, with each unset one taken from the first of `defaults` that has it."""
-        merged = copy(self)  # every value has been checked already
+        merged = copy(self)  # `Scheme.resolve` does the checking
         for params in (*reversed(defaults), self):
             vars(merged).update(params._set_fields())
         return merged
+
+
+def _is_unset(items: Any) -> bool:
+    return items is None or (isinstance(items, UnsetList) and not items)
 
 
 def _size_weights(given: Mapping[Any, Any]) -> dict[int, float]:
@@ -176,4 +193,4 @@ NEUTRAL = SamplingParams(
     delay_endings=False,
     max_open_blocks=1,
     cfg_scale=0.0,
-)
+).over()  # with tuples, as in `given`, to whose values these are compared
