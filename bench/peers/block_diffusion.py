@@ -70,7 +70,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model.bfloat16().save_pretrained(scratch)  # as published weights are stored
         weights = model.state_dict()
-        llm = LLM(model_folder(SMALL_SDAR, Path(scratch)), device="cpu", enable_prefix_caching=False)
+        tokens = {"mask_token_id": SMALL_SDAR["vocab_size"] - 1, "eos_token_id": []}  # there is no tokenizer
+        llm = LLM(model_folder(SMALL_SDAR | tokens, Path(scratch)), device="cpu", enable_prefix_caching=False)
     model = Qwen3ForCausalLM(model.config).float().eval()  # the cast above also rounded the rotary frequencies
     model.load_state_dict(weights)
     mask_id = llm.engine.scheme.mask_id

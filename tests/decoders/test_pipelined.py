@@ -11,7 +11,7 @@ from tests.families.support import random_prompt, raw_logits
 from tests.models.test_adapters import make
 from tests.server.support import joined, serving
 from tests.support import DATA, tiny_llm
-from unmask import SamplingParams
+from unmask import ParameterError, SamplingParams
 from unmask.decoders.pipelined import Pipelined
 
 pytestmark = pytest.mark.parametrize(("family", "shift"), [("llada", 0), ("dream", 1)])
@@ -89,7 +89,12 @@ def test_it_takes_a_grammar_and_the_controls(family, shift):
 
 def test_the_adapters_name_picks_it(tmp_path, family, shift):
     adapter, merged = make(tmp_path, DATA / family, ("q_proj", "v_proj"))
-    assert not isinstance(tiny_llm(DATA / family, adapter=adapter, num_pages=8).engine.scheme, Pipelined)
+    adapter = adapter.rename(tmp_path / "Decoder-ddt_test-20k")  # as its authors' trainer names it
+    with pytest.raises(ParameterError, match=r"ddt_test-20k may have been trained for 'plain' or 'd2f' .*--variant"):
+        tiny_llm(DATA / family, adapter=adapter)
+    for variant in ("plain", "d2f"):
+        scheme = tiny_llm(DATA / family, adapter=adapter, variant=variant, num_pages=8).engine.scheme
+        assert isinstance(scheme, Pipelined) == (variant == "d2f")
     llm = tiny_llm(DATA / family, adapter=adapter.rename(tmp_path / "D2F_Lora"), num_pages=8)
     tokens, *_ = plain_loop(tiny_llm(merged, num_pages=8), shift, *REQUESTS[0])
     assert run(llm, REQUESTS[:1])[0].outputs[0].token_ids == tokens

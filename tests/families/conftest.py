@@ -22,5 +22,8 @@ def masked_lms(tmp_path_factory):
         for weight in model.parameters():
             weight.data.normal_(0, 0.3, generator=generator)
         made[kind] = tmp_path_factory.mktemp("models") / kind, model
+        model.config.update(
+            {"mask_token_id": 319, "eos_token_id": model.config.eos_token_id or 1}
+        )  # it has no tokenizer
         model.save_pretrained(made[kind][0])
     return made

@@ -34,6 +34,12 @@ IDS = random_prompt(12)
         ("llada2", {"n_group": 3}, "n_group"),
         ("sdar_moe", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
         ("llada2", {"topk_method": "greedy"}, "topk_method"),
+        ("sdar", {"mup_enabled": True}, "mup_enabled=True"),
+        ("dream", {"use_parallel_block": True}, "use_parallel_block=True"),
+        ("llada2", {"swiglu_limit": 7.0}, "swiglu_limit=7.0"),
+        ("sdar", {"use_relay": True}, "use_relay=True"),
+        ("sdar", QWEN3 | {"mup_enabled": True}, "mup_enabled=True"),
+        ("sdar", QWEN3 | {"use_parallel_block": True}, "use_parallel_block=True"),
         ("sdar", QWEN3 | {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping=50.0"),
         ("sdar", QWEN3 | {"auto_map": {"AutoModel": "own.Model"}, "head_gate": True}, "head_gate=True"),
         ("sdar", QWEN3 | SLIDING | {"layer_types": ["linear_attention"] * 3}, "layer_types"),
@@ -66,7 +72,14 @@ def test_so_is_a_masked_lms(masked_lms, tmp_path, kind, config):
     ("family", "base", "extra"),
     [
         ("sdar", {}, {"use_liger_kernel": True, "router_aux_loss_coef": 0.1, "training_attention_backend": "flex"}),
-        ("sdar", {}, {"rope_interleaved": False}),
+        ("sdar", {}, {"rope_interleaved": False, "mup_enabled": False}),
+        (
+            "sdar",
+            {},
+            {"max_grad_norm": 1.0, "gradient_clipping": 1.0, "layerwise_lr_decay": 0.9, "warmup_enabled": True},
+        ),
+        ("dream", {}, {"freeze_embeddings": True, "recompute_num_layers": 2, "use_sequence_parallel": True}),
+        ("sdar_moe", {}, {"expert_parallel_size": 8, "router_jitter_noise": 0.01, "use_deepep": True}),
         ("sdar", {}, SLIDING | {"max_window_layers": 3}),  # no layer is deep enough to slide
         ("dream", {}, SLIDING | {"sliding_window": 128}),  # the whole context
         ("dream", {}, SLIDING | {"sliding_window": None}),

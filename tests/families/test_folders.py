@@ -1,4 +1,4 @@
-"""Folders load as they are published: their special tokens, their tokenizers, and what only their names tell."""
+"""Folders load as they are published: their special tokens, their tokenizers, and their variants."""
 
 import json
 
@@ -10,8 +10,6 @@ from tests.families.support import FOLDERS, llm_of, raw_logits
 from tests.support import DATA, edited_copy, load_cases, tiny_llm, token_ids
 from unmask import ParameterError, SamplingParams
 from unmask.mixins import SamplerMixin
-from unmask.models.loading.folder import ModelFolder
-from unmask.models.registry import variant_of
 
 
 @pytest.mark.parametrize("family", FOLDERS)
@@ -50,25 +48,6 @@ def test_dreams_tokenizer_loads_from_its_vocabulary_and_merges_without_its_remot
     (output,) = llm.chat(case["messages"], SamplingParams(**case["params"]))
     assert (output.prompt_token_ids, output.outputs[0].text) == (case["prompt_token_ids"], case["output_text"])
     assert (llm.engine.scheme.mask_id, llm.prompts.tokenizer.turn_end_ids) == (312, {310})
-
-
-@pytest.mark.parametrize(
-    ("family", "name", "variant", "reason"),
-    [
-        ("llada2", "LLaDA2.0-mini", "2.0", "from its name"),
-        ("llada2", "models--inclusionAI--LLaDA2.1-flash/snapshots/20ab", "2.1", "from its name"),
-        ("llada2", "LLaDA2.1-runs/llada2.0-tuned", "2.0", "from its name"),
-        ("llada2", "checkpoint-2.1", "2.0", "does not say"),
-        ("a2d_bd3lm", "Qwen3-0.6B-diffusion-mdlm-v0.1", "mdlm", "from its name"),
-        ("a2d_bd3lm", "Qwen3-0.6B-diffusion-bd3lm-v0.1", "bd3lm", "from its name"),
-    ],
-)
-def test_the_name_picks_the_variant_and_the_choice_is_said(tmp_path_factory, caplog, family, name, variant, reason):
-    path = tmp_path_factory.mktemp("models") / name
-    path.mkdir(parents=True)
-    (path / "config.json").write_bytes((DATA / family / "config.json").read_bytes())
-    assert variant_of(ModelFolder.find(str(path))).name == variant
-    assert f"variant {variant!r}" in caplog.text and reason in caplog.text
 
 
 def test_the_user_overrides_the_name_with_a_variant_that_exists():

@@ -104,7 +104,7 @@ def test_an_engine_takes_one_from_a_subfolder_on_the_hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     llms, params = (
-        (tiny_llm(DREAM, adapter="owner/name/lora"), tiny_llm(merged), tiny_llm(DREAM)),
+        (tiny_llm(DREAM, adapter="owner/name/lora", variant="plain"), tiny_llm(merged), tiny_llm(DREAM)),
         SamplingParams(max_tokens=12, commit="static"),
     )
     adapted, expected, plain = (token_ids(llm.generate(IDS, params)) for llm in llms)
@@ -137,12 +137,14 @@ def test_a_variant_or_a_misfit_is_refused_before_any_weight_is_read(tmp_path, mo
         save_file(factors, folder / "adapter_model.safetensors")
     monkeypatch.setattr(source.StoredMatrix, "pieces", lambda *_: pytest.fail("a weight was read"))
     with pytest.raises(ModelError, match=cause):
-        tiny_llm(DREAM, adapter=folder)
+        tiny_llm(DREAM, adapter=folder, variant="plain")
 
 
 def test_a_quantized_base_and_a_folder_that_is_no_adapter_are_refused(tmp_path):
     with pytest.raises(ModelError, match="stored as nvfp4; give the unquantized model"):
-        tiny_llm(DATA / "format_1" / "sdar", adapter=str(make(tmp_path, DATA / "sdar")[0]))
+        tiny_llm(
+            DATA / "format_1" / "sdar", tokenizer=str(DATA / "sdar"), adapter=str(make(tmp_path, DATA / "sdar")[0])
+        )
     with pytest.raises(ModelError, match=r"has no adapter_config\.json"):
         tiny_llm(DREAM, adapter=str(DREAM))
 
@@ -194,6 +196,6 @@ def test_a_draft_adapter_is_never_merged_and_needs_a_model_that_drafts(tmp_path)
     with pytest.raises(ModelError, match=r"q_proj.* all that a draft adapter can change"):
         model_of(NEMOTRON, draft_adapter=find_adapter(str(folder)))
     with pytest.raises(ParameterError, match="give it as draft_adapter"):
-        tiny_llm(DREAM, adapter=folder)
+        tiny_llm(NEMOTRON, adapter=folder)
     with pytest.raises(ParameterError, match="does not draft"):
         tiny_llm(DREAM, draft_adapter=str(folder))

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from tests.support import DATA, SDAR, assert_conforms, edited_copy, load_cases, run_cases, sharded_copy, tiny_llm
 from unmask import ModelError, ParameterError
 from unmask.models.loading.damage import WeightsFile
+from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.quantize import quantize_checkpoint
 
 CASES = load_cases("sdar")[:2]
@@ -126,9 +127,11 @@ def test_zeros_and_infinities_that_sound_weights_have(tmp_path):
     torch.testing.assert_close(read_all(tmp_path / "file"), tensors, atol=0, rtol=0)
 
 
-def test_a_single_file_outranks_a_stale_index_as_in_transformers(shards, caplog):
-    blank(shards / "part-1.safetensors", 0.5)
+def test_two_whole_sets_of_weights_are_refused_and_an_index_that_was_left_behind_is_not(shards, caplog):
     shutil.copy(SDAR / "model.safetensors", shards)
+    with pytest.raises(ModelError, match=r"two sets of weights.* Remove model\.safetensors to use the shards"):
+        tiny_llm(shards)
+    (shards / "part-1.safetensors").unlink()
     assert_conforms(CASES, run_cases(tiny_llm(shards), CASES))
     assert "the index is ignored" in caplog.text
 
@@ -177,7 +180,7 @@ def test_a_shard_of_another_version_is_named(shards, caplog):
 def test_a_vocabulary_and_merges_that_are_not_whole(folder, caplog):
     bpe = json.loads((folder / "tokenizer.json").read_text())["model"]
     (folder / "tokenizer.json").unlink()
-    assert tiny_llm(folder).engine.tokenizer is None and "lacks tokenizer.json" in caplog.text
+    assert ModelFolder.find(str(folder)).tokenizer is None and "lacks tokenizer.json" in caplog.text
     merges = ["#version: 0.2\n", *(f"{a} {b}\n" for a, b in bpe["merges"])]
     (folder / "merges.txt").write_text("".join(merges))
     with pytest.raises(ModelError, match=r"no vocab\.json"):
@@ -186,10 +189,23 @@ def test_a_vocabulary_and_merges_that_are_not_whole(folder, caplog):
     with pytest.raises(ModelError, match=r"vocab\.json is not valid JSON"):
         tiny_llm(folder)
     (folder / "vocab.json").write_text(json.dumps(bpe["vocab"]))
-    for kept, warns in ((len(merges), False), (9, True)):
+    for newline in ("\n", "\r\n"):
+        (folder / "merges.txt").write_text("".join(merges), newline=newline)
+        assert tiny_llm(folder).engine.tokenizer
+    for kept in (len(merges) // 2, len(merges) - 1):
         (folder / "merges.txt").write_text("".join(merges[:kept]))
-        tiny_llm(folder)
-        assert ("merges.txt may be cut short" in caplog.text) == warns
+        with pytest.raises(ModelError, match=r"merges\.txt is cut short.* Download it again"):
+            tiny_llm(folder)
+
+
+def test_half_of_a_wordpiece_vocabulary(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert", "vocab_size": 104}))
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{number}" for number in range(95))]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    assert ModelFolder.find(str(tmp_path)).tokenizer.id_of("w94") == 99
+    (tmp_path / "vocab.txt").write_text("\n".join(words[:50]))
+    with pytest.raises(ModelError, match=r"vocab\.txt is cut short: it has 50 tokens"):
+        tiny_llm(tmp_path)
 
 
 def test_a_broken_template_is_named_where_it_is_and_another_can_replace_it(folder):

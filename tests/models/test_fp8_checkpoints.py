@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.diffusion_gemma import tiny
 from tests.families.support import random_prompt, raw_logits
 from tests.support import DATA, edited_copy, load_cases, run_cases, thread_shards, tiny_llm, token_ids
 from unmask import ModelError, ParameterError
@@ -45,13 +46,16 @@ SCHEMES = {
 }
 
 
-def pair(source, path, scheme, config=None, widths=None, after=lambda tensors: None):
+LINEAR = ("_proj.weight", "query_key_value.weight", "dense.weight")
+
+
+def pair(source, path, scheme, config=None, widths=None, after=lambda tensors: None, endings=LINEAR):
     """A checkpoint of random codes and scales, and one of their values. `widths` replaces sizes of projections."""
     declared, block, suffix, scale_shape = SCHEMES[scheme]
     packed, values = {}, {}
     torch.manual_seed(0)
     for name, tensor in load_file(source / "model.safetensors").items():
-        if not name.endswith(("_proj.weight", "query_key_value.weight", "dense.weight")):
+        if not name.endswith(endings):
             continue
         rows, columns = ((widths or {}).get(n, n) if ".mlp." in name else n for n in tensor.shape)
         height, width = block[0] or rows, block[1] or columns
@@ -88,6 +92,34 @@ def test_every_scheme_gives_the_logits_of_its_values(tmp_path, scheme):
     packed, dense = wide(tmp_path, scheme, 304)  # the last block is short, both ways
     assert logits(packed).equal(logits(dense))
     torch.testing.assert_close(logits(packed, "cpu"), logits(dense), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("scheme", ["channel", "int8"])
+def test_a_scheme_is_found_under_each_key_that_vllm_reads(tmp_path, scheme):
+    (packed, dense), declared = pair(DATA / "sdar", tmp_path, scheme), SCHEMES[scheme][0]
+    undeclared = edited_copy(packed, tmp_path / "undeclared", {"quantization_config": None})
+    with pytest.raises(ModelError, match="no quantization_config declares its scheme"):
+        tiny_llm(undeclared)
+    for key, value in {"compression_config": declared, "text_config": {"quantization_config": declared}}.items():
+        assert logits(edited_copy(undeclared, tmp_path / key, {key: value})).equal(logits(dense))
+
+
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+def test_a_declaration_that_leaves_the_weights_alone(tmp_path, key):
+    declared = {"quant_method": "compressed-tensors", "format": "dense", "kv_cache_scheme": {"num_bits": 8}}
+    assert logits(edited_copy(DATA / "sdar", tmp_path / "model", {key: declared})).equal(logits(DATA / "sdar"))
+
+
+@pytest.mark.parametrize("scheme", ["channel", "int8"])
+def test_the_scheme_also_covers_a_vision_tower(tmp_path, scheme):
+    def tower(folder):
+        kernels = select_kernels("cpu", "float32", "reference")
+        vision = load_model(ModelFolder.find(str(folder)), kernels, LoadOptions(max_model_len=64)).vision
+        return vision.embed(vision.largest())
+
+    source = tiny.build(tmp_path / "gemma")
+    packed, dense = pair(source, tmp_path, scheme, endings=("_proj.linear.weight", "input_proj.weight"))
+    assert tower(packed).equal(tower(dense)) and not tower(dense).equal(tower(source))
 
 
 @pytest.mark.parametrize("scheme", ["channel", "deepseek", "int8"])

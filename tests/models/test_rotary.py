@@ -8,7 +8,6 @@ import torch
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
-from tests.families.support import model_of, random_prompt, raw_logits
 from tests.support import DATA, SDAR, edited_copy, tiny_llm
 from unmask import ModelError, ParameterError
 
@@ -42,18 +41,16 @@ def test_a_long_table(tmp_path):
     torch.testing.assert_close(ours, transformers_table(config, 70_000))
 
 
-@pytest.mark.parametrize(("family", "default"), [("sdar", 1e4), ("llada", 1e4), ("nemotron", 1e6)])
-def test_a_missing_theta_takes_its_authors_default_and_says_so(tmp_path, caplog, family, default):
-    def logits(theta):
-        config = {"rope_theta": theta, "rope_parameters": None, "rope_scaling": None}
-        return raw_logits(model_of(edited_copy(DATA / family, tmp_path / str(theta), config)), random_prompt(12))
+@pytest.mark.parametrize("family", ["sdar", "sdar_moe", "llada", "llada2", "dream", "fast_dllm_v2", "nemotron"])
+@pytest.mark.parametrize(("theta", "cause"), [(None, r"config\.json has no 'rope_theta'; add"), (0, "must be above 0")])
+def test_a_diffusion_family_needs_its_theta(tmp_path, family, theta, cause):
+    with pytest.raises(ModelError, match=cause):
+        tiny_llm(edited_copy(DATA / family, tmp_path / "model", {"rope_theta": theta, "rope_parameters": None}))
 
-    stated = logits(default)
-    assert "rope_theta" not in caplog.text
-    assert logits(None).equal(stated)
-    assert f"config.json has no rope_theta, so the default of {default:g} is used" in caplog.text
-    with pytest.raises(ModelError, match="must be above 0"):
-        logits(0)
+
+def test_a_model_of_transformers_takes_its_default_theta(tmp_path):
+    config = {"model_type": "qwen3", "architectures": None, "rope_theta": None}
+    torch.testing.assert_close(table_of(edited_copy(SDAR, tmp_path / "model", config), 64), transformers_table({}, 64))
 
 
 @pytest.mark.parametrize("family", ["sdar", "nemotron"])

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ from unmask.mixins import APDCommitMixin, EditWritesMixin
 from unmask.mixins.bad_words import BadWordsMixin
 from unmask.models.defaults import check_special_ids
 from unmask.models.loading.folder import ModelFolder
-from unmask.models.registry import scheme_of
+from unmask.models.registry import scheme_of, tokenizer_of
 from unmask.sampler.batch import OpenBlock, SampleBatch
 from unmask.sampler.output import Proposals
 from unmask.sampler.sampler import Sampler
@@ -58,15 +58,15 @@ class Engine:
         self.kernels = select_kernels(
             config.device, config.dtype, config.backend, config.quantize_activations, config.kv_cache_dtype
         )
-        folder = ModelFolder.find(config.model, config.revision)
+        folder = replace(ModelFolder.find(config.model, config.revision), dummy=config.load_format == "dummy")
         self.folder = folder.with_tokenizer(config.tokenizer, config.tokenizer_revision, config.chat_template)
         self.scheme = scheme_of(self.folder, config.variant, config.adapter)
-        self.tokenizer = self.folder.tokenizer
+        self.tokenizer = tokenizer_of(self.folder)
         defaults = RequestDefaults(config.request_defaults(), self.scheme)  # refused before any weight is loaded
         with self._on_device():
             self.runner = start_runner(config, self.folder, self.kernels, self.scheme.mask_id)
         self.model = self.runner.model
-        check_special_ids(self.scheme, self.folder, self.model.vocab_size, config.load_format == "dummy")
+        check_special_ids(self.scheme, self.folder, self.model.vocab_size)
         self.scheduler = new_scheduler(config, self.runner)
         self.pool = self.scheduler.pool
         mixins = [*config.sampler_mixins, BadWordsMixin, EditWritesMixin, APDCommitMixin]

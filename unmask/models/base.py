@@ -1,9 +1,9 @@
 """What the engine asks of a model, and the record that ties a family's parts together."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -84,7 +84,7 @@ class Variant:
     """A way of decoding that only a name or a config key tells apart from its family's others."""
 
     name: str
-    pattern: str  # a regular expression, searched for in the model's lower-case name
+    pattern: str  # a regular expression, searched for in `ModelFolder.own_names`
     scheme: Callable[[ModelFolder], Scheme]
     config_key: str = ""  # in place of the name: a model is this variant if, and only if, its config has this key
     adapter_pattern: str = ""  # like `pattern`, for the name of an adapter that makes a model this variant
@@ -96,5 +96,8 @@ class Family:
     architectures: tuple[str, ...]
     build: Callable[[ModelFolder, Loader], Model]
     scheme: Callable[[ModelFolder], Scheme]
-    variants: tuple[Variant, ...] = ()  # the first has `scheme`, and is taken when the name says nothing
+    variants: tuple[Variant, ...] = ()  # the first has `scheme`
     build_drafting: Callable[[ModelFolder, Loader, Adapter], Model] | None = None  # `build`, with a draft adapter
+    # For a family whose published models may have their block size in their name alone. It gives that size, if so.
+    named_block_size: Callable[[ModelFolder], int | None] | None = None
+    template_defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)  # its chat template's variables

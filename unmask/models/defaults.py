@@ -11,24 +11,39 @@ logger = logging.getLogger(__name__)
 
 
 def mask_id(folder: ModelFolder, *spellings: str) -> int:
-    """From the tokenizer, by the family's spellings or its `mask_token`; else from config.json."""
-    tokenizer = folder.tokenizer
-    if tokenizer is None:  # dummy weights: any id will do, since being masked is a flag
-        return folder.config.get("mask_token_id", folder.config.size("vocab_size") - 1)
-    ids = [*map(tokenizer.id_of, spellings), tokenizer.pretrained.mask_token_id, *folder.config.ids("mask_token_id")]
+    """From config.json; else from the tokenizer, by the family's spellings or its `mask_token`."""
+    ids: list[int | None] = [token for token in folder.config.ids("mask_token_id") if token >= 0]  # -1 means unset
+    if tokenizer := folder.tokenizer:
+        ids += [*map(tokenizer.id_of, spellings), tokenizer.pretrained.mask_token_id]
+    elif folder.dummy:  # any id will do, since being masked is a flag
+        ids.append(folder.config.size("vocab_size") - 1)
     found = next((token for token in ids if token is not None), None)
     if found is None:
-        raise ModelError(f"{folder.name} has no mask token: neither its tokenizer nor config.json names one")
+        raise _unknown_token(folder, "mask token", "mask_token_id")
     return found
 
 
 def tokenizer_stop_ids(folder: ModelFolder) -> frozenset[int]:
     """The tokenizer's end-of-text id, for a family that stops at that alone; else the configs' ids."""
-    token = folder.tokenizer.pretrained.eos_token_id if folder.tokenizer else None
-    return folder.stop_ids() if token is None else frozenset({token})
+    return folder.tokenizer_ids("eos") or folder.stop_ids()
 
 
-def check_special_ids(scheme: Scheme, folder: ModelFolder, vocab_size: int, dummy: bool) -> None:
+def require_stop_ids(scheme: Scheme, folder: ModelFolder) -> None:
+    """Refuses a masked model that could end no answer because its tokenizer is missing."""
+    told = scheme.stop_ids or folder.tokenizer or "eos_token_id" in folder.config
+    if scheme.mask_id >= 0 and not (told or folder.dummy):
+        raise _unknown_token(folder, "end-of-text token", "eos_token_id")
+
+
+def _unknown_token(folder: ModelFolder, token: str, key: str) -> ModelError:
+    cause = "its tokenizer names none" if folder.tokenizer else "its tokenizer's files are missing"
+    return ModelError(
+        f"{folder.name} has no {token}: {cause}, and config.json has no {key}. "
+        "Give the model's own tokenizer (--tokenizer), or add that key"
+    )
+
+
+def check_special_ids(scheme: Scheme, folder: ModelFolder, vocab_size: int) -> None:
     """A stray end-of-text id gets only a warning if another can end an answer, or if the weights are random."""
     if scheme.mask_id >= vocab_size:
         raise ModelError(f"the mask id {scheme.mask_id} is outside the vocabulary of {folder.name}")
@@ -36,7 +51,7 @@ def check_special_ids(scheme: Scheme, folder: ModelFolder, vocab_size: int, dumm
         files = [each.name for each in (folder.config, folder.generation_config) if each.ids("eos_token_id") & outside]
         source = " and ".join(files) or f"the tokenizer of {folder.name}"
         message = f"eos_token_id {min(outside)} in {source} is outside the vocabulary (0 to {vocab_size - 1})"
-        if outside == scheme.stop_ids and not dummy:
+        if outside == scheme.stop_ids and not folder.dummy:
             raise ModelError(f"{message}, so no answer could end")
         logger.warning("%s, so it ends no answer", message)
 

@@ -1,4 +1,4 @@
-"""Finds a folder's family."""
+"""Finds a folder's family, and which of the family's variants it is."""
 
 import logging
 import re
@@ -12,9 +12,12 @@ from unmask.decoders.base import Scheme
 from unmask.errors import ModelError, ParameterError
 from unmask.models import families
 from unmask.models.base import Family, Variant
+from unmask.models.defaults import require_stop_ids
 from unmask.models.hybrid import hybrid_scheme
+from unmask.models.loading.adapter import find_adapter
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.registered import REGISTERED
+from unmask.models.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -66,34 +69,72 @@ def family_of(folder: ModelFolder) -> Family:
     raise ModelError(f"{folder.name} has model_type {model_type!r}, which is not supported; these are: {supported}")
 
 
-def variant_of(folder: ModelFolder, asked: str | None = None, adapter: str | None = None) -> Variant | None:
-    """The one asked for, or else the one that config.json or a name gives. None is the family's own way."""
+def tokenizer_of(folder: ModelFolder) -> Tokenizer | None:
+    """The folder's tokenizer, which renders chats with its family's defaults."""
+    tokenizer, defaults = folder.tokenizer, family_of(folder).template_defaults
+    return Tokenizer(tokenizer.pretrained, defaults) if tokenizer and defaults else tokenizer
+
+
+def variants_of(folder: ModelFolder) -> dict[str, Variant]:
+    """The variants that a model with this config can be, by name."""
     every = family_of(folder).variants
     by_config = {variant.name: variant for variant in every if variant.config_key in folder.config}
-    variants = by_config or {variant.name: variant for variant in every if not variant.config_key}
-    if name := asked or str(folder.config.get(VARIANT_KEY, "")):
-        if name not in variants:
-            known = f"it has {' and '.join(map(repr, variants))}" if variants else "it has none"
-            raise ParameterError("variant", f"{folder.name} has no variant {name!r}; {known}")
-        return variants[name]
-    for variant in variants.values():
-        if adapter and variant.adapter_pattern and re.search(variant.adapter_pattern, adapter.lower()):
-            logger.warning("Decoding %s as variant %r, from its adapter's name", folder.name, variant.name)
-            return variant
-    if by_config or not any(variant.pattern for variant in variants.values()):
-        return next(iter(by_config.values()), None)
-    # A folder's own name outweighs those of its parents.
-    path = (folder.name if folder.on_hub else str(folder.path.absolute())).lower()
-    found = [(match.start(), v.name) for v in variants.values() for match in re.finditer(v.pattern, path)]
-    name = max(found)[1] if found else next(iter(variants))
-    reason = "from its name" if found else "since its name does not say"
-    others = " or ".join(repr(other) for other in variants if other != name)
-    logger.warning(
-        "Decoding %s as variant %r, %s; to override that, set variant to %s", folder.name, name, reason, others
-    )
-    return variants[name]
+    return by_config or {variant.name: variant for variant in every if not variant.config_key}
+
+
+def variant_of(folder: ModelFolder, asked: str | None = None, adapter: str | None = None) -> Variant | None:
+    """The variant that is asked for, or else that the adapter's name, config.json or the model's name gives.
+
+    None if they give none, or if a name gives several.
+    """
+    variants = variants_of(folder)
+    name = asked
+    if (
+        not name
+        and adapter
+        and (patterns := {v.name: v.adapter_pattern for v in variants.values() if v.adapter_pattern})
+    ):
+        name = _named(find_adapter(adapter), patterns)
+    name = name or str(folder.config.get(VARIANT_KEY, ""))
+    name = name or next((variant.name for variant in variants.values() if variant.config_key), None)
+    name = name or _named(folder, {variant.name: variant.pattern for variant in variants.values() if variant.pattern})
+    if name and name not in variants:
+        known = f"it has {' and '.join(map(repr, variants))}" if variants else "it has none"
+        raise ParameterError("variant", f"{folder.name} has no variant {name!r}; {known}")
+    return variants[name] if name else None
+
+
+def _named(folder: ModelFolder, patterns: dict[str, str]) -> str | None:
+    """The one variant whose pattern is in the folder's names."""
+    found = {name for name, pattern in patterns.items() for own in folder.own_names if re.search(pattern, own)}
+    return found.pop() if len(found) == 1 else None
 
 
 def scheme_of(folder: ModelFolder, variant: str | None = None, adapter: str | None = None) -> Scheme:
-    chosen = variant_of(folder, variant, adapter) or family_of(folder)
-    return hybrid_scheme(folder) if "reasoning" in folder.config else chosen.scheme(folder)
+    """How the model is decoded. A model that could be either of two variants is refused."""
+    chosen = variant_of(folder, variant, adapter)
+    if "reasoning" in folder.config:
+        scheme = hybrid_scheme(folder)
+    elif chosen:
+        if not (variant or chosen.config_key or folder.config.get(VARIANT_KEY) == chosen.name):
+            source = "its adapter's name" if adapter and chosen.adapter_pattern else "its name"
+            logger.warning(
+                "Decoding %s as variant %r, from %s; variant overrides that", folder.name, chosen.name, source
+            )
+        scheme = chosen.scheme(folder)
+    else:
+        _refuse_a_guess(folder, adapter)
+        scheme = family_of(folder).scheme(folder)
+    require_stop_ids(scheme, folder)
+    return scheme
+
+
+def _refuse_a_guess(folder: ModelFolder, adapter: str | None) -> None:
+    variants = variants_of(folder)
+    choice = " or ".join(map(repr, variants))
+    if adapter and any(variant.adapter_pattern for variant in variants.values()):
+        doubt = f"adapter {adapter} may have been trained for {choice} decoding, and its name does not say which"
+        raise ParameterError("variant", f"{doubt}; set variant (--variant) to one of them")
+    if any(variant.pattern for variant in variants.values()):
+        doubt = f"{folder.name} may be variant {choice}, which are decoded differently, and its name does not say which"
+        raise ParameterError("variant", f'{doubt}; set variant (--variant), or add "{VARIANT_KEY}" to its config.json')

@@ -15,7 +15,7 @@ NOT_SCALING = ("rope_theta", "partial_rotary_factor", "llama_4_scaling_beta")
 CHUNK = 2**16  # positions of a table made at once
 
 
-def rope_parameters(config: Config, default_theta: float = 10000.0) -> Config:
+def rope_parameters(config: Config, default_theta: float | None = None) -> Config:
     """transformers 5's `rope_parameters`, from that or from the older `rope_theta` and `rope_scaling`.
 
     As there, `rope_scaling` replaces the other's scaling. What is not about scaling stays, unless it is given again.
@@ -26,8 +26,9 @@ def rope_parameters(config: Config, default_theta: float = 10000.0) -> Config:
         given = kept | scaling
     rope = Config(config.name, {"rope_theta": theta, **given})
     if "rope_theta" not in rope:
+        if default_theta is None:
+            raise ModelError(f"{config.name} has no 'rope_theta'; add the value that the model was trained with")
         rope["rope_theta"] = default_theta
-        rope.assumed.add("rope_theta")
     theta_of(rope)
     rope.setdefault("rope_type", rope.pop("type", "default"))
     if rope["rope_type"] not in ("default", *SCALED):

@@ -24,8 +24,9 @@ def is_jinja(text: str) -> bool:
 class Tokenizer:
     """Safe to use from several threads: nothing here changes the underlying tokenizer."""
 
-    def __init__(self, pretrained: Any) -> None:
+    def __init__(self, pretrained: Any, template_defaults: Mapping[str, Any] | None = None) -> None:
         self.pretrained = pretrained  # transformers' tokenizer
+        self._template_defaults = dict(template_defaults or {})  # for the variables that a caller does not give
         self.backend = pretrained.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -66,7 +67,7 @@ class Tokenizer:
             raise ParameterError("chat_template", message)
         pretrained = copy(self.pretrained)
         pretrained.chat_template = template
-        return Tokenizer(pretrained)
+        return Tokenizer(pretrained, self._template_defaults)
 
     def template_fault(self) -> str | None:
         """Why no chat can work with the template, if so. A sound one may still refuse some conversations."""
@@ -143,6 +144,7 @@ class Tokenizer:
 
         if not self.pretrained.chat_template:
             raise ParameterError("messages", "this model has no chat template; send it a plain prompt")
+        variables = self._template_defaults | variables
         try:
             return self.pretrained.apply_chat_template(
                 list(messages), tokenize=False, add_generation_prompt=add_generation_prompt, **variables

@@ -56,8 +56,8 @@ class Shape:
     names: Names = field(default_factory=Names)
 
     @classmethod
-    def read(cls, config: Config, default_theta: float = 10000.0, **differences: Any) -> "Shape":
-        """From Llama's config keys."""
+    def read(cls, config: Config, default_theta: float | None = None, **differences: Any) -> "Shape":
+        """From Llama's config keys. Without a `default_theta`, a config that lacks `rope_theta` is refused."""
         config.require(mlp_bias=False)
         hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
         rope = rope_parameters(config, default_theta)
@@ -156,11 +156,6 @@ class Transformer(Model):
     def __init__(self, load: Loader, shape: Shape, feed_forward: MakeFeedForward | None = None) -> None:
         self.kernels = load.kernels
         refuse_unread(shape.rope)
-        for key in shape.rope.assumed:
-            load.warnings.add(
-                f"{shape.rope.name} has no {key}, so the default of {shape.rope[key]:g} is used; "
-                "if the model was trained with another, its answers will be wrong"
-            )
         self.context = load.context(shape.positions)
         shape = shape if shape.slides else _without_windows(shape, self.context)
         self.vocab_size, self.hidden_size, self.eps = shape.vocab_size, shape.hidden, shape.eps

@@ -11,7 +11,7 @@ def quantize(
     output: Annotated[Path, typer.Option(help="A new or empty folder.")],
     model: Annotated[str, typer.Option(help="A Hub id, a folder, or a built-in model.")] = "demo",
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hub model.")] = None,
-    variant: Annotated[str | None, typer.Option(help="The way of decoding to record; by default by name.")] = None,
+    variant: Annotated[str | None, typer.Option(help="The variant to record; by default the one named.")] = None,
     layout: Annotated[str | None, typer.Option(help="compressed-tensors, or modelopt for nvfp4.")] = None,
     quantization: Annotated[str | None, typer.Option(help="nvfp4 (the default), int8 or fp8.")] = None,
 ) -> None:

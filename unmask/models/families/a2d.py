@@ -29,7 +29,8 @@ VARIANTS = (
     Variant("bd3lm", "bd3lm", partial(scheme, partial(BlockDiffusion, aligned_to_prompt=True), 32)),
     Variant("mdlm", "mdlm", partial(scheme, partial(Bidirectional, takes_guidance=True), 128)),
 )
+CHAT = {"enable_thinking": False}  # as its authors render chats
 FAMILIES = [
-    Family("a2d-qwen3", ("A2DQwen3LMHeadModel",), qwen3, VARIANTS[0].scheme, VARIANTS),
-    Family("a2d-qwen2", ("A2DQwen2LMHeadModel",), qwen2, VARIANTS[0].scheme, VARIANTS),
+    Family("a2d-qwen3", ("A2DQwen3LMHeadModel",), qwen3, VARIANTS[0].scheme, VARIANTS, template_defaults=CHAT),
+    Family("a2d-qwen2", ("A2DQwen2LMHeadModel",), qwen2, VARIANTS[0].scheme, VARIANTS, template_defaults=CHAT),
 ]

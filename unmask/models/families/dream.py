@@ -16,7 +16,7 @@ DEFAULTS = SamplingParams(commit="ancestral", steps=512, temperature=0.0)  # its
 def scheme(folder: ModelFolder) -> Scheme:
     return Bidirectional(
         defaults=decoding_defaults(folder, DEFAULTS),
-        stop_ids=folder.stop_ids(),
+        stop_ids=folder.stop_ids() | folder.tokenizer_ids("pad"),  # DiffuCoder ends its answers by padding them
         mask_id=mask_id(folder, "<|mask|>"),
         schedule=linear_noise,
         shift=1,

@@ -3,7 +3,7 @@
 from unmask.decoders.base import Scheme
 from unmask.decoders.block import BlockDiffusion
 from unmask.models.base import Family
-from unmask.models.defaults import decoding_defaults, mask_id
+from unmask.models.defaults import decoding_defaults, mask_id, tokenizer_stop_ids
 from unmask.models.families.llama import qwen2
 from unmask.models.loading.folder import ModelFolder
 from unmask.sampler.params import SamplingParams
@@ -14,7 +14,8 @@ DEFAULTS = SamplingParams(sub_block_size=8, commit="threshold", threshold=1.0, t
 def scheme(folder: ModelFolder) -> Scheme:
     return BlockDiffusion(
         defaults=decoding_defaults(folder, SamplingParams(block_size=folder.config.size("bd_size", 32)).over(DEFAULTS)),
-        stop_ids=folder.config.ids("eos_token_id"),  # its authors ignore the second one, in generation_config.json
+        # Its authors ignore the second id, which is in generation_config.json.
+        stop_ids=folder.config.ids("eos_token_id") or tokenizer_stop_ids(folder),
         mask_id=mask_id(folder, "|<MASK>|"),
         shift=1,
     )

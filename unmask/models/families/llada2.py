@@ -85,8 +85,8 @@ def _shifting_scheme(folder: ModelFolder) -> Scheme:
 
 
 VARIANTS = (
-    Variant("2.0", r"llada[-_ ]?2[._]0", lambda folder: _scheme(folder, StepsWithinLength, DEFAULTS)),
-    Variant("2.1", r"llada[-_ ]?2[._]1(?!\d)", lambda folder: _scheme(folder, BlockDiffusion, EDITING)),
+    Variant("2.0", r"llada[-_ ]?2[._]+0", lambda folder: _scheme(folder, StepsWithinLength, DEFAULTS)),
+    Variant("2.1", r"llada[-_ ]?2[._]+1(?!\d)", lambda folder: _scheme(folder, BlockDiffusion, EDITING)),
     Variant("2.2", "", _shifting_scheme, config_key="expert_capacity"),
 )
 FAMILIES = [Family("llada2_moe", ("LLaDA2MoeModelLM",), build, VARIANTS[0].scheme, VARIANTS)]

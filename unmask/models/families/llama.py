@@ -28,13 +28,13 @@ def qwen3(folder: ModelFolder, load: Loader) -> Model:
 
 
 def causal(folder: ModelFolder, load: Loader, **differences: Any) -> Model:
-    shape = Shape.read(folder.config, **differences)
+    shape = Shape.read(folder.config, default_theta=10000.0, **differences)  # transformers' default
+    folder.config.require(is_causal=True)
     follow_transformers(folder.config, shape.rope)
     return Transformer(load, shape)
 
 
 def scheme(folder: ModelFolder) -> Scheme:
-    folder.config.require(is_causal=True)
     defaults = sampling_defaults(folder).over(SamplingParams(commit="left_to_right"))
     return Autoregressive(defaults=decoding_defaults(folder, defaults), stop_ids=folder.stop_ids())
 

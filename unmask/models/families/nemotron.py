@@ -25,7 +25,7 @@ def build(folder: ModelFolder, load: Loader, draft_adapter: Adapter | None = Non
     config.require(sliding_window=None)
     if config.get("dlm_paradigm", "bidirectional") not in ("bidirectional", "block_diff", "autoregressive"):
         raise ModelError(f"dlm_paradigm={config['dlm_paradigm']!r} in {config.name} is not supported")
-    shape = Shape.read(config, default_theta=1e6, names=NAMES)
+    shape = Shape.read(config, names=NAMES)
     shape = replace(shape, query_growth=shape.rope.get("llama_4_scaling_beta", 0.0))
     return DraftingTransformer(load, shape, draft_adapter) if draft_adapter else Transformer(load, shape)
 

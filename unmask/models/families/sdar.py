@@ -1,20 +1,66 @@
 """SDAR: Qwen3's layers, trained for block diffusion."""
 
+import logging
+import re
+from dataclasses import replace
+
 from unmask.decoders.base import Scheme
 from unmask.decoders.block import BlockDiffusion
+from unmask.errors import ModelError
 from unmask.models.base import Family
 from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.families.llama import qwen3
 from unmask.models.loading.folder import ModelFolder
 from unmask.sampler.params import SamplingParams
 
-DEFAULTS = SamplingParams(block_size=4, commit="threshold", threshold=0.85, temperature=1.0)
+logger = logging.getLogger(__name__)
+
+DEFAULTS = SamplingParams(commit="threshold", threshold=0.85, temperature=1.0)
+BLOCK_SIZE = 4  # of the published models whose names give none
+SIZE_IN_NAME = re.compile(r"[-_]b(4|8|16|32|64)(?![a-z0-9])")  # as in SDAR-8B-Chat-b32
+CAUSAL_KEY = "use_regular_causal"
 
 
 def scheme(folder: ModelFolder) -> Scheme:
+    _refuse_idlm(folder)
+    if named := named_block_size(folder):
+        logger.warning("The default block_size of %s is %d, from its name", folder.name, named)
+    defaults = replace(DEFAULTS, block_size=folder.config.size("block_size", named or BLOCK_SIZE))
     return BlockDiffusion(
-        defaults=decoding_defaults(folder, DEFAULTS), stop_ids=folder.stop_ids(), mask_id=mask_id(folder, "<|MASK|>")
+        defaults=decoding_defaults(folder, defaults), stop_ids=folder.stop_ids(), mask_id=mask_id(folder, "<|MASK|>")
     )
 
 
-FAMILIES = [Family("sdar", ("SDARForCausalLM",), qwen3, scheme)]
+def named_block_size(folder: ModelFolder) -> int | None:
+    """The block size in the model's name, unless config.json gives one."""
+    if "block_size" in folder.config or "block_size" in folder.config.section("decoding_defaults"):
+        return None
+    sizes = sorted({int(size) for name in folder.own_names for size in SIZE_IN_NAME.findall(name)})
+    if len(sizes) > 1:
+        raise ModelError(f'{folder.name} is named for the block sizes {sizes}; add "block_size" to its config.json')
+    return sizes[0] if sizes else None
+
+
+def _refuse_idlm(folder: ModelFolder) -> None:
+    """I-DLM has SDAR's model type and tensors, but its attention is causal and its logits are for the next token.
+
+    Its published configs have `use_regular_causal`. Its training configs leave it to the model's code, where it is on.
+    """
+    config, code = folder.config, folder.path / "modeling_sdar.py"
+    refusal = "I-DLM, a causal model that is not supported"
+    if config.get(CAUSAL_KEY, False):
+        raise ModelError(f"{CAUSAL_KEY}=True in {config.name} makes it {refusal}")
+    if CAUSAL_KEY in config:
+        return
+    if (size := config.size("block_size", BLOCK_SIZE)) < 8 and size != BLOCK_SIZE:
+        sign = f"block_size={size} in {config.name}"
+    elif code.is_file() and CAUSAL_KEY.encode() in code.read_bytes():
+        sign = f"{CAUSAL_KEY} in {code}"
+    else:
+        return
+    raise ModelError(
+        f'{sign} is a sign of {refusal}. If it was trained as SDAR, add "{CAUSAL_KEY}": false to config.json'
+    )
+
+
+FAMILIES = [Family("sdar", ("SDARForCausalLM",), qwen3, scheme, named_block_size=named_block_size)]

@@ -1,7 +1,7 @@
 """SDAR-MoE: Qwen3-MoE's layers, decoded as SDAR."""
 
 from unmask.models.base import Family, Model
-from unmask.models.families.sdar import scheme
+from unmask.models.families.sdar import named_block_size, scheme
 from unmask.models.layers import FeedForward
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
@@ -21,4 +21,4 @@ def build(folder: ModelFolder, load: Loader) -> Model:
     return Transformer(load, shape, experts)
 
 
-FAMILIES = [Family("sdar_moe", ("SDARMoeForCausalLM",), build, scheme)]
+FAMILIES = [Family("sdar_moe", ("SDARMoeForCausalLM",), build, scheme, named_block_size=named_block_size)]

@@ -45,10 +45,11 @@ def find_adapters(folder: ModelFolder, merged: str | None, draft: str | None) ->
     """The adapter to merge and the one to draft with, from their names."""
     if draft is not None and not family_of(folder).build_drafting:
         raise ParameterError("draft_adapter", f"draft_adapter cannot be honoured: {folder.name} does not draft")
-    if merged is not None and Path(merged).name == PUBLISHED_DRAFT_ADAPTER:
+    adapter, draft_adapter = (None if name is None else find_adapter(name) for name in (merged, draft))
+    if adapter and any(Path(name).name == PUBLISHED_DRAFT_ADAPTER for name in adapter.own_names):
         message = f"{merged} is for drafting alone, and merging it would change every answer; give it as draft_adapter"
         raise ParameterError("adapter", message)
-    return [None if name is None else find_adapter(name) for name in (merged, draft)]
+    return [adapter, draft_adapter]
 
 
 class _AsStored(ReferenceKernels):

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from unmask.errors import ModelError
-from unmask.kernels.formats.base import CheckpointLayout
+from unmask.kernels.formats.base import CheckpointLayout, QuantizedTensor
 from unmask.kernels.interface import Matrix
 from unmask.models.loading.damage import WeightsFile
 from unmask.models.loading.folder import INDEX, WEIGHTS, ModelFolder
@@ -20,6 +20,7 @@ from unmask.models.loading.source import Source, StoredMatrix
 logger = logging.getLogger(__name__)
 
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+QUANTIZED = ("F8_E4M3", "F8_E5M2", "I8", "U8")
 # Tensors that change no result here: buffers computed from the config, and what other engines use for 8-bit attention.
 REDUNDANT = (
     *("rotary_emb.inv_freq", "embeddings.position_ids"),
@@ -48,11 +49,24 @@ class Entry:
 def open_entries(folder: ModelFolder) -> dict[str, Entry]:
     """Every tensor of the folder's weight files. Only their headers are read."""
     folder.fetch_weights()
+    _refuse_two_sets(folder)
     entries = open_files(folder, sorted(folder.weight_files()))
     lacking = {name: file for name, file in folder.shard_of().items() if name not in entries}
     if lacking:  # the model may do without them, as without a tied head
         logger.warning("%s lacks tensors that the index lists: %s", _some({*lacking.values()}), _some({*lacking}))
     return entries
+
+
+def _refuse_two_sets(folder: ModelFolder) -> None:
+    """Saving into a used folder can leave the old weights beside the new, and nothing says which are which."""
+    if folder.on_hub or not (folder.path / WEIGHTS).is_file():
+        return
+    shards = set(map(str, folder.read(INDEX).section("weight_map").values())) - {WEIGHTS}
+    if shards and all((folder.path / file).is_file() for file in shards):
+        raise ModelError(
+            f"{folder.name} has two sets of weights: {WEIGHTS}, and the shards that {INDEX} lists. "
+            f"Remove {WEIGHTS} to use the shards, or the index to use {WEIGHTS}"
+        )
 
 
 def open_files(folder: ModelFolder, files: list[str]) -> dict[str, Entry]:
@@ -106,6 +120,10 @@ class Checkpoint(Source):
         return self.has(name) and self.entries[name].dtype in dtypes
 
     def tensor(self, name: str, shape: tuple[int, ...], dummy: float | None) -> Callable[[], Tensor]:
+        module = name.removesuffix(".weight")
+        if len(shape) == 2 and module != name and self._layout and self._layout.holds(self, module):
+            matrix = self.matrix(module, shape)  # the scheme covers a module that runs unquantized here
+            return lambda: torch.cat([p.dequantize() for p in matrix.pieces() if isinstance(p, QuantizedTensor)])
         entry = self.take(name, [shape])
         return lambda: entry.read(...)
 
@@ -144,6 +162,10 @@ class Checkpoint(Source):
         entry = self.entries.get(name)
         if entry is None:
             raise ModelError(f"tensor {name} is missing from {self.name}")
+        if entry.dtype in QUANTIZED and not self._layout:
+            raise ModelError(
+                f"tensor {name} is stored as {entry.dtype}, but no quantization_config declares its scheme"
+            )
         if entry.dtype not in dtypes:
             raise ModelError(f"tensor {name} is stored as {entry.dtype}, but its config implies {' or '.join(dtypes)}")
         if entry.shape not in shapes:

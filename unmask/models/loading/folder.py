@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,13 +13,15 @@ from typing import Any
 
 from unmask.errors import ModelError, ParameterError
 from unmask.models.loading.hub import fetch_if_present, fetch_large, fetch_small
+from unmask.models.loading.vocabulary import check_whole
 from unmask.models.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 BUILT_IN = Path(__file__).parents[2] / "demo"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-SPARE_TOKENS = 16  # of a vocabulary, beside its bytes, merges and added tokens
+# A folder in the Hub's cache. The groups are the repository's name, without its owner, and any subfolder.
+SNAPSHOT = re.compile(r"models--(?:[^/]+--)?([^/]+)/snapshots/[^/]+(.*)")
 
 # By the type of a key's default: what its value must be.
 _KINDS: dict[type, tuple[str, Callable[[Any], bool]]] = {
@@ -38,7 +41,6 @@ class Config(dict[str, Any]):
         super().__init__({key: value for key, value in values.items() if value is not None})
         self.name = name
         self.read: set[str] = set()  # the keys that were asked for
-        self.assumed: set[str] = set()  # those that the file lacks, and whose default is seldom right
 
     def __getitem__(self, key: str) -> Any:
         self.read.add(key)
@@ -93,6 +95,7 @@ class ModelFolder:
     on_hub: bool = False
     tokenizer_folder: "ModelFolder | None" = None  # where the tokenizer is, if not here
     chat_template: str | None = None  # in place of the tokenizer's
+    dummy: bool = False  # its weights will be made up, so its special tokens need not be known
 
     @classmethod
     def find(cls, model: str, revision: str | None = None) -> "ModelFolder":
@@ -105,6 +108,18 @@ class ModelFolder:
             return cls(model, path)
         failure = f"model {model!r} is not built in, is not a folder, and could not be fetched from the Hub"
         return cls(model, fetch_small(model, revision, ["*.json", "*.jinja", "merges.txt", "vocab.txt"], failure), True)
+
+    @property
+    def own_names(self) -> set[str]:
+        """What the model is called, in lower case: the repository's name, or the folder's and that of a link to it.
+
+        The folders above it do not count, since they are often named for a whole project or for another run.
+        """
+        names = set()
+        for path in (self.path, self.path.resolve()):
+            cached = SNAPSHOT.search(path.as_posix()) if ".." not in path.parts else None
+            names.add("".join(cached.groups()) if cached else path.name)
+        return {name.lower() for name in names}
 
     def with_tokenizer(self, name: str | None, revision: str | None, chat_template: str | None) -> "ModelFolder":
         is_own = name in (None, self.name) and revision is None
@@ -197,15 +212,19 @@ class ModelFolder:
             raise
         if tokenizer is None and self._has("tokenizer_config.json", "vocab.json"):
             logger.warning("%s lacks tokenizer.json or merges.txt, so it takes and returns token ids only", self.name)
-        elif tokenizer and self._has("merges.txt") and not self._has("tokenizer.json"):
-            merges = (self.path / "merges.txt").read_bytes().count(b"\n")
-            if merges + 256 + SPARE_TOKENS < len(tokenizer.pretrained) - len(tokenizer.pretrained.added_tokens_decoder):
-                logger.warning("%s may be cut short: vocab.json has tokens that it lacks", self.path / "merges.txt")
+        elif tokenizer and not self._has("tokenizer.json"):
+            check_whole(self.path, tokenizer, self.read("config.json").get("vocab_size", 0))
         return tokenizer
 
     def _has(self, *any_of: str) -> bool:
         return any((self.path / file).exists() for file in any_of)
 
     def stop_ids(self) -> frozenset[int]:
-        """The end-of-text ids of both configs."""
-        return self.generation_config.ids("eos_token_id") | self.config.ids("eos_token_id")
+        """The end-of-text ids of both configs, or the tokenizer's if they have none."""
+        return self.generation_config.ids("eos_token_id") | self.config.ids("eos_token_id") or self.tokenizer_ids("eos")
+
+    def tokenizer_ids(self, role: str) -> frozenset[int]:
+        """The id of the tokenizer's "eos" or "pad" token, if there is one."""
+        spelling = self.tokenizer and self.tokenizer.pretrained.special_tokens_map.get(f"{role}_token")
+        token = self.tokenizer.id_of(spelling) if self.tokenizer and spelling else None
+        return frozenset() if token is None else frozenset({token})

@@ -137,7 +137,7 @@ class Loader:
         """
         rows, columns = table.shape
         shared = self.source.matrix(table_module, (rows, columns))
-        stored = not tied or self.source.has(f"{module}.weight")
+        stored = not tied or self.source.has_any_form(f"{module}.weight")
         matrix = self.source.matrix(module, (rows, columns)) if stored else shared
         dense = not isinstance(matrix.storage, str)
         if tied:

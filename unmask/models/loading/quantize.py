@@ -17,7 +17,7 @@ from unmask.models.loading.build import LoadOptions, dry_run
 from unmask.models.loading.checkpoint import Checkpoint, open_entries
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.quantization import FORMAT_KEY, FORMAT_VERSION, declared_layout
-from unmask.models.registry import VARIANT_KEY, variant_of
+from unmask.models.registry import VARIANT_KEY, family_of, variant_of
 
 SHARD_BYTES = 2 * 10**9  # one shard is in memory at a time
 # Other engines run the code that `auto_map` names, which may read a vocabulary of its own. Here it is only copied.
@@ -48,7 +48,7 @@ def quantize_checkpoint(
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ParameterError("output", f"{output} already exists; give a new or empty folder")
     folder = ModelFolder.find(model, revision)
-    chosen = variant_of(folder, variant)
+    told = _told_by_name(folder, variant)
     if declared_layout(folder):
         raise ModelError(f"{model} is already quantized")
     source = Checkpoint(folder.name, open_entries(folder), None, torch.device("cpu"))
@@ -74,8 +74,7 @@ def quantize_checkpoint(
         config["auto_map"] = {role: name for role, name in classes.items() if _has_code(folder, name)}
     declared = {"quant_method": layout, "ignore": sorted(dense), FORMAT_KEY: FORMAT_VERSION}
     config["quantization_config"] = declared | layouts[layout].declaration()
-    if chosen:  # the new folder's name may not tell it
-        config[VARIANT_KEY] = chosen.name
+    config |= told
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}-") as scratch:
         staged = Path(scratch, "model")
@@ -91,6 +90,16 @@ def quantize_checkpoint(
         size = _write_shards(staged, tensors(), shard_bytes)
         staged.replace(output)
     return size
+
+
+def _told_by_name(folder: ModelFolder, variant: str | None) -> dict[str, str | int]:
+    """Config keys for what only `variant` or the source's name tells, since the copy has a name of its own."""
+    keys: dict[str, str | int] = {}
+    if chosen := variant_of(folder, variant):
+        keys[VARIANT_KEY] = chosen.name
+    if (from_name := family_of(folder).named_block_size) and (size := from_name(folder)):
+        keys["block_size"] = size
+    return keys
 
 
 def _has_code(folder: ModelFolder, name: object) -> bool:

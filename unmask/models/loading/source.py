@@ -44,6 +44,10 @@ class Source(ABC):
     def has(self, name: str) -> bool:
         """Whether a tensor that a model can do without is there."""
 
+    def has_any_form(self, name: str) -> bool:
+        """Like `has`, but a weight also counts under the name that compressed-tensors gives its packed codes."""
+        return self.has(name) or self.has(f"{name}_packed")
+
     @abstractmethod
     def tensor(self, name: str, shape: tuple[int, ...], dummy: float | None) -> Callable[[], Tensor]:
         """A tensor that is read whole. `dummy` is its value among dummy weights, where None is random."""
