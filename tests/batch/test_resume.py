@@ -85,7 +85,7 @@ def test_a_job_resumes_with_other_speed_options_and_a_moved_model(unbroken, part
 def test_the_job_file_stores_only_given_settings_and_ignores_unknown_keys(unbroken, partial):
     path = partial.with_name("out.jsonl.job")
     stored = json.loads(path.read_text())
-    assert stored["version"] == 2
+    assert stored["version"] == 3
     given = {"chat": True, "input_format": "jsonl", "max_tokens": 16, "seed": 7, "temperature": 1.5}
     assert stored["settings"] == given
     path.write_text(json.dumps(stored | {"added_later": 1}))
@@ -106,8 +106,8 @@ def test_the_output_of_another_job_is_refused_and_left_alone(unbroken, partial, 
     refused("another model", "--model", tuned)
     refused("--seed was 7 and is now 8", "--seed", 8)
     refused('--quantization was not given and is now "nvfp4"', "--quantization", "nvfp4")
-    job.write_text(job.read_text().replace('"version": 2', '"version": 3'))
-    refused("format version 3")
+    job.write_text(job.read_text().replace('"version": 3', '"version": 4'))
+    refused("format version 4")
     job.write_text("[]")
     refused("out.jsonl.job is damaged")
     job.unlink()

@@ -12,7 +12,15 @@ from typing import BinaryIO, Protocol
 from unmask.batch.columns import DECISION_SETTINGS
 from unmask.batch.fingerprints import new_fingerprints
 from unmask.batch.lines import Result
-from unmask.batch.manifest import Manifest, answer_settings, input_digest, is_version_1, path_of
+from unmask.batch.manifest import (
+    Identity,
+    Manifest,
+    answer_settings,
+    input_digest,
+    is_version_1,
+    path_of,
+    stored_manifest,
+)
 from unmask.batch.meter import Meter
 from unmask.batch.output import Output, Piped, scratch_of
 from unmask.batch.packed import Packed, journal_of
@@ -28,7 +36,7 @@ from unmask.errors import ParameterError
 class Engines(Protocol):
     """One `Worker` in this process, or several elsewhere."""
 
-    def identify(self) -> tuple[str, str]: ...
+    def identify(self) -> Identity: ...
     def run(self, records: Iterable[Record]) -> Iterator[list[Result]]: ...
 
 
@@ -98,7 +106,7 @@ def run_job(job: Job, start: Start) -> Summary:
         input, output = _Input(job, shards), Piped(job.output, job.ordered)
         _say(*input.found.notes)
         with start(job.config, replace(job.options, openai=input.found.openai)) as engines:
-            _say(engines.identify()[1])
+            _say(engines.identify().description)
             _answer(input, engines.run(input.missing_from(output)), output)
     return Summary(input.found.rows, output.failed, input.found.repeats)
 
@@ -127,9 +135,10 @@ def _run_to_file(job: Job, name: Path, start: Start) -> Summary:
             if isinstance(output, Packed):
                 output.restore()
             _say(*found.notes)
-            with start(job.config, replace(job.options, openai=found.openai)) as engines:
-                model, description = engines.identify()
-                manifest = replace(manifest, model=model).after(path, holder, job.retry_failed)
+            resumed = stored_manifest(path) if holder else None
+            with start(job.config, replace(job.options, openai=found.openai, resumed=resumed)) as engines:
+                model, decoding, description = engines.identify()
+                manifest = replace(manifest, model=model, decoding=decoding).after(path, holder, job.retry_failed)
                 if not holder or (job.retry_failed and output.done - output.failed < found.rows):
                     manifest.save(path)
                 _say(description)

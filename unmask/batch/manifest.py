@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
 
@@ -20,8 +20,10 @@ if TYPE_CHECKING:
     from unmask.models.loading.folder import ModelFolder
 
 # Of this file, of the output's lines, and of how rows are numbered and seeded. In version 1 the output is JSON Lines
-# whatever its name.
-VERSION = 2
+# whatever its name. Version 3 adds `decoding`.
+VERSION = 3
+
+Decoding = dict[str, Any]  # a `variant` and default settings, for those that the model's name can decide
 
 # A job may resume with other values of these engine options. The model is compared by its files, and the rest change
 # only speed or rounding. Any option that is not listed counts as changing answers.
@@ -37,6 +39,14 @@ MODEL_FILES = (
 )
 
 
+class Identity(NamedTuple):
+    """What a job's engines say about the model that they loaded."""
+
+    model: str  # a digest of its files
+    decoding: Decoding
+    description: str  # a line for the user
+
+
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     version: int = VERSION
@@ -44,6 +54,7 @@ class Manifest:
     model: str | None = None  # a digest of its files, known once it is loaded
     model_name: str  # for messages: a model may move
     settings: dict[str, Any]  # only those that were given, so that options added later do not stop a resume
+    decoding: Decoding | None = None  # known once the model is loaded, and None in a job that began without it
     fingerprints: Fingerprints | None = field(default_factory=dict)  # None in a job that began without them
 
     def save(self, output: Path) -> None:
@@ -75,10 +86,14 @@ class Manifest:
         return replace(self, version=stored.version, fingerprints=stored.fingerprints)
 
 
+def stored_manifest(output: Path) -> Manifest | None:
+    return stored if isinstance(stored := _load(path_of(output)), Manifest) else None
+
+
 def is_version_1(output: Path) -> bool:
     if not (output.is_file() and output.stat().st_size):
         return False
-    return isinstance(stored := _load(path_of(output)), Manifest) and stored.version == 1
+    return (stored := stored_manifest(output)) is not None and stored.version == 1
 
 
 def input_digest(shards: Sequence[Shard]) -> str:
@@ -123,12 +138,11 @@ def _load(path: Path) -> Manifest | str:
     """The stored manifest, or why there is none."""
     try:
         values = json.loads(path.read_bytes())
-        if values["version"] not in (1, VERSION):
+        if values["version"] not in range(1, VERSION + 1):
             return f"it has format version {values['version']}, and this unmask knows those up to {VERSION}"
         names = ("version", "input", "model", "model_name")
-        settings = dict(values["settings"])
-        fingerprints = None if values.get("fingerprints") is None else dict(values["fingerprints"])
-        return Manifest(**{name: values[name] for name in names}, settings=settings, fingerprints=fingerprints)
+        optional = {key: None if values.get(key) is None else dict(values[key]) for key in ("decoding", "fingerprints")}
+        return Manifest(**{name: values[name] for name in names}, settings=dict(values["settings"]), **optional)
     except FileNotFoundError:
         return f"it is not empty, and there is no {path.name} to say which job wrote it"
     except (ValueError, KeyError, TypeError):

@@ -24,6 +24,7 @@ from unmask.sampler.params import SamplingParams
 from unmask.strict_json import read_json
 
 if TYPE_CHECKING:
+    from unmask.batch.manifest import Manifest
     from unmask.engine.engine import Engine
     from unmask.engine.output.records import CompletionOutput, RequestOutput
     from unmask.engine.parent_request import ParentRequest
@@ -45,6 +46,7 @@ class RowOptions:
     model_name: str | None = None  # what OpenAI Batch lines call the model
     openai: bool = False  # the shape in which to report a line that cannot be read
     tool_fields: Json = field(default_factory=dict)  # `tools`, `tool_choice` and `parallel_tool_calls`, as defaults
+    resumed: "Manifest | None" = None  # the record of the job that this run goes on with
 
 
 def open_row(record: Record, engine: "Engine", options: RowOptions) -> Row:

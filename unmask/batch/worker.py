@@ -7,13 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from unmask.batch.decoding import start_engine
 from unmask.batch.lines import Result, error_of, to_line
-from unmask.batch.manifest import model_digest
+from unmask.batch.manifest import Identity, model_digest
 from unmask.batch.plain import check_flags
 from unmask.batch.readers import Record
 from unmask.batch.rows import Row, RowOptions, may_compile, open_row
 from unmask.engine.config import EngineConfig
-from unmask.engine.engine import Engine
 from unmask.engine.output.records import RequestOutput
 from unmask.engine.rounds import resume
 from unmask.errors import ParameterError
@@ -39,7 +39,7 @@ class Task:
 
 class Worker:
     def __init__(self, config: EngineConfig, options: RowOptions) -> None:
-        self.engine = Engine(config)
+        self.engine, self._decoding = start_engine(config, options.resumed)
         try:
             check_flags(self.engine, options)  # a bad flag stops the job, not each of its rows
         except ParameterError:
@@ -57,9 +57,9 @@ class Worker:
         self._compiler.shutdown(cancel_futures=True)
         self.engine.close()
 
-    def identify(self) -> tuple[str, str]:
-        """The model's digest, and a line about the engine."""
-        return model_digest(self.engine.folder, self.engine.config.adapter), self.engine.describe()
+    def identify(self) -> Identity:
+        digest = model_digest(self.engine.folder, self.engine.config.adapter)
+        return Identity(digest, self._decoding, self.engine.describe())
 
     def run(self, records: Iterable[Record]) -> Iterator[list[Result]]:
         """The rows that each step finishes. It reads a batch ahead of the engine, and no further."""

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from unmask.batch.lines import Result
+from unmask.batch.manifest import Identity
 from unmask.batch.readers import Record
 from unmask.batch.rows import RowOptions
 from unmask.distributed.placement import REFUSALS, Placement, place
@@ -41,7 +42,7 @@ class Replica:
         gc.freeze()  # so that a full collection does not walk all of torch and transformers
         return SharedWorker(worker, thread)
 
-    async def identify(self) -> tuple[str, str]:
+    async def identify(self) -> Identity:
         return self._shared.worker.identify()
 
     async def answer(self, records: list[Record]) -> list[Result]:
@@ -57,14 +58,17 @@ class Replicas:
         self._chunks_each = BATCHES_AHEAD * max_num_seqs // self._chunk_rows
         self._calls: dict[int, Any] = {}  # those not yet answered, by their first row
 
-    def identify(self) -> tuple[str, str]:
+    def identify(self) -> Identity:
         import ray
 
-        identities = ray.get([actor.identify.remote() for actor in self.actors])
-        if len({digest for digest, _ in identities}) > 1:
+        first, *others = ray.get([actor.identify.remote() for actor in self.actors])
+        if any(other.model != first.model for other in others):
             raise ModelError("the model's files differ between the cluster's machines")
-        digest, description = identities[0]
-        return digest, f"{len(self.actors)} x {description}"
+        if any(other.decoding != first.decoding for other in others):
+            raise ModelError(
+                "the model's path leads to folders whose names give different decodings on the cluster's machines"
+            )
+        return first._replace(description=f"{len(self.actors)} x {first.description}")
 
     def run(self, records: Iterable[Record]) -> Iterator[list[Result]]:
         from ray.util import ActorPool
