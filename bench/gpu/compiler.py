@@ -41,6 +41,7 @@ class Compiler:
 
     target: Target
     launched: list[Any] = field(default_factory=list)
+    device = torch.device("meta")
 
     def kernels(self, dtype: torch.dtype) -> TritonKernels:
         """A backend on the meta device whose launches come here."""

@@ -37,6 +37,8 @@ FAULTS = [
     ("linear", lambda f, *a: f(*a) * 1.001),
     ("linear", lambda f, *a: f(*a)[:1]),
     ("gated_linear", lambda f, x, weight, activation: f(x, weight, "gelu")),
+    ("add_rms_norm_for", lambda f, x, residual, *a: f(x, 0 * residual, *a)),
+    ("gated_linear_for", lambda f, x, weight, activation, consumer: f(x, weight, "gelu", consumer)),
     ("logits", lambda f, x, head, out: f(x[:-1], head, out[:-1])),
     ("mix_rows", lambda f, *a: last_row_zero(f(*a))),
     (

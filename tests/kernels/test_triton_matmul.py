@@ -8,6 +8,8 @@ from unmask.kernels.formats.fp8 import BlockFP8Tensor, FP8Tensor
 from unmask.kernels.formats.int8 import Int8Tensor
 from unmask.kernels.formats.nvfp4 import NVFP4Tensor
 from unmask.kernels.triton import TritonKernels
+from unmask.kernels.triton.experts import route
+from unmask.kernels.triton.tables import LIBRARY
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -20,7 +22,7 @@ def test_every_code_and_scale_decodes_exactly(device, dtype):
     matrix = NVFP4Tensor(codes, scales, torch.ones(len(codes)))
     weight = pair.triton.new_weight(matrix.shape, "nvfp4")
     weight.write(0, matrix)
-    assert weight.nbytes == matrix.nbytes
+    assert weight.nbytes == matrix.nbytes + matrix.group_scales.nbytes  # Its scales take two bytes each.
     decoded = pair.triton.linear(pair.activations(torch.eye(64)), weight)
     assert torch.equal(decoded.float().cpu().T, matrix.dequantize())
 
@@ -66,6 +68,32 @@ def test_quantized_linear(device, dtype, format, rows, features, depth):
     ours, theirs = pair.weights((features, depth), format)
     actual = pair.triton.linear(pair.activations(x), ours, pair.vector(bias))
     pair.check(actual, pair.reference.linear(x, theirs, bias))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("format", "capability"), [("nvfp4", 90), ("nvfp4", 80), ("int8", 90), ("fp8", 80), ("fp8_block", 90)]
+)
+def test_a_weight_unpacked_for_pytorch(device, dtype, format, capability):
+    pair = Pair(device, dtype, capability=capability)
+    x, bias, (ours, theirs) = pair.random(5, 208), pair.random(134), pair.weights((134, 208), format)
+    pair.force(LIBRARY)
+    pair.check(pair.triton.linear(pair.activations(x), ours, pair.vector(bias)), pair.reference.linear(x, theirs, bias))
+    pair.check(
+        pair.triton.gated_linear(pair.activations(x), ours, "silu"), pair.reference.gated_linear(x, theirs, "silu")
+    )
+
+
+@pytest.mark.parametrize(("rows", "experts", "k"), [(1, 40, 3), (50, 5, 2), (1100, 3, 2)])
+def test_routes_hold_each_choice_once_and_their_empty_tiles_come_last(device, rows, experts, k):
+    pair = Pair(device)
+    topk_ids = pair.random(rows, experts).topk(k).indices
+    routes = route(pair.triton.launch, topk_ids.to(device), experts, 16)
+    own = [(topk_ids.flatten() == expert).nonzero().flatten() for expert in range(experts)]
+    expected = [(expert, part.tolist()) for expert in range(experts) for part in own[expert].split(16) if len(part)]
+    tiles = zip(routes.experts.tolist(), routes.choices.tolist(), routes.counts.tolist(), strict=True)
+    assert [(expert, choices[:count]) for expert, choices, count in tiles if count > 0] == expected
+    assert (routes.counts[len(expected) :] <= 0).all()
 
 
 @pytest.mark.parametrize("format", [None, "nvfp4"])

@@ -1,5 +1,7 @@
 """With `quantize_activations`, a Triton product equals the reference's on inputs that PyTorch has rounded."""
 
+from unittest import mock
+
 import pytest
 import torch
 from triton.runtime import interpreter
@@ -8,8 +10,9 @@ from tests.kernels.triton_pair import BF16, F16, F32, Pair
 from unmask import ParameterError
 from unmask.kernels.formats import all_formats, format_named, nvfp4
 from unmask.kernels.formats.nvfp4 import NVFP4Tensor
+from unmask.kernels.interface import BranchNorms
 from unmask.kernels.reference import ReferenceKernels
-from unmask.kernels.triton import TritonKernels
+from unmask.kernels.triton import TritonKernels, matmul
 from unmask.kernels.triton.launch import Launcher
 from unmask.kernels.triton.tiles import Target
 
@@ -40,8 +43,8 @@ def native(device, format, monkeypatch):
     def e4m3(scales, *_):
         return torch.from_numpy(scales.data & 0x7F).view(torch.float8_e4m3fn).float().numpy()
 
-    def pair(dtype=F32):
-        pair = Pair(device, dtype, capability=100, quantize_activations=True)
+    def pair(dtype=F32, capability=100):
+        pair = Pair(device, dtype, capability=capability, quantize_activations=True)
         pair.reference = Rounding(format)
         try:
             pair.triton.require(format_named(format))
@@ -86,6 +89,61 @@ def test_gated_linear_and_logits(native, format):
     check(pair, actual, pair.reference.gated_linear(x, theirs, "silu"))
     pair.triton.logits(pair.activations(x), ours, out := out.to(pair.device))
     check(pair, out, pair.reference.linear(x, theirs))
+
+
+@every_format
+@pytest.mark.parametrize(
+    ("dtype", "rows", "width", "inner"), [(F32, 5, 272, 144), (F32, 2, 1040, 16), (F16, 19, 48, 304)]
+)
+def test_a_norm_and_a_gate_quantize_the_rows_that_they_write(native, format, dtype, rows, width, inner, monkeypatch):
+    monkeypatch.setattr(matmul, "quantize", None)  # No launch of its own is left to do it.
+    pair = native(dtype)
+    gate_up, down = pair.weights((2 * inner, width), format), pair.weights((40, inner), format)
+    x, residual, weight = uneven(pair, rows, width), pair.random(rows, width), pair.random(width)
+    inputs = pair.activations(x), pair.activations(residual), pair.vector(weight)
+    normed = pair.triton.add_rms_norm_for(*inputs, 1e-6, gate_up[0])
+    gated = pair.triton.gated_linear_for(normed, gate_up[0], "silu", down[0])
+    expected = pair.reference.gated_linear(pair.reference.add_rms_norm(x, residual, weight, 1e-6), gate_up[1], "silu")
+    if dtype == F32:  # Otherwise the sum's own rounding moves some codes.
+        check(pair, pair.triton.linear(gated, down[0]), pair.reference.linear(expected, down[1]))
+    assert (gated.dequantize().cpu() - expected).norm() < (0.2 if format == "nvfp4" else 0.05) * expected.norm()
+
+
+@every_format
+def test_gemmas_norms_quantize_only_the_rows_that_have_a_consumer(native, format):
+    pair = native()
+    (ours, theirs), (x, routed, residual) = pair.weights((24, 272), format), pair.random(3, 5, 272)
+    vectors, scales = tuple(pair.random(4, 272)), pair.random(5)
+
+    def run(kernels, weight, rows, vector):
+        stream, norms = rows(residual.clone()), tuple(map(vector, vectors))
+        first, plain = kernels.sandwich_norm(rows(x), stream, norms[0], norms[1:3], 1e-6, (weight, None))
+        last = kernels.merge_branches(rows(x), rows(routed), stream, BranchNorms(*norms, 1e-6), vector(scales), weight)
+        return first, last, [kernels.linear(first, weight), kernels.linear(last, weight), plain]
+
+    *quantized, actual = run(pair.triton, ours, pair.activations, pair.vector)
+    assert not any(map(torch.is_tensor, quantized))
+    for results in zip(actual, run(pair.reference, theirs, torch.clone, torch.clone)[2], strict=True):
+        check(pair, *results)
+
+
+@pytest.mark.parametrize("format", ["fp8"])
+@pytest.mark.parametrize(("dtype", "depth", "by_pytorch"), [(BF16, 80, True), (BF16, 72, False), (F16, 80, False)])
+def test_an_h100_leaves_many_rows_to_pytorch_where_it_has_the_product(native, format, dtype, depth, by_pytorch):
+    pair = native(dtype, capability=90)
+    x, bias, (ours, theirs) = uneven(pair, 300, depth), pair.random(48), pair.weights((48, depth), format)
+    with mock.patch.object(torch, "_scaled_mm", wraps=torch._scaled_mm) as library:
+        check(
+            pair,
+            pair.triton.linear(pair.activations(x), ours, pair.vector(bias)),
+            pair.reference.linear(x, theirs, bias),
+        )
+        check(
+            pair,
+            pair.triton.gated_linear(pair.activations(x), ours, "silu"),
+            pair.reference.gated_linear(x, theirs, "silu"),
+        )
+    assert library.called == by_pytorch or torch.cuda.is_available()
 
 
 @every_format

@@ -26,6 +26,16 @@ class Pair:
         if gpu_tiles and self.device.type == "cpu":
             self.triton.launch = Launcher(self.device, Target(capability, processors))
 
+    def force(self, tile):
+        """From now on every kernel takes this tile, as if a table gave it."""
+
+        class Forced(Target):
+            def measured(self, problem):
+                return tile
+
+        target = self.triton.launch.target
+        self.triton.launch = Launcher(self.device, Forced(target.capability, target.processors))
+
     def random(self, *shape, scale=1.0):
         """float32 values that the backend's type holds exactly."""
         return (torch.randn(shape, generator=self.generator) * scale).to(self.dtype).float()

@@ -169,6 +169,15 @@ def _gated_linear(side: _Side, storage: Storage, rows: int, width: int) -> list[
     return [side.kernels.gated_linear(side.random(rows, width), side.weight(storage, 160, width), "silu")]
 
 
+def _mlp(side: _Side, storage: Storage, rows: int, width: int) -> list[Tensor]:
+    """A norm and a gate, whose results only their consumers can read."""
+    kernels, gate_up, down = side.kernels, side.weight(storage, 160, width), side.weight(storage, 48, 80)
+    normed = kernels.add_rms_norm_for(
+        side.random(rows, width), side.random(rows, width), side.random(width), 1e-6, gate_up
+    )
+    return [kernels.linear(kernels.gated_linear_for(normed, gate_up, "silu", down), down)]
+
+
 def _logits(side: _Side, storage: Storage, rows: int, width: int) -> list[Tensor]:
     out = side.floats(rows, 203)
     side.kernels.logits(side.random(rows, width), side.weight(storage, 203, width), out)
@@ -294,6 +303,8 @@ _CASES: dict[str, tuple[Callable[..., list[Tensor]], _Settings]] = {
     "embed": (_embed, _TABLES),
     "linear": (_linear, _MATMULS),
     "gated_linear": (_gated_linear, _MATMULS),
+    "add_rms_norm_for": (_mlp, _QUANTIZED[0::3]),
+    "gated_linear_for": (_mlp, _QUANTIZED[2::3]),
     "logits": (_logits, _UNQUANTIZED + _QUANTIZED),
     "mix_rows": (_mix_rows, _TABLES),
     "experts": (_experts, _MATMULS),

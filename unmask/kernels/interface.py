@@ -7,7 +7,7 @@ reads a tensor's values on the host, so a forward never waits for the device and
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from unmask.kernels.formats.base import QuantizedTensor, WeightFormat
 from unmask.kernels.routing import Routing, SoftmaxRouting
 
 Matrix = Tensor | QuantizedTensor
+# Activations on their way into a product: a Tensor, or the `QuantizedTensor` that a backend made of it for one weight.
+Rows = Any
 Storage = torch.dtype | str  # or the name of a format of quantized weights
 Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]
 KVCacheDtype = Literal["auto", "fp8"]
@@ -81,7 +83,7 @@ class HeadTransform:
 class RoutedRows:
     """A call of `Kernels.experts` that is still to be made, so that a backend can fuse its sum into what follows."""
 
-    x: Tensor
+    x: Rows
     gate_up: Weight
     down: Weight
     topk_ids: Tensor
@@ -89,7 +91,7 @@ class RoutedRows:
     activation: Activation
 
     @property
-    def arguments(self) -> tuple[Tensor, Weight, Weight, Tensor, Tensor, Activation]:
+    def arguments(self) -> tuple[Rows, Weight, Weight, Tensor, Tensor, Activation]:
         return self.x, self.gate_up, self.down, self.topk_ids, self.topk_weights, self.activation
 
 
@@ -186,11 +188,11 @@ class Kernels(ABC):
         """The rows `ids` (int32) of an unquantized weight, so that a tied head needs no second copy."""
 
     @abstractmethod
-    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Rows, weight: Weight, bias: Tensor | None = None) -> Tensor:
         """x @ weight.T + bias."""
 
     @abstractmethod
-    def gated_linear(self, x: Tensor, gate_up: Weight, activation: Activation) -> Tensor:
+    def gated_linear(self, x: Rows, gate_up: Weight, activation: Activation) -> Tensor:
         """activation(gate) * up, where the weight holds all the gate rows and then all the up rows."""
 
     @abstractmethod
@@ -203,7 +205,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def experts(
-        self, x: Tensor, gate_up: Weight, down: Weight, topk_ids: Tensor, topk_weights: Tensor, activation: Activation
+        self, x: Rows, gate_up: Weight, down: Weight, topk_ids: Tensor, topk_weights: Tensor, activation: Activation
     ) -> Tensor:
         """Each row's weighted sum of its experts' gated MLPs. Ids are int64 and weights float32, both [rows, k]."""
 
@@ -256,7 +258,16 @@ class Kernels(ABC):
         logit. A row with NaN or +inf, or no finite logit to pick, gets valid token ids and NaN in the other columns.
         """
 
-    # The rest are made of the operations above. A backend that pays for each launch fuses them.
+    # The rest are made of the operations above. A backend that pays for each launch fuses them. A `consumer` is the
+    # only weight that a result will meet, so that a backend can quantize the result as it writes it.
+
+    def add_rms_norm_for(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, consumer: Weight | None
+    ) -> Rows:
+        return self.add_rms_norm(x, residual, weight, eps)
+
+    def gated_linear_for(self, x: Rows, gate_up: Weight, activation: Activation, consumer: Weight) -> Rows:
+        return self.gated_linear(x, gate_up, activation)
 
     def select_experts(self, x: Tensor, router: Weight, routing: Routing) -> tuple[Tensor, Tensor]:
         """The ids and weights for `experts`, best first, from the float32 logits x @ router.T. Ties go either way."""
@@ -265,15 +276,27 @@ class Kernels(ABC):
         return routing.select(logits if isinstance(routing, SoftmaxRouting) else self.activate(logits, "sigmoid"))
 
     def sandwich_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor, next_weights: tuple[Tensor, ...], eps: float
-    ) -> tuple[Tensor, ...]:
+        self,
+        x: Tensor,
+        residual: Tensor,
+        weight: Tensor,
+        next_weights: tuple[Tensor, ...],
+        eps: float,
+        consumers: tuple[Weight | None, ...] = (),
+    ) -> tuple[Rows, ...]:
         """Adds the norm of x to `residual` in place, and returns the sum's norm under each of `next_weights`."""
         first = self.add_rms_norm(self.rms_norm(x, weight, eps), residual, next_weights[0], eps)
         return first, *[self.rms_norm(residual, other, eps) for other in next_weights[1:]]
 
     def merge_branches(
-        self, dense: Tensor, routed: Tensor | RoutedRows, residual: Tensor, norms: BranchNorms, row_scales: Tensor
-    ) -> Tensor:
+        self,
+        dense: Tensor,
+        routed: Tensor | RoutedRows,
+        residual: Tensor,
+        norms: BranchNorms,
+        row_scales: Tensor,
+        consumer: Weight | None = None,
+    ) -> Rows:
         """Sets `residual` to (residual + norm(norm(dense) + norm(routed))) * row_scales, and returns its norm."""
         routed = self.experts(*routed.arguments) if isinstance(routed, RoutedRows) else routed
         dense, routed = self.rms_norm(dense, norms.dense, norms.eps), self.rms_norm(routed, norms.routed, norms.eps)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from unmask.kernels.check import KERNELS, largest_error, random_rows, refusal, tolerance
+from unmask.kernels.formats.base import QuantizedTensor
 from unmask.kernels.interface import Kernels, KVCache, Storage, Weight
 from unmask.kernels.reference import ReferenceKernels
 
@@ -67,10 +68,13 @@ class Lockstep:
         twins = _mapped(arguments, self._twin)
         expected = getattr(self._reference, name)(*twins)
         shapes = " x ".join(str(list(leaf.shape)) for leaf in _leaves(arguments) if isinstance(leaf, Weight))
-        case = f"{len(arguments[0])} rows{shapes and f' of weights {shapes}'}"
+        case = f"{arguments[0].shape[0]} rows{shapes and f' of weights {shapes}'}"
         try:
             result = getattr(self._backend, name)(*arguments)
-            pairs = [*zip(_leaves(result), _leaves(expected), strict=True), *zip(arguments, twins, strict=True)]
+            pairs = [
+                *zip(_leaves(_mapped(result, _dequantized)), _leaves(expected), strict=True),
+                *zip(arguments, twins, strict=True),
+            ]
             if name == "select_experts":
                 pairs = _without_near_ties(result, expected)
             error = max(largest_error(*pair) for pair in pairs if isinstance(pair[0], Tensor))
@@ -84,12 +88,18 @@ class Lockstep:
     def _twin(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return leaf.to(torch.float32, copy=True) if leaf.is_floating_point() else leaf
-        return self._twins.get(id(leaf), leaf)
+        return self._twins.get(id(leaf)) or _dequantized(leaf)
 
     def _kind(self, leaf: Any) -> Hashable:
         if isinstance(leaf, Tensor):
             return leaf.shape, leaf.stride(), leaf.dtype
+        if isinstance(leaf, QuantizedTensor):
+            return type(leaf), leaf.shape
         return id(leaf) if id(leaf) in self._twins else leaf
+
+
+def _dequantized(leaf: Any) -> Any:
+    return leaf.dequantize() if isinstance(leaf, QuantizedTensor) else leaf
 
 
 def _without_near_ties(result: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor]) -> list[tuple[Any, Any]]:
@@ -106,7 +116,7 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of nested tuples and records, with each leaf changed."""
     if isinstance(value, tuple):
         return tuple(_mapped(item, change) for item in value)
-    if is_dataclass(value) and not isinstance(value, KVCache | Weight | type):
+    if is_dataclass(value) and not isinstance(value, KVCache | Weight | QuantizedTensor | type):
         return replace(value, **{field.name: _mapped(getattr(value, field.name), change) for field in fields(value)})
     return change(value)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unmask.decoders.inserts import RowMode
-from unmask.kernels.interface import AttentionBatch, KVCache
+from unmask.kernels.interface import AttentionBatch, KVCache, Rows
 from unmask.models.base import SideInputs
 from unmask.models.layers import Attention
 from unmask.models.loading.adapter import Adapter
@@ -27,7 +27,7 @@ class AdaptedAttention:
                 self.a = load.weight([Part(update.a, update.rank)], columns, "columns", quantizable=False)
                 self.b = load.weight([Part(update.b, shape.hidden)], update.rank, quantizable=False)
 
-    def __call__(self, drafting: Tensor, x: Tensor, batch: AttentionBatch, cache: KVCache) -> Tensor:
+    def __call__(self, drafting: Tensor, x: Rows, batch: AttentionBatch, cache: KVCache) -> Tensor:
         if not self.update:
             return self.attention(x, batch, cache)
         linear, projection = self.kernels.linear, self.attention.out

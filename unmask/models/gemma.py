@@ -7,7 +7,7 @@ from torch import Tensor
 
 from unmask.decoders.inserts import RowMode
 from unmask.errors import ModelError
-from unmask.kernels.interface import Activation, AttentionBatch, BranchNorms, HeadTransform, KVCache
+from unmask.kernels.interface import Activation, AttentionBatch, BranchNorms, HeadTransform, KVCache, Rows, Weight
 from unmask.kernels.routing import SoftmaxRouting
 from unmask.models.base import Model, SideInputs
 from unmask.models.layers import Attention, Experts, GatedMLP, Linear, activation_named
@@ -69,8 +69,9 @@ class DiffusionGemma(Model):
         x = torch.where(decoding, self.conditioning(x, side.vectors * self.scale), x)
         scalars = torch.where(decoding.T, self.decoder_scalars, self.encoder_scalars)
         normed = self.kernels.rms_norm(x, self.first_norm, self.eps)
-        for layer, scales, cache in zip(self.layers, scalars, caches, strict=True):
-            normed = layer(normed, x, scales, batch, cache)
+        consumers = [*(layer.attention.qkv.weight for layer in self.layers[1:]), None]
+        for layer, scales, cache, consumer in zip(self.layers, scalars, caches, consumers, strict=True):
+            normed = layer(normed, x, scales, batch, cache, consumer)
         return normed
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
@@ -125,15 +126,18 @@ class Layer:
         following = f"{DECODER}.norm" if last else f"{DECODER}.layers.{index + 1}.input_layernorm"
         self.after_branches = BranchNorms(dense, routed, both, load.tensor(f"{following}.weight", hidden), self.eps)
 
-    def __call__(self, x: Tensor, residual: Tensor, scales: Tensor, batch: AttentionBatch, cache: KVCache) -> Tensor:
-        """From this layer's normed input to the next one's. The residual stream changes in place."""
+    def __call__(
+        self, x: Rows, residual: Tensor, scales: Tensor, batch: AttentionBatch, cache: KVCache, consumer: Weight | None
+    ) -> Rows:
+        """From this layer's normed input to the next one's, for its weight `consumer`. `residual` changes in place."""
+        consumers = self.mlp.gate_up, self.experts.gate_up, None
         attended = self.attention(x, batch, cache)
         for_mlp, for_experts, for_router = self.kernels.sandwich_norm(
-            attended, residual, self.after_attention, self.before_branches, self.eps
+            attended, residual, self.after_attention, self.before_branches, self.eps, consumers
         )
         dense, rows = self.mlp(for_mlp), self.experts.route(for_experts, for_router, batch)
         routed = self.experts.run(rows) if self.experts.shard.size > 1 else rows  # the ranks' sum precedes the norm
-        return self.kernels.merge_branches(dense, routed, residual, self.after_branches, scales)
+        return self.kernels.merge_branches(dense, routed, residual, self.after_branches, scales, consumer)
 
 
 def _experts(load: Loader, config: Config, module: str) -> Experts:

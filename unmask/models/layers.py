@@ -6,11 +6,11 @@ from dataclasses import replace
 from torch import Tensor
 
 from unmask.errors import ModelError, ParameterError
-from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache, RoutedRows, Weight
+from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache, RoutedRows, Rows, Weight
 from unmask.kernels.routing import BlockRouting, Routing
 from unmask.models.loading.loader import Loader, Part, Split
 
-FeedForward = Callable[[Tensor, AttentionBatch], Tensor]
+FeedForward = Callable[[Rows, AttentionBatch], Tensor]
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -46,7 +46,7 @@ class Linear:
         if self.all_reduce and load.shard.rank:
             self.bias = None  # the sum must hold it once
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Rows) -> Tensor:
         out = self.kernels.linear(x, self.weight, self.bias)
         return self.all_reduce(out) if self.all_reduce else out
 
@@ -87,10 +87,10 @@ class Attention:
         self.query_scales = query_scales  # [positions, 1, 1]
         self.kv_shape = (self.heads[1], self.head_dim)
 
-    def __call__(self, x: Tensor, batch: AttentionBatch, cache: KVCache) -> Tensor:
+    def __call__(self, x: Rows, batch: AttentionBatch, cache: KVCache) -> Tensor:
         return self.out(self.attend(x, batch, cache))
 
-    def attend(self, x: Tensor, batch: AttentionBatch, cache: KVCache) -> Tensor:
+    def attend(self, x: Rows, batch: AttentionBatch, cache: KVCache) -> Tensor:
         """This rank's heads, before the output projection."""
         if self.window:
             batch = batch.sliding or batch
@@ -118,8 +118,8 @@ class GatedMLP:
         self.down = Linear(load, [Part(down, hidden)], width, False, "columns", quantizable)
         self.activation = activation
 
-    def __call__(self, x: Tensor, batch: AttentionBatch | None = None) -> Tensor:
-        return self.down(self.kernels.gated_linear(x, self.gate_up, self.activation))
+    def __call__(self, x: Rows, batch: AttentionBatch | None = None) -> Tensor:
+        return self.down(self.kernels.gated_linear_for(x, self.gate_up, self.activation, self.down.weight))
 
 
 class Experts:
@@ -136,7 +136,7 @@ class Experts:
         count, hidden = router.shape
         self.gate_up, self.down = load.experts(module, count, hidden, width)
 
-    def route(self, x: Tensor, router_input: Tensor, batch: AttentionBatch) -> RoutedRows:
+    def route(self, x: Rows, router_input: Tensor, batch: AttentionBatch) -> RoutedRows:
         routing = self.routing
         if isinstance(routing, BlockRouting):
             routing = replace(routing, positions=batch.positions)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from unmask.errors import ModelError
-from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache
+from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache, Rows
 from unmask.models.base import Model
 from unmask.models.layers import Attention, FeedForward, GatedMLP, activation_named
 from unmask.models.loading.folder import Config
@@ -109,7 +109,7 @@ def _without_windows(shape: Shape, context: int) -> Shape:
 
 # (the loader, a layer's module name, its index) -> its feed-forward part, or None for the dense MLP
 MakeFeedForward = Callable[[Loader, str, int], FeedForward | None]
-Attend = Callable[[Tensor, AttentionBatch, KVCache], Tensor]
+Attend = Callable[[Rows, AttentionBatch, KVCache], Tensor]
 
 
 class Layer:
@@ -142,6 +142,8 @@ class Layer:
         self.mlp_norm = load.tensor(f"{module}.{names.mlp_norm}.weight", shape.hidden)
         mlp = special(load, module, index) if special else None
         self.mlp = mlp or GatedMLP(load, module, shape.hidden, shape.mlp_width, shape.activation, names.mlp)
+        # The weight that takes the MLP's input, if only one does. Experts share theirs with a router.
+        self.mlp_consumer = self.mlp.gate_up if isinstance(self.mlp, GatedMLP) else None
 
 
 def _qkv_parts(shape: Shape, module: str) -> list[Part]:
@@ -179,8 +181,12 @@ class Transformer(Model):
         kernels = self.kernels
         residual = kernels.embed(ids, self.embedding)
         x = kernels.rms_norm(residual, self.layers[0].attention_norm, self.eps)
-        next_norms = [*(layer.attention_norm for layer in self.layers[1:]), self.final_norm]
-        for layer, attention, cache, next_norm in zip(self.layers, attentions, caches, next_norms, strict=True):
-            x = kernels.add_rms_norm(attention(x, batch, cache), residual, layer.mlp_norm, self.eps)
-            x = kernels.add_rms_norm(layer.mlp(x, batch), residual, next_norm, self.eps)
+        following = [
+            *((layer.attention_norm, layer.attention.qkv.weight) for layer in self.layers[1:]),
+            (self.final_norm, None),
+        ]
+        for layer, attention, cache, (norm, consumer) in zip(self.layers, attentions, caches, following, strict=True):
+            attended = attention(x, batch, cache)
+            x = kernels.add_rms_norm_for(attended, residual, layer.mlp_norm, self.eps, layer.mlp_consumer)
+            x = kernels.add_rms_norm_for(layer.mlp(x, batch), residual, norm, self.eps, consumer)
         return x

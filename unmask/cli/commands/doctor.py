@@ -33,7 +33,7 @@ def doctor(
         counts = f"{len(findings) - len(faults):2} of {len(findings):2} cases pass"
         largest = max(finding.error for finding in findings)
         verdict = "FAILED" if faults else "ok"
-        print(f"{kernel:13} {verdict:7} {counts}, largest error {largest:.0e}", *faults, sep="\n", flush=True)
+        print(f"{kernel:16} {verdict:7} {counts}, largest error {largest:.0e}", *faults, sep="\n", flush=True)
         failed += [kernel] * bool(faults)
     if failed:
         print(f"unmask: {', '.join(failed)} failed; --backend reference runs without these kernels", file=sys.stderr)

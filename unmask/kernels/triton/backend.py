@@ -14,6 +14,7 @@ from unmask.kernels.interface import (
     KernelOption,
     KVCache,
     RoutedRows,
+    Rows,
     SamplingMetadata,
     Storage,
     Weight,
@@ -21,7 +22,7 @@ from unmask.kernels.interface import (
 from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.routing import BlockRouting, Routing
 from unmask.kernels.triton import attention, epilogue, experts, floor, kv, matmul, norm, penalty, sandwich, vocab
-from unmask.kernels.triton.launch import INTERPRETED, TYPES, Launcher, ceil_div
+from unmask.kernels.triton.launch import INTERPRETED, TYPES, Launcher
 from unmask.kernels.triton.native import NATIVE_FORMATS, NativeWeight
 from unmask.kernels.triton.router import select_experts, select_in_blocks
 from unmask.kernels.triton.tiles import target_of
@@ -59,49 +60,42 @@ class TritonKernels(ReferenceKernels):
             return super().new_weight(shape, storage)
         self.require(format := format_named(storage))
         if self.quantize_activations:
-            return NativeWeight(shape, self.device, storage)
-        return format.weight_type(self.name)(shape, self.device, self.launch.target.run)
+            return NativeWeight(shape, self.device, self.dtype, storage)
+        return format.weight_type(self.name)(shape, self.device, self.dtype, self.launch.target.run)
 
-    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        if isinstance(weight, PlainWeight):
-            return super().linear(x, weight, bias)
-        out = x.new_empty(len(x), weight.shape[0])
-        matmul.linear(self.launch, x, weight, out, bias)
-        return out
+    def linear(self, x: Rows, weight: Weight, bias: Tensor | None = None) -> Tensor:
+        return matmul.linear(self.launch, x, weight, bias)
 
-    def gated_linear(self, x: Tensor, gate_up: Weight, activation: Activation) -> Tensor:
-        out = x.new_empty(len(x), gate_up.shape[0] // 2)
-        if not isinstance(gate_up, PlainWeight):
-            matmul.linear(self.launch, x, gate_up, out, activation=activation)
-            return out
-        # A product of about one wave of programs is so short that a second launch for the gate would show.
-        tile, processors = self.launch.target.matmul(min(len(x), 64), x.dtype, False), self.launch.target.processors
-        programs = ceil_div(len(x), tile.rows) * ceil_div(gate_up.shape[0], tile.columns)
-        if x.dtype != torch.float32 and processors // 2 <= programs <= 2 * processors:
-            matmul.multiply(self.launch, x, gate_up, out[:, None], tile, activation=activation)
-        else:
-            epilogue.finish(self.launch, self.linear(x, gate_up)[:, None], out, activation=activation)
-        return out
+    def gated_linear(self, x: Rows, gate_up: Weight, activation: Activation) -> Tensor:
+        return matmul.gated_linear(self.launch, x, gate_up, activation, None)
+
+    def gated_linear_for(self, x: Rows, gate_up: Weight, activation: Activation, consumer: Weight) -> Rows:
+        return matmul.gated_linear(self.launch, x, gate_up, activation, consumer)
 
     def logits(self, x: Tensor, head: Weight, out: Tensor) -> None:
         if self.dtype == torch.float32 and isinstance(head, PlainWeight):
             torch.mm(x, self._dense(plain(head)).T, out=out)
         else:
-            matmul.linear(self.launch, x, head, out)
+            matmul.logits(self.launch, x, head, out)
 
     def experts(
-        self, x: Tensor, gate_up: Weight, down: Weight, topk_ids: Tensor, topk_weights: Tensor, activation: Activation
+        self, x: Rows, gate_up: Weight, down: Weight, topk_ids: Tensor, topk_weights: Tensor, activation: Activation
     ) -> Tensor:
         parts = experts.expert_outputs(self.launch, x, gate_up, down, topk_ids, topk_weights, activation)
-        out = x.new_empty(len(x), down.shape[1])
+        out = parts.new_empty(len(parts), down.shape[1])
         epilogue.finish(self.launch, parts, out)
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-        return norm.rms_norm(self.launch, x, None, weight, eps)
+        return norm.rms_norm(self.launch, x.flatten(0, -2), None, weight, eps).view(x.shape)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         return norm.rms_norm(self.launch, x, residual, weight, eps)
+
+    def add_rms_norm_for(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, consumer: Weight | None
+    ) -> Rows:
+        return norm.rms_norm(self.launch, x, residual, weight, eps, consumer)
 
     def store_kv(
         self, q: Tensor, k: Tensor, v: Tensor, transform: HeadTransform, cache: KVCache, batch: AttentionBatch
@@ -130,16 +124,31 @@ class TritonKernels(ReferenceKernels):
         return select_experts(self.launch, x, self._dense(plain(router)), routing)
 
     def sandwich_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor, next_weights: tuple[Tensor, ...], eps: float
-    ) -> tuple[Tensor, ...]:
-        return sandwich.sandwich(self.launch, x, residual, weight, next_weights, eps)
+        self,
+        x: Tensor,
+        residual: Tensor,
+        weight: Tensor,
+        next_weights: tuple[Tensor, ...],
+        eps: float,
+        consumers: tuple[Weight | None, ...] = (),
+    ) -> tuple[Rows, ...]:
+        return sandwich.sandwich(
+            self.launch, x, residual, weight, next_weights, eps, consumers or (None,) * len(next_weights)
+        )
 
     def merge_branches(
-        self, dense: Tensor, routed: Tensor | RoutedRows, residual: Tensor, norms: BranchNorms, row_scales: Tensor
-    ) -> Tensor:
+        self,
+        dense: Tensor,
+        routed: Tensor | RoutedRows,
+        residual: Tensor,
+        norms: BranchNorms,
+        row_scales: Tensor,
+        consumer: Weight | None = None,
+    ) -> Rows:
         if isinstance(routed, RoutedRows):
             parts = experts.expert_outputs(self.launch, *routed.arguments)
         else:
             parts = routed.contiguous()[:, None]
         second = parts, norms, row_scales.contiguous()
-        return sandwich.sandwich(self.launch, dense, residual, norms.dense, (norms.following,), norms.eps, second)[0]
+        following = (norms.following,), norms.eps, (consumer,)
+        return sandwich.sandwich(self.launch, dense, residual, norms.dense, *following, second)[0]

@@ -4,8 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from unmask.kernels.interface import Activation
+from unmask.kernels.interface import Activation, Matrix
 from unmask.kernels.triton.launch import Launcher, ceil_div
+from unmask.kernels.triton.quantize import format_of, pointers, row_width, store_rows
+
+WIDEST_QUANTIZED = 16384  # The gates and ups of a longer row do not fit in one program's registers.
 
 
 @triton.jit
@@ -26,11 +29,12 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 def _finish(
     parts: tl.tensor,
     bias: tl.tensor,
-    out: tl.tensor,
+    out: tl.tuple,
     count: tl.tensor,
     rows: tl.tensor,
     features: tl.tensor,
     ACTIVATION: tl.constexpr,
+    FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -49,15 +53,15 @@ def _finish(
         total += tl.load(bias + column, column < features, 0.0).to(tl.float32)
     if ACTIVATION is not None:
         total = activate(total, ACTIVATION) * up
-    tl.store(out + row * features + column, total, inside)
+    store_rows(out, total, row, column, rows, features, FORMAT)
 
 
 def finish(
-    launch: Launcher, parts: Tensor, out: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+    launch: Launcher, parts: Tensor, out: Matrix, bias: Tensor | None = None, activation: Activation | None = None
 ) -> None:
     """Sums contiguous [rows, parts, width] into `out`. With an activation, a part holds the gates and then the ups."""
     rows, features = out.shape
-    tile = launch.target.elementwise(min(features, 1024))
+    tile = launch.target.elementwise(min(features, 1024) if isinstance(out, Tensor) else row_width(out))
     grid = ceil_div(rows, tile.rows), ceil_div(features, tile.columns)
-    arguments = parts, bias, out, parts.shape[1], rows, features, activation
+    arguments = parts, bias, pointers(out), parts.shape[1], rows, features, activation, format_of(out)
     launch(_finish, grid, *arguments, tile.rows, tile.columns, num_warps=tile.warps)

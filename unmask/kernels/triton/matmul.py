@@ -1,7 +1,8 @@
 """The matmul for every kind of weight, over one matrix or over rows routed to a stack of experts.
 
 It computes weight @ x.T. With the weight on the left, tensor cores take its decoded tiles straight from registers, and
-a few rows fill a tile as well as many.
+a few rows fill a tile as well as many. A weight's shape is a constant of the kernel, which so needs no mask along the
+depth and little arithmetic for its addresses.
 """
 
 from dataclasses import dataclass, replace
@@ -11,13 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from unmask.kernels.interface import Activation, Weight
-from unmask.kernels.triton.epilogue import activate, finish
+from unmask.kernels.interface import Activation, Matrix, Rows, Weight
+from unmask.kernels.triton import library
+from unmask.kernels.triton.epilogue import WIDEST_QUANTIZED, activate, finish
 from unmask.kernels.triton.launch import INTERPRETED, Launcher, ceil_div, operand_type
-from unmask.kernels.triton.native import NativeWeight, quantize
+from unmask.kernels.triton.native import NativeWeight
 from unmask.kernels.triton.packed import PackedWeight
 from unmask.kernels.triton.products import decoded_product, native_product
-from unmask.kernels.triton.tiles import Target, Tile
+from unmask.kernels.triton.quantize import new_rows, operands, quantize
+from unmask.kernels.triton.tables import Problem, Tile, type_name
+from unmask.kernels.triton.tiles import Target
 from unmask.kernels.triton.weights import QuantizedWeight
 from unmask.kernels.weights import plain
 
@@ -33,10 +37,10 @@ class Routes:
 
     choices: Tensor  # [tiles, rows of a tile]
     experts: Tensor  # [tiles]
-    counts: Tensor  # [tiles] how many of the tile's choices are real, if less than all
+    counts: Tensor  # [tiles] how many of the tile's choices are real, if less than all. Tiles with none come last
 
 
-@triton.jit(do_not_specialize=["rows", "row_tiles", "fan_out"], do_not_specialize_on_alignment=["topk_weights"])
+@triton.jit(do_not_specialize=["rows", "row_tiles"], do_not_specialize_on_alignment=["topk_weights"])
 def _matmul(
     x: tl.tensor,
     x_group_scales: tl.tensor,
@@ -52,10 +56,10 @@ def _matmul(
     out: tl.tensor,
     rows: tl.tensor,
     row_tiles: tl.tensor,
-    fan_out: tl.tensor,
-    features: tl.tensor,
-    depth: tl.tensor,
     x_stride: tl.tensor,
+    FAN_OUT: tl.constexpr,
+    FEATURES: tl.constexpr,
+    DEPTH: tl.constexpr,
     FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     OPERAND: tl.constexpr,
@@ -67,38 +71,39 @@ def _matmul(
 ) -> None:
     # A gated tile holds WIDTH gate rows of the weight and then their up rows.
     WIDTH: tl.constexpr = COLUMNS if ACTIVATION is None else COLUMNS // 2
-    height = features * (COLUMNS // WIDTH)
-    in_band = BAND * ((features + WIDTH - 1) // WIDTH)
-    band, place = tl.program_id(0) // in_band * BAND, tl.program_id(0) % in_band
-    band_size = tl.minimum(row_tiles - band, BAND)
-    row_tile, first_feature = band + place % band_size, place // band_size * WIDTH
-
-    row = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    HEIGHT: tl.constexpr = FEATURES * (COLUMNS // WIDTH)
+    ACROSS: tl.constexpr = (FEATURES + WIDTH - 1) // WIDTH
     if choices is None:
-        expert = tl.full((), 0, tl.int64)
-        real = row < rows
-        source = row
+        band, in_band = tl.program_id(0) // (BAND * ACROSS) * BAND, tl.program_id(0) % (BAND * ACROSS)
+        band_size = tl.minimum(row_tiles - band, BAND)
+        first_feature, expert = in_band // band_size * WIDTH, tl.full((), 0, tl.int64)
+        row = (band + in_band % band_size).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+        real, source = row < rows, row
     else:
+        row_tile, first_feature = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * WIDTH
         count = tl.load(counts + row_tile)
         if count <= 0:
             return
         expert = tl.load(experts + row_tile).to(tl.int64)
         real = tl.arange(0, ROWS) < count
-        choice = tl.load(choices + row, real, 0)
-        row, source = choice.to(tl.int64), (choice // fan_out).to(tl.int64)
+        choice = tl.load(choices + row_tile * ROWS + tl.arange(0, ROWS), real, 0)
+        row, source = choice.to(tl.int64), (choice // FAN_OUT).to(tl.int64)
 
     lane = tl.arange(0, COLUMNS)
-    line = tl.minimum(first_feature + lane % WIDTH, features - 1) + lane // WIDTH * features  # repeats past the edge
-    tile = expert, height, line, source, real
+    line = first_feature + lane % WIDTH
+    if FEATURES % WIDTH:  # Lanes past the edge repeat the last row.
+        line = tl.minimum(line, FEATURES - 1)
+    line += lane // WIDTH * FEATURES
+    place = expert, line, source, real
     if x.dtype.element_ty.primitive_bitwidth == 8:
-        total = native_product(x, x_group_scales, weight, group_scales, tile, depth, FORMAT, STAGES)
+        total = native_product(x, x_group_scales, weight, group_scales, place, HEIGHT, DEPTH, FORMAT, STAGES)
     else:
-        total = decoded_product(x, weight, group_scales, tile, depth, x_stride, FORMAT, OPERAND, RUN, WAIT)
+        total = decoded_product(x, weight, group_scales, place, x_stride, HEIGHT, DEPTH, FORMAT, OPERAND, RUN, WAIT)
 
     if x_row_scales is not None:
         total *= tl.load(x_row_scales + source, real, 0.0)[None, :]
     if row_scales is not None:
-        total *= tl.load(row_scales + expert * height + line)[:, None]
+        total *= tl.load(row_scales + expert * HEIGHT + line)[:, None]
     if bias is not None:
         total += tl.load(bias + line).to(tl.float32)[:, None]
     if ACTIVATION is not None:
@@ -106,20 +111,30 @@ def _matmul(
         total = activate(gate, ACTIVATION) * up
     if topk_weights is not None:
         total *= tl.load(topk_weights + row, real, 0.0)[None, :]
-    part, parts = tl.program_id(1), tl.num_programs(1)
+    row = row * tl.num_programs(1) + tl.program_id(1)
     feature = first_feature + tl.arange(0, WIDTH)[:, None]
-    tl.store(out + (row[None, :] * parts + part) * features + feature, total, (feature < features) & real[None, :])
+    tl.store(out + row[None, :] * FEATURES + feature, total, (feature < FEATURES) & real[None, :])
 
 
-def tile_for(target: Target, rows: int, dtype: torch.dtype, weight: Weight) -> Tile:
-    if isinstance(weight, NativeWeight):
-        return target.native_matmul(rows, weight.format)
-    return target.matmul(rows, dtype, isinstance(weight, PackedWeight))
+def dtype_of(weight: Weight) -> torch.dtype:
+    """The type of the activations that the weight was made for."""
+    return weight.dtype if isinstance(weight, QuantizedWeight) else plain(weight).dtype  # type: ignore[union-attr]
+
+
+def tile_for(target: Target, operation: str, weight: Weight, rows: int) -> Tile:
+    """The tile for a weight that meets so many rows. `operation` is that of a `Problem`."""
+    activations = type_name(dtype_of(weight))
+    stored = weight.format if isinstance(weight, QuantizedWeight) else activations
+    problem = Problem(
+        operation, stored, stored if isinstance(weight, NativeWeight) else activations, weight.shape, rows
+    )
+    tile = target.measured(problem)
+    return target.matmul(problem) if tile is None or (tile.library and not library.can_multiply(weight)) else tile
 
 
 def multiply(
     launch: Launcher,
-    x: Tensor,
+    x: Matrix,
     weight: Weight,
     out: Tensor,
     tile: Tile,
@@ -133,44 +148,77 @@ def multiply(
 
     With `routes`, `out` has a row per choice, and `x` has a row per choice or, without `topk_weights`, one for every k.
     """
-    rows, parts, features = out.shape
+    (rows, parts, features), dtype = out.shape, dtype_of(weight)
     format = weight.format if isinstance(weight, QuantizedWeight) else None
     matrix = weight.tensors if isinstance(weight, QuantizedWeight) else (plain(weight), None, None)
-    inputs: tuple[Tensor, Tensor | None, Tensor | None] = x, None, None
-    if isinstance(weight, NativeWeight):
-        inputs, topk_weights = quantize(launch, x, weight.format, topk_weights), None
+    if isinstance(weight, NativeWeight) and isinstance(x, Tensor):
+        x, topk_weights = quantize(launch, x, weight, topk_weights), None
+    values, group_scales, row_scales = (x, None, None) if isinstance(x, Tensor) else operands(x)
     routing = (None, None, None) if routes is None else (routes.choices, routes.experts, routes.counts)
     row_tiles = ceil_div(rows, tile.rows) if routes is None else len(routes.counts)
-    grid = row_tiles * ceil_div(weight.shape[-2], tile.columns), parts
-    sizes = rows, row_tiles, rows // max(len(x), 1), features, inputs[0].shape[1], inputs[0].stride(0)
-    wait = WGMMA_RACES and launch.target.capability == 90 and isinstance(weight, PackedWeight) and x.itemsize == 2
-    constants = format, activation, operand_type(x.dtype), launch.target.run, wait, tile.stages, tile.rows, tile.columns
-    arguments = *inputs, *matrix, bias, *routing, topk_weights, out, *sizes, *constants
-    launch(_matmul, grid, *arguments, num_warps=tile.warps, num_stages=tile.stages)
+    wait = WGMMA_RACES and launch.target.capability == 90 and isinstance(weight, PackedWeight) and dtype.itemsize == 2
+    launch(
+        _matmul,
+        (row_tiles * ceil_div(weight.shape[-2], tile.columns), parts),
+        *(values, group_scales, row_scales, *matrix, bias, *routing, topk_weights, out),
+        *(rows, row_tiles, values.stride(0), rows // max(len(values), 1), features, values.shape[1]),
+        *(format, activation, operand_type(dtype), launch.target.run, wait, tile.stages, tile.rows, tile.columns),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
 
 
-def linear(
+def linear(launch: Launcher, x: Matrix, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias."""
+    tile = tile_for(launch.target, "linear", weight, x.shape[0])
+    if tile.library:
+        return library.linear(launch, x, weight, bias)
+    out = torch.empty(x.shape[0], weight.shape[0], dtype=dtype_of(weight), device=launch.device)
+    _dense(launch, x, weight, out, tile, bias=bias)
+    return out
+
+
+def gated_linear(launch: Launcher, x: Matrix, gate_up: Weight, activation: Activation, consumer: Weight | None) -> Rows:
+    """activation(gate) * up, in the form in which `consumer` multiplies it."""
+    rows, width = x.shape[0], gate_up.shape[0] // 2
+    out = new_rows(consumer if width <= WIDEST_QUANTIZED else None, rows, width, dtype_of(gate_up), launch.device)
+    tile = tile_for(launch.target, "gated", gate_up, rows)
+    if tile.library:
+        finish(launch, library.linear(launch, x, gate_up)[:, None], out, activation=activation)
+    else:
+        _dense(launch, x, gate_up, out, tile, activation=activation)
+    return out
+
+
+def logits(launch: Launcher, x: Tensor, head: Weight, out: Tensor) -> None:
+    """Writes x @ head.T to contiguous float32 `out`."""
+    _dense(launch, x, head, out, tile_for(launch.target, "logits", head, len(x)))
+
+
+def _dense(
     launch: Launcher,
-    x: Tensor,
+    x: Matrix,
     weight: Weight,
-    out: Tensor,
+    out: Matrix,
+    tile: Tile,
     bias: Tensor | None = None,
     activation: Activation | None = None,
 ) -> None:
-    """Writes x @ weight.T to contiguous `out`, with a bias or gated. Too few tiles also split the input features."""
-    rows, (features, depth) = len(x), weight.shape
+    """Writes a product to contiguous `out`. Tiles that are too few to fill the chip also split the input features."""
+    rows, (features, depth) = x.shape[0], weight.shape
 
     def splits_with(tile: Tile) -> int:
         """A part writes a float32 tile, which must stay small beside what it reads. No loop's step is over 256."""
         programs = ceil_div(rows, tile.rows) * ceil_div(features, tile.columns)
         return launch.target.splits(tile, programs, most=depth // max(256, 8 * tile.rows))
 
-    tile = tile_for(launch.target, rows, x.dtype, weight)
-    if tile.rows > 128 and not isinstance(weight, NativeWeight) and (out.itemsize == 4 or splits_with(tile) > 1):
+    wide = isinstance(out, Tensor) and out.itemsize == 4
+    if tile.rows > 128 and not isinstance(weight, NativeWeight) and (wide or splits_with(tile) > 1):
         tile = replace(tile, rows=128)  # a taller one spills registers when it both decodes and writes float32
-    if (splits := splits_with(tile)) == 1:
+    if (splits := splits_with(tile)) == 1 and isinstance(out, Tensor):
         multiply(launch, x, weight, out[:, None], tile, bias=bias, activation=activation)
-    else:
-        parts = x.new_empty(rows, splits, features, dtype=torch.float32)
+    else:  # `finish` sums the parts. It also sees whole rows, so only it can quantize them.
+        dtype = torch.float32 if splits > 1 else dtype_of(weight)
+        parts = torch.empty(rows, splits, features, dtype=dtype, device=launch.device)
         multiply(launch, x, weight, parts, tile)
         finish(launch, parts, out, bias, activation)

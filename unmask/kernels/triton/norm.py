@@ -1,11 +1,12 @@
 """RMS norm, with or without the residual sum before it."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from unmask.kernels.interface import Rows, Weight
 from unmask.kernels.triton.launch import Launcher, ceil_div
+from unmask.kernels.triton.quantize import format_of, new_rows, pointers, row_width, store_rows
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -13,12 +14,13 @@ def _rms_norm(
     x: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
-    out: tl.tensor,
+    out: tl.tuple,
     rows: tl.tensor,
     features: tl.tensor,
     x_stride: tl.tensor,
     residual_stride: tl.tensor,
     eps: tl.tensor,
+    FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -36,15 +38,22 @@ def _rms_norm(
     values *= scale
     if weight is not None:
         values *= tl.load(weight + column, column < features, 0.0).to(tl.float32)
-    tl.store(out + row * features + column, values, inside)
+    store_rows(out, values, row, column, rows, features, FORMAT)
 
 
-def rms_norm(launch: Launcher, x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float) -> Tensor:
-    out = torch.empty_like(x, memory_format=torch.contiguous_format)
-    x = x.flatten(0, -2)
+def rms_norm(
+    launch: Launcher,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    consumer: Weight | None = None,
+) -> Rows:
+    """The norm of [rows, features], in the form in which `consumer` multiplies it."""
     rows, features = x.shape
-    tile = launch.target.elementwise(features)
+    out = new_rows(consumer, rows, features, x.dtype, x.device)
+    tile = launch.target.elementwise(row_width(out))
     strides = x.stride(0), 0 if residual is None else residual.stride(0)
-    arguments = x, residual, weight, out, rows, features, *strides, float(eps)
+    arguments = x, residual, weight, pointers(out), rows, features, *strides, float(eps), format_of(out)
     launch(_rms_norm, (ceil_div(rows, tile.rows),), *arguments, tile.rows, tile.columns, num_warps=tile.warps)
     return out

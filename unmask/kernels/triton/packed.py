@@ -15,13 +15,15 @@ from torch import Tensor
 from unmask.kernels.formats import fp8, nvfp4
 from unmask.kernels.formats.int8 import Int8Tensor
 from unmask.kernels.interface import Matrix
-from unmask.kernels.triton.launch import INTERPRETED, ceil_div
+from unmask.kernels.triton.launch import INTERPRETED, Launcher, ceil_div
 from unmask.kernels.triton.weights import QuantizedWeight, unsigned_scales
 
 PANEL = 64  # part of the layout, not a setting
 # Codes decode to their values divided by these, which float16 and bfloat16 both hold exactly.
 NVFP4_SHRINK, FP8_SHRINK = 128, 256
 SIGNS = tl.constexpr(-0x7FFF8000)  # 0x80008000 as an int32
+NIBBLES = tl.constexpr(-0x7E3F7E40)  # 0x81C081C0: where two bfloat16 have their signs and the bits of NVFP4 sizes
+UNPACK_ROWS = 128
 # Two results in one instruction; left to itself, the compiler unpacks and repacks each pair.
 ASSEMBLY = tl.constexpr(not INTERPRETED)
 FMA_FLOAT16 = tl.constexpr("fma.rn.f16x2 $0, $1, $2, $3;")
@@ -29,8 +31,8 @@ FMA_BFLOAT16 = tl.constexpr("fma.rn.bf16x2 $0, $1, $2, $3;")
 
 
 class PackedWeight(QuantizedWeight):
-    def __init__(self, shape: tuple[int, ...], device: torch.device, run: int) -> None:
-        self.shape, self.run = shape, run
+    def __init__(self, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype, run: int) -> None:
+        self.shape, self.dtype, self.run = shape, dtype, run
         experts, features, columns = (1, *shape)[-3:]
         panels, words = ceil_div(columns, PANEL), 8 if self.format == "nvfp4" else 16
         self.codes = torch.empty(experts, panels, features, words, dtype=torch.int32, device=device)
@@ -40,7 +42,7 @@ class PackedWeight(QuantizedWeight):
         else:
             self.row_scales = torch.empty(experts, features, dtype=torch.float32, device=device)
         if self.format == "nvfp4":
-            self.group_scales = torch.empty(experts, panels, features, dtype=torch.int32, device=device)
+            self.group_scales = torch.empty(experts, panels, features, dtype=torch.int64, device=device)
 
     def _by_thread(self, pairs: Tensor) -> Tensor:
         """[rows, column pairs, ...] as [panels, rows, 4 threads, 8 pairs, ...]."""
@@ -52,20 +54,33 @@ class PackedWeight(QuantizedWeight):
 
 
 class PackedNVFP4(PackedWeight):
-    """Pair j of a word is nibble j of each half. A row of a panel also has one word of four scales."""
+    """Its bits lie so that decoding to bfloat16 takes the fewest instructions.
+
+    Each half of a word holds four codes, `a` to `d`, with `S` for a sign and 2 to 0 for the bits of a size:
+
+        bit   15  14  13  12  11  10   9   8   7   6   5   4   3   2   1   0
+              aS  dS  d0  bS  d2  d1  cS  a2  a1  a0  b2  b1  b0  c2  c1  c0
+
+    bfloat16 wants them where `a` is, so a shift and a mask decode `a`, `b` and `c`. `d` takes the bits that are left.
+    A row of a panel also has one int64 of four scales. They are stored in 16 bits, ready to multiply, which makes the
+    weight 11% larger than in a checkpoint.
+    """
 
     format = "nvfp4"
 
     def write(self, start: int, rows: Matrix, expert: int = 0) -> None:
         assert isinstance(rows, nvfp4.NVFP4Tensor)
         codes, scales = unsigned_scales(rows, self.codes.device)
-        first, second = self._by_thread(codes).unflatten(3, (2, 2, 2)).unbind(5)  # [panel, row, thread, word, j // 2]
-        halves = torch.stack([first & 0x0F | second << 4, first >> 4 | second & 0xF0], dim=4)
-        # A scale is kept as the exponent and three mantissa bits of float16(shrink x scale): exact, and never
-        # subnormal, so that a shift decodes it.
-        scales = ((scales.view(torch.float8_e4m3fn).half() * NVFP4_SHRINK).view(torch.int16) >> 7).to(torch.uint8)
-        scales = F.pad(scales, (0, -scales.shape[1] % 4)).contiguous().view(torch.int32)
-        self._fill(start, expert, halves.flatten(2).view(torch.int32), scales.T, rows.row_scales * NVFP4_SHRINK)
+        pairs = self._by_thread(codes).unflatten(3, (2, 4)).int()  # [panel, row, thread, word, pair]
+        halves = pairs & 15 | pairs >> 4 << 16
+        signs, (a, b, c, d) = (halves >> 3 & 0x10001).unbind(-1), (halves & 0x70007).unbind(-1)
+        words = signs[0] << 15 | signs[1] << 12 | signs[2] << 9 | signs[3] << 14
+        words |= a << 6 | b << 3 | c | (d & 0x60006) << 9 | (d & 0x10001) << 13
+        # A decoded code reads as its value times the type's least normal number, and the scale makes up for that.
+        half = torch.float16 if self.dtype == torch.float16 else torch.bfloat16
+        scales = (scales.view(torch.float8_e4m3fn).float() / (NVFP4_SHRINK * torch.finfo(half).tiny)).to(half)
+        scales = F.pad(scales, (0, -scales.shape[1] % 4)).contiguous().view(torch.int64)
+        self._fill(start, expert, words.flatten(2), scales.T, rows.row_scales * NVFP4_SHRINK)
 
 
 class PackedBytes(PackedWeight):
@@ -123,7 +138,7 @@ def _columns(pairs: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def decode(
+def _decode(
     words: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr, STORED: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tensor:
     """The words [rows, 8 or 16] and any group scales [rows] of one panel, as values [rows, 64].
@@ -132,15 +147,17 @@ def decode(
     of two, subnormals included. The factor carries the power of two that makes up for it.
     """
     ROWS: tl.constexpr = words.shape[0]
-    BF16: tl.constexpr = tl.bfloat16 == STORED
+    BF16: tl.constexpr = tl.bfloat16 == STORED or (tl.float32 == STORED and FORMAT == "nvfp4")
     TYPE: tl.constexpr = tl.bfloat16 if BF16 else tl.float16
     zero = tl.full((ROWS, 64), -0x8000, tl.int16)  # Adding -0 changes nothing.
     # Joins, not a shift by tl.arange: the compiler keeps a tile in registers only if it stems from loads and constants.
     if FORMAT == "nvfp4":
-        top = tl.join(tl.join(words << 12, words << 4), tl.join(words << 8, words))
-        codes = (top & SIGNS) | ((top >> 6) & 0x01C001C0 if BF16 else (top >> 3) & 0x0E000E00)
-        scales = tl.join(tl.join(scales, scales >> 16), tl.join(scales >> 8, scales >> 24)).reshape(ROWS, 4) & 0xFF
-        scales = (scales << 4 | 0x7000 if BF16 else scales << 7).to(tl.int16)
+        last = (words << 1 & SIGNS) | (words >> 3 & 0x01800180) | (words >> 7 & 0x00400040)
+        codes = tl.join(tl.join(words & NIBBLES, words << 6 & NIBBLES), tl.join(words << 3 & NIBBLES, last))
+        if not BF16:
+            codes = (codes & SIGNS) | (codes << 3 & 0x0E000E00)
+        even = tl.join(scales.to(tl.int16), (scales >> 32).to(tl.int16))
+        scales = tl.join(even, tl.join((scales >> 16).to(tl.int16), (scales >> 48).to(tl.int16))).reshape(ROWS, 4)
         values = _fma(_columns(codes, RUN), scales[:, :, None].broadcast_to(ROWS, 4, 16).reshape(ROWS, 64), zero, TYPE)
     elif FORMAT == "int8":  # A code is its low seven bits less its top bit. Each goes into a float whose step is 1.
         low, BASE = tl.join(words, words >> 8), 0x43004300 if BF16 else 0x64006400
@@ -156,3 +173,56 @@ def decode(
         if FORMAT == "fp8_block":
             values = values.to(tl.float32) * scales[:, None]
     return values
+
+
+@triton.jit
+def load_panel(
+    words: tl.tensor,
+    scales: tl.tensor,
+    expert: tl.tensor,
+    line: tl.tensor,
+    panel: tl.tensor,
+    height: tl.tensor,
+    depth: tl.tensor,
+    FORMAT: tl.constexpr,
+    STORED: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tensor:
+    """The rows `line` of one panel of a matrix [height, depth], as values [rows, 64] that lack their row scales."""
+    WORDS: tl.constexpr = 8 if FORMAT == "nvfp4" else 16
+    SHARED: tl.constexpr = 2 if FORMAT == "fp8_block" else 1  # panels to a row of scales
+    panels = (depth + 63) // 64
+    words += (expert * panels * height + line[:, None]) * WORDS + tl.arange(0, WORDS)[None, :]
+    if scales is not None:
+        scales += expert * ((panels + SHARED - 1) // SHARED) * height + line
+        scales = tl.load(scales + panel // SHARED * height)
+    return _decode(tl.load(words + panel * height * WORDS), scales, FORMAT, STORED, RUN)
+
+
+@triton.jit
+def _unpack(
+    words: tl.tensor,
+    scales: tl.tensor,
+    row_scales: tl.tensor,
+    out: tl.tensor,
+    features: tl.tensor,
+    depth: tl.tensor,
+    FORMAT: tl.constexpr,
+    RUN: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    panel, line = tl.program_id(0), tl.minimum(tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS), features - 1)
+    values = load_panel(words, scales, 0, line, panel.to(tl.int64), features, depth, FORMAT, out.dtype.element_ty, RUN)
+    if row_scales is not None:
+        values = values.to(tl.float32) * tl.load(row_scales + line)[:, None]
+    column = panel * 64 + tl.arange(0, 64)[None, :]
+    tl.store(out + line[:, None] * depth + column, values, column < depth)
+
+
+def unpack(launch: Launcher, weight: PackedWeight) -> Tensor:
+    """A matrix's values, row by row, in the type of the activations."""
+    features, depth = weight.shape
+    out = weight.codes.new_empty(features, depth, dtype=weight.dtype)
+    grid = ceil_div(depth, PANEL), ceil_div(features, UNPACK_ROWS)
+    launch(_unpack, grid, *weight.tensors, out, features, depth, weight.format, weight.run, UNPACK_ROWS)
+    return out

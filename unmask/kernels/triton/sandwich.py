@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from unmask.kernels.interface import BranchNorms
+from unmask.kernels.interface import BranchNorms, Rows, Weight
 from unmask.kernels.triton.launch import Launcher, ceil_div
+from unmask.kernels.triton.quantize import format_of, new_rows, pointers, row_width, store_rows
 
 
 @triton.jit
@@ -35,6 +36,7 @@ def _sandwich(
     residual_stride: tl.tensor,
     eps: tl.tensor,
     PARTS: tl.constexpr,
+    FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -58,7 +60,7 @@ def _sandwich(
     normed = _normed(stored.to(tl.float32), features, eps)
     tl.store(place, stored, inside)
     for i in tl.static_range(len(outs)):
-        tl.store(outs[i] + row * features + column, normed * _floats(next_weights[i] + column, wide), inside)
+        store_rows(outs[i], normed * _floats(next_weights[i] + column, wide), row, column, rows, features, FORMAT)
 
 
 def sandwich(
@@ -68,19 +70,20 @@ def sandwich(
     weight: Tensor,
     next_weights: tuple[Tensor, ...],
     eps: float,
+    consumers: tuple[Weight | None, ...],
     second: tuple[Tensor, BranchNorms, Tensor] | None = None,
-) -> tuple[Tensor, ...]:
+) -> tuple[Rows, ...]:
     """`second` is a second branch as contiguous [rows, parts, features] yet to be summed, its norms and row scales."""
     rows, features = x.shape
-    outs = tuple(x.new_empty(rows, features) for _ in next_weights)
-    tile = launch.target.elementwise(features)
+    outs = tuple(new_rows(consumer, rows, features, x.dtype, x.device) for consumer in consumers)
+    tile = launch.target.elementwise(max(map(row_width, outs)))
     branch = (second[0], second[1].routed, second[1].both, second[2]) if second else (None,) * 4
     launch(
         _sandwich,
         (ceil_div(rows, tile.rows),),
-        *(x, residual, weight, *branch, next_weights, outs),
+        *(x, residual, weight, *branch, next_weights, tuple(map(pointers, outs))),
         *(rows, features, x.stride(0), residual.stride(0), float(eps)),
-        *(second[0].shape[1] if second else 0, tile.rows, tile.columns),
+        *(second[0].shape[1] if second else 0, format_of(*outs), tile.rows, tile.columns),
         num_warps=tile.warps,
     )
     return outs

@@ -133,7 +133,7 @@ class _StaleError(Exception):
 
 
 def _header(chip: str) -> dict[str, object]:
-    """A tile is known to fit the chip and to compute rightly only under the compiler and kernels that it was tried with."""
+    """A tile is known to fit and to compute rightly only with the chip, compiler and kernels that it was tried on."""
     return {"version": VERSION, "chip": chip, "triton": triton.__version__, "kernels": kernels_digest()}
 
 

@@ -3,11 +3,11 @@
 The rules follow the compiler's reports of registers and shared memory, so that they fit every supported chip.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from unmask.kernels.triton.tables import Problem, Table, Tile, read_tuned, shipped_table
+from unmask.kernels.triton.tables import LIBRARY, Problem, Table, Tile, read_tuned, shipped_table
 
 MAX_SPLITS = 16
 
@@ -49,11 +49,26 @@ class Target:
         width = power_of_two(columns)
         return Tile(max(1, 1024 // width), width, warps=min(16, max(4, width // 512)))
 
-    def matmul(self, rows: int, dtype: torch.dtype, packed: bool) -> Tile:
-        """For a weight that meets about `rows` rows. The loop takes 64 input features at a time."""
-        if dtype == torch.float32 and self.capability // 10 in (10, 11):
+    def matmul(self, problem: Problem) -> Tile:
+        """For the operations that multiply by a weight."""
+        rows, quantized = problem.rows, problem.stored not in ("half", "float32")
+        if problem.operation == "experts":
+            rows = min(2 * rows, 128)  # Routing is uneven, and a second tile would read the expert's weights again.
+        elif problem.operation in ("linear", "gated") and not quantized:
+            # cuBLAS has no gate. Only in a product of about one wave of programs does a second launch for it show.
+            tile = self._decoded_matmul(min(rows, 64), problem.inputs, False)
+            programs = -(-rows // tile.rows) * -(-problem.shape[0] // tile.columns)
+            short = problem.inputs == "half" and self.processors // 2 <= programs <= 2 * self.processors
+            return replace(tile, fill=0) if problem.operation == "gated" and short else LIBRARY
+        if problem.inputs in ("half", "float32"):
+            return self._decoded_matmul(rows, problem.inputs, quantized)
+        return self._native_matmul(rows, problem.stored)
+
+    def _decoded_matmul(self, rows: int, inputs: str, packed: bool) -> Tile:
+        """The loop takes 64 input features at a time."""
+        if inputs == "float32" and self.capability // 10 in (10, 11):
             return Tile(16, 64, warps=2, stages=2)  # with 4 warps, Triton 3.6 uses TF32 there even when told not to
-        if dtype == torch.float32:
+        if inputs == "float32":
             return Tile(16 if rows <= 16 else 32, 64, stages=2)
         if rows <= 32:
             return Tile(16 if rows <= 16 else 32, 128, stages=5 if packed else 4)
@@ -62,14 +77,14 @@ class Target:
         # Decoding a weight tile costs the same for any number of rows, so packed weights want tall tiles.
         return Tile(256 if packed and self.roomy and rows > 512 else 128, 128, warps=8)
 
-    def native_matmul(self, rows: int, format: str) -> Tile:
+    def _native_matmul(self, rows: int, format: str) -> Tile:
         """For quantized inputs. The loop takes 128 bytes at a time, as it does of an unquantized weight."""
         if rows > 512 and self.roomy and format in ("int8", "fp8"):
             return Tile(256, 128, warps=8)
         if format == "fp8_block" and rows > 32:  # A thread holds the total and also a step's unscaled sums.
             return Tile(64, 128, warps=8, stages=4)
         # The input scales of 16 rows are too few to be prefetched.
-        return self.matmul(max(rows, 32) if format == "nvfp4" else rows, torch.float16, packed=False)
+        return self._decoded_matmul(max(rows, 32) if format == "nvfp4" else rows, "half", packed=False)
 
     def attention(self, queries: int, head_dim: int, dtype: torch.dtype, fp8: bool) -> Tile:
         """For requests with about `queries` queries (rows x group size) per KV head, and a cache that may be `fp8`."""
@@ -101,7 +116,7 @@ class Interpreter(Target):
         width = power_of_two(columns)
         return Tile(max(1, 16384 // width), width)
 
-    def matmul(self, rows: int, dtype: torch.dtype, packed: bool) -> Tile:
+    def _decoded_matmul(self, rows: int, inputs: str, packed: bool) -> Tile:
         return Tile(min(256, max(16, power_of_two(rows))), 256)
 
     def attention(self, queries: int, head_dim: int, dtype: torch.dtype, fp8: bool) -> Tile:

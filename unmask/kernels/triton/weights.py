@@ -11,6 +11,7 @@ class QuantizedWeight(Weight):
     """Its values are code x group scale x row scale, and a format may lack either scale."""
 
     format: str
+    dtype: torch.dtype  # that of the activations
     codes: Tensor  # [experts, ..., out, some columns]
     group_scales: Tensor | None = None  # [experts, blocks of columns, out, ...], so that a tile's are adjacent
     row_scales: Tensor | None = None  # float32 [experts, out]

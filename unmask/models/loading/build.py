@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from unmask.models.registry import family_of
 from unmask.models.unread_keys import refuse_unread
 
 PUBLISHED_DRAFT_ADAPTER = "linear_spec_lora"  # Nemotron's subfolder. Nothing in its files says what it is for
+META = torch.device("meta")
 
 logger = logging.getLogger(__name__)
 
@@ -98,9 +100,7 @@ def outline(folder: ModelFolder, source: Source, options: LoadOptions, kernels: 
     elif kernels and kernels.quantize_activations:
         message = f"quantize_activations needs quantized weights, and {folder.name} has none; set quantization too"
         raise ParameterError("quantize_activations", message)
-    kind = _AsStored if kernels is None or kernels.name == "cpu" else ReferenceKernels
-    meta = kind(torch.device("meta"), kernels.dtype if kernels else torch.float32)
-    load = _loader(folder, source, meta.configure(kv_cache_dtype=kernels.kv_cache_dtype) if kernels else meta, options)
+    load = _loader(folder, source, _weighing(kernels), options)
     model = _build(folder, load, options)
     refuse_unread(folder.config)
     source.check_all_used()
@@ -108,6 +108,17 @@ def outline(folder: ModelFolder, source: Source, options: LoadOptions, kernels: 
         for name in sorted(load.formats):  # the head may have a format of its own
             kernels.require(format_named(name))
     return model, load
+
+
+def _weighing(kernels: Kernels | None) -> Kernels:
+    """A backend on the meta device, whose weights take the room that they would in `kernels`."""
+    if kernels is None:
+        return _AsStored(META, torch.float32)
+    if kernels.name == "cpu":
+        return _AsStored(META, kernels.dtype).configure(kv_cache_dtype=kernels.kv_cache_dtype)
+    meta = copy(kernels)
+    meta.device = META
+    return meta
 
 
 def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> Model:
