@@ -85,15 +85,21 @@ def test_any_text_reads_the_same_whole_and_character_by_character(parts):
         (QWEN, 'a <tool_call>{"name": "f", "argu'),
         (QWEN, '<tool_call>{"name": "f", "arguments": [1]}</tool_call> b '),
         (QWEN, '<tool_call>{"name": "f", "arguments": {"x": NaN}}</tool_call>'),
+        (QWEN, '<tool_call>{"name": "f", "arguments": {"x": "\\ud83d"}}</tool_call>'),
         (QWEN, "<tool_call>[]</tool_call><tool_"),
         (QWEN, f"<tool_call>{'[' * 10_000}</tool_call>"),
         (GEMMA, '<|tool_call>call:f{a:<|"|>open}<tool_call|>'),
         (GEMMA, "<|tool_call>f{}<tool_call|>"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_malformed_or_unfinished_call_stays_in_the_content(tool_format, text):
     assert read(tool_format, text) == (text, [])
+
+
+def test_a_mention_of_the_marker_does_not_cost_the_call_after_it():
+    text = 'Use <tool_call> "tags.' + written(QWEN, "g", {})
+    assert read(QWEN, text) == read(QWEN, text, range(len(text))) == ('Use <tool_call> "tags.', [("g", {})])
 
 
 def test_content_is_held_only_while_it_may_begin_a_call():
@@ -107,5 +113,12 @@ def test_special_tokens_are_removed_across_pieces():
 
 
 def test_the_template_tells_the_format():
-    templates = ["'<|tool_call>call:'", '<tool_call>\\n{"name"', "<tool_call>\\n<function=", "{{ messages }}"]
-    assert list(map(tool_format_of, templates)) == [GEMMA, QWEN, None, None]
+    templates = [
+        "'<|tool_call>call:'",
+        '<tool_call>\\n{"name"',
+        "<tool_call>\\n<function=",
+        "<tool_call><arg_key>",
+        "{{ m }}",
+    ]
+    gemma, qwen, xml, *unknown = (tool_format_of(template, {}) for template in templates)
+    assert (gemma, qwen, xml.xml, unknown) == (GEMMA, QWEN, True, [None, None])

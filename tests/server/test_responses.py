@@ -164,7 +164,7 @@ REFUSED = [
     ({"truncation": "auto"}, "truncation"),
     *(({"input": given}, "input") for given in (None, 3, [], "a" * 300)),
     ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
-    ({"input": [{"type": "function_call", "name": "f", "arguments": "{"}]}, "input[0].arguments"),
+    ({"input": [{"type": "function_call", "name": "f", "arguments": "no JSON"}]}, "input[0].arguments"),
     (part(type="input_file", file_id="f"), "input[0].content[0].type"),
     (part(type="input_image", image_url="picture.png"), "input[0].content[0].image_url"),
     ({"messages": HELLO}, "messages"),

@@ -25,6 +25,12 @@ class ThoughtTags:
     closer: str
     label: str = ""  # follows the opener, and is no part of the thought
     opened: bool = False  # the prompt ends with the opener
+    call_tags: tuple[str, ...] = ()  # if the chat has tools, those of a call. The answer's text keeps them
+
+    @property
+    def call(self) -> str:
+        """The tag that opens a call, and so ends the thought. It is empty if there are no tools."""
+        return self.call_tags[0] if self.call_tags else ""
 
 
 @dataclass(frozen=True, slots=True)

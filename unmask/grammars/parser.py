@@ -43,6 +43,7 @@ class Parser:
         self.matcher = grammar.start.deep_copy()
         tags = framing.tags
         self._opener, self._closer = (tags.opener.encode(), tags.closer.encode()) if tags else (b"", b"")
+        self._call = tags.call.encode() if tags else b""
         self._phase = _Phase.START if tags or grammar.padded else _Phase.ANSWER
         if tags and tags.opened:
             self._phase = _Phase.THOUGHT
@@ -127,7 +128,8 @@ class Parser:
             return self._skip(token) or (self._grammar.padded and self._pad(self._vocabulary.texts[token]))
         text = self._shown(token)
         if self._phase is _Phase.THOUGHT:
-            return self._think(self._held + text)
+            is_call = self._call and self._vocabulary.tokens[token] == SPECIAL + self._call
+            return self._open_call(token) if is_call else self._think(self._held + text)
         if (
             self._phase is _Phase.START
             and self._opener
@@ -144,6 +146,8 @@ class Parser:
     def hides(self, token: int) -> bool:
         """Whether the token would leave the output as it is."""
         hidden = self._framing.skip_special_tokens and token in self._vocabulary.hidden
+        if hidden and self._framing.tags and self._vocabulary.special[token] in self._framing.tags.call_tags:
+            return False
         return hidden and token not in self._framing.stop_ids and token != self._vocabulary.named.get(self._opener)
 
     def _skip(self, token: int) -> bool:
@@ -159,11 +163,21 @@ class Parser:
         return self._vocabulary.texts[token] or (name if shown else b"")
 
     def _think(self, text: bytes) -> bool:
-        _, closer, rest = text.partition(self._closer)
+        thought, closer, rest = text.partition(self._closer)
+        if self._call and self._call in thought:
+            return self._begin(_Phase.GAP, text[thought.index(self._call) :])
         if closer:
             return self._begin(_Phase.GAP, rest)
-        self._phase, self._held, self._opening = _Phase.THOUGHT, text[-len(self._closer) :], False
+        kept = max(len(self._closer), len(self._call))
+        self._phase, self._held, self._opening = _Phase.THOUGHT, text[-kept:], False
         return True
+
+    def _open_call(self, token: int) -> bool:
+        """Reads the special token that opens a call in a thought. It is the answer's first."""
+        matcher = self._grammar.start.deep_copy()
+        if opened := bool(matcher.try_consume_tokens([token])):
+            self.matcher, self._phase, self._held = matcher, _Phase.ANSWER, b""
+        return opened
 
     def _begin(self, phase: _Phase, text: bytes, token: int | None = None) -> bool:
         """Reads the answer's first bytes afresh, since a later byte can show that they were white space or a tag."""

@@ -17,7 +17,8 @@ INSERTED = f"{ESCAPE}(?!{LITERAL})|(?<={ESCAPE}){LITERAL}"  # a pattern for all 
 
 # Tags that stand inside a turn, around a thought or a call. They cannot change who is speaking.
 _THOUGHT_TAGS = ("<think>", "</think>", "<|think|>", "<|channel>", "<channel|>")
-INNER_TAGS = frozenset([*_THOUGHT_TAGS, "<tool_call>", "</tool_call>", "<|tool_call>", "<tool_call|>", '<|"|>'])
+CALL_TAGS = (("<|tool_call>", "<tool_call|>", '<|"|>'), ("<tool_call>", "</tool_call>"))  # Gemma's, and Qwen's
+INNER_TAGS = frozenset(_THOUGHT_TAGS).union(*CALL_TAGS)
 
 
 class Markers:

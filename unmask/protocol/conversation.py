@@ -93,7 +93,6 @@ def past_call(call_id: str, function: Fields) -> Json:
     name, arguments = function.require("name", str), call_arguments(function.take("arguments", object) or {})
     if not isinstance(arguments, dict):
         raise function.error("arguments", "must hold a JSON object")
-    limits.check_json("messages", arguments)
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 

@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Literal
 
+from unmask.errors import ParameterError
 from unmask.protocol.errors import Json
 from unmask.protocol.tools import ToolCall, ToolCallReader, ToolFormat
+from unmask.protocol.xml_calls import XmlArguments, arguments_rules
 
 # What the answer may hold beside calls: nothing, any text before them, or JSON of this schema in their place.
 Otherwise = None | Literal["text"] | Json
@@ -35,22 +37,30 @@ def calls_grammar(
         rules |= {"start": f"{opening} calls | answer", "answer": f"%json {json.dumps(otherwise)}"}
     heads = (literal(form.before_name + name + form.after_name) for name in schemas)
     rules["call"] = f"({' | '.join(f'{head} arguments_{n}' for n, head in enumerate(heads))}) {literal(form.ending)}"
-    for number, schema in enumerate(schemas.values()):
-        rules[f"arguments_{number}"] = f"%json {json.dumps(schema, ensure_ascii=False, separators=(',', ':'))}"
+    for number, (name, schema) in enumerate(schemas.items()):
+        rule = f"arguments_{number}"
+        if not form.xml:
+            rules[rule] = f"%json {json.dumps(schema, ensure_ascii=False, separators=(',', ':'))}"
+            continue
+        try:
+            rules |= arguments_rules(rule, schema)
+        except ValueError as error:
+            raise ParameterError("tools", f"tools: the parameters of {name} are refused: {error}") from None
     return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
 
 
 class ConstrainedCallReader(ToolCallReader):
     """The calls are known to be well formed, so their arguments stream as they come, and may hold any marker."""
 
-    def __init__(self, form: ToolFormat, names: Collection[str], text_first: bool) -> None:
+    def __init__(self, form: ToolFormat, functions: Mapping[str, Json], text_first: bool) -> None:
         super().__init__(form)
         before, after = re.escape(form.opening + form.before_name), re.escape(form.after_name)
-        self._head = re.compile(rf"{before}({'|'.join(map(re.escape, names))}){after}\s*(?=\{{)")
+        first = "" if form.xml else r"\s*(?=\{)"
+        self._head = re.compile(rf"{before}({'|'.join(map(re.escape, functions))}){after}{first}")
+        self._functions = functions
         self._text_first = text_first
         self._is_answer = False  # it is JSON in place of calls
-        self._depth = 0  # of braces, inside a call's arguments
-        self._quoted = self._escaped = False
+        self._arguments: XmlArguments | _JsonArguments | None = None  # of the last call
 
     def feed(self, piece: str, last: bool) -> tuple[str, list[ToolCall]]:
         text, opening = self._unread + piece, self._format.opening
@@ -59,21 +69,31 @@ class ConstrainedCallReader(ToolCallReader):
         if self._is_answer:
             return text, []
         content, calls = "", []
-        if self._depth and text:
-            calls.append(ToolCall("", self._arguments(text)))
-            text = text[len(calls[0].arguments) :]
-        while head := self._head.search(text):
+        if self._arguments and self._arguments.is_open:
+            more, text = self._arguments.read(text)
+            calls += [ToolCall("", more)] if more else []
+        while not (self._arguments and self._arguments.is_open) and (head := self._head.search(text)):
             content += "" if self._has_calls else self._content(text[: head.start()])
             self._has_calls = True
-            calls.append(ToolCall(head[1], self._arguments(text[head.end() :])))
-            text = text[head.end() + len(calls[-1].arguments) :]
+            self._arguments = XmlArguments(self._functions[head[1]]) if self._format.xml else _JsonArguments()
+            start, text = self._arguments.read(text[head.end() :])
+            calls.append(ToolCall(head[1], start))
         if self._has_calls:
             self._unread = text
             return content, calls
         return self._up_to_a_call(text, last), calls
 
-    def _arguments(self, text: str) -> str:
-        """As much of the text as belongs to the open JSON object."""
+
+class _JsonArguments:
+    """Finds the end of a JSON object that arrives in pieces."""
+
+    def __init__(self) -> None:
+        self.is_open = True
+        self._depth = 0  # of braces
+        self._quoted = self._escaped = False
+
+    def read(self, text: str) -> tuple[str, str]:
+        """As much of the text as belongs to the object, and the rest."""
         for end, character in enumerate(text, 1):
             if self._escaped or character == "\\":
                 self._escaped = not self._escaped
@@ -82,5 +102,6 @@ class ConstrainedCallReader(ToolCallReader):
             elif not self._quoted and character in "{}":
                 self._depth += 1 if character == "{" else -1
                 if not self._depth:
-                    return text[:end]
-        return text
+                    self.is_open = False
+                    return text[:end], text[end:]
+        return text, ""

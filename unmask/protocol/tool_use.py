@@ -46,7 +46,8 @@ class ToolUse:
                 "tool_choice", f"names {reprlib.repr(name)}, which is not in tools" if name else "needs tools"
             )
         self.parallel &= name is None
-        self._native = tool_format_of(self._prompts.template) if self.tools else None
+        self._parameters = {function["name"]: function["parameters"] or {} for function in self._callable.values()}
+        self._native = tool_format_of(self._prompts.template, self._parameters) if self.tools else None
         self._format = self._native or PLAIN
         self.constrained = self._forced or any(function["strict"] for function in functions)
         self._text_first = False
@@ -64,10 +65,10 @@ class ToolUse:
         if not self.tools:
             return params
         if not (self._native or self._forced):
-            message = (
-                "tools needs a chat template with Qwen's or Gemma's tool calls, or a tool_choice that forces a call"
+            forms = "Qwen's, Qwen3-Coder's or Gemma's tool calls"
+            raise ParameterError(
+                "tools", f"tools needs a chat template with {forms}, or a tool_choice that forces a call"
             )
-            raise ParameterError("tools", message)
         special = self._inputs.prompts.tokenizer.special_tokens
         if params.skip_special_tokens and not self._format.markers.isdisjoint(special.values()):
             self._hidden = sorted(set(special.values()) - self._format.markers)
@@ -96,8 +97,7 @@ class ToolUse:
 
     def reader(self) -> ToolCallReader | None:
         if self.tools and self.constrained:
-            names = [function["name"] for function in self._callable.values()]
-            return ConstrainedCallReader(self._format, names, self._text_first)
+            return ConstrainedCallReader(self._format, self._parameters, self._text_first)
         return ToolCallReader(self._format) if self.tools else None
 
     def split(self, text: str) -> tuple[str, list[ToolCall]]:

@@ -2,11 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from unmask.engine.output.stops import overlap
+from unmask.engine.output.thoughts import KNOWN_TAGS
+from unmask.protocol import xml_calls
+from unmask.protocol.errors import Json
 
 GEMMA_QUOTE = '<|"|>'
 
@@ -27,11 +31,12 @@ class ToolFormat:
     parse: Callable[[str], tuple[Any, Any]]  # the text between the markers -> name, arguments; or a ValueError
     string: str  # a pattern for a string in a call, or for the start of one that runs to the text's end
     inner_markers: tuple[str, ...] = ()
-    # Under a grammar, a call is `opening`, `before_name`, the name, `after_name`, a JSON object, and `ending`.
+    # Under a grammar, a call is `opening`, `before_name`, the name, `after_name`, the arguments, and `ending`.
     before_name: str = ""
     after_name: str = ""
     ending: str = ""
     separator: str = "\n"  # between two calls
+    xml: bool = False  # under a grammar the arguments are <parameter>s, and not a JSON object
 
     @property
     def markers(self) -> frozenset[str]:
@@ -46,7 +51,9 @@ class ToolFormat:
         try:
             name, arguments = self.parse(text.strip())
             if isinstance(name, str) and name and isinstance(arguments, dict):
-                return ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+                call = ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+                (call.name + call.arguments).encode()  # no reply can hold the lone surrogate that an escape can spell
+                return call
         except (ValueError, RecursionError):
             pass
         return None
@@ -71,6 +78,7 @@ def _parse_gemma(text: str) -> tuple[Any, Any]:
     return call[1], json.loads("".join(pieces))
 
 
+_CALL_START = re.compile(r"\s*(\{|<function=|call:)")
 _BARE_KEY = re.compile(r'(?<=[{,])([^{}\[\],:"]+):')
 _ARGUMENTS = '", "arguments": '
 _JSON_STRING = r'"(?:[^"\\]|\\.)*+"?'
@@ -83,18 +91,28 @@ QWEN = ToolFormat(
 GEMMA = ToolFormat(
     "<|tool_call>", "<tool_call|>", _parse_gemma, _GEMMA_STRING, (GEMMA_QUOTE,), "call:", "", "<tool_call|>", ""
 )
+XML = ToolFormat(
+    "<tool_call>",
+    "</tool_call>",
+    partial(xml_calls.parse_call, {}),
+    xml_calls.PARAMETER,
+    before_name="\n<function=",
+    after_name=">\n",
+    ending=f"{xml_calls.FUNCTION_END}\n</tool_call>",
+    xml=True,
+)
 # For a forced call from a model that has no known format. It is only ever read under its grammar. Its first key is
 # not "name", or a small model would copy the function's name into an argument called that.
 PLAIN = ToolFormat('{"function": "', "", _parse_qwen, _JSON_STRING, after_name=_ARGUMENTS, ending="}")
 
 
-def tool_format_of(chat_template: str) -> ToolFormat | None:
+def tool_format_of(chat_template: str, functions: Mapping[str, Json]) -> ToolFormat | None:
+    """The form in which the template writes calls. `functions` are the schemas by which XML's values are read."""
     if GEMMA.opening in chat_template:
         return GEMMA
-    # Qwen3-Coder and GLM put XML between the same markers.
-    if QWEN.opening in chat_template and not re.search("<function=|<arg_key>", chat_template):
-        return QWEN
-    return None
+    if QWEN.opening not in chat_template or "<arg_key>" in chat_template:  # GLM has a form of its own in those tags
+        return None
+    return replace(XML, parse=partial(xml_calls.parse_call, functions)) if "<function=" in chat_template else QWEN
 
 
 class ToolCallReader:
@@ -106,16 +124,20 @@ class ToolCallReader:
         self._blank = ""  # white space is content only if text follows it, or no call does
         self._has_text = False
         self._has_calls = False
+        self._late_closer = TokenRemover([tags.closer for tags in KNOWN_TAGS])  # of a thought that a call has ended
 
     def feed(self, piece: str, last: bool) -> tuple[str, list[ToolCall]]:
         opening, closing = self._format.opening, self._format.closing
         text, content, calls = self._unread + piece, "", []
         while (start := text.find(opening)) >= 0 and (first := text.find(closing, start + len(opening))) >= 0:
-            end = self._format.end(text, start + len(opening))
+            if not _CALL_START.match(text, after := start + len(opening)):  # the model only mentions the marker
+                content, text = content + self._content(text[:after]), text[after:]
+                continue
+            end = self._format.end(text, after)
             if end < 0 and not last:  # the marker is in a string, which may yet be closed
                 break
             content += self._content(text[:start])
-            if end >= 0 and (call := self._format.call(text[start + len(opening) : end])):
+            if end >= 0 and (call := self._format.call(text[after:end])):
                 calls.append(call)
                 self._has_calls = True
             else:
@@ -129,10 +151,10 @@ class ToolCallReader:
         start = text.find(self._format.opening)
         certain = len(text) if last else start if start >= 0 else len(text) - overlap(text, [self._format.opening])
         self._unread = text[certain:]
-        return self._content(text[:certain]) + (self._blank if last and not self._has_calls else "")
+        return self._content(text[:certain], last) + (self._blank if last and not self._has_calls else "")
 
-    def _content(self, text: str) -> str:
-        text = self._blank + text
+    def _content(self, text: str, last: bool = False) -> str:
+        text = self._blank + (self._late_closer.feed(text, last) if self._has_calls else text)
         if self._has_calls and not self._has_text:
             text = text.lstrip()
         content = text.rstrip()

@@ -1,15 +1,21 @@
 """Brings a message in OpenAI's shape into the shape that chat templates read, for every front end."""
 
 import json
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
+from pydantic_core import from_json
+
 from unmask.engine.inputs.images import PART_TYPES
 from unmask.errors import ParameterError
 from unmask.models.tokenizer import Message, Tokenizer
+
+# In JSON: an escaped backslash, a pair of surrogates, or as the group a lone one, which is no character.
+_SURROGATES = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
 
 
 def for_template(message: Any, images: list[Mapping[str, Any]] | None) -> Message:
@@ -39,19 +45,40 @@ def escaped_message(message: Message, tokenizer: Tokenizer) -> Message:
     }
 
 
+def with_last_calls_apart(messages: list[Message]) -> list[Message] | None:
+    """If the last messages are results of calls that came with text: the same, with that text as a message first."""
+    last = max((number for number, message in enumerate(messages) if message["role"] != "tool"), default=0)
+    caller, results = messages[last], messages[last + 1 :]
+    if not (results and caller.get("tool_calls") and caller["content"]):
+        return None
+    said = {name: value for name, value in caller.items() if name != "tool_calls"}
+    called = {"role": caller["role"], "content": "", "tool_calls": caller["tool_calls"]}
+    return [*messages[:last], said, called, *results]
+
+
 def call_arguments(given: Any) -> Any:
-    """Clients hold a call's arguments as JSON text, and templates want the object. Anything else stays as it is."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(given, str) and isinstance(arguments := json.loads(given or "{}"), dict):
-            return arguments
+    """A call's arguments as the object that templates want, from the JSON text that clients hold.
+
+    Text that `max_tokens` cut short gives the arguments that were written so far. Anything else stays as it is.
+    """
+    if isinstance(given, str):
+        text = _SURROGATES.sub(lambda match: "\N{REPLACEMENT CHARACTER}" if match[1] else match[0], given)
+        with suppress(ValueError, RecursionError):
+            return arguments if isinstance(arguments := json.loads(text or "{}"), dict) else given
+        for ending in ('"', ""):  # the quote keeps a string that was cut
+            with suppress(ValueError):
+                if isinstance(arguments := from_json((text + ending).encode(), allow_partial=True), dict):
+                    return arguments
     return given
 
 
 def _past_call(call: Any) -> Any:
-    function = call.get("function") if isinstance(call, Mapping) else None
+    """A batch job and the command line give a call as just its name and arguments."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or "arguments" not in function:
         return call
-    return {**call, "function": {**function, "arguments": call_arguments(function["arguments"])}}
+    parsed = {**function, "arguments": call_arguments(function["arguments"])}
+    return {**(parsed if function is call else call), "function": parsed}
 
 
 def _joined(parts: Sequence[Any], images: list[Mapping[str, Any]] | None) -> str | list[Message]:

@@ -10,8 +10,8 @@ import numpy as np
 
 from unmask.decoders.prompt import Image, Prompt
 from unmask.engine.inputs.images import MAX_IMAGES, read_image
-from unmask.engine.inputs.messages import escaped_message, for_template
-from unmask.engine.output.thoughts import thought_tags
+from unmask.engine.inputs.messages import escaped_message, for_template, with_last_calls_apart
+from unmask.engine.output.thoughts import KNOWN_TAGS, thought_tags
 from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.base import Model, Vision
 from unmask.models.markers import unescape
@@ -111,7 +111,7 @@ class PromptBuilder:
             tokenizer.turn_end_ids,
             is_chat=True,
             images=images,
-            thought=thought_tags(tokenizer, text),
+            thought=thought_tags(tokenizer, text, has_tools=bool(template_variables.get("tools"))),
             thinking=bool(template_variables["enable_thinking"]) if "enable_thinking" in template_variables else None,
             escaped_text=text,
             with_thinking=with_thinking if "enable_thinking" in self.template else None,
@@ -151,7 +151,19 @@ class PromptBuilder:
             variables = variables | tokenizer.markers.escape_all(texts)
         except RecursionError:
             raise ParameterError("messages", "the messages or tools are nested too deeply") from None
-        return tokenizer.render(messages, **variables)
+        text = tokenizer.render(messages, **variables)
+        # Gemma's template writes a message's text after its calls' results, closes the turn, and opens no other.
+        if variables["add_generation_prompt"] and (apart := with_last_calls_apart(messages)) and self._ends_turn(text):
+            reordered = tokenizer.render(apart, **variables)
+            return text if self._ends_turn(reordered) else reordered
+        return text
+
+    def _ends_turn(self, text: str) -> bool:
+        """Whether the text ends with a turn's end, or with a thought that opens right after one."""
+        tokenizer = self.tokenizer
+        for tags in KNOWN_TAGS:
+            text = text.rstrip().removesuffix(tags.opener + tags.label)
+        return text.rstrip().endswith(tuple(map(tokenizer.backend.id_to_token, tokenizer.turn_end_ids)))
 
     def _with_images(
         self, ids: list[int], parts: list[Mapping[str, Any]], vision: Vision

@@ -1,6 +1,7 @@
 """Decodes tokens as they arrive, into pieces that join to what `tokenizer.decode` gives for all of them."""
 
 from codecs import IncrementalDecoder, getincrementaldecoder
+from collections.abc import Collection
 
 from unmask.models.tokenizer import Tokenizer
 
@@ -16,11 +17,14 @@ class Detokenizer:
     The library's `DecodeStream` does not wait for that, and raises.
     """
 
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, kept: Collection[str] = ()) -> None:
+        """The special tokens that are spelled as in `kept` are not skipped."""
         self.hidden = tokenizer.special_tokens if skip_special_tokens else {}
+        if kept:
+            self.hidden = {token: spelling for token, spelling in self.hidden.items() if spelling not in kept}
         self.waiting: list[int] = []
         self._tokenizer = tokenizer
-        self._skip = skip_special_tokens
+        self._skip = skip_special_tokens and not kept  # `add` leaves out the hidden ones itself
         self._bytes = tokenizer.byte_tokens
         self._before, self._before_length = tokenizer.lead_in  # the last token decoded, and its text's length
         self._run: IncrementalDecoder | None = None  # follows the waiting byte tokens, while they are valid

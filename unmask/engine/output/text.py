@@ -19,7 +19,7 @@ class TextStream:
         self.thought = ThoughtSplitter(tags)
         self.thought_tokens = 0  # tags included
         self.stop: str | None = None  # the stop string that ended it
-        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
+        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, tags.call_tags if tags else ())
         self._keeps_stop = params.include_stop_str_in_output
         self._stops = StopFinder(params.stop, self._detokenizer.hidden, self._keeps_stop) if params.stop else None
         self._trial: tuple[ThoughtSplitter, StopFinder] | None = None

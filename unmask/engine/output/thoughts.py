@@ -5,17 +5,19 @@ from enum import IntEnum
 
 from unmask.decoders.prompt import ThoughtTags
 from unmask.engine.output.stops import overlap
+from unmask.models.markers import CALL_TAGS
 from unmask.models.tokenizer import Tokenizer
 
 KNOWN_TAGS = (ThoughtTags("<|channel>", "<channel|>", "thought"), ThoughtTags("<think>", "</think>"))
 
 
-def thought_tags(tokenizer: Tokenizer, rendered: str) -> ThoughtTags | None:
+def thought_tags(tokenizer: Tokenizer, rendered: str, has_tools: bool = False) -> ThoughtTags | None:
     """The model's tags, if it has any, as they stand at the end of a rendered conversation."""
     template = str(tokenizer.pretrained.chat_template)
+    call_tags = next((tags for tags in CALL_TAGS if has_tools and tags[0] in template), ())
     for tags in KNOWN_TAGS:
         if tokenizer.id_of(tags.closer) is not None or tags.closer in template or tags.opener in template:
-            return replace(tags, opened=rendered.rstrip().endswith(tags.opener + tags.label))
+            return replace(tags, opened=rendered.rstrip().endswith(tags.opener + tags.label), call_tags=call_tags)
     return None
 
 
@@ -31,7 +33,7 @@ class ThoughtSplitter:
     """Tags are found in the text, so they may be one token or several. Without tags, all is answer."""
 
     def __init__(self, tags: ThoughtTags | None) -> None:
-        self.closed = False  # by its closer
+        self.closed = False  # by its closer or a call
         self._tags = tags or ThoughtTags("", "")
         self._phase = _Phase.ANSWER if tags is None else _Phase.THOUGHT if tags.opened else _Phase.START
         self._held = ""
@@ -72,12 +74,16 @@ class ThoughtSplitter:
 
     def _think(self, text: str, last: bool) -> tuple[str, str]:
         """What is surely thought, and the rest. A thought has no white space at either end."""
-        thought, closer, rest = text.partition(self._tags.closer)
-        self.closed = bool(closer)
-        if closer or last:
+        closer, call = self._tags.closer, self._tags.call
+        thought, _, rest = text.partition(closer)
+        if call and call in thought:
+            thought = thought.partition(call)[0]
+            rest = text[len(thought) :]
+        self.closed = thought != text
+        if self.closed or last:
             self._phase, thought = _Phase.GAP, thought.rstrip()
         else:
-            thought = text[: len(text) - overlap(text, [self._tags.closer])].rstrip()
+            thought = text[: len(text) - overlap(text, [closer, call or closer])].rstrip()
             rest = text[len(thought) :]
         thought = thought if self._has_text else thought.lstrip()
         self._has_text |= bool(thought)
