@@ -152,7 +152,10 @@ def count_step(workload: Workload, target: Target) -> tuple[Counts, int]:
     """The costliest of three steps that follow the prompts' own, and the size of the model's matrices in bytes."""
     meter, requests = Meter(target), workload.requests
     kernels = Weighed(meter)
-    with tempfile.TemporaryDirectory() as folder, patch("unmask.engine.engine.select_kernels", lambda *_: kernels):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch("unmask.engine.worker.backend.select_kernels", lambda *_: kernels),
+    ):
         model = model_folder(SHAPES[workload.shape], Path(folder))
         options = {"max_model_len": 2 * PROMPT, "max_num_seqs": requests, "num_pages": 256 * requests}
         engine = LLM(model, load_format="dummy", quantization=workload.quantization, **options).engine

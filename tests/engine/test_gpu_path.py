@@ -36,7 +36,9 @@ def warmed(llm):
 @pytest.fixture
 def on_meta(monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr("unmask.engine.engine.select_kernels", lambda *_: select_kernels("meta", "bfloat16", "triton"))
+    monkeypatch.setattr(
+        "unmask.engine.worker.backend.select_kernels", lambda *_: select_kernels("meta", "bfloat16", "triton")
+    )
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -211,7 +211,9 @@ def test_a_grammar_whose_masks_stay_slow_ends_only_its_own_request(llm_of, monke
 def test_masks_go_up_with_the_steps_one_upload_and_nothing_is_read_back(monkeypatch):
     """Meta tensors have no values, so reading one raises."""
     pytest.importorskip("triton")
-    monkeypatch.setattr("unmask.engine.engine.select_kernels", lambda *_: select_kernels("meta", "bfloat16", "triton"))
+    monkeypatch.setattr(
+        "unmask.engine.worker.backend.select_kernels", lambda *_: select_kernels("meta", "bfloat16", "triton")
+    )
     engine = LLM(SDAR).engine
     parent = engine.input_processor.prepare([5] * 9, SamplingParams(structured_outputs={"regex": "[a-c]+"}))
     decoder = parent.answers[0].decoder

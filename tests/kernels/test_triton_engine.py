@@ -19,7 +19,7 @@ def scores(outputs):
 
 
 def test_fp8_weights_and_kv_give_the_references_tokens(device):
-    options = {"quantization": "fp8_block", "kv_cache_dtype": "fp8"}
+    options = {"quantization": "fp8_block", "quantize_activations": False, "kv_cache_dtype": "fp8"}
     actual, expected = generate("triton", device.type, **options), generate("reference", **options)
     assert token_ids(actual) == token_ids(expected)
     assert scores(actual) == pytest.approx(scores(expected), abs=0.01)
@@ -35,6 +35,6 @@ def test_int8_inputs_give_the_references_tokens_when_it_groups_them_alike(device
 
 def test_nvfp4_inputs_are_refused_on_an_h100(monkeypatch):
     kernels = select_kernels("meta", "bfloat16", "triton", quantize_activations=True)
-    monkeypatch.setattr("unmask.engine.engine.select_kernels", lambda *_: kernels)
+    monkeypatch.setattr("unmask.engine.worker.backend.select_kernels", lambda *_: kernels)
     with pytest.raises(ParameterError, match=r"quantize_activations with nvfp4 weights needs .* 10\.0"):
         generate("triton", quantization="nvfp4", quantize_activations=True)

@@ -1,4 +1,4 @@
-"""Keeps a resumed job's decoding as it began, where that came from the model's name and not from its files."""
+"""Keeps a resumed job's decoding as it began, where the model's name or the device decided it."""
 
 import logging
 import re
@@ -23,7 +23,9 @@ def start_engine(config: EngineConfig, resumed: Manifest | None) -> tuple[Engine
     folder = ModelFolder.find(config.model, config.revision)
     if (decoding := resumed.decoding) is None and (decoding := _before_version_3(folder, config, resumed.model_name)):
         logger.warning("An earlier release began this job, so it goes on with that release's defaults: %s", decoding)
-    defaults = {name: value for name, value in decoding.items() if name != "variant"}
+    defaults = {name: value for name, value in decoding.items() if name not in ("variant", "quantize_activations")}
+    if config.quantize_activations is None:
+        config = replace(config, quantize_activations=decoding.get("quantize_activations", False))
     if not family_of(folder).named_block_size:  # if so, the model is another, and its digest will say that
         defaults.pop("block_size", None)
     if decoding.get("variant") in variants_of(folder):
@@ -34,7 +36,7 @@ def start_engine(config: EngineConfig, resumed: Manifest | None) -> tuple[Engine
 
 
 def _resolved(engine: Engine) -> Decoding:
-    decoding: Decoding = {}
+    decoding: Decoding = {"quantize_activations": True} if engine.kernels.quantize_activations else {}
     if variant := variant_of(engine.folder, engine.config.variant, engine.config.adapter):
         decoding["variant"] = variant.name
     if family_of(engine.folder).named_block_size:

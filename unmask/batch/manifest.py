@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # whatever its name. Version 3 adds `decoding`.
 VERSION = 3
 
-Decoding = dict[str, Any]  # a `variant` and default settings, for those that the model's name can decide
+Decoding = dict[str, Any]  # what the model's name or the device can decide: a `variant`, FP8 activations, a block size
 
 # A job may resume with other values of these engine options. The model is compared by its files, and the rest change
 # only speed or rounding. Any option that is not listed counts as changing answers.
@@ -108,6 +108,8 @@ def path_of(output: Path) -> Path:
 def answer_settings(config: EngineConfig, options: RowOptions, shards: Sequence[Shard]) -> dict[str, Any]:
     """The settings that are given and change answers, as they read back from JSON. Classes are stored by name."""
     settings = {name: value for name, value in given_options(config).items() if name not in MAY_CHANGE}
+    if config.quantize_activations is False:  # Released jobs left it out, and `decoding` holds a job to it.
+        del settings["quantize_activations"]
     settings |= {name: value for name, value in options.params.given().items() if name != "cache_salt"}
     settings |= given_options(options.columns)
     own = {

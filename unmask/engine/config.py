@@ -52,7 +52,9 @@ class EngineConfig:
     quantization: str | None = option(
         None, "Quantize while loading: nvfp4, int8, fp8 or fp8_block. Quantized checkpoints are detected."
     )
-    quantize_activations: bool = option(False, "Round the inputs of quantized weights too, for faster arithmetic.")
+    quantize_activations: bool | None = option(
+        None, "Round the inputs of quantized weights too, for faster arithmetic; by default only for FP8 on a GPU."
+    )
     kv_cache_dtype: Literal["auto", "fp8"] = option("auto", "The type of cached keys and values; auto is `dtype`.")
     load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from config.json alone.")
     max_model_len: int | None = option(

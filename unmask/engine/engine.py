@@ -22,9 +22,9 @@ from unmask.engine.output.processor import OutputProcessor
 from unmask.engine.output.records import EngineStats, RequestOutput
 from unmask.engine.parent_request import ChildRequest, ParentRequest
 from unmask.engine.scoring import score
+from unmask.engine.worker.backend import kernels_for
 from unmask.engine.worker.start import new_scheduler, start_runner
 from unmask.errors import ParameterError
-from unmask.kernels.select import select_kernels
 from unmask.mixins import APDCommitMixin, EditWritesMixin
 from unmask.mixins.bad_words import BadWordsMixin
 from unmask.models.defaults import check_special_ids
@@ -55,11 +55,9 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self.kernels = select_kernels(
-            config.device, config.dtype, config.backend, config.quantize_activations, config.kv_cache_dtype
-        )
         folder = replace(ModelFolder.find(config.model, config.revision), dummy=config.load_format == "dummy")
         self.folder = folder.with_tokenizer(config.tokenizer, config.tokenizer_revision, config.chat_template)
+        self.kernels = kernels_for(config, self.folder)
         self.scheme = scheme_of(self.folder, config.variant, config.adapter)
         self.tokenizer = tokenizer_of(self.folder)
         defaults = RequestDefaults(config.request_defaults(), self.scheme)  # refused before any weight is loaded
@@ -163,7 +161,7 @@ class Engine:
 
     def describe(self) -> str:
         kernels, slots = self.kernels, self.pool.slots
-        dtype = str(kernels.dtype).removeprefix("torch.")
+        dtype = str(kernels.dtype).removeprefix("torch.") + " with quantized activations" * kernels.quantize_activations
         return f"{self.config.model} on {kernels.device}: {kernels.name} backend, {dtype}, KV for {slots:,} tokens"
 
     def close(self) -> None:

@@ -166,6 +166,11 @@ class Kernels(ABC):
         """Why this backend, on this hardware, cannot run with the option on. None if it can."""
         return "it has no kernels for that"
 
+    @property
+    def multiplies_fp8(self) -> bool:
+        """Whether the hardware multiplies FP8 by FP8, and so runs FP8 weights fastest with `quantize_activations`."""
+        return False
+
     def require(self, format: WeightFormat) -> None:
         """Refuses, before loading, weights that it cannot multiply on this hardware and with these options."""
         format.require(self.name)

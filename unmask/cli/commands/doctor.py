@@ -18,12 +18,11 @@ def doctor(
     """Report the backend, check each of its kernels against the reference, and run the model."""
     from unmask import LLM
     from unmask.benchmark.machine import describe_machine
+    from unmask.engine.worker.backend import kernels_for
     from unmask.kernels.check import check_kernels
-    from unmask.kernels.select import select_kernels
+    from unmask.models.loading.folder import ModelFolder
 
-    kernels = select_kernels(
-        config.device, config.dtype, config.backend, config.quantize_activations, config.kv_cache_dtype
-    )
+    kernels = kernels_for(config, ModelFolder.find(config.model, config.revision))
     machine = describe_machine(kernels)
     print(f"{machine}\n{', '.join(f'{name} {version}' for name, version in machine.versions.items())}\n")
     failed = []

@@ -15,12 +15,12 @@ from multiprocessing.connection import Connection
 import torch
 
 from unmask.engine.config import EngineConfig
+from unmask.engine.worker.backend import kernels_for
 from unmask.engine.worker.group import Group
 from unmask.engine.worker.memory_check import require_room
 from unmask.engine.worker.runner import Runner
 from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import GenerationError, ModelError, ParameterError
-from unmask.kernels.select import select_kernels
 from unmask.models.loading.build import LoadOptions, read_model
 from unmask.models.loading.folder import ModelFolder
 
@@ -29,9 +29,7 @@ def follow(
     link: Connection, group: Group, config: EngineConfig, folder: ModelFolder, options: LoadOptions, threads: int
 ) -> None:
     torch.set_num_threads(threads)
-    kernels = select_kernels(
-        str(group.device), config.dtype, config.backend, config.quantize_activations, config.kv_cache_dtype
-    )
+    kernels = kernels_for(replace(config, device=str(group.device)), folder)
     if kernels.device.type == "cuda":
         torch.cuda.set_device(kernels.device)
     require_room(folder, kernels, options, config)

@@ -59,6 +59,7 @@ class CheckpointLayout(ABC):
 
     storage: str  # the format's name
     unused: tuple[str, ...] = ()  # suffixes of a module's tensors that change no result here
+    fp8_activations: bool = False  # the checkpoint declares that its products take FP8 inputs
 
     @abstractmethod
     def holds(self, checkpoint: "Checkpoint", module: str) -> bool:

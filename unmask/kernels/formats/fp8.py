@@ -79,7 +79,8 @@ class Layout(CheckpointLayout):
 
     unused = ("input_scale", "activation_scale", "act_scale", "output_scale")
 
-    def __init__(self, scaling: Scaling, usual: str = "weight_scale") -> None:
+    def __init__(self, scaling: Scaling, usual: str = "weight_scale", fp8_activations: bool = True) -> None:
+        self.fp8_activations = fp8_activations
         self.storage = "fp8_block" if scaling.columns else "fp8"
         self._scaling = scaling
         self._suffixes = usual, "weight_scale", "weight_scale_inv"
@@ -126,6 +127,16 @@ def _declared_scaling(method: str, settings: "Config") -> Scaling | None:
     return None
 
 
+def _declares_fp8_activations(method: str, settings: "Config") -> bool:
+    if method == "modelopt":
+        return settings["quant_algo"].upper() in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+    if method == COMPRESSED_TENSORS:
+        groups = [settings.section("config_groups").section(name) for name in settings.section("config_groups")]
+        inputs = [group.section("input_activations") for group in groups if group.section("weights")]
+        return all((scheme.get("type", "int"), scheme.get("num_bits", 8)) == ("float", 8) for scheme in inputs)
+    return True  # Both values of `activation_scheme`, dynamic and static, mean FP8.
+
+
 class FP8(WeightFormat):
     name = "fp8"
     layouts = MappingProxyType({COMPRESSED_TENSORS: Layout(PER_CHANNEL)})
@@ -139,7 +150,8 @@ class FP8(WeightFormat):
             return None
         if scaling.columns not in (0, GROUP):
             raise ModelError(f"{settings.name} has a scale for {scaling.columns} columns; only {GROUP} is supported")
-        return Layout(scaling, "weight_scale_inv" if method == "fp8" and scaling.columns else "weight_scale")
+        usual = "weight_scale_inv" if method == "fp8" and scaling.columns else "weight_scale"
+        return Layout(scaling, usual, _declares_fp8_activations(method, settings))
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> FP8Tensor:
         codes = torch.empty(shape, dtype=torch.uint8, device=device)

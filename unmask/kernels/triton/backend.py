@@ -45,6 +45,10 @@ class TritonKernels(ReferenceKernels):
     def obstacle(self, option: KernelOption) -> str | None:
         return None  # Whether activations can be quantized depends on the weights' format, which `require` sees.
 
+    @property
+    def multiplies_fp8(self) -> bool:
+        return self.launch.target.capability >= NATIVE_FORMATS["fp8"].capability
+
     def require(self, format: WeightFormat) -> None:
         super().require(format)
         needed, present = NATIVE_FORMATS[format.name].capability, self.launch.target.capability
