@@ -86,9 +86,10 @@ def test_each_variant_of_the_sampling_kernel_is_checked(cap, floored):
         require_sound_at_vocabulary(Broken(torch.device("cpu"), torch.float32), 100, 30.0)
 
 
-def test_a_faulty_triton_kernel_stops_the_start_before_the_weights_load(device, unreadable, monkeypatch):
+def test_a_faulty_triton_kernel_stops_the_start_before_the_weights_load(device, unreadable, monkeypatch, tmp_path):
     from unmask.kernels.triton import TritonKernels
 
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # where no passed check is remembered
     attend = TritonKernels.attend
     monkeypatch.setattr(TritonKernels, "attend", lambda *arguments: -attend(*arguments))
     with pytest.raises(ParameterError, match="triton backend's attend failed"):

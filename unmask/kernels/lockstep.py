@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unmask.errors import ParameterError
 from unmask.kernels.check import KERNELS, largest_error, random_rows, refusal, tolerance
 from unmask.kernels.formats.base import QuantizedTensor
 from unmask.kernels.interface import Kernels, KVCache, Storage, Weight
@@ -78,6 +79,8 @@ class Lockstep:
             if name == "select_experts":
                 pairs = _without_near_ties(result, expected)
             error = max(largest_error(*pair) for pair in pairs if isinstance(pair[0], Tensor))
+        except ParameterError:  # the compiler's failure, which says what to do
+            raise
         except Exception as raised:  # compilers and drivers raise types of their own
             raise refusal(self._backend, name, f"at {case} it raised {type(raised).__name__}: {raised}") from raised
         quantized = not self._quantized.isdisjoint(map(id, _leaves(arguments)))

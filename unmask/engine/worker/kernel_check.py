@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import replace
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from unmask.engine.worker.graphs import forward_buckets
 from unmask.engine.worker.head import chunk_rows
 from unmask.engine.worker.kv_pools import KVBudget
 from unmask.engine.worker.packing import unpack
+from unmask.engine.worker.rehearsal import compile_ahead
 from unmask.kernels.check import require_sound, require_sound_at_vocabulary
 from unmask.kernels.interface import AttentionBatch, Kernels
 from unmask.kernels.lockstep import Lockstep
@@ -20,19 +22,35 @@ from unmask.models.loading.build import LoadOptions, build_unread
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Shard
 
+if TYPE_CHECKING:
+    from unmask.kernels.triton import TritonKernels
+
 CONTEXT = 2048  # past a sliding window, and long enough for attention to split its keys
 
 
 def require_sound_kernels(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> None:
     """Triton compiles other code for other shapes. The CPU kernels do not, so small cases serve for them."""
     if kernels.name == "triton" and kernels.device.type == "cuda":
-        check_at_real_shapes(folder, kernels, options, config)
-        gc.collect()
-        torch.cuda.empty_cache()
+        compile_and_check_once(folder, cast("TritonKernels", kernels), options, config)
     elif kernels.name == "triton" and kernels.device.type == "cpu":  # the interpreter takes seconds for a few rows
         check_at_real_shapes(folder, kernels, options, replace(config, max_num_batched_tokens=3, max_num_seqs=1), 3)
     elif kernels.name == "cpu":
         require_sound(kernels)
+
+
+def compile_and_check_once(
+    folder: ModelFolder, kernels: "TritonKernels", options: LoadOptions, config: EngineConfig
+) -> None:
+    """Does nothing if an earlier start passed the same check, which also left the binaries in Triton's cache."""
+    from unmask.engine.worker.passed_checks import CheckRecord  # it imports triton, which is for Linux only
+
+    record = CheckRecord(folder, kernels, options, config)
+    if not record.passed:
+        compile_ahead(folder, kernels, options, config)
+        check_at_real_shapes(folder, kernels, options, config)
+        record.write()
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @torch.inference_mode()

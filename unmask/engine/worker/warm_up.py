@@ -52,7 +52,7 @@ def profile_run(runner: Runner) -> None:
 
 
 @torch.inference_mode()
-def warm_up(runner: Runner) -> None:
+def warm_up(runner: Runner, show_progress: bool = True) -> None:
     """Records every graph that a step can need, and runs every kernel variant once."""
     graphs = runner.graphs
     assert graphs
@@ -67,7 +67,8 @@ def warm_up(runner: Runner) -> None:
     work += _head_graphs(runner)
     # These come last, since a capture gives back the memory that PyTorch keeps for them.
     work += [partial(runner.run_padding, rows) for rows in dict(buckets) if rows > GRAPH_ROWS]
-    for each in track(work, "Warming up", console=Console(stderr=True), disable=not runner.has_head):
+    quiet = not (show_progress and runner.has_head)
+    for each in track(work, "Warming up", console=Console(stderr=True), disable=quiet):
         each()
 
 

@@ -75,6 +75,8 @@ class _Unread(Loader):
 
 def _made_up(tensor: Tensor) -> Tensor:
     """Small values keep the scores of normed heads mild, so that rounding moves attention little."""
+    if tensor.is_meta:
+        return tensor
     return tensor.uniform_(0.2, 0.5, generator=torch.Generator(tensor.device).manual_seed(0))
 
 
