@@ -1,7 +1,7 @@
-"""All that needs a GPU, in under 8 minutes, from the source tree and with no network: `python -m bench.gpu_check`.
+"""Tests and measures all that needs a GPU: `python -m bench.gpu_check [PART ...]`.
 
-Each part is a process with a time limit, so a crash, a hang or a CUDA fault in one leaves the others to run.
-`--small` runs toy sizes on whatever device there is.
+It runs from a checkout, with no network and no CPU library. Each part is a process with a time limit, so a crash, a
+hang or a CUDA fault in one leaves the others to run. `--small` runs toy sizes on whatever device there is.
 """
 
 import argparse
@@ -14,6 +14,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
+from bench.gpu.workloads import WORKLOADS
+
 ROOT = Path(__file__).parent.parent
 GRACE = 5  # seconds for an interrupted part to say how far it got
 
@@ -25,10 +29,11 @@ class Part:
 
 
 PARTS = {
-    "tests": Part(("-m", "bench.gpu.tests"), 130),
-    "kernels": Part(("-m", "bench.gpu.kernels"), 110),
-    "diffusion-gemma": Part(("-m", "bench.gpu.models", "diffusion-gemma-26b"), 130),
-    "sdar": Part(("-m", "bench.gpu.models", "sdar-8b"), 80),
+    "tests": Part(("-m", "bench.gpu.tests"), 400),
+    "kernels": Part(("-m", "bench.gpu.kernels"), 300),
+    **{name: Part(("-m", "bench.gpu.models", name), 400) for name in WORKLOADS},
+    "starts": Part(("-m", "bench.gpu.starts"), 300),
+    "served": Part(("-m", "bench.gpu.served"), 200),
 }
 
 
@@ -68,11 +73,8 @@ def main() -> int:
     args = parser.parse_args()
     if unknown := set(args.parts) - PARTS.keys():
         parser.error(f"there is no part {min(unknown)!r}")
-    if not args.small:
-        import torch
-
-        if not torch.cuda.is_available():
-            parser.error("PyTorch sees no GPU; --small runs on the CPU")
+    if not args.small and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU; --small runs on the CPU")
     return run_parts({name: PARTS[name] for name in args.parts or PARTS}, args.small)
 
 

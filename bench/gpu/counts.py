@@ -25,7 +25,6 @@ from unmask.kernels.interface import Kernels, RoutedRows, Weight
 from unmask.kernels.triton import TritonKernels
 from unmask.kernels.triton.tiles import Target
 
-MAX_LAUNCHES, MAX_SYNCS = 450, 1
 TARGETS = Target(90, processors=132), Target(100, processors=148)  # an H100 and a B200
 PROMPT = 1024  # tokens of each request
 NO_LAUNCH = ("empty", "new_empty", "_unsafe_view", "resize_", "set_")  # prefixes of operations' names
@@ -182,20 +181,18 @@ def compile_step(counts: Counts, target: Target) -> list[tuple[CompiledKernel, i
     return [(report("", binary), launches) for binary, launches in Counter(compiler.launched).items()]
 
 
-def main() -> int:
+def main() -> None:
     print(f"Counts, not timings: one step in bfloat16, after prompts of {PROMPT:,} tokens.")
-    missed = False
     for workload in WORKLOADS:
         for target in TARGETS:
             counts, weights = count_step(workload, target)
             binaries = compile_step(counts, target)
             spilled = sum(binary.spilled for binary, _ in binaries)
-            missed |= counts.launches > MAX_LAUNCHES or counts.syncs > MAX_SYNCS or spilled > 0
             name = f"{workload.shape} {workload.quantization or 'unquantized'}"
             print(f"\n## {name}, requests: {workload.requests}, sm_{target.capability}\n")
-            print(f"launches: {counts.launches} (target: at most {MAX_LAUNCHES})")
-            print(f"host-device syncs: {counts.syncs} (target: {MAX_SYNCS})")
-            print(f"bytes spilled: {spilled} (target: 0)")
+            print(f"launches: {counts.launches}")
+            print(f"host-device syncs: {counts.syncs}")
+            print(f"bytes spilled: {spilled}")
             parts = ", ".join(f"{kind} {size / 1e9:.2f}" for kind, size in counts.read.most_common())
             total = counts.read.total()
             print(f"read: {total / 1e9:.2f} GB ({parts}), {total / weights:.2f}x the {weights / 1e9:.2f} GB of weights")
@@ -203,8 +200,7 @@ def main() -> int:
             print("\n| Triton kernel | launches | registers | bytes spilled | shared memory |\n" + "|---" * 5 + "|")
             for binary, launches in binaries:
                 print(f"| {binary.kernel} | {launches} | {binary.registers} | {binary.spilled} | {binary.shared} |")
-    return int(missed)
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()

@@ -1,64 +1,116 @@
-"""A model on dummy weights at 1, 8, 32 and 128 requests, with and without CUDA graphs, and then its profile."""
+"""Times one model on dummy weights: its start, its throughput, the GPU's idle share and the cost of features."""
 
 import argparse
-from dataclasses import replace
+import gc
+import json
+import time
+from collections import Counter
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from bench.shapes import SHAPES, TINY_SDAR
-from unmask import EngineConfig, SamplingParams
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from bench.gpu.peers import transformers_speeds
+from bench.gpu.workloads import WORKLOADS, Workload, tokens_per_second
+from unmask import LLM
 from unmask.benchmark.machine import describe_machine
-from unmask.benchmark.offline import Offline, dummy_engine
-from unmask.benchmark.probes import Profile
-from unmask.benchmark.report import profile_table
+from unmask.benchmark.offline import Offline
+from unmask.benchmark.report import table
+from unmask.benchmark.results import Run
 from unmask.benchmark.sweep import Load
-from unmask.benchmark.workload import random_items
+from unmask.benchmark.workload import Item
 
-GEMMA, PROMPT = "diffusion-gemma-26b", 128
-PARAMS = {
-    GEMMA: SamplingParams(max_tokens=256, steps=8, confidence_threshold=0, ignore_eos=True, seed=0),
-    "sdar-8b": SamplingParams(max_tokens=32, block_size=4, commit="static", steps=2, ignore_eos=True, seed=0),
+FEATURES = {
+    "logprobs=5": {"logprobs": 5},
+    "top_p=0.9": {"temperature": 0.8, "top_p": 0.9},
+    "logit_bias": {"logit_bias": {5: 1.0}},
 }
-_SMALL = SHAPES["diffusion-gemma-small"]
-_TOY = {"vocab_size": 256, "hidden_size": 32, "num_hidden_layers": 2, "num_experts": 4, "intermediate_size": 32}
-TOYS = {GEMMA: _SMALL | {"canvas_length": 8, "text_config": _SMALL["text_config"] | _TOY}, "sdar-8b": TINY_SDAR}
+GPU_WORK = "kernel", "gpu_memcpy", "gpu_memset"  # the categories in a profiler's trace
+SHOWN_KERNELS = 12
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=PARAMS)
-    parser.add_argument("--small", action="store_true")
-    args = parser.parse_args()
-    counts, params = (1, 8, 32, 128), PARAMS[args.shape]
-    if args.small:
-        counts, params = (1, 2), replace(params, max_tokens=8, steps=2)
-    config = EngineConfig(quantization="nvfp4" if args.shape == GEMMA else None, max_model_len=1024, max_num_seqs=128)
-    engine = dummy_engine((TOYS if args.small else SHAPES)[args.shape], config)
-    offline, runner = Offline(engine), engine.runner
-    if args.small and not runner.graphs:
-        runner.use_static_buffers()  # the same path, with a call in place of the replay
-    graphs = runner.graphs
-    items = [replace(item, params=params) for item in random_items([PROMPT] * counts[-1], engine.model.vocab_size - 1)]
+def median_run(offline: Offline, items: list[Item], rounds: int) -> Run:
+    runs = [offline.run(items, Load()) for _ in range(rounds)]
+    return sorted(runs, key=lambda run: tokens_per_second(items, run))[rounds // 2]
 
-    print(
-        f"{describe_machine(engine.kernels)}\n{args.shape}{' as a toy' * args.small}, {config.quantization or 'dense'}"
-    )
-    print(f"{PROMPT} + {params.max_tokens} tokens.")
-    if args.shape == GEMMA:
-        print("The target on an H100 is a step in 10 ms at 1 request.")
-    print("\n| requests | CUDA graphs | median step ms | forwards | tokens/s | tokens/forward |\n" + "|---" * 6 + "|")
-    for count in counts:
-        for static in dict.fromkeys([graphs, None]):
-            runner.graphs = runner.head.graphs = static
-            for _ in range(2):  # without graphs, the first run may compile
-                run = offline.run(items[:count], Load())
-            if any(outcome.tokens != params.max_tokens for outcome in run.outcomes):
-                raise SystemExit(f"requests failed: { {outcome.error for outcome in run.outcomes} }")
-            step = f"{run.engine.median_step_seconds * 1e3:.2f} | {run.engine.forwards}"
-            speed = f"{count * params.max_tokens / run.seconds:,.0f} | {run.tokens_per_forward:.1f}"
-            print(f"| {count} | {'on' if runner.graphs else 'off'} | {step} | {speed} |")
-    with Profile(engine).recording() as profile:
-        offline.run(items[:1], Load())
-    print(f"\nOne request, waiting for each kernel\n\n{profile_table(profile.shares())}")
+
+def gpu_seconds(offline: Offline, items: list[Item]) -> Counter[str]:
+    """By kernel, over one more run. The profiler sees inside CUDA graphs. Without a GPU this is empty."""
+    on_gpu = offline.engine.kernels.device.type == "cuda"
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
+        offline.run(items, Load())
+    with TemporaryDirectory() as folder:
+        profiler.export_chrome_trace(f"{folder}/trace.json")
+        events = json.loads(Path(folder, "trace.json").read_bytes())["traceEvents"]
+    seconds: Counter[str] = Counter()
+    for event in events:
+        if event.get("cat") in GPU_WORK:
+            seconds[event["name"][:60]] += event["dur"] / 1e6
+    return seconds
+
+
+def throughput(offline: Offline, workload: Workload) -> dict[int, float]:
+    """Prints a row as soon as it is measured, and returns the tokens per second for each count of requests."""
+    loads = [(count, workload.prompt) for count in workload.counts] + [(1, workload.long_prompt)]
+    speeds, profiles = {}, {}
+    print("| requests | tokens in + out | tokens/s | median step, ms | forwards | GPU idle |\n" + "|---" * 6 + "|")
+    for count, prompt in loads:
+        items = workload.items(count, prompt)
+        run, busy = median_run(offline, items, workload.rounds), gpu_seconds(offline, items)
+        speed, idle = tokens_per_second(items, run), f"{1 - busy.total() / run.seconds:.0%}" if busy else "no GPU"
+        step = f"{run.engine.median_step_seconds * 1e3:.2f} | {run.engine.forwards}"
+        print(f"| {count} | {prompt} + {workload.params.max_tokens} | {speed:,.0f} | {step} | {idle} |")
+        if prompt == workload.prompt:
+            speeds[count] = speed
+        if busy and count in (1, workload.counts[-1]):
+            profiles[f"{count} x {prompt} tokens"] = busy
+    for load, busy in profiles.items():
+        rows = [[name, f"{seconds / busy.total():.1%}"] for name, seconds in busy.most_common(SHOWN_KERNELS)]
+        print("", table([f"kernels at {load}", "of the GPU's work"], rows), sep="\n")
+    return speeds
+
+
+def feature_costs(offline: Offline, workload: Workload) -> None:
+    def seconds(**changes: object) -> float:
+        """After short prompts, so that the prefill hides little."""
+        items = workload.items(workload.featured, workload.prompt // 4, **changes)
+        return median_run(offline, items, workload.rounds).seconds
+
+    plain = seconds()
+    rows = [[name, f"{seconds(**changes) / plain:.2f}x"] for name, changes in FEATURES.items()]
+    print("", table([f"{workload.featured} requests with", "time over the plain run's"], rows), sep="\n")
+
+
+def our_speeds(workload: Workload) -> dict[int, float]:
+    with TemporaryDirectory() as folder:
+        model, started = workload.write_model(Path(folder)), time.perf_counter()
+        llm = LLM(model, load_format="dummy", quantization=workload.quantization)
+    with llm:
+        took, graphs = time.perf_counter() - started, llm.engine.runner.graphs
+        print(f"{describe_machine(llm.engine.kernels)}; weights in {workload.quantization or 'the compute type'}")
+        print(f"Ready in {took:.1f} s, with {graphs.captures if graphs else 0} graphs.\n")
+        offline = Offline(llm.engine)
+        offline.run(workload.items(1, workload.prompt), Load())
+        speeds = throughput(offline, workload)
+        if workload.featured:
+            feature_costs(offline, workload)
+    return speeds
+
+
+def measure(workload: Workload) -> None:
+    ours = our_speeds(workload)
+    if workload.beside_transformers:
+        gc.collect()
+        torch.cuda.empty_cache()  # the engine's memory, which transformers needs
+        print("\n| requests | transformers' tokens/s, unquantized | unmask's speed over that |\n|---|---|---|")
+        for count, theirs in transformers_speeds(workload):
+            print(f"| {count} | {theirs:,.0f} | {ours[count] / theirs:.1f}x |")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--small", action="store_true")
+    args = parser.parse_args()
+    measure(WORKLOADS[args.workload].toy() if args.small else WORKLOADS[args.workload])

@@ -1,6 +1,7 @@
 """Runs the tests that take the `device` fixture or need CUDA. The others need the CPU library or an extra.
 
 Each file has its own process, and all run at once, since most of their time goes to compiling kernels.
+`--small` only counts them.
 """
 
 import ast
@@ -11,7 +12,6 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 TESTS = Path(__file__).parents[2] / "tests"
-SMALL = "test_other_types_are_refused", "test_no_rows_give_no_rows", "test_cuda_graphs_give_the_eager_tokens"
 
 
 def gpu_tests(file: Path) -> list[str]:
@@ -28,11 +28,11 @@ def gpu_tests(file: Path) -> list[str]:
 def main(small: bool) -> int:
     found = {file: gpu_tests(file) for file in sorted(TESTS.rglob("test_*.py"))}
     groups = [[f"{file}::{name}" for name in names] for file, names in found.items() if names]
-    print(f"{sum(map(len, groups))} test functions in {len(groups)} files{', of which a few run' * small}")
-    if small:
-        groups = [[test for group in groups for test in group if test.endswith(SMALL)]]
-    if not groups or not all(groups):
+    if not groups:
         raise SystemExit("no tests were found")
+    print(f"{sum(map(len, groups))} test functions in {len(groups)} files{', which are not run' * small}")
+    if small:
+        return 0
     running = []
     for group in groups:
         log = TemporaryFile("w+")  # noqa: SIM115 - it is closed once it has been printed

@@ -7,6 +7,7 @@ import argparse
 import random
 import tempfile
 import time
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -21,11 +22,12 @@ BLOCK, PER_STEP, NEW_TOKENS = 4, 2, 64
 
 
 def prefilled(model: Qwen3ForCausalLM, prefixes: list[list[int]]) -> DynamicCache:
-    """Each prefix runs alone, so that no padding is computed. Their KV is then padded on the left."""
-    caches, longest = [DynamicCache(config=model.config) for _ in prefixes], max(map(len, prefixes))
-    for prefix, cache in zip(prefixes, caches, strict=True):
-        blocks = torch.arange(len(prefix)) // BLOCK
-        model.model(torch.tensor([prefix]), (blocks <= blocks[:, None])[None, None], None, cache)
+    """Only neighbours of one length share a batch, so that no padding is computed. KV is then padded on the left."""
+    caches, longest = [], max(map(len, prefixes))
+    for length, batch in groupby(prefixes, len):
+        blocks, cache = torch.arange(length) // BLOCK, DynamicCache(config=model.config)
+        caches.append(cache)
+        model.model(torch.tensor(list(batch)), (blocks <= blocks[:, None])[None, None], None, cache)
     joined = DynamicCache(config=model.config)
     for index, layers in enumerate(zip(*(cache.layers for cache in caches), strict=True)):
         kinds = [layer.keys for layer in layers], [layer.values for layer in layers]
@@ -34,12 +36,14 @@ def prefilled(model: Qwen3ForCausalLM, prefixes: list[list[int]]) -> DynamicCach
 
 
 @torch.inference_mode()
-def cached_loop(model: Qwen3ForCausalLM, prompts: list[list[int]], mask_id: int) -> tuple[list[list[int]], int]:
+def cached_loop(
+    model: Qwen3ForCausalLM, prompts: list[list[int]], mask_id: int, new_tokens: int = NEW_TOKENS
+) -> tuple[list[list[int]], int]:
     """The new tokens and the forwards taken. All requests go in one batch, a finished block is stored by the next
     one's first forward, and the head runs only on masked rows."""
     starts = [len(prompt) // BLOCK * BLOCK for prompt in prompts]
     cache = prefilled(model, [prompt[:start] for prompt, start in zip(prompts, starts, strict=True)])
-    width, offset, forwards = NEW_TOKENS + BLOCK, max(starts), 0
+    width, offset, forwards = new_tokens + BLOCK * any(len(prompt) % BLOCK for prompt in prompts), max(starts), 0
     tokens = torch.tensor([(prompt[s:] + [mask_id] * width)[:width] for prompt, s in zip(prompts, starts, strict=True)])
     origins = torch.tensor(starts)[:, None]
     for end in range(BLOCK, width + 1, BLOCK):
@@ -50,13 +54,13 @@ def cached_loop(model: Qwen3ForCausalLM, prompts: list[list[int]], mask_id: int)
             hidden = model.model(tokens[:, rows], visible[:, None], origins + rows, cache).last_hidden_state
             cache.crop(-BLOCK)
             forwards += int(masked.any(1).sum())
-            probabilities = model.lm_head(hidden[:, -BLOCK:][masked]).softmax(-1)
+            probabilities = model.lm_head(hidden[:, -BLOCK:][masked]).float().softmax(-1)
             probabilities[:, mask_id] = 0
             confidence, best = torch.full(block.shape, -1.0), block.clone()
             confidence[masked], best[masked] = probabilities.max(-1)
             kept = confidence.argsort(descending=True, stable=True)[:, :PER_STEP]
             block.scatter_(1, kept, best.gather(1, kept))
-    return [row[len(p) % BLOCK :][:NEW_TOKENS] for row, p in zip(tokens.tolist(), prompts, strict=True)], forwards
+    return [row[len(p) % BLOCK :][:new_tokens] for row, p in zip(tokens.tolist(), prompts, strict=True)], forwards
 
 
 def main() -> None:

@@ -151,8 +151,11 @@ def test_the_26b_shape_is_the_published_one():
     assert ours["text_config"].items() <= published["text_config"].items()
 
 
-@pytest.mark.parametrize(("name", "billions"), [("sdar-small", 0.1), ("sdar-1.7b", 2.03), ("sdar-8b", 8.19)])
-def test_the_sdar_shapes_have_their_models_count_of_weights(tmp_path, name, billions):
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("sdar-small", 0.1), ("sdar-1.7b", 2.03), ("sdar-8b", 8.19), ("llada-8b", 8.02), ("llada2-mini", 16.26)],
+)
+def test_the_shapes_have_their_models_count_of_weights(tmp_path, name, billions):
     folder, options = ModelFolder.find(str(model_folder(SHAPES[name], tmp_path))), LoadOptions(True, max_model_len=8)
     held = dry_run(folder, open_source(folder, options, torch.device("meta")), options).nbytes
     assert held / 2e9 == pytest.approx(billions, abs=0.005)

@@ -6,22 +6,52 @@ import subprocess
 import sys
 from functools import partial
 
+import pytest
 import torch
 
 from bench import gpu_check
 from bench.cpu_kernels import int8_sdar
 from bench.engine import host, structured, targets
+from bench.gpu import kernels, models, starts
+from bench.gpu.tests import TESTS, gpu_tests
+from bench.gpu.workloads import WORKLOADS
 from bench.gpu_check import Part
 from bench.peers import smollm as peers
 
 
-def test_the_small_gpu_check_passes(pytestconfig):
-    command = [sys.executable, "-m", "bench.gpu_check", "--small"]
-    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert re.findall(r"^(\S+): ok \(", done.stdout, re.MULTILINE) == list(gpu_check.PARTS)
-    assert re.findall(r"^\| 2 \| (on|off) \|", done.stdout, re.MULTILINE) == ["on", "off"] * 2
-    assert " passed" in done.stdout and "| NVFP4 experts" in done.stdout
+def test_the_gpu_check_runs_its_parts_as_processes(monkeypatch, capfd):
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--small", "tests", "served"])
+    assert gpu_check.main() == 0
+    out = capfd.readouterr().out
+    assert re.findall(r"^(\S+): ok \(", out, re.MULTILINE) == ["tests", "served"]
+    assert re.search(r"\d+ test functions", out) and re.search(r"^\| 2 \| [\d,]+ \|$", out, re.MULTILINE)
+
+
+@pytest.fixture
+def no_cpu_library(monkeypatch):
+    monkeypatch.setattr("unmask.kernels.cpu.unavailable", lambda: "it is not built")
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_each_gpu_workload_runs_on_a_toy(no_cpu_library, capsys, name):
+    workload = WORKLOADS[name]
+    models.measure(workload.toy())
+    out = capsys.readouterr().out
+    assert re.findall(r"^\| (\d) \| (\d+) \+ 8 \|", out, re.MULTILINE) == [("1", "8"), ("2", "8"), ("1", "24")]
+    assert len(re.findall(r"\dx \|", out)) == 3 * bool(workload.featured) + bool(workload.beside_transformers)
+    assert set(workload.beside_transformers) <= set(workload.counts)
+
+
+def test_the_gpus_kernels_and_starts_are_timed_at_toy_sizes(no_cpu_library, capsys):
+    assert kernels.main(small=True) == 0
+    starts.main(small=True)
+    out = capsys.readouterr().out
+    assert "| NVFP4 experts" in out and "| demo | first |" in out and "| gemma-nvfp4 | first |" in out
+
+
+def test_no_file_of_gpu_tests_imports_the_cpu_library():
+    files = [file for file in TESTS.rglob("test_*.py") if gpu_tests(file)]
+    assert files and [file.name for file in files if "cpu_support import" in file.read_text()] == []
 
 
 def test_a_part_that_ignores_the_interrupt_is_killed_with_its_children(monkeypatch):

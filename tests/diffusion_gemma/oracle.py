@@ -48,15 +48,20 @@ def generate(model, prompt, seed, greedy=False, **options):
 
 
 def run(llm, prompt, params):
-    """The engine's output for one request, and each step's logits."""
-    model, logits = llm.engine.model, []
-    project = model.logits
+    """The engine's output for one request, and each step's logits.
 
-    def record(hidden, out):
-        project(hidden, out)
-        logits.append(out.clone())
+    They are computed from the hidden states that the head is given, since a replayed graph calls no Python.
+    """
+    model, head, logits = llm.engine.model, llm.engine.runner.head, []
+    propose = head.propose
 
-    with patch.object(model, "logits", record):
+    def record(hidden, rows, batch):
+        out = torch.empty(len(rows), model.vocab_size, device=hidden.device)
+        model.logits(hidden[rows.tolist()], out)
+        logits.append(out.cpu())
+        return propose(hidden, rows, batch)
+
+    with patch.object(head, "propose", record):
         return llm.generate([prompt], params)[0], logits
 
 

@@ -161,6 +161,9 @@ def test_a_config_as_transformers_saves_it_loads_too(gemma, model, tmp_path):
 @pytest.mark.parametrize("backend", ["reference", "triton"])
 def test_the_other_backends_match(gemma, model, backend, device):
     llm = tiny_llm(gemma, backend=backend, device=device.type, dtype="float32", num_pages=8)
-    output, logits = oracle.run(llm, prompt_of(9), params(1, max_tokens=2 * CANVAS, steps=2))
+    if backend == "triton" and not llm.engine.runner.graphs:  # on a GPU it has CUDA graphs and overlaps already
+        llm.engine.runner.use_static_buffers()
+        llm.engine.overlap = True
+    ours = oracle.run(llm, prompt_of(9), params(1, max_tokens=2 * CANVAS, steps=2))
     expected = oracle.generate(model, prompt_of(9), 1, max_new_tokens=2 * CANVAS, max_denoising_steps=2)
-    oracle.assert_same((output, [step.cpu() for step in logits]), expected)
+    oracle.assert_same(ours, expected)

@@ -5,7 +5,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from bench.gpu.counts import MAX_LAUNCHES, TARGETS, Meter, Workload, count_step
+from bench.gpu.counts import TARGETS, Meter, Workload, count_step
+
+MAX_LAUNCHES = 450
 
 
 def test_the_meter_sees_launches_and_every_kind_of_read():
