@@ -52,6 +52,16 @@ def test_without_tools_a_thought_may_speak_of_calls(server):
     assert "now" in message.reasoning and message.content == "Yes"
 
 
+def test_an_argument_keeps_text_that_spells_a_special_token(server):
+    head, tail = written(server, "say", '{"a": "?"}').split("?")
+    fields = scripted(server, "", tools=[tool("say")])
+    encode = server.service.llm.prompts.encode
+    fields["extra_args"]["script"] = [
+        token for piece in (head, *"<pad>", tail, "<turn|>") for token in encode(piece, False)
+    ]
+    assert both_ways(server, **fields) == [("", [("say", '{"a": "<pad>"}')], "tool_calls")]
+
+
 def test_offline_the_text_has_the_call_with_its_special_tags(tmp_path):
     llm = tiny_llm(with_tool_format("gemma", tmp_path / "model"), sampler_mixins=[Puppet])
     prompt = llm.prompts.chat(HELLO, tools=[tool("now")], enable_thinking=True)

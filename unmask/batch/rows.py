@@ -211,12 +211,7 @@ def _choice(answer: "CompletionOutput", with_ids: bool) -> Json:
 def _with_calls(choice: Json, tool_use: "ToolUse") -> Json:
     text, calls = tool_use.split(choice["text"])
     reason = "tool_calls" if calls and choice["finish_reason"] == "stop" else choice["finish_reason"]
-    thought = (
-        {"reasoning": tool_use.remover(in_answer=False).feed(choice["reasoning"], True)}
-        if "reasoning" in choice
-        else {}
-    )
-    return {"text": text, "finish_reason": reason, "tool_calls": [call.function() for call in calls]} | thought
+    return {"text": text, "finish_reason": reason, "tool_calls": [call.function() for call in calls]}
 
 
 def _logprobs(entries: Any) -> list[Json | None]:

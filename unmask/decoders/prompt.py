@@ -25,12 +25,7 @@ class ThoughtTags:
     closer: str
     label: str = ""  # follows the opener, and is no part of the thought
     opened: bool = False  # the prompt ends with the opener
-    call_tags: tuple[str, ...] = ()  # if the chat has tools, those of a call. The answer's text keeps them
-
-    @property
-    def call(self) -> str:
-        """The tag that opens a call, and so ends the thought. It is empty if there are no tools."""
-        return self.call_tags[0] if self.call_tags else ""
+    call: str = ""  # if the chat has tools: the tag that opens a call, which ends the thought too
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +49,7 @@ class Prompt:
     thought: ThoughtTags | None = None  # set if the answer's thought is to be returned apart
     template: Template | None = None  # read its slots instead of generating
     thinking: bool | None = None  # the `enable_thinking` that a conversation was rendered with
+    call_tags: tuple[str, ...] = ()  # if the chat has tools: the answer's text keeps these, even if they are special
     escaped_text: str | None = None  # `text` as it was tokenized, if users' text in it was escaped
     # Renders the conversation again with thinking on or off, if its template has that switch.
     with_thinking: Callable[[bool], "Prompt"] | None = field(default=None, compare=False)

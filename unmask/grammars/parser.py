@@ -24,6 +24,7 @@ class Framing:
     stop_id: int  # the one to write when nothing else may follow
     tags: "ThoughtTags | None"  # set if the output takes a leading thought out of the text
     skip_special_tokens: bool
+    call_tags: tuple[str, ...] = ()  # special tokens that are never skipped
 
 
 class _Phase(Enum):
@@ -146,7 +147,7 @@ class Parser:
     def hides(self, token: int) -> bool:
         """Whether the token would leave the output as it is."""
         hidden = self._framing.skip_special_tokens and token in self._vocabulary.hidden
-        if hidden and self._framing.tags and self._vocabulary.special[token] in self._framing.tags.call_tags:
+        if hidden and self._vocabulary.special[token] in self._framing.call_tags:
             return False
         return hidden and token not in self._framing.stop_ids and token != self._vocabulary.named.get(self._opener)
 

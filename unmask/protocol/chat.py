@@ -18,7 +18,6 @@ from unmask.protocol.fields import Fields
 from unmask.protocol.logprobs import chat_logprobs
 from unmask.protocol.response_format import known_as, merge_response_format
 from unmask.protocol.tool_use import ToolUse
-from unmask.protocol.tools import TokenRemover
 from unmask.sampler.params import MAX_LOGPROBS, SamplingParams
 
 
@@ -89,23 +88,22 @@ def _merge_logprobs(fields: Fields) -> None:
 class _TextReader:
     """Reads what is new in one of an answer's texts."""
 
-    def __init__(self, field: str, remover: TokenRemover) -> None:
+    def __init__(self, field: str) -> None:
         self._field = field
-        self._remover = remover
         self._length = 0
 
-    def read(self, answer: CompletionOutput, last: bool) -> str:
+    def read(self, answer: CompletionOutput) -> str:
         new = tail(answer, self._field, self._length)
         self._length += len(new)
-        return self._remover.feed(new, last)
+        return new
 
 
 class _Reader(ChoiceReader):
     def __init__(self, call: ChatCall, key: str) -> None:
         self._call = call
         self._key = key  # makes its tool calls' ids unique
-        self._content = _TextReader("text", call.tool_use.remover(in_answer=True))
-        self._reasoning = _TextReader("reasoning", call.tool_use.remover(in_answer=False))
+        self._content = _TextReader("text")
+        self._reasoning = _TextReader("reasoning")
         self._tools = call.tool_use.reader()
         self._tokens = self._calls = 0
         self._opened = False
@@ -138,9 +136,9 @@ class _Reader(ChoiceReader):
     def _delta(self, answer: CompletionOutput) -> Json:
         last = answer.finish_reason is not None
         delta: Json = {}
-        if thought := self._reasoning.read(answer, last):
+        if thought := self._reasoning.read(answer):
             delta |= {"reasoning": thought, "reasoning_content": thought}  # clients differ in which they read
-        content = self._content.read(answer, last)
+        content = self._content.read(answer)
         content, calls = self._tools.feed(content, last) if self._tools else (content, [])
         if content:
             delta["content"] = content

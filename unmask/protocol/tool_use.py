@@ -17,7 +17,7 @@ from unmask.protocol.fields import Fields
 from unmask.protocol.response_format import known_as
 from unmask.protocol.tool_grammar import ConstrainedCallReader, Otherwise, calls_grammar
 from unmask.protocol.tool_prompt import with_tools_as_text
-from unmask.protocol.tools import PLAIN, TokenRemover, ToolCall, ToolCallReader, tool_format_of
+from unmask.protocol.tools import PLAIN, ToolCall, ToolCallReader, tool_format_of
 from unmask.sampler.params import SamplingParams
 from unmask.strict_json import read_json
 
@@ -47,11 +47,11 @@ class ToolUse:
             )
         self.parallel &= name is None
         self._parameters = {function["name"]: function["parameters"] or {} for function in self._callable.values()}
-        self._native = tool_format_of(self._prompts.template, self._parameters) if self.tools else None
+        shown = self.tools and self._prompts.shows_tools
+        self._native = tool_format_of(self._prompts.template, self._parameters) if shown else None
         self._format = self._native or PLAIN
         self.constrained = self._forced or any(function["strict"] for function in functions)
         self._text_first = False
-        self._hidden: list[str] = []  # special tokens that the engine is told to keep, and the client must not see
 
     def prompt(self, messages: Sequence[Any], variables: Json) -> Prompt:
         prompts = self._prompts
@@ -61,7 +61,7 @@ class ToolUse:
         return prompts.chat(messages, **variables)
 
     def constrain(self, params: SamplingParams) -> SamplingParams:
-        """The settings under which the calls can be read, and are valid if they have to be. It compiles a grammar."""
+        """The settings under which the calls are valid, if they have to be. It compiles a grammar."""
         if not self.tools:
             return params
         if not (self._native or self._forced):
@@ -69,17 +69,13 @@ class ToolUse:
             raise ParameterError(
                 "tools", f"tools needs a chat template with {forms}, or a tool_choice that forces a call"
             )
-        special = self._inputs.prompts.tokenizer.special_tokens
-        if params.skip_special_tokens and not self._format.markers.isdisjoint(special.values()):
-            self._hidden = sorted(set(special.values()) - self._format.markers)
-            params = replace(params, skip_special_tokens=False)
         answer = StructuredOutputsParams.of(params.structured_outputs or {})
         self.constrained |= answer is not None
         if not self.constrained:
             return params
         otherwise = None if self._forced else self._otherwise(answer)
         self._text_first, schemas = otherwise == "text", self._schemas()
-        grammar = calls_grammar(self._format, schemas, self.parallel, otherwise, special)
+        grammar = calls_grammar(self._format, schemas, self.parallel, otherwise, self._prompts.tokenizer.special_tokens)
         try:
             with known_as("tools"):
                 compact = bool(answer and answer.disable_any_whitespace)
@@ -91,10 +87,6 @@ class ToolUse:
             raise
         return params
 
-    def remover(self, in_answer: bool) -> TokenRemover:
-        """A grammar lets no other special token into the answer, so text that spells one there is the model's own."""
-        return TokenRemover(() if in_answer and self.constrained else self._hidden)
-
     def reader(self) -> ToolCallReader | None:
         if self.tools and self.constrained:
             return ConstrainedCallReader(self._format, self._parameters, self._text_first)
@@ -103,7 +95,7 @@ class ToolUse:
     def split(self, text: str) -> tuple[str, list[ToolCall]]:
         """A whole answer's content and calls."""
         reader = self.reader()
-        content, calls = reader.feed(self.remover(True).feed(text, True), True) if reader else (text, [])
+        content, calls = reader.feed(text, True) if reader else (text, [])
         return content, calls if self.parallel else calls[:1]
 
     def _otherwise(self, answer: StructuredOutputsParams | None) -> Otherwise:

@@ -164,7 +164,7 @@ class ToolCallReader:
 
 
 class TokenRemover:
-    """Drops special tokens from text that was decoded with them, because a tool format's markers are special too."""
+    """Drops tags from a text that arrives in pieces."""
 
     def __init__(self, tokens: Sequence[str]) -> None:
         self._tokens = tokens
@@ -172,8 +172,6 @@ class TokenRemover:
         self._unread = ""
 
     def feed(self, piece: str, last: bool) -> str:
-        if not self._tokens:
-            return piece
         *done, tail = self._pattern.split(self._unread + piece)
         certain = len(tail) - (0 if last else overlap(tail, self._tokens))
         self._unread = tail[certain:]

@@ -189,7 +189,7 @@ class InputProcessor:
         tags = None if isinstance(self._scheme, Hybrid) and thinks(request.params) else prompt.thought
         stop_id = min(prompt.turn_end_ids or self._scheme.stop_ids or request.stop_ids)
         stop_ids = frozenset(token for token in request.stop_ids if 0 <= token < self._runner.model.vocab_size)
-        return Framing(stop_ids, stop_id, tags, request.params.skip_special_tokens)
+        return Framing(stop_ids, stop_id, tags, request.params.skip_special_tokens, prompt.call_tags)
 
     def _agree_on_thinking(self, prompt: Prompt, given: SamplingParams) -> tuple[Prompt, SamplingParams]:
         """A hybrid model's decoder switches thinking on and off. For any other, its chat template does."""

@@ -14,7 +14,7 @@ from unmask.engine.inputs.messages import escaped_message, for_template, with_la
 from unmask.engine.output.thoughts import KNOWN_TAGS, thought_tags
 from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.base import Model, Vision
-from unmask.models.markers import unescape
+from unmask.models.markers import CALL_TAGS, unescape
 from unmask.models.tokenizer import Message, Tokenizer
 
 MAX_CHARACTERS_PER_TOKEN = 64  # on average over a prompt: lets a huge text be refused without tokenizing it
@@ -36,6 +36,11 @@ class PromptBuilder:
     @property
     def template(self) -> str:
         return str(self.tokenizer.pretrained.chat_template)
+
+    @cached_property
+    def call_tags(self) -> tuple[str, ...]:
+        """The tags of a call in the chat template, beginning with the one that opens it."""
+        return next((tags for tags in CALL_TAGS if tags[0] in self.template), ())
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -100,6 +105,7 @@ class PromptBuilder:
         text = self._render(shown, template_variables)
         ids = self.encode(text, add_special_tokens=False, escaped=True)
         ids, images = self._with_images(ids, parts, vision) if vision and parts else (ids, ())
+        call_tags = self.call_tags if template_variables.get("tools") else ()
 
         def with_thinking(on: bool) -> Prompt:
             variables: dict[str, Any] = template_variables | {"enable_thinking": on}
@@ -111,8 +117,9 @@ class PromptBuilder:
             tokenizer.turn_end_ids,
             is_chat=True,
             images=images,
-            thought=thought_tags(tokenizer, text, has_tools=bool(template_variables.get("tools"))),
+            thought=thought_tags(tokenizer, text, call_tags),
             thinking=bool(template_variables["enable_thinking"]) if "enable_thinking" in template_variables else None,
+            call_tags=call_tags,
             escaped_text=text,
             with_thinking=with_thinking if "enable_thinking" in self.template else None,
         )

@@ -70,7 +70,8 @@ class OutputProcessor:
     def _new_builder(self, parent: ParentRequest, child: ChildRequest) -> CompletionBuilder:
         hybrid, tokenizer = isinstance(child.decoder, ReasoningDecoder), self._tokenizer
         tags = None if hybrid else parent.prompt.thought
-        text = TextStream(tokenizer, parent.params, tags, parent.report != "final") if tokenizer else None
+        streaming = parent.report != "final"
+        text = TextStream(tokenizer, parent.params, tags, streaming, parent.prompt.call_tags) if tokenizer else None
         return (ReasoningBuilder if hybrid else CompletionBuilder)(child.index, child.decoder, tokenizer, text)
 
     def _add(self, state: RequestState, child: ChildRequest, delta: Delta) -> None:

@@ -14,16 +14,23 @@ from unmask.sampler.params import SamplingParams
 class TextStream:
     """`text` and `reasoning` hold only what is certain, and end the same however the tokens arrive."""
 
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, tags: ThoughtTags | None, streaming: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        params: SamplingParams,
+        tags: ThoughtTags | None,
+        streaming: bool,
+        call_tags: tuple[str, ...] = (),
+    ) -> None:
         self.text, self.reasoning = TextLog(), TextLog()
         self.thought = ThoughtSplitter(tags)
         self.thought_tokens = 0  # tags included
         self.stop: str | None = None  # the stop string that ended it
-        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, tags.call_tags if tags else ())
+        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, call_tags)
         self._keeps_stop = params.include_stop_str_in_output
         self._stops = StopFinder(params.stop, self._detokenizer.hidden, self._keeps_stop) if params.stop else None
         self._trial: tuple[ThoughtSplitter, StopFinder] | None = None
-        self._incremental = bool(streaming or params.stop or tags)  # otherwise one decode at the end is enough
+        self._incremental = bool(streaming or params.stop or tags or call_tags)  # otherwise it is decoded at the end
         self._structured = params.structured_outputs is not None
         self._tokens = 0
         self._min_tokens = params.min_tokens or 0

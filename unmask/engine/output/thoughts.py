@@ -5,19 +5,18 @@ from enum import IntEnum
 
 from unmask.decoders.prompt import ThoughtTags
 from unmask.engine.output.stops import overlap
-from unmask.models.markers import CALL_TAGS
 from unmask.models.tokenizer import Tokenizer
 
 KNOWN_TAGS = (ThoughtTags("<|channel>", "<channel|>", "thought"), ThoughtTags("<think>", "</think>"))
 
 
-def thought_tags(tokenizer: Tokenizer, rendered: str, has_tools: bool = False) -> ThoughtTags | None:
+def thought_tags(tokenizer: Tokenizer, rendered: str, call_tags: tuple[str, ...] = ()) -> ThoughtTags | None:
     """The model's tags, if it has any, as they stand at the end of a rendered conversation."""
     template = str(tokenizer.pretrained.chat_template)
-    call_tags = next((tags for tags in CALL_TAGS if has_tools and tags[0] in template), ())
+    call = call_tags[0] if call_tags else ""
     for tags in KNOWN_TAGS:
         if tokenizer.id_of(tags.closer) is not None or tags.closer in template or tags.opener in template:
-            return replace(tags, opened=rendered.rstrip().endswith(tags.opener + tags.label), call_tags=call_tags)
+            return replace(tags, opened=rendered.rstrip().endswith(tags.opener + tags.label), call=call)
     return None
 
 
