@@ -7,7 +7,7 @@ import transformers
 
 from tests.decisions.support import PARAGRAPHS, QUESTIONS, REQUEST, USER, assert_close, choices, messages, probabilities
 from tests.diffusion_gemma import oracle, tiny
-from tests.support import tiny_llm
+from tests.support import edited_copy, tiny_llm
 from unmask import ContextLengthError, SamplingParams
 from unmask.decisions import requests
 from unmask.sampler.random import Stream, random_bits
@@ -98,6 +98,16 @@ def test_the_preset_has_ranges_and_calibration(llm, dense):
     sharp = np.array(anger) ** (1 / 0.375)
     reply = llm.decide(**REQUEST, thinking="off", preset="super-decider")
     assert_close(reply, [[yes, 1 - yes], team, sharp / sharp.sum()])
+
+
+def test_the_preset_follows_a_link_and_ignores_the_folders_above(gemma, llm, tmp_path):
+    edited_copy(gemma, tmp_path / "super-decider")
+    (tmp_path / "current").symlink_to(tmp_path / "super-decider")
+    (tmp_path / "super-decider-runs").mkdir()
+    (tmp_path / "super-decider-runs" / "base").symlink_to(gemma)
+    for name, preset in (("current", "super-decider"), ("super-decider-runs/base", "none")):
+        reply = tiny_llm(tmp_path / name, max_model_len=1024, num_pages=64).decide(**REQUEST, thinking="off")
+        assert probabilities(reply) == probabilities(llm.decide(**REQUEST, thinking="off", preset=preset))
 
 
 def test_the_preset_is_on_for_the_model_of_that_name(gemma, llm, tmp_path):

@@ -45,7 +45,7 @@ class RequestBuilder:
         self._closer_id = self._tokenizer.id_of(self._closer)  # None if it takes several tokens
         self._opening = self._encode(f"{tags.opener}{tags.label}\n") if tags else []
         self._closing = self._encode(tags.closer + ("" if self._on_canvas else "\n\n")) if tags else []
-        named = self._on_canvas and PRESET in engine.config.model.lower()
+        named = self._on_canvas and any(PRESET in name for name in engine.folder.own_names)
         self.preset = named if request.settings.preset is None else request.settings.preset == PRESET
         if request.images and engine.model.vision is None:
             raise ParameterError("images", "images cannot be honoured: this model takes only text")
