@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from copy import copy
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,14 +18,24 @@ from unmask.kernels.reference import ReferenceKernels
 PIECE_ROWS = 4096
 
 
+class Call(NamedTuple):
+    name: str  # a method of `Kernels`
+    arguments: tuple[Any, ...]
+
+    def copy(self) -> "Call":
+        """With tensors of its own, since some kernels write to their arguments."""
+        return Call(self.name, _cloned(self.arguments))
+
+
 class Lockstep:
     """Build a model on `kernels`. Its weights are random, and those of one shape and type are one weight.
 
     A call with the shapes of an earlier one gets that one's result, so a forward costs a layer of each kind.
     """
 
-    def __init__(self, backend: Kernels) -> None:
-        self._backend = backend
+    def __init__(self, backend: Kernels, observe: Callable[[Call], None] = lambda call: None) -> None:
+        """`observe` sees each call before it is checked."""
+        self._backend, self._observe = backend, observe
         self._reference = ReferenceKernels(backend.device, torch.float32)
         self._generator = torch.Generator(backend.device).manual_seed(0)
         self._made: dict[Hashable, Any] = {}
@@ -61,11 +71,15 @@ class Lockstep:
 
     def _call(self, name: str, *arguments: Any) -> Any:
         if (key := (name, *map(self._kind, _leaves(arguments)))) not in self._results:
-            self._results[key] = self._checked(name, arguments)
-        return _mapped(self._results[key], lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf)
+            self._observe(Call(name, arguments))
+            self._results[key] = self.check(name, arguments)
+        return _cloned(self._results[key])
 
-    def _checked(self, name: str, arguments: tuple[Any, ...]) -> Any:
-        """Arguments are compared too, since some kernels write to them."""
+    def check(self, name: str, arguments: tuple[Any, ...]) -> Any:
+        """Makes the call, and raises if it disagrees with the reference's.
+
+        Arguments are compared too, since some kernels write to them.
+        """
         twins = _mapped(arguments, self._twin)
         expected = getattr(self._reference, name)(*twins)
         shapes = " x ".join(str(list(leaf.shape)) for leaf in _leaves(arguments) if isinstance(leaf, Weight))
@@ -99,6 +113,10 @@ class Lockstep:
         if isinstance(leaf, QuantizedTensor):
             return type(leaf), leaf.shape
         return id(leaf) if id(leaf) in self._twins else leaf
+
+
+def _cloned(value: Any) -> Any:
+    return _mapped(value, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf)
 
 
 def _dequantized(leaf: Any) -> Any:

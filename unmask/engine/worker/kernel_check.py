@@ -55,10 +55,15 @@ def compile_and_check_once(
 
 @torch.inference_mode()
 def check_at_real_shapes(
-    folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig, min_rows: int = 1
+    folder: ModelFolder,
+    kernels: Kernels,
+    options: LoadOptions,
+    config: EngineConfig,
+    min_rows: int = 1,
+    lockstep: Lockstep | None = None,
 ) -> None:
     """Runs the model on random weights, at each power of two of rows. Raises at the first kernel that disagrees."""
-    lockstep, device = Lockstep(kernels), kernels.device
+    lockstep, device = lockstep or Lockstep(kernels), kernels.device
     alone = Shard(options.shard.rank, options.shard.size)  # a shard's shapes, with no sum over the ranks
     model = build_unread(folder, lockstep.kernels, replace(options, shard=alone))
     budget, page_size = KVBudget(model, config, device.type), config.page_size

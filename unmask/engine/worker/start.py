@@ -25,9 +25,7 @@ def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, ba
     if device.type == "cuda" and device.index + size > torch.cuda.device_count():
         message = f"tensor_parallel_size={size} needs that many GPUs, from {device} on"
         raise ParameterError("tensor_parallel_size", message)
-    options = LoadOptions(config.load_format == "dummy", config.quantization, config.max_model_len)
-    adapter, draft_adapter = find_adapters(folder, config.adapter, config.draft_adapter)
-    options = replace(options, adapter=adapter, draft_adapter=draft_adapter)
+    options = load_options(config, folder)
     first_shard = replace(options, shard=Shard(0, size))
     require_room(folder, kernels, first_shard, config)
     require_sound_kernels(folder, kernels, first_shard, config)
@@ -36,6 +34,12 @@ def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, ba
     runner = Runner(read_model(folder, kernels, options), config, banned)
     make_ready(runner, config)
     return runner
+
+
+def load_options(config: EngineConfig, folder: ModelFolder) -> LoadOptions:
+    adapter, draft_adapter = find_adapters(folder, config.adapter, config.draft_adapter)
+    dummy = config.load_format == "dummy"
+    return LoadOptions(dummy, config.quantization, config.max_model_len, adapter=adapter, draft_adapter=draft_adapter)
 
 
 def new_scheduler(config: EngineConfig, runner: Runner) -> Scheduler:

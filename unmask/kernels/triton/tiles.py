@@ -22,6 +22,11 @@ class Target:
     tuned: Table = ()  # It goes before the shipped table.
     _found: dict[Problem, Tile | None] = field(default_factory=dict, init=False, repr=False, compare=False)
 
+    @property
+    def asked(self) -> list[Problem]:
+        """The problems that it has been asked about so far."""
+        return list(self._found)
+
     def measured(self, problem: Problem) -> Tile | None:
         """The tile that a table gives for the problem, if any does."""
         if problem not in self._found:
