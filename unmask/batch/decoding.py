@@ -4,7 +4,6 @@ import logging
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from unmask.batch.manifest import Decoding, Manifest
 from unmask.engine.config import EngineConfig
@@ -21,14 +20,18 @@ def start_engine(config: EngineConfig, resumed: Manifest | None) -> tuple[Engine
         engine = Engine(config)
         return engine, _resolved(engine)
     folder = ModelFolder.find(config.model, config.revision)
-    if (decoding := resumed.decoding) is None and (decoding := _before_version_3(folder, config, resumed.model_name)):
-        logger.warning("An earlier release began this job, so it goes on with that release's defaults: %s", decoding)
-    defaults = {name: value for name, value in decoding.items() if name not in ("variant", "quantize_activations")}
+    decoding = resumed.decoding
+    if decoding is None:
+        decoding = _before_version_3(folder, config, resumed.model_name)
+        if decoding:
+            logger.warning("An earlier release began this job, so it keeps that release's defaults: %s", decoding)
     if config.quantize_activations is None:
         config = replace(config, quantize_activations=decoding.get("quantize_activations", False))
-    if not family_of(folder).named_block_size:  # if so, the model is another, and its digest will say that
+    # What does not suit the model is left out. It is then another model, and the job will refuse it by its digest.
+    defaults = {name: value for name, value in decoding.items() if name not in ("variant", "quantize_activations")}
+    if not family_of(folder).named_block_size:
         defaults.pop("block_size", None)
-    if decoding.get("variant") in variants_of(folder):
+    if decoding.get("variant", "") in variants_of(folder):
         config = replace(config, variant=decoding["variant"])
     if defaults:
         config = replace(config, override_generation_config=defaults | dict(config.override_generation_config or {}))
@@ -46,26 +49,23 @@ def _resolved(engine: Engine) -> Decoding:
 
 def _before_version_3(folder: ModelFolder, config: EngineConfig, model_name: str) -> Decoding:
     """How the releases that recorded no decoding ran this model, when it was at `model_name`."""
-    family, defaults = family_of(folder), dict[str, Any]()
-    if family.model_type in ("sdar", "sdar_moe"):
-        defaults["block_size"] = 4
-    if family.model_type in ("a2d-qwen2", "a2d-qwen3"):
-        defaults["thinking"] = True  # which Qwen's templates take an undefined `enable_thinking` for
-    decoding = {
-        name: value for name, value in defaults.items() if name not in folder.config.section("decoding_defaults")
-    }
-    variants = variants_of(folder).values()
-    if len(variants) < 2 or config.variant:
-        return decoding
-    # They took the last match in the adapter's or the model's whole path, and else the first variant.
+    model_type, own_defaults = family_of(folder).model_type, folder.config.section("decoding_defaults")
+    decoding: Decoding = {}
+    if model_type in ("sdar", "sdar_moe") and "block_size" not in own_defaults:
+        decoding["block_size"] = 4
+    if model_type in ("a2d-qwen2", "a2d-qwen3") and "thinking" not in own_defaults:
+        decoding["thinking"] = True  # `enable_thinking` was undefined, which Qwen's templates take for true
+    if len(variants_of(folder)) > 1 and not config.variant:
+        decoding["variant"] = folder.config.get(VARIANT_KEY) or _guessed_variant(folder, model_name, config.adapter)
+    return decoding
+
+
+def _guessed_variant(folder: ModelFolder, model_name: str, adapter: str | None) -> str:
+    """Those releases took the last match in the adapter's or the model's whole path, or else the first variant."""
     path = model_name if folder.on_hub else str(Path(model_name).expanduser().absolute())
-    searches = [
-        (v.name, v.adapter_pattern or v.pattern, config.adapter if v.adapter_pattern else path) for v in variants
-    ]
-    found = [
-        (match.start(), name)
-        for name, pattern, text in searches
-        if pattern and text
-        for match in re.finditer(pattern, text.lower())
-    ]
-    return decoding | {"variant": folder.config.get(VARIANT_KEY) or (max(found)[1] if found else searches[0][0])}
+    variants, found = variants_of(folder), []
+    for name, variant in variants.items():
+        for pattern, text in ((variant.adapter_pattern, adapter), (variant.pattern, path)):
+            if pattern and text:
+                found += [(match.start(), name) for match in re.finditer(pattern, text.lower())]
+    return max(found)[1] if found else next(iter(variants))

@@ -143,8 +143,10 @@ def _load(path: Path) -> Manifest | str:
         if values["version"] not in range(1, VERSION + 1):
             return f"it has format version {values['version']}, and this unmask knows those up to {VERSION}"
         names = ("version", "input", "model", "model_name")
-        optional = {key: None if values.get(key) is None else dict(values[key]) for key in ("decoding", "fingerprints")}
-        return Manifest(**{name: values[name] for name in names}, settings=dict(values["settings"]), **optional)
+        known: dict[str, Any] = {name: values[name] for name in names}
+        known["settings"] = dict(values["settings"])
+        known |= {key: None if values.get(key) is None else dict(values[key]) for key in ("decoding", "fingerprints")}
+        return Manifest(**known)
     except FileNotFoundError:
         return f"it is not empty, and there is no {path.name} to say which job wrote it"
     except (ValueError, KeyError, TypeError):

@@ -88,13 +88,10 @@ def variant_of(folder: ModelFolder, asked: str | None = None, adapter: str | Non
     None if they give none, or if a name gives several.
     """
     variants = variants_of(folder)
+    adapter_patterns = {name: variant.adapter_pattern for name, variant in variants.items() if variant.adapter_pattern}
     name = asked
-    if (
-        not name
-        and adapter
-        and (patterns := {v.name: v.adapter_pattern for v in variants.values() if v.adapter_pattern})
-    ):
-        name = _named(find_adapter(adapter), patterns)
+    if not name and adapter and adapter_patterns:
+        name = _named(find_adapter(adapter), adapter_patterns)
     name = name or str(folder.config.get(VARIANT_KEY, ""))
     name = name or next((variant.name for variant in variants.values() if variant.config_key), None)
     name = name or _named(folder, {variant.name: variant.pattern for variant in variants.values() if variant.pattern})
@@ -117,10 +114,8 @@ def scheme_of(folder: ModelFolder, variant: str | None = None, adapter: str | No
         scheme = hybrid_scheme(folder)
     elif chosen:
         if not (variant or chosen.config_key or folder.config.get(VARIANT_KEY) == chosen.name):
-            source = "its adapter's name" if adapter and chosen.adapter_pattern else "its name"
-            logger.warning(
-                "Decoding %s as variant %r, from %s; variant overrides that", folder.name, chosen.name, source
-            )
+            whose = "its adapter's" if adapter and chosen.adapter_pattern else "its"
+            logger.warning("Decoding %s as variant %r, from %s name", folder.name, chosen.name, whose)
         scheme = chosen.scheme(folder)
     else:
         _refuse_a_guess(folder, adapter)
