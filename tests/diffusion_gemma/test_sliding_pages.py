@@ -41,7 +41,7 @@ def expected(gemma):
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("caching", [True, False])
 def test_prompts_far_longer_than_the_sliding_pool_match_transformers(gemma, expected, backend, caching):
-    options = {"page_size": 4, "num_pages": 66, "max_num_seqs": 3, "max_num_batched_tokens": 24}
+    options = {"page_size": 4, "num_pages": 56, "max_num_seqs": 3, "max_num_batched_tokens": 24}
     engine = tiny_llm(gemma, backend=backend, enable_prefix_caching=caching, **options).engine
     assert engine.pool.sliding.num_pages * 4 < 100
     parents = [engine.input_processor.prepare(prompt, PARAMS) for prompt in PROMPTS * 2]
@@ -84,7 +84,7 @@ def test_at_32000_tokens_the_published_model_holds_under_a_fifth_of_its_whole_kv
     class Plan:
         tokens, layout = [0] * 32_000, Layout(spans=(Span(31_744, 32_000, 31_744),))
         shareable = window_start = 31_744
-        window_end, reusable = None, 0
+        window_end, reusable, max_length = None, 0, 32_000
 
     text = json.loads((tiny.PUBLISHED / "config.json").read_text())["text_config"]
     sizes = budget.filling(40 * 10**9)

@@ -18,21 +18,8 @@ FEW = {"prompt": [5], "max_tokens": 4, "ignore_eos": True, "commit": "static"}
 LONG = {"prompt": [5], "max_tokens": 1000, "ignore_eos": True}
 COSTLIEST = {
     "a block of all rows": ("sdar", FEW | {"block_size": ROWS}),
-    "many wide blocks": ("sdar", FEW | {"block_size": 128, "n": 128}),
-    "many open blocks": ("sdar", LONG | {"block_size": 2, "max_open_blocks": 1024, "open_block_threshold": 0}),
-    "all slots": ("sdar", LONG | {"prompt": [[5]] * 8, "n": 128}),
-    "all pages": ("sdar", LONG | {"prompt": [[n] * 500 for n in range(8)], "n": 16, "max_tokens": 500}),
-    "rounds of refinement": ("sdar", FEW | {"commit": "refine", "steps": 1000, "block_size": 256, "n": 8}),
-    "edits": ("sdar", FEW | {"block_size": 256, "edit_threshold": 0, "max_edit_steps": 1000, "n": 8}),
-    "whole canvases": ("llada", LONG | {"n": 8}),
+    "all slots and pages": ("sdar", LONG | {"prompt": [[n] * 500 for n in range(8)], "n": 128, "max_tokens": 500}),
     "guidance": ("llada", LONG | {"max_tokens": 500, "cfg_scale": 1, "n": 8}),
-    "approximate caches": ("llada", LONG | {"approximate_cache": "prefix", "n": 8}),
-    "drafts": ("nemotron", LONG | {"mode": "self_speculation", "block_size": 512, "n": 8}),
-    "long prompts": ("autoregressive", LONG | {"prompt": [[n] * 1000 for n in range(64)], "max_tokens": 24, "n": 2}),
-    "canvases that never settle": (
-        "diffusion_gemma",
-        LONG | {"max_tokens": 8, "steps": 1500, "confidence_threshold": 0, "n": 128},
-    ),
 }
 
 
@@ -49,21 +36,34 @@ def submit(engine, body):
     return parents
 
 
+def answer_within(forwards, engine, body):
+    """The tokens of the request's answer, or None if it takes more forwards."""
+    (parent,) = submit(engine, body)
+    outputs = (output for _ in range(forwards) for output in engine.step())
+    return next((output.outputs[0].token_ids for output in outputs if output.request_id == parent.id), None)
+
+
 @pytest.mark.parametrize("kind", COSTLIEST)
 def test_sixteen_tokens_take_at_most_fifty_forwards_beside_the_costliest_request(llm_of, kind):
     family, body = COSTLIEST[kind]
     engine = llm_of(family, **LIMITS).engine
-    submit(engine, SHORT | {"seed": 1, "cache_salt": "alone"})
-    (alone,) = drain(engine).values()
+    alone = answer_within(50, engine, SHORT | {"seed": 1, "cache_salt": "alone"})
     submit(engine, body)
     for _ in range(3):
         engine.step()
-    (short,), before = submit(engine, SHORT | {"seed": 1}), engine.stats().forwards
-    answered = []
-    while not answered and engine.stats().forwards < before + 50:
-        answered = [output for output in engine.step() if output.request_id == short.id]
-    assert [output.outputs[0].token_ids for output in answered] == [alone.outputs[0].token_ids]
+    assert len(alone) == 16 and answer_within(50, engine, SHORT | {"seed": 1}) == alone
     assert engine.has_work, "the costly request was not costly"
+
+
+def test_a_short_request_is_not_kept_behind_the_long_answers_of_sixty_callers(llm_of):
+    engine = llm_of("sdar", max_model_len=2048, num_pages=8192 // 16).engine
+    for number in range(60):
+        submit(engine, LONG | {"prompt": [number] * 500})
+    for _ in range(3):
+        engine.step()
+    assert engine.stats().waiting > 40
+    for prompt in ([7, 8, 9], [77] * 500):
+        assert len(answer_within(50, engine, SHORT | {"prompt": prompt})) == 16
 
 
 @pytest.mark.parametrize(

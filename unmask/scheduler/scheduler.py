@@ -1,21 +1,19 @@
 """Chooses the rows of each step, under budgets for rows, requests and pages."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
-from functools import partial
+from collections import OrderedDict, deque
+from collections.abc import Hashable
 from itertools import islice
 
 from unmask.scheduler.block_manager import BlockManager
+from unmask.scheduler.fairness import Line
 from unmask.scheduler.request import Request, ScheduledRequest
-from unmask.scheduler.turns import Caller, Turns
-
-AGE_PERIOD = 4  # one crowded step in so many goes by age, so that a stream of light callers cannot stop a heavy one
 
 
 class Scheduler:
-    """First come, first served, until several callers want more than there is. Then they take turns.
+    """Walks one line of requests. Each takes rows while some are left, and takes pages from the end of the line.
 
-    Requests that could never fit have been refused, so the oldest always advances.
+    One caller's requests stand in the order of their arrival, and `Line` orders those of several. Requests that could
+    never fit have been refused, so the first in line always runs.
     """
 
     def __init__(self, pool: BlockManager, max_requests: int, max_rows: int) -> None:
@@ -23,39 +21,35 @@ class Scheduler:
         self.max_requests = max_requests
         self.max_rows = max_rows
         self.waiting: OrderedDict[str, Request] = OrderedDict()
-        self.running: dict[str, Request] = {}  # oldest first
+        self.running: dict[str, Request] = {}  # in the order of their admission
         self.preemptions = 0
         self._free_slots = list(reversed(range(max_requests)))
         self._paired: set[Request] = set()
-        self._turns = Turns(max_requests, max_rows, pool.slots)
-        self._callers = self._turns.callers
-        self._crowded_steps = 0  # in a row, that left a request out
+        self._line = Line(max_rows)
 
     def add(self, request: Request, caller: Hashable = None) -> None:
-        own = self._callers.setdefault(caller, Caller())
         for each in _with_partner(request):
             each.caller = caller
-            self.waiting[each.id] = own.waiting[each.id] = each
+            self.waiting[each.id] = each
         if request.partner:
             self._paired.add(request)
+        self._line.add(request)
 
     def remove(self, request: Request) -> None:
-        """Ends a request in any phase."""
-        if own := self._callers.get(request.caller):
+        """Ends a request in any phase. Nothing happens if it has already ended."""
+        if request in (self.running.get(request.id), self.waiting.get(request.id)):
             for each in _with_partner(request):
                 self._release(each)
             self._paired.discard(request)
-            if not (own.running or own.waiting):
-                del self._callers[request.caller]
+            self._line.remove(request)
 
     def schedule(self) -> list[ScheduledRequest]:
-        if self._crowded_steps and len(self._callers) > 1:
-            by_age = not self._crowded_steps % AGE_PERIOD
-            scheduled = self._take_turns(by_age) or self._take_turns(by_age=True)
-        else:
-            scheduled = self._first_come()
-        crowded = self.waiting or len(scheduled) < len(self.running)
-        self._crowded_steps = self._crowded_steps + 1 if crowded else 0
+        if len(self._line.callers) <= 1:
+            waiting = islice(self.waiting.values(), len(self._free_slots))
+            return self._fill([*self.running.values(), *waiting], deque(self.running.values()))[0]
+        line = self._line.order()
+        scheduled, without_rows = self._fill(line, deque([request for request in line if request.pages]))
+        self._line.record(scheduled, without_rows)
         return scheduled
 
     def complete(self, rows: ScheduledRequest) -> None:
@@ -75,133 +69,91 @@ class Scheduler:
         request.windows = 0
         request.preemptions += 1
         self.preemptions += 1
-        for queue in (self.waiting, self._callers[request.caller].waiting):
-            queue[request.id] = request
-            queue.move_to_end(request.id, last=False)
+        self.waiting[request.id] = request
+        self.waiting.move_to_end(request.id, last=False)
         return request
 
-    def _first_come(self) -> list[ScheduledRequest]:
-        scheduled = []
-        budget, page_size, slides = self.max_rows, self.pool.page_size, self.pool.window
-        everyone_runs = True
-        for request in list(self.running.values()):
-            held = len(request.pages) * page_size  # 0 if an older request has just preempted it
-            plan, computed = request.plan, request.num_computed_tokens
-            start = computed if computed < plan.window_start else plan.window_start  # `min` is slower
-            rows = self._rows(request, start, budget) if held else None
-            if rows and ((len(plan.tokens) <= held and not slides) or self._grow(rows, self.preempt)):
-                scheduled.append(rows)
-                budget -= rows.end - rows.start
-            else:
-                everyone_runs = False
-        if everyone_runs and self.waiting and self._free_slots:
-            computing = _pages_to_come(self.running.values())
-            for request in list(islice(self.waiting.values(), len(self._free_slots))):
-                if (hits := self._hits(request, computing)) is None:
-                    continue
-                if not (rows := self._admit(request, hits, budget, computing)):
-                    break
-                scheduled.append(rows)
-                budget -= rows.end - rows.start
-        return _without_half_pairs(scheduled) if self._paired else scheduled
+    def _fill(self, line: list[Request], behind: deque[Request]) -> tuple[list[ScheduledRequest], list[Request]]:
+        """Fills a step from the front of the line. Also returns the requests for which too few rows were left.
 
-    def _take_turns(self, by_age: bool) -> list[ScheduledRequest]:
-        served: dict[Request, ScheduledRequest] = {}
-        stalled: set[Hashable] = set()  # the callers that may start no more requests in this step
-        budget, admitting, computing = self.max_rows, True, _pages_to_come(self.running.values())
-
-        def take_from(victim: Request | None) -> Request | None:
-            if victim is None or victim in served or victim.partner in served:
-                return None
-            for each in sorted(_with_partner(victim), key=lambda each: not each.follows):
-                if each.pages:
-                    self.preempt(each)
-            stalled.add(victim.caller)
-            return victim
-
-        def largest() -> Request | None:
-            return take_from(self._turns.newest_of_largest())
-
-        def heavier_than(request: Request) -> Request | None:
-            victim = take_from(self._turns.yielding_to(request))
-            if victim and not self._callers[victim.caller].running:  # or age would win the pages straight back
-                self._callers.move_to_end(victim.caller)
-                self._callers.move_to_end(request.caller, last=False)
-            return victim
-
-        line = self._turns.line(by_age)
+        `behind` holds the running requests that the walk has yet to reach. Once a request is left out, no waiting one
+        behind it is admitted.
+        """
+        scheduled, without_rows = [], []
+        computing: set[bytes] = set()  # the pages that the scheduled requests will add to the prefix cache
+        budget, admitting = self.max_rows, len(behind) < len(line)
+        page_size, slides = self.pool.page_size, self.pool.window
         for request in line:
-            rows = None
             if request.pages:
-                rows = self._rows(request, min(request.num_computed_tokens, request.plan.window_start), budget)
-                rows = rows if rows and self._grow(rows, largest) else None
-            elif admitting and request.caller not in stalled:
-                if (hits := self._hits(request, computing)) is None:
-                    continue
-                is_oldest = by_age and line[0] in (request, request.partner)
-                make_room = largest if is_oldest else partial(heavier_than, request)
-                rows = self._admit(request, hits, budget, computing, make_room)
-                admitting = bool(rows or self._callers[request.caller].running)  # else it keeps its place in line
-            if rows:
-                served[request] = rows
-                budget -= rows.end - rows.start
+                behind.popleft()
+                plan, computed = request.plan, request.num_computed_tokens
+                start = computed if computed < plan.window_start else plan.window_start  # `min` is slower
+                rows = self._rows(request, start, budget, behind)
+                has_pages = len(plan.tokens) <= len(request.pages) * page_size and not slides
+                runs = rows and (has_pages or self._grow(rows, behind))
+            elif not (admitting or behind):
+                break
+            elif admitting and (hits := self._hits(request, computing)) is not None:
+                rows = self._rows(request, hits * page_size, budget, behind)
+                runs = rows and self._admit(rows, hits, behind)
             else:
-                stalled.add(request.caller)
-        scheduled = _without_half_pairs(list(served.values()))
-        self._turns.charge(scheduled)
-        return scheduled
+                continue
+            if rows and runs:
+                scheduled.append(rows)
+                budget -= rows.end - rows.start
+                if admitting and len(request.keys) > request.num_cached_pages:
+                    computing.update(key.digest for key in request.keys[request.num_cached_pages :])
+            else:
+                admitting = False
+                without_rows += [] if rows else [request]
+        return _without_half_pairs(scheduled) if self._paired else scheduled, without_rows
 
-    def _rows(self, request: Request, start: int, budget: int) -> ScheduledRequest | None:
+    def _rows(self, request: Request, start: int, budget: int, behind: deque[Request]) -> ScheduledRequest | None:
+        """The rows from `start` that fit the budget: up to the window's end, or else a chunk of the prompt."""
         plan = request.plan
         end = plan.window_end or len(plan.tokens)
         if end - start <= budget:
             return ScheduledRequest(request, start, end, True)
         if request.windows and end - start <= self.max_rows:
             return None  # cutting it would spend a forward on storing a block alone
-        cut = plan.layout.cut(min(start + budget, plan.window_start))
-        return ScheduledRequest(request, start, cut, False) if cut > start else None
+        # So that a long prompt does not stall the answers behind it, it leaves them up to half of its rows if it can.
+        spared = min(sum(_window_rows(other) for other in behind if other.windows), budget // 2)
+        for room in (budget - spared, budget):
+            if (cut := plan.layout.cut(min(start + room, plan.window_start))) > start:
+                return ScheduledRequest(request, start, cut, False)
+        return None
 
-    def _grow(self, rows: ScheduledRequest, make_room: Callable[[], Request | None]) -> bool:
-        """Preempts until the request has its pages, or is itself preempted, or no other can be."""
-        request = rows.request
-        while not (self.pool.grow(request) and self.pool.grow_sliding(request, rows.end)):
-            if not (make_room() and request.pages):
+    def _grow(self, rows: ScheduledRequest, behind: deque[Request]) -> bool:
+        """Gives a running request the pages for its rows. It preempts from the end of the line, and at last itself."""
+        request, pool = rows.request, self.pool
+        while not (pool.grow(request) and pool.grow_sliding(request, rows.end)):
+            if self.preempt(behind.pop() if behind else request) is request:
                 return False
         return True
 
     def _hits(self, request: Request, computing: set[bytes]) -> int | None:
-        """Its pages that are cached. None if the next is being computed: it keeps its place, and takes that too."""
+        """How many of its pages are cached. None if another request is computing the next, which is worth the wait."""
         keys = self.pool.wanted_keys(request)
         hits = self.pool.match(request, keys)
         return None if hits < len(keys) and keys[hits].digest in computing else hits
 
-    def _admit(
-        self,
-        request: Request,
-        hits: int,
-        budget: int,
-        computing: set[bytes],
-        make_room: Callable[[], Request | None] = lambda: None,
-    ) -> ScheduledRequest | None:
-        if not (rows := self._rows(request, hits * self.pool.page_size, budget)):
-            return None
-        while not (self._free_slots and self.pool.admit(request, hits, rows.end)):
-            if not make_room():
-                return None
-        own = self._callers[request.caller]
-        del self.waiting[request.id], own.waiting[request.id]
-        self.running[request.id] = own.running[request.id] = request
+    def _admit(self, rows: ScheduledRequest, hits: int, behind: deque[Request]) -> bool:
+        """Gives a waiting request a slot and pages. It preempts from the end of the line, if that can free enough."""
+        request, pool = rows.request, self.pool
+        needed = pool.pages_for(len(request.plan.tokens)) - hits
+        while not (self._free_slots and pool.admit(request, hits, rows.end)):
+            yielding = [other for other in behind if self._line.may_preempt(request, other)]
+            if not yielding or pool.available + sum(len(other.pages) for other in yielding) < needed:
+                return False
+            self.preempt(behind.pop())  # it is the last of those
+        self.running[request.id] = self.waiting.pop(request.id)
         request.slot = self._free_slots.pop()
         if request.cached_tokens is None:
             request.cached_tokens = rows.start
-        computing |= _pages_to_come([request])
-        return rows
+        return True
 
     def _release(self, request: Request) -> None:
-        own = self._callers[request.caller]
-        if own.waiting.pop(request.id, None):
-            del self.waiting[request.id]
-        elif own.running.pop(request.id, None):
+        if not self.waiting.pop(request.id, None):
             del self.running[request.id]
             self._free_slots.append(request.slot)
             self.pool.release(request)
@@ -211,11 +163,12 @@ def _with_partner(request: Request) -> tuple[Request, ...]:
     return (request, request.partner) if request.partner else (request,)
 
 
-def _pages_to_come(requests: Iterable[Request]) -> set[bytes]:
-    return {key.digest for request in requests for key in request.keys[request.num_cached_pages :]}
+def _window_rows(request: Request) -> int:
+    plan = request.plan
+    return (plan.window_end or len(plan.tokens)) - min(request.num_computed_tokens, plan.window_start)
 
 
 def _without_half_pairs(scheduled: list[ScheduledRequest]) -> list[ScheduledRequest]:
-    """One of a pair waits for the other. They are neighbours in line, so the oldest pair always runs."""
+    """One of a pair waits for the other. They are neighbours in line, so a pair at its front always runs."""
     present = {None, *(rows.request for rows in scheduled)}
     return [rows for rows in scheduled if rows.request.partner in present]
