@@ -97,6 +97,33 @@ def test_a_batch_through_the_triton_kernels_and_graphs_is_the_references(device)
     assert token_ids(llm.generate(prompts, each)) == token_ids(tiny_llm(backend="reference").generate(prompts, each))
 
 
+def test_a_head_that_writes_no_logits_gives_the_same_greedy_and_drawn_tokens(device, tmp_path):
+    from tests.kernels.test_triton_head import Tile, use_product
+
+    def without_logits(*arguments):
+        llm = tiny_llm(*arguments, backend="triton", device=device.type, dtype="float32")
+        use_product(llm.engine.kernels, Tile(32, 128))
+        llm.engine.kernels.sample_logits = None
+        return llm
+
+    cases = [case for case in CASES if case["name"] in ("one_step", "admit_all")]
+    assert_conforms(cases, run_cases(without_logits(), cases))
+    folder, params = tiny.build(tmp_path), SamplingParams(max_tokens=tiny.CANVAS, steps=3, seed=0, ignore_eos=True)
+    ours, theirs = without_logits(folder), tiny_llm(folder, backend="reference")
+    assert token_ids(ours.generate([[30, 31, 32]], params)) == token_ids(theirs.generate([[30, 31, 32]], params))
+
+
+def test_a_model_with_logits_of_its_own_is_never_sampled_from_the_bare_product():
+    class Scaled(type(tiny_llm().engine.model)):
+        def logits(self, hidden, out):
+            super().logits(hidden, out)
+            out.zero_()[:, 11] = 9
+
+    llm = tiny_llm()
+    llm.engine.model.__class__ = Scaled
+    assert token_ids(llm.generate([[5] * 4], SamplingParams(max_tokens=4, temperature=0))) == [[[11] * 4]]
+
+
 def test_diffusion_gemma_in_nvfp4_through_the_triton_kernels_and_graphs_is_the_references(device, tmp_path):
     folder, options = tiny.build(tmp_path), {"quantization": "nvfp4", "page_size": 4}
     llm = tiny_llm(folder, backend="triton", device=device.type, dtype="float32", **options)
@@ -113,6 +140,7 @@ class Variants:
 
     target: object
     keys: set = field(default_factory=set)
+    device = torch.device("meta")
 
     def __call__(self, kernel, grid, *args, **options):
         _, specialization, extra = binder(kernel)(*args, **options)

@@ -122,3 +122,13 @@ def test_the_floor_of_a_broken_row_harms_no_other(device):
     logits[4, 9] = -torch.nan
     ours, theirs = floors(device, logits, [3, 3, 0, 0, 0, 8], [1, 0.5, 0.5, 0.5, 0.5, 0.9])
     assert not ours.isnan().any() and torch.equal(ours[[0, 3, 5]], theirs[[0, 3, 5]])
+
+
+@pytest.mark.parametrize("soft_cap", [0, 30.0])
+def test_floors_of_flat_rows_are_exact_whether_or_not_the_sample_misleads(device, soft_cap):
+    logits = normal(5, 12_345)
+    token = torch.arange(12_345)
+    sampled = token % 32 == token // 32 % 32
+    logits[2, sampled], logits[3, sampled] = -9, 0.5
+    logits[4] = logits[4].round()  # too many ties to gather
+    assert torch.equal(*floors(device, logits, 0, [0.9, 0.97, 0.9, 0.9, 0.9], 1.0, soft_cap))

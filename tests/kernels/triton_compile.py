@@ -19,7 +19,9 @@ from unmask.benchmark.shapes import SHAPES, model_folder
 from unmask.kernels.interface import AttentionBatch, HeadTransform, SamplingMetadata
 from unmask.kernels.routing import BlockRouting, GroupedRouting
 from unmask.kernels.triton import matmul
+from unmask.kernels.triton.head import sample_hidden
 from unmask.kernels.triton.router import select_in_blocks
+from unmask.kernels.triton.tables import Tile
 from unmask.kernels.triton.tiles import Target
 from unmask.models.base import SideInputs
 from unmask.models.loading.build import LoadOptions, load_model
@@ -86,7 +88,11 @@ def head(kernels, rows, vocabulary, soft_cap):
     logits, (temperature, uniform, top_k, top_p, repetition) = floats(rows, vocabulary), floats(5, rows)
     kernels.penalize(logits, ints(4, vocabulary), ints(rows), repetition)
     floor = kernels.logit_floor(logits, SamplingMetadata(temperature, uniform, soft_cap=soft_cap), top_k, top_p)
-    kernels.reduce_vocab(logits, SamplingMetadata(temperature, uniform, floor, soft_cap=soft_cap), True)
+    kernels.sample_logits(logits, SamplingMetadata(temperature, uniform, floor, soft_cap=soft_cap), True)
+    kernels.score_tokens(logits, None, ints(rows).long(), 5, soft_cap)
+    x, matrix = activations(kernels, rows, 2816), activations(kernels, vocabulary, 2816)
+    tile = Tile(128, 256, 8, 4) if kernels.launch.target.capability == 90 else Tile(128, 128, 8, 3)
+    sample_hidden(kernels.launch, x, matrix, tile, SamplingMetadata(temperature, uniform, soft_cap=soft_cap), True)
 
 
 def model(kernels, name, quantization, row_counts):

@@ -17,7 +17,9 @@ from unmask.kernels.interface import (
     Kernels,
     Matrix,
     RoutedRows,
+    Sampled,
     SamplingMetadata,
+    Score,
     Stat,
     Storage,
     Weight,
@@ -27,7 +29,7 @@ from unmask.kernels.routing import GroupedRouting, SoftmaxRouting
 
 # Of a result's largest magnitude.
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_IN_FLOAT32 = ("penalize", "logit_floor", "reduce_vocab")  # whatever the backend's type
+_IN_FLOAT32 = ("penalize", "logit_floor", "reduce_vocab", "score_tokens")  # whatever the backend's type
 # The reference rounds neither activations nor KV, and a faulty kernel is off by about 1.
 ROUNDED_ACTIVATIONS_TOLERANCE, ROUNDED_KV_TOLERANCE = 0.35, 0.15
 
@@ -64,6 +66,11 @@ def require_sound_at_vocabulary(kernels: Kernels, vocabulary: int, soft_cap: flo
     for cap in {soft_cap, 0.0}:  # some logits processors need the cap applied before them
         cases.append(("logit_floor", size | {"soft_cap": cap}))
         cases += [("reduce_vocab", size | {"soft_cap": cap, "floored": floored}) for floored in (False, True)]
+    cases += [("sample_logits", size | {"soft_cap": cap}) for cap in {soft_cap, 0.0}]
+    cases.append(("score_tokens", size | {"soft_cap": soft_cap}))
+    for keep in (False, True):  # On a GPU, a product that writes no logits starts at 65 rows.
+        rows = 72 if kernels.device.type == "cuda" else 4
+        cases.append(("sample_hidden", size | {"soft_cap": soft_cap, "rows": rows, "keep_probabilities": keep}))
     _require(kernels, (_check(kernels, *case) for case in cases))
 
 
@@ -270,7 +277,8 @@ def _draws(side: _Side, soft_cap: float, floor: Tensor | None = None) -> Samplin
 
 def _logit_floor(side: _Side, vocabulary: int, soft_cap: float) -> list[Tensor]:
     top_k, top_p = side.tensor([0, 5, 0, 20]), side.tensor([1, 1, 0.5, 0.8])
-    return [side.kernels.logit_floor(8 * side.floats(4, vocabulary), _draws(side, soft_cap), top_k, top_p)]
+    logits = side.floats(4, vocabulary) * side.tensor([8, 8, 1, 8])[:, None]  # A flat row is searched another way.
+    return [side.kernels.logit_floor(logits, _draws(side, soft_cap), top_k, top_p)]
 
 
 def _reduce_vocab(side: _Side, vocabulary: int, soft_cap: float, floored: bool) -> list[Tensor]:
@@ -278,7 +286,37 @@ def _reduce_vocab(side: _Side, vocabulary: int, soft_cap: float, floored: bool) 
     logits[0, 7] = logits[0].max() + 1  # the banned token
     floor = logits.topk(30).values[:, -1].contiguous() if floored else None
     stats = side.kernels.reduce_vocab(logits, _draws(side, soft_cap, floor), keep_probabilities=True)
-    return [stats[:, : Stat.PROBABILITY].long(), *stats[:, Stat.PROBABILITY :].T, logits]
+    return _parts(Sampled(stats, logits))
+
+
+def _parts(sampled: Sampled) -> list[Tensor]:
+    stats, probabilities = sampled
+    kept = [] if probabilities is None else [probabilities]
+    return [stats[:, : Stat.PROBABILITY].long(), *stats[:, Stat.PROBABILITY :].T, *kept]
+
+
+def _sample_logits(side: _Side, vocabulary: int, soft_cap: float) -> list[Tensor]:
+    return _parts(side.kernels.sample_logits(8 * side.floats(4, vocabulary), _draws(side, soft_cap), True))
+
+
+def _sample_hidden(side: _Side, vocabulary: int, soft_cap: float, rows: int, keep_probabilities: bool) -> list[Tensor]:
+    """A logit is the sum of two integers under 128, over 4. Any type holds it, so rounding cannot move a draw."""
+    kernels, width = side.kernels, 336  # more than the loads that a product has in flight
+    x = (torch.eye(rows, width) + torch.eye(width)[-rows:]).to(kernels.device, kernels.dtype)
+    head, block = kernels.new_weight((vocabulary, width), kernels.dtype), (16 * side.floats(1031, width)).round() / 4
+    for start in range(0, vocabulary, len(block)):
+        head.write(start, block.roll(start, 1)[: vocabulary - start])
+    temperature, uniform = side.tensor([1, 0.5, 1.5, 1] * (rows // 4)), side.tensor([0.3, 0.8] + [-1] * (rows - 2))
+    sampling = SamplingMetadata(temperature, uniform, None, 7, soft_cap)
+    return _parts(kernels.sample_hidden(x, head, temperature.new_empty(rows, vocabulary), sampling, keep_probabilities))
+
+
+def _score_tokens(side: _Side, vocabulary: int, soft_cap: float) -> list[Tensor]:
+    logits, rows, top = 8 * side.floats(4, vocabulary), side.tensor([3, 0, 1], torch.int64), 5
+    tokens = logits[rows].topk(20).indices[:, ::9].diagonal()  # of ranks 1, 10 and 19
+    scores = side.kernels.score_tokens(logits, rows, tokens, top, soft_cap)
+    exact = [Score.TOKEN, Score.RANK, *range(len(Score), len(Score) + top)]
+    return [scores[:, exact].long(), scores[:, Score.LOGPROB], scores[:, -top:]]
 
 
 _Settings = list[dict[str, object]]
@@ -316,6 +354,12 @@ _CASES: dict[str, tuple[Callable[..., list[Tensor]], _Settings]] = {
     "penalize": (_penalize, [{"vocabulary": 4173}, {"vocabulary": 40_000}]),
     "logit_floor": (_logit_floor, _VOCABULARIES),
     "reduce_vocab": (_reduce_vocab, [size | {"floored": on} for size in _VOCABULARIES for on in (False, True)]),
+    "sample_logits": (_sample_logits, _VOCABULARIES),
+    "sample_hidden": (
+        _sample_hidden,
+        [size | {"rows": rows, "keep_probabilities": True} for size in _VOCABULARIES for rows in (4, 136)],
+    ),
+    "score_tokens": (_score_tokens, _VOCABULARIES),
     "select_experts": (_select_experts, [{"experts": 128, "groups": 0}, {"experts": 24, "groups": 4}]),
     "sandwich_norm": (_sandwich_norm, [{"width": 576}, {"width": 2816}]),
     "merge_branches": (_merge_branches, _QUANTIZED),

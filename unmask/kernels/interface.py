@@ -7,7 +7,7 @@ reads a tensor's values on the host, so a forward never waits for the device and
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -132,10 +132,28 @@ class Stat(IntEnum):
     MARGIN = 5  # in the row's distribution: BEST's probability minus the highest among all other tokens
 
 
+class Sampled(NamedTuple):
+    stats: Tensor  # float32 [rows, len(Stat)]
+    probabilities: Tensor | None  # if they were asked for: [rows, vocabulary], in float32 or the backend's `dtype`
+
+
+class Score(IntEnum):
+    """The first columns of `Kernels.score_tokens`. The likeliest ids follow them, and then their log-probabilities."""
+
+    TOKEN = 0
+    LOGPROB = 1
+    RANK = 2  # from 1. Tokens with equal logits share one
+
+
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    return torch.tanh(logits / cap) * cap if cap else logits
+
+
 class Kernels(ABC):
     """The operations that models and the vocabulary head are built from. Vectors (biases, norms) are in `dtype`."""
 
     name: ClassVar[str]
+    keeps_logits: ClassVar[bool] = False  # whether `sample_logits` leaves the logits as they were
     # A product with a quantized weight may round its input to 8 bits or fewer. Each row, or each group of columns
     # within a row, has its own scale, so no result depends on the other rows. The backend chooses the group and the
     # type. Products with unquantized weights do not change.
@@ -206,7 +224,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def mix_rows(self, probabilities: Tensor, table: Weight) -> Tensor:
-        """float32 [rows, out] @ an unquantized table [out, in]: the expected embedding of each row."""
+        """`Sampled.probabilities` [rows, out] @ an unquantized table [out, in]: the expected embedding of each row."""
 
     @abstractmethod
     def experts(
@@ -273,6 +291,29 @@ class Kernels(ABC):
 
     def gated_linear_for(self, x: Rows, gate_up: Weight, activation: Activation, consumer: Weight) -> Rows:
         return self.gated_linear(x, gate_up, activation)
+
+    def sample_logits(self, logits: Tensor, sampling: SamplingMetadata, keep_probabilities: bool) -> Sampled:
+        """`reduce_vocab`, with the distributions in whichever place and type suit `mix_rows` best."""
+        stats = self.reduce_vocab(logits, sampling, keep_probabilities)
+        return Sampled(stats, logits if keep_probabilities else None)
+
+    def sample_hidden(
+        self, x: Tensor, head: Weight, scratch: Tensor, sampling: SamplingMetadata, keep_probabilities: bool
+    ) -> Sampled:
+        """`sample_logits` of x @ head.T, with no floor. `scratch` has room for the logits, if a backend needs them."""
+        self.logits(x, head, scratch)
+        return self.sample_logits(scratch, sampling, keep_probabilities)
+
+    def score_tokens(self, logits: Tensor, rows: Tensor | None, tokens: Tensor, top: int, cap: float) -> Tensor:
+        """Log-probabilities under softmax(cap(logits)): of one token for each of `rows`, and of its `top` likeliest.
+
+        `rows` (None is all) and `tokens` are int64. The result is float32 [len(tokens), len(Score) + 2 * top].
+        """
+        logprobs = soft_cap(logits if rows is None else logits[rows], cap).log_softmax(dim=-1)
+        own = logprobs.gather(1, tokens[:, None])
+        rank = (logprobs > own).sum(dim=-1, keepdim=True, dtype=torch.int32) + 1
+        values, ids = logprobs.topk(top, dim=-1)
+        return torch.cat([tokens[:, None].float(), own, rank.float(), ids.float(), values], dim=1)
 
     def select_experts(self, x: Tensor, router: Weight, routing: Routing) -> tuple[Tensor, Tensor]:
         """The ids and weights for `experts`, best first, from the float32 logits x @ router.T. Ties go either way."""

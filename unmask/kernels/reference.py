@@ -25,6 +25,7 @@ from unmask.kernels.interface import (
     SamplingMetadata,
     Storage,
     Weight,
+    soft_cap,
 )
 from unmask.kernels.weights import PlainWeight, plain
 
@@ -35,10 +36,6 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
 }
 ACTIVATION_GROUP = 32
-
-
-def soft_cap(logits: Tensor, cap: float) -> Tensor:
-    return torch.tanh(logits / cap) * cap if cap else logits
 
 
 class ReferenceKernels(Kernels):

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -71,12 +72,17 @@ class Model(ABC):
         return self.forward(ids, batch, caches)
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
-        """float32 [rows, vocabulary] -> [rows, hidden], for a model whose decoder asks for signals."""
+        """[rows, vocabulary] -> [rows, hidden]. The probabilities are in float32 or in the backend's type."""
         raise NotImplementedError
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Before the soft cap."""
         self.kernels.logits(hidden, self.head, out)
+
+    @property
+    def has_plain_logits(self) -> bool:
+        """Whether `logits` is the bare product above, which a backend can sample from without writing it out."""
+        return self.logits == MethodType(Model.logits, self)
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,7 @@ from unmask.models.loading.quantization import declared_layout
 
 # Both are low, so that nothing which fits is refused. On a GPU the profile run measures the true peak.
 HIDDEN_STATES_A_ROW = 8
-LOGITS_CHUNKS = 3  # the logits, their copy from before the processors, and its log-softmax
+LOGITS_CHUNKS = 3  # the logits, their copy from before the processors, and what sampling makes of them
 # What is offered as a cure has to work, so it must leave room for a high estimate of a step, and for a real request.
 STEP_MARGIN, REQUEST_TOKENS = 2.5, 4096
 

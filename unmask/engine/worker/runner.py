@@ -63,8 +63,6 @@ class Runner:
         """From now on every step is padded to a bucket, so that a warm-up can meet all its shapes."""
         self.hidden = self._rows_buffer().zero_()
         self.graphs = Graphs(self.device, capture)
-        if self.has_head:
-            self.head.graphs = self.graphs
 
     def embed_images(self, scheduled: list[ScheduledRequest]) -> dict[str, str]:
         """Runs the vision tower on the images among these rows. Returns the reason for each request that has to end."""

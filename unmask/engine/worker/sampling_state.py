@@ -31,20 +31,21 @@ class Setting(IntEnum):
 PLAIN = np.array([0, 1, -1, 0, 1, -1], np.float32)  # the likeliest token, with the plain softmax's confidence
 
 
-def plain_settings(rows: NDArray[np.int64], padding: int) -> NDArray[np.float32]:
-    """[len(Setting), len(rows) + padding]."""
-    settings = PLAIN[:, None].repeat(len(rows) + padding, axis=1)
-    settings.view(np.int32)[Setting.ROW, : len(rows)] = rows
+def plain_settings(rows: NDArray[np.int64]) -> NDArray[np.float32]:
+    """[len(Setting), len(rows)]."""
+    settings = PLAIN[:, None].repeat(len(rows), axis=1)
+    settings.view(np.int32)[Setting.ROW] = rows
     return settings
 
 
 class SamplingState:
-    def __init__(self, max_requests: int, processors: Sequence[LogitsProcessor]) -> None:
+    def __init__(self, max_requests: int, vocab_size: int, processors: Sequence[LogitsProcessor]) -> None:
         self.processors = processors
+        self._vocab_size = vocab_size
         self._settings = PLAIN[:, None].repeat(max_requests, axis=1)
         self._params: list[SamplingParams | None] = [None] * max_requests
 
-    def settings(self, batch: SampleBatch, rows: NDArray[np.int64], padding: int) -> NDArray[np.float32]:
+    def settings(self, batch: SampleBatch, rows: NDArray[np.int64]) -> NDArray[np.float32]:
         """Like `plain_settings`, with those of the batch's requests."""
         slots = [block.request.slot for block in batch.blocks]
         for slot, params in zip(slots, batch.params, strict=True):
@@ -53,19 +54,19 @@ class SamplingState:
                 self._settings[Setting.TOP_K :, slot] = (
                     max(params.top_k or 0, 0) or (ALL_TOKENS if params.min_p else 0),
                     params.top_p,
-                    -1 if top is None else top,
+                    -1 if top is None else min(top, self._vocab_size),
                 )
         per_block = self._settings[:, slots]
         temperature = np.array([block.temperature for block in batch.blocks])
         per_block[Setting.TEMPERATURE] = np.maximum(temperature, MIN_TEMPERATURE)
         per_block[: Setting.LOGPROBS, temperature == 0] = PLAIN[: Setting.LOGPROBS, None]
-        settings = plain_settings(rows, padding)
-        settings[Setting.TEMPERATURE :, : len(rows)] = per_block[Setting.TEMPERATURE :].repeat(batch.counts, axis=1)
+        settings = plain_settings(rows)
+        settings[Setting.TEMPERATURE :] = per_block[Setting.TEMPERATURE :].repeat(batch.counts, axis=1)
         if temperature.any():
             drawn = batch.per_block(lambda block: block.temperature > 0 and not block.greedy)
             if not batch.masked.all():
                 drawn &= batch.masked | ~batch.per_block(lambda block: block.greedy_edits)
-            settings[Setting.UNIFORM, : len(rows)] = np.where(drawn, batch.uniform(Stream.TOKEN), -1)
+            settings[Setting.UNIFORM] = np.where(drawn, batch.uniform(Stream.TOKEN), -1)
         return settings
 
     def plan_processors(self, batch: SampleBatch, faults: dict[str, str]) -> list[ChunkProcessor]:
@@ -83,11 +84,6 @@ class SamplingState:
                 else:
                     own.append(RequestRows(request, state, start, end))
         return [_guarded(each, batch, users[each], faults) for each in self.processors if each in users]
-
-    @staticmethod
-    def capped_first(batch: SampleBatch) -> NDArray[np.bool_]:
-        """The proposals whose processors need capped logits. It follows `plan_processors`."""
-        return batch.per_block(lambda block: any(each.needs_capped_logits for each in block.request.processor_states))
 
     def _start(self, request: SampleRequest, faults: dict[str, str]) -> None:
         """A reasoning decoder changes the settings when its answer begins, so those that declined are asked again."""

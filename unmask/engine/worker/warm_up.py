@@ -39,8 +39,6 @@ def profile_run(runner: Runner) -> None:
         if runner.graphs:
             # All graphs share their memory. This one is never replayed: it holds what the largest forward's will need.
             runner.graphs.record("reserve", runner.padding_work(*runner.bucket(GRAPH_ROWS, 1))[1])
-            for record in _head_graphs(runner):
-                record()
         hidden = runner.run_padding(runner.max_rows)
         if runner.has_head:
             runner.head.profile_run(hidden)
@@ -64,19 +62,13 @@ def warm_up(runner: Runner, show_progress: bool = True) -> None:
     work: list[Callable[[], object]] = [
         partial(record_forward, *bucket) for bucket in buckets if bucket[0] <= GRAPH_ROWS
     ]
-    work += _head_graphs(runner)
     # These come last, since a capture gives back the memory that PyTorch keeps for them.
     work += [partial(runner.run_padding, rows) for rows in dict(buckets) if rows > GRAPH_ROWS]
+    if runner.has_head:
+        work += runner.head.warm_up_work(runner.hidden, runner.max_rows)
     quiet = not (show_progress and runner.has_head)
     for each in track(work, "Warming up", console=Console(stderr=True), disable=quiet):
         each()
-
-
-def _head_graphs(runner: Runner) -> list[Callable[[], None]]:
-    """They read no KV, so they may be recorded before there is a pool."""
-    assert runner.graphs
-    work = runner.head.graph_work(runner.hidden, runner.max_rows) if runner.has_head else ()
-    return [partial(runner.graphs.record, *graph) for graph in work]
 
 
 def _pool_sizes(runner: Runner, config: EngineConfig, min_across_ranks: Callable[[int], int]) -> PoolSizes:

@@ -15,6 +15,7 @@ from unmask.kernels.interface import (
     KVCache,
     RoutedRows,
     Rows,
+    Sampled,
     SamplingMetadata,
     Storage,
     Weight,
@@ -22,7 +23,9 @@ from unmask.kernels.interface import (
 from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.routing import BlockRouting, Routing
 from unmask.kernels.triton import attention, epilogue, experts, floor, kv, matmul, norm, penalty, sandwich, vocab
+from unmask.kernels.triton.head import head_tile, sample_hidden
 from unmask.kernels.triton.launch import INTERPRETED, TYPES, Launcher
+from unmask.kernels.triton.logprobs import score_tokens
 from unmask.kernels.triton.native import NATIVE_FORMATS, NativeWeight
 from unmask.kernels.triton.router import select_experts, select_in_blocks
 from unmask.kernels.triton.tiles import target_of
@@ -31,6 +34,7 @@ from unmask.kernels.weights import PlainWeight, plain
 
 class TritonKernels(ReferenceKernels):
     name = "triton"
+    keeps_logits = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         if dtype not in TYPES:
@@ -77,10 +81,12 @@ class TritonKernels(ReferenceKernels):
         return matmul.gated_linear(self.launch, x, gate_up, activation, consumer)
 
     def logits(self, x: Tensor, head: Weight, out: Tensor) -> None:
-        if self.dtype == torch.float32 and isinstance(head, PlainWeight):
-            torch.mm(x, self._dense(plain(head)).T, out=out)
-        else:
+        if not isinstance(head, PlainWeight):
             matmul.logits(self.launch, x, head, out)
+        elif self.dtype == torch.float32 or x.is_cpu:  # Only a GPU has the product of 16-bit inputs in float32.
+            torch.mm(x.float(), self._dense(plain(head)).float().T, out=out)
+        else:
+            torch.mm(x, self._dense(plain(head)).T, out_dtype=torch.float32, out=out)
 
     def experts(
         self, x: Rows, gate_up: Weight, down: Weight, topk_ids: Tensor, topk_weights: Tensor, activation: Activation
@@ -116,7 +122,24 @@ class TritonKernels(ReferenceKernels):
         return floor.logit_floor(self.launch, logits, sampling, top_k, top_p)
 
     def reduce_vocab(self, logits: Tensor, sampling: SamplingMetadata, keep_probabilities: bool = False) -> Tensor:
-        return vocab.reduce_vocab(self.launch, logits, sampling, keep_probabilities)
+        return vocab.reduce_vocab(self.launch, logits, sampling, logits if keep_probabilities else None)
+
+    def sample_logits(self, logits: Tensor, sampling: SamplingMetadata, keep_probabilities: bool) -> Sampled:
+        probabilities = torch.empty_like(logits, dtype=self.dtype) if keep_probabilities else None
+        return Sampled(vocab.reduce_vocab(self.launch, logits, sampling, probabilities), probabilities)
+
+    def sample_hidden(
+        self, x: Tensor, head: Weight, scratch: Tensor, sampling: SamplingMetadata, keep_probabilities: bool
+    ) -> Sampled:
+        if isinstance(head, PlainWeight):
+            matrix = self._dense(plain(head))
+            if not (tile := head_tile(self.launch.target, x, matrix)).library:
+                return sample_hidden(self.launch, x, matrix, tile, sampling, keep_probabilities)
+        return super().sample_hidden(x, head, scratch, sampling, keep_probabilities)
+
+    def score_tokens(self, logits: Tensor, rows: Tensor | None, tokens: Tensor, top: int, cap: float) -> Tensor:
+        rows = torch.arange(len(logits), device=logits.device) if rows is None else rows
+        return score_tokens(self.launch, logits, rows, tokens, top, cap)
 
     def select_experts(self, x: Tensor, router: Weight, routing: Routing) -> tuple[Tensor, Tensor]:
         if isinstance(routing, BlockRouting):

@@ -4,6 +4,10 @@ One pass over the logits finds the *peak* (the best logit) and the mass of every
 for the cut-off. A program per row then searches only the groups whose peak reaches the bound: about k groups for top-k,
 and the whole row only when top-p meets a flat distribution. The search runs over *keys*, integers that order as the
 floats do, so it ends on an exact logit after at most 13 rounds, whatever the row holds.
+
+So that those rounds do not each read a whole flat row, one logit of each group serves as a sample. It gives a narrow
+bracket that should hold the cut-off. One pass checks that it does and gathers its logits, and the rounds read only
+those. If the check fails, they read all that they otherwise would.
 """
 
 import torch
@@ -17,9 +21,17 @@ from unmask.kernels.triton.tiles import power_of_two
 
 GROUP = tl.constexpr(32)  # one cache line of logits
 GROUPS = tl.constexpr(128)  # that a program reads at a time
+GATHERED = tl.constexpr(8)  # A bracket may hold up to this many logits for each group.
 INF = tl.constexpr(float("inf"))
+LOG2_E = tl.constexpr(1.4426950408889634)
 INF_KEY = tl.constexpr(0x7F800000)
 UNALIGNED = ["temperatures", "top_ks", "top_ps"]
+
+
+@triton.jit
+def exp(x: tl.tensor, RATE: tl.constexpr = 1.0) -> tl.tensor:
+    """e^(RATE x) in two instructions. `tl.exp` takes more, to keep results that are too small to matter here."""
+    return tl.exp2(x * (RATE * LOG2_E))
 
 
 @triton.jit
@@ -27,18 +39,18 @@ def capped_gap(x: tl.tensor, top: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
     """cap(x) - cap(top), and exactly 0 from the top on: a low temperature would magnify any rounding there."""
     gap = x - top
     if CAP > 0:  # tanh(u) = 1 - 2 / (1 + exp(2u))
-        gap = 2 * CAP * (1 / (1 + tl.exp(top * (2 / CAP))) - 1 / (1 + tl.exp(x * (2 / CAP))))
+        gap = 2 * CAP * (1 / (1 + exp(top, 2 / CAP)) - 1 / (1 + exp(x, 2 / CAP)))
     return tl.where(x >= top, 0.0, tl.minimum(gap, 0.0))
 
 
 @triton.jit
-def _key(x: tl.tensor) -> tl.tensor:
+def to_key(x: tl.tensor) -> tl.tensor:
     bits = x.to(tl.int32, bitcast=True).to(tl.int64)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
 @triton.jit
-def _logit(key: tl.tensor) -> tl.tensor:
+def from_key(key: tl.tensor) -> tl.tensor:
     return tl.where(key < 0, -key - 2**31, key).to(tl.int32).to(tl.float32, bitcast=True)
 
 
@@ -60,16 +72,18 @@ def _find_peaks(
     vocabulary: tl.tensor,
     CAP: tl.constexpr,
 ) -> None:
-    """A row's summary is its groups' peaks, then their masses, each relative to its own peak."""
+    """A row's summary is its groups' peaks, their masses (each relative to its own peak), and their samples."""
     row, groups = tl.program_id(0).to(tl.int64), tl.cdiv(vocabulary, GROUP)
     if (tl.load(top_ks + row) > 0) | (tl.load(top_ps + row) < 1):
         group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
         x, exists = _read(logits + row * vocabulary, group, vocabulary)
         peak = tl.max(x, 1)
-        weight = tl.exp(capped_gap(x, peak[:, None], CAP) / tl.load(temperatures + row))
-        summary = summaries + row * 2 * groups + group
+        weight = exp(capped_gap(x, peak[:, None], CAP) / tl.load(temperatures + row))
+        summary = summaries + row * 3 * groups + group
         tl.store(summary, peak, group < groups)
         tl.store(summary + groups, tl.sum(tl.where(exists, weight, 0.0), 1), group < groups)
+        sampled = tl.arange(0, GROUP)[None, :] == group[:, None] % GROUP
+        tl.store(summary + 2 * groups, tl.max(tl.where(sampled, x, -INF), 1), group < groups)
 
 
 @triton.jit
@@ -79,12 +93,12 @@ def _measure(row: tl.tuple, first: tl.tensor, step: tl.tensor, CAP: tl.constexpr
     These are a tuple and not an axis, which the compiler would spread over threads by way of shared memory.
     """
     logits, vocabulary, shortlist, length, top, coldness = row
-    pivots = [_logit(first + step * i) for i in (0, 1, 2, 3, 4)]
+    pivots = [from_key(first + step * i) for i in (0, 1, 2, 3, 4)]
     totals = [tl.full((GROUPS, GROUP), 0.0, tl.float32) for _ in pivots]
     for start in tl.range(0, length, GROUPS, num_stages=3):
         place = start + tl.arange(0, GROUPS)
         x, exists = _read(logits, tl.load(shortlist + place, place < length, vocabulary), vocabulary)
-        weight = tl.where(exists, tl.exp(capped_gap(x, top, CAP) * coldness) if BY_MASS else 1.0, 0.0)
+        weight = tl.where(exists, exp(capped_gap(x, top, CAP) * coldness) if BY_MASS else 1.0, 0.0)
         totals = [totals[i] + tl.where(x >= pivots[i], weight, 0.0) for i in (0, 1, 2, 3, 4)]
     return [tl.sum(total) for total in totals]
 
@@ -103,11 +117,54 @@ def _search(
     return low
 
 
+@triton.jit
+def _bracket_end(
+    sample: tl.tensor, low: tl.tensor, row: tl.tuple, dropped: tl.tensor, CAP: tl.constexpr, UPPER: tl.constexpr
+) -> tl.tensor:
+    """A key that is very likely below the cut-off, or above it, given the mass that is `dropped` below the cut-off."""
+    _, _, _, _, top, coldness = row
+    weights, high = exp(capped_gap(sample, top, CAP) * coldness) * GROUP, to_key(top)
+    for _step in range(18):
+        middle = (low + high) >> 1
+        pivot = from_key(middle)
+        # No logit below the pivot outweighs it, which bounds the variance of the sample's estimate.
+        margin = 4 * tl.sqrt(exp(capped_gap(pivot, top, CAP) * coldness) * dropped * GROUP)
+        too_low = tl.sum(tl.where(sample < pivot, weights, 0.0)) < (dropped + margin if UPPER else dropped - margin)
+        low, high = tl.where(too_low, middle, low), tl.where(too_low, high, middle)
+    return high if UPPER else low
+
+
+@triton.jit
+def _gather(
+    row: tl.tuple, low: tl.tensor, high: tl.tensor, gathered: tl.tensor, room: tl.tensor, CAP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Copies the shortlisted logits from key `low` to key `high`, as many as there is room for.
+
+    Returns how many there are, their mass, and the mass of those above them.
+    """
+    logits, vocabulary, shortlist, length, top, coldness = row
+    lowest, highest, count = from_key(low), from_key(high), tl.full((), 0, tl.int32)
+    within, above = tl.zeros((GROUPS, GROUP), tl.float32), tl.zeros((GROUPS, GROUP), tl.float32)
+    for start in tl.range(0, length, GROUPS, num_stages=3):
+        place = start + tl.arange(0, GROUPS)
+        x, exists = _read(logits, tl.load(shortlist + place, place < length, vocabulary), vocabulary)
+        weight = exp(capped_gap(x, top, CAP) * coldness)
+        inside = exists & (x >= lowest) & (x <= highest)
+        within, above = within + tl.where(inside, weight, 0.0), above + tl.where(x > highest, weight, 0.0)
+        ones = inside.to(tl.int32)
+        counts = tl.sum(ones, 1)
+        slot = count + (tl.cumsum(counts, 0) - counts)[:, None] + tl.cumsum(ones, 1) - 1
+        tl.store(gathered + slot, x, inside & (slot < room))
+        count += tl.sum(counts)
+    return count, tl.sum(within), tl.sum(above)
+
+
 @triton.jit(do_not_specialize=UNALIGNED)
 def _find_floor(
     logits: tl.tensor,
     summaries: tl.tensor,
     shortlists: tl.tensor,
+    brackets: tl.tensor,
     floors: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
@@ -122,45 +179,58 @@ def _find_floor(
     if (top_k > 0) | (top_p < 1):
         coldness = tl.minimum(1 / tl.load(temperatures + index), 3e38)  # finite, since the top's gap is 0
         group = tl.arange(0, WIDTH)
-        summary = summaries + index * 2 * groups + group
+        summary = summaries + index * 3 * groups + group
         peaks = tl.load(summary, group < groups, -INF)
         top = tl.max(peaks)
-        weights = tl.where(group < groups, tl.exp(capped_gap(peaks, top, CAP) * coldness), 0.0)
+        weights = tl.where(group < groups, exp(capped_gap(peaks, top, CAP) * coldness), 0.0)
         masses = weights * tl.load(summary + groups, group < groups, 0.0)
-        need = tl.where(top_k > 0, top_k, top_p * tl.sum(masses))
+        total = tl.sum(masses)
+        need = tl.where(top_k > 0, top_k, top_p * total)
 
         # A group whose peak reaches a pivot has at least that one logit there. It also has all of its mass there, but
         # for what the other logits could weigh from below the pivot. The bound need not be tight, so this stops early.
-        high = _key(top)
+        high = to_key(top)
         for _ in range(16):
             middle = (low + high) >> 1
-            pivot = _logit(middle)
-            certain = tl.maximum(weights, masses - GROUP * tl.exp(capped_gap(pivot, top, CAP) * coldness))
+            pivot = from_key(middle)
+            certain = tl.maximum(weights, masses - GROUP * exp(capped_gap(pivot, top, CAP) * coldness))
             enough = tl.sum(tl.where(peaks >= pivot, tl.where(top_k > 0, 1.0, certain), 0.0)) >= need
             low, high = tl.where(enough, middle, low), tl.where(enough, high, middle)
 
-        listed = ((peaks >= _logit(low)) & (group < groups)).to(tl.int32)
+        listed = ((peaks >= from_key(low)) & (group < groups)).to(tl.int32)
         shortlist = shortlists + index * groups
         tl.store(shortlist + tl.cumsum(listed, 0) - 1, group, listed != 0)
         tl.debug_barrier()  # Threads read each other's entries.
-        row = logits + index * vocabulary, vocabulary, shortlist, tl.sum(listed), top, coldness
+        source, size, length, high = logits + index * vocabulary, vocabulary, tl.sum(listed), to_key(top)
+        row = source, size, shortlist, length, top, coldness
         if top_k > 0:
-            low = _search(row, low, _key(top), top_k, CAP, False)
-        if top_p < 1:
-            if top_k > 0:
+            low = _search(row, low, high, top_k, CAP, False)
+            if top_p < 1:
                 need = top_p * _measure(row, low, 0, CAP, True)[0]
-            low = _search(row, low, _key(top), need, CAP, True)
-    tl.store(floors + index, _logit(low))
+        elif length > 2 * GROUPS:
+            sample = tl.load(summary + 2 * groups, group < groups, INF)
+            first = _bracket_end(sample, low, row, total - need, CAP, False)
+            last = _bracket_end(sample, low, row, total - need, CAP, True)
+            gathered, room = brackets + index * groups * GATHERED, groups * GATHERED
+            count, within, above = _gather(row, first, last, gathered, room, CAP)
+            if (above < need) & (above + within >= need) & (count <= room):  # The gathered logits become the row.
+                source, size, length = gathered, count, tl.cdiv(count, GROUP)
+                low, high, need = first, last, need - above
+                tl.store(shortlist + group, group, group < length)
+                tl.debug_barrier()
+        if top_p < 1:
+            low = _search((source, size, shortlist, length, top, coldness), low, high, need, CAP, True)
+    tl.store(floors + index, from_key(low))
 
 
 def logit_floor(launch: Launcher, logits: Tensor, sampling: SamplingMetadata, top_k: Tensor, top_p: Tensor) -> Tensor:
     logits, (rows, vocabulary) = logits.contiguous(), logits.shape
     groups = ceil_div(vocabulary, GROUP.value)
-    summaries, floors = logits.new_empty(rows, 2, groups), logits.new_empty(rows)
+    summaries, floors = logits.new_empty(rows, 3, groups), logits.new_empty(rows)
     shortlists = logits.new_empty(rows, groups, dtype=torch.int32)
     settings = *(t.contiguous() for t in (sampling.temperature, top_k, top_p)), vocabulary, float(sampling.soft_cap)
     launch(_find_peaks, (rows, ceil_div(groups, GROUPS.value)), logits, summaries, *settings, num_warps=8)
     warps = 16 if launch.target.capability < 100 else 8  # With 16, a thread's 128 registers are too few on sm_100.
-    buffers = logits, summaries, shortlists, floors
+    buffers = logits, summaries, shortlists, logits.new_empty(rows, groups * GATHERED.value), floors
     launch(_find_floor, (rows,), *buffers, *settings, power_of_two(groups), num_warps=warps)
     return floors
