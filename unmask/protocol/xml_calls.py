@@ -69,7 +69,7 @@ class Parameter:
             return "any_value"
         if not self.is_bare:
             return f"%json {json.dumps(_standalone(self._schema, self._root), ensure_ascii=False)} {end}"
-        values = []
+        values: list[str | None] = []
         for each in self._alternatives:
             if (choices := _choices(each)) is None and "string" in _types_of(each):
                 return "any_value"
@@ -149,7 +149,8 @@ class XmlArguments:
 
 
 def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    """A lone surrogate, which no reply can hold, is written as its escape."""
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
 def _listed(schema: Json) -> dict[Any, Any]:
@@ -207,9 +208,10 @@ def _type_of(value: Any) -> str:
 def _choices(schema: Json) -> list[Any] | None:
     """The only values that the schema allows, if it lists them."""
     choices = [schema["const"]] if "const" in schema else schema.get("enum")
-    return (
-        [each for each in choices if _type_of(each) in _declared_types(schema)] if isinstance(choices, list) else None
-    )
+    if not isinstance(choices, list):
+        return None
+    types = _declared_types(schema)
+    return [each for each in choices if _type_of(each) in types]
 
 
 def _is_unlimited(schema: Json) -> bool:
