@@ -1,5 +1,6 @@
 """`unmask serve` as a process."""
 
+import asyncio
 import os
 import re
 import signal
@@ -12,13 +13,15 @@ from pathlib import Path
 import openai
 import pytest
 
+from tests.grammars.support import models
 from tests.server.mixins import PATIENCE, until
 from tests.server.support import HELLO, MODEL, Remote, joined, overflowing, serving
-from tests.support import SDAR, edited_copy
+from tests.support import SDAR, edited_copy, tiny_llm
 from unmask import ParameterError, SamplingParams
 from unmask.cli.main import run
 from unmask.server.config import ServerConfig
 from unmask.server.service import Service
+from unmask.server.start import start_engine
 
 
 def test_sigterm_under_load_finishes_every_accepted_request(offline, tmp_path):
@@ -69,6 +72,17 @@ def test_weights_whose_forward_overflows_are_never_ready(capsys, monkeypatch, tm
     monkeypatch.setattr(Service, "start", lambda *_: pytest.fail("the server became ready"))
     assert run(["serve", str(overflowing(tmp_path / "model")), "--port", "0", "--num-pages", "64"]) == 1
     assert re.search("cannot answer a request .* not finite", capsys.readouterr().err.splitlines()[-1])
+
+
+def test_unusual_models_answer_the_servers_first_request(tmp_path):
+    ids_only = edited_copy(SDAR, tmp_path / "ids", {"model_type": "qwen3", "architectures": None})
+    for file in ids_only.glob("tokenizer*"):
+        file.unlink()
+    llm_of = models(tmp_path)
+    for offline in (llm_of("hybrid"), llm_of("diffusion_gemma"), llm_of("llada"), tiny_llm(ids_only, num_pages=16)):
+        with asyncio.run(start_engine(offline.engine.config)) as llm:
+            assert llm.stats().proposing_forwards and not llm.stats().running
+    assert llm.engine.tokenizer is None
 
 
 def test_a_template_that_fails_on_a_plain_question_is_refused_before_the_weights_are_read(capsys, tmp_path):
