@@ -1,6 +1,6 @@
 """Model shapes for benchmarks on dummy weights."""
 
-from unmask.benchmark.shapes import SHAPES, model_folder
+from unmask.cli.bench.shapes import SHAPES, model_folder
 
 __all__ = ["SHAPES", "SMALL_LLADA", "SMALL_SDAR", "TINY_LLADA", "TINY_SDAR", "model_folder"]
 

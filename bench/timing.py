@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from unmask.benchmark.machine import describe_machine
+from unmask.cli.bench.machine import describe_machine
 
 
 def hardware() -> str:

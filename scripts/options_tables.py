@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from unmask import EngineConfig, SamplingParams
-from unmask.options import options_of
+from unmask.config.options import options_of
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 

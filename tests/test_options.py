@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from unmask import EngineConfig, ParameterError, SamplingParams
-from unmask.options import construct
+from unmask.config.options import construct
 
 NAN, INF = float("nan"), float("inf")
 # For an option of each kind: pairs of a value and what is kept of it, and then values that are refused.

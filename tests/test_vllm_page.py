@@ -9,8 +9,8 @@ import pytest
 
 from tests.cli.support import serve_options
 from unmask import LLM, EngineConfig, ParameterError, SamplingParams, from_vllm
+from unmask.config.options import construct, flag_of, options_of
 from unmask.engine.inputs.messages import for_template
-from unmask.options import construct, flag_of, options_of
 
 PAGE = (Path(__file__).parents[1] / "docs" / "vllm.md").read_text()
 # The named arguments of vLLM 0.36's `LLM` and `LLM.chat`, and the settings of its `SamplingParams`.

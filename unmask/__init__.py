@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unmask.engine.config import EngineConfig
+    from unmask.config.engine import EngineConfig
+    from unmask.config.sampling import SamplingParams
+    from unmask.config.structured import StructuredOutputsParams
     from unmask.engine.output.records import CompletionOutput, RequestOutput
     from unmask.entrypoints.arguments import TextPrompt, TokensPrompt
     from unmask.entrypoints.async_llm import AsyncLLM, EngineDeadError
     from unmask.entrypoints.llm import LLM
     from unmask.errors import ContextLengthError, GenerationError, ModelError, ParameterError
-    from unmask.grammars.params import StructuredOutputsParams
-    from unmask.sampler.params import SamplingParams
 
     EngineArgs = EngineConfig
 
@@ -37,14 +37,14 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that a command handles Ctrl-C from its start, and `unmask --help` does without torch.
 _MODULES = {
-    "engine.config": ["EngineConfig"],
+    "config.engine": ["EngineConfig"],
     "engine.output.records": ["CompletionOutput", "RequestOutput"],
     "entrypoints.arguments": ["TextPrompt", "TokensPrompt"],
     "entrypoints.async_llm": ["AsyncLLM", "EngineDeadError"],
     "entrypoints.llm": ["LLM"],
     "errors": ["ContextLengthError", "GenerationError", "ModelError", "ParameterError"],
-    "grammars.params": ["StructuredOutputsParams"],
-    "sampler.params": ["SamplingParams"],
+    "config.structured": ["StructuredOutputsParams"],
+    "config.sampling": ["SamplingParams"],
 }
 
 

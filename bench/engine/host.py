@@ -22,9 +22,9 @@ from bench.engine.targets import static_rule, verdict
 from bench.shapes import TINY_SDAR, model_folder
 from bench.timing import hardware
 from unmask import EngineConfig, SamplingParams
-from unmask.benchmark.probes import Profile
-from unmask.benchmark.report import profile_table, table
-from unmask.benchmark.workload import random_items
+from unmask.cli.bench.probes import Profile
+from unmask.cli.bench.report import profile_table, table
+from unmask.cli.bench.workload import random_items
 from unmask.engine.engine import Engine
 from unmask.engine.output.logs import tail
 from unmask.engine.parent_request import OutputKind

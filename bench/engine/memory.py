@@ -18,6 +18,7 @@ from transformers import Gemma4VisionModel  # noqa: F401 - so that importing it 
 
 from bench.timing import hardware
 from unmask import EngineConfig
+from unmask.config.sampling import NEUTRAL
 from unmask.engine.worker.head import Head
 from unmask.engine.worker.kv_pools import KVBudget, PoolSizes
 from unmask.kernels.reference import ReferenceKernels
@@ -26,7 +27,6 @@ from unmask.models.base import Model
 from unmask.models.loading.build import LoadOptions, dry_run, load_model, open_source
 from unmask.models.loading.folder import ModelFolder
 from unmask.sampler.batch import OpenBlock, SampleBatch, SampleRequest
-from unmask.sampler.params import NEUTRAL
 
 T = TypeVar("T")
 PUBLISHED = Path(__file__).parents[2] / "tests" / "data" / "diffusion_gemma"  # it declares ModelOpt's NVFP4

@@ -16,9 +16,9 @@ from jsonschema.validators import validator_for
 from bench.engine.targets import verdict
 from bench.timing import hardware
 from bench.workloads import SMOLLM
-from tests.grammars.support import FAMILIES, closing, models, random_settings
+from tests.sampler.grammar.support import FAMILIES, closing, models, random_settings
 from unmask import LLM, ParameterError, SamplingParams
-from unmask.benchmark.report import table
+from unmask.cli.bench.report import table
 from unmask.demo.tasks import TASKS
 
 TARGET = 0.85

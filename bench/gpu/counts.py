@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from bench.gpu.compiler import CompiledKernel, Compiler, report
 from unmask import LLM, SamplingParams
-from unmask.benchmark.shapes import SHAPES, model_folder
+from unmask.cli.bench.shapes import SHAPES, model_folder
 from unmask.kernels.interface import Kernels, RoutedRows, Weight
 from unmask.kernels.triton import TritonKernels
 from unmask.kernels.triton.tiles import Target

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench.timing import best_seconds
-from unmask.benchmark.machine import describe_machine, matmul_ceilings
+from unmask.cli.bench.machine import describe_machine, matmul_ceilings
 from unmask.kernels.check import check_kernels
 from unmask.kernels.formats import format_named
 from unmask.kernels.interface import AttentionBatch, HeadTransform, Kernels, KVCache, SamplingMetadata, Weight

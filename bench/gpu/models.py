@@ -14,12 +14,12 @@ from torch.profiler import ProfilerActivity, profile
 from bench.gpu.peers import transformers_speeds
 from bench.gpu.workloads import WORKLOADS, Workload, tokens_per_second
 from unmask import LLM
-from unmask.benchmark.machine import describe_machine
-from unmask.benchmark.offline import Offline
-from unmask.benchmark.report import table
-from unmask.benchmark.results import Run
-from unmask.benchmark.sweep import Load
-from unmask.benchmark.workload import Item
+from unmask.cli.bench.machine import describe_machine
+from unmask.cli.bench.offline import Offline
+from unmask.cli.bench.report import table
+from unmask.cli.bench.results import Run
+from unmask.cli.bench.sweep import Load
+from unmask.cli.bench.workload import Item
 
 FEATURES = {
     "logprobs=5": {"logprobs": 5},

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from bench.gpu.workloads import Workload
-from unmask.benchmark.machine import clock
+from unmask.cli.bench.machine import clock
 
 Generate = Callable[[list[list[int]]], list[list[int]]]  # from prompts to their new tokens
 

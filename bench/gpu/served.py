@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory, TemporaryFile
 
 from bench.gpu.workloads import WORKLOADS, tokens_per_second
 from unmask import ParameterError
-from unmask.benchmark.client import Client
-from unmask.benchmark.sweep import Load
+from unmask.cli.bench.client import Client
+from unmask.cli.bench.sweep import Load
 
 HOST = "127.0.0.1"
 

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from bench.shapes import SHAPES, TINY_LLADA, TINY_SDAR, model_folder
 from unmask import SamplingParams
-from unmask.benchmark.results import Run
-from unmask.benchmark.shapes import Json
-from unmask.benchmark.workload import Item, random_items
+from unmask.cli.bench.results import Run
+from unmask.cli.bench.shapes import Json
+from unmask.cli.bench.workload import Item, random_items
 
 # Random weights have no confidence, so every request takes a fixed number of steps.
 CANVASES = SamplingParams(max_tokens=256, steps=16, confidence_threshold=0, ignore_eos=True, seed=0)

@@ -12,7 +12,7 @@ from tests.batch.support import MIXED, SAMPLED, batch, by_row, read_jsonl, spawn
 from tests.server.mixins import until
 from unmask import SamplingParams
 from unmask.batch import Generate
-from unmask.distributed import cluster
+from unmask.replicas import cluster
 
 ray = pytest.importorskip("ray")
 

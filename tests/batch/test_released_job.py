@@ -12,7 +12,7 @@ from unmask import EngineConfig
 from unmask.batch.manifest import answer_settings
 from unmask.batch.rows import RowOptions
 from unmask.batch.shards import InputOptions, Shard, digest
-from unmask.options import option
+from unmask.config.options import option
 
 RELEASED = DATA / "released"
 SHARDS = [Shard(RELEASED / "in.jsonl", "in.jsonl", "jsonl", InputOptions())]

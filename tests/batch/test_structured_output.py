@@ -15,7 +15,7 @@ from unmask.batch.readers import Record
 from unmask.batch.rows import RowOptions
 from unmask.batch.worker import Worker
 from unmask.cli.main import run
-from unmask.grammars import compiler
+from unmask.sampler.grammar import compiler
 
 SCHEMA = {"type": "object", "properties": {"n": {"const": 7}}, "required": ["n"], "additionalProperties": False}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "seven", "schema": SCHEMA}}

@@ -10,7 +10,7 @@ from tests.diffusion_gemma import oracle, tiny
 from tests.diffusion_gemma.tiny import CANVAS, STEPS, VOCABULARY
 from tests.support import drain, tiny_llm, token_ids
 from unmask import SamplingParams
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.engine.worker.runner import Runner
 from unmask.engine.worker.warm_up import make_ready, profile_run
 from unmask.errors import ParameterError

@@ -14,8 +14,8 @@ from unmask.engine.worker.kv_pools import KVBudget, PoolSizes
 from unmask.kernels.reference import ReferenceKernels
 from unmask.models.loading.build import LoadOptions, load_model
 from unmask.models.loading.folder import ModelFolder
-from unmask.scheduler.block_manager import BlockManager
 from unmask.scheduler.layout import Layout, Span
+from unmask.scheduler.page_manager import PageManager
 from unmask.scheduler.request import Request
 from unmask.scheduler.scheduler import Scheduler
 from unmask.server.metrics import Metrics
@@ -88,7 +88,7 @@ def test_at_32000_tokens_the_published_model_holds_under_a_fifth_of_its_whole_kv
 
     text = json.loads((tiny.PUBLISHED / "config.json").read_text())["text_config"]
     sizes = budget.filling(40 * 10**9)
-    pool = BlockManager(sizes.full, 16, True, text["sliding_window"], sizes.sliding)
+    pool = PageManager(sizes.full, 16, True, text["sliding_window"], sizes.sliding)
     scheduler = Scheduler(pool, 1, budget.max_rows)
     scheduler.add(request := Request("long", Plan()))
     while not request.windows:

@@ -11,14 +11,14 @@ import torch
 from tests.diffusion_gemma import tiny
 from tests.support import SDAR, assert_conforms, drain, load_cases, run_cases, tiny_llm, token_ids
 from unmask import LLM, EngineConfig, ModelError, SamplingParams
-from unmask.benchmark.offline import dummy_engine
-from unmask.benchmark.shapes import SHAPES
+from unmask.cli.bench.offline import dummy_engine
+from unmask.cli.bench.shapes import SHAPES
 from unmask.engine.worker import graphs
 from unmask.engine.worker.warm_up import profile_run, warm_up
 from unmask.kernels.select import select_kernels
-from unmask.logits_processors.tables import SlotTable
 from unmask.sampler.batch import SampleBatch
 from unmask.sampler.output import Proposals
+from unmask.sampler.processors.tables import SlotTable
 
 CASES = load_cases("sdar")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")

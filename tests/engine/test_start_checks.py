@@ -9,7 +9,7 @@ import torch
 from tests.diffusion_gemma import tiny
 from tests.support import DATA, SDAR, tiny_llm
 from unmask import EngineConfig, ModelError, ParameterError
-from unmask.benchmark.shapes import SHAPES, model_folder
+from unmask.cli.bench.shapes import SHAPES, model_folder
 from unmask.engine.worker import memory_check
 from unmask.engine.worker.kernel_check import check_at_real_shapes
 from unmask.kernels.check import require_sound_at_vocabulary

@@ -13,8 +13,8 @@ from tests.decoders.dense import DenseLoop, Request, Traits
 from tests.families.support import model_of, random_prompt
 from tests.support import SDAR, edited_copy, tiny_llm
 from unmask import EngineConfig, ModelError, ParameterError, SamplingParams
+from unmask.config.registered import REGISTERED
 from unmask.families import register_family
-from unmask.models.registered import REGISTERED
 
 MULTIPLIERS = {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.1, "logits_scaling": 2}
 NAMES = {"model_type": "granite_diffusion", "architectures": ["GraniteForBlockDiffusion"]}

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from bench.gpu.compiler import Compiler, report
-from unmask.benchmark.shapes import SHAPES, model_folder
+from unmask.cli.bench.shapes import SHAPES, model_folder
 from unmask.kernels.interface import AttentionBatch, HeadTransform, SamplingMetadata
 from unmask.kernels.routing import BlockRouting, GroupedRouting
 from unmask.kernels.triton import matmul

@@ -5,10 +5,10 @@ from math import ceil
 
 import pytest
 
-from tests.grammars.support import FAMILIES, models, random_settings
+from tests.sampler.grammar.support import FAMILIES, models, random_settings
 from tests.support import drain
 from unmask import ParameterError, SamplingParams
-from unmask.options import options_of
+from unmask.config.options import options_of
 from unmask.protocol import error_response, parse_request
 
 ROWS = 1024  # a quarter of a CPU's default, as are the sizes below

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import DATA, SDAR, edited_copy, tiny_llm
 from unmask import ParameterError, SamplingParams
+from unmask.config.options import options_of
 from unmask.engine.output.records import Logprob
-from unmask.options import options_of
 from unmask.protocol import error_response, parse_request
 from unmask.protocol.foreign import ENDPOINT_FIELDS, NOT_OFFERED, SYNONYMS
 from unmask.protocol.logprobs import chat_logprobs

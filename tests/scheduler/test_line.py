@@ -7,8 +7,8 @@ from itertools import count, product
 import pytest
 
 from tests.support import assert_pages_add_up
-from unmask.scheduler.block_manager import BlockManager
 from unmask.scheduler.layout import Layout, Span
+from unmask.scheduler.page_manager import PageManager
 from unmask.scheduler.request import Request, pair
 from unmask.scheduler.scheduler import Scheduler
 
@@ -35,7 +35,7 @@ class Steps:
 class Load:
     def __init__(self, prefix_caching=True, window=0):
         sliding = (ROWS + max(window, ROWS)) // PAGE + 1 if window else 0
-        self.scheduler = Scheduler(BlockManager(PAGES, PAGE, prefix_caching, window, sliding), SLOTS, ROWS)
+        self.scheduler = Scheduler(PageManager(PAGES, PAGE, prefix_caching, window, sliding), SLOTS, ROWS)
         self.ended = []
 
     def add(self, prompt, window, steps, answers=1, paired=False, caller=None):

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from tests.support import assert_pages_add_up
-from unmask.scheduler.block_manager import BlockManager
 from unmask.scheduler.layout import Layout, Span
+from unmask.scheduler.page_manager import PageManager
 from unmask.scheduler.request import Request
 from unmask.scheduler.scheduler import Scheduler
 
@@ -73,7 +73,7 @@ def simulate(seed, slides, callers):
     max_rows, window = rng.choice([6, 7, 13, 200]), rng.choice([1, 3, 8]) * slides
     pages = -(-rng.choice([50, 60, 100, 400]) // page_size)
     least = -(-(max_rows + max(window, max_rows)) // page_size) + 1
-    pool = BlockManager(pages, page_size, rng.random() < 0.9, window, min(pages, least * rng.choice([1, 2])) * slides)
+    pool = PageManager(pages, page_size, rng.random() < 0.9, window, min(pages, least * rng.choice([1, 2])) * slides)
     scheduler = Scheduler(pool, rng.choice([1, 3, 16]), max_rows)
     arrivals = [Request(str(i), RandomPlan(rng), rng.choice([None, None, None, "salt"])) for i in range(14)]
     live, memory, events = [], {}, Counter()

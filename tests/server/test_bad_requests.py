@@ -8,7 +8,7 @@ import pytest
 
 from tests.server.support import HELLO, serving
 from unmask import SamplingParams
-from unmask.options import options_of
+from unmask.config.options import options_of
 from unmask.protocol import limits
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"

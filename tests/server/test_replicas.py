@@ -18,8 +18,8 @@ from tests.server.support import HELLO, MODEL, Remote, joined, overflowing
 from tests.support import SDAR
 from unmask import SamplingParams
 from unmask.cli.main import run
-from unmask.distributed import cluster
 from unmask.protocol.limits import MAX_BODY_BYTES
+from unmask.replicas import cluster
 
 ray = pytest.importorskip("ray")
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from tests.server.mixins import PATIENCE, until
 from tests.server.support import HELLO, MODEL, joined, serving, with_tool_format
 from tests.support import SDAR, SMOLLM
-from unmask.grammars import compiler
+from unmask.sampler.grammar import compiler
 
 
 class Sky(BaseModel):

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from unmask.distributed.dataset import Generate
+    from unmask.replicas.dataset import Generate
 
 __all__ = ["Generate"]
 
@@ -12,6 +12,6 @@ def __getattr__(name: str) -> type:
     """`Generate` is built on this package, so it is imported only when it is asked for."""
     if name != "Generate":
         raise AttributeError(f"module 'unmask.batch' has no attribute {name!r}")
-    from unmask.distributed.dataset import Generate
+    from unmask.replicas.dataset import Generate
 
     return Generate

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 from unmask.batch.cells import conversation, from_cell, prompt_from_cell, typed
+from unmask.config.options import flag_of, option, options_of, validate
+from unmask.config.sampling import SamplingParams
 from unmask.errors import ParameterError
-from unmask.options import flag_of, option, options_of, validate
-from unmask.sampler.params import SamplingParams
 
 if TYPE_CHECKING:
     from unmask.batch.template import Template

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from unmask.batch.manifest import Decoding, Manifest
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.engine.engine import Engine
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.registry import VARIANT_KEY, family_of, variant_of, variants_of

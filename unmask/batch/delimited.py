@@ -8,8 +8,8 @@ from typing import Any
 
 from unmask.batch.columns import Columns, has_decision_columns
 from unmask.batch.shards import MAX_LINE, Line, Shard, ending_of
+from unmask.config.strict_json import most_repeated
 from unmask.errors import ParameterError
-from unmask.strict_json import most_repeated
 
 MAX_HEADER_LINES = 32
 Rows = Iterator[tuple[int, dict[str, Any], str | None]]  # a row's line, its fields, and why it cannot be read

@@ -29,7 +29,7 @@ from unmask.batch.rows import RowOptions
 from unmask.batch.shards import SUFFIXES, InputOptions, Shard, codec_of, ending_of, find_shards
 from unmask.batch.survey import Survey, survey
 from unmask.batch.windows import by_prefix
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.errors import ParameterError
 
 

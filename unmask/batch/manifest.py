@@ -12,9 +12,9 @@ from unmask.batch.fingerprints import Fingerprints
 from unmask.batch.output import replacing
 from unmask.batch.rows import RowOptions
 from unmask.batch.shards import Shard, digest
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
+from unmask.config.options import flag_of, given_options
 from unmask.errors import ParameterError
-from unmask.options import flag_of, given_options
 
 if TYPE_CHECKING:
     from unmask.models.loading.folder import ModelFolder

@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from unmask.batch.columns import FORM, TEMPLATE, without_nulls
+from unmask.config.sampling import SamplingParams
+from unmask.config.strict_json import read_json
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
 from unmask.errors import ParameterError
@@ -12,8 +14,6 @@ from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
 from unmask.protocol.response_format import known_as, merge_response_format
 from unmask.protocol.tool_use import ToolUse
-from unmask.sampler.params import SamplingParams
-from unmask.strict_json import read_json
 
 if TYPE_CHECKING:
     from unmask.batch.rows import RowOptions

@@ -13,8 +13,8 @@ from pydantic_core import from_json
 from unmask.batch.columns import Columns, is_openai, is_set
 from unmask.batch.delimited import Rows, check_names, read_delimited
 from unmask.batch.shards import Format, Line, Shard
+from unmask.config.strict_json import unique_keys
 from unmask.errors import ParameterError
-from unmask.strict_json import unique_keys
 
 MAX_DEPTH = 64  # of nested JSON
 _DOCUMENT = re.compile(r"\s*(\[\s*(\{|$)|\{\s*$)")

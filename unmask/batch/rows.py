@@ -19,9 +19,9 @@ from unmask.batch.columns import (
     without_nulls,
 )
 from unmask.batch.readers import Record
+from unmask.config.sampling import SamplingParams
+from unmask.config.strict_json import read_json
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
-from unmask.sampler.params import SamplingParams
-from unmask.strict_json import read_json
 
 if TYPE_CHECKING:
     from unmask.batch.manifest import Manifest

@@ -15,8 +15,8 @@ from typing import IO, Literal, NamedTuple
 
 import xxhash
 
+from unmask.config.options import option, validate
 from unmask.errors import ParameterError
-from unmask.options import option, validate
 
 Format = Literal["jsonl", "parquet", "csv", "text"]
 SUFFIXES: dict[str, Format] = {

@@ -13,7 +13,7 @@ from unmask.batch.manifest import Identity, model_digest
 from unmask.batch.plain import check_flags
 from unmask.batch.readers import Record
 from unmask.batch.rows import Row, RowOptions, may_compile, open_row
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.engine.output.records import RequestOutput
 from unmask.engine.rounds import resume
 from unmask.errors import ParameterError

@@ -13,9 +13,9 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
+from unmask.config.options import Option, flag_of, options_of
+from unmask.config.strict_json import unique_keys
 from unmask.errors import ParameterError
-from unmask.options import Option, flag_of, options_of
-from unmask.strict_json import unique_keys
 
 LENGTHS = ("max_model_len", "max_num_batched_tokens")
 UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from unmask.cli.flags import json_flag
-from unmask.options import given_options, option
-from unmask.sampler.params import SamplingParams
+from unmask.config.options import given_options, option
+from unmask.config.sampling import SamplingParams
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_origin
 
-from unmask.distributed.placement import Placement
-from unmask.engine.config import FOREIGN, EngineConfig
+from unmask.config.engine import FOREIGN, EngineConfig
+from unmask.config.options import flag_of, options_of, without_foreign
+from unmask.config.vllm import SERVER
 from unmask.errors import ParameterError
-from unmask.from_vllm import SERVER
-from unmask.options import flag_of, options_of, without_foreign
+from unmask.replicas.placement import Placement
 from unmask.server.config import ServerConfig
 
 KINDS = {spec.name: spec.kind for cls in (ServerConfig, Placement, EngineConfig) for spec in options_of(cls)}

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from unmask.config.sampling import SamplingParams
 from unmask.decisions import wording
 from unmask.decisions.form import Form, forms_for
 from unmask.decisions.schema import DecisionRequest
@@ -17,7 +18,6 @@ from unmask.engine.output.thoughts import thought_tags
 from unmask.engine.parent_request import ParentRequest
 from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.tokenizer import Message, Tokenizer
-from unmask.sampler.params import SamplingParams
 from unmask.scheduler.layout import Span
 
 CANVAS = 128

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, InstanceOf, StrictStr, TypeAdapter, ValidationError
 
+from unmask.config.options import construct, option, validate
 from unmask.engine.inputs.images import MAX_IMAGES
 from unmask.errors import ParameterError
-from unmask.options import construct, option, validate
 
 MAX_QUESTIONS = 64
 MAX_ID_LENGTH = 256

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import COMMON, Decoder, Scheme, Step, output_positions
 from unmask.decoders.prompt import Prompt
 from unmask.sampler.batch import OpenBlock, SampleRequest
-from unmask.sampler.params import SamplingParams
 
 
 class AutoregressiveDecoder(Decoder):

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from unmask.config.sampling import NEUTRAL, SamplingParams
 from unmask.decoders.inserts import Insert
 from unmask.decoders.prompt import Prompt
 from unmask.errors import ParameterError
 from unmask.kernels.interface import Stat
 from unmask.sampler.batch import OpenBlock, SampleRequest
 from unmask.sampler.output import SampleOutput
-from unmask.sampler.params import NEUTRAL, SamplingParams
 from unmask.scheduler.layout import Layout
 
 DEFAULT_MAX_TOKENS = 256

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, FixedRows, Step, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.prompt import Prompt
 from unmask.errors import ParameterError
 from unmask.sampler.batch import SampleRequest
-from unmask.sampler.params import SamplingParams
 from unmask.scheduler.layout import Layout, Span
 
 CACHED_BLOCK_SIZE = 32  # Fast-dLLM's, for a family that has no blocks of its own

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, Step, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.prompt import Prompt
 from unmask.sampler.batch import OpenBlock, SampleRequest
-from unmask.sampler.params import SamplingParams
 from unmask.scheduler.layout import Layout
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import COMMON, Decoder, Scheme, Step, output_positions
 from unmask.decoders.inserts import Insert, RowMode
 from unmask.decoders.prompt import Image, Prompt
 from unmask.errors import ParameterError
-from unmask.grammars.constraint import Constraint
 from unmask.kernels.interface import Stat
 from unmask.sampler.batch import Flags, OpenBlock, SampleRequest
-from unmask.sampler.params import SamplingParams
+from unmask.sampler.grammar.constraint import Constraint
 from unmask.sampler.random import Stream, random_bits
 from unmask.scheduler.layout import Layout, Span
 

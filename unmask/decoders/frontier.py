@@ -2,7 +2,7 @@
 
 from unmask.decoders.base import Step
 from unmask.decoders.open_blocks import MaskedBlock
-from unmask.grammars.constraint import Constraint
+from unmask.sampler.grammar.constraint import Constraint
 
 
 class Frontier:

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from unmask.config.sampling import NEUTRAL, SamplingParams
 from unmask.decoders.base import DEFAULT_MAX_TOKENS, Decoder, Step, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.prompt import Prompt
 from unmask.errors import ContextLengthError
 from unmask.sampler.batch import OpenBlock, SampleRequest
-from unmask.sampler.params import NEUTRAL, SamplingParams
 from unmask.sampler.random import Stream, uniform
 from unmask.scheduler.layout import Layout, Span
 

@@ -7,6 +7,7 @@ from itertools import combinations
 from math import comb
 from uuid import uuid4
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.autoregressive import Autoregressive
 from unmask.decoders.base import FixedRows, Scheme
 from unmask.decoders.bidirectional import Bidirectional, seen_whole, unconditional
@@ -15,7 +16,6 @@ from unmask.decoders.modes import ThreeModes
 from unmask.decoders.pipelined import Pipelined
 from unmask.errors import ParameterError
 from unmask.sampler.batch import SampleRequest
-from unmask.sampler.params import SamplingParams
 from unmask.sampler.random import Stream, random_bits, uniform
 from unmask.scheduler.layout import Layout, Span
 

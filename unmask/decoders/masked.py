@@ -5,12 +5,12 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import COMMON, Decoder, Scheme, Step
 from unmask.decoders.frontier import Frontier
 from unmask.decoders.open_blocks import MaskedBlock, RefinedBlock
 from unmask.decoders.quota import Schedule, even
 from unmask.sampler.batch import SampleRequest
-from unmask.sampler.params import SamplingParams
 
 # For what neither the request nor the family sets.
 FALLBACKS = SamplingParams(

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.autoregressive import AutoregressiveDecoder, suits_one_token_steps
 from unmask.decoders.base import Decoder, Step, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.speculative import SpeculativeDecoder, draw_by_position, lay_block, longest_with_seeds
 from unmask.sampler.batch import OpenBlock, SampleRequest
-from unmask.sampler.params import SamplingParams
 from unmask.scheduler.layout import Layout
 
 # They act on a position through the tokens around it, which differ for each of the positions verified together.

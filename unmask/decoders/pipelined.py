@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder
 from unmask.decoders.block import BlockDecoder, BlockDiffusion
 from unmask.decoders.prompt import Prompt
 from unmask.sampler.batch import SampleRequest
-from unmask.sampler.params import SamplingParams
 from unmask.scheduler.layout import Layout, Span
 
 

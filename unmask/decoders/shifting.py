@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, Step
 from unmask.decoders.block import BlockDecoder, BlockDiffusion
 from unmask.decoders.open_blocks import MaskedBlock
@@ -10,7 +11,6 @@ from unmask.decoders.prompt import Prompt
 from unmask.decoders.quota import even
 from unmask.errors import ParameterError
 from unmask.sampler.batch import SampleRequest
-from unmask.sampler.params import SamplingParams
 from unmask.sampler.random import Stream, uniform
 
 MAX_ESCAPES = 5  # tries to leave a loop, in one step

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unmask.config.engine import EngineConfig
 from unmask.decoders.base import Step
 from unmask.decoders.likelihood import Likelihood
-from unmask.engine.config import EngineConfig
 from unmask.engine.inputs.defaults import RequestDefaults
 from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.delta import Delta

@@ -8,13 +8,13 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, Step
 from unmask.decoders.prompt import Prompt
 from unmask.engine.output.delta import Delta
 from unmask.engine.output.records import FinishReason, RequestMetrics
-from unmask.grammars.compiler import GrammarError
+from unmask.sampler.grammar.compiler import GrammarError
 from unmask.sampler.output import Scores
-from unmask.sampler.params import SamplingParams
 from unmask.scheduler.request import Request
 
 logger = logging.getLogger(__name__)

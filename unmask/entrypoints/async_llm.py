@@ -7,15 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any, Self, get_args
 
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
+from unmask.config.options import construct
+from unmask.config.sampling import SamplingParams
 from unmask.engine.output.records import EngineStats, RequestOutput
 from unmask.engine.parent_request import OutputKind, ParentRequest
 from unmask.engine.rounds import Rounds, run_rounds
 from unmask.entrypoints.arguments import PromptType, listed, plain_prompt
 from unmask.entrypoints.engine_thread import EngineDeadError, EngineThread, Outputs
 from unmask.errors import ParameterError
-from unmask.options import construct
-from unmask.sampler.params import SamplingParams
 
 __all__ = ["AsyncLLM", "EngineDeadError", "Outputs"]
 

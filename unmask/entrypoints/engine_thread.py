@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Self
 from weakref import WeakSet
 
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.engine.engine import Engine
 from unmask.engine.output.records import EngineStats, RequestOutput
 from unmask.engine.parent_request import ParentRequest

@@ -8,9 +8,12 @@ from itertools import cycle
 from numbers import Integral
 from typing import Any, Self
 
+from unmask.config.engine import EngineConfig
+from unmask.config.options import construct, without_foreign
+from unmask.config.sampling import SamplingParams
+from unmask.config.vllm import CALL
 from unmask.decisions import DecisionRequest, decide
 from unmask.decoders.prompt import Prompt
-from unmask.engine.config import EngineConfig
 from unmask.engine.engine import Engine
 from unmask.engine.inputs.infill import GappedText, infill_params
 from unmask.engine.inputs.prompts import PromptInput
@@ -20,10 +23,7 @@ from unmask.engine.rounds import resume
 from unmask.entrypoints.arguments import PromptType, as_batch, listed, plain_prompt
 from unmask.entrypoints.progress import Progress
 from unmask.errors import ParameterError, for_each_prompt
-from unmask.from_vllm import CALL
 from unmask.models.tokenizer import Message
-from unmask.options import construct, without_foreign
-from unmask.sampler.params import SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 Conversations = Sequence[Message] | Iterable[Sequence[Message]]

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.pipelined import Pipelined
 from unmask.models.base import Variant
 from unmask.models.defaults import decoding_defaults
 from unmask.models.loading.folder import ModelFolder
-from unmask.sampler.params import SamplingParams
 
 # The settings of its authors' evaluation, which puts no limit on the open blocks.
 DEFAULTS = SamplingParams(

@@ -2,10 +2,10 @@
 
 import logging
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.errors import ModelError, ParameterError
 from unmask.models.loading.folder import ModelFolder
-from unmask.sampler.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 

@@ -1,11 +1,11 @@
 """Reads the `reasoning` section with which a config.json asks for hybrid reasoning."""
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.hybrid import Hybrid
 from unmask.errors import ModelError
 from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.loading.folder import Config, ModelFolder
-from unmask.sampler.params import SamplingParams
 
 DEFAULTS = SamplingParams(commit="threshold", threshold=0.9, temperature=0.0)
 

@@ -8,6 +8,7 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from pkgutil import iter_modules
 
+from unmask.config.registered import REGISTERED
 from unmask.decoders.base import Scheme
 from unmask.errors import ModelError, ParameterError
 from unmask.models import families
@@ -16,7 +17,6 @@ from unmask.models.defaults import require_stop_ids
 from unmask.models.hybrid import hybrid_scheme
 from unmask.models.loading.adapter import find_adapter
 from unmask.models.loading.folder import ModelFolder
-from unmask.models.registered import REGISTERED
 from unmask.models.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

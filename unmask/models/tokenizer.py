@@ -9,16 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from unmask.config.engine import is_jinja
 from unmask.errors import ModelError, ParameterError
 from unmask.models.markers import ESCAPE, INNER_TAGS, Markers
 
 logger = logging.getLogger(__name__)
 
 Message = Mapping[str, Any]
-
-
-def is_jinja(text: str) -> bool:
-    return "{{" in text or "{%" in text
 
 
 class Tokenizer:

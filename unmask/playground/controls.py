@@ -9,10 +9,10 @@ from weakref import WeakValueDictionary
 
 import gradio as gr
 
+from unmask.config.sampling import SamplingParams
 from unmask.playground.playback import Models
 from unmask.playground.settings import SettingsPanel
 from unmask.playground.storage import kept
-from unmask.sampler.params import SamplingParams
 
 Updates = AsyncGenerator[Any, None]  # the new contents of a tab's cards, again and again
 Values = Mapping[Any, Any]  # what Gradio passes for a set of inputs: each one's value, by component

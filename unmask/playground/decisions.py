@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator
 
 import gradio as gr
 
+from unmask.config.strict_json import read_json
 from unmask.decisions.decide import decide
 from unmask.decisions.schema import DecisionRequest, DecisionSettings
 from unmask.entrypoints.async_llm import EngineDeadError
@@ -13,7 +14,6 @@ from unmask.playground.controls import RunButtons, Values, html_box, model_picke
 from unmask.playground.playback import Models, loaded
 from unmask.playground.settings import SettingsPanel, read_settings
 from unmask.playground.storage import kept
-from unmask.strict_json import read_json
 
 _STATE = "I was charged twice."
 _QUESTIONS = """{

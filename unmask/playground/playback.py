@@ -8,6 +8,7 @@ from contextlib import aclosing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.hybrid import Hybrid
 from unmask.decoders.prompt import Prompt
 from unmask.engine.output.records import CompletionOutput, RequestOutput
@@ -16,7 +17,6 @@ from unmask.errors import ParameterError
 from unmask.playground.settings import Typed, read_settings
 from unmask.playground.toys import TOYS
 from unmask.reasoning import boxed_answer
-from unmask.sampler.params import SamplingParams
 
 EXPORT_VERSION = 1
 FRAME_SECONDS = 0.05  # between frames, without slow motion

@@ -5,9 +5,9 @@ from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
 import gradio as gr
 
-from unmask.options import Option, options_of
+from unmask.config.options import Option, options_of
+from unmask.config.strict_json import read_json
 from unmask.playground.storage import kept
-from unmask.strict_json import read_json
 
 T = TypeVar("T")
 Typed = Mapping[str, str]  # by option; one that is left out or blank has its default

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
 from unmask.engine.output.logs import length_of
@@ -14,7 +15,6 @@ from unmask.engine.parent_request import OutputKind, ParentRequest
 from unmask.protocol import limits
 from unmask.protocol.errors import Json
 from unmask.protocol.logprobs import prompt_logprobs
-from unmask.sampler.params import SamplingParams
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from xxhash import xxh3_64_hexdigest
 
+from unmask.config.sampling import MAX_LOGPROBS, SamplingParams
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
 from unmask.engine.output.logs import tail
@@ -18,7 +19,6 @@ from unmask.protocol.fields import Fields
 from unmask.protocol.logprobs import chat_logprobs
 from unmask.protocol.response_format import known_as, merge_response_format
 from unmask.protocol.tool_use import ToolUse
-from unmask.sampler.params import MAX_LOGPROBS, SamplingParams
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.hybrid import Hybrid
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
@@ -19,7 +20,6 @@ from unmask.protocol.fields import Fields
 from unmask.protocol.logprobs import Entry, completion_logprobs, sampled
 from unmask.protocol.offsets import TextOffsets, echoed, prompt_offsets
 from unmask.protocol.response_format import known_as, merge_response_format
-from unmask.sampler.params import SamplingParams
 
 DEFAULT_GAP = 16  # tokens between a prompt and its suffix
 SUFFIX = f"suffix makes the answer fill a gap of exactly max_tokens tokens (by default {DEFAULT_GAP})"

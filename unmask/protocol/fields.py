@@ -4,13 +4,13 @@ import reprlib
 from collections.abc import Collection
 from typing import Any
 
+from unmask.config.options import construct, options_of, without_foreign
+from unmask.config.sampling import SamplingParams
+from unmask.config.vllm import SAMPLING
 from unmask.errors import ParameterError
-from unmask.from_vllm import SAMPLING
-from unmask.options import construct, options_of, without_foreign
 from unmask.protocol import limits
 from unmask.protocol.errors import Json, UnknownModelError
 from unmask.protocol.foreign import ENDPOINT_FIELDS, NOT_OFFERED, log_ignored, meant_by
-from unmask.sampler.params import SamplingParams
 
 SETTINGS = frozenset(spec.name for spec in options_of(SamplingParams))
 _WORDS = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterable
 from itertools import chain
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import DEFAULT_MAX_TOKENS
 from unmask.decoders.prompt import Prompt
 from unmask.engine.parent_request import ParentRequest
 from unmask.errors import ParameterError
 from unmask.protocol.errors import BodyTooLargeError
-from unmask.sampler.params import SamplingParams
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_JSON_VALUES = 2**20

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 
 from unmask.engine.output.records import Logprob
-from unmask.grammars.vocabulary import bytes_of
 from unmask.models.tokenizer import Tokenizer
 from unmask.protocol.errors import Json
+from unmask.sampler.grammar.vocabulary import bytes_of
 
 Entry = Mapping[int, Logprob]  # the token itself first, then the likeliest
 UNLIKELY = -9999.0  # OpenAI's stand-in, since JSON has no infinity

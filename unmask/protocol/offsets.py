@@ -5,8 +5,8 @@ from itertools import accumulate, pairwise
 
 from unmask.decoders.prompt import Prompt
 from unmask.engine.output.detokenizer import REPLACEMENT, Detokenizer
-from unmask.grammars.vocabulary import bytes_of
 from unmask.models.tokenizer import Tokenizer
+from unmask.sampler.grammar.vocabulary import bytes_of
 
 
 class TextOffsets:

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from unmask.config.sampling import SamplingParams
+from unmask.config.strict_json import read_json
+from unmask.config.structured import StructuredOutputsParams
 from unmask.decoders.prompt import Prompt
 from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.inputs.prompts import PromptBuilder
 from unmask.errors import ParameterError
-from unmask.grammars.params import StructuredOutputsParams
 from unmask.protocol import limits
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
@@ -18,8 +20,6 @@ from unmask.protocol.response_format import known_as
 from unmask.protocol.tool_grammar import ConstrainedCallReader, Otherwise, calls_grammar
 from unmask.protocol.tool_prompt import with_tools_as_text
 from unmask.protocol.tools import PLAIN, ToolCall, ToolCallReader, tool_format_of
-from unmask.sampler.params import SamplingParams
-from unmask.strict_json import read_json
 
 ANY_OBJECT = {"type": "object"}
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
-from unmask.grammars.constraint import Constraint
+from unmask.config.sampling import SamplingParams
 from unmask.sampler.bad_words import BadWords
-from unmask.sampler.params import SamplingParams
+from unmask.sampler.grammar.constraint import Constraint
 from unmask.sampler.random import Stream, uniform
 
 Flags = NDArray[np.bool_]

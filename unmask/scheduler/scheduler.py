@@ -4,8 +4,8 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable
 from itertools import islice
 
-from unmask.scheduler.block_manager import BlockManager
 from unmask.scheduler.fairness import Line
+from unmask.scheduler.page_manager import PageManager
 from unmask.scheduler.request import Request, ScheduledRequest
 
 
@@ -16,7 +16,7 @@ class Scheduler:
     never fit have been refused, so the first in line always runs.
     """
 
-    def __init__(self, pool: BlockManager, max_requests: int, max_rows: int) -> None:
+    def __init__(self, pool: PageManager, max_requests: int, max_rows: int) -> None:
         self.pool = pool
         self.max_requests = max_requests
         self.max_rows = max_rows

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from unmask.config.options import option, validate
 from unmask.errors import ParameterError
-from unmask.options import option, validate
 
 
 @dataclass(frozen=True, kw_only=True)

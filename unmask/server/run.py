@@ -9,7 +9,7 @@ from types import FrameType
 
 import uvicorn
 
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.errors import ParameterError
 from unmask.server.app import build_app
 from unmask.server.config import ServerConfig

@@ -3,11 +3,11 @@
 import asyncio
 import secrets
 
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
+from unmask.config.sampling import SamplingParams
 from unmask.entrypoints.async_llm import AsyncLLM, EngineDeadError
 from unmask.errors import ModelError, ParameterError
 from unmask.models.loading.folder import ModelFolder
-from unmask.sampler.params import SamplingParams
 
 QUESTION = {"role": "user", "content": "Hello."}
 SYSTEM = {"role": "system", "content": "Be brief."}

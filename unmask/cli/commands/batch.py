@@ -14,7 +14,7 @@ from unmask.batch.columns import Columns
 from unmask.batch.shards import InputOptions
 from unmask.cli.flags import with_flags
 from unmask.cli.forms import AnswerForm, ToolFlags
-from unmask.distributed.placement import Placement
+from unmask.replicas.placement import Placement
 
 # With failed rows, the exit status is 10 plus their number, up to 110: clear of 1, 2 and the shell's own.
 FAILED_ROWS, MAX_COUNTED = 10, 100
@@ -55,7 +55,7 @@ def batch(
     """Answer a data set. After a crash, the same command does only the missing rows."""
     from unmask.batch.job import Job, run_job, start_worker
     from unmask.batch.rows import RowOptions
-    from unmask.distributed.batch import start_replicas
+    from unmask.replicas.batch import start_replicas
 
     if not input_options.input:
         raise typer.BadParameter("it is missing", param_hint="'--input'")

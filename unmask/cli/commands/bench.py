@@ -7,7 +7,7 @@ import typer
 from unmask import EngineConfig, SamplingParams
 from unmask.batch.columns import Columns
 from unmask.batch.shards import InputOptions
-from unmask.benchmark.options import BenchOptions
+from unmask.cli.bench.options import BenchOptions
 from unmask.cli.flags import with_flags
 
 
@@ -24,7 +24,7 @@ def bench(
     api_key: Annotated[str | None, typer.Option(envvar="UNMASK_API_KEY", help="The bearer token for --url.")] = None,
 ) -> int:
     """Measure throughput, latency and accuracy, offline or against a running server."""
-    from unmask.benchmark.job import run_benchmark
+    from unmask.cli.bench.job import run_benchmark
 
     named = context.params["model"] is not None  # `config` cannot tell `--model demo` from no flag
     report = run_benchmark(options, input_options, columns.with_files_read(), config, params, named, api_key)

@@ -9,7 +9,7 @@ import typer
 
 from unmask import EngineConfig, ParameterError
 from unmask.cli.flags import with_flags
-from unmask.strict_json import read_json
+from unmask.config.strict_json import read_json
 
 
 @with_flags(config=EngineConfig)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from unmask import EngineConfig
 from unmask.cli.flags import with_flags
+from unmask.config.options import option
 from unmask.errors import require_extra
-from unmask.options import option
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,8 @@ import typer
 
 from unmask import EngineConfig
 from unmask.cli.flags import with_flags
-from unmask.distributed.placement import Placement
 from unmask.errors import require_extra
+from unmask.replicas.placement import Placement
 from unmask.server.access import choose_api_key
 from unmask.server.config import ServerConfig
 
@@ -37,7 +37,7 @@ def serve(
     logging.getLogger("unmask.server").setLevel(logging.INFO)
     if placement.count:
         require_extra("ray", "ray")
-        from unmask.distributed.serve.front import Front
+        from unmask.replicas.serve.front import Front
 
         return Front(config, server, api_key, placement).run_until_stopped()
     from unmask.server.run import Server

@@ -1,10 +1,10 @@
 """Spells a request's bad words, and refuses controls that no answer could satisfy."""
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import DEFAULT_MAX_TOKENS
 from unmask.engine.inputs.prompts import PromptBuilder
 from unmask.errors import ParameterError
 from unmask.sampler.bad_words import BadWords
-from unmask.sampler.params import SamplingParams
 
 
 def bad_words_of(params: SamplingParams, prompts: PromptBuilder) -> BadWords | None:

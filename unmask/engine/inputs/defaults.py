@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.prompt import Prompt
 from unmask.errors import ParameterError
-from unmask.sampler.params import SamplingParams
 
 T = TypeVar("T")
 OWN_STEPS = ("ancestral", "refine")  # the commit rules under which `steps` counts something else

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.prompt import Prompt
 from unmask.engine.inputs.defaults import NOT_FOR_GAPS, checked_params
 from unmask.engine.inputs.prompts import PromptBuilder
 from unmask.engine.output.records import RequestOutput
 from unmask.errors import ContextLengthError, ParameterError
-from unmask.sampler.params import SamplingParams
 
 MARKERS = "<gap:N> for N tokens, or <gap> or the model's mask token for one"
 # Given text after which a word takes no space of its own: none, whitespace, or an opening quote or bracket.

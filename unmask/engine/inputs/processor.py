@@ -3,13 +3,15 @@
 from dataclasses import replace
 from itertools import count
 
+from unmask.config.engine import EngineConfig
+from unmask.config.sampling import SamplingParams
+from unmask.config.structured import StructuredOutputsParams
 from unmask.decoders.base import Decoder, Scheme
 from unmask.decoders.bidirectional import Bidirectional
 from unmask.decoders.hybrid import Hybrid, thinks
 from unmask.decoders.likelihood import Likelihood
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.read import start_read
-from unmask.engine.config import EngineConfig
 from unmask.engine.inputs.controls import bad_words_of, check_controls
 from unmask.engine.inputs.defaults import RequestDefaults, checked_params
 from unmask.engine.inputs.prompts import PromptBuilder, PromptInput
@@ -17,13 +19,11 @@ from unmask.engine.inputs.seeds import Seeds
 from unmask.engine.parent_request import ChildRequest, OutputKind, ParentRequest
 from unmask.engine.worker.runner import Runner
 from unmask.errors import ContextLengthError, ParameterError
-from unmask.grammars.compiler import Grammar, GrammarCompiler
-from unmask.grammars.constraint import Constraint
-from unmask.grammars.params import StructuredOutputsParams
-from unmask.grammars.parser import Framing
 from unmask.models.tokenizer import Tokenizer
 from unmask.sampler.batch import SampleRequest
-from unmask.sampler.params import SamplingParams
+from unmask.sampler.grammar.compiler import Grammar, GrammarCompiler
+from unmask.sampler.grammar.constraint import Constraint
+from unmask.sampler.grammar.parser import Framing
 from unmask.sampler.random import Stream, random_bits
 from unmask.scheduler.request import Request, pair
 

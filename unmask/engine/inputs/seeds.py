@@ -6,7 +6,7 @@ import threading
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from unmask.sampler.params import SamplingParams
+from unmask.config.sampling import SamplingParams
 
 COUNTERS = 2**20  # a fixed number, so that a server's memory does not grow with the prompts that it has seen
 # Three change no token. A chat's `max_tokens` can follow the free memory, and `extra_args` can print addresses.

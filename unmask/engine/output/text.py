@@ -2,13 +2,13 @@
 
 from copy import copy
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.prompt import ThoughtTags
 from unmask.engine.output.detokenizer import REPLACEMENT, Detokenizer
 from unmask.engine.output.logs import TextLog
 from unmask.engine.output.stops import StopFinder
 from unmask.engine.output.thoughts import ThoughtSplitter
 from unmask.models.tokenizer import Tokenizer
-from unmask.sampler.params import SamplingParams
 
 
 class TextStream:

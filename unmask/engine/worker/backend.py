@@ -1,6 +1,6 @@
 """Chooses the kernels for a model, and with them whether its activations are quantized."""
 
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.kernels.interface import Kernels
 from unmask.kernels.select import select_kernels
 from unmask.models.loading.folder import ModelFolder

@@ -10,8 +10,8 @@ from torch import Tensor
 from unmask.engine.worker.chunks import Chunk, Scoring
 from unmask.engine.worker.sampling_state import Setting
 from unmask.kernels.interface import Sampled, SamplingMetadata, soft_cap
-from unmask.logits_processors import ChunkProcessor
 from unmask.models.base import Model
+from unmask.sampler.processors.base import ChunkProcessor
 
 
 class ChunkResult(NamedTuple):

@@ -13,23 +13,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unmask.config.sampling import MAX_LOGPROBS
 from unmask.engine.worker.chunk_runner import ChunkRunner
 from unmask.engine.worker.chunks import Chunk, Scoring, cut, plan_chunks
 from unmask.engine.worker.graphs import row_buckets
 from unmask.engine.worker.sampling_state import SamplingState, plain_settings
-from unmask.grammars.vocabulary import mask_bytes
 from unmask.kernels.interface import Stat
 from unmask.kernels.staging import StagingBuffer
-from unmask.logits_processors import LogitsProcessor, ProcessorContext
-from unmask.logits_processors.bans import BadWordEndings, DecoderBans, MinTokens
-from unmask.logits_processors.bias import TokenBias
-from unmask.logits_processors.grammar import GrammarMask
-from unmask.logits_processors.min_p import MinP
-from unmask.logits_processors.penalties import OutputPenalties, RepetitionPenalty
 from unmask.models.base import Model
 from unmask.sampler.batch import SampleBatch
+from unmask.sampler.grammar.vocabulary import mask_bytes
 from unmask.sampler.output import Proposals, Scores, read_scores
-from unmask.sampler.params import MAX_LOGPROBS
+from unmask.sampler.processors.bans import BadWordEndings, DecoderBans, MinTokens
+from unmask.sampler.processors.base import LogitsProcessor, ProcessorContext
+from unmask.sampler.processors.bias import TokenBias
+from unmask.sampler.processors.grammar import GrammarMask
+from unmask.sampler.processors.min_p import MinP
+from unmask.sampler.processors.penalties import OutputPenalties, RepetitionPenalty
 
 STAGED_BYTES = 128  # for each row of a forward: its proposal's settings, and what logits processors send
 # In vLLM's order. Users' processors follow them, and min-p comes last, since it filters what all the others leave.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.engine.worker.graphs import forward_buckets
 from unmask.engine.worker.head import chunk_rows
 from unmask.engine.worker.kv_pools import KVBudget

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.errors import ParameterError
 from unmask.models.base import Model
 

@@ -7,7 +7,7 @@ from math import ceil
 
 import torch
 
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.engine.worker.head import chunk_rows
 from unmask.engine.worker.kv_pools import KVBudget
 from unmask.errors import ModelError, ParameterError

@@ -22,7 +22,7 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.engine.worker.group import Group
 from unmask.engine.worker.packing import Packed
 from unmask.engine.worker.runner import Runner

@@ -11,7 +11,7 @@ import torch
 import triton
 import xxhash
 
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.engine.worker.kv_pools import KVBudget
 from unmask.engine.worker.rehearsal import on_meta
 from unmask.kernels.interface import Storage, Weight

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.engine.worker.backend import kernels_for
 from unmask.engine.worker.group import Group
 from unmask.engine.worker.memory_check import require_room

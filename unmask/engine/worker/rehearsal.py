@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from rich.console import Console
 
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.engine.worker.kv_pools import PoolSizes
 from unmask.engine.worker.runner import Runner
 from unmask.engine.worker.warm_up import profile_run, warm_up

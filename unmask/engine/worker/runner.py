@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unmask.config.engine import EngineConfig
 from unmask.decoders.base import Decoder
 from unmask.decoders.inserts import Insert
-from unmask.engine.config import EngineConfig
 from unmask.engine.worker.graphs import GRAPH_ROWS, Graphs, request_bucket, row_bucket
 from unmask.engine.worker.head import Head
 from unmask.engine.worker.kv_pools import KVBudget, PoolSizes

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unmask.logits_processors import ChunkProcessor, LogitsProcessor, RequestRows
+from unmask.config.sampling import SamplingParams
 from unmask.sampler.batch import SampleBatch, SampleRequest
-from unmask.sampler.params import SamplingParams
+from unmask.sampler.processors.base import ChunkProcessor, LogitsProcessor, RequestRows
 from unmask.sampler.random import Stream
 
 MIN_TEMPERATURE = 1e-6  # below this a draw is the argmax anyway, and logits / temperature could overflow

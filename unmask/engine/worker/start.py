@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.engine.worker.kernel_check import require_sound_kernels
 from unmask.engine.worker.memory_check import require_room
 from unmask.engine.worker.parallel import ParallelRunner
@@ -15,7 +15,7 @@ from unmask.kernels.interface import Kernels
 from unmask.models.loading.build import LoadOptions, find_adapters, read_model
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Shard
-from unmask.scheduler.block_manager import BlockManager
+from unmask.scheduler.page_manager import PageManager
 from unmask.scheduler.scheduler import Scheduler
 
 
@@ -44,5 +44,5 @@ def load_options(config: EngineConfig, folder: ModelFolder) -> LoadOptions:
 
 def new_scheduler(config: EngineConfig, runner: Runner) -> Scheduler:
     sliding = runner.model.sliding_window, runner.num_sliding_pages
-    pool = BlockManager(runner.num_pages, config.page_size, config.enable_prefix_caching, *sliding)
+    pool = PageManager(runner.num_pages, config.page_size, config.enable_prefix_caching, *sliding)
     return Scheduler(pool, runner.max_requests, runner.max_rows)

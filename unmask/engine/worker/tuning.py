@@ -17,7 +17,7 @@ from rich.progress import track
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.engine.worker.backend import kernels_for
 from unmask.engine.worker.graphs import Graphs
 from unmask.engine.worker.kernel_check import check_at_real_shapes

@@ -7,7 +7,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from unmask.engine.config import EngineConfig
+from unmask.config.engine import EngineConfig
 from unmask.engine.worker.graphs import GRAPH_ROWS, forward_buckets
 from unmask.engine.worker.kv_pools import PoolSizes
 from unmask.engine.worker.runner import Runner

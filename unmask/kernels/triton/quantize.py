@@ -49,8 +49,9 @@ def pointers(rows: Matrix) -> tuple[Tensor, ...]:
 
 def format_of(*rows: Matrix) -> str | None:
     """The format of those rows that are quantized, if any are. The weights of a model's layers share one."""
-    (format,) = {FORMATS[type(each)] for each in rows if not isinstance(each, Tensor)} or {None}
-    return format
+    formats = {FORMATS[type(each)] for each in rows if not isinstance(each, Tensor)}
+    assert len(formats) <= 1
+    return next(iter(formats), None)
 
 
 def operands(rows: QuantizedTensor) -> tuple[Tensor, Tensor | None, Tensor | None]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.bidirectional import Bidirectional
 from unmask.decoders.block import BlockDiffusion
@@ -11,7 +12,6 @@ from unmask.models.base import Family, Variant
 from unmask.models.defaults import decoding_defaults, mask_id, tokenizer_stop_ids
 from unmask.models.families.llama import qwen2, qwen3
 from unmask.models.loading.folder import ModelFolder
-from unmask.sampler.params import SamplingParams
 
 
 def scheme(kind: Callable[..., Scheme], block_size: int, folder: ModelFolder) -> Scheme:

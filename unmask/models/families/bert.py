@@ -1,5 +1,6 @@
 """BERT, RoBERTa and ModernBERT: masked language models, run as fully bidirectional denoisers."""
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.bidirectional import Bidirectional
 from unmask.models.base import Family, Model
@@ -8,7 +9,6 @@ from unmask.models.encoder import Encoder, EncoderNames
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
 from unmask.models.modernbert import ModernBert
-from unmask.sampler.params import SamplingParams
 
 BERT = EncoderNames("bert", "cls.predictions", "cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm")
 ROBERTA = EncoderNames("roberta", "lm_head", "lm_head.dense", "lm_head.layer_norm")

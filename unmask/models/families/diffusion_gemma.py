@@ -1,5 +1,6 @@
 """DiffusionGemma: a mixture of experts that denoises canvases of random tokens, and reads images."""
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.canvas import CanvasDiffusion
 from unmask.errors import ModelError, ParameterError
@@ -9,7 +10,6 @@ from unmask.models.gemma import DiffusionGemma
 from unmask.models.gemma_vision import GemmaVision
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
-from unmask.sampler.params import SamplingParams
 
 
 def build(folder: ModelFolder, load: Loader) -> Model:

@@ -1,5 +1,6 @@
 """Dream: Qwen2's layers and next-token logits, fully bidirectional."""
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.bidirectional import Bidirectional
 from unmask.decoders.quota import linear_noise
@@ -8,7 +9,6 @@ from unmask.models.d2f import with_d2f
 from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.families.llama import qwen2
 from unmask.models.loading.folder import ModelFolder
-from unmask.sampler.params import SamplingParams
 
 DEFAULTS = SamplingParams(commit="ancestral", steps=512, temperature=0.0)  # its authors call this rule `origin`
 

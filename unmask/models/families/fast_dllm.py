@@ -1,12 +1,12 @@
 """Fast-dLLM v2: Qwen2's layers and next-token logits, trained for block diffusion."""
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.block import BlockDiffusion
 from unmask.models.base import Family
 from unmask.models.defaults import decoding_defaults, mask_id, tokenizer_stop_ids
 from unmask.models.families.llama import qwen2
 from unmask.models.loading.folder import ModelFolder
-from unmask.sampler.params import SamplingParams
 
 DEFAULTS = SamplingParams(sub_block_size=8, commit="threshold", threshold=1.0, temperature=0.0, top_p=0.95)
 

@@ -1,5 +1,6 @@
 """LLaDA: Llama's layers under other names, fully bidirectional."""
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.bidirectional import Bidirectional
 from unmask.models.base import Family, Model
@@ -10,7 +11,6 @@ from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
 from unmask.models.rotary import rope_parameters
 from unmask.models.transformer import Names, Shape, Transformer
-from unmask.sampler.params import SamplingParams
 
 NAMES = Names(
     embedding="model.transformer.wte",

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import DEFAULT_MAX_TOKENS, Scheme
 from unmask.decoders.block import BlockDiffusion
 from unmask.decoders.shifting import ShiftingEdits
@@ -13,7 +14,6 @@ from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
 from unmask.models.moe import MixtureOfExperts, block_routing, grouped_routing
 from unmask.models.transformer import Names, Shape, Transformer
-from unmask.sampler.params import SamplingParams
 
 NAMES = Names(
     embedding="model.word_embeddings",

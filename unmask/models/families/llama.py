@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.autoregressive import Autoregressive
 from unmask.decoders.base import Scheme
 from unmask.models.base import Family, Model
@@ -11,7 +12,6 @@ from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
 from unmask.models.transformer import Shape, Transformer
 from unmask.models.unread_keys import follow_transformers
-from unmask.sampler.params import SamplingParams
 
 # How their layers differ from Llama's.
 QWEN2: dict[str, Any] = {"qkv_bias": True, "out_bias": False}

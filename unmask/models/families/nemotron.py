@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.modes import ThreeModes
 from unmask.errors import ModelError
@@ -12,7 +13,6 @@ from unmask.models.loading.adapter import Adapter
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
 from unmask.models.transformer import Names, Shape, Transformer
-from unmask.sampler.params import SamplingParams
 
 NAMES = Names(
     embedding="encoder.embed_tokens", final_norm="encoder.norm", head="diffusion_head", layer="encoder.layers.{}"

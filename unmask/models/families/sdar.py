@@ -4,6 +4,7 @@ import logging
 import re
 from dataclasses import replace
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.block import BlockDiffusion
 from unmask.errors import ModelError
@@ -11,7 +12,6 @@ from unmask.models.base import Family
 from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.families.llama import qwen3
 from unmask.models.loading.folder import ModelFolder
-from unmask.sampler.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 

@@ -1,8 +1,0 @@
-import pytest
-
-from tests.grammars.support import models
-
-
-@pytest.fixture(scope="session")
-def llm_of(tmp_path_factory):
-    return models(tmp_path_factory.mktemp("grammars"))

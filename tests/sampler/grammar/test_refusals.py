@@ -1,0 +1,109 @@
+"""What cannot be enforced is refused on arrival, by name, and each grammar is compiled once."""
+
+import json
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from pydantic import create_model
+
+from tests.sampler.grammar.support import wanting
+from unmask import ParameterError, SamplingParams, StructuredOutputsParams
+from unmask.sampler.grammar import compiler
+
+CHAIN = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(2000)}
+ENDLESS = {"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]}
+SCHEMAS = [
+    ('{"type": ', "Expecting value"),
+    ('{"type": "null", "type": "string"}', "'type' twice"),
+    ("[" * 5000 + "]" * 5000, "nested too deeply"),
+    ("[]", "must be an object"),
+    ({"type": "text"}, "type"),
+    ({"properties": {"a": 3}}, "properties"),
+    ({"required": "a"}, "required"),
+    ({"minLength": -1}, "minLength"),
+    ({"pattern": "(?=a)b"}, "pattern"),
+    ({"format": "colour"}, "format"),
+    ({"items": {"uniqueItems": True}}, "uniqueItems"),
+    ({"not": {}, "x-guidance": {"lenient": True}}, '"not"'),
+    ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+    ({"type": "object", "minProperties": 2}, "minProperties"),
+    ({"type": "object", "required": ["a", "a"], "minProperties": 3}, "minProperties"),
+    ({"$schema": "http://json-schema.org/draft-04/schema#", "contains": {}}, "contains"),
+    ({"enum": [[2**53 + 1]]}, "enum"),
+    ({"$ref": "other.json"}, "nothing is fetched"),
+    ({"$ref": "#/$defs/missing"}, "$ref leads nowhere"),
+    ({"enum": []}, "unsatisfiable: enum"),
+    ({"type": "integer", "minimum": 5, "maximum": 3}, "minimum"),
+    ({"type": "string", "enum": [1]}, "unsatisfiable"),
+    (ENDLESS, "unsatisfiable: $ref"),
+    ({"$defs": CHAIN, "$ref": "#/$defs/d0"}, "too large: $ref"),
+    ({"prefixItems": [{}] * 3000}, "subschemas"),
+    ({"description": "x" * 2**17}, "too large"),
+    ({"const": float("nan")}, "JSON"),
+    ({"const": "\ud83d"}, "surrogate"),
+]
+FORMS = [
+    *(({"json": schema}, words) for schema, words in SCHEMAS),
+    ({"json": {}, "regex": "a"}, "exactly one"),
+    ({"json_object": False}, "exactly one"),
+    ({"regexp": "a"}, "did you mean 'regex'"),
+    ({"regex": 3}, "regex must be a string"),
+    ({"regex": "("}, "unclosed group"),
+    ({"regex": "a\\"}, "backslash"),
+    ({"regex": "[a&&b]"}, "unsatisfiable"),
+    ({"regex": "a", "disable_any_whitespace": True}, "is for JSON"),
+    ({"choice": []}, "at least one string"),
+    ({"choice": "yes"}, "list"),
+    ({"grammar": "yes or no"}, "GBNF"),
+    ({"grammar": "start: missing"}, "missing"),
+    ({"grammar": "start: <|no_such_token|>"}, "no_such_token"),
+    ({"grammar": 'start: %json {"not": {}, "x-guidance": {"lenient": true}}'}, '"not"'),
+    ({"grammar": "start: a0\n" + "".join(f"a{n}: a{n + 1}\n" for n in range(9000)) + "a9000: <|im_start|>"}, "deeply"),
+    ({"regex": "a?" * 30000}, "to compile"),
+    ("json", "mapping"),
+]
+
+
+@pytest.mark.parametrize(("form", "words"), FORMS, ids=[words for _, words in FORMS])
+def test_a_form_that_cannot_be_enforced_is_refused(llm_of, form, words):
+    with pytest.raises(ParameterError) as caught:
+        llm_of("sdar").generate([[1]], SamplingParams(structured_outputs=form))
+    assert caught.value.param == "structured_outputs" and words in str(caught.value)
+
+
+def test_a_bound_that_a_double_cannot_hold_is_not_overstepped(llm_of):
+    llm, least = llm_of("sdar"), 2**53 + 1
+    form = {"json": {"type": "integer", "minimum": least}}
+    params = SamplingParams(structured_outputs=form, extra_args=wanting(llm, [1], str(least - 1)))
+    assert int(llm.generate([[1]], params)[0].outputs[0].text) >= least
+
+
+def test_settings_survive_json_and_pickling():
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["a", "b"]))
+    assert SamplingParams(**json.loads(json.dumps(params.given()))) == params
+    local = SamplingParams(structured_outputs={"json": create_model("Local", age=(int, ...))})
+    assert pickle.loads(pickle.dumps(local)) == local
+    assert SamplingParams(structured_outputs={"json": None}) == SamplingParams()
+
+
+def test_a_grammar_is_compiled_once_and_holds_up_no_other(llm_of, monkeypatch):
+    prepare, compile_, compiled = llm_of("sdar").engine.input_processor.prepare, compiler._compile, []
+    started, release = threading.Event(), threading.Event()
+
+    def slowly(params, vocabulary):
+        compiled.append(params.regex)
+        if params.regex == "slow":
+            started.set()
+            assert release.wait(30)
+        return compile_(params, vocabulary)
+
+    monkeypatch.setattr(compiler, "_compile", slowly)
+    with ThreadPoolExecutor(3) as pool:
+        slow = [pool.submit(prepare, [1], SamplingParams(structured_outputs={"regex": "slow"}, n=2)) for _ in range(3)]
+        assert started.wait(30)
+        prepare([1], SamplingParams(structured_outputs={"regex": "quick"}))
+        release.set()
+        assert all(future.result() for future in slow)
+    assert compiled == ["slow", "quick"]

@@ -1,0 +1,137 @@
+"""The listener before the replicas. It keeps the single server's key, limits, timeout and drain, and holds no model."""
+
+import asyncio
+import gc
+import logging
+import socket
+from types import FrameType
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from prometheus_client import generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+from ray.serve.exceptions import RayServeException
+
+from unmask.config.engine import EngineConfig
+from unmask.replicas.placement import Placement
+from unmask.replicas.serve.deployment import deploy
+from unmask.replicas.serve.metrics import joined
+from unmask.replicas.serve.relay import relay
+from unmask.replicas.serve.replica import ReplicaStatus
+from unmask.server.app import build_app
+from unmask.server.config import ServerConfig
+from unmask.server.edge import PROBES
+from unmask.server.responses import ServiceError
+from unmask.server.routes import probes
+from unmask.server.run import Server
+from unmask.server.service import Service
+
+logger = logging.getLogger("unmask.server.replicas")  # `unmask serve` shows INFO only under unmask.server
+
+POLL_SECONDS = 0.5
+REPORT_SECONDS = 5  # if a replica takes longer, the last reports are kept until Ray has replaced it
+
+
+class FrontService(Service):
+    """A service with no engine. It answers probes from the replicas' last reports, so they never wait."""
+
+    def __init__(self, config: ServerConfig, engine_config: EngineConfig, replicas: int) -> None:
+        super().__init__(config, engine_config.model)
+        self.capacity = replicas * (engine_config.max_num_seqs + config.max_queue)
+        self.handle: Any = None  # once all replicas have loaded
+        self.reports: list[ReplicaStatus] = []  # of those that work
+
+    def ready(self) -> Any:
+        if self.draining:
+            raise ServiceError(503, "draining", "the server is shutting down")
+        if self.handle is None or not self.reports:
+            raise ServiceError(503, "loading", "the replicas are still loading")
+
+    def scrape(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> list[Metric]:
+        families = self.metrics.families(http=True)
+        families.append(GaugeMetricFamily("unmask:replicas", "Replicas that work.", len(self.reports)))
+        families += [family for report in self.reports for family in report.metrics]
+        return list(joined(families))
+
+
+def build_front(service: FrontService, api_key: str | None) -> FastAPI:
+    """The single server's application, with every route but the probes relayed."""
+
+    async def forward(request: Request) -> Response:
+        return relay(request, service.handle)
+
+    app = build_app(service, api_key)
+    paths = app.openapi()["paths"]
+    app.router.routes.clear()
+    app.include_router(probes.router)
+    for path in paths.keys() - PROBES:
+        app.add_api_route(path.replace("}", ":path}"), forward, methods=list(paths[path]))
+    return app
+
+
+class Front(Server):
+    service: FrontService
+
+    def __init__(
+        self, engine_config: EngineConfig, config: ServerConfig, api_key: str | None, placement: Placement
+    ) -> None:
+        super().__init__(engine_config, config, api_key)
+        self._placement = placement
+        self.service = FrontService(config, engine_config, placement.count)
+        self.config.app = build_front(self.service, api_key)
+
+    def run_until_stopped(self) -> int:
+        # With this name, the same command replaces what a killed one left on a cluster.
+        name = f"unmask-{socket.gethostname()}-{self._listener.getsockname()[1]}"
+        with self._listener, deploy(name, self._engine_config, self.service.config, self._placement) as deployment:
+            self._deployment = deployment
+            return super().run_until_stopped()
+
+    async def main_loop(self) -> None:
+        count = self._placement.count
+        logger.info("loading %d x %s; listening on %s", count, self._engine_config.model, self.url)
+        while not (await asyncio.to_thread(self._deployment.has_started) and await self._poll(strict=True)):
+            if self.should_exit:
+                return
+            await asyncio.sleep(POLL_SECONDS)
+        gc.freeze()
+        self._loop = asyncio.get_running_loop()
+        self.service.handle = self._deployment.handle.options(stream=True)
+        logger.info("%d x %s", count, self.service.reports[0].description)
+        logger.info("serving %s on %s, with %s", self.service.model_name, self.url, self._access)
+        watch = asyncio.create_task(self._watch())
+        await uvicorn.Server.main_loop(self)
+        watch.cancel()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.service.handle is None:
+            self.should_exit = True
+        else:
+            self._loop.call_soon_threadsafe(self._begin_drain)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            before = len(self.service.reports)
+            if (working := await self._poll()) != before:
+                logger.warning("%d of %d replicas work", working, self._placement.count)
+
+    async def _poll(self, strict: bool = False) -> int:
+        """Returns how many replicas work. If `strict`, it raises the error of one that does not."""
+        try:
+            call = self._deployment.handle.broadcast("report")
+            answers = await call.results_async(timeout_s=REPORT_SECONDS, return_exceptions=True)
+        except TimeoutError:
+            return len(self.service.reports)
+        except RayServeException:  # there is no replica
+            answers = []
+        reports = [answer for answer in answers if isinstance(answer, ReplicaStatus)]
+        for report in reports:
+            if strict and report.failure:
+                raise report.failure
+        self.service.reports = [report for report in reports if not report.failure]
+        return len(self.service.reports)

@@ -1,0 +1,232 @@
+"""Reads one answer's tokens from left to right, and says which may come next."""
+
+from copy import copy
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Self
+
+from unmask.sampler.grammar.compiler import Grammar, GrammarError, complaint
+from unmask.sampler.grammar.schema import MAX_WHITESPACE
+from unmask.sampler.grammar.vocabulary import SPECIAL, Mask
+
+if TYPE_CHECKING:
+    from unmask.decoders.prompt import ThoughtTags
+
+JSON_WHITESPACE = b" \t\n\r"
+MAX_HIDDEN = 64  # tokens of an answer that the grammar does not name, and the text does not show
+
+
+@dataclass(frozen=True, slots=True)
+class Framing:
+    """What stands around the text that the grammar describes."""
+
+    stop_ids: frozenset[int]
+    stop_id: int  # the one to write when nothing else may follow
+    tags: "ThoughtTags | None"  # set if the output takes a leading thought out of the text
+    skip_special_tokens: bool
+    call_tags: tuple[str, ...] = ()  # special tokens that are never skipped
+
+
+class _Phase(Enum):
+    START = auto()  # nothing rules out a thought yet, or nothing but white space has come
+    THOUGHT = auto()
+    GAP = auto()  # the output drops the white space after a thought
+    ANSWER = auto()
+    PADDING = auto()  # white space after a whole answer
+    ENDED = auto()
+
+
+class Parser:
+    """It finds a thought in the text, as `ThoughtSplitter` does, so the grammar reads just what becomes the answer."""
+
+    def __init__(self, grammar: Grammar, framing: Framing) -> None:
+        self._grammar, self._framing, self._vocabulary = grammar, framing, grammar.vocabulary
+        self.matcher = grammar.start.deep_copy()
+        tags = framing.tags
+        self._opener, self._closer = (tags.opener.encode(), tags.closer.encode()) if tags else (b"", b"")
+        self._call = tags.call.encode() if tags else b""
+        self._phase = _Phase.START if tags or grammar.padded else _Phase.ANSWER
+        if tags and tags.opened:
+            self._phase = _Phase.THOUGHT
+        self._held = b""  # the text of this phase; of a thought, only its end
+        self._opening = False  # only the rest of the opener can follow what is held
+        self._count = self._hidden = self.thought_tokens = 0
+
+    @property
+    def ended(self) -> bool:
+        """It has read the stop token."""
+        return self._phase is _Phase.ENDED
+
+    def copy(self) -> Self:
+        other = copy(self)
+        other.matcher = self.matcher.deep_copy()
+        return other
+
+    def read(self, tokens: list[int]) -> int:
+        """How many it took. It stops after a stop token, or before one that it rejects, which changes nothing."""
+        stop_ids, count = self._framing.stop_ids, 0
+        while count < len(tokens) and not self.ended:
+            if self._phase is _Phase.ANSWER:
+                end = next((i for i in range(count, len(tokens)) if tokens[i] in stop_ids), len(tokens))
+                count += self.matcher.try_consume_tokens(tokens[count:end])
+                if count == len(tokens):
+                    break
+            if not self._read_edge(tokens[count]):
+                break
+            count += 1
+            if self._phase in (_Phase.THOUGHT, _Phase.GAP):
+                self.thought_tokens = self._count + count - 1  # the last may also begin the answer
+        self._count += count
+        self._check()
+        return count
+
+    def forced(self, strict: bool) -> list[int]:
+        """The tokens that must come next. If `strict`, there is no more thought or padding: a thought is closed."""
+        if self._phase is _Phase.THOUGHT or self._opening:
+            tag, text = self._opener if self._opening else self._closer, self._held.lstrip()
+            written = next(size for size in reversed(range(len(tag))) if text.endswith(tag[:size]))
+            whole = None if written else self._vocabulary.named.get(tag)
+            return [] if not strict else self._vocabulary.spell(tag[written:]) if whole is None else [whole]
+        if self._phase is _Phase.PADDING or self.matcher.is_stopped():
+            lenient = self._grammar.padded or self._phase is not _Phase.ANSWER
+            return [self._framing.stop_id] if strict or not lenient else []
+        tokens = self.matcher.compute_ff_tokens() if strict or self._phase is _Phase.ANSWER else []
+        self._check()
+        return tokens
+
+    def restrict(self, mask: Mask, too_short: bool) -> None:
+        """Turns the matcher's mask into that of the tokens that may come next when there is no thought or padding.
+
+        An answer that is `too_short` may stop only if nothing else can follow.
+        """
+        if self._opening or self._phase in (_Phase.THOUGHT, _Phase.PADDING):
+            mask[:] = self._vocabulary.mask_of(self.forced(True)[:1])
+            return
+        self._check()
+        if self._phase is not _Phase.ANSWER and not self._held.strip() and self._strips():
+            mask &= self._vocabulary.unspaced
+        accepting = self.matcher.is_accepting()
+        for token in self._framing.stop_ids:
+            byte, bit = token >> 3, 1 << (token & 7)
+            allowed = accepting or (mask[byte] & bit and self._closes(token))
+            mask[byte] = mask[byte] | bit if allowed else mask[byte] & (255 - bit)
+        if too_short:
+            others = mask & ~self._vocabulary.mask_of([*self._framing.stop_ids, self._vocabulary.eos_token_id])
+            mask[:] = others if others.any() else mask
+
+    def _read_edge(self, token: int) -> bool:
+        """Reads a token that is not simply the grammar's next."""
+        if token in self._framing.stop_ids:
+            if (
+                self._phase is _Phase.THOUGHT
+                or self._opening
+                or not (self.matcher.is_accepting() or self._closes(token))
+            ):
+                return False
+            self._phase = _Phase.ENDED
+            return True
+        if self._phase in (_Phase.ANSWER, _Phase.PADDING):
+            return self._skip(token) or (self._grammar.padded and self._pad(self._vocabulary.texts[token]))
+        text = self._shown(token)
+        if self._phase is _Phase.THOUGHT:
+            is_call = self._call and self._vocabulary.tokens[token] == SPECIAL + self._call
+            return self._open_call(token) if is_call else self._think(self._held + text)
+        if (
+            self._phase is _Phase.START
+            and self._opener
+            and (begun := _lstrip(self._held + text)).startswith(self._opener)
+        ):
+            return self._think(begun[len(self._opener) :])
+        if not self._vocabulary.texts[token]:  # a special token, which the grammar may name
+            if self._opening or not self.matcher.try_consume_tokens([token]):
+                return self._skip(token)
+            self._phase, self._held = _Phase.ANSWER, b""
+            return True
+        return self._begin(self._phase, self._held + text, token)
+
+    def hides(self, token: int) -> bool:
+        """Whether the token would leave the output as it is."""
+        hidden = self._framing.skip_special_tokens and token in self._vocabulary.hidden
+        if hidden and self._vocabulary.special[token] in self._framing.call_tags:
+            return False
+        return hidden and token not in self._framing.stop_ids and token != self._vocabulary.named.get(self._opener)
+
+    def _skip(self, token: int) -> bool:
+        if skipped := self._hidden < MAX_HIDDEN and self.hides(token):
+            self._hidden += 1
+        return skipped
+
+    def _shown(self, token: int) -> bytes:
+        """What the token adds to the text in which tags are looked for."""
+        name = self._vocabulary.tokens[token].removeprefix(SPECIAL)
+        awaited = self._closer if self._phase is _Phase.THOUGHT else self._opener
+        shown = name == awaited or (not self._framing.skip_special_tokens and name in self._vocabulary.named)
+        return self._vocabulary.texts[token] or (name if shown else b"")
+
+    def _think(self, text: bytes) -> bool:
+        thought, closer, rest = text.partition(self._closer)
+        if self._call and self._call in thought:
+            return self._begin(_Phase.GAP, text[thought.index(self._call) :])
+        if closer:
+            return self._begin(_Phase.GAP, rest)
+        kept = max(len(self._closer), len(self._call))
+        self._phase, self._held, self._opening = _Phase.THOUGHT, text[-kept:], False
+        return True
+
+    def _open_call(self, token: int) -> bool:
+        """Reads the special token that opens a call in a thought. It is the answer's first."""
+        matcher = self._grammar.start.deep_copy()
+        if opened := bool(matcher.try_consume_tokens([token])):
+            self.matcher, self._phase, self._held = matcher, _Phase.ANSWER, b""
+        return opened
+
+    def _begin(self, phase: _Phase, text: bytes, token: int | None = None) -> bool:
+        """Reads the answer's first bytes afresh, since a later byte can show that they were white space or a tag."""
+        stripped = _lstrip(text)
+        answer = stripped if phase is _Phase.GAP else text.lstrip(JSON_WHITESPACE) if self._grammar.padded else text
+        may_open = phase is _Phase.START and self._opener.startswith(stripped)
+        matcher = self._grammar.start.deep_copy()
+        vocabulary = self._vocabulary
+        tokens = [token] if token is not None and answer == vocabulary.texts[token] else vocabulary.spell_whole(answer)
+        valid = tokens is not None and matcher.try_consume_tokens(tokens) == len(tokens)
+        # Where the opener is a token, the model would have written that.
+        opening = not valid and may_open and bool(stripped) and self._opener not in self._vocabulary.named
+        if not (valid or opening) or len(text) - len(answer) > MAX_WHITESPACE:
+            return False
+        undecided = may_open or not stripped.decode(errors="ignore")
+        self.matcher, self._opening = matcher, opening
+        self._phase, self._held = (phase, text) if undecided else (_Phase.ANSWER, b"")
+        return True
+
+    def _pad(self, text: bytes) -> bool:
+        """Reads a token that may end JSON, and goes on with white space."""
+        last = text.rstrip(JSON_WHITESPACE)
+        padding = self._held + text[len(last) :]
+        if last == text or len(padding) > MAX_WHITESPACE or (last and self._phase is _Phase.PADDING):
+            return False
+        matcher, tokens = self.matcher.deep_copy(), self._vocabulary.spell_whole(last)
+        if tokens is None or matcher.try_consume_tokens(tokens) < len(tokens) or not matcher.is_accepting():
+            return False
+        self.matcher, self._phase, self._held = matcher, _Phase.PADDING, padding
+        return True
+
+    def _strips(self) -> bool:
+        return self._phase is _Phase.GAP or self._grammar.padded
+
+    def _closes(self, stop_id: int) -> bool:
+        """Whether the grammar itself ends with this stop token, as a tool call may."""
+        if self._vocabulary.texts[stop_id]:  # the output would lack that text
+            return False
+        matcher = self.matcher.deep_copy()
+        return bool(matcher.try_consume_tokens([stop_id])) and matcher.is_accepting()
+
+    def _check(self) -> None:
+        if self.matcher.is_error():
+            self._grammar.spent = True
+            problem = complaint(self.matcher).replace("NoExtensionBias", "no token of this model continues the answer")
+            raise GrammarError(f"its grammar failed: {problem}")
+
+
+def _lstrip(text: bytes) -> bytes:
+    """Without the white space that `str.lstrip` drops."""
+    return text.decode(errors="surrogateescape").lstrip().encode(errors="surrogateescape")

@@ -1,0 +1,1 @@
+"""The built-in logits processors, which change logits before a token is picked."""
