@@ -9,6 +9,8 @@ import torch.nn.functional as F
 
 from tests.kernels.triton_pair import BF16, F16, F32, Pair
 from unmask.kernels.interface import AttentionBatch, HeadTransform, KVCache
+from unmask.kernels.triton import TritonKernels
+from unmask.kernels.triton.tables import Tile
 
 
 def causal(start, end):
@@ -66,6 +68,22 @@ def poisoned_caches(pair, batch, *shape):
     return caches
 
 
+def check_attention(pair, requests, heads, kv_heads, head_dim, page_size, window):
+    """Every slot that no row sees holds NaN."""
+    pair.reference.configure(kv_cache_dtype=pair.triton.kv_cache_dtype)
+    batch, tables = pack(requests, page_size)
+    ours, theirs = poisoned_caches(pair, batch, page_size, kv_heads, head_dim)
+    for rows, table in zip(requests, tables, strict=True):
+        seen = sorted({p for _, hi, anchor in rows for p in range(max(0, anchor - window + 1) if window else 0, hi)})
+        for pages in theirs.keys, theirs.values:
+            pages.flatten(0, 1)[table[seen]] = pair.random(len(seen), kv_heads, head_dim).to(pages.dtype)
+    ours.keys.copy_(theirs.keys)
+    ours.values.copy_(theirs.values)
+    q, scale = pair.random(len(batch.hi), heads, head_dim), 2 * head_dim**-0.5
+    actual = pair.triton.attend(pair.activations(q), ours, pair.metadata(batch), scale, window)
+    pair.check(actual, pair.reference.attend(q, theirs, batch, scale, window))
+
+
 @pytest.mark.parametrize(
     ("dtype", "requests", "heads", "kv_heads", "head_dim", "page_size", "window", "gpu_tiles"),
     [
@@ -75,6 +93,7 @@ def poisoned_caches(pair, batch, *shape):
         (BF16, MIXED, 2, 2, 256, 16, 20, True),
         (F16, [canvas(30, 39)], 8, 1, 512, 32, 0, True),
         (BF16, [canvas(300, 310), PADDING], 2, 1, 320, 16, 0, True),  # slices, splits and a ragged head
+        (BF16, [canvas(70, 150), PADDING], 2, 1, 128, 16, 0, True),
         (F16, [causal(0, 90)], 3, 1, 24, 7, 33, True),
         (F32, ZIGZAG, 24, 8, 16, 4, 6, False),
         (F32, ZIGZAG, 2, 1, 32, 4, 6, True),
@@ -86,17 +105,43 @@ def poisoned_caches(pair, batch, *shape):
 @pytest.mark.usefixtures("poisoned_scratch")
 def test_attention(device, dtype, requests, heads, kv_heads, head_dim, page_size, window, gpu_tiles):
     pair = Pair(device, dtype, gpu_tiles, processors=20)  # On a small chip, some of these split and some do not.
-    batch, tables = pack(requests, page_size)
-    ours, theirs = poisoned_caches(pair, batch, page_size, kv_heads, head_dim)
-    for rows, table in zip(requests, tables, strict=True):
-        seen = sorted({p for _, hi, anchor in rows for p in range(max(0, anchor - window + 1) if window else 0, hi)})
-        for pages in theirs.keys, theirs.values:
-            pages.flatten(0, 1)[table[seen]] = pair.random(len(seen), kv_heads, head_dim)
-    ours.keys.copy_(theirs.keys)
-    ours.values.copy_(theirs.values)
-    q, scale = pair.random(len(batch.hi), heads, head_dim), 2 * head_dim**-0.5
-    actual = pair.triton.attend(pair.activations(q), ours, pair.metadata(batch), scale, window)
-    pair.check(actual, pair.reference.attend(q, theirs, batch, scale, window))
+    check_attention(pair, requests, heads, kv_heads, head_dim, page_size, window)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kv", "requests", "heads", "kv_heads", "head_dim", "page_size", "window", "tile"),
+    [
+        (BF16, "auto", [canvas(0, 64), causal(37, 75), PADDING], 2, 2, 32, 16, 0, Tile(32, 32, fill=0)),
+        (F16, "auto", [canvas(100, 111), blocks(96, 120, 4)], 7, 1, 24, 5, 0, Tile(32, 32)),
+        (F32, "auto", [causal(150, 170), *ZIGZAG], 4, 2, 16, 8, 100, Tile(16, 32, heads=2)),
+        (F32, "auto", [canvas(131, 140), causal(90, 110)], 3, 1, 16, 7, 70, Tile(16, 16)),
+        (F16, "auto", [canvas(131, 140)], 2, 1, 48, 64, 90, Tile(16, 32, slices=2)),  # pages of two steps
+        (F32, "auto", [causal(700, 704), causal(2, 3)], 2, 1, 16, 16, 600, Tile(16, 64, fill=1)),  # three parts
+        (F16, "auto", LONG, 2, 1, 16, 1, 0, Tile(16, 64, fill=1)),
+        (BF16, "fp8", [canvas(131, 140), PADDING], 2, 1, 32, 16, 90, Tile(16, 32)),
+        (F32, "fp8", [blocks(64, 80, 8)], 2, 1, 20, 3, 0, Tile(16, 16)),
+    ],
+)
+@pytest.mark.usefixtures("poisoned_scratch")
+def test_attention_that_masks_only_the_edges(
+    device, dtype, kv, requests, heads, kv_heads, head_dim, page_size, window, tile
+):
+    pair = Pair(device, dtype, kv_cache_dtype=kv)
+    pair.force(replace(tile, interior=True))
+    check_attention(pair, requests, heads, kv_heads, head_dim, page_size, window)
+
+
+@pytest.mark.parametrize(("kv_heads", "head_dim", "window"), [(8, 256, 1024), (2, 512, 0)])
+def test_an_h100_takes_one_canvas_in_one_launch_that_fills_it(kv_heads, head_dim, window):
+    kernels, grids = TritonKernels(torch.device("meta"), BF16), []
+    target = kernels.launch.target
+    kernels.launch = lambda kernel, grid, *arguments, **options: grids.append(grid)
+    kernels.launch.target = target
+    batch, _ = pack([canvas(1024, 1280), []], page_size=16)
+    q = torch.empty(256, 16, head_dim, dtype=BF16, device="meta")
+    kernels.attend(q, kernels.new_kv_cache(100, 16, kv_heads, head_dim), batch, 1.0, window)
+    ((tiles, heads_and_slices, splits),) = grids
+    assert ((tiles - 2) * heads_and_slices, splits) == (128, 1)  # Each request has a spare tile, which stops at once.
 
 
 @pytest.mark.parametrize("gpu_tiles", [False, True])

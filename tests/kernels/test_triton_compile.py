@@ -43,6 +43,12 @@ def half_precision(reports, *kernels):
     return found
 
 
+def attention_without_prefetch(reports):
+    """Leaves out the H100's tall tile for heads of 512, which has no room for it and was still measured fastest."""
+    late = [report for report in half_precision(reports, "_attend") if report.prefetch < 1]
+    return [r for r in late if [r.constants[name] for name in ("DIM", "QUERIES", "KEYS")] != ["512", "128", "32"]]
+
+
 @every_architecture
 def test_every_kernel_compiles_within_shared_memory(capability):
     cases = {case for case, (capabilities, *_) in CASES.items() if capability in capabilities}
@@ -70,7 +76,7 @@ def test_heads_of_512_always_use_the_best_tensor_cores(capability):
 
 @every_architecture
 def test_attention_loads_its_next_keys_and_values_while_it_multiplies(capability):
-    assert [report for report in half_precision(reports(capability), "_attend") if report.prefetch < 1] == []
+    assert attention_without_prefetch(reports(capability)) == []
 
 
 @pytest.mark.parametrize("capability", [*SHARED_KB, 89])
@@ -114,8 +120,8 @@ def test_nor_is_one_with_the_oldest_triton():
     oldest = reports(90, "--kernels", *kernels, triton=OLDEST)
     assert {report.kernel for report in oldest if BEST_MULTIPLY[90] in report.multiplies} == set(kernels)
     assert [report for report in oldest if report.hazards] == []
-    assert [report for report in oldest if report.spilled > (8 if report.case == "fp8 cache gemma full" else 0)] == []
-    assert [report for report in half_precision(oldest, "_attend") if report.prefetch < 1] == []
+    assert [report for report in oldest if report.spilled] == []
+    assert attention_without_prefetch(oldest) == []
 
 
 @needs_oldest

@@ -255,7 +255,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def attend(self, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float, window: int = 0) -> Tensor:
-        """Paged attention, [rows, heads * head_dim]. Window 0 is a full layer. A row that sees nothing gets zeros."""
+        """Paged attention, [rows, heads * head_dim]. Window 0 is a full layer. A row that sees nothing gets zeros.
+
+        `scale` is above 0.
+        """
 
     @abstractmethod
     def penalize(self, logits: Tensor, counts: Tensor, slots: Tensor, repetition: Tensor) -> None:

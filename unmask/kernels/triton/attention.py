@@ -4,6 +4,10 @@ A *query* is one row's head. The queries of a request that share a KV head are c
 a key tile is loaded once for the whole group, whatever its size. Request r's tiles begin at its first query // QUERIES
 + r: that leaves every request enough tiles, and the grid needs only the numbers of rows and requests.
 
+A tile's *interior* is the run of keys that all its queries see. Where arithmetic sets the pace, those go through a loop
+with no mask, and only the *edges* on either side are masked. Decoding waits for memory instead, so its tiles take all
+their keys through the masked loop, and start their loads only once.
+
 When the tiles are too few to fill the chip, each one's keys are split over several programs, and `_merge` combines
 their results. The host chooses the number of splits from shapes alone, so a short context leaves most of them with no
 keys. Those write one number a query and stop.
@@ -25,7 +29,8 @@ from torch import Tensor
 from unmask.kernels.interface import AttentionBatch, KVCache
 from unmask.kernels.triton.launch import Launcher, as_stored, ceil_div, operand_type
 from unmask.kernels.triton.minifloat import decode_e4m3
-from unmask.kernels.triton.tiles import MAX_SPLITS, power_of_two
+from unmask.kernels.triton.tables import Problem, Tile, type_name
+from unmask.kernels.triton.tiles import MAX_SPLITS, Target, power_of_two
 
 KEYS_PER_SPLIT = tl.constexpr(256)  # fewer are not worth a program and its share of the merge
 SEARCH = tl.constexpr(256)  # requests that a program looks through at a time to find its own
@@ -33,14 +38,50 @@ NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query with no key yet never 
 
 
 @triton.jit
-def _cached(pointers: tl.tensor, wanted: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
-    tile = tl.load(pointers, wanted, 0.0)
+def _cached(heads: tl.tensor, d: tl.tensor, DIM: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
+    tile = tl.load(heads[:, None] + d, d < DIM, 0.0)  # The compiler drops the mask if DIM is a power of two.
     if tile.dtype == tl.uint8:
         tile = decode_e4m3(tile)
     return tile.to(OPERAND)
 
 
-@triton.jit(do_not_specialize=["his", "anchors", "row_starts", "page_starts", "pages", "requests", "window"])
+@triton.jit
+def _slots(pages: tl.tensor, position: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    page = (position.to(tl.uint32) // PAGE).to(tl.int32)  # Unsigned division is a plain shift.
+    return (tl.load(pages + page) - page) * PAGE + position
+
+
+@triton.jit
+def _add_keys(
+    softmax: tl.tuple,
+    inputs: tl.tuple,
+    slots: tl.tensor,
+    visible: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    FOLD: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tuple:
+    """Adds the keys in `slots` to each query's running softmax: its top score, its mass and its sum of values.
+
+    `visible` is [queries, keys], or None if every query sees every key.
+    """
+    top, mass, total = softmax
+    queries, own_head, keys, values, d, value_d, scale = inputs
+    folded = tl.arange(0, slots.shape[0]) % FOLD
+    place = (slots.to(tl.int64) * (KV_HEADS * FOLD) + folded) * DIM
+    scores = tl.dot(queries, _cached(keys + place, d, DIM, queries.dtype).T, input_precision="ieee")
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    if FOLD > 1:
+        scores = tl.where(own_head[:, None] == folded[None, :], scores, float("-inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)  # Scaling and subtracting are then one instruction a score.
+    weights, fade = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+    mass = mass * fade + tl.sum(weights, 1)
+    tile_values = _cached(values + place, value_d, DIM, queries.dtype)
+    return new_top, mass, tl.dot(weights.to(queries.dtype), tile_values, total * fade[:, None], input_precision="ieee")
+
+
+@triton.jit(do_not_specialize=["his", "anchors", "row_starts", "page_starts", "pages", "rows", "requests", "window"])
 def _attend(
     q: tl.tensor,
     keys: tl.tensor,
@@ -53,6 +94,7 @@ def _attend(
     row_starts: tl.tensor,
     page_starts: tl.tensor,
     pages: tl.tensor,
+    rows: tl.tensor,
     requests: tl.tensor,
     window: tl.tensor,
     q_stride: tl.tensor,
@@ -67,6 +109,7 @@ def _attend(
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
     SLICES: tl.constexpr,
+    INTERIOR: tl.constexpr,
 ) -> None:
     tile, kv_head, value_slice = tl.program_id(0), tl.program_id(1) // SLICES, tl.program_id(1) % SLICES
     request = -1
@@ -79,62 +122,80 @@ def _attend(
     if first >= end:
         return
 
-    query = first + tl.arange(0, QUERIES)
-    real = query < end
-    row, head = query // GROUP, kv_head * GROUP + query % GROUP
-    hi = tl.load(his + row, real, 0)
+    # Rows and heads are counted from the tile's first, which makes most offsets constants that need no register.
+    real = tl.arange(0, QUERIES) < end - first
+    query = tl.arange(0, QUERIES) + (0 if QUERIES % GROUP == 0 else first % GROUP)
+    first_row, row, head = first // GROUP, query // GROUP, query % GROUP
+    hi = tl.load(his + first_row + row, real, 0)
     if anchors is None:
         start, stop = 0, tl.max(hi)
     else:
-        lo = tl.maximum(tl.load(anchors + row, real, 0) - window + 1, 0)
+        lo = tl.maximum(tl.load(anchors + first_row + row, real, 0) - window + 1, 0)
         stop = tl.max(tl.where(lo < hi, hi, 0))
         start = tl.min(tl.where(lo < hi, lo, stop))
-    part, parts = tl.program_id(2), tl.num_programs(2)
-    index = (row * (KV_HEADS * GROUP) + head).to(tl.int64) * parts + part
-    share = tl.maximum(tl.cdiv(stop - start, parts * KEYS) * KEYS, KEYS_PER_SPLIT)
-    start += part * share
-    stop = tl.minimum(stop, start + share)
-    if (parts > 1) & (start >= stop):
-        tl.store(log_sums + index, NO_SCORE, real)
-        return
+    part, parts = (0, 1) if partial is None else (tl.program_id(2), tl.num_programs(2))
+    first_result = ((part * rows + first_row) * KV_HEADS + kv_head) * GROUP
+    result = row * (KV_HEADS * GROUP) + head  # Results are [parts, rows, heads].
+    if partial is not None:
+        share = tl.maximum(tl.cdiv(stop - start, parts * KEYS) * KEYS, KEYS_PER_SPLIT)
+        start += part * share
+        stop = tl.minimum(stop, start + share)
+        if (parts > 1) & (start >= stop):
+            tl.store(log_sums + first_result + result, NO_SCORE, real)
+            return
 
     d = tl.arange(0, WIDTH)[None, :]
     value_d = value_slice * (WIDTH // SLICES) + tl.arange(0, WIDTH // SLICES)[None, :]
-    q += (row.to(tl.int64) * q_stride + head * DIM)[:, None]
-    queries = tl.load(q + d, real[:, None] & (d < DIM), 0.0).to(OPERAND)
+    q += first_row.to(tl.int64) * q_stride + kv_head * GROUP * DIM
+    queries = tl.load(q + (row * q_stride + head * DIM)[:, None] + d, real[:, None] & (d < DIM), 0.0).to(OPERAND)
     pages += tl.load(page_starts + request)
-    key, folded = tl.arange(0, KEYS * FOLD) // FOLD, tl.arange(0, KEYS * FOLD) % FOLD
-    in_slot = (kv_head * FOLD + folded[:, None]) * DIM
-    top = tl.full((QUERIES,), NO_SCORE, tl.float32)
-    mass = tl.full((QUERIES,), 0.0, tl.float32)
-    total = tl.full((QUERIES, WIDTH // SLICES), 0.0, tl.float32)
-    for base in range(start, stop, KEYS):
-        position = base + key
-        wanted = position < stop
-        page = (position.to(tl.uint32) // PAGE).to(tl.int32)  # Unsigned division is a plain shift.
-        slot = (tl.load(pages + page, wanted, 0) - page) * PAGE + position
-        place = slot[:, None].to(tl.int64) * (KV_HEADS * FOLD * DIM) + in_slot
-        tile_keys = _cached(keys + place + d, wanted[:, None] & (d < DIM), OPERAND)
-        scores = tl.dot(queries, tile_keys.T, input_precision="ieee")
+    in_slot = kv_head * FOLD * DIM
+    inputs = queries, head // (GROUP // FOLD), keys + in_slot, values + in_slot, d, value_d, scale
+    softmax = (
+        tl.full((QUERIES,), NO_SCORE, tl.float32),
+        tl.full((QUERIES,), 0.0, tl.float32),
+        tl.full((QUERIES, WIDTH // SLICES), 0.0, tl.float32),
+    )
+
+    WHOLE_PAGES: tl.constexpr = KEYS % PAGE == 0  # Then the interior begins with a page, and so does each of its steps.
+    inner, length = start, 0  # the interior's first key, and its number of keys
+    if INTERIOR:
+        if anchors is not None:
+            inner = tl.maximum(inner, tl.max(lo))
+            if WHOLE_PAGES:
+                inner = tl.cdiv(inner, PAGE) * PAGE
+        length = tl.maximum(tl.minimum(tl.min(tl.where(real, hi, stop)), stop) - inner, 0) // KEYS * KEYS
+
+    # The edges come first and take half as many keys a step, or else the largest tiles run out of registers.
+    EDGE: tl.constexpr = max(KEYS // 2, 16) if INTERIOR else KEYS
+    for base in range(start + length, stop, EDGE):
+        position = base + tl.arange(0, EDGE * FOLD) // FOLD
+        if INTERIOR and anchors is not None:  # Both edges are counted as one run, as if the interior came before it.
+            position = tl.where(position < inner + length, position - length, position)
         visible = position[None, :] < hi[:, None]
         if anchors is not None:
             visible &= position[None, :] >= lo[:, None]
-        if FOLD > 1:
-            visible &= (query % GROUP // (GROUP // FOLD))[:, None] == folded[None, :]
-        scores = tl.where(visible, scores * scale, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        top, mass = new_top, mass * fade + tl.sum(weights, 1)
-        tile_values = _cached(values + place + value_d, wanted[:, None] & (value_d < DIM), OPERAND)
-        total = tl.dot(weights.to(OPERAND), tile_values, total * fade[:, None], input_precision="ieee")
+        slots = _slots(pages, tl.minimum(position, stop - 1), PAGE)  # Later slots may hold NaN, or have no page.
+        softmax = _add_keys(softmax, inputs, slots, visible, KV_HEADS, FOLD, DIM)
 
+    if INTERIOR:
+        key = tl.arange(0, KEYS * FOLD) // FOLD
+        for base in range(inner, inner + length, KEYS):
+            if WHOLE_PAGES:
+                slots = tl.load(pages + base // PAGE + key // PAGE) * PAGE + key % PAGE
+            else:
+                slots = _slots(pages, base + key, PAGE)
+            softmax = _add_keys(softmax, inputs, slots, None, KV_HEADS, FOLD, DIM)
+
+    top, mass, total = softmax
     total = tl.where(mass[:, None] == 0, 0.0, total * (1 / mass)[:, None])
-    result, inside = index[:, None] * DIM + value_d, real[:, None] & (value_d < DIM)
-    if parts > 1:  # decided at run time, so that splitting compiles no second kernel
-        tl.store(log_sums + index, tl.where(mass == 0, NO_SCORE, top + tl.log2(mass)), real)  # alike in all slices
-        tl.store(partial + result, total, inside)
+    offsets, inside = result[:, None] * DIM + value_d, real[:, None] & (value_d < DIM)
+    if partial is not None and parts > 1:  # decided at run time, so that splitting compiles no second kernel
+        log_sum = tl.where(mass == 0, NO_SCORE, top + tl.log2(mass))  # alike in all slices
+        tl.store(log_sums + first_result + result, log_sum, real)
+        tl.store(partial + first_result.to(tl.int64) * DIM + offsets, total, inside)
     else:
-        tl.store(out + result, total, inside)
+        tl.store(out + first_result.to(tl.int64) * DIM + offsets, total, inside)
 
 
 @triton.jit(do_not_specialize=["queries", "parts"])
@@ -152,7 +213,7 @@ def _merge(
     """Averages each query's results over the parts of its key range, weighted by their softmax masses."""
     query = tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)[:, None, None]
     part, d = tl.arange(0, PARTS)[None, :, None], tl.arange(0, WIDTH)[None, None, :]
-    index = query * parts + part
+    index = part.to(tl.int64) * queries + query
     log_sum = tl.load(log_sums + index, (query < queries) & (part < parts), NO_SCORE)
     weight = tl.exp2(log_sum - tl.max(log_sum, 1, keep_dims=True))
     results = tl.load(partial + index * DIM + d, (log_sum != NO_SCORE) & (d < DIM), 0.0)
@@ -160,31 +221,43 @@ def _merge(
     tl.store(out + query * DIM + d, average, (query < queries) & (d < DIM))
 
 
+def _tile(target: Target, q: Tensor, cache: KVCache, requests: int) -> Tile:
+    (rows, heads, head_dim), kv_heads = q.shape, cache.keys.shape[2]
+    queries = ceil_div(rows * heads // kv_heads, requests)
+    # Wide heads keep up with memory in any tile, so what matters is how many programs the whole forward makes.
+    size = queries if head_dim <= 128 else rows * heads
+    problem = Problem("attention", type_name(cache.keys.dtype), type_name(q.dtype), (heads, kv_heads, head_dim), size)
+    return target.measured(problem) or target.attention(queries, head_dim, q.dtype, cache.keys.itemsize == 1)
+
+
 def attend(launch: Launcher, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float, window: int) -> Tensor:
     (rows, heads, head_dim), kv_heads, requests = q.shape, cache.keys.shape[2], len(batch.row_starts) - 1
     out = q.new_empty(rows, heads * head_dim)
     if not rows:
         return out
-    fp8 = cache.keys.dtype == torch.float8_e4m3fn
-    tile = launch.target.attention(ceil_div(rows * heads // kv_heads, requests), head_dim, q.dtype, fp8)
-    # One instruction turns two FP8 values into float16, so that is the type in which they are multiplied.
-    operand = tl.float16 if fp8 and q.itemsize == 2 else operand_type(q.dtype)
+    tile = _tile(launch.target, q, cache, requests)
+    # One instruction turns two FP8 values into float16, so that is the type in which they are multiplied. But queries
+    # that change their type stay in registers, which have no room for the widest heads.
+    in_float16 = cache.keys.itemsize == 1 and q.itemsize == 2 and head_dim <= 256
+    operand = tl.float16 if in_float16 else operand_type(q.dtype)
     pages = [t if launch.target.capability >= 89 else as_stored(t) for t in (cache.keys, cache.values)]
     fold = math.gcd(tile.heads, kv_heads)
     kv_heads //= fold
     group = heads // kv_heads
     programs = max(ceil_div(rows * group, tile.rows), min(requests, rows)) * kv_heads * tile.slices
     splits = launch.target.splits(tile, programs, (window + rows) // KEYS_PER_SPLIT.value if window else MAX_SPLITS)
-    log_sums = q.new_empty(rows * heads * splits if splits > 1 else 1, dtype=torch.float32)
-    partial, width = log_sums.new_empty(len(log_sums), head_dim), max(16, power_of_two(head_dim))
+    partial, log_sums, width = None, None, max(16, power_of_two(head_dim))
+    if tile.fill != 0:  # A tile that never splits is compiled without the code for it, which takes registers too.
+        log_sums = q.new_empty(splits * rows * heads if splits > 1 else 1, dtype=torch.float32)
+        partial = log_sums.new_empty(len(log_sums), head_dim)
     launch(
         _attend,
         (rows * group // tile.rows + requests, kv_heads * tile.slices, splits),
         *(q, *pages, out, partial, log_sums),
         *(batch.hi, batch.anchors if window else None, batch.row_starts, batch.page_starts, batch.pages),
-        *(requests, window, q.stride(0), scale * math.log2(math.e)),
+        *(rows, requests, window, q.stride(0), scale * math.log2(math.e)),
         *(kv_heads, fold, group, head_dim, cache.page_size, operand),
-        *(tile.rows, tile.columns, width, tile.slices),
+        *(tile.rows, tile.columns, width, tile.slices, tile.interior),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -41,8 +41,10 @@ def _attention(problem: Problem) -> list[Tile]:
         return []
     width = power_of_two(problem.shape[-1])
     slices = [count for count in (1, 2, 4) if min(width, 128) <= width // count <= 256]
+    # A tile that never splits is slow over a long context, unless the problem's size says that the chip is full anyway.
+    fills = (0, 1) if width > 128 and problem.rows > 2048 else (1,)
     return [
         Tile(queries, keys, queries // 16, stages, slices=count, interior=True, fill=fill)
-        for queries, keys, stages, count, fill in product((64, 128), (32, 64, 128), (2, 3, 5), slices, (0, 1))
+        for queries, keys, stages, count, fill in product((64, 128), (32, 64, 128), (2, 3, 5), slices, fills)
         if keys * width <= 16384
     ]

@@ -30,6 +30,7 @@ class Tile:
     stages: int = 3  # loop iterations whose loads are in flight
     heads: int = 1  # KV heads that share an attention tile, at most
     slices: int = 1  # programs that share a head's values
+    interior: bool = False  # attention has a second loop, with no mask, for the keys that the whole tile sees
     # When tiles are few, their loops are split until each processor has this many programs. 0 never splits, and None
     # takes as many as usually fit.
     fill: int | None = None
@@ -47,7 +48,9 @@ class Problem:
     stored: str  # the type of the weights or of the KV cache: a format's name, or as `type_name` gives it
     inputs: str  # the type of the rows that meet them
     shape: tuple[int, ...]  # of the weights, or of the heads
-    rows: int  # for experts, the mean that one gets. For attention, the queries of one request and KV head
+    # For experts, the mean that one gets. For attention, the queries of one request and KV head, or with heads wider
+    # than 128, all the queries of the forward.
+    rows: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -102,16 +102,19 @@ class Target:
         if width > (512 if self.roomy else 256):
             return Tile(16, 16, stages=5)
         if width == 512 and fp8:  # FP8 tiles pass through registers, which leaves fewer for the sums.
-            return Tile(128, 16, 8, 5, slices=4) if self.capability == 90 else Tile(64, 16, 8, 5, slices=2)
+            return Tile(128 if self.capability == 90 else 64, 16, warps=8, stages=5, slices=2)
         if width > 128 and self.roomy:  # Wide heads keep up with memory in a tall tile too, so one serves every batch.
             slices = width // 256
             rows, keys = (128, 32 // slices) if self.capability == 90 and not fp8 else (64, 32)
-            return Tile(rows, keys, warps=8, stages=5, slices=slices)
+            return Tile(rows, keys, warps=8, stages=5, slices=slices, interior=not fp8)
         if queries <= 16:
             return Tile(16, 64 if width <= 128 else 32, stages=5)
         if queries > 256 and self.roomy:
-            return Tile(128, 64, warps=8, stages=5)
-        return Tile(64 if width <= 128 else 32, 32, stages=5)
+            return Tile(128, 64, warps=8, stages=5, interior=True)
+        rows = 64 if width <= 128 else 32
+        if queries > 256:
+            return Tile(rows, 64 if width <= 64 else 32, stages=5, interior=True)
+        return Tile(rows, 32, stages=5)
 
 
 class Interpreter(Target):
@@ -125,7 +128,7 @@ class Interpreter(Target):
         return Tile(min(256, max(16, power_of_two(rows))), 256)
 
     def attention(self, queries: int, head_dim: int, dtype: torch.dtype, fp8: bool) -> Tile:
-        return Tile(128, 64, heads=4)
+        return Tile(128, 64, heads=4, interior=True)
 
 
 def power_of_two(n: int) -> int:
