@@ -16,6 +16,21 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as in a background job,
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the slow tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out slow tests and downloads, unless `--slow` is given or the command names their file."""
+    named = {(config.invocation_params.dir / argument.partition("::")[0]).resolve() for argument in config.args}
+    kept, left_out = [], []
+    for item in items:
+        slow = item.get_closest_marker("slow") or "hub_model" in item.fixturenames
+        (left_out if slow and not config.getoption("slow") and item.path not in named else kept).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache_folder(tmp_path_factory):
     """Tests neither read nor change the user's tuned tiles and remembered checks. Downloads stay where they are."""

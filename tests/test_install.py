@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SOURCES = ["unmask", "pyproject.toml", "setup.py", "MANIFEST.in", "README.md"]
 
 

@@ -8,6 +8,8 @@ from tests.support import tiny_llm
 from unmask import ParameterError, SamplingParams
 from unmask.batch import Generate
 
+pytestmark = pytest.mark.slow
+
 block = pytest.importorskip("ray.data.block")
 
 

@@ -14,6 +14,8 @@ from unmask import SamplingParams
 from unmask.batch import Generate
 from unmask.replicas import cluster
 
+pytestmark = pytest.mark.slow
+
 ray = pytest.importorskip("ray")
 
 

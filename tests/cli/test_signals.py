@@ -14,6 +14,8 @@ from tests.models.mock_hub import mock_hub
 from tests.server.mixins import PATIENCE, until
 from tests.support import SDAR
 
+pytestmark = pytest.mark.slow
+
 UNSHARE = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child"]
 START = """
 import os, signal, sys, time

@@ -14,6 +14,8 @@ from bench.gpu.compiler import CompiledKernel
 from tests.kernels.triton_compile import CASES, ROOMY
 from unmask.kernels import triton as backend
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 SHARED_KB = {80: 99, 90: 227, 100: 227, 120: 99}  # sm_80 has 163, but sm_86 and sm_89 take its tiles
 BEST_MULTIPLY = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma", 120: "mma.sync"}

@@ -4,6 +4,8 @@ import pytest
 
 from tests.playground.support import field, press, radio, send, slow_motion, tab, unfold
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("gradio", reason="the playground extra is not installed")
 expect = pytest.importorskip("playwright.sync_api", reason="driving the page needs the playwright package").expect
 

@@ -9,6 +9,8 @@ from PIL import Image
 from tests.playground.support import MARKUP, PATIENCE, answer_question, exported, field, press, radio, send, tab, unfold
 from unmask import LLM
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("gradio", reason="the playground extra is not installed")
 expect = pytest.importorskip("playwright.sync_api", reason="driving the page needs the playwright package").expect
 

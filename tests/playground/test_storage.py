@@ -21,6 +21,8 @@ from tests.playground.support import (
     visiting,
 )
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("gradio", reason="the playground extra is not installed")
 expect = pytest.importorskip("playwright.sync_api", reason="driving the page needs the playwright package").expect
 

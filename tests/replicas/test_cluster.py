@@ -9,6 +9,8 @@ from unmask import ParameterError
 from unmask.errors import MissingExtraError
 from unmask.replicas import cluster, internals
 
+pytestmark = pytest.mark.slow
+
 ray = pytest.importorskip("ray")
 
 

@@ -5,9 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.server.clients import Sky
 from tests.server.mixins import PATIENCE
 from tests.server.support import MODEL, terse
+
+pytestmark = pytest.mark.slow
 
 
 def through(client, server, **extra_body):

@@ -18,6 +18,8 @@ from bench.gpu.workloads import WORKLOADS
 from bench.gpu_check import Part
 from bench.peers import smollm as peers
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_gpu_check_runs_its_parts_as_processes(monkeypatch, capfd):
     monkeypatch.setattr(sys, "argv", ["gpu_check", "--small", "tests", "served"])
