@@ -1,6 +1,7 @@
-"""The Triton kernels compile for each GPU architecture at real model shapes, fit it, and use it well."""
+"""The Triton kernels compile for each GPU architecture, fit it, and use it well."""
 
 import json
+import math
 import os
 import re
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from bench.gpu.compiler import CompiledKernel
-from tests.kernels.triton_compile import CASES, ROOMY
+from tests.kernels.triton_compile import ROOMY, cases_for
 from unmask.kernels import triton as backend
 
 pytestmark = pytest.mark.slow
@@ -24,19 +25,29 @@ OLDEST = os.environ.get("OLDEST_TRITON", "")
 needs_oldest = pytest.mark.skipif(not OLDEST, reason="OLDEST_TRITON names no folder with that Triton; see .ci/run")
 
 
-def python(*arguments, triton=""):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+def python(*arguments, triton="", **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
     if triton:
         environment["PYTHONPATH"] = triton
     done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    assert done.returncode == 0, done.stderr[-5000:]
+    return done
 
 
 @cache
-def reports(capability, *options, triton=""):
-    lines = python("-m", "tests.kernels.triton_compile", str(capability), *options, triton=triton).splitlines()
+def compiled(capability, *options, triton=""):
+    lines = python("-m", "tests.kernels.triton_compile", str(capability), *options, triton=triton).stdout.splitlines()
     return [CompiledKernel(**json.loads(line)) for line in lines]
+
+
+def reports(capability):
+    """sm_90 gets every case with the oldest Triton, if that is there, and a few with the installed one too."""
+    return compiled(capability) + (compiled(90, "--every-case", triton=OLDEST) if capability == 90 else [])
+
+
+def at_real_shapes(capability):
+    """A small model's kernels must compile, fit and be right, but need not be fast."""
+    return [report for report in reports(capability) if "small" not in report.case]
 
 
 def half_precision(reports, *kernels):
@@ -53,7 +64,7 @@ def attention_without_prefetch(reports):
 
 @every_architecture
 def test_every_kernel_compiles_within_shared_memory(capability):
-    cases = {case for case, (capabilities, *_) in CASES.items() if capability in capabilities}
+    cases = set(cases_for(capability, every_case=capability == 90))
     assert {report.case for report in reports(capability)} == cases
     sources = "".join(path.read_text() for path in Path(backend.__file__).parent.glob("*.py"))
     entry_points = set(re.findall(r"\blaunch\(\s*(_\w+),", sources))
@@ -78,7 +89,7 @@ def test_heads_of_512_always_use_the_best_tensor_cores(capability):
 
 @every_architecture
 def test_attention_loads_its_next_keys_and_values_while_it_multiplies(capability):
-    assert attention_without_prefetch(reports(capability)) == []
+    assert attention_without_prefetch(at_real_shapes(capability)) == []
 
 
 @pytest.mark.parametrize("capability", [*SHARED_KB, 89])
@@ -94,20 +105,14 @@ def test_quantized_inputs_are_multiplied_in_their_own_type(capability):
 @every_architecture
 def test_decoded_nvfp4_never_passes_through_shared_memory(capability):
     """The loads in flight take up to 28 KB. A decoded tile would add 16."""
-    (matmul,) = (r for r in reports(capability) if (r.case, r.kernel) == ("linear sdar row", "_matmul"))
-    assert matmul.shared < 32 * 1024
+    matmuls = [r for r in reports(capability) if (r.case, r.kernel) == ("linear sdar row", "_matmul")]
+    assert max(matmul.shared for matmul in matmuls) < 32 * 1024
 
 
 @pytest.mark.parametrize("capability", ROOMY)
 def test_nothing_spills(capability):
     excused = "linear float32 smol" if capability == 100 else None  # It has only two warps there; see `Target.matmul`.
-    assert [report for report in reports(capability) if report.spilled and report.case != excused] == []
-
-
-def test_other_counts_of_rows_and_requests_compile_nothing_new():
-    again = [report for report in reports(90) if report.case.startswith("again")]
-    compiled = {report.binary for report in reports(90) if report not in again}
-    assert again and [report for report in again if report.binary not in compiled] == []
+    assert [report for report in at_real_shapes(capability) if report.spilled and report.case != excused] == []
 
 
 def test_no_register_is_overwritten_under_a_running_wgmma():
@@ -115,26 +120,25 @@ def test_no_register_is_overwritten_under_a_running_wgmma():
 
 
 @needs_oldest
-def test_nor_is_one_with_the_oldest_triton():
+def test_the_oldest_triton_is_the_oldest_allowed():
     allowed = re.search(r'"triton>=([\d.]+)', (ROOT / "pyproject.toml").read_text())[1]
-    assert python("-c", "import triton; print(triton.__version__)", triton=OLDEST).startswith(allowed)
-    kernels = sorted({report.kernel for report in reports(90) if BEST_MULTIPLY[90] in report.multiplies})
-    oldest = reports(90, "--kernels", *kernels, triton=OLDEST)
-    assert {report.kernel for report in oldest if BEST_MULTIPLY[90] in report.multiplies} == set(kernels)
-    assert [report for report in oldest if report.hazards] == []
-    assert [report for report in oldest if report.spilled] == []
-    assert attention_without_prefetch(oldest) == []
+    assert python("-c", "import triton; print(triton.__version__)", triton=OLDEST).stdout.startswith(allowed)
 
 
 @needs_oldest
 def test_the_scan_finds_the_race_when_its_cure_is_taken_out():
-    (matmul,) = reports(90, "linear sdar row", "--kernels", "_matmul", "--no-wgmma-wait", triton=OLDEST)
-    assert matmul.hazards
+    assert any(report.hazards for report in compiled(90, "linear sdar row", "--no-wgmma-wait", triton=OLDEST))
 
 
-@needs_oldest
-def test_the_oldest_triton_compiles_the_head_of_a_small_vocabulary():
-    small = {case for case in CASES if "small vocabulary" in case}
-    assert {
-        report.case for report in reports(90, "small vocabulary", triton=OLDEST) if report.kernel == "_pick"
-    } == small
+@pytest.mark.parametrize("triton", ["", pytest.param(OLDEST, marks=needs_oldest)], ids=["installed", "oldest"])
+def test_a_start_compiles_on_other_threads_and_a_failure_is_one_message(triton, tmp_path):
+    done = python("-m", "tests.kernels.stand_in_gpu", triton=triton, TMPDIR=str(tmp_path))
+    seen = json.loads(done.stdout)
+    assert "nonsense" not in done.stderr and len(seen["failures"]) == 2
+    for message in seen["failures"]:
+        assert "could not compile the kernel _unassemblable" in message and "\n" not in message
+        assert "nonsense" in Path(re.search(r"is in (\S+\.log)", message)[1]).read_text()
+    assert len(list(tmp_path.glob("unmask-compile-*"))) == 2
+    assert {thread.rpartition("_")[0] for thread in seen["ahead"]} == {"unmask-compile"}
+    assert seen["launched"] == len(seen["ahead"]) > 10 and seen["afterwards"] == []
+    assert seen["late"] == ["MainThread"] and seen["launched late"] == 1

@@ -1,23 +1,32 @@
-"""Compiles the Triton backend at real model shapes for a GPU that need not be present, and prints a JSON line a kernel.
+"""Compiles the Triton backend for a GPU that need not be present, and prints a JSON line for each case and kernel.
 
-    python -m tests.kernels.triton_compile 90 [part of a case's name]
+    python -m tests.kernels.triton_compile 90 [part of a case's name] [--every-case]
 
-It needs a process in which TRITON_INTERPRET is not set.
+A case with "engine" in its name builds all that an engine's own warm-up launches. The others are single calls, for what
+no such engine covers. It needs a process in which TRITON_INTERPRET is not set.
 """
 
 import argparse
 import json
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from bench.gpu.compiler import Compiler, report
+from tests.diffusion_gemma.tiny import tiny_config
+from tests.support import DATA
+from unmask import EngineConfig
+from unmask.cli.bench.offline import dummy_engine
 from unmask.cli.bench.shapes import SHAPES, model_folder
+from unmask.engine.engine import Engine
+from unmask.engine.worker.rehearsal import launch_everything
 from unmask.kernels.interface import AttentionBatch, HeadTransform, SamplingMetadata
-from unmask.kernels.routing import BlockRouting, GroupedRouting
+from unmask.kernels.routing import BlockRouting
+from unmask.kernels.select import select_kernels
 from unmask.kernels.triton import matmul
 from unmask.kernels.triton.head import sample_hidden
 from unmask.kernels.triton.router import select_in_blocks
@@ -76,10 +85,6 @@ def fp8_cache(kernels, rows, *shape):
     attend(kernels, rows, 1, *shape)
 
 
-def router(kernels, rows, routing):
-    kernels.select_experts(activations(kernels, rows, 2048), kernels.new_weight((256, 2048), kernels.dtype), routing)
-
-
 def block_router(kernels, rows):
     select_in_blocks(kernels.launch, floats(rows, 256), BlockRouting(8, floats(256), 32, 48, positions=ints(rows)))
 
@@ -95,16 +100,19 @@ def head(kernels, rows, vocabulary, soft_cap):
     sample_hidden(kernels.launch, x, matrix, tile, SamplingMetadata(temperature, uniform, soft_cap=soft_cap), True)
 
 
-def model(kernels, name, quantization, row_counts):
-    """Forwards and logits of the real model, cut to one layer of each kind, for one request and for many."""
+def one_layer_of_each_kind(name):
     config = SHAPES[name]
     if "text_config" in config:
         layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
-        config = config | {"text_config": config["text_config"] | layers}
-    else:
-        config = config | {"num_hidden_layers": 1}
+        return config | {"text_config": config["text_config"] | layers}
+    depth = "n_layers" if "n_layers" in config else "num_hidden_layers"
+    return config | {depth: 1 + config.get("first_k_dense_replace", 0)}
+
+
+def model(kernels, name, quantization, row_counts):
+    """Forwards and logits of a real model, for one request and for many."""
     with tempfile.TemporaryDirectory() as path:
-        folder = ModelFolder.find(str(model_folder(config, Path(path))))
+        folder = ModelFolder.find(str(model_folder(one_layer_of_each_kind(name), Path(path))))
         network = load_model(folder, kernels, LoadOptions(dummy=True, quantization=quantization))
     caches = [kernels.new_kv_cache(100_000, 16, *shape) for shape in network.kv_shapes]
     for rows in row_counts:
@@ -114,24 +122,52 @@ def model(kernels, name, quantization, row_counts):
         network.logits(hidden, floats(rows, network.vocab_size))
 
 
-# Tiles change at powers of two, so these are both ends of every tile's range.
-EVERY_TILE = sorted({min(2**power + more, 16384) for power in range(15) for more in (0, 1)})
-OTHER_ROWS = 7, 24, 48, 100, 201, 384, 777, 1400, 3000, 12345
+def engine(kernels, source, quantization=None):
+    """Starts an engine with its default limits, on a model's name or folder or on a config with dummy weights."""
+    dtype = str(kernels.dtype).removeprefix("torch.")
+    config = EngineConfig(backend="triton", dtype=dtype, quantization=quantization)
+    with (
+        patch("unmask.engine.worker.backend.select_kernels", lambda _, *settings: select_kernels("meta", *settings)),
+        patch("unmask.kernels.triton.backend.target_of", lambda _: kernels.launch.target),
+    ):
+        started = dummy_engine(source, config) if isinstance(source, dict) else Engine(replace(config, model=source))
+    started.kernels.launch = kernels.launch
+    launch_everything(started.runner)
+
+
+TINY_ENCODER = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 96, "max_position_embeddings": 258}
+TINY_ENCODER |= {"num_attention_heads": 4, "num_hidden_layers": 2, "mask_token_id": 4}
+# The tests' checkpoints, and configs for the kinds of network whose checkpoints the tests make as they run.
+SMALL_MODELS = {
+    **{name: name for name in ("demo", "demo-reasoning")},
+    **{file.parent.name: str(file.parent) for file in sorted(DATA.glob("*/model.safetensors"))},
+    **{kind: TINY_ENCODER | {"model_type": kind} for kind in ("bert", "modernbert")},
+    "diffusion_gemma": tiny_config() | {"vision_config": None},
+}
+REAL_MODELS = [
+    *(("diffusion-gemma-26b", quantization) for quantization in ("nvfp4", "fp8")),
+    *(("sdar-8b", quantization) for quantization in (None, "nvfp4", "fp8")),
+    ("llada-8b", None),
+    ("llada2-mini", None),
+]
 SDAR, SMOL, GEMMA_SLIDING, GEMMA_FULL = (32, 8, 128), (9, 3, 64), (16, 8, 256), (16, 2, 512)
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 ROW, PREFILL = (linear, 1, 4096, 12288), (gated, 8192, 12288, 4096)
 BYTES = "int8", "fp8", "fp8_block"
 ALL, ROOMY, SMALL = (80, 90, 100, 120), (90, 100), (80, 120)
 # Compiling is slow, so a case names its architectures. sm_80 and sm_120 take the same tiles, and so share some cases.
+# Those for sm_90 alone are built only with --every-case, which the tests give to the oldest allowed Triton.
 CASES = {
-    "model gemma": ([90], BF16, model, "diffusion-gemma-26b", "nvfp4", EVERY_TILE),
-    "model sdar nvfp4": ([90], BF16, model, "sdar-8b", "nvfp4", EVERY_TILE),
-    "model sdar": ([90], BF16, model, "sdar-8b", None, EVERY_TILE),
+    **{f"small engine {name}": ([90], BF16, engine, source) for name, source in SMALL_MODELS.items()},
+    "small engine float32 sdar": ([90], F32, engine, SMALL_MODELS["sdar"]),
+    **{
+        f"engine {name} {quantization or 'bfloat16'}": ([90], BF16, engine, one_layer_of_each_kind(name), quantization)
+        for name, quantization in REAL_MODELS
+    },
     "largest gemma": ([100], BF16, model, "diffusion-gemma-26b", "nvfp4", [16384]),
-    "canvas gemma": (SMALL, BF16, model, "diffusion-gemma-26b", "nvfp4", [256]),
+    "canvas gemma": ([*SMALL, 90], BF16, model, "diffusion-gemma-26b", "nvfp4", [256]),
     "head gemma": (ALL, BF16, head, 256, 262_144, 30.0),
-    "head sdar": ([90], BF16, head, 4, 151_936, 0.0),
-    **{f"head of a small vocabulary, {size}": ([90], BF16, head, 4, size, 0.0) for size in (17, 300, 4096)},
+    **{f"head of a small vocabulary, {size}": ([90], BF16, head, 4, size, 0.0) for size in (17, 4096)},
     "attention sdar block": ([80, 100], BF16, attend, 4, 1, *SDAR),
     "attention sdar prefill": ([120], BF16, attend, 8192, 4, *SDAR),
     "attention gemma sliding row": ([80], BF16, attend, 1, 1, *GEMMA_SLIDING, 1024),
@@ -139,14 +175,11 @@ CASES = {
     "attention float32 gemma full": ([90, 100], F32, attend, 2048, 8, *GEMMA_FULL),
     "kv smol": ([90], F16, store_kv, 16, *SMOL, False),
     "linear sdar row": (ALL, BF16, *ROW),
-    "linear split prefill": ([90], BF16, linear, 600, 1024, 12288),
     "linear smol": ([90], F16, linear, 64, 960, 576),
-    "linear sdar prefill": ([120], BF16, *PREFILL),
+    "linear sdar prefill": ([80, 100, 120], BF16, *PREFILL),
     "linear float32 smol": (ALL, F32, linear, 1400, 960, 576),
     "experts canvas": (ALL, BF16, experts, 256),
-    "experts canvases": ([90], BF16, experts, 8192),
     "experts unquantized canvas": (ROOMY, BF16, experts, 256, BF16),
-    "router grouped": ([90], BF16, router, 32, GroupedRouting(8, floats(256), 8, 4)),
     "router in blocks": (ALL, BF16, block_router, 32),
     # The 8-bit kernels, in the tiles that take the most registers.
     **{f"{format} row": ([80], BF16, *ROW, format) for format in BYTES},
@@ -162,38 +195,30 @@ CASES = {
     "fp8 cache sdar": ([80, 89, 90], BF16, fp8_cache, 4, *SDAR),
     "fp8 cache gemma sliding": ([90], BF16, fp8_cache, 256, *GEMMA_SLIDING),
     "fp8 cache gemma full": (ROOMY, BF16, fp8_cache, 256, *GEMMA_FULL),
-    # Other counts of rows and requests, for which nothing may be compiled anew.
-    "again gemma": ([90], BF16, model, "diffusion-gemma-26b", "nvfp4", OTHER_ROWS),
-    "again sdar nvfp4": ([90], BF16, model, "sdar-8b", "nvfp4", OTHER_ROWS),
-    "again sdar": ([90], BF16, model, "sdar-8b", None, OTHER_ROWS),
-    "again head": ([90], BF16, head, 1, 151_936, 0.0),
 }
+
+
+def cases_for(capability, every_case):
+    if every_case:
+        return [case for case, (capabilities, *_) in CASES.items() if {capability, 90} & set(capabilities)]
+    return [case for case, (capabilities, *_) in CASES.items() if capability in capabilities and capabilities != [90]]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capability", type=int, choices=[*ALL, 89])
     parser.add_argument("only", nargs="?", default="", help="part of a case's name")
-    parser.add_argument("--every-case", action="store_true", help="also those that only sm_90 builds by default")
-    parser.add_argument("--kernels", nargs="*", default=(), help="compile only the kernels of these names")
+    parser.add_argument("--every-case", action="store_true", help="also the cases for sm_90 alone, such as the engines")
     parser.add_argument("--no-wgmma-wait", action="store_true", help="take out the cure for the register race")
     options = parser.parse_args()
     if options.no_wgmma_wait:
         matmul.WGMMA_RACES = False
     compiler = Compiler(Target(options.capability, processors=132))
-
-    def launch(kernel, *args, **keywords):
-        if not options.kernels or kernel.__name__ in options.kernels:
-            compiler(kernel, *args, **keywords)
-
-    launch.target = compiler.target
     reports = {}
-    for case, (capabilities, dtype, run, *arguments) in CASES.items():
-        wanted = options.capability in capabilities or (options.every_case and 90 in capabilities)
-        if options.only in case and wanted:
-            kernels = compiler.kernels(dtype)
-            kernels.launch = launch
-            run(kernels, *arguments)
+    for case in cases_for(options.capability, options.every_case):
+        _, dtype, run, *arguments = CASES[case]
+        if options.only in case:
+            run(compiler.kernels(dtype), *arguments)
             for binary, compiled in {compiled.hash: compiled for compiled in compiler.launched}.items():
                 reports[binary] = reports.get(binary) or asdict(report(case, compiled))
                 print(json.dumps(reports[binary] | {"case": case}), flush=True)

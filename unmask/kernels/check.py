@@ -61,6 +61,17 @@ def require_sound(kernels: Kernels) -> None:
 
 def require_sound_at_vocabulary(kernels: Kernels, vocabulary: int, soft_cap: float) -> None:
     """Checks the kernels that work on logits."""
+    _require(kernels, (_check(kernels, *case) for case in _vocabulary_cases(kernels, vocabulary, soft_cap)))
+
+
+@torch.inference_mode()
+def launch_at_vocabulary(kernels: Kernels, vocabulary: int, soft_cap: float) -> None:
+    """Makes the calls of `require_sound_at_vocabulary` and reads no result, so it also runs on the meta device."""
+    for kernel, setting in _vocabulary_cases(kernels, vocabulary, soft_cap):
+        _CASES[kernel][0](_Side(kernels, kernels.dtype), **setting)
+
+
+def _vocabulary_cases(kernels: Kernels, vocabulary: int, soft_cap: float) -> list[tuple[str, dict[str, object]]]:
     size: dict[str, object] = {"vocabulary": max(vocabulary, 32)}
     cases = [("penalize", size)]
     for cap in {soft_cap, 0.0}:  # some logits processors need the cap applied before them
@@ -69,9 +80,9 @@ def require_sound_at_vocabulary(kernels: Kernels, vocabulary: int, soft_cap: flo
     cases += [("sample_logits", size | {"soft_cap": cap}) for cap in {soft_cap, 0.0}]
     cases.append(("score_tokens", size | {"soft_cap": soft_cap}))
     for keep in (False, True):  # On a GPU, a product that writes no logits starts at 65 rows.
-        rows = 72 if kernels.device.type == "cuda" else 4
+        rows = 4 if kernels.device.type == "cpu" else 72
         cases.append(("sample_hidden", size | {"soft_cap": soft_cap, "rows": rows, "keep_probabilities": keep}))
-    _require(kernels, (_check(kernels, *case) for case in cases))
+    return cases
 
 
 def refusal(kernels: Kernels, kernel: str, fault: str) -> ParameterError:
@@ -116,7 +127,9 @@ def _check(kernels: Kernels, kernel: str, setting: Mapping[str, object]) -> Find
         actual = [result.cpu() for result in run(_Side(kernels, kernels.dtype), **setting)]
         error = max(largest_error(*pair) for pair in zip(actual, expected, strict=True))
         fault = None if error <= allowed else f"off by {error:.2g}, where {allowed:g} is allowed"
-    except Exception as raised:  # noqa: BLE001 - compilers and drivers raise types of their own
+    except ParameterError as raised:  # the compiler's failure, in words for the user
+        error, fault = torch.inf, str(raised)
+    except Exception as raised:  # noqa: BLE001 - drivers raise types of their own
         error, fault = torch.inf, f"raised {type(raised).__name__}: {raised}"
     case = ", ".join(f"{name} {value}".replace("torch.", "") for name, value in setting.items())
     return Finding(kernel, case, error, fault)

@@ -12,6 +12,7 @@ from unmask.config.engine import EngineConfig
 from unmask.engine.worker.kv_pools import PoolSizes
 from unmask.engine.worker.runner import Runner
 from unmask.engine.worker.warm_up import profile_run, warm_up
+from unmask.kernels.check import launch_at_vocabulary
 from unmask.models.loading.build import LoadOptions, build_unread
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Shard
@@ -34,14 +35,20 @@ def compile_ahead(folder: ModelFolder, kernels: "TritonKernels", options: LoadOp
 
 
 def rehearse(folder: ModelFolder, kernels: "TritonKernels", options: LoadOptions, config: EngineConfig) -> None:
-    """The profile run and the warm-up of one rank, with `kernels` on the meta device."""
+    """Builds one rank's runner with `kernels`, which are on the meta device, and launches all that it can."""
     model = build_unread(folder, kernels, replace(options, shard=Shard(options.shard.rank, options.shard.size)))
     model.vision = None  # it is transformers' own, which reads values and launches none of our kernels
     runner = Runner(model, replace(config, logits_processors=()), banned=0)  # users' classes are built only once
-    runner.use_static_buffers()
     runner.use_pages(PoolSizes(1, 1))
+    launch_everything(runner)
+
+
+def launch_everything(runner: Runner) -> None:
+    """Makes the launches of a GPU's start: those of the warm-up, the profile run and the sampling kernels' check."""
+    runner.use_static_buffers()
     warm_up(runner, show_progress=False)
     profile_run(runner)
+    launch_at_vocabulary(runner.kernels, runner.model.vocab_size, runner.model.soft_cap)
 
 
 def on_meta(kernels: "TritonKernels") -> "TritonKernels":
