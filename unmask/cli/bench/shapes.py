@@ -50,6 +50,7 @@ SHAPES = {
     },
     "llada2-mini": {
         "model_type": "llada2_moe",
+        "unmask_variant": "2.0",
         "hidden_size": 2048,
         "num_hidden_layers": 20,
         "num_attention_heads": 16,
