@@ -1,7 +1,6 @@
 """The Triton kernels compile for each GPU architecture, fit it, and use it well."""
 
 import json
-import math
 import os
 import re
 import subprocess
