@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from tests.diffusion_gemma import tiny
 from tests.support import edited_copy, thread_shards, tiny_llm, token_ids
 from unmask import SamplingParams
+from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import ModelError
 from unmask.models.loading.build import LoadOptions, dry_run, load_model
 from unmask.models.loading.checkpoint import Checkpoint, Entry
@@ -137,6 +138,7 @@ def test_two_shards_equal_the_whole_over_several_steps(gemma):
         engine = llm.engine
         model = load_model(engine.folder, engine.kernels, LoadOptions(shard=shard))
         engine.runner = type(engine.runner)(model, engine.config, -1)
+        make_ready(engine.runner, engine.config)
         return llm
 
     whole = tiny_llm(gemma).generate([PROMPT], PARAMS)
