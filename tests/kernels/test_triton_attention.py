@@ -176,10 +176,13 @@ def test_store_kv(device, dtype, head_dim, turned, qk_norm, v_norm):
         v, our_v = k, our_k
     rotary = pair.random(80, turned) if turned else None
     norms = [pair.random(head_dim) if qk_norm else None for _ in "qk"]
-    transform = HeadTransform(rotary.to(device) if turned else None, *map(pair.vector, norms), v_norm, eps=0.1)
+    scales = None if v_norm else pair.random(80, 1, 1)
+    transform = HeadTransform(rotary, *norms, v_norm, 0.1, scales)
+    our_rotary = rotary.to(device) if turned else None
+    our_transform = HeadTransform(our_rotary, *map(pair.vector, norms), v_norm, 0.1, pair.vector(scales))
 
-    actual = pair.triton.store_kv(our_q, our_k, our_v, transform, ours, pair.metadata(batch))
-    expected = pair.reference.store_kv(q, k, v, HeadTransform(rotary, *norms, v_norm, eps=0.1), theirs, batch)
+    actual = pair.triton.store_kv(our_q, our_k, our_v, our_transform, ours, pair.metadata(batch))
+    expected = pair.reference.store_kv(q, k, v, transform, theirs, batch)
 
     real = batch.slots >= 0
     pair.check(actual[real], expected[real])

@@ -77,6 +77,7 @@ class HeadTransform:
     k_norm: Tensor | None = None  # [head_dim]
     v_norm: bool = False  # it has no weight
     eps: float = 1e-6
+    q_scales: Tensor | None = None  # [positions, 1, 1], a last factor on the queries of each position
 
 
 @dataclass(frozen=True, slots=True)

@@ -107,6 +107,8 @@ class ReferenceKernels(Kernels):
         if transform.rotary is not None:
             angles = transform.rotary[batch.positions]
             q, k = _rotate(q, angles), _rotate(k, angles)
+        if transform.q_scales is not None:
+            q = q * transform.q_scales[batch.positions]
         if self.kv_cache_dtype == "fp8":
             k, v = to_fp8(k), to_fp8(v)
         real = batch.slots >= 0

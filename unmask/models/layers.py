@@ -64,7 +64,6 @@ class Attention:
         out_bias: bool = False,
         scale: float | None = None,
         window: int = 0,
-        query_scales: Tensor | None = None,
         quantizable: bool = True,
     ) -> None:
         """Each part's `unit` is the head size. Without a third part, the keys' projection also gives the values."""
@@ -84,7 +83,6 @@ class Attention:
         self.transform = transform
         self.scale = self.head_dim**-0.5 if scale is None else scale
         self.window = window
-        self.query_scales = query_scales  # [positions, 1, 1]
         self.kv_shape = (self.heads[1], self.head_dim)
 
     def __call__(self, x: Rows, batch: AttentionBatch, cache: KVCache) -> Tensor:
@@ -96,8 +94,6 @@ class Attention:
             batch = batch.sliding or batch
         q, *kv = self.qkv(x).view(x.shape[0], -1, self.head_dim).split_with_sizes(self.heads, 1)
         q = self.kernels.store_kv(q, kv[0], kv[-1], self.transform, cache, batch)
-        if self.query_scales is not None:
-            q *= self.query_scales.index_select(0, batch.positions)
         return self.kernels.attend(q, cache, batch, self.scale, self.window)
 
 

@@ -133,11 +133,10 @@ class Layer:
             _qkv_parts(shape, module),
             f"{module}.{names.attention_out}",
             shape.hidden,
-            HeadTransform(rotary, norms[0], norms[1], eps=shape.eps),
+            HeadTransform(rotary, norms[0], norms[1], eps=shape.eps, q_scales=scales),
             qkv_bias=shape.qkv_bias,
             out_bias=shape.out_bias,
             window=shape.windows[index] if shape.windows else 0,
-            query_scales=scales,
         )
         self.mlp_norm = load.tensor(f"{module}.{names.mlp_norm}.weight", shape.hidden)
         mlp = special(load, module, index) if special else None

@@ -172,6 +172,8 @@ class CpuKernels(Kernels):
         norms = address(transform.q_norm, (dim,)), address(transform.k_norm, (dim,)), transform.v_norm, transform.eps
         if not self._c.store_kv(*paging, *inputs, *rotary, *norms, out.data_ptr(), get_num_threads()):
             raise IndexError("a slot is outside the KV cache, or a position outside the rotary table")
+        if transform.q_scales is not None:
+            out *= transform.q_scales.index_select(0, batch.positions)
         return out
 
     def attend(self, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float, window: int = 0) -> Tensor:

@@ -19,6 +19,7 @@ def _transform(
     slots: tl.tensor,
     weight: tl.tensor,
     rotary: tl.tensor,
+    scales: tl.tensor,
     positions: tl.tensor,
     rows: tl.tensor,
     eps: tl.tensor,
@@ -52,6 +53,8 @@ def _transform(
         x = x * tl.load(angle, turns, 1.0) + tl.where(d < HALF, -partner, partner) * tl.load(angle + HALF, turns, 0.0)
     if NORM:
         x *= scale
+    if scales is not None:
+        x *= tl.load(scales + tl.load(positions + row, row < rows, 0)).to(tl.float32)
     if target.dtype.element_ty == tl.uint8:
         x = encode_e4m3(x)
     tl.store(target + (slot * HEADS + head) * DIM + d, x, inside)
@@ -71,6 +74,7 @@ def _store_kv(
     q_norm: tl.tensor,
     k_norm: tl.tensor,
     rotary: tl.tensor,
+    q_scales: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     rows: tl.tensor,
@@ -88,13 +92,13 @@ def _store_kv(
     tile = tl.program_id(0)
     # fmt: off
     if tile < q_tiles:
-        _transform(tile, q, q_stride, out, None, q_norm, rotary, positions, rows, eps,
+        _transform(tile, q, q_stride, out, None, q_norm, rotary, q_scales, positions, rows, eps,
                    q_norm is not None, HEADS, DIM, TURNED, ROWS, COLUMNS)
     elif tile < q_tiles + kv_tiles:
-        _transform(tile - q_tiles, k, k_stride, keys, slots, k_norm, rotary, positions, rows, eps,
+        _transform(tile - q_tiles, k, k_stride, keys, slots, k_norm, rotary, None, positions, rows, eps,
                    k_norm is not None, KV_HEADS, DIM, TURNED, ROWS, COLUMNS)
     else:
-        _transform(tile - q_tiles - kv_tiles, v, v_stride, values, slots, None, None, positions, rows, eps,
+        _transform(tile - q_tiles - kv_tiles, v, v_stride, values, slots, None, None, None, positions, rows, eps,
                    V_NORM, KV_HEADS, DIM, TURNED, ROWS, COLUMNS)
     # fmt: on
 
@@ -113,7 +117,7 @@ def store_kv(
         _store_kv,
         (q_tiles + 2 * kv_tiles,),
         *(q, k, v, q.stride(0), k.stride(0), v.stride(0), out, as_stored(cache.keys), as_stored(cache.values)),
-        *(transform.q_norm, transform.k_norm, rotary, batch.positions, batch.slots),
+        *(transform.q_norm, transform.k_norm, rotary, transform.q_scales, batch.positions, batch.slots),
         *(rows, q_tiles, kv_tiles, float(transform.eps)),
         *(transform.v_norm, heads, kv_heads, head_dim, turned, tile.rows, tile.columns),
         num_warps=tile.warps,
