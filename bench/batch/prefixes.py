@@ -12,7 +12,7 @@ from bench.batch.common import demo_prompts, run_command, write_prompts
 from bench.timing import hardware
 
 PREFIXES, HELD, TOKENS, PAGE = 40, 8, 400, 16  # for `demo`, a token is a byte
-UNORDERED = "from unmask.batch import windows; from unmask.cli.main import main; windows.MIN_PROMPT = 10**9; main()"
+UNORDERED = "from unmask.batch.input import survey; from unmask.cli.main import main; survey.MIN_PROMPT = 10**9; main()"
 
 
 def main() -> None:

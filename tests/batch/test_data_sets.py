@@ -13,9 +13,9 @@ from pyarrow import parquet
 from tests.batch.support import SAMPLED, batch, by_row, read_jsonl, write_jsonl
 from tests.support import tiny_llm
 from unmask import SamplingParams
-from unmask.batch import windows
-from unmask.batch.columns import Columns
-from unmask.batch.readers import Record
+from unmask.batch.input import survey
+from unmask.batch.input.columns import Columns
+from unmask.batch.input.readers import Record
 from unmask.batch.worker import Worker
 from unmask.cli.main import run
 from unmask.errors import ParameterError
@@ -161,10 +161,10 @@ def test_each_shared_prefix_is_computed_once_though_the_pool_holds_few(tmp_path,
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_ROWS", 3), ("MAX_CHARACTERS", 3000)])
 def test_rows_are_ordered_only_within_a_bounded_window(monkeypatch, limit, value):
-    monkeypatch.setattr(windows, limit, value)
+    monkeypatch.setattr(survey, limit, value)
     fields = ({"prompt": letter * 200, "image": {"bytes": b"0" * 700}} for letter in "babaab")
     records = (Record(n, n, row) for n, row in enumerate(fields, 1))
-    found = windows.by_prefix(records, Columns())
+    found = survey.by_prefix(records, Columns())
     assert [record.number for record in next(found)] == [2, 1, 3] and next(records).number == 4
 
 

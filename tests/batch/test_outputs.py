@@ -11,7 +11,7 @@ import pytest
 from pyarrow import parquet
 
 from tests.batch.support import MIXED, SAMPLED, batch, by_row, read_jsonl, shuffles, spawn, wait_for_lines, write_jsonl
-from unmask.batch.output import Output
+from unmask.batch.output.jsonl import Output
 from unmask.batch.worker import Worker
 
 

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from unmask import ParameterError
-from unmask.batch import shards
-from unmask.batch.columns import Columns
-from unmask.batch.readers import read_records
-from unmask.batch.shards import InputOptions, find_shards
-from unmask.batch.survey import survey
+from unmask.batch.input import files
+from unmask.batch.input.columns import Columns
+from unmask.batch.input.files import InputOptions, find_shards
+from unmask.batch.input.readers import read_records
+from unmask.batch.input.survey import survey
 
 settings_of = Columns().settings_of
 CSV = 'id,prompt,max_tokens\na,"café, ""please""",8\nb,"two\n\nlines",12\n'
@@ -150,7 +150,7 @@ def test_parquet_is_read_across_row_groups(tmp_path):
     ids=lambda value: repr(value[:20]),
 )
 def test_a_broken_row_has_a_fault_and_its_neighbours_are_read(read, monkeypatch, name, broken, cause):
-    monkeypatch.setattr(shards, "MAX_LINE", 10_000)
+    monkeypatch.setattr(files, "MAX_LINE", 10_000)
     head, good = {"in.jsonl": (b"", b'{"prompt": "a"}'), "in.txt": (b"", b"a"), "in.csv": (b"id,prompt", b"1,a")}[name]
     before, middle, after = read(name, b"\n".join([head, good, broken, good]))
     assert cause in middle.fault and middle.line == 3

@@ -7,7 +7,7 @@ import pytest
 
 from tests.batch.support import MIXED, SAMPLED, batch, by_row, lines_in, read_jsonl, shuffles, spawn, wait_for_lines
 from tests.support import edited_copy
-from unmask.batch.manifest import model_digest
+from unmask.batch.output.manifest import model_digest
 from unmask.batch.worker import Worker
 from unmask.models.loading.folder import BUILT_IN, ModelFolder
 

@@ -10,9 +10,9 @@ from tests.batch.support import batch, by_row, read_jsonl, shuffles, write_jsonl
 from tests.support import edited_copy, tiny_llm
 from unmask import EngineConfig, SamplingParams
 from unmask.batch import rows, worker
-from unmask.batch.lines import Result, to_line
+from unmask.batch.input.readers import Record
 from unmask.batch.meter import Meter
-from unmask.batch.readers import Record
+from unmask.batch.output.lines import Result, to_line
 from unmask.batch.rows import RowOptions
 from unmask.batch.worker import SharedWorker, Worker
 from unmask.models.loading.folder import BUILT_IN

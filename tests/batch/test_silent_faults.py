@@ -4,9 +4,8 @@ import pytest
 
 from tests.batch.support import batch, by_row, write_jsonl
 from unmask import ParameterError
-from unmask.batch.packed import Packed, journal_of
-from unmask.batch.tables import answer_cells
-from unmask.batch.template import Template
+from unmask.batch.input.template import Template
+from unmask.batch.output.packed import Packed, answer_cells, journal_of
 
 
 @pytest.mark.parametrize("middle", ['2\tuse "" for empty', "2"])

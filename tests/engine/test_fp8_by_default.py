@@ -5,7 +5,7 @@ import pytest
 from tests.support import DATA, edited_copy
 from unmask import EngineConfig
 from unmask.batch.decoding import start_engine
-from unmask.batch.manifest import Manifest
+from unmask.batch.output.manifest import Manifest
 from unmask.engine.worker.backend import kernels_for
 from unmask.kernels.triton.tiles import Target
 from unmask.models.loading.folder import ModelFolder

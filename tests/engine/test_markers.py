@@ -12,7 +12,7 @@ from tests.diffusion_gemma import tiny
 from tests.server.support import MODEL, serving, with_tool_format
 from tests.support import DATA, SDAR, SMOLLM, edited_copy, tiny_llm
 from unmask import LLM, SamplingParams
-from unmask.batch.template import Template
+from unmask.batch.input.template import Template
 from unmask.cli.main import run
 from unmask.engine.inputs.controls import bad_words_of
 from unmask.models.tokenizer import Tokenizer

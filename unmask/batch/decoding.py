@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from unmask.batch.manifest import Decoding, Manifest
+from unmask.batch.output.manifest import Decoding, Manifest
 from unmask.config.engine import EngineConfig
 from unmask.engine.engine import Engine
 from unmask.models.loading.folder import ModelFolder

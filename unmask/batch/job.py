@@ -9,10 +9,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
-from unmask.batch.columns import DECISION_SETTINGS
-from unmask.batch.fingerprints import new_fingerprints
-from unmask.batch.lines import Result
-from unmask.batch.manifest import (
+from unmask.batch.input.columns import DECISION_SETTINGS
+from unmask.batch.input.files import SUFFIXES, InputOptions, Shard, codec_of, ending_of, find_shards
+from unmask.batch.input.readers import Record, read_records
+from unmask.batch.input.survey import Survey, by_prefix, survey
+from unmask.batch.meter import Meter
+from unmask.batch.output.jsonl import Output, Piped, scratch_of
+from unmask.batch.output.lines import Result, new_fingerprints
+from unmask.batch.output.manifest import (
     Identity,
     Manifest,
     answer_settings,
@@ -21,14 +25,8 @@ from unmask.batch.manifest import (
     path_of,
     stored_manifest,
 )
-from unmask.batch.meter import Meter
-from unmask.batch.output import Output, Piped, scratch_of
-from unmask.batch.packed import Packed, journal_of
-from unmask.batch.readers import Record, read_records
+from unmask.batch.output.packed import Packed, journal_of
 from unmask.batch.rows import RowOptions
-from unmask.batch.shards import SUFFIXES, InputOptions, Shard, codec_of, ending_of, find_shards
-from unmask.batch.survey import Survey, survey
-from unmask.batch.windows import by_prefix
 from unmask.config.engine import EngineConfig
 from unmask.errors import ParameterError
 

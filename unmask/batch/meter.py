@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from unmask.batch.lines import Result
+from unmask.batch.output.lines import Result
 
 LOG_SECONDS = 30.0
 MAX_SHOWN_ERRORS = 5

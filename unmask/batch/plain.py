@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from unmask.batch.columns import FORM, TEMPLATE, without_nulls
+from unmask.batch.input.columns import FORM, TEMPLATE, without_nulls
 from unmask.config.sampling import SamplingParams
 from unmask.config.strict_json import read_json
 from unmask.decoders.prompt import Prompt

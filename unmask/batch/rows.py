@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from unmask.batch.columns import (
+from unmask.batch.input.columns import (
     DECISION,
     DECISION_SETTINGS,
     DECISION_URL,
@@ -18,13 +18,13 @@ from unmask.batch.columns import (
     is_set,
     without_nulls,
 )
-from unmask.batch.readers import Record
+from unmask.batch.input.readers import Record
 from unmask.config.sampling import SamplingParams
 from unmask.config.strict_json import read_json
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
 
 if TYPE_CHECKING:
-    from unmask.batch.manifest import Manifest
+    from unmask.batch.output.manifest import Manifest
     from unmask.engine.engine import Engine
     from unmask.engine.output.records import CompletionOutput, RequestOutput
     from unmask.engine.parent_request import ParentRequest

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unmask.batch.decoding import start_engine
-from unmask.batch.lines import Result, error_of, to_line
-from unmask.batch.manifest import Identity, model_digest
+from unmask.batch.input.readers import Record
+from unmask.batch.output.lines import Result, error_of, to_line
+from unmask.batch.output.manifest import Identity, model_digest
 from unmask.batch.plain import check_flags
-from unmask.batch.readers import Record
 from unmask.batch.rows import Row, RowOptions, may_compile, open_row
 from unmask.config.engine import EngineConfig
 from unmask.engine.output.records import RequestOutput

@@ -8,9 +8,9 @@ from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from unmask.batch.lines import Result
-from unmask.batch.manifest import Identity
-from unmask.batch.readers import Record
+from unmask.batch.input.readers import Record
+from unmask.batch.output.lines import Result
+from unmask.batch.output.manifest import Identity
 from unmask.batch.rows import RowOptions
 from unmask.config.engine import EngineConfig
 from unmask.errors import GenerationError, ModelError

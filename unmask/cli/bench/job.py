@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from unmask.batch.columns import Columns
-from unmask.batch.shards import SUFFIXES, InputOptions, Shard, find_shards
-from unmask.batch.survey import survey
+from unmask.batch.input.columns import Columns
+from unmask.batch.input.files import SUFFIXES, InputOptions, Shard, find_shards
+from unmask.batch.input.survey import survey
 from unmask.cli.bench.client import Client
 from unmask.cli.bench.machine import describe_machine, matmul_ceilings
 from unmask.cli.bench.offline import Offline, dummy_engine

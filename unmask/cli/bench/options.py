@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from unmask.batch.columns import Columns
-from unmask.batch.shards import InputOptions
+from unmask.batch.input.columns import Columns
+from unmask.batch.input.files import InputOptions
 from unmask.cli.bench.shapes import SHAPES
 from unmask.config.engine import EngineConfig
 from unmask.config.options import flag_of, given_options, option, validate

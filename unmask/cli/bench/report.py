@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from unmask.batch.lines import to_line
+from unmask.batch.output.lines import to_line
 from unmask.cli.bench.machine import Machine
 from unmask.cli.bench.results import Percentiles, Result, Run, Share
 from unmask.cli.bench.sweep import Point

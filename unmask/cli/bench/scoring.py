@@ -14,7 +14,7 @@ from unicodedata import normalize
 
 import numpy as np
 
-from unmask.batch.columns import is_set
+from unmask.batch.input.columns import is_set
 from unmask.errors import ParameterError
 from unmask.reasoning import boxed_answer
 

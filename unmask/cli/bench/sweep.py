@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, product
 from typing import Any
 
-from unmask.batch.cells import from_cell
-from unmask.batch.columns import SETTINGS
+from unmask.batch.input.columns import SETTINGS, from_cell
 from unmask.cli.bench.workload import Item
 from unmask.config.options import construct
 from unmask.config.sampling import SamplingParams

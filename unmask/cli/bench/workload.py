@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
-from unmask.batch.columns import FORM, TEMPLATE, Columns
-from unmask.batch.readers import Record, read_records
-from unmask.batch.shards import Shard, unreadable
+from unmask.batch.input.columns import FORM, TEMPLATE, Columns
+from unmask.batch.input.files import Shard, unreadable
+from unmask.batch.input.readers import Record, read_records
 from unmask.cli.bench.scoring import Check, Scorer
 from unmask.config.sampling import SamplingParams
 from unmask.demo import arithmetic

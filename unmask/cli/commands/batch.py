@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from unmask import EngineConfig, SamplingParams
-from unmask.batch.columns import Columns
-from unmask.batch.shards import InputOptions
+from unmask.batch.input.columns import Columns
+from unmask.batch.input.files import InputOptions
 from unmask.cli.flags import with_flags
 from unmask.cli.forms import AnswerForm, ToolFlags
 from unmask.replicas.placement import Placement

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from unmask import EngineConfig, SamplingParams
-from unmask.batch.columns import Columns
-from unmask.batch.shards import InputOptions
+from unmask.batch.input.columns import Columns
+from unmask.batch.input.files import InputOptions
 from unmask.cli.bench.options import BenchOptions
 from unmask.cli.flags import with_flags
 

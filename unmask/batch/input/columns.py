@@ -1,20 +1,24 @@
 """What the columns of a row mean."""
 
+import ast
+import json
 import math
+import re
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args, get_origin
 
-from unmask.batch.cells import conversation, from_cell, prompt_from_cell, typed
 from unmask.config.options import flag_of, option, options_of, validate
 from unmask.config.sampling import SamplingParams
 from unmask.errors import ParameterError
 
 if TYPE_CHECKING:
-    from unmask.batch.template import Template
+    from unmask.batch.input.template import Template
     from unmask.models.markers import Markers
 
 SETTINGS = {option.name: option.kind for option in options_of(SamplingParams)}
@@ -28,6 +32,9 @@ DECISION_URL = "/v1/systemone"
 DECISION_SETTINGS = ("seed", "thinking", "cache_salt")  # those of SETTINGS that a decision has too
 
 Fields = Mapping[str, Any]
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")  # 1.000 is one in some countries, and a thousand in others
+_LIST = re.compile(r"""\s*\[\s*(["'].*["']\s*)?\]\s*""", re.DOTALL)  # unlike a stop string such as [END]
+_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +63,7 @@ class Columns:
 
     @property
     def jinja(self) -> "Template":
-        from unmask.batch.template import compiled  # `--help` does without Jinja
+        from unmask.batch.input.template import compiled  # `--help` does without Jinja
 
         return compiled(self.template or "")
 
@@ -84,7 +91,7 @@ class Columns:
 
     def rendered(self, fields: Fields, markers: "Markers | None" = None) -> str:
         """The template's text for a row. With `markers`, those that come from cells are escaped."""
-        from unmask.batch.template import compiled
+        from unmask.batch.input.template import compiled
 
         cells = {name: value for name, value in fields.items() if is_set(value)}
         return compiled(self.template or "", markers).render(cells)
@@ -155,3 +162,59 @@ def is_set(value: Any) -> bool:
 def without_nulls(value: Any) -> Any:
     """At an object's top level, a null is the same as a missing key. Deeper nulls may be meant, so they stay."""
     return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+
+def from_cell(text: str, kind: Any) -> Any:
+    """A cell's value. One that does not parse stays text, and is refused by name when its row runs."""
+    if kind is str or get_origin(kind) is Literal:
+        return text.strip() or None
+    if kind == Sequence[str]:
+        return _strings(text.strip()) if _LIST.fullmatch(text) else text or None
+    if not text.strip():
+        return None
+    if kind is int and _GROUPED.fullmatch(text.strip()):
+        return text
+    if kind is float and not _GROUPED.fullmatch(text.strip()) and re.fullmatch(r"\s*[0-9]+,[0-9]+\s*", text):
+        text = text.replace(",", ".")
+    parsers: list[Any] = [int, float] if kind is int else [float] if kind is float else [json.loads]
+    for parse in parsers:
+        with suppress(ValueError, RecursionError):
+            return parse(text.lower() if kind is bool else text)
+    return text
+
+
+def typed(value: Any, kind: Any) -> Any:
+    """Converted tables hold numbers and objects as text, and an integer column that has gaps as floats."""
+    if isinstance(value, Decimal):
+        return int(value) if kind is int and value == int(value) else float(value)
+    if isinstance(value, str) and (kind in (int, float, bool, object) or get_origin(kind) is Mapping):
+        value = from_cell(value, kind)
+    whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+    return int(value) if whole and kind is int else value
+
+
+def prompt_from_cell(name: str, text: str) -> Any:
+    """Text, unless the whole cell is a list of messages."""
+    return conversation(name, text) if _CONVERSATION.fullmatch(text) else text or None
+
+
+def conversation(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise ParameterError(
+            name,
+            f"a conversation is a list of messages, and {name} is not JSON: {reprlib.repr(text)}. "
+            "From pandas, write the column with json.dumps",
+        ) from None
+
+
+def _strings(text: str) -> Any:
+    """A list in JSON, or as pandas writes one."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+        # NumPy writes ['a' 'b'], which Python would read as one string.
+        if repr(value := ast.literal_eval(text)).replace(" ", "") == text.replace(" ", ""):
+            return value
+    raise ParameterError("input", f'the list {reprlib.repr(text)} is not JSON; write it as ["a", "b"]')

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
 
-from unmask.batch.fingerprints import Fingerprints
-from unmask.batch.output import replacing
+from unmask.batch.input.files import Shard, digest
+from unmask.batch.output.jsonl import replacing
+from unmask.batch.output.lines import Fingerprints
 from unmask.batch.rows import RowOptions
-from unmask.batch.shards import Shard, digest
 from unmask.config.engine import EngineConfig
 from unmask.config.options import flag_of, given_options
 from unmask.errors import ParameterError

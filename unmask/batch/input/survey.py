@@ -2,19 +2,24 @@
 
 import reprlib
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 
-from unmask.batch.columns import DECISION, DECISION_URL, TEMPLATE, Columns, is_openai
-from unmask.batch.lines import id_hash
-from unmask.batch.readers import Record, read_records
-from unmask.batch.shards import Shard, unreadable
+from unmask.batch.input.columns import DECISION, DECISION_URL, TEMPLATE, Columns, is_openai
+from unmask.batch.input.files import Shard, unreadable
+from unmask.batch.input.readers import Record, read_records
+from unmask.batch.output.lines import id_hash
 from unmask.errors import ParameterError
 
 MAX_NAMED = 20  # columns in a message
 MAX_COLUMNS = 2**14  # that are remembered of a file, since each line of JSON may bring new ones
+T = TypeVar("T")
+MAX_ROWS = 8192
+MAX_CHARACTERS = 2**26
+MIN_PROMPT = 128  # characters; a shorter prompt has too little to share, and keeps its order
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,3 +160,47 @@ def _model_of(record: Record) -> str | None:
 
 def _named(names: Collection[str]) -> str:
     return ", ".join(map(reprlib.repr, list(names)[:MAX_NAMED])) + (", and more" if len(names) > MAX_NAMED else "")
+
+
+def windows(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    window: list[T] = []
+    total = 0
+    for item in items:
+        window.append(item)
+        total += size(item)
+        if len(window) == MAX_ROWS or total >= MAX_CHARACTERS:
+            yield window
+            window, total = [], 0
+    if window:
+        yield window
+
+
+def by_prefix(records: Iterable[Record], columns: Columns) -> Iterator[list[Record]]:
+    """Each window in the order of its prompts, which walks their tree of prefixes depth first."""
+    keyed = ((_key(record.fields, columns), record.number, record) for record in records)
+    for window in windows(keyed, lambda entry: len(entry[0]) + _size(entry[2].fields)):
+        yield [record for _, _, record in sorted(window)]
+
+
+def _key(fields: dict[str, Any], columns: Columns) -> str:
+    if is_openai(fields):
+        fields = fields["body"] if isinstance(fields.get("body"), dict) else {}
+        prompt = fields.get("messages") or fields.get("prompt") or fields.get("state")
+        prompt = prompt or [fields.get("instructions"), fields.get("input")]  # a line for /v1/responses
+    else:
+        try:
+            prompt = fields.get("state") if columns.is_decision(fields) else columns.source_of(fields)
+        except ParameterError:  # it fails again when it runs
+            return ""
+    text = prompt if isinstance(prompt, str) else repr(prompt)
+    if tools := fields.get("tools"):  # chat templates show them first
+        text = f"{tools!r}{text}"
+    return text if len(text) >= MIN_PROMPT else ""
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict | list):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return 32

@@ -3,10 +3,8 @@
 import json
 from typing import Any
 
-import numpy as np
-
-from unmask.batch.columns import DECISION, Columns, has_decision_columns, is_openai
-from unmask.batch.readers import Record
+from unmask.batch.input.columns import DECISION, Columns, has_decision_columns, is_openai
+from unmask.batch.input.readers import Record
 from unmask.batch.rows import RowOptions, free_name
 from unmask.config.engine import EngineConfig
 from unmask.config.options import construct
@@ -47,7 +45,7 @@ class Generate:
         import pyarrow
         from ray.data.block import BlockAccessor
 
-        from unmask.batch.tables import ANSWER, answer_cells
+        from unmask.batch.output.packed import ANSWER, answer_cells
 
         table = BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
         names = table.column_names
@@ -80,6 +78,8 @@ class Generate:
 
 def _plain(value: Any) -> Any:
     """Ray stores lists of equal length as tensors, which read back as arrays."""
+    import numpy as np  # `--help` imports this module
+
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):

@@ -14,10 +14,9 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
-from unmask.batch.columns import Columns
-from unmask.batch.fingerprints import Fingerprints, may_be_ours
-from unmask.batch.lines import Result, error_of, id_hash, id_in
-from unmask.batch.shards import digest
+from unmask.batch.input.columns import Columns
+from unmask.batch.input.files import digest
+from unmask.batch.output.lines import Fingerprints, Result, error_of, id_hash, id_in, may_be_ours
 from unmask.errors import ParameterError
 
 SYNC_SECONDS = 2.0  # the most work that a power cut loses

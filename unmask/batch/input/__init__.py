@@ -1,0 +1,1 @@
+"""Reads a data set: its files, their rows, and what the columns mean."""
