@@ -19,8 +19,7 @@ from unmask.playground.playback import Frame, play, tidy
 from unmask.playground.settings import read_settings
 from unmask.playground.toys import TOYS
 from unmask.playground.turns import Export, read_turns, write_turn
-from unmask.reasoning import Ledger
-from unmask.reasoning.ledger import Turn
+from unmask.reasoning import Ledger, Turn
 
 
 def frame(question, model="demo", **settings):

@@ -8,8 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from unmask.decoders.prompt import Prompt
 from unmask.engine.output.records import Logprob
 from unmask.models.tokenizer import Tokenizer
-from unmask.protocol.logprobs import chat_logprobs
-from unmask.protocol.offsets import TextOffsets, echoed, prompt_offsets
+from unmask.protocol.logprobs import TextOffsets, chat_logprobs, echoed, prompt_offsets
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from unmask.protocol.tools import GEMMA, QWEN, TokenRemover, ToolCallReader, tool_format_of
+from unmask.protocol.tools.formats import GEMMA, QWEN, TokenRemover, ToolCallReader, tool_format_of
 
 QUOTE = '<|"|>'
 words = st.text('ab é{}[],:"\\\n<', max_size=6)

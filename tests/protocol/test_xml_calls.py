@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from tests.protocol.test_tools import read
 from tests.server.support import HELLO, MODEL, QWEN_TEMPLATE, serving, with_tool_format
 from tests.server.test_structured_output import both_ways, scripted, tool
-from unmask.protocol.tools import tool_format_of
+from unmask.protocol.tools.formats import tool_format_of
 
 TEMPLATE = QWEN_TEMPLATE.replace("{{ tools | tojson }}", "tools").replace(
     "{{ c.function.arguments | tojson }}",

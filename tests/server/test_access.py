@@ -8,8 +8,7 @@ import pytest
 
 from tests.cli.support import serve_options
 from tests.server.support import serving
-from unmask.server.access import KEY_VARIABLES, why_foreign
-from unmask.server.config import ServerConfig
+from unmask.server.config import KEY_VARIABLES, ServerConfig, why_foreign
 
 BODY = json.dumps({"prompt": "hi", "max_tokens": 1})
 

@@ -20,8 +20,8 @@ from tests.support import SDAR, edited_copy, tiny_llm
 from unmask import ParameterError, SamplingParams
 from unmask.cli.main import run
 from unmask.server.config import ServerConfig
+from unmask.server.run import start_engine
 from unmask.server.service import Service
-from unmask.server.start import start_engine
 
 
 def test_sigterm_under_load_finishes_every_accepted_request(offline, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.server.mixins import PATIENCE, until
 from tests.server.support import Remote, gated, serving
-from unmask.server import start
+from unmask.server import run
 
 
 def assert_idle(server):
@@ -149,8 +149,8 @@ def test_when_the_engine_dies_clients_get_errors_and_health_turns_503():
 
 
 def test_a_loading_server_is_alive_but_not_ready(monkeypatch):
-    may_load, load = threading.Event(), start.AsyncLLM
-    monkeypatch.setattr(start, "AsyncLLM", lambda **options: may_load.wait(PATIENCE) and load(**options))
+    may_load, load = threading.Event(), run.AsyncLLM
+    monkeypatch.setattr(run, "AsyncLLM", lambda **options: may_load.wait(PATIENCE) and load(**options))
     with serving(wait=False) as server:
         statuses = [server.http.get(path).status_code for path in ("/health", "/metrics", "/ready", "/v1/models")]
         may_load.set()

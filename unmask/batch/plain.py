@@ -10,10 +10,10 @@ from unmask.config.strict_json import read_json
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
 from unmask.errors import ParameterError
+from unmask.protocol.common import known_as, merge_response_format
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
-from unmask.protocol.response_format import known_as, merge_response_format
-from unmask.protocol.tool_use import ToolUse
+from unmask.protocol.tools.use import ToolUse
 
 if TYPE_CHECKING:
     from unmask.batch.rows import RowOptions

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from unmask.engine.engine import Engine
     from unmask.engine.output.records import CompletionOutput, RequestOutput
     from unmask.engine.parent_request import ParentRequest
-    from unmask.protocol.tool_use import ToolUse
+    from unmask.protocol.tools.use import ToolUse
 
 Json = dict[str, Any]
 # For each round it yields one or more prepared requests and is sent their outputs. It returns its line's fields.

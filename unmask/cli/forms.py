@@ -16,8 +16,8 @@ class AnswerForm:
     def onto(self, params: SamplingParams) -> SamplingParams:
         if self.response_format is None:
             return params
+        from unmask.protocol.common import known_as, merge_response_format
         from unmask.protocol.fields import Fields  # imports torch
-        from unmask.protocol.response_format import known_as, merge_response_format
 
         fields = Fields({"response_format": self.response_format, "structured_outputs": params.structured_outputs})
         with known_as(merge_response_format(fields)):

@@ -12,13 +12,12 @@ from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.models.tokenizer import Tokenizer
 from unmask.protocol import limits
 from unmask.protocol.call import Call, ChoiceReader
-from unmask.protocol.common import check_context, merge_token_limits, take_streaming
+from unmask.protocol.common import check_context, known_as, merge_response_format, merge_token_limits, take_streaming
 from unmask.protocol.conversation import Conversation
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
 from unmask.protocol.logprobs import chat_logprobs
-from unmask.protocol.response_format import known_as, merge_response_format
-from unmask.protocol.tool_use import ToolUse
+from unmask.protocol.tools.use import ToolUse
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,12 +14,17 @@ from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.tokenizer import Tokenizer
 from unmask.protocol import limits
 from unmask.protocol.call import Call, ChoiceReader
-from unmask.protocol.common import check_context, merge_token_limits, take_effort, take_streaming
+from unmask.protocol.common import (
+    check_context,
+    known_as,
+    merge_response_format,
+    merge_token_limits,
+    take_effort,
+    take_streaming,
+)
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
-from unmask.protocol.logprobs import Entry, completion_logprobs, sampled
-from unmask.protocol.offsets import TextOffsets, echoed, prompt_offsets
-from unmask.protocol.response_format import known_as, merge_response_format
+from unmask.protocol.logprobs import Entry, TextOffsets, completion_logprobs, echoed, prompt_offsets, sampled
 
 DEFAULT_GAP = 16  # tokens between a prompt and its suffix
 SUFFIX = f"suffix makes the answer fill a gap of exactly max_tokens tokens (by default {DEFAULT_GAP})"

@@ -15,7 +15,7 @@ from unmask.protocol import limits
 from unmask.protocol.common import take_effort
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
-from unmask.protocol.tool_use import ToolUse
+from unmask.protocol.tools.use import ToolUse
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # What the template is given already, beside the special tokens and the arguments of `apply_chat_template`.

@@ -1,8 +1,11 @@
-"""Log-probabilities in the shapes of OpenAI's two endpoints."""
+"""Log-probabilities in the shapes of OpenAI's two endpoints, and where each token starts in a completion's text."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
 
+from unmask.decoders.prompt import Prompt
+from unmask.engine.output.detokenizer import REPLACEMENT, Detokenizer
 from unmask.engine.output.records import Logprob
 from unmask.models.tokenizer import Tokenizer
 from unmask.protocol.errors import Json
@@ -61,3 +64,46 @@ def _by_text(entry: Entry) -> dict[str, float]:
     for _, score in _ranked(entry):
         scores.setdefault(score.decoded_token or "", _number(score))
     return scores
+
+
+class TextOffsets:
+    """Follows an answer's tokens as they arrive. A token that the text hides has no width."""
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+        self.length = 0  # of the text before the waiting tokens
+        self._tokenizer = tokenizer
+        self._skip = skip_special_tokens
+        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens)
+        self._waiting = b""  # the bytes of the tokens whose text is not certain yet
+        self._last = 0
+
+    def add(self, ids: Iterable[int]) -> list[int]:
+        return list(map(self._add_one, ids))
+
+    def _add_one(self, token: int) -> int:
+        piece = self._tokenizer.piece(token, self._skip)
+        own = bytes_of(self._tokenizer, token, piece)
+        # The start of a character decodes to one U+FFFD, so the token's first byte lies in the last character.
+        offset = self.length + len((self._waiting + own[:1]).decode(errors="replace")) - 1
+        self.length += len(self._detokenizer.add([token]))
+        self._waiting = self._waiting + own if self._detokenizer.waiting else b""
+        if not (self._waiting or REPLACEMENT in piece):
+            offset = self.length - len(piece)
+        self._last = max(self._last, offset)
+        return self._last
+
+
+def echoed(prompt: Prompt, tokenizer: Tokenizer) -> str:
+    return prompt.text or tokenizer.decode(prompt.token_ids, False)
+
+
+def prompt_offsets(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:
+    """In the `echoed` text. A text prompt is echoed as it came, without the tokens that the tokenizer adds."""
+    if prompt.text:
+        spans = [(0, 0), *tokenizer.backend.encode(prompt.text).offsets]
+        # Some tokenizers leave a token's leading space out of its span, and those that they add have none.
+        starts = (min(start, end_before) if end else end_before for (_, end_before), (start, end) in pairwise(spans))
+        return list(accumulate(starts, max))
+    offsets = TextOffsets(tokenizer, False)
+    offsets.length = len(echoed(prompt, tokenizer)) - len(tokenizer.continuation(prompt.token_ids, False))
+    return offsets.add(prompt.token_ids)

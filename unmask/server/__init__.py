@@ -1,1 +1,1 @@
-"""An OpenAI-compatible HTTP server. Only `config` and `access` import without the `serve` extra."""
+"""An OpenAI-compatible HTTP server. Only `config` imports without the `serve` extra."""

@@ -7,16 +7,16 @@ from starlette.middleware.cors import CORSMiddleware
 from unmask.errors import ParameterError
 from unmask.protocol import error_body, error_response
 from unmask.server.edge import ID_HEADERS, Edge
-from unmask.server.responses import ServiceError, json_response
-from unmask.server.routes import decisions, generation, models, probes, tokens
+from unmask.server.http import ServiceError, json_response
+from unmask.server.routes import api, probes
 from unmask.server.service import Service
 
 
 def build_app(service: Service, api_key: str | None = None) -> FastAPI:
     app = FastAPI(title="unmask", openapi_url=None, redirect_slashes=False)
     app.state.service = service
-    for module in (probes, generation, decisions, models, tokens):
-        app.include_router(module.router)
+    app.include_router(probes)
+    app.include_router(api)
     for kind in (ParameterError, ServiceError, HTTPException):
         app.exception_handler(kind)(_refuse)
     app.add_middleware(Edge, service=service, api_key=api_key)

@@ -1,8 +1,10 @@
-"""The server's options."""
+"""The server's options, and who may use it: its API key, and which requests a server without one refuses."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from ipaddress import ip_address
 
 from unmask.config.options import option, validate
 from unmask.errors import ParameterError
@@ -28,3 +30,60 @@ class ServerConfig:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin):  # no browser would send it
                 message = f"--allowed-origins takes * or origins such as https://app.example:8443; got {origin!r}"
                 raise ParameterError("allowed_origins", message)
+
+
+KEY_VARIABLES = ("UNMASK_API_KEY", "VLLM_API_KEY")
+
+
+def choose_api_key(flag: str | None, no_api_key: bool, host: str) -> str | None:
+    """The key from --api-key, or else from the first variable that is set. None if the server may run without one."""
+    sources = {"--api-key": flag} | {name: os.environ.get(name) for name in KEY_VARIABLES}
+    for source, key in sources.items():
+        if key is None:
+            continue
+        if not key.strip():
+            raise ParameterError("api_key", f"the API key is blank; give {source} a value, or remove it")
+        if no_api_key:
+            raise ParameterError("api_key", f"{source} gives a key, but --no-api-key asks for none; remove one of them")
+        return key.strip()
+    if not (no_api_key or is_loopback(host)):
+        raise ParameterError(
+            "api_key",
+            f"--host {host} lets other machines in, so it needs an API key; set UNMASK_API_KEY, "
+            "or give --no-api-key to serve everyone who can reach the port",
+        )
+    return None
+
+
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can be meant. No name is looked up, since whoever owns a name decides the answer."""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().removesuffix(".") == "localhost"
+
+
+def why_foreign(origin: str | None, host: str | None, config: ServerConfig) -> str | None:
+    """Why a server with no key refuses a request with these `Origin` and `Host` headers, if it does.
+
+    A browser lets any web page send a POST to this machine, and names that page in `Origin`. A page can also point its
+    own name at 127.0.0.1 and then read the replies, which shows in `Host`.
+    """
+    if "*" in config.allowed_origins:
+        return None
+    if origin is not None and origin not in config.allowed_origins:
+        return f"the origin {origin[:200]!r} may not call this server; add it to --allowed-origins, or set an API key"
+    if host is not None and is_loopback(config.host):
+        name = _host_name(host)
+        allowed = {"0.0.0.0", *map(_host_name, config.allowed_origins)}  # as a destination, 0.0.0.0 is this machine
+        if not (is_loopback(name) or name in allowed):
+            return (
+                f"this server does not answer to the host {host[:200]!r}; call it as localhost, set an API key, "
+                "or add an origin with that host to --allowed-origins"
+            )
+    return None
+
+
+def _host_name(address: str) -> str:
+    """An origin or a `Host` header, without its scheme, its port and the brackets of an IPv6 address."""
+    return re.sub(r"^[a-z][a-z0-9+.-]*://|:[0-9]*$", "", address.lower()).strip("[]")

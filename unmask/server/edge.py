@@ -10,8 +10,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from unmask.protocol.errors import Json, error_body
-from unmask.server.access import why_foreign
-from unmask.server.responses import json_response
+from unmask.server.config import why_foreign
+from unmask.server.http import json_response
 from unmask.server.service import Service
 
 logger = logging.getLogger(__name__)

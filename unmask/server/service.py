@@ -12,8 +12,8 @@ from unmask.engine.output.records import RequestOutput
 from unmask.engine.parent_request import ParentRequest
 from unmask.entrypoints.async_llm import AsyncLLM, Outputs
 from unmask.server.config import ServerConfig
+from unmask.server.http import ServiceError
 from unmask.server.metrics import Metrics
-from unmask.server.responses import ServiceError
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from unmask.errors import ParameterError
 from unmask.protocol import error_response, limits
 from unmask.protocol.errors import Json
 from unmask.server.edge import report_bug
-from unmask.server.responses import ServiceError, failure_events, json_response
+from unmask.server.http import ServiceError, failure_events, json_response
 from unmask.server.service import Job, Service
 
 Handler = Callable[[Job, bytes], Awaitable[Response]]  # takes the request's body

@@ -38,7 +38,7 @@ def generate(
     from unmask.cli.console import answer_all, print_answer, start_llm
     from unmask.entrypoints.progress import Progress
     from unmask.protocol.fields import Fields
-    from unmask.protocol.tool_use import ToolUse
+    from unmask.protocol.tools.use import ToolUse
 
     params, llm = form.onto(params), start_llm(config)
     tool_use = ToolUse(Fields(tool_fields), llm.engine.input_processor)

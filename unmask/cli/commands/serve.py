@@ -9,8 +9,7 @@ from unmask import EngineConfig
 from unmask.cli.flags import with_flags
 from unmask.errors import require_extra
 from unmask.replicas.placement import Placement
-from unmask.server.access import choose_api_key
-from unmask.server.config import ServerConfig
+from unmask.server.config import ServerConfig, choose_api_key
 
 ApiKeyFlag = Annotated[
     str | None,

@@ -4,6 +4,8 @@ import asyncio
 import gc
 import logging
 import socket
+from collections.abc import Callable, Iterable, Iterator
+from statistics import fmean
 from types import FrameType
 from typing import Any
 
@@ -16,13 +18,12 @@ from ray.serve.exceptions import RayServeException
 from unmask.config.engine import EngineConfig
 from unmask.replicas.placement import Placement
 from unmask.replicas.serve.deployment import deploy
-from unmask.replicas.serve.metrics import joined
 from unmask.replicas.serve.relay import relay
 from unmask.replicas.serve.replica import ReplicaStatus
 from unmask.server.app import build_app
 from unmask.server.config import ServerConfig
 from unmask.server.edge import PROBES
-from unmask.server.responses import ServiceError
+from unmask.server.http import ServiceError
 from unmask.server.routes import probes
 from unmask.server.run import Server
 from unmask.server.service import Service
@@ -67,7 +68,7 @@ def build_front(service: FrontService, api_key: str | None) -> FastAPI:
     app = build_app(service, api_key)
     paths = app.openapi()["paths"]
     app.router.routes.clear()
-    app.include_router(probes.router)
+    app.include_router(probes)
     for path in paths.keys() - PROBES:
         app.add_api_route(path.replace("}", ":path}"), forward, methods=list(paths[path]))
     return app
@@ -135,3 +136,32 @@ class Front(Server):
                 raise report.failure
         self.service.reports = [report for report in reports if not report.failure]
         return len(self.service.reports)
+
+
+# A gateway reads one series of each of these, and takes it for the whole server.
+LOAD: dict[str, Callable[[list[float]], float]] = {
+    "vllm:num_requests_running": sum,
+    "vllm:num_requests_waiting": sum,
+    "vllm:kv_cache_usage_perc": fmean,
+}
+POOL = "vllm:cache_config_info"
+
+
+def joined(families: Iterable[Metric]) -> Iterator[Metric]:
+    """Counters stay one series a replica, since their sum would fall when one is replaced."""
+    merged: dict[str, Metric] = {}
+    for family in families:
+        merged.setdefault(family.name, Metric(family.name, family.documentation, family.type)).samples += family.samples
+    for name, family in merged.items():
+        samples = family.samples
+        if name in LOAD:
+            each = Metric(name.replace("vllm:", "unmask:replica_"), family.documentation, family.type)
+            each.samples = [sample._replace(name=each.name) for sample in samples]
+            yield each
+            labels = {"model_name": samples[0].labels["model_name"]}
+            family.samples = [samples[0]._replace(labels=labels, value=LOAD[name]([s.value for s in samples]))]
+        elif name == POOL:
+            pages = sum(int(sample.labels["num_gpu_blocks"]) for sample in samples)
+            labels = {"block_size": samples[0].labels["block_size"], "num_gpu_blocks": str(pages)}
+            family.samples = [samples[0]._replace(labels=labels)]
+        yield family

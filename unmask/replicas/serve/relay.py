@@ -13,7 +13,7 @@ from unmask.errors import ParameterError
 from unmask.protocol import limits
 from unmask.replicas.serve.replica import RoutingKey
 from unmask.server.edge import ID_HEADERS
-from unmask.server.responses import ServiceError
+from unmask.server.http import ServiceError
 from unmask.server.service import Job
 from unmask.server.supervised import Supervised
 

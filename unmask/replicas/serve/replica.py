@@ -15,9 +15,8 @@ from unmask.replicas.internals import confine_replica_port
 from unmask.replicas.placement import REFUSALS
 from unmask.server.app import build_app
 from unmask.server.config import ServerConfig
-from unmask.server.run import SWITCH_SECONDS
+from unmask.server.run import SWITCH_SECONDS, start_engine
 from unmask.server.service import Service
-from unmask.server.start import start_engine
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,9 +1,14 @@
-"""A conversation that stays short by keeping, of its older turns, only what the model thought."""
+"""For working with reasoning models: a chat that remembers thoughts, and the boxed answer of a reply."""
 
+import re
 from dataclasses import dataclass, field
 
 from unmask.engine.output.records import CompletionOutput
 from unmask.errors import ParameterError
+
+__all__ = ["Ledger", "Turn", "boxed_answer"]
+
+_TOKENS = re.compile(r"\\boxed\s*\{|\\.|[{}]", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,7 +20,10 @@ class Turn:
 
 @dataclass(slots=True)
 class Ledger:
-    """Only `record` adds to the history, so a turn that the engine refuses leaves it as it was."""
+    """A conversation that stays short by keeping, of its older turns, only what the model thought.
+
+    Only `record` adds to the history, so a turn that the engine refuses leaves it as it was.
+    """
 
     system: str | None = None
     keep_last: int = 0  # messages that a prompt holds, the new one included; 0 is all
@@ -43,3 +51,15 @@ class Ledger:
         if self.keep_last < 0:
             raise ParameterError("keep_last", f"keep_last must be at least 0; got {self.keep_last}")
         return max(0, len(self.turns) - (self.keep_last - 1) // 2) if self.keep_last else 0
+
+
+def boxed_answer(text: str) -> str | None:
+    r"""What the last complete `\boxed{...}` holds, nested braces and all."""
+    found = None
+    starts: list[int | None] = []  # of the groups that are open; None for one that is not a box
+    for token in _TOKENS.finditer(text):
+        if token[0] == "{" or token[0].startswith(r"\boxed"):
+            starts.append(None if token[0] == "{" else token.end())
+        elif token[0] == "}" and starts and (start := starts.pop()) is not None:
+            found = text[start : token.start()].strip()
+    return found

@@ -9,8 +9,8 @@ from typing import Any
 
 from unmask.engine.output.stops import overlap
 from unmask.engine.output.thoughts import KNOWN_TAGS
-from unmask.protocol import xml_calls
 from unmask.protocol.errors import Json
+from unmask.protocol.tools import xml_calls
 
 GEMMA_QUOTE = '<|"|>'
 

@@ -14,12 +14,12 @@ from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.inputs.prompts import PromptBuilder
 from unmask.errors import ParameterError
 from unmask.protocol import limits
+from unmask.protocol.common import known_as
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
-from unmask.protocol.response_format import known_as
-from unmask.protocol.tool_grammar import ConstrainedCallReader, Otherwise, calls_grammar
-from unmask.protocol.tool_prompt import with_tools_as_text
-from unmask.protocol.tools import PLAIN, ToolCall, ToolCallReader, tool_format_of
+from unmask.protocol.tools.formats import PLAIN, ToolCall, ToolCallReader, tool_format_of
+from unmask.protocol.tools.grammar import ConstrainedCallReader, Otherwise, calls_grammar
+from unmask.protocol.tools.prompt import with_tools_as_text
 
 ANY_OBJECT = {"type": "object"}
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}

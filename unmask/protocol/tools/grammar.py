@@ -7,8 +7,8 @@ from typing import Literal
 
 from unmask.errors import ParameterError
 from unmask.protocol.errors import Json
-from unmask.protocol.tools import ToolCall, ToolCallReader, ToolFormat
-from unmask.protocol.xml_calls import XmlArguments, arguments_rules
+from unmask.protocol.tools.formats import ToolCall, ToolCallReader, ToolFormat
+from unmask.protocol.tools.xml_calls import XmlArguments, arguments_rules
 
 # What the answer may hold beside calls: nothing, any text before them, or JSON of this schema in their place.
 Otherwise = None | Literal["text"] | Json

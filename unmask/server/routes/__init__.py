@@ -1,1 +1,0 @@
-"""One router per group of endpoints."""
