@@ -14,7 +14,7 @@ from unmask.errors import ModelError, ParameterError
 from unmask.models import families
 from unmask.models.base import Family, Variant
 from unmask.models.defaults import require_stop_ids
-from unmask.models.hybrid import hybrid_scheme
+from unmask.models.families.hybrid import hybrid_scheme
 from unmask.models.loading.adapter import find_adapter
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.tokenizer import Tokenizer
@@ -38,7 +38,7 @@ def register_family(family: Family) -> None:
 @cache
 def _built_in() -> list[Family]:
     modules = (import_module(f"{families.__name__}.{module.name}") for module in iter_modules(families.__path__))
-    return [family for module in modules for family in module.FAMILIES]
+    return [family for module in modules for family in vars(module).get("FAMILIES", ())]
 
 
 def _candidates(model_type: str) -> Iterator[Family]:

@@ -124,7 +124,7 @@ class Tokenizer:
 
     def _variant(self, escaped: bool, continues: bool) -> Any:
         if (key := (escaped, continues)) not in self._variants:
-            from unmask.models.encoders import variant_of  # `--help` imports this module
+            from unmask.models.tokenizer_copies import variant_of  # `--help` imports this module
 
             self._variants[key] = variant_of(self.backend, self._marker_ids if escaped else None, continues)
         return self._variants[key]

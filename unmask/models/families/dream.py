@@ -5,8 +5,8 @@ from unmask.decoders.base import Scheme
 from unmask.decoders.bidirectional import Bidirectional
 from unmask.decoders.quota import linear_noise
 from unmask.models.base import Family
-from unmask.models.d2f import with_d2f
 from unmask.models.defaults import decoding_defaults, mask_id
+from unmask.models.families.d2f import with_d2f
 from unmask.models.families.llama import qwen2
 from unmask.models.loading.folder import ModelFolder
 

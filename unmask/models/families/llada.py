@@ -4,8 +4,8 @@ from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.bidirectional import Bidirectional
 from unmask.models.base import Family, Model
-from unmask.models.d2f import with_d2f
 from unmask.models.defaults import decoding_defaults, mask_id
+from unmask.models.families.d2f import with_d2f
 from unmask.models.layers import activation_named
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader

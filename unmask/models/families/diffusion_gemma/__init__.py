@@ -6,8 +6,8 @@ from unmask.decoders.canvas import CanvasDiffusion
 from unmask.errors import ModelError, ParameterError
 from unmask.models.base import Family, Model
 from unmask.models.defaults import decoding_defaults
-from unmask.models.gemma import DiffusionGemma
-from unmask.models.gemma_vision import GemmaVision
+from unmask.models.families.diffusion_gemma.text import DiffusionGemma
+from unmask.models.families.diffusion_gemma.vision import GemmaVision
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from unmask.errors import ModelError
 from unmask.kernels.interface import AttentionBatch, HeadTransform, KVCache
 from unmask.models.base import Model
-from unmask.models.encoder import LayerNorm
+from unmask.models.families.bert.encoder import LayerNorm
 from unmask.models.layers import Attention, Linear, activation_named
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part

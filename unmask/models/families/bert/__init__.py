@@ -5,10 +5,10 @@ from unmask.decoders.base import Scheme
 from unmask.decoders.bidirectional import Bidirectional
 from unmask.models.base import Family, Model
 from unmask.models.defaults import decoding_defaults, mask_id
-from unmask.models.encoder import Encoder, EncoderNames
+from unmask.models.families.bert.encoder import Encoder, EncoderNames
+from unmask.models.families.bert.modernbert import ModernBert
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
-from unmask.models.modernbert import ModernBert
 
 BERT = EncoderNames("bert", "cls.predictions", "cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm")
 ROBERTA = EncoderNames("roberta", "lm_head", "lm_head.dense", "lm_head.layer_norm")
