@@ -5,7 +5,7 @@ from unmask import EngineConfig, SamplingParams
 from unmask.batch.input.columns import Columns
 from unmask.batch.input.files import InputOptions
 from unmask.batch.job import Job, run_job, start_worker
-from unmask.batch.rows import RowOptions
+from unmask.batch.options import RowOptions
 
 
 def test_a_resumed_job_draws_as_an_unbroken_one(tmp_path):

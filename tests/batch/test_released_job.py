@@ -10,8 +10,8 @@ from tests.batch.support import SAMPLED, batch, by_row, read_jsonl, write_jsonl
 from tests.support import DATA
 from unmask import EngineConfig
 from unmask.batch.input.files import InputOptions, Shard, digest
+from unmask.batch.options import RowOptions
 from unmask.batch.output.manifest import answer_settings
-from unmask.batch.rows import RowOptions
 from unmask.config.options import option
 
 RELEASED = DATA / "released"

@@ -12,8 +12,8 @@ from unmask import EngineConfig, SamplingParams
 from unmask.batch import rows, worker
 from unmask.batch.input.readers import Record
 from unmask.batch.meter import Meter
+from unmask.batch.options import RowOptions
 from unmask.batch.output.lines import Result, to_line
-from unmask.batch.rows import RowOptions
 from unmask.batch.worker import SharedWorker, Worker
 from unmask.models.loading.folder import BUILT_IN
 

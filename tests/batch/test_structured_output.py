@@ -12,7 +12,7 @@ from tests.batch.support import batch, by_row, write_jsonl
 from tests.support import tiny_llm
 from unmask import EngineConfig, ParameterError
 from unmask.batch.input.readers import Record
-from unmask.batch.rows import RowOptions
+from unmask.batch.options import RowOptions
 from unmask.batch.worker import Worker
 from unmask.cli.main import run
 from unmask.sampler.grammar import compiler

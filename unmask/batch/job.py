@@ -14,6 +14,7 @@ from unmask.batch.input.files import SUFFIXES, InputOptions, Shard, codec_of, en
 from unmask.batch.input.readers import Record, read_records
 from unmask.batch.input.survey import Survey, by_prefix, survey
 from unmask.batch.meter import Meter
+from unmask.batch.options import RowOptions
 from unmask.batch.output.jsonl import Output, Piped, scratch_of
 from unmask.batch.output.lines import Result, new_fingerprints
 from unmask.batch.output.manifest import (
@@ -26,7 +27,6 @@ from unmask.batch.output.manifest import (
     stored_manifest,
 )
 from unmask.batch.output.packed import Packed, journal_of
-from unmask.batch.rows import RowOptions
 from unmask.config.engine import EngineConfig
 from unmask.errors import ParameterError
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from unmask.batch.input.columns import DECISION, Columns, has_decision_columns, is_openai
 from unmask.batch.input.readers import Record
-from unmask.batch.rows import RowOptions, free_name
+from unmask.batch.options import RowOptions
 from unmask.config.engine import EngineConfig
 from unmask.config.options import construct
 from unmask.config.sampling import SamplingParams
@@ -46,6 +46,7 @@ class Generate:
         from ray.data.block import BlockAccessor
 
         from unmask.batch.output.packed import ANSWER, answer_cells
+        from unmask.batch.rows import free_name
 
         table = BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
         names = table.column_names

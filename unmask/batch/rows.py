@@ -1,9 +1,9 @@
 """The kinds of row. Each turns a record into engine requests, and their outputs into the fields of an output line."""
 
 import reprlib
-from collections.abc import Collection, Generator
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
 
 import xxhash
 
@@ -13,43 +13,35 @@ from unmask.batch.input.columns import (
     DECISION_URL,
     FORM,
     TEMPLATE,
-    Columns,
     is_openai,
     is_set,
     without_nulls,
 )
 from unmask.batch.input.readers import Record
+from unmask.batch.options import RowOptions
 from unmask.config.sampling import SamplingParams
 from unmask.config.strict_json import read_json
+from unmask.decisions import DecisionRequest, decide
+from unmask.decoders.prompt import Prompt
+from unmask.engine.engine import Engine
+from unmask.engine.output.records import CompletionOutput, RequestOutput
+from unmask.engine.rounds import Rounds
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
-
-if TYPE_CHECKING:
-    from unmask.batch.output.manifest import Manifest
-    from unmask.engine.engine import Engine
-    from unmask.engine.output.records import CompletionOutput, RequestOutput
-    from unmask.engine.parent_request import ParentRequest
-    from unmask.protocol.tools.use import ToolUse
-
-Json = dict[str, Any]
-# For each round it yields one or more prepared requests and is sent their outputs. It returns its line's fields.
-Row = Generator[list["ParentRequest"], list["RequestOutput"], Json]
+from unmask.protocol import error_body, error_response, parse, parse_request
+from unmask.protocol.common import known_as, merge_response_format
+from unmask.protocol.errors import Json
+from unmask.protocol.fields import Fields
+from unmask.protocol.logprobs import prompt_logprobs as by_token_id
+from unmask.protocol.parse import CHAT, RESPONSES
+from unmask.protocol.tools.use import ToolUse
 
 _ANSWER = ("text", "reasoning", "finish_reason", "token_ids", "logprobs", "prompt_logprobs", "choices")
 WRITTEN = frozenset({"row", *_ANSWER, "usage", "error"})
 _NESTED = frozenset({*TEMPLATE, *FORM, "extra_args", "structured_outputs"})
+_NOT_VARIABLES = ("self", "messages", "chat_template")
 
 
-@dataclass(frozen=True, slots=True)
-class RowOptions:
-    params: SamplingParams = field(default_factory=SamplingParams)  # a row's own settings override these
-    columns: Columns = field(default_factory=Columns)
-    model_name: str | None = None  # what OpenAI Batch lines call the model
-    openai: bool = False  # the shape in which to report a line that cannot be read
-    tool_fields: Json = field(default_factory=dict)  # `tools`, `tool_choice` and `parallel_tool_calls`, as defaults
-    resumed: "Manifest | None" = None  # the record of the job that this run goes on with
-
-
-def open_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
+def open_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
     """The row's generator, which does no work until it is first advanced."""
     if record.from_arrow:
         nested = {*options.columns.prompts, *_NESTED & options.columns.params}
@@ -63,8 +55,6 @@ def open_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
 
 def may_compile(record: Record, options: RowOptions) -> bool:
     """Whether the row's first step may have to compile a grammar. The job's own is compiled before any row."""
-    from unmask.protocol import parse  # imports torch
-
     if is_openai(record.fields):
         return parse.may_compile(record.fields.get("body")) or bool(options.tool_fields)
     names = ("response_format", "structured_outputs", "tools") if options.columns.row_params else ()
@@ -85,16 +75,14 @@ def _carried(fields: Json, options: RowOptions, reserved: Collection[str], used:
     return {free_name(name, reserved, fields): fields[name] for name in names}
 
 
-def _plain_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
-    from unmask.batch.plain import read_plain  # imports torch
-
+def _plain_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
     fields = record.fields
     line = {"id": record.id, "text": None, "finish_reason": "error", "usage": None, "error": None}
     if record.fault:
         return line | {"error": _error(record, "invalid_row", record.fault)}
     line |= _carried(fields, options, WRITTEN)
     try:
-        prompt, params, tool_use = read_plain(fields, engine, options, _own_seed(record, options))
+        prompt, params, tool_use = _read_plain(fields, engine, options, _own_seed(record, options))
         parent = engine.input_processor.prepare(prompt, params)
     except ParameterError as error:
         return line | {"error": _refusal(record, error)}
@@ -105,13 +93,13 @@ def _plain_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
         choices = [choice | _with_calls(choice, tool_use) for choice in choices]
     line |= choices[0] | ({"choices": choices} if len(choices) > 1 else {})
     if output.prompt_logprobs:
-        line["prompt_logprobs"] = _logprobs(output.prompt_logprobs)
+        line["prompt_logprobs"] = by_token_id(output.prompt_logprobs)
     read, written = len(output.prompt_token_ids), sum(len(answer.token_ids) for answer in output.outputs)
     usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     return line | {"usage": usage, "error": _failure(record, [output])}
 
 
-def _decision_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
+def _decision_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
     fields = record.fields
     line = {"id": record.id, "answers": None, "usage": None, "error": None}
     line |= _carried(fields, options, WRITTEN | {"answers"}, used=DECISION)
@@ -124,10 +112,8 @@ def _decision_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
     return line | {"answers": reply["answers"], "usage": reply["usage"]}
 
 
-def _decide(body: Json, record: Record, engine: "Engine", options: RowOptions) -> Row:
+def _decide(body: Json, record: Record, engine: Engine, options: RowOptions) -> Rounds:
     """The reply without its timing, so that two runs of a job write the same output."""
-    from unmask.decisions import DecisionRequest, decide  # imports torch
-
     if record.from_arrow and not isinstance(body.get("questions"), str):
         raise ParameterError("questions", "questions must be JSON text here, or rows would get each other's criteria")
     body = {name: value for name, value in _job_settings(record, options).items() if name in DECISION_SETTINGS} | body
@@ -141,10 +127,7 @@ def _decide(body: Json, record: Record, engine: "Engine", options: RowOptions) -
     return reply
 
 
-def _openai_row(record: Record, engine: "Engine", options: RowOptions) -> Row:
-    from unmask.protocol import error_body, error_response, parse_request  # imports torch
-    from unmask.protocol.parse import CHAT, RESPONSES
-
+def _openai_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
     fields, request_id = record.fields, f"req_{record.number}"
     line = {"id": f"batch_{request_id}", "custom_id": fields.get("custom_id"), "response": None, "error": None}
     if record.fault:
@@ -197,27 +180,21 @@ def _unpadded(value: Any) -> Any:
     return list(map(_unpadded, value)) if isinstance(value, list) else value
 
 
-def _choice(answer: "CompletionOutput", with_ids: bool) -> Json:
+def _choice(answer: CompletionOutput, with_ids: bool) -> Json:
     choice: Json = {"text": answer.text, "finish_reason": answer.finish_reason}
     if answer.reasoning is not None:
         choice["reasoning"] = answer.reasoning
     if with_ids or answer.logprobs is not None:
         choice["token_ids"] = answer.token_ids
     if answer.logprobs is not None:
-        choice["logprobs"] = _logprobs(answer.logprobs)
+        choice["logprobs"] = by_token_id(answer.logprobs)
     return choice
 
 
-def _with_calls(choice: Json, tool_use: "ToolUse") -> Json:
+def _with_calls(choice: Json, tool_use: ToolUse) -> Json:
     text, calls = tool_use.split(choice["text"])
     reason = "tool_calls" if calls and choice["finish_reason"] == "stop" else choice["finish_reason"]
     return {"text": text, "finish_reason": reason, "tool_calls": [call.function() for call in calls]}
-
-
-def _logprobs(entries: Any) -> list[Json | None]:
-    from unmask.protocol.logprobs import prompt_logprobs as by_token_id
-
-    return by_token_id(entries)
 
 
 def _error(record: Record, code: str, message: str) -> Json:
@@ -229,6 +206,60 @@ def _refusal(record: Record, error: ParameterError | GenerationError) -> Json:
     return _error(record, codes.get(type(error), "invalid_request"), str(error))
 
 
-def _failure(record: Record, outputs: list["RequestOutput"]) -> Json | None:
+def _failure(record: Record, outputs: list[RequestOutput]) -> Json | None:
     errors = (answer.error for output in outputs for answer in output.outputs if answer.error)
     return next((_error(record, "generation_failed", message) for message in errors), None)
+
+
+def check_flags(engine: Engine, options: RowOptions) -> None:
+    """Refuses the job's own settings, and compiles its grammar. Without --tools, the rows may bring their own."""
+    engine.input_processor.resolve(options.params)
+    if "tools" in options.tool_fields:
+        ToolUse(Fields(options.tool_fields), engine.input_processor).constrain(options.params)
+
+
+def _read_plain(
+    fields: Json, engine: Engine, options: RowOptions, seed: Json
+) -> tuple[Prompt, SamplingParams, ToolUse | None]:
+    """The last is set if the answer's tool calls are to be returned apart from its text."""
+    inputs, columns = engine.input_processor, options.columns
+    value: Any
+    if columns.template is not None and not columns.sends_chats:
+        value, is_chat = inputs.prompts.escaped(columns.rendered(fields, inputs.prompts.tokenizer.markers)), False
+    else:
+        value, is_chat = columns.prompt_of(fields)
+    template = {name: without_nulls(value) for name, value in columns.settings_of(fields, TEMPLATE).items()}
+    if isinstance(template.get("tools"), str):  # as a table may hold them
+        template["tools"] = read_json("tools", template["tools"])
+    own = Fields(options.tool_fields | columns.settings_of(fields) | columns.settings_of(fields, FORM) | template)
+    if (names := [name for name in own.rest if name in (*TEMPLATE, "tool_choice")]) and not is_chat:
+        raise ParameterError("prompt", f"{' and '.join(names)} cannot be honoured: a plain prompt has no template")
+    variables = own.take("chat_template_kwargs", object, {})
+    if not isinstance(variables, dict) or any(type(name) is not str or name in _NOT_VARIABLES for name in variables):
+        raise ParameterError("chat_template_kwargs", "chat_template_kwargs must be an object of template variables")
+    form_name = merge_response_format(own)
+    tool_use = ToolUse(own, inputs) if options.tool_fields or _wants_calls(own.rest) else None
+    if "tools" in own.rest:  # they only go to the template, in whatever shape it reads
+        variables = variables | {"tools": own.rest.pop("tools")}
+    if tool_use and is_chat:
+        prompt = tool_use.prompt(value, variables)
+    else:
+        prompt = inputs.prompts.chat(value, **variables) if is_chat else inputs.prompts.plain(value)
+    if prompt.thinking is not None:  # the row's `enable_thinking` overrides --thinking too
+        own.rest.setdefault("thinking", prompt.thinking)
+    params = options.params  # checked once, and shared by the rows that change nothing
+    if changes := seed | own.rest:
+        with known_as(form_name):
+            params = replace(params, **changes)
+            if own.rest and params.structured_outputs:
+                inputs.resolve(params)
+    return prompt, tool_use.constrain(params) if tool_use else params, tool_use
+
+
+def _wants_calls(fields: Json) -> bool:
+    """Tools alone leave the model's text as it is written."""
+    tools = fields["tools"] if isinstance(fields.get("tools"), list) else []
+    functions: list[Any] = [tool.get("function") for tool in tools if isinstance(tool, Mapping)]
+    strict = any(isinstance(function, Mapping) and function.get("strict") for function in functions)
+    chosen = "tool_choice" in fields or "parallel_tool_calls" in fields
+    return chosen or strict or bool(tools and fields.get("structured_outputs"))

@@ -9,13 +9,13 @@ from typing import Any
 
 from unmask.batch.decoding import start_engine
 from unmask.batch.input.readers import Record
+from unmask.batch.options import RowOptions
 from unmask.batch.output.lines import Result, error_of, to_line
 from unmask.batch.output.manifest import Identity, model_digest
-from unmask.batch.plain import check_flags
-from unmask.batch.rows import Row, RowOptions, may_compile, open_row
+from unmask.batch.rows import check_flags, may_compile, open_row
 from unmask.config.engine import EngineConfig
 from unmask.engine.output.records import RequestOutput
-from unmask.engine.rounds import resume
+from unmask.engine.rounds import Rounds, resume
 from unmask.errors import ParameterError
 
 EQUAL_ANSWERS = "n is above 1 at temperature 0, so a row's answers will be equal; raise the temperature to vary them"
@@ -24,7 +24,7 @@ EQUAL_ANSWERS = "n is above 1 at temperature 0, so a row's answers will be equal
 @dataclass(slots=True, eq=False)
 class Task:
     record: Record
-    row: Row
+    row: Rounds
     round: dict[str, RequestOutput | None] = field(default_factory=dict)  # by request id, in the row's order
     first_round: Future[Any] | None = None  # if it is prepared on the compiler's thread
     pending: int = 0

@@ -9,9 +9,9 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from unmask.batch.input.readers import Record
+from unmask.batch.options import RowOptions
 from unmask.batch.output.lines import Result
 from unmask.batch.output.manifest import Identity
-from unmask.batch.rows import RowOptions
 from unmask.config.engine import EngineConfig
 from unmask.errors import GenerationError, ModelError
 from unmask.replicas.placement import REFUSALS, Placement, place

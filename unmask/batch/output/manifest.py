@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import xxhash
 
 from unmask.batch.input.files import Shard, digest
+from unmask.batch.options import RowOptions
 from unmask.batch.output.jsonl import replacing
 from unmask.batch.output.lines import Fingerprints
-from unmask.batch.rows import RowOptions
 from unmask.config.engine import EngineConfig
 from unmask.config.options import flag_of, given_options
 from unmask.errors import ParameterError

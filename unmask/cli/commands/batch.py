@@ -54,7 +54,7 @@ def batch(
 ) -> int:
     """Answer a data set. After a crash, the same command does only the missing rows."""
     from unmask.batch.job import Job, run_job, start_worker
-    from unmask.batch.rows import RowOptions
+    from unmask.batch.options import RowOptions
     from unmask.replicas.batch import start_replicas
 
     if not input_options.input:
