@@ -51,20 +51,20 @@ def gpu_seconds(offline: Offline, items: list[Item]) -> Counter[str]:
 
 
 def throughput(offline: Offline, workload: Workload) -> dict[int, float]:
-    """Prints a row as soon as it is measured, and returns the tokens per second for each count of requests."""
+    """Prints a table, and returns the tokens per second for each count of requests."""
     loads = [(count, workload.prompt) for count in workload.counts] + [(1, workload.long_prompt)]
-    speeds, profiles = {}, {}
-    print("| requests | tokens in + out | tokens/s | median step, ms | forwards | GPU idle |\n" + "|---" * 6 + "|")
+    speeds, profiles, rows = {}, {}, []
     for count, prompt in loads:
         items = workload.items(count, prompt)
         run, busy = median_run(offline, items, workload.rounds), gpu_seconds(offline, items)
         speed, idle = tokens_per_second(items, run), f"{1 - busy.total() / run.seconds:.0%}" if busy else "no GPU"
-        step = f"{run.engine.median_step_seconds * 1e3:.2f} | {run.engine.forwards}"
-        print(f"| {count} | {prompt} + {workload.params.max_tokens} | {speed:,.0f} | {step} | {idle} |")
+        steps = f"{run.engine.median_step_seconds * 1e3:.2f}", str(run.engine.forwards)
+        rows.append([str(count), f"{prompt} + {workload.params.max_tokens}", f"{speed:,.0f}", *steps, idle])
         if prompt == workload.prompt:
             speeds[count] = speed
         if busy and count in (1, workload.counts[-1]):
             profiles[f"{count} x {prompt} tokens"] = busy
+    print(table(["requests", "tokens in + out", "tokens/s", "median step, ms", "forwards", "GPU idle"], rows))
     for load, busy in profiles.items():
         rows = [[name, f"{seconds / busy.total():.1%}"] for name, seconds in busy.most_common(SHOWN_KERNELS)]
         print("", table([f"kernels at {load}", "of the GPU's work"], rows), sep="\n")

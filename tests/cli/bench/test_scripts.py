@@ -38,7 +38,7 @@ def no_cpu_library(monkeypatch):
 def test_each_gpu_workload_runs_on_a_toy(no_cpu_library, capsys, name):
     workload = WORKLOADS[name]
     models.measure(workload.toy())
-    out = capsys.readouterr().out
+    out = re.sub(" +", " ", capsys.readouterr().out)
     assert re.findall(r"^\| (\d) \| (\d+) \+ 8 \|", out, re.MULTILINE) == [("1", "8"), ("2", "8"), ("1", "24")]
     assert len(re.findall(r"\dx \|", out)) == 3 * bool(workload.featured) + bool(workload.beside_transformers)
     assert set(workload.beside_transformers) <= set(workload.counts)

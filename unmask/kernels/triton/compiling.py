@@ -5,7 +5,6 @@ that both use, and a launch that finds its binary never meets it.
 """
 
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -126,7 +125,7 @@ def _output_kept() -> Iterator[None]:
             with open(stderr, "wb") as original:
                 if not failure:
                     original.write(Path(log.name).read_bytes())
-                    sys.stdout.write(printed.getvalue())
+                    print(printed.getvalue(), end="")
                     os.remove(log.name)
         if failure:
             log.write("".join([printed.getvalue(), *traceback.format_exception(failure)]).encode(errors="replace"))
