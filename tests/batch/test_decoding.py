@@ -6,6 +6,7 @@ import pytest
 
 from tests.batch.support import batch, by_row, read_jsonl, shuffles, write_jsonl
 from tests.support import DATA, edited_copy
+from unmask.kernels.reference import ReferenceKernels
 
 FLAGS = ("--max-tokens", 12, "--temperature", 0, "--num-pages", 32)
 
@@ -66,3 +67,16 @@ def test_a_tiny_a2d_job_that_began_with_thinking_undefined_goes_on_so(tmp_path):
     forget_decoding(output, 2, "thinking")
     whole = halved(output)
     assert batch(input, output, *flags) == 0 and by_row(output) == whole
+
+
+@pytest.mark.parametrize("multiplies_fp8", [True, False])
+def test_fp8_activations_may_be_turned_off_only_on_a_device_without_them(tmp_path, monkeypatch, capsys, multiplies_fp8):
+    input, output = shuffles(tmp_path / "in.jsonl", 2), tmp_path / "out.jsonl"
+    job = (input, output, "--max-tokens", 2, "--num-pages", 32, "--quantization", "fp8", "--backend", "reference")
+    monkeypatch.setattr(ReferenceKernels, "multiplies_fp8", True)
+    assert batch(*job) == 0
+    halved(output)
+    monkeypatch.setattr(ReferenceKernels, "multiplies_fp8", multiplies_fp8)
+    assert batch(*job, "--no-quantize-activations") == (1 if multiplies_fp8 else 0)
+    assert len(by_row(output)) == (1 if multiplies_fp8 else 2)
+    assert ("--quantize-activations was true and is now false" in capsys.readouterr().err) == multiplies_fp8

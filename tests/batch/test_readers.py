@@ -244,8 +244,6 @@ def test_a_parquet_decimal_is_a_number(tmp_path):
     assert repr(settings_of(surveyed(path)[0][0].fields)) == "{'temperature': 0.7, 'max_tokens': 8}"
 
 
-def test_a_broken_row_keeps_an_id_that_can_be_read(read):
-    lines = [b'{"prompt": "a"}', b'{"id": "b", "prompt": "cu', b'{"prompt": "\xe9", "id": "c"}', b'{"id": 9, oops}']
-    assert [record.id for record in read("in.jsonl", b"\n".join([*lines, b'{"id": "cu']))] == [1, "b", "c", 9, 5]
+def test_a_broken_csv_row_keeps_an_id_that_can_be_read(read):
     assert [record.id for record in read("in.csv", 'id,prompt\na,x\nb,x,y\nc,"x" y\n')] == ["a", "b", "c"]
     assert [record.id for record in read("in.csv", "prompt,id\nx,a\nx,y,b\n")] == ["a", 2]

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import dataclass
 
 import pytest
+from pyarrow import parquet
 
 from tests.batch.support import SAMPLED, batch, by_row, read_jsonl, write_jsonl
 from tests.support import DATA
@@ -62,6 +63,21 @@ def test_it_goes_on_as_json_lines_under_any_name_and_reads_a_tsvs_quotes_as_befo
     first = read_jsonl(RELEASED / "out.jsonl")[0]
     assert batch(input, write_jsonl(tmp_path / name, [first]), "--chat") == 0
     assert [line["text"] for line in read_jsonl(tmp_path / name)] == [first["text"], "tenalp"]
+
+
+@pytest.mark.parametrize("rows_file", ["out.jsonl", "out.parquet.partial"])
+def test_a_job_of_version_2_resumes_a_tsv_that_a_new_job_refuses(tmp_path, capsys, rows_file):
+    (input := tmp_path / "in.tsv").write_text('id\tprompt\nq0\treverse planet\nq1\t"upper a, b"\n')
+    output, whole = tmp_path / rows_file.removesuffix(".partial"), tmp_path / "whole.jsonl"
+    assert batch(input, output, "--chat") == 1 and "--quoting" in capsys.readouterr().err
+    assert batch(input, whole, "--chat", "--quoting") == 0
+    stored = json.loads((tmp_path / "whole.jsonl.job").read_text()) | {"version": 2}
+    del stored["decoding"]
+    (tmp_path / f"{output.name}.job").write_text(json.dumps(stored))
+    write_jsonl(tmp_path / rows_file, by_row(whole)[:1])
+    assert batch(input, output, "--chat") == 0
+    lines = by_row(output) if output.suffix == ".jsonl" else parquet.read_table(output).to_pylist()
+    assert [line["text"] for line in lines] == [line["text"] for line in by_row(whole)]
 
 
 def test_a_changed_setting_is_noticed_whether_it_is_old_or_new(resume, processor, capsys):

@@ -11,7 +11,7 @@ from tests.support import edited_copy, tiny_llm
 from unmask import EngineConfig, SamplingParams
 from unmask.batch import rows, worker
 from unmask.batch.input.readers import Record
-from unmask.batch.meter import Meter
+from unmask.batch.job import JobProgress
 from unmask.batch.options import RowOptions
 from unmask.batch.output.lines import Result, to_line
 from unmask.batch.worker import SharedWorker, Worker
@@ -139,14 +139,14 @@ def test_openai_batch_lines_get_openai_batch_responses(tmp_path, llm):
 
 
 @pytest.mark.parametrize(("whole", "name"), [({"prompt": "a"}, "id"), ({"url": "", "body": {}}, "custom_id")])
-def test_a_broken_line_with_two_ids_keeps_that_of_its_files_kind_and_resumes(tmp_path, whole, name):
-    broken = ['{"id": "id", "custom_id": "custom_id", "bo', '{"id": "a", "cu', '{"custom_id": "b", "i']
-    last = json.dumps(whole | {"id": "c", "custom_id": "c", "max_tokens": 0})
-    (input := tmp_path / "in.jsonl").write_text("\n".join([*broken, last]))
-    for _ in range(2):
-        assert batch(input, tmp_path / "out.jsonl") == 14
-    expected = ["id", "a", 3, "c"] if name == "id" else ["custom_id", None, "b", "c"]
-    assert [line[name] for line in by_row(tmp_path / "out.jsonl")] == expected
+def test_a_job_resumes_whichever_id_its_release_gave_a_broken_line(tmp_path, whole, name):
+    input, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    input.write_text(f'{{"{name}": "a", "pro\n' + json.dumps(whole | {name: "b", "max_tokens": 0}))
+    assert batch(input, output) == 12
+    broken, last = by_row(output)
+    assert (broken[name], broken["error"]["line"]) == (1 if name == "id" else None, 1)
+    write_jsonl(output, [broken | {name: "a"}])  # as f32df6c wrote it
+    assert batch(input, output) == 12 and by_row(output) == [broken | {name: "a"}, last]
 
 
 def test_every_format_gives_the_same_lines(tmp_path):
@@ -263,9 +263,9 @@ def test_a_row_may_take_several_rounds_of_several_requests(narrow, monkeypatch):
 def test_rate_and_time_left_count_only_this_run(monkeypatch, capsys):
     monkeypatch.setattr("time.perf_counter", lambda: now)
     now = 0
-    with Meter(total=1000, done=500) as meter:
+    with JobProgress(total=1000, done=500) as progress:
         now = 50
-        meter.add([Result(row, b"", tokens=10) for row in range(100)])
+        progress.add_rows([Result(row, b"", tokens=10) for row in range(100)])
     assert capsys.readouterr().err == "600 of 1,000 rows (60%), 2.0 rows/s, 20 tokens/s, 0:03:20 left\n"
 
 

@@ -35,7 +35,11 @@ def start_engine(config: EngineConfig, resumed: Manifest | None) -> tuple[Engine
         config = replace(config, variant=decoding["variant"])
     if defaults:
         config = replace(config, override_generation_config=defaults | dict(config.override_generation_config or {}))
-    return Engine(config), decoding
+    engine = Engine(config)
+    # A job may give up its FP8 activations only on a device that cannot multiply them. Elsewhere it is a change.
+    if decoding.get("quantize_activations") and engine.kernels.multiplies_fp8:
+        decoding = decoding | {"quantize_activations": engine.kernels.quantize_activations}
+    return engine, decoding
 
 
 def _resolved(engine: Engine) -> Decoding:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -13,22 +14,25 @@ from unmask.batch.input.columns import DECISION_SETTINGS
 from unmask.batch.input.files import SUFFIXES, InputOptions, Shard, codec_of, ending_of, find_shards
 from unmask.batch.input.readers import Record, read_records
 from unmask.batch.input.survey import Survey, by_prefix, survey
-from unmask.batch.meter import Meter
 from unmask.batch.options import RowOptions
 from unmask.batch.output.jsonl import Output, Piped, scratch_of
 from unmask.batch.output.lines import Result, new_fingerprints
 from unmask.batch.output.manifest import (
+    VERSION,
     Identity,
     Manifest,
     answer_settings,
     input_digest,
-    is_version_1,
     path_of,
     stored_manifest,
 )
 from unmask.batch.output.packed import Packed, journal_of
 from unmask.config.engine import EngineConfig
+from unmask.entrypoints.progress import Progress
 from unmask.errors import ParameterError
+
+LOG_SECONDS = 30.0  # between two lines of progress in a log
+MAX_SHOWN_ERRORS = 5
 
 
 class Engines(Protocol):
@@ -65,6 +69,38 @@ class Summary:
     rows: int
     failed: int
     repeated_ids: int
+
+
+class JobProgress(Progress):
+    """Also reports warnings and the first errors. In a log, where no bar is drawn, it writes a line now and then."""
+
+    def __init__(self, total: int, done: int) -> None:
+        super().__init__(total, done=done)
+        self._total, self._earlier = total, done
+        self._failed, self._logged = 0, 0.0
+        self._warned: set[str] = set()
+
+    def add_rows(self, results: Sequence[Result]) -> None:
+        self.count(len(results), sum(row.tokens for row in results), sum(row.forwards for row in results))
+        for result in results:
+            if result.warning and result.warning not in self._warned:
+                self._warned.add(result.warning)
+                _say(result.warning)
+            if result.error:
+                self._failed += 1
+                if self._failed <= MAX_SHOWN_ERRORS:
+                    _say("".join(c if c.isprintable() else " " for c in result.error[:500]))
+        if not self.is_drawn and self.seconds - self._logged >= LOG_SECONDS:
+            self._logged, done = self.seconds, self._earlier + self.finished
+            left = timedelta(seconds=round((self._total - done) * self.seconds / self.finished))
+            _say(f"{done:,} of {self._total:,} rows ({done * 100 // self._total}%), {self._rates()}, {left} left")
+
+    def summary(self) -> str:
+        per_forward = f"{self.tokens_per_forward:.1f} tokens per forward"
+        return f"{self.finished:,} rows in {self.seconds:.2f} s: {self._rates()}, {per_forward}"
+
+    def _rates(self) -> str:
+        return f"{self.finished / self.seconds:,.1f} rows/s, {self.tokens / self.seconds:,.0f} tokens/s"
 
 
 class _Input:
@@ -112,43 +148,60 @@ def run_job(job: Job, start: Start) -> Summary:
 def _run_to_file(job: Job, name: Path, start: Start) -> Summary:
     path = name.resolve()
     own = (path, path_of(path), journal_of(path), scratch_of(path), scratch_of(path_of(path)))
-    released = is_version_1(path)  # such a job has JSON Lines under any name, and reads its input without doubts
-    _check_output(name, path, released)
+    version = _version_of(path)
+    _check_output(name, path)
+    is_packed = version > 1 and _is_packed(name)  # version 1 wrote plain JSON Lines under any name
     with find_shards(job.input, own) as shards:
         _check_overlap(shards, own)
         settings = answer_settings(job.config, job.options, shards)
-        if released:
-            shards = [replace(s, options=replace(s.options, input_format=s.format, quoting=True)) for s in shards]
-        input = _Input(job, shards)
-        found, columns = input.found, job.options.columns
+        input = _Input(job, [_as_version_read_it(shard, version) for shard in shards])
         manifest = Manifest(input=input_digest(shards), model_name=job.config.model, settings=settings)
-        if released or not (codec_of(name) or SUFFIXES.get(ending_of(name)) == "parquet"):
-            output = Output(path, found.ids, columns)
-        else:
-            output = Packed(path, codec_of(name), found.ids, columns)
+        ids, columns = input.found.ids, job.options.columns
+        output = Packed(path, codec_of(name), ids, columns) if is_packed else Output(path, ids, columns)
         with closing(output):
-            holder = output.holder
-            manifest = manifest.after(path, holder, job.retry_failed)  # all but the model's digest, before the load
-            output.read(manifest.fingerprints)
-            if isinstance(output, Packed):
-                output.restore()
-            _say(*found.notes)
-            resumed = stored_manifest(path) if holder else None
-            with start(job.config, replace(job.options, openai=found.openai, resumed=resumed)) as engines:
-                model, decoding, description = engines.identify()
-                manifest = replace(manifest, model=model, decoding=decoding).after(path, holder, job.retry_failed)
-                if not holder or (job.retry_failed and output.done - output.failed < found.rows):
-                    manifest.save(path)
-                _say(description)
-                if output.torn:
-                    _say(f"dropping a torn last line of {output.torn:,} bytes")
-                output.begin(job.retry_failed)
-                if output.done:
-                    _say(f"resuming: {output.done:,} of {found.rows:,} rows are done")
-                _answer(input, _recorded(engines.run(input.missing_from(output)), manifest, path), output)
+            _fill(output, job, input, manifest, path, start)
             with _heap_frozen():
                 output.finish(job.ordered)
-            return Summary(found.rows, output.failed, found.repeats)
+            return Summary(input.found.rows, output.failed, input.found.repeats)
+
+
+def _fill(output: Output, job: Job, input: _Input, manifest: Manifest, path: Path, start: Start) -> None:
+    """Checks that the rows in the output are this job's, starts the engines, and answers the other rows."""
+    found, saved = input.found, output.saved_rows
+    manifest = manifest.after(path, saved, job.retry_failed)  # what can be checked before the model loads
+    output.read(manifest.fingerprints)
+    if isinstance(output, Packed):
+        output.restore()
+    _say(*found.notes)
+    resumed = stored_manifest(path) if saved else None
+    with start(job.config, replace(job.options, openai=found.openai, resumed=resumed)) as engines:
+        model, decoding, description = engines.identify()
+        manifest = replace(manifest, model=model, decoding=decoding).after(path, saved, job.retry_failed)
+        if not saved or (job.retry_failed and output.done - output.failed < found.rows):
+            manifest.save(path)
+        _say(description)
+        if output.torn:
+            _say(f"dropping a torn last line of {output.torn:,} bytes")
+        output.begin(job.retry_failed)
+        if output.done:
+            _say(f"resuming: {output.done:,} of {found.rows:,} rows are done")
+        _answer(input, _recorded(engines.run(input.missing_from(output)), manifest, path), output)
+
+
+def _version_of(path: Path) -> int:
+    """The format version of the job that has saved rows for this output, or today's if none has."""
+    begun = any(file.is_file() and file.stat().st_size for file in (path, journal_of(path)))
+    return stored.version if begun and (stored := stored_manifest(path)) else VERSION
+
+
+def _as_version_read_it(shard: Shard, version: int) -> Shard:
+    """Turns off the checks for ambiguous input that came after a job began, so that its own command resumes it."""
+    options = shard.options
+    if version < 3 and options.quoting is None:
+        options = replace(options, quoting=True)
+    if version < 2:
+        options = replace(options, input_format=shard.format)
+    return replace(shard, options=options)
 
 
 def _recorded(steps: Iterable[list[Result]], manifest: Manifest, path: Path) -> Iterator[list[Result]]:
@@ -161,11 +214,11 @@ def _recorded(steps: Iterable[list[Result]], manifest: Manifest, path: Path) -> 
 
 
 def _answer(input: _Input, steps: Iterable[list[Result]], output: Output | Piped) -> None:
-    with _heap_frozen(), Meter(input.found.rows, output.done) as meter:
+    with _heap_frozen(), JobProgress(input.found.rows, output.done) as progress:
         for results in filter(None, steps):
             output.append(results)
-            meter.add(results)
-    _say(meter.figures())
+            progress.add_rows(results)
+    _say(progress.summary())
 
 
 @contextmanager
@@ -206,16 +259,21 @@ def _check_model_name(found: Survey, served: str) -> None:
         )
 
 
-def _check_output(name: Path, path: Path, released: bool) -> None:
+def _check_output(name: Path, path: Path) -> None:
     if path.exists() and not path.is_file():
         raise ParameterError("output", f"the output must be a regular file, or - for standard output; {name} is not")
     if not path.parent.is_dir():
         raise ParameterError("output", f"cannot write {path}: there is no folder {path.parent}")
+
+
+def _is_packed(name: Path) -> bool:
+    """Whether an output's name asks for Parquet or compression. Refuses a name that asks for another format."""
     format = SUFFIXES.get(ending_of(name) or ".jsonl")
-    if not (released or format == "jsonl" or (format == "parquet" and not codec_of(name))):
+    if not (format == "jsonl" or (format == "parquet" and not codec_of(name))):
         raise ParameterError(
             "output", f"the ending of {name} names no output format; use .parquet, .jsonl, .jsonl.gz, .jsonl.zst or -"
         )
+    return format == "parquet" or codec_of(name) is not None
 
 
 def _check_overlap(shards: Sequence[Shard], own: Sequence[Path]) -> None:

@@ -1,22 +1,24 @@
 """Throughput figures for a batch of requests, and a progress bar that shows them."""
 
 import time
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from rich import progress
 from rich.console import Console, RenderableType
 
-from unmask.engine.output.records import RequestOutput
+if TYPE_CHECKING:  # the driver of a batch job's replicas does without torch
+    from unmask.engine.output.records import RequestOutput
 
 
 class Progress:
-    """The bar is drawn on standard error, and only if that is a terminal."""
+    """Counts finished work. The bar is drawn on standard error, and only if that is a terminal."""
 
-    def __init__(self, total: int | None, visible: bool = True) -> None:
-        self.tokens = 0
-        self.forwards = 0
+    def __init__(self, total: int | None, visible: bool = True, done: int = 0) -> None:
+        """`done` is the part of `total` that an earlier run did."""
+        self.finished = self.tokens = self.forwards = 0  # in this run
         self._started = time.perf_counter()
         console = Console(stderr=True)
+        self.is_drawn = visible and console.is_terminal
         self._bar = progress.Progress(
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
@@ -26,32 +28,44 @@ class Progress:
             transient=True,
             redirect_stdout=False,
             refresh_per_second=4,
-            disable=not (visible and console.is_terminal),
+            disable=not self.is_drawn,
         )
-        self._task = self._bar.add_task("", total=total)
+        self._task = self._bar.add_task("", total=total, completed=done)
 
     def __enter__(self) -> Self:
         self._bar.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if not self._bar.disable:
+        if self.is_drawn:
             self._bar.stop()
 
-    def add(self, output: RequestOutput) -> None:
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    @property
+    def tokens_per_forward(self) -> float:
+        """For each answer, so that batching does not inflate it: an autoregressive model gets about 1."""
+        return self.tokens / max(self.forwards, 1)
+
+    def add(self, output: "RequestOutput") -> None:
         """Counts a finished request."""
-        self.tokens += sum(len(answer.token_ids) for answer in output.outputs)
-        self.forwards += sum(answer.forwards for answer in output.outputs)
-        self._bar.update(self._task, advance=1, description=self.summary())
+        answers = output.outputs
+        self.count(1, sum(len(answer.token_ids) for answer in answers), sum(answer.forwards for answer in answers))
+
+    def count(self, finished: int, tokens: int, forwards: int) -> None:
+        self.finished += finished
+        self.tokens += tokens
+        self.forwards += forwards
+        self._bar.update(self._task, advance=finished, description=self.summary())
 
     def renderable(self) -> RenderableType:
         """The bar, for a caller that draws its own screen."""
         return self._bar.get_renderable()
 
     def summary(self) -> str:
-        """Tokens per forward is per answer, so batching does not inflate it: an autoregressive model gets about 1."""
-        seconds = time.perf_counter() - self._started
         return (
-            f"{self.tokens:,} tokens in {seconds:.2f} s: {self.tokens / seconds:,.0f} tokens/s, "
-            f"{self.tokens / max(self.forwards, 1):.1f} tokens per forward"
+            f"{self.tokens:,} tokens in {self.seconds:.2f} s: {self.tokens / self.seconds:,.0f} tokens/s, "
+            f"{self.tokens_per_forward:.1f} tokens per forward"
         )

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from itertools import chain, count, dropwhile, islice
 from typing import Any
 
-from pydantic_core import from_json
-
 from unmask.batch.input.columns import Columns, has_decision_columns, is_openai, is_set
 from unmask.batch.input.files import MAX_LINE, Format, Line, Shard, ending_of
 from unmask.config.strict_json import most_repeated, unique_keys
@@ -34,8 +32,7 @@ class Record:
 
     @property
     def id(self) -> Any:
-        batch_line = is_openai(self.fields) or (self.fault and "custom_id" in self.fields)
-        given = self.fields.get("custom_id" if batch_line else "id")
+        given = self.fields.get("custom_id" if is_openai(self.fields) else "id")
         return given if is_set(given) else self.number
 
     @property
@@ -71,7 +68,6 @@ def _text(shard: Shard, columns: Columns) -> Rows:
 
 
 def _jsonl(shard: Shard, columns: Columns) -> Rows:
-    id_name = None  # looked up at the first broken line
     for index, line in _filled_lines(shard):
         row = line.fault or _json_object(line.text)
         if not index and (_DOCUMENT.match(line.text) or _is_by_column(row, columns)):
@@ -80,16 +76,9 @@ def _jsonl(shard: Shard, columns: Columns) -> Rows:
                 'From pandas, use to_json(orient="records", lines=True)'
             )
         if isinstance(row, str):
-            id_name = id_name or _id_name(shard)
-            yield line.number, _legible_id(line.text, id_name), row
+            yield line.number, {}, row
         else:
             yield line.number, row, None
-
-
-def _id_name(shard: Shard) -> str:
-    """A broken line may show both an `id` and a `custom_id`. It is taken to be of the first whole line's kind."""
-    rows = (line.fault or _json_object(line.text) for _, line in _filled_lines(shard))
-    return "custom_id" if is_openai(next((row for row in rows if isinstance(row, dict) and row), {})) else "id"
 
 
 def _is_by_column(row: dict[str, Any] | str, columns: Columns) -> bool:
@@ -118,19 +107,6 @@ def _deeper(value: Any, levels: int) -> bool:
     if not isinstance(value, dict | list):
         return False
     return not levels or any(_deeper(item, levels - 1) for item in (value.values() if type(value) is dict else value))
-
-
-def _legible_id(text: str, name: str) -> dict[str, Any]:
-    """The id of a broken line, if it comes before the break."""
-    try:
-        try:
-            json.loads(text)
-        except json.JSONDecodeError as error:
-            text = text[: error.pos]
-        value = from_json(text.encode(errors="replace"), allow_partial=True)
-    except (ValueError, RecursionError):
-        return {}
-    return {name: value[name]} if isinstance(value, dict) and isinstance(value.get(name), str | int) else {}
 
 
 def _parquet(shard: Shard, columns: Columns) -> Rows:

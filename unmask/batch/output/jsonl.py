@@ -38,7 +38,7 @@ class Output:
             os.fsync(self._file.fileno())
 
     @property
-    def holder(self) -> Path | None:
+    def saved_rows(self) -> Path | None:
         """The file that has the rows of earlier runs, if there are any."""
         return self.path if os.fstat(self._file.fileno()).st_size else None
 
@@ -109,8 +109,9 @@ class Output:
         try:
             fields = json.loads(line)
             row, id, failed = fields["row"], id_in(fields), error_of(fields) is not None
-            # Version 0.1.0 gave every row that it could not read its number as its id.
-            ours = type(row) is int and row > 0 and (self._ids[row - 1] == id_hash(id) or (failed and id == row))
+            # Releases differ in the id that they give a row which they cannot read, so only its number counts.
+            unreadable = failed and (fields["error"] or {}).get("code") == "invalid_row"
+            ours = type(row) is int and row > 0 and (self._ids[row - 1] == id_hash(id) or unreadable)
             ours &= "usage" in fields or "response" in fields
         except (ValueError, LookupError, TypeError, RecursionError):
             ours = False

@@ -61,39 +61,35 @@ class Manifest:
         with replacing(path_of(output)) as scratch:
             scratch.write_text(json.dumps(asdict(self), indent=2) + "\n")
 
-    def after(self, output: Path, holder: Path | None, retrying: bool) -> "Manifest":
-        """This run's manifest, if it may go on from the rows in `holder`. Refuses those that another job wrote."""
+    def after(self, output: Path, saved: Path | None, retrying: bool) -> "Manifest":
+        """This run's manifest, if it may go on from the rows in `saved`. Refuses those that another job wrote."""
         path = path_of(output)
-        if holder is None:
+        if saved is None:
             if path.exists() and path.stat().st_size and isinstance(_load(path), str):
                 raise ParameterError("output", f"{path} is in the way of the job's own record; give another --output")
             return self
         if isinstance(stored := _load(path), str):
-            raise _refusal(holder, stored)
+            raise _refusal(saved, stored)
         if stored.input != self.input:
-            raise _refusal(holder, "it answers another input, or the input has changed since")
+            raise _refusal(saved, "it answers another input, or the input has changed since")
         if self.model not in (None, stored.model):
-            raise _refusal(holder, f"it comes from another model ({stored.model_name}), or the model's files changed")
+            raise _refusal(saved, f"it comes from another model ({stored.model_name}), or the model's files changed")
+        before, now = stored.settings, self.settings
+        if stored.decoding and self.decoding is not None:
+            before, now = stored.decoding | before, self.decoding | now
         changes = {
-            name: f"{flag_of(name)} was {_shown(before)} and is now {_shown(now)}"
-            for name in sorted(stored.settings | self.settings)
-            if (before := stored.settings.get(name)) != (now := self.settings.get(name))
-            and not (retrying and name in LIMITS)
+            name: f"{flag_of(name)} was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
+            for name in sorted(before | now)
+            if before.get(name) != now.get(name) and not (retrying and name in LIMITS)
         }
         if changes:
             hint = ", which only --retry-failed allows" if changes.keys() <= set(LIMITS) else ""
-            raise _refusal(holder, f"it was made with other settings ({'; '.join(changes.values())}){hint}")
+            raise _refusal(saved, f"it was made with other settings ({'; '.join(changes.values())}){hint}")
         return replace(self, version=stored.version, fingerprints=stored.fingerprints)
 
 
 def stored_manifest(output: Path) -> Manifest | None:
     return stored if isinstance(stored := _load(path_of(output)), Manifest) else None
-
-
-def is_version_1(output: Path) -> bool:
-    if not (output.is_file() and output.stat().st_size):
-        return False
-    return (stored := stored_manifest(output)) is not None and stored.version == 1
 
 
 def input_digest(shards: Sequence[Shard]) -> str:
@@ -108,7 +104,7 @@ def path_of(output: Path) -> Path:
 def answer_settings(config: EngineConfig, options: RowOptions, shards: Sequence[Shard]) -> dict[str, Any]:
     """The settings that are given and change answers, as they read back from JSON. Classes are stored by name."""
     settings = {name: value for name, value in given_options(config).items() if name not in MAY_CHANGE}
-    if config.quantize_activations is False:  # Released jobs left it out, and `decoding` holds a job to it.
+    if config.quantize_activations is False:  # older jobs left it out, so it is compared through `decoding`
         del settings["quantize_activations"]
     settings |= {name: value for name, value in options.params.given().items() if name != "cache_salt"}
     settings |= given_options(options.columns)

@@ -39,7 +39,7 @@ class Packed(Output):
         """Without a codec, the target is Parquet."""
         super().__init__(journal_of(target), ids, columns)
         self._target, self._codec, self._stamp = target, codec, _stamp(target)
-        self._has_news = super().holder is not None  # the journal may have rows that the target lacks
+        self._has_news = super().saved_rows is not None  # the journal may have rows that the target lacks
 
     def close(self) -> None:
         if not self._has_news and is_at(self._file, self.path):
@@ -47,8 +47,8 @@ class Packed(Output):
         super().close()
 
     @property
-    def holder(self) -> Path | None:
-        return self._target if self._stamp else super().holder
+    def saved_rows(self) -> Path | None:
+        return self._target if self._stamp else super().saved_rows
 
     def restore(self) -> None:
         """Copies a finished output's rows back to the journal, which keeps its own where it has them."""
