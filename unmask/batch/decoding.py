@@ -1,4 +1,4 @@
-"""Keeps a resumed job's decoding as it began, where the model's name or the device decided it."""
+"""Makes a resumed job decode as it began, even if a new model name or device would now give other defaults."""
 
 import logging
 import re
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def start_engine(config: EngineConfig, resumed: Manifest | None) -> tuple[Engine, Decoding]:
-    """An engine for a job, and the decoding for the job to record. `resumed` is the record of a job that has begun."""
+    """Starts a job's engine, and returns it with the decoding to record. `resumed` is None for a new job."""
     if resumed is None:
         engine = Engine(config)
         return engine, _resolved(engine)
@@ -27,7 +27,7 @@ def start_engine(config: EngineConfig, resumed: Manifest | None) -> tuple[Engine
             logger.warning("An earlier release began this job, so it keeps that release's defaults: %s", decoding)
     if config.quantize_activations is None:
         config = replace(config, quantize_activations=decoding.get("quantize_activations", False))
-    # What does not suit the model is left out. It is then another model, and the job will refuse it by its digest.
+    # Skip recorded values that this model cannot take. It is then another model, which the job refuses by its digest.
     defaults = {name: value for name, value in decoding.items() if name not in ("variant", "quantize_activations")}
     if not family_of(folder).named_block_size:
         defaults.pop("block_size", None)
@@ -43,6 +43,7 @@ def start_engine(config: EngineConfig, resumed: Manifest | None) -> tuple[Engine
 
 
 def _resolved(engine: Engine) -> Decoding:
+    """The choices that the model's name or the device made for this engine."""
     decoding: Decoding = {"quantize_activations": True} if engine.kernels.quantize_activations else {}
     if variant := variant_of(engine.folder, engine.config.variant, engine.config.adapter):
         decoding["variant"] = variant.name
@@ -52,7 +53,7 @@ def _resolved(engine: Engine) -> Decoding:
 
 
 def _before_version_3(folder: ModelFolder, config: EngineConfig, model_name: str) -> Decoding:
-    """How the releases that recorded no decoding ran this model, when it was at `model_name`."""
+    """The decoding of a job that recorded none: what its release chose for a model named `model_name`."""
     model_type, own_defaults = family_of(folder).model_type, folder.config.section("decoding_defaults")
     decoding: Decoding = {}
     if model_type in ("sdar", "sdar_moe") and "block_size" not in own_defaults:
@@ -65,7 +66,7 @@ def _before_version_3(folder: ModelFolder, config: EngineConfig, model_name: str
 
 
 def _guessed_variant(folder: ModelFolder, model_name: str, adapter: str | None) -> str:
-    """Those releases took the last match in the adapter's or the model's whole path, or else the first variant."""
+    """The variant that those releases chose: the last match in the adapter's or model's path, or else the first."""
     path = model_name if folder.on_hub else str(Path(model_name).expanduser().absolute())
     variants, found = variants_of(folder), []
     for name, variant in variants.items():

@@ -36,7 +36,7 @@ MAX_SHOWN_ERRORS = 5
 
 
 class Engines(Protocol):
-    """One `Worker` in this process, or several elsewhere."""
+    """What answers a job's rows: one `Worker` in this process, or several `Replicas`."""
 
     def identify(self) -> Identity: ...
     def run(self, records: Iterable[Record]) -> Iterator[list[Result]]: ...
@@ -64,7 +64,7 @@ class Job:
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """Of the whole output, earlier runs included."""
+    """Counts the rows of the whole output, those of earlier runs included."""
 
     rows: int
     failed: int
@@ -104,7 +104,7 @@ class JobProgress(Progress):
 
 
 class _Input:
-    """A job's shards, surveyed, and watched for changes."""
+    """A job's input files. It checks them before the run, and stops the job if one changes during it."""
 
     def __init__(self, job: Job, shards: Sequence[Shard]) -> None:
         self._shards, self._columns = shards, job.options.columns
@@ -115,6 +115,7 @@ class _Input:
         _check_model_name(self.found, job.options.model_name or job.config.model)
 
     def missing_from(self, output: Output | Piped) -> Iterator[Record]:
+        """The rows that the output lacks, with those that share a prefix next to each other."""
         records = read_records(self._shards, self._columns)
         missing = (record for record in records if record.number > self.found.rows or not output.has(record.number))
         for window in by_prefix(missing, self._columns):
@@ -205,7 +206,7 @@ def _as_version_read_it(shard: Shard, version: int) -> Shard:
 
 
 def _recorded(steps: Iterable[list[Result]], manifest: Manifest, path: Path) -> Iterator[list[Result]]:
-    """An answer's fingerprint is on disk before its line is, so no crash leaves the two at odds."""
+    """Passes results on, after saving their fingerprints. In that order, no crash leaves a line without one."""
     for results in steps:
         if (known := manifest.fingerprints) is not None and (news := new_fingerprints(known, results)):
             manifest = replace(manifest, fingerprints=known | news)
@@ -241,7 +242,7 @@ def _check_ids(found: Survey, allowed: bool) -> None:
 
 
 def _check_decision_flags(found: Survey, options: RowOptions) -> None:
-    """A decision generates no text, so most decoding flags can only be meant for a file's other rows."""
+    """Refuses flags that only shape generated text if every row is a decision, which writes none."""
     if found.decisions and (names := [name for name in options.params.given() if name not in DECISION_SETTINGS]):
         flags = ", ".join(f"--{name.replace('_', '-')}" for name in names)
         if found.decisions == found.rows:
@@ -250,7 +251,7 @@ def _check_decision_flags(found: Survey, options: RowOptions) -> None:
 
 
 def _check_model_name(found: Survey, served: str) -> None:
-    """A file that was written for another service would otherwise end as a finished job of nothing but errors."""
+    """Refuses OpenAI Batch lines that all ask for another model, since every one of them would fail."""
     if len(found.models) == 1 and found.models.isdisjoint((None, served)):
         raise ParameterError(
             "served_model_name",

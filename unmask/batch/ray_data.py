@@ -41,7 +41,7 @@ class Generate:
         self._shared = SharedWorker(Worker(construct(EngineConfig, {"model": str(model), **options}), row_options))
 
     async def __call__(self, batch: Any) -> Any:
-        """Takes any `batch_format`, and returns an Arrow table, whose types hold even if every value is null."""
+        """Answers a batch in any `batch_format`. It returns an Arrow table, so a column of nulls keeps its type."""
         import pyarrow
         from ray.data.block import BlockAccessor
 
@@ -78,7 +78,7 @@ class Generate:
 
 
 def _plain(value: Any) -> Any:
-    """Ray stores lists of equal length as tensors, which read back as arrays."""
+    """Turns NumPy values into Python's. Ray stores lists of equal length as tensors, which read back as arrays."""
     import numpy as np  # `--help` imports this module
 
     if isinstance(value, np.ndarray | np.generic):

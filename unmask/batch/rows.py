@@ -42,7 +42,7 @@ _NOT_VARIABLES = ("self", "messages", "chat_template")
 
 
 def open_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
-    """The row's generator, which does no work until it is first advanced."""
+    """The rounds of requests that answer a row. No work is done until the generator is first advanced."""
     if record.from_arrow:
         nested = {*options.columns.prompts, *_NESTED & options.columns.params}
         names = record.fields.keys() & ({"body"} if is_openai(record.fields) else nested)
@@ -62,7 +62,7 @@ def may_compile(record: Record, options: RowOptions) -> bool:
 
 
 def free_name(name: str, reserved: Collection[str], others: Collection[str]) -> str:
-    """A column that has the name of an output field is kept as `input_NAME`."""
+    """The name under which a column is copied: `input_NAME` if an output field has its own name."""
     if name in reserved:
         while (name := f"input_{name}") in others:
             pass
@@ -113,7 +113,7 @@ def _decision_row(record: Record, engine: Engine, options: RowOptions) -> Rounds
 
 
 def _decide(body: Json, record: Record, engine: Engine, options: RowOptions) -> Rounds:
-    """The reply without its timing, so that two runs of a job write the same output."""
+    """Runs a decision. Its timing is left out of the reply, so that two runs of a job write the same output."""
     if record.from_arrow and not isinstance(body.get("questions"), str):
         raise ParameterError("questions", "questions must be JSON text here, or rows would get each other's criteria")
     body = {name: value for name, value in _job_settings(record, options).items() if name in DECISION_SETTINGS} | body
@@ -167,14 +167,14 @@ def _job_settings(record: Record, options: RowOptions) -> Json:
 
 
 def _own_seed(record: Record, options: RowOptions) -> Json:
-    """Each id draws from its own seed, so a prompt that is given a hundred times gets a hundred samples."""
+    """A seed made of the job's seed and the row's id, so that equal prompts get different samples."""
     if (seed := options.params.seed) is None:
         return {}
     return {"seed": xxhash.xxh3_64_intdigest(str(record.id).encode(errors="surrogatepass"), seed % 2**64)}
 
 
 def _unpadded(value: Any) -> Any:
-    """Arrow gives each object in a column every key that any of them has, so a tool would show another's parameters."""
+    """Drops the nulls inside objects. Arrow pads each object of a column with the keys of all the others."""
     if isinstance(value, dict):
         return {key: _unpadded(item) for key, item in value.items() if item is not None}
     return list(map(_unpadded, value)) if isinstance(value, list) else value
@@ -212,7 +212,7 @@ def _failure(record: Record, outputs: list[RequestOutput]) -> Json | None:
 
 
 def check_flags(engine: Engine, options: RowOptions) -> None:
-    """Refuses the job's own settings, and compiles its grammar. Without --tools, the rows may bring their own."""
+    """Refuses the job's own settings if they are wrong, and compiles the job's grammar."""
     engine.input_processor.resolve(options.params)
     if "tools" in options.tool_fields:
         ToolUse(Fields(options.tool_fields), engine.input_processor).constrain(options.params)
@@ -221,7 +221,7 @@ def check_flags(engine: Engine, options: RowOptions) -> None:
 def _read_plain(
     fields: Json, engine: Engine, options: RowOptions, seed: Json
 ) -> tuple[Prompt, SamplingParams, ToolUse | None]:
-    """The last is set if the answer's tool calls are to be returned apart from its text."""
+    """A plain row's prompt and settings, and a `ToolUse` if its calls are to be split from its text."""
     inputs, columns = engine.input_processor, options.columns
     value: Any
     if columns.template is not None and not columns.sends_chats:
@@ -229,7 +229,7 @@ def _read_plain(
     else:
         value, is_chat = columns.prompt_of(fields)
     template = {name: without_nulls(value) for name, value in columns.settings_of(fields, TEMPLATE).items()}
-    if isinstance(template.get("tools"), str):  # as a table may hold them
+    if isinstance(template.get("tools"), str):  # a table may hold them as JSON text
         template["tools"] = read_json("tools", template["tools"])
     own = Fields(options.tool_fields | columns.settings_of(fields) | columns.settings_of(fields, FORM) | template)
     if (names := [name for name in own.rest if name in (*TEMPLATE, "tool_choice")]) and not is_chat:
@@ -239,7 +239,7 @@ def _read_plain(
         raise ParameterError("chat_template_kwargs", "chat_template_kwargs must be an object of template variables")
     form_name = merge_response_format(own)
     tool_use = ToolUse(own, inputs) if options.tool_fields or _wants_calls(own.rest) else None
-    if "tools" in own.rest:  # they only go to the template, in whatever shape it reads
+    if "tools" in own.rest:  # no `ToolUse` took them, so they go to the template unchecked
         variables = variables | {"tools": own.rest.pop("tools")}
     if tool_use and is_chat:
         prompt = tool_use.prompt(value, variables)
@@ -257,7 +257,7 @@ def _read_plain(
 
 
 def _wants_calls(fields: Json) -> bool:
-    """Tools alone leave the model's text as it is written."""
+    """Whether a row asks for its calls to be parsed. With only `tools`, they stay in the text."""
     tools = fields["tools"] if isinstance(fields.get("tools"), list) else []
     functions: list[Any] = [tool.get("function") for tool in tools if isinstance(tool, Mapping)]
     strict = any(isinstance(function, Mapping) and function.get("strict") for function in functions)

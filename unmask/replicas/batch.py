@@ -21,11 +21,12 @@ if TYPE_CHECKING:
 
 CHUNK_ROWS = 16
 BATCHES_AHEAD = 4  # a chunk is answered only when its longest row ends, so one batch of rows would not fill the engine
-RESTARTS = 10  # of each replica. Retries of calls have no limit, as Ray uses them up before it notices a lost machine
+# Of each replica. Calls are retried without limit, since Ray would use up any limit before it notices a lost machine.
+RESTARTS = 10
 
 
 class Replica:
-    """The actor. A call depends on nothing but its rows, so Ray may repeat it after a restart."""
+    """The Ray actor that runs one engine. A call depends only on its rows, so Ray may repeat it after a restart."""
 
     def __init__(self, config: EngineConfig, options: RowOptions, threads: int) -> None:
         self._config, self._options, self._threads = config, options, threads

@@ -1,4 +1,4 @@
-"""What the columns of a row mean."""
+"""What the columns of a row mean, and how a table's cells get back the types of the settings that they hold."""
 
 import ast
 import json
@@ -33,12 +33,14 @@ DECISION_SETTINGS = ("seed", "thinking", "cache_salt")  # those of SETTINGS that
 
 Fields = Mapping[str, Any]
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")  # 1.000 is one in some countries, and a thousand in others
-_LIST = re.compile(r"""\s*\[\s*(["'].*["']\s*)?\]\s*""", re.DOTALL)  # unlike a stop string such as [END]
+_LIST = re.compile(r"""\s*\[\s*(["'].*["']\s*)?\]\s*""", re.DOTALL)  # a stop string such as [END] is no list
 _CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Columns:
+    """The flags that say which columns make a row's prompt and which set its parameters."""
+
     prompt_column: str | None = option(None, "By default `prompt` or `messages`.")
     template: str | None = option(None, "Jinja that makes the prompt of a row's columns, or @FILE.")
     system: str | None = option(None, "A system message for rows that have none, or @FILE. It implies --chat.")
@@ -51,7 +53,7 @@ class Columns:
             raise ParameterError("template", "give only one of --template and --prompt-column")
 
     def with_files_read(self) -> Self:
-        """On the command line, @FILE stands for the file's text."""
+        """Replaces each @FILE with the file's text."""
         texts: dict[str, Any] = {}
         for name, value in (("template", self.template), ("system", self.system)):
             if value and value.startswith("@"):
@@ -74,6 +76,11 @@ class Columns:
             return ()
         return (self.prompt_column,) if self.prompt_column else ("prompt", "messages")
 
+    @property
+    def needed(self) -> Sequence[str]:
+        """The columns that a header must have one of: the prompt's, or those that the template uses."""
+        return self.prompts or sorted(self.jinja.columns)
+
     @cached_property
     def params(self) -> frozenset[str]:
         """The columns that set their row's parameters."""
@@ -84,13 +91,13 @@ class Columns:
         return name != "id" and (name not in self.params or name == "mode") and name not in self.prompts
 
     def is_decision(self, fields: Fields) -> bool:
-        """A row that has a prompt is not a decision; its `questions` are only copied to the output."""
+        """Whether a row is a typed decision. One that has a prompt is not, and its `questions` are only copied."""
         if self.template is not None or not has_decision_columns(fields):
             return False
         return not any(is_set(fields.get(name)) for name in self.prompts)
 
     def rendered(self, fields: Fields, markers: "Markers | None" = None) -> str:
-        """The template's text for a row. With `markers`, those that come from cells are escaped."""
+        """The template's text for a row. With `markers`, special tokens that a cell spells are escaped to stay text."""
         from unmask.batch.input.template import compiled
 
         cells = {name: value for name, value in fields.items() if is_set(value)}
@@ -131,7 +138,7 @@ class Columns:
         return messages if has_one else [{"role": "system", "content": self.system}, *messages]
 
     def settings_of(self, fields: Fields, names: Collection[str] = SETTINGS) -> dict[str, Any]:
-        """A row's own decoding settings, or those of its parameters that have other `names`."""
+        """The values that a row gives for the parameters in `names`, by default its decoding settings."""
         own = {name: typed(fields[name], _KINDS.get(name)) for name in fields if name in self.params and name in names}
         return {name: value for name, value in own.items() if is_set(value) and (name != "mode" or value in MODES)}
 
@@ -145,7 +152,7 @@ class Columns:
 
 
 def has_decision_columns(names: Collection[str]) -> bool:
-    """With no state or images beside it, a `questions` column more likely holds prompts."""
+    """Whether the columns are a decision's. Without `state` or `images`, `questions` more likely holds prompts."""
     return "questions" in names and ("state" in names or "images" in names)
 
 
@@ -155,17 +162,17 @@ def is_openai(fields: Fields) -> bool:
 
 
 def is_set(value: Any) -> bool:
-    """Tables fill the cells that a row does not use with null or NaN."""
+    """Whether a cell has a value. Tables fill the cells that a row does not use with null or NaN."""
     return value is not None and not (isinstance(value, float) and math.isnan(value))
 
 
 def without_nulls(value: Any) -> Any:
-    """At an object's top level, a null is the same as a missing key. Deeper nulls may be meant, so they stay."""
+    """Drops the nulls at an object's top level, which stand for missing keys. Deeper ones may be meant."""
     return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
 def from_cell(text: str, kind: Any) -> Any:
-    """A cell's value. One that does not parse stays text, and is refused by name when its row runs."""
+    """Parses a cell's text as a value of type `kind`. Text that does not parse is kept, for its row to refuse."""
     if kind is str or get_origin(kind) is Literal:
         return text.strip() or None
     if kind == Sequence[str]:
@@ -184,7 +191,7 @@ def from_cell(text: str, kind: Any) -> Any:
 
 
 def typed(value: Any, kind: Any) -> Any:
-    """Converted tables hold numbers and objects as text, and an integer column that has gaps as floats."""
+    """Converts a value to `kind` where a table stored it otherwise: as text, or as a float in place of an int."""
     if isinstance(value, Decimal):
         return int(value) if kind is int and value == int(value) else float(value)
     if isinstance(value, str) and (kind in (int, float, bool, object) or get_origin(kind) is Mapping):
@@ -194,7 +201,7 @@ def typed(value: Any, kind: Any) -> Any:
 
 
 def prompt_from_cell(name: str, text: str) -> Any:
-    """Text, unless the whole cell is a list of messages."""
+    """A cell's prompt: its text, or a conversation if the whole cell is a list of messages."""
     return conversation(name, text) if _CONVERSATION.fullmatch(text) else text or None
 
 
@@ -210,7 +217,7 @@ def conversation(name: str, text: str) -> Any:
 
 
 def _strings(text: str) -> Any:
-    """A list in JSON, or as pandas writes one."""
+    """Parses a list of strings that is written in JSON, or as pandas writes one."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError):

@@ -55,11 +55,13 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Shard:
+    """One file of the input."""
+
     path: Path
     name: str  # for messages
     format: Format
     options: InputOptions
-    doubts: list[str] = field(default_factory=list)  # what its reader wants the user to know
+    notes: list[str] = field(default_factory=list)  # for the user, such as which files beside it were skipped
 
     def unreadable(self, cause: str) -> ParameterError:
         return unreadable(self.name, cause)
@@ -78,6 +80,7 @@ class Shard:
 
 
 def _checked(number: int, text: str, file: IO[str]) -> Line:
+    """Gives a line a fault if it is too long or not UTF-8. The rest of a long line is read and dropped."""
     fault = None
     if len(text) > MAX_LINE and not text.endswith("\n"):
         quotes = text.count('"')
@@ -99,7 +102,7 @@ def codec_of(path: Path) -> str | None:
 
 
 def ending_of(path: Path) -> str:
-    """That of `a.csv.gz` is `.csv`."""
+    """The suffix that tells a file's format: `.csv` for `a.csv.gz`."""
     return (Path(path.stem) if codec_of(path) else path).suffix.lower()
 
 
@@ -120,7 +123,7 @@ def digest(path: Path) -> str:
 
 @contextmanager
 def find_shards(options: InputOptions, own: Collection[Path] = ()) -> Iterator[list[Shard]]:
-    """In the order given, and by path within a folder or a glob. Those leave out a job's `own` files."""
+    """The input's files in the order given, and by path within a folder or a glob, which skip the job's `own` files."""
     shards: dict[object, Shard] = {}
     with ExitStack() as afterwards:
         for given in options.input:
@@ -157,7 +160,7 @@ def _shards_of(given: str, options: InputOptions, own: Collection[Path]) -> list
             kinds = f"{shards[0].name} is {shards[0].format} and {other.name} is {other.format}"
             raise unreadable(given, f"its shards disagree: {kinds}. Choose among them with a glob")
     if left := sorted(set(files) - {shard.path for shard in shards}):
-        shards[0].doubts.append(f"files that are left out for their endings: {len(left):,}, such as {left[0]}")
+        shards[0].notes.append(f"files that are left out for their endings: {len(left):,}, such as {left[0]}")
     return shards
 
 

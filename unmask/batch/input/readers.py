@@ -23,12 +23,14 @@ _NO_QUOTING = "If quotes are part of the text, give --no-quoting"
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    number: int  # from 1 over all files, without headers and blank lines, so it is the same however they were saved
+    """One row of the input."""
+
+    number: int  # counted from 1 over all files, without headers and blank lines
     line: int  # where it starts in its file; in Parquet, its number there
-    fields: dict[str, Any]  # with a fault, at most its id
+    fields: dict[str, Any]  # a row that cannot be read has none, or only its id
     fault: str | None = None  # why it cannot be read
     from_arrow: bool = False  # Arrow pads each object in a column with the others' keys, set to null
-    file: str | None = None  # if there are several
+    file: str | None = None  # its file's name, if the job has several
 
     @property
     def id(self) -> Any:
@@ -41,7 +43,10 @@ class Record:
 
 
 def read_records(shards: Sequence[Shard], columns: Columns) -> Iterator[Record]:
-    """A broken row is a record with a fault. A file in which rows cannot be told apart raises `ParameterError`."""
+    """Yields every row.
+
+    A broken one has a `fault`. If a file's rows cannot be told apart, it raises `ParameterError`.
+    """
     numbers = count(1)
     for shard in shards:
         from_arrow, file = shard.format == "parquet", shard.name if len(shards) > 1 else None
@@ -59,7 +64,7 @@ def _text(shard: Shard, columns: Columns) -> Rows:
         text = line.text.rstrip(" \t\n")
         if not index and not shard.options.input_format:
             cells = re.split(r'"?[\t,;]"?', text.strip('"').casefold())
-            if len(cells) > 1 and {each.casefold() for each in columns.prompts or columns.jinja.columns} & set(cells):
+            if len(cells) > 1 and {each.casefold() for each in columns.needed} & set(cells):
                 raise shard.unreadable(
                     f"its first line, {text[:200]!r}, looks like a table's header. "
                     "Give --input-format csv if it is one, or --input-format text"
@@ -82,13 +87,14 @@ def _jsonl(shard: Shard, columns: Columns) -> Rows:
 
 
 def _is_by_column(row: dict[str, Any] | str, columns: Columns) -> bool:
-    """pandas writes {column: {row's index: value}} by default."""
+    """Whether the line is a whole table, as pandas writes one by default: {column: {row's index: value}}."""
     if isinstance(row, str) or not row or not all(isinstance(value, dict) for value in row.values()):
         return False
     return any(name in row for name in columns.prompts) or all("0" in value for value in row.values())
 
 
 def _json_object(text: str) -> dict[str, Any] | str:
+    """The line's object, or why it has none."""
     too_deep = f"the line nests deeper than {MAX_DEPTH} levels"
     try:
         value = _DECODER.decode(text.strip())
@@ -116,7 +122,7 @@ def _parquet(shard: Shard, columns: Columns) -> Rows:
     try:
         # These settings keep one page of each column in memory; the defaults keep a whole row group.
         with parquet.ParquetFile(shard.path, buffer_size=2**16, pre_buffer=False) as file:
-            check_names(shard, file.schema_arrow.names)
+            _check_names(shard, file.schema_arrow.names)
             batches = file.iter_batches(batch_size=256, use_threads=False)
             for number, row in enumerate(chain.from_iterable(b.to_pylist(maps_as_pydicts="strict") for b in batches)):
                 yield number + 1, row, None
@@ -127,7 +133,8 @@ def _parquet(shard: Shard, columns: Columns) -> Rows:
         raise shard.unreadable(cause) from None
 
 
-def read_delimited(shard: Shard, columns: Columns) -> Rows:
+def _delimited(shard: Shard, columns: Columns) -> Rows:
+    """Reads CSV and TSV with the csv module, which unlike Arrow's reader tells the line of each row."""
     lines = dropwhile(lambda line: not line.text.strip(",; \t\n") or line.text.startswith("sep="), shard.lines())
     if not (head := list(islice(lines, MAX_HEADER_LINES))):
         return
@@ -138,7 +145,7 @@ def read_delimited(shard: Shard, columns: Columns) -> Rows:
     if fault:
         raise shard.unreadable(f"in the header, on line {head[0].number}: {fault}")
     names = [name or f"column_{index}" for index, name in enumerate(_spelled(header, columns), 1)]
-    check_names(shard, names)
+    _check_names(shard, names)
     may_be_unquoted = delimiter == "\t" and shard.options.quoting is None and '"' not in head[0].text
     for taken, cells, fault in rows:
         if may_be_unquoted and not fault:
@@ -162,14 +169,14 @@ def read_delimited(shard: Shard, columns: Columns) -> Rows:
         yield taken[0].number, fields, fault
 
 
-def check_names(shard: Shard, names: list[str]) -> None:
+def _check_names(shard: Shard, names: list[str]) -> None:
     if len(set(names)) < len(names):
         raise shard.unreadable(f"it has two columns named {most_repeated(names)}")
 
 
 def _dialect(shard: Shard, columns: Columns, head: list[Line]) -> dict[str, Any]:
-    """The delimiter is the one under which the header has a column that the job needs."""
-    wanted = columns.prompts or sorted(columns.jinja.columns)
+    """The csv module's settings for a file. The delimiter is one under which the header has a needed column."""
+    wanted = columns.needed
     outside_quotes = re.sub(r'"[^"]*("|$)', '""', head[0].text)
     for delimiter in shard.options.delimiter or ("\t,;|" if ending_of(shard.path) == ".tsv" else ",;\t|"):
         dialect: dict[str, Any] = {
@@ -187,13 +194,12 @@ def _dialect(shard: Shard, columns: Columns, head: list[Line]) -> dict[str, Any]
 
 
 def _spelled(header: list[str], columns: Columns) -> list[str]:
-    """A spreadsheet's "Max Tokens" is `max_tokens`."""
+    """The columns' names, with those that the job knows in its own spelling: "Max Tokens" is `max_tokens`."""
 
     def letters(name: str) -> str:
         return re.sub(r"[\s_-]", "", name.casefold())
 
-    wanted = columns.prompts or sorted(columns.jinja.columns)
-    spellings = {letters(name): name for name in ("id", "prompt", "messages", *columns.params, *wanted)}
+    spellings = {letters(name): name for name in ("id", "prompt", "messages", *columns.params, *columns.needed)}
     names = [cell.strip() for cell in header]
     return [name if (known := spellings.get(letters(name), name)) in names else known for name in names]
 
@@ -227,7 +233,7 @@ def _split(
 
 
 def _check_quotes(shard: Shard, taken: list[Line], width: int) -> None:
-    """Some programs quote the cells of a TSV and others do not, so a row may have two readings."""
+    """Refuses a TSV row whose quotes could either enclose a cell or be text. Programs write both kinds."""
     plain = [line.text.split("\t") for line in taken if line.text.strip()]
     quoted = [cell for cell in plain[0] if cell.startswith('"')]
     whole = [len(cells) == width for cells in plain]
@@ -242,6 +248,6 @@ _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)
 _READERS: dict[Format, Callable[[Shard, Columns], Rows]] = {
     "jsonl": _jsonl,
     "parquet": _parquet,
-    "csv": read_delimited,
+    "csv": _delimited,
     "text": _text,
 }

@@ -1,4 +1,4 @@
-"""A first pass over the input: it finds what is wrong with the files before any work starts."""
+"""The job's two passes over its input: one finds what is wrong with the files, and one orders the rows to run."""
 
 import reprlib
 from array import array
@@ -15,16 +15,16 @@ from unmask.batch.output.lines import id_hash
 from unmask.errors import ParameterError
 
 MAX_NAMED = 20  # columns in a message
-MAX_COLUMNS = 2**14  # that are remembered of a file, since each line of JSON may bring new ones
+MAX_COLUMNS = 2**14  # column names kept for a file, since each line of JSON may bring new ones
 T = TypeVar("T")
-MAX_ROWS = 8192
-MAX_CHARACTERS = 2**26
+MAX_ROWS = 8192  # in a window
+MAX_CHARACTERS = 2**26  # in a window
 MIN_PROMPT = 128  # characters; a shorter prompt has too little to share, and keeps its order
 
 
 @dataclass(frozen=True, slots=True)
 class Survey:
-    ids: Sequence[int]  # the hash of each row's: eight bytes a row
+    ids: Sequence[int]  # the hash of each row's id, which takes eight bytes
     openai: bool  # the first readable row is an OpenAI Batch line, so unreadable ones are reported in that shape
     repeats: int  # rows with the id of an earlier one
     first_repeat: str | None
@@ -44,11 +44,12 @@ class _Seen:
     shard: Shard
     first: Record
     names: dict[str, None] = field(default_factory=dict)  # the columns of its plain rows
-    openai: bool | None = None  # the kind of its first row that has a prompt
-    failure: str | None = None  # of the template, before that row
+    openai: bool | None = None  # whether its first usable row is an OpenAI Batch line; None if no row is usable
+    failure: str | None = None  # why the template failed on a row before that one
 
 
 def survey(shards: Sequence[Shard], columns: Columns) -> Survey:
+    """Reads every row once, and refuses files that are wrong as a whole, before any work starts."""
     ids, by_name = array("q"), {shard.name: shard for shard in shards}
     files: list[_Seen] = []
     broken: Record | None = None
@@ -82,7 +83,7 @@ def survey(shards: Sequence[Shard], columns: Columns) -> Survey:
     for seen in files:
         _check_prompts(seen, columns)
         _check_agreement(files[0], seen)
-    notes = [doubt for shard in shards for doubt in shard.doubts][:MAX_NAMED]
+    notes = [note for shard in shards for note in shard.notes][:MAX_NAMED]
     if len(shards) > 1:
         notes.append(f"{len(ids):,} rows in {len(shards):,} files")
     if broken:  # say so before the run, since a job cannot resume once its input is mended
@@ -121,7 +122,7 @@ def _check_prompts(seen: _Seen, columns: Columns) -> None:
 
 
 def _check_agreement(one: _Seen, other: _Seen) -> None:
-    """Tables must have the same columns. A line of JSON may leave any out, but numbers and ids do not mix."""
+    """Refuses two files with different columns. JSON Lines may leave any out, except that both or neither have ids."""
     differing = one.names.keys() ^ other.names.keys()
     if "jsonl" in (one.shard.format, other.shard.format):
         differing &= {"id"}
@@ -138,6 +139,7 @@ def _check_agreement(one: _Seen, other: _Seen) -> None:
 def _repeats(
     ids: Sequence[int], unnamed: list[int], shards: Sequence[Shard], columns: Columns
 ) -> tuple[int, str | None]:
+    """How many rows repeat an earlier id, and where the first pair is. Rows in `unnamed` have no id."""
     is_repeat = np.ones(len(ids), bool)
     is_repeat[np.array(unnamed, int) - 1] = False
     named = np.flatnonzero(is_repeat)
@@ -163,6 +165,7 @@ def _named(names: Collection[str]) -> str:
 
 
 def windows(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Splits items into lists that are small enough to hold in memory."""
     window: list[T] = []
     total = 0
     for item in items:
@@ -176,13 +179,14 @@ def windows(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
 
 
 def by_prefix(records: Iterable[Record], columns: Columns) -> Iterator[list[Record]]:
-    """Each window in the order of its prompts, which walks their tree of prefixes depth first."""
+    """Sorts each window of rows by prompt, so that a shared prefix is still cached when the next row needs it."""
     keyed = ((_key(record.fields, columns), record.number, record) for record in records)
     for window in windows(keyed, lambda entry: len(entry[0]) + _size(entry[2].fields)):
         yield [record for _, _, record in sorted(window)]
 
 
 def _key(fields: dict[str, Any], columns: Columns) -> str:
+    """The text by which a row is sorted."""
     if is_openai(fields):
         fields = fields["body"] if isinstance(fields.get("body"), dict) else {}
         prompt = fields.get("messages") or fields.get("prompt") or fields.get("state")

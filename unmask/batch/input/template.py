@@ -20,7 +20,7 @@ _SEARCHES = re.compile("replace|trim|count|[lr]?strip|r?(split|partition|find|in
 
 
 class _Missing(jinja2.StrictUndefined):
-    """`{% if hint %}` may ask about an empty cell, and `{{ hint }}` may not print it."""
+    """An empty cell. `{% if hint %}` may ask about it, but `{{ hint }}` may not print it."""
 
     def __bool__(self) -> bool:  # type: ignore[override]
         return False
@@ -33,11 +33,15 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class Template:
-    """With `markers`, it renders escaped text, in which only the markers that the template itself spells are tokens."""
+    """A job's `--template`, compiled.
+
+    With `markers`, the special tokens that the template itself spells stay tokens, and those from cells are escaped.
+    """
 
     def __init__(self, text: str, markers: Markers | None = None) -> None:
         self._markers = markers
-        # Stands on both sides of the template's own markers. No cell can know it, and no change of case alters it.
+        # Put on both sides of the template's own special tokens, to tell them from a cell's. It is random, so that no
+        # cell can spell it, and all digits, so that a filter such as `upper` leaves it alone.
         self._fence = str(secrets.randbits(128))
         sandbox = _Sandbox(undefined=_Missing, finalize=_not_null, keep_trailing_newline=True)
         sandbox.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
@@ -85,6 +89,7 @@ def _printed_literals(node: nodes.Node) -> Iterator[tuple[nodes.Node, str]]:
 
 
 def _not_null(value: Any) -> Any:
+    """Checks each value that the template prints."""
     if value is None:
         raise jinja2.UndefinedError("it would print a null")
     if callable(value) and not isinstance(value, jinja2.Undefined):  # an empty cell named like a method or a built-in

@@ -24,11 +24,11 @@ _LINE_START = b'{"id":'
 
 
 class Output:
-    """Holds the file's lock, which the system drops when the process ends in any way."""
+    """An output file, locked against other runs. The system drops the lock however the process ends."""
 
     def __init__(self, path: Path, ids: Sequence[int], columns: Columns) -> None:
         self.path, self._ids = path, ids
-        # No line has a key with a parameter's name, unless an older unmask, which lacked it, copied the column.
+        # Columns that set parameters are not copied. If a line has one, an older unmask wrote it and ignored the value.
         self._never_copied = columns.params - {"logprobs", "prompt_logprobs", "mode"}
         self._file = _locked(path)
         self._synced = time.monotonic()
@@ -98,7 +98,7 @@ class Output:
             self._end += len(result.line)
 
     def finish(self, ordered: bool) -> None:
-        """Sorts only now, since lines that were held back would be lost in a crash."""
+        """Sorts the lines if asked to. Holding them back during the run instead would lose them in a crash."""
         if ordered and (np.diff(self._starts[1:]) < 0).any():
             self._rewrite(self._starts[1:])
         else:
@@ -132,7 +132,10 @@ class Output:
         return row, failed
 
     def _lines_at(self, starts: Iterable[int]) -> Iterator[bytes]:
-        """It ends with a check, so that a copy made from offsets that no longer hold is never kept."""
+        """Yields the lines at these offsets.
+
+        It checks the file before and after, so that a wrong copy is never kept.
+        """
         self._check_untouched(every_byte=True)
         with self.path.open("rb") as file:
             for start in starts:
@@ -148,6 +151,7 @@ class Output:
         old.close()  # only now, so that whichever file has the name is locked
 
     def _check_untouched(self, every_byte: bool = False) -> None:
+        """Stops the job if another program has changed the file."""
         same = is_at(self._file, self.path) and os.fstat(self._file.fileno()).st_size == self._end + self.torn
         if not same or (every_byte and digest(self.path) != self._hash.hexdigest()):
             raise changed(self.path)
@@ -175,7 +179,7 @@ class Piped:
 
 
 def scratch_of(path: Path) -> Path:
-    """A name that no user's file has, and the same each time, so that kills leave at most one behind."""
+    """Where a file's replacement is written. The name is fixed, so that kills leave at most one behind."""
     return path.with_name(f".{path.name}.unmask-scratch")
 
 
@@ -199,6 +203,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write into a message that says how to go on."""
     try:
         yield
     except OSError as error:
@@ -227,7 +232,7 @@ def _foreign(number: int, path: Path) -> ParameterError:
 
 
 def _is_torn(line: bytes) -> bool:
-    """The start of one of our lines, or the zeros that a power cut leaves in its place."""
+    """Whether a crash cut a line short: it is the start of one of ours, or the zeros that a power cut leaves."""
     if line.endswith(b"\n") and b"\0" not in line:
         return False
     return _LINE_START.startswith(line.partition(b"\0")[0].strip()[: len(_LINE_START)])
@@ -245,6 +250,7 @@ def _locked(path: Path) -> BinaryIO:
 
 
 def is_at(file: BinaryIO, path: Path) -> bool:
+    """Whether the open file is still the one at `path`."""
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except FileNotFoundError:

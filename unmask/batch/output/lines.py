@@ -1,4 +1,8 @@
-"""A row's answer as a line of JSON, which is how every output format stores it while the job runs."""
+"""A row's answer as a line of JSON, which is how every output format stores it while the job runs.
+
+A fingerprint is a digest of an answer. Those of a job's first answers tell its output from another job's that has the
+same ids.
+"""
 
 import base64
 import datetime
@@ -17,6 +21,8 @@ Fingerprints = dict[str, str]  # by row number, as text since they are stored in
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    """A finished row."""
+
     row: int
     line: bytes
     error: str | None = None  # with its place in the input
@@ -37,7 +43,7 @@ def to_line(fields: dict[str, Any]) -> bytes:
 
 
 def is_openai_answer(line: dict[str, Any]) -> bool:
-    """A plain row may have copied a column named `response`, but it always has `usage` too."""
+    """Whether a line answers an OpenAI Batch line. A plain one may have a copied `response`, but has `usage` too."""
     return "response" in line and "usage" not in line
 
 
@@ -56,12 +62,12 @@ def id_in(line: dict[str, Any]) -> Any:
 
 
 def id_hash(id: Any) -> int:
-    """Equal for an id and for what its line reads back as, within one process."""
+    """A hash that is the same for an id and for that id read back from its line. It holds within one process."""
     return hash(str(id if isinstance(id, str | int) else json.loads(to_line({"id": id}))["id"]))
 
 
 def _for_json(value: Any) -> Any:
-    """NaN and the infinities become null. The keys of a Parquet map, which may be of any type, become text."""
+    """Makes a value fit JSON: NaN and the infinities become null, and the keys of a Parquet map become text."""
     if isinstance(value, dict):
         return {_as_text(key): _for_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -76,7 +82,7 @@ def _as_text(value: Any) -> str:
 
 
 def new_fingerprints(known: Fingerprints, results: Sequence[Result]) -> Fingerprints:
-    """Those of rows that have been done again, and of others while there is room. A failed row has none."""
+    """The fingerprints to record: of rows that were done again, and of new answers up to `MAX_FINGERPRINTS`."""
     answered = {str(result.row): result.line for result in results if result.error is None}
     rows = [row for row in answered if row in known]
     rows += [row for row in answered if row not in known][: max(MAX_FINGERPRINTS - len(known), 0)]
@@ -84,12 +90,12 @@ def new_fingerprints(known: Fingerprints, results: Sequence[Result]) -> Fingerpr
 
 
 def may_be_ours(known: Fingerprints, row: int, line: bytes) -> bool:
-    """While there is room for more, every answer that the job has written has a fingerprint."""
+    """Whether this job can have written a line. Below `MAX_FINGERPRINTS`, each of its answers has a fingerprint."""
     return known[str(row)] == _fingerprint(line) if str(row) in known else len(known) >= MAX_FINGERPRINTS
 
 
 def _fingerprint(line: bytes) -> str:
-    """It stays the same if the line is formatted another way, or gains a field."""
+    """A digest of a line's answer. It stays the same if the line is formatted another way, or gains a field."""
     fields = json.loads(line, parse_int=float)
     answer = [fields.get(name) for name in ("text", "usage", "answers", "response")]
     return xxhash.xxh32_hexdigest(json.dumps(answer, sort_keys=True).encode())

@@ -19,8 +19,8 @@ from unmask.errors import ParameterError
 if TYPE_CHECKING:
     from unmask.models.loading.folder import ModelFolder
 
-# Of this file, of the output's lines, and of how rows are numbered and seeded. In version 1 the output is JSON Lines
-# whatever its name. Version 3 adds `decoding`.
+# The version covers this file, the output's lines, and how rows are numbered and seeded. In version 1 the output is
+# JSON Lines whatever its name. Version 3 adds `decoding`, and refuses a TSV cell such as "a, b" without --quoting.
 VERSION = 3
 
 Decoding = dict[str, Any]  # what the model's name or the device can decide: a `variant`, FP8 activations, a block size
@@ -31,7 +31,7 @@ MAY_CHANGE = (
     *("model", "revision", "device", "backend", "tensor_parallel_size", "enforce_eager", "enable_prefix_caching"),
     *("max_num_seqs", "max_num_batched_tokens", "page_size", "num_pages", "gpu_memory_utilization"),
 )
-LIMITS = ("max_model_len",)  # these may change too with --retry-failed, since rows fail for them
+LIMITS = ("max_model_len",)  # these may change too with --retry-failed, since they make rows fail
 MODEL_FILES = (
     *("config.json", "generation_config.json", "hf_quant_config.json", "model*.safetensors"),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "vocab.json", "vocab.txt", "merges.txt"),
@@ -52,7 +52,7 @@ class Manifest:
     version: int = VERSION
     input: str  # a digest of its files' bytes
     model: str | None = None  # a digest of its files, known once it is loaded
-    model_name: str  # for messages: a model may move
+    model_name: str  # only for messages, since a model may move
     settings: dict[str, Any]  # only those that were given, so that options added later do not stop a resume
     decoding: Decoding | None = None  # known once the model is loaded, and None in a job that began without it
     fingerprints: Fingerprints | None = field(default_factory=dict)  # None in a job that began without them
@@ -62,7 +62,10 @@ class Manifest:
             scratch.write_text(json.dumps(asdict(self), indent=2) + "\n")
 
     def after(self, output: Path, saved: Path | None, retrying: bool) -> "Manifest":
-        """This run's manifest, if it may go on from the rows in `saved`. Refuses those that another job wrote."""
+        """This run's manifest, carried on from the stored one. Refuses to go on from rows that another job wrote.
+
+        `saved` is the file that has the rows of earlier runs, or None if there are none.
+        """
         path = path_of(output)
         if saved is None:
             if path.exists() and path.stat().st_size and isinstance(_load(path), str):

@@ -35,6 +35,8 @@ def journal_of(path: Path) -> Path:
 
 
 class Packed(Output):
+    """Appends rows to the journal, OUTPUT.partial, and packs them into the target when the job ends."""
+
     def __init__(self, target: Path, codec: str | None, ids: Sequence[int], columns: Columns) -> None:
         """Without a codec, the target is Parquet."""
         super().__init__(journal_of(target), ids, columns)
@@ -51,7 +53,7 @@ class Packed(Output):
         return self._target if self._stamp else super().saved_rows
 
     def restore(self) -> None:
-        """Copies a finished output's rows back to the journal, which keeps its own where it has them."""
+        """Copies a finished target's rows back to the journal, except those that the journal already has."""
         if not self._stamp:
             return
         self.begin(retry_failed=False)
@@ -65,7 +67,7 @@ class Packed(Output):
         super().append(results)
 
     def finish(self, ordered: bool) -> None:
-        """The rows are always in input order."""
+        """Writes the target, always in input order."""
         if _stamp(self._target) != self._stamp:
             self._has_news = True  # the journal may now be the only copy
             raise changed(self._target)
@@ -105,7 +107,7 @@ class Packed(Output):
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:
-    """None if there is nothing to lose."""
+    """What tells that a file has changed. None if it is missing or empty."""
     if not path.exists() or not (status := path.stat()).st_size:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns
@@ -142,5 +144,5 @@ def output_table(lines: Sequence[bytes]) -> pyarrow.Table:
 
 
 def _valid(text: str | None) -> str | None:
-    """Arrow refuses a lone surrogate, which JSON allows."""
+    """Escapes any lone surrogate, which JSON allows and Arrow refuses."""
     return text and text.encode(errors="backslashreplace").decode()

@@ -134,7 +134,7 @@ def _row_items(options: BenchOptions, shards: Sequence[Shard], columns: Columns)
     scored = sum(item.check is not None for item in items)
     if not scored and (options.answer_column or options.score or options.extract):
         raise ParameterError("answer_column", f"no row has an answer in {options.answer_column or ANSWER!r}")
-    _note(*(doubt for shard in shards for doubt in shard.doubts))
+    _note(*(note for shard in shards for note in shard.notes))
     if 0 < scored < len(items):
         _note(f"Accuracy is over the {scored:,} of {len(items):,} rows that have an answer.")
     return items
