@@ -12,7 +12,6 @@ from pathlib import Path
 from typer.main import get_command
 
 from unmask.cli.main import build_app
-from unmask.mixins import OpenBlock
 from unmask.server.app import build_app as build_server
 from unmask.server.config import ServerConfig
 from unmask.server.service import Service
@@ -26,8 +25,6 @@ SHOWN = {
     "unmask.demo.tasks": ["Problem", "TASKS", "Task"],
     "unmask.kernels.cpu": ["unavailable"],
 }
-# These positions hold the same two values under new names.
-MOVED = {"wants_signal@13": "wants_expected_embedding@13", "signal@14": "expected_embedding@14"}
 
 
 def parameters(function):
@@ -78,19 +75,12 @@ def test_all_that_was_released_is_still_there():
     released, today = json.loads(RECORD.read_text()), surface()
     broken = {}
     for owner, names in released.items():
-        before, now = {MOVED.get(name, name) for name in names.split()}, set(today.get(owner, ()))
+        before, now = set(names.split()), set(today.get(owner, ()))
         lost = [name for name in before - now if not name.endswith("!")]
         newly_required = [name for name in now - before if name.endswith("!")]
         if lost or newly_required:
             broken[owner] = sorted(lost + newly_required)
     assert broken == {}
-
-
-def test_an_open_blocks_renamed_fields_work_under_their_released_names():
-    block = OpenBlock(None, 0, 0.0, wants_signal=True, signal="given")
-    assert (block.wants_expected_embedding, block.expected_embedding) == (True, "given")
-    block.wants_signal, block.expected_embedding = False, "set"
-    assert (block.wants_expected_embedding, block.signal) == (False, "set")
 
 
 if __name__ == "__main__":

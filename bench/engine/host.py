@@ -27,7 +27,7 @@ from unmask.cli.bench.report import profile_table, table
 from unmask.cli.bench.workload import random_items
 from unmask.engine.engine import Engine
 from unmask.engine.output.logs import tail
-from unmask.engine.parent_request import OutputKind
+from unmask.engine.request import OutputKind
 from unmask.kernels.interface import Stat
 from unmask.protocol import parse_request
 from unmask.protocol.call import Chunker

@@ -66,7 +66,7 @@ def test_a_script_reads_its_flags_and_changes_the_default_settings():
     same = EngineArgs(
         device="cpu", dtype=torch.float32, enable_prefix_caching=False, seed=3, override_generation_config={"top_k": 5}
     )
-    assert llm.engine.config == same == EngineArgs(**asdict(same)) == LLM.from_engine_args(same).engine.config
+    assert llm.engine.config == same == EngineArgs(**asdict(same))
     params = llm.get_default_sampling_params()
     assert params.top_k == 5 and texts(llm.generate(TEXTS, params)) == ANSWERS
     params.max_tokens, params.logprobs = 2, 0

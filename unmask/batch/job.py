@@ -1,10 +1,9 @@
 """One run of a job: check the files, find what is missing, answer it."""
 
-import gc
 import reprlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
@@ -30,6 +29,7 @@ from unmask.batch.output.packed import Packed, journal_of
 from unmask.config.engine import EngineConfig
 from unmask.entrypoints.progress import Progress
 from unmask.errors import ParameterError
+from unmask.heap import frozen_heap
 
 LOG_SECONDS = 30.0  # between two lines of progress in a log
 MAX_SHOWN_ERRORS = 5
@@ -161,7 +161,7 @@ def _run_to_file(job: Job, name: Path, start: Start) -> Summary:
         output = Packed(path, codec_of(name), ids, columns) if is_packed else Output(path, ids, columns)
         with closing(output):
             _fill(output, job, input, manifest, path, start)
-            with _heap_frozen():
+            with frozen_heap():
                 output.finish(job.ordered)
             return Summary(input.found.rows, output.failed, input.found.repeats)
 
@@ -215,21 +215,11 @@ def _recorded(steps: Iterable[list[Result]], manifest: Manifest, path: Path) -> 
 
 
 def _answer(input: _Input, steps: Iterable[list[Result]], output: Output | Piped) -> None:
-    with _heap_frozen(), JobProgress(input.found.rows, output.done) as progress:
+    with frozen_heap(), JobProgress(input.found.rows, output.done) as progress:
         for results in filter(None, steps):
             output.append(results)
             progress.add_rows(results)
     _say(progress.summary())
-
-
-@contextmanager
-def _heap_frozen() -> Iterator[None]:
-    """Or else each full collection of garbage walks all of torch and transformers."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 def _check_ids(found: Survey, allowed: bool) -> None:

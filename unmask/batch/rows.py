@@ -25,7 +25,7 @@ from unmask.decisions import DecisionRequest, decide
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
 from unmask.engine.output.records import CompletionOutput, RequestOutput
-from unmask.engine.rounds import Rounds
+from unmask.engine.request import Rounds
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
 from unmask.protocol import error_body, error_response, parse, parse_request
 from unmask.protocol.common import known_as, merge_response_format

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from unmask.batch.decoding import start_engine
@@ -14,23 +14,35 @@ from unmask.batch.output.lines import Result, error_of, to_line
 from unmask.batch.output.manifest import Identity, model_digest
 from unmask.batch.rows import check_flags, may_compile, open_row
 from unmask.config.engine import EngineConfig
-from unmask.engine.output.records import RequestOutput
-from unmask.engine.rounds import Rounds, resume
+from unmask.engine.request import Rounds
+from unmask.entrypoints.rounds import RoundDriver, Work
 from unmask.errors import ParameterError
 
 EQUAL_ANSWERS = "n is above 1 at temperature 0, so a row's answers will be equal; raise the temperature to vary them"
 
 
-@dataclass(slots=True, eq=False)
-class Task:
-    record: Record
-    row: Rounds
-    round: dict[str, RequestOutput | None] = field(default_factory=dict)  # by request id, in the row's order
-    first_round: Future[Any] | None = None  # if it is prepared on the compiler's thread
-    pending: int = 0
-    tokens: int = 0
-    forwards: int = 0
-    warning: str | None = None
+class Task(Work):
+    """One row, with the figures of its finished rounds."""
+
+    def __init__(self, record: Record, rounds: Rounds) -> None:
+        super().__init__(rounds)
+        self.record = record
+        self.first_round: Future[None] | None = None  # if it is prepared on the compiler's thread
+        self.tokens = self.forwards = 0
+        self.warning: str | None = None
+
+    def next_round(self) -> None:
+        for output in self.outputs.values():
+            self.tokens += sum(len(answer.token_ids) for answer in output.outputs)
+            self.forwards += sum(answer.forwards for answer in output.outputs)
+        super().next_round()
+        if any(request.params.n > 1 and request.params.temperature == 0 for request in self.requests):
+            self.warning = EQUAL_ANSWERS
+
+    def as_result(self) -> Result:
+        number, error = self.record.number, error_of(self.result)
+        line, error = to_line(self.result | {"row": number}), error and f"{self.record.place}: {error}"
+        return Result(number, line, error, self.tokens, self.forwards, self.warning)
 
     @property
     def is_ready(self) -> bool:
@@ -51,7 +63,7 @@ class Worker:
         self._queue: deque[Task] = deque()
         self._compiler = ThreadPoolExecutor(1, "unmask-grammar")  # so that the engine steps while a grammar compiles
         self._compiling: deque[Task] = deque()
-        self._running: dict[str, Task] = {}  # by request id
+        self._driver = RoundDriver[Task](self.engine)
 
     def close(self) -> None:
         self._compiler.shutdown(cancel_futures=True)
@@ -72,50 +84,31 @@ class Worker:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._queue or self._compiling or self._running)
+        return bool(self._queue or self._compiling or self._driver.running)
 
     def add(self, record: Record) -> Task:
         """Safe to call while another thread steps."""
         task = Task(record, open_row(record, self.engine, self._options))
         if may_compile(record, self._options):
-            task.first_round = self._compiler.submit(resume, task.row)
+            task.first_round = self._compiler.submit(task.next_round)
         (self._compiling if task.first_round else self._queue).append(task)
         return task
 
     def step(self) -> dict[Task, Result]:
         """Fills the free places, and runs one forward."""
-        finished: dict[Task, Result] = {}
-        while self._compiling and (self._compiling[0].is_ready or not (self._queue or self._running)):
+        done, running = [], self._driver.running
+        while self._compiling and (self._compiling[0].is_ready or not (self._queue or running)):
             self._queue.append(self._compiling.popleft())  # an idle engine waits for it
         # A spare batch waits in the engine, so that requests which wait for a shared prefix leave no place empty.
-        while self._queue and len(self._running) < 2 * self.engine.config.max_num_seqs:
-            self._advance(self._queue.popleft(), finished)
-        for output in self.engine.step():
-            task = self._running.pop(output.request_id)
-            task.round[output.request_id] = output
-            task.tokens += sum(len(answer.token_ids) for answer in output.outputs)
-            task.forwards += sum(answer.forwards for answer in output.outputs)
-            task.pending -= 1
-            if not task.pending:
-                self._advance(task, finished)
-        return finished
-
-    def _advance(self, task: Task, finished: dict[Task, Result]) -> None:
-        """Starts a row's next round, or finishes it."""
-        outputs = [output for output in task.round.values() if output]
-        parents = task.first_round.result() if task.first_round and not outputs else resume(task.row, outputs or None)
-        if isinstance(parents, dict):
-            number, error = task.record.number, error_of(parents)
-            line, error = to_line(parents | {"row": number}), error and f"{task.record.place}: {error}"
-            finished[task] = Result(number, line, error, task.tokens, task.forwards, task.warning)
-            return
-        task.round = dict.fromkeys(parent.id for parent in parents)
-        task.pending = len(parents)
-        for parent in parents:
-            if parent.params.n > 1 and parent.params.temperature == 0:
-                task.warning = EQUAL_ANSWERS
-            self.engine.add(parent, caller=self)
-            self._running[parent.id] = task
+        while self._queue and len(running) < 2 * self.engine.config.max_num_seqs:
+            task = self._queue.popleft()
+            if task.first_round:
+                task.first_round.result()
+            else:
+                task.next_round()
+            self._driver.submit(task)
+            done += [task] if task.done else []
+        return {task: task.as_result() for task in done + self._driver.step()}
 
 
 class SharedWorker:

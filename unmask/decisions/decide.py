@@ -8,8 +8,7 @@ from unmask.decisions.requests import RequestBuilder
 from unmask.decisions.schema import DecisionRequest
 from unmask.engine.engine import Engine
 from unmask.engine.output.records import RequestOutput
-from unmask.engine.parent_request import ParentRequest
-from unmask.engine.rounds import Rounds
+from unmask.engine.request import ParentRequest, Rounds
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
 
 MAX_AUTO_QUESTIONS = 2  # `auto` does not think about a larger group

@@ -15,7 +15,7 @@ from unmask.decoders.prompt import Prompt, Template
 from unmask.engine.engine import Engine
 from unmask.engine.output.records import CompletionOutput
 from unmask.engine.output.thoughts import thought_tags
-from unmask.engine.parent_request import ParentRequest
+from unmask.engine.request import ParentRequest
 from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.tokenizer import Message, Tokenizer
 from unmask.scheduler.layout import Span

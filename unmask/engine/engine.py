@@ -20,7 +20,7 @@ from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.delta import Delta
 from unmask.engine.output.processor import OutputProcessor
 from unmask.engine.output.records import EngineStats, RequestOutput
-from unmask.engine.parent_request import ChildRequest, ParentRequest
+from unmask.engine.request import ChildRequest, ParentRequest
 from unmask.engine.scoring import score
 from unmask.engine.worker.backend import kernels_for
 from unmask.engine.worker.start import new_scheduler, start_runner
@@ -80,11 +80,6 @@ class Engine:
     @property
     def has_work(self) -> bool:
         return bool(self.output_processor.requests)
-
-    @property
-    def intake(self) -> InputProcessor:
-        """Another name for `input_processor`."""
-        return self.input_processor
 
     @property
     def failure(self) -> str | None:

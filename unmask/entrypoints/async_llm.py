@@ -11,10 +11,10 @@ from unmask.config.engine import EngineConfig
 from unmask.config.options import construct
 from unmask.config.sampling import SamplingParams
 from unmask.engine.output.records import EngineStats, RequestOutput
-from unmask.engine.parent_request import OutputKind, ParentRequest
-from unmask.engine.rounds import Rounds, run_rounds
+from unmask.engine.request import OutputKind, ParentRequest, Rounds
 from unmask.entrypoints.arguments import PromptType, listed, plain_prompt
 from unmask.entrypoints.engine_thread import EngineDeadError, EngineThread, Outputs
+from unmask.entrypoints.rounds import run_rounds
 from unmask.errors import ParameterError
 
 __all__ = ["AsyncLLM", "EngineDeadError", "Outputs"]

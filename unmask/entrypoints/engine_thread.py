@@ -15,8 +15,9 @@ from weakref import WeakSet
 from unmask.config.engine import EngineConfig
 from unmask.engine.engine import Engine
 from unmask.engine.output.records import EngineStats, RequestOutput
-from unmask.engine.parent_request import ParentRequest
+from unmask.engine.request import ParentRequest
 from unmask.errors import ParameterError
+from unmask.heap import frozen_heap
 
 logger = logging.getLogger(__name__)
 
@@ -132,10 +133,11 @@ class EngineThread:
             self.stats = self.engine.stats()
         except BaseException as error:  # noqa: BLE001 - raised again by the constructor
             return loaded.set_exception(error)
-        loaded.set_result(None)
         try:
-            while self.failure is None:
-                self._turn()
+            with frozen_heap():
+                loaded.set_result(None)
+                while self.failure is None:
+                    self._turn()
         except BaseException as error:  # whatever it is, the callers must not wait for ever
             logger.exception("The engine has failed")
             cause = self.engine.failure or f"{type(error).__name__}, whose cause is in the log"

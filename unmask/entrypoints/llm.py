@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from functools import cached_property, partial
 from itertools import cycle
@@ -18,11 +19,12 @@ from unmask.engine.engine import Engine
 from unmask.engine.inputs.infill import GappedText, infill_params
 from unmask.engine.inputs.prompts import PromptInput
 from unmask.engine.output.records import RequestOutput
-from unmask.engine.parent_request import OutputKind, ParentRequest
-from unmask.engine.rounds import resume
+from unmask.engine.request import OutputKind, ParentRequest
 from unmask.entrypoints.arguments import PromptType, as_batch, listed, plain_prompt
 from unmask.entrypoints.progress import Progress
+from unmask.entrypoints.rounds import run_all
 from unmask.errors import ParameterError, for_each_prompt
+from unmask.heap import full_collections_postponed
 from unmask.models.tokenizer import Message
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None
@@ -49,10 +51,6 @@ class LLM:
         self.engine = Engine(construct(EngineConfig, {"model": model, **options}))
         self.prompts = self.engine.input_processor.prompts
         self._plain = partial(plain_prompt, self.prompts)
-
-    @classmethod
-    def from_engine_args(cls, engine_args: EngineConfig) -> Self:
-        return cls(**vars(engine_args))
 
     def __enter__(self) -> Self:
         return self
@@ -144,8 +142,8 @@ class LLM:
             raise ParameterError("continuations", f"got {len(after)} continuations for {len(before)} prompts")
         work = list(zip(cycle(before), after, _one_each(sampling_params, len(after)), strict=False))
         likelihoods = for_each_prompt(lambda each: self.engine.input_processor.likelihood(*each), work)
-        self._require_idle()
-        return self.engine.score(likelihoods, samples)
+        with self._generating():
+            return self.engine.score(likelihoods, samples)
 
     def decide(self, state: Any, questions: Mapping[str, Mapping[str, Any]], **fields: Any) -> dict[str, Any]:
         """A probability for every allowed answer to each question about the state.
@@ -157,14 +155,8 @@ class LLM:
     def decide_many(self, requests: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """Several decisions in one batch."""
         work = [decide(self.engine, DecisionRequest.parse(request, open_files=True)) for request in requests]
-        states = [resume(rounds) for rounds in work]
-        while parents := [parent for state in states if isinstance(state, list) for parent in state]:
-            outputs = {output.request_id: output for _, output in self._steps(parents)}
-            states = [
-                resume(rounds, [outputs[parent.id] for parent in state]) if isinstance(state, list) else state
-                for rounds, state in zip(work, states, strict=True)
-            ]
-        return [state for state in states if isinstance(state, dict)]
+        with self._generating():
+            return run_all(self.engine, work)
 
     def stream(
         self, prompts: PromptType | Iterable[PromptType], sampling_params: Params = None, report: OutputKind = "text"
@@ -209,21 +201,24 @@ class LLM:
                 bar.add(output)
         return [outputs[number] for number in range(len(parents))]
 
-    def _require_idle(self) -> None:
+    def _generating(self) -> AbstractContextManager[None]:
+        """The context in which every call runs its requests."""
         if self.engine.has_work:
             raise RuntimeError("this LLM is still streaming an earlier call; finish or close that first")
+        return full_collections_postponed()
 
     def _steps(self, parents: list[ParentRequest]) -> Generator[tuple[int, RequestOutput], None, None]:
-        self._require_idle()
         numbers = {parent.id: number for number, parent in enumerate(parents)}
-        try:
-            for parent in parents:
-                self.engine.add(parent, caller=self)
-            while self.engine.has_work:
-                yield from ((numbers[output.request_id], output) for output in self.engine.step())
-        finally:
-            for request_id in numbers:  # after Ctrl-C, say
-                self.engine.abort(request_id)
+        with self._generating():
+            try:
+                for parent in parents:
+                    self.engine.add(parent, caller=self)
+                while self.engine.has_work:
+                    for output in self.engine.step():
+                        yield numbers[output.request_id], output
+            finally:  # After an error, Ctrl-C or a stream that is left early, nothing stays in the engine.
+                for request_id in numbers:
+                    self.engine.abort(request_id)
 
 
 def _refuse_unless_idle(foreign: Mapping[str, Any]) -> None:

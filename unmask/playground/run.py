@@ -1,7 +1,6 @@
 """Loads the models and serves the page, to this machine alone."""
 
 import asyncio
-import gc
 import socket
 import sys
 from collections.abc import Mapping, Sequence
@@ -62,8 +61,6 @@ def serve(names: Sequence[str], port: int, options: Mapping[str, Any]) -> None:
             print(models[name].engine.describe(), file=sys.stderr)
         asyncio.run(warm_up(models))
         server = build_server(models)
-        gc.freeze()  # a full collection stalls the engines, which would show in their tokens/s
-        stack.callback(gc.unfreeze)
         print(f"The playground is at http://{HOST}:{listener.getsockname()[1]}; Ctrl-C ends it.", file=sys.stderr)
         server.run([listener])
 

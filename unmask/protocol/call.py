@@ -11,7 +11,7 @@ from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
 from unmask.engine.output.logs import length_of
 from unmask.engine.output.records import CompletionOutput, RequestOutput
-from unmask.engine.parent_request import OutputKind, ParentRequest
+from unmask.engine.request import OutputKind, ParentRequest
 from unmask.protocol import limits
 from unmask.protocol.errors import Json
 from unmask.protocol.logprobs import prompt_logprobs

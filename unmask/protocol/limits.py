@@ -8,7 +8,7 @@ from itertools import chain
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import DEFAULT_MAX_TOKENS
 from unmask.decoders.prompt import Prompt
-from unmask.engine.parent_request import ParentRequest
+from unmask.engine.request import ParentRequest
 from unmask.errors import ParameterError
 from unmask.protocol.errors import BodyTooLargeError
 

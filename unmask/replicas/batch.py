@@ -1,6 +1,5 @@
 """Several engines as Ray actors. Ray's pool routes chunks of rows, and Ray restarts and retries what dies."""
 
-import gc
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -14,6 +13,7 @@ from unmask.batch.output.lines import Result
 from unmask.batch.output.manifest import Identity
 from unmask.config.engine import EngineConfig
 from unmask.errors import GenerationError, ModelError
+from unmask.heap import frozen_heap
 from unmask.replicas.placement import REFUSALS, Placement, place
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ class Replica:
 
     def __init__(self, config: EngineConfig, options: RowOptions, threads: int) -> None:
         self._config, self._options, self._threads = config, options, threads
+        self._lifetime = ExitStack()  # it ends with the actor's process
 
     @cached_property
     def _shared(self) -> "SharedWorker":
@@ -40,7 +41,7 @@ class Replica:
 
         thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(self._threads,))
         worker = thread.submit(Worker, self._config, self._options).result()
-        gc.freeze()  # so that a full collection does not walk all of torch and transformers
+        self._lifetime.enter_context(frozen_heap())
         return SharedWorker(worker, thread)
 
     async def identify(self) -> Identity:

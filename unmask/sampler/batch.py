@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import InitVar, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -76,19 +76,8 @@ class OpenBlock:
     keeps_best: bool = False  # its output is each position's likeliest token at the last step, not the accepted draw
     wants_expected_embedding: bool = False  # has the head write `expected_embedding`
     expected_embedding: Tensor | None = None  # [proposals, hidden] on the device, one for each distribution
-    # The names under which those two were released. They can still be given, read and set.
-    wants_signal: InitVar[bool] = False
-    signal: InitVar[Tensor | None] = None
     banned: frozenset[tuple[int, int]] = frozenset()  # positions, each with a token that it must not be
     greedy_edits: bool = False  # like `greedy`, for the editable positions alone
-
-    def __post_init__(self, wants_signal: bool, signal: Tensor | None) -> None:
-        if wants_signal or signal is not None:
-            self.wants_expected_embedding, self.expected_embedding = wants_signal, signal
-
-
-OpenBlock.wants_signal = OpenBlock.wants_expected_embedding  # type: ignore[attr-defined, misc]
-OpenBlock.signal = OpenBlock.expected_embedding  # type: ignore[attr-defined, misc]
 
 
 class SampleBatch:

@@ -12,8 +12,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from unmask.decisions import DecisionRequest, decide
 from unmask.engine.engine import Engine
 from unmask.engine.output.records import RequestOutput
-from unmask.engine.parent_request import ParentRequest
-from unmask.engine.rounds import Rounds, run_rounds
+from unmask.engine.request import ParentRequest, Rounds
+from unmask.entrypoints.rounds import run_rounds
 from unmask.errors import ParameterError
 from unmask.protocol import Call, error_response, limits, parse_request, tokens
 from unmask.protocol.errors import Json

@@ -1,7 +1,6 @@
 """Runs the application on uvicorn: listens, loads the model, and drains on a signal."""
 
 import asyncio
-import gc
 import logging
 import secrets
 import socket
@@ -60,7 +59,6 @@ class Server(uvicorn.Server):
             return 1 if self.service.llm and self.service.llm.failure else 0
         finally:
             sys.setswitchinterval(interval)
-            gc.unfreeze()  # or else extension modules report their objects as leaked at exit
             self._listener.close()
             if self.service.llm:
                 self.service.llm.close()
@@ -69,7 +67,6 @@ class Server(uvicorn.Server):
         self._loop = asyncio.get_running_loop()
         logger.info("loading %s; listening on %s", self._engine_config.model, self.url)
         llm = await start_engine(self._engine_config)
-        gc.freeze()  # a full collection would walk all of torch and transformers, and stall every stream meanwhile
         self.service.start(llm)
         logger.info("%s", llm.engine.describe())
         logger.info("serving %s on %s, with %s", self.service.model_name, self.url, self._access)

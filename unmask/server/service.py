@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from starlette.requests import Request
 
 from unmask.engine.output.records import RequestOutput
-from unmask.engine.parent_request import ParentRequest
+from unmask.engine.request import ParentRequest
 from unmask.entrypoints.async_llm import AsyncLLM, Outputs
 from unmask.server.config import ServerConfig
 from unmask.server.http import ServiceError

@@ -16,7 +16,7 @@ from unmask.engine.inputs.controls import bad_words_of, check_controls
 from unmask.engine.inputs.defaults import RequestDefaults, checked_params
 from unmask.engine.inputs.prompts import PromptBuilder, PromptInput
 from unmask.engine.inputs.seeds import Seeds
-from unmask.engine.parent_request import ChildRequest, OutputKind, ParentRequest
+from unmask.engine.request import ChildRequest, OutputKind, ParentRequest
 from unmask.engine.worker.runner import Runner
 from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.tokenizer import Tokenizer

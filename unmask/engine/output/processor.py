@@ -13,7 +13,7 @@ from unmask.engine.output.delta import Delta
 from unmask.engine.output.reasoning import ReasoningBuilder
 from unmask.engine.output.records import CompletionOutput, DraftToken, Logprob, RequestMetrics, RequestOutput
 from unmask.engine.output.text import TextStream
-from unmask.engine.parent_request import ChildRequest, ParentRequest
+from unmask.engine.request import ChildRequest, ParentRequest
 from unmask.models.tokenizer import Tokenizer
 from unmask.scheduler.request import Request
 

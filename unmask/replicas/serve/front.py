@@ -1,7 +1,6 @@
 """The listener before the replicas. It keeps the single server's key, limits, timeout and drain, and holds no model."""
 
 import asyncio
-import gc
 import logging
 import socket
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +15,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from ray.serve.exceptions import RayServeException
 
 from unmask.config.engine import EngineConfig
+from unmask.heap import frozen_heap
 from unmask.replicas.placement import Placement
 from unmask.replicas.serve.deployment import deploy
 from unmask.replicas.serve.relay import relay
@@ -99,13 +99,13 @@ class Front(Server):
             if self.should_exit:
                 return
             await asyncio.sleep(POLL_SECONDS)
-        gc.freeze()
         self._loop = asyncio.get_running_loop()
         self.service.handle = self._deployment.handle.options(stream=True)
         logger.info("%d x %s", count, self.service.reports[0].description)
         logger.info("serving %s on %s, with %s", self.service.model_name, self.url, self._access)
         watch = asyncio.create_task(self._watch())
-        await uvicorn.Server.main_loop(self)
+        with frozen_heap():
+            await uvicorn.Server.main_loop(self)
         watch.cancel()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -1,7 +1,6 @@
 """One engine under Ray Serve: the single server's application, called through Ray instead of a socket."""
 
 import asyncio
-import gc
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
@@ -55,7 +54,6 @@ class Replica:
             self._service.start(await start_engine(engine_config))
         except REFUSALS as error:
             self._refusal = error  # raised here, it would reach the command only as the text of a traceback
-        gc.freeze()
         sys.setswitchinterval(SWITCH_SECONDS)
 
     async def __call__(self, *key: RoutingKey, scope: Scope, body: bytes) -> AsyncIterator[Piece]:

@@ -2,8 +2,9 @@
 
 import logging
 from bisect import bisect_left
+from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, Step
 from unmask.decoders.prompt import Prompt
 from unmask.engine.output.delta import Delta
-from unmask.engine.output.records import FinishReason, RequestMetrics
+from unmask.engine.output.records import FinishReason, RequestMetrics, RequestOutput
 from unmask.sampler.grammar.compiler import GrammarError
 from unmask.sampler.output import Scores
 from unmask.scheduler.request import Request
@@ -136,3 +137,7 @@ class ParentRequest:
     @property
     def cached_tokens(self) -> int:
         return min(self.answers[0].request.cached_tokens or 0, len(self.prompt.token_ids))
+
+
+# Work of several rounds: it yields each round's requests, is sent their outputs in order, and returns its result.
+Rounds = Generator[list[ParentRequest], list[RequestOutput], Any]

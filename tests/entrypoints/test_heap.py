@@ -1,0 +1,67 @@
+"""Generating never waits for a walk of the whole heap, leaks nothing, and leaves the collector as it found it."""
+
+import gc
+import weakref
+
+import pytest
+
+from tests.support import SDAR, tiny_llm
+from unmask import AsyncLLM, SamplingParams
+from unmask.heap import frozen_heap
+from unmask.mixins import SamplerMixin
+
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+
+@pytest.fixture
+def small_heap():
+    """Hides the old objects, so that a little garbage is enough to make a full collection due."""
+    gc.freeze()
+    gc.collect()
+    yield
+    gc.unfreeze()
+
+
+def test_llm_postpones_full_collections_until_its_call_ends(small_heap):
+    kept, counts = [], []
+
+    class Hoards(SamplerMixin):
+        def postprocess(self, batch, output):
+            super().postprocess(batch, output)
+            kept.extend([] for _ in range(100_000))
+            counts.append(gc.get_stats()[2]["collections"])
+
+    llm, thresholds = tiny_llm(sampler_mixins=[Hoards]), gc.get_threshold()
+    llm.generate([1, 2], SamplingParams(max_tokens=4, block_size=1, ignore_eos=True))
+    assert len(counts) == 4 and len(set(counts)) == 1 and gc.get_threshold() == thresholds
+    kept.extend([] for _ in range(10_000))
+    assert gc.get_stats()[2]["collections"] > counts[0]
+
+
+def test_streams_of_two_llms_may_end_in_any_order():
+    thresholds, params = gc.get_threshold(), SamplingParams(max_tokens=16, ignore_eos=True)
+    streams = [tiny_llm().stream([[1, 2]], params) for _ in range(2)]
+    for stream in streams:
+        next(stream)
+    for stream in streams:
+        assert gc.get_threshold() != thresholds
+        stream.close()
+    assert gc.get_threshold() == thresholds
+
+
+def test_async_llm_hides_the_heap_until_it_is_closed_and_still_frees_new_garbage():
+    with AsyncLLM(SDAR, device="cpu", max_model_len=64):
+        assert gc.get_freeze_count() > 10 * len(gc.get_objects())
+        garbage = weakref.ref(Cycle())
+        gc.collect()
+        assert garbage() is None
+    assert gc.get_freeze_count() == 0
+
+
+def test_a_heap_that_the_program_froze_stays_frozen(small_heap):
+    with frozen_heap():
+        pass
+    assert gc.get_freeze_count() > 100_000

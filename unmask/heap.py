@@ -1,0 +1,52 @@
+"""Keeps Python's garbage collector from stalling generation.
+
+A full collection walks every object of torch and transformers, which takes as long as dozens of steps on a GPU.
+"""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from threading import RLock
+
+NEVER = 2**31 - 1  # as a threshold
+FROZEN_BY_PYTHON = 10_000  # Python 3.12 starts with a few hundred frozen objects. More than this are the program's.
+
+
+class _Shared:
+    """A change to the whole process, which the first user makes and the last one takes back."""
+
+    def __init__(self, change: Callable[[ExitStack], None]) -> None:
+        self._change, self._undo, self._users, self._lock = change, ExitStack(), 0, RLock()
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._change(self._undo)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._undo.close()
+
+
+@_Shared
+def full_collections_postponed(undo: ExitStack) -> None:
+    """For one call of `LLM`: only young objects are collected, and the collector catches up after the call."""
+    young, middle, _ = thresholds = gc.get_threshold()
+    undo.callback(gc.set_threshold, *thresholds)
+    gc.set_threshold(young, middle, NEVER)
+
+
+@_Shared
+def frozen_heap(undo: ExitStack) -> None:
+    """For a front end that may never be idle: collections skip the objects that exist now, and free all later garbage.
+
+    A program that freezes its heap itself is left alone, since unfreezing would undo that too.
+    """
+    if gc.get_freeze_count() < FROZEN_BY_PYTHON:
+        undo.callback(gc.unfreeze)
+        gc.freeze()
