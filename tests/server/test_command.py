@@ -12,8 +12,8 @@ from pathlib import Path
 
 import openai
 import pytest
-from tests.grammars.support import models
 
+from tests.sampler.grammar.support import models
 from tests.server.mixins import PATIENCE, until
 from tests.server.support import HELLO, MODEL, Remote, joined, overflowing, serving
 from tests.support import SDAR, edited_copy, tiny_llm

@@ -23,7 +23,7 @@ from unmask.replicas import cluster
 
 ray = pytest.importorskip("ray")
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
 
 LONG = {"max_tokens": 200, "ignore_eos": True}
 
