@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import Literal, get_args, get_origin
 
 from unmask import EngineConfig, SamplingParams
 from unmask.config.options import options_of
@@ -14,8 +13,7 @@ def table(cls: type) -> str:
     rows = ["| name | meaning |", "|---|---|"]
     for option in options_of(cls):
         default = "" if option.default in (None, ()) else f"={option.default!r}"
-        choices = get_args(option.kind) if get_origin(option.kind) is Literal else ()
-        values = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
+        values = f" One of {', '.join(f'`{choice}`' for choice in option.values)}." if option.values else ""
         rows.append(f"| `{option.name}{default}` | {option.help}{values} |")
     return "\n".join(rows)
 

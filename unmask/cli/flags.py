@@ -58,6 +58,9 @@ def _flag(spec: Option) -> Parameter:
         kind, metavar = str, "N|8k|8K"
     elif get_origin(kind) is Literal:
         kind, metavar = str, "|".join(get_args(kind))
+    elif spec.choices:
+        metavar = "NAME"
+        text += " An unknown name lists the known ones."
     elif get_origin(kind) is Mapping:
         kind, metavar = str, "JSON|@FILE"
     elif get_origin(kind) is Sequence:

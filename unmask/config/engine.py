@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from unmask.config.options import Foreign, also_takes, assignable, construct, flag_of, option, options_of, validate
 from unmask.config.registered import REGISTERED
-from unmask.config.sampling import SamplingParams
+from unmask.config.sampling import SETTINGS, SamplingParams
 from unmask.config.vllm import ENGINE
 from unmask.errors import ParameterError
 
@@ -24,11 +24,6 @@ _SPELLINGS: dict[str, dict[Any, Any]] = {
     "max_model_len": {-1: None},
 }
 _NONE_IS_DEFAULT = ("gpu_memory_utilization", "enable_prefix_caching", "max_num_seqs", "enforce_eager")
-# They shape a response, or belong to one prompt, or a request could not take them back.
-_NO_DEFAULT = (
-    *("n", "logprobs", "prompt_logprobs", "structured_outputs", "canvas_token_ids", "cache_salt"),
-    *("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"),
-)
 
 
 @assignable
@@ -114,7 +109,7 @@ class EngineConfig:
             defaults = construct(SamplingParams, values)
             if defaults.seed is not None:
                 raise ParameterError("seed", "seed would give every request the same draws; use the engine's seed")
-            for name in sorted(defaults.given().keys() & _NO_DEFAULT):
+            for name in sorted(name for name in defaults.given() if SETTINGS[name].per_request):
                 raise ParameterError(name, f"{name} is for each request to set")
         except ParameterError as error:
             raise ParameterError("override_generation_config", f"override_generation_config: {error}") from None

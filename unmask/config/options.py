@@ -3,7 +3,8 @@
 import dataclasses
 import difflib
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, wraps
 from numbers import Integral, Real
 from types import UnionType
@@ -19,8 +20,18 @@ _WORDS = {int: "an integer", float: "a finite number", bool: "true or false", st
 MISSPELLING = 0.8  # names that are less alike than this tend to be different things, such as two kinds of size
 _MAX_FLOAT = 1e38  # so that it fits float32
 
+# Where a request's setting acts. That decides which models have it.
+Stage = Literal[
+    "request",  # around the decoding, as a stop string does. Every model has it
+    "ban",  # bans or favours given tokens
+    "penalty",  # changes a position's logits according to the tokens around it
+    "draw",  # shapes the distribution that a token is drawn from
+    "commit",  # applies only under the commit rules that read it
+    "decoder",  # applies only to the schemes that name it
+]
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Option:
     name: str
     kind: Any  # the annotation, without `| None`
@@ -31,20 +42,36 @@ class Option:
     low: float | None = None
     above: float | None = None
     high: float | None = None
+    choices: Callable[[], Iterable[str]] | None = None  # gives the values of an option that users can add values to
+    # The rest is for the settings of a request.
+    neutral: Any = None  # the value that asks for nothing. It is the last default, and every model accepts it
+    stage: Stage = "request"
+    in_seed: bool = True  # it goes into the seed that an engine with a seed gives to a request without one
+    not_with: Literal["gaps", "grammar"] | None = None  # infilling, or structured_outputs, refuses it
+    per_request: bool = False  # `override_generation_config` may not set it
+
+    @property
+    def values(self) -> tuple[str, ...]:
+        """The names that it takes, if it takes one of a few."""
+        if self.choices:
+            return tuple(self.choices())
+        return get_args(self.kind) if get_origin(self.kind) is Literal else ()
 
     def describe(self) -> str:
         """The values that it takes, in words."""
+        if self.values:
+            return "one of " + ", ".join(map(repr, self.values))
         bounds = (("at least", self.low), ("above", self.above), ("at most", self.high))
         limits = " and ".join(f"{words} {bound}" for words, bound in bounds if bound is not None)
         return _describe(self.kind) + (f", {limits}" if limits else "")
 
     def check(self, value: Any) -> Any:
         """The value in its plain, immutable form."""
-        try:
-            return self._validator.validate_python(value)
-        except ValidationError:
-            message = f"{self.name} must be {self.describe()}; got {reprlib.repr(value)}"
-            raise ParameterError(self.name, message) from None
+        with suppress(ValidationError):
+            value = self._validator.validate_python(value)
+            if self.choices is None or value in self.choices():
+                return value
+        raise ParameterError(self.name, f"{self.name} must be {self.describe()}; got {reprlib.repr(value)}")
 
     @cached_property
     def _validator(self) -> SchemaValidator:
@@ -104,9 +131,9 @@ class UnsetList(list[Any]):
     """What an unset option shows to scripts that append to it. While it is empty, the option counts as not given."""
 
 
-def option(default: Any, help: str, **bounds: float) -> Any:
-    """A dataclass field with its help text, and any of the bounds `low`, `above` and `high`."""
-    return dataclasses.field(default=default, metadata={"help": help, **bounds})
+def option(default: Any, help: str, **traits: Any) -> Any:
+    """Declares a dataclass field as an option. `traits` are the fields of `Option` from `low` on."""
+    return dataclasses.field(default=default, metadata={"help": help, **traits})
 
 
 @cache
@@ -151,8 +178,6 @@ def flag_of(name: str) -> str:
 
 
 def _describe(kind: Any) -> str:
-    if get_origin(kind) is Literal:
-        return "one of " + ", ".join(map(repr, get_args(kind)))
     if get_origin(kind) is Sequence:
         return f"a list in which each item is {_describe(get_args(kind)[0])}"
     return "a mapping" if get_origin(kind) is Mapping else _WORDS[kind]

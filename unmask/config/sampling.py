@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal
 
-from unmask.config.options import UnsetList, also_takes, assignable, given_options, option, validate
+from unmask.config.options import Stage, UnsetList, also_takes, assignable, given_options, option, options_of, validate
+from unmask.config.registered import commit_rules
 from unmask.config.structured import StructuredOutputsParams
 from unmask.config.vllm import SAMPLING
 from unmask.errors import ParameterError
 
-Commit = Literal["threshold", "static", "apd", "ancestral", "left_to_right", "entropy_bound", "refine"]
 MAX_LOGPROBS = 64
 # As in vLLM, scripts may edit these in place. The first three are lists even when they are not set.
 ALWAYS_LISTS = ("stop", "stop_token_ids", "bad_words")
@@ -27,79 +27,162 @@ EDITABLE = (*LISTS, "logit_bias", "block_size_weights", "extra_args")
 class SamplingParams:
     """None means the model's default. A setting that the model or the commit rule cannot honour is refused."""
 
-    max_tokens: int | None = option(None, "The most tokens to generate. The context's end also stops a request.", low=1)
-    temperature: float | None = option(None, "0 is greedy.", low=0)
-    top_p: float | None = option(None, "Draw from the fewest best tokens with this much probability.", above=0, high=1)
-    top_k: int | None = option(None, "Draw from this many best tokens; 0 or -1 is all.", low=-1, high=2**31)
-    min_p: float | None = option(None, "Draw from tokens at least this share as likely as the best.", low=0, high=1)
-    repetition_penalty: float | None = option(
-        None, "Above 1, discourages the prompt's and output's tokens.", low=0.001, high=1000
+    max_tokens: int | None = option(
+        None,
+        "The most tokens to generate, within the context.",
+        low=1,
+        in_seed=False,
+        not_with="gaps",
+    )  # not in the seed, because a chat's default can depend on the free memory
+    temperature: float | None = option(None, "Higher is more random; 0 is greedy.", low=0, stage="draw")
+    top_p: float | None = option(
+        None, "Draw from the fewest best tokens with this much probability.", above=0, high=1, neutral=1.0, stage="draw"
     )
-    presence_penalty: float | None = option(None, "Taken from the logit of each token in the answer.", low=-2, high=2)
-    frequency_penalty: float | None = option(None, "The same, for each time that the token is there.", low=-2, high=2)
-    logit_bias: Mapping[int, float] | None = option(None, "{token id: a number from -100 to 100 to add to its logit}.")
-    allowed_token_ids: Sequence[int] | None = option(None, "The only tokens that the answer may have.")
-    bad_words: Sequence[str] | None = option(None, "Words whose tokens the answer never has in a row.")
-    min_tokens: int | None = option(None, "The tokens to generate before anything can stop the answer.", low=0)
+    top_k: int | None = option(
+        None, "Draw from this many best tokens; 0 or -1 is all.", low=-1, high=2**31, neutral=0, stage="draw"
+    )
+    min_p: float | None = option(
+        None, "Drop tokens less likely than the best one times this.", low=0, high=1, neutral=0.0, stage="draw"
+    )
+    repetition_penalty: float | None = option(
+        None, "Above 1, discourages tokens already in the text.", low=0.001, high=1000, neutral=1.0, stage="penalty"
+    )
+    presence_penalty: float | None = option(
+        None, "Subtracted from the logit of each token in the answer.", low=-2, high=2, neutral=0.0, stage="penalty"
+    )
+    frequency_penalty: float | None = option(
+        None, "Subtracted from a logit for each use in the answer.", low=-2, high=2, neutral=0.0, stage="penalty"
+    )
+    logit_bias: Mapping[int, float] | None = option(
+        None, "{token id: a number from -100 to 100 to add to its logit}.", neutral={}, stage="ban"
+    )
+    allowed_token_ids: Sequence[int] | None = option(
+        None, "The only tokens that the answer may have.", stage="ban", not_with="grammar"
+    )
+    bad_words: Sequence[str] | None = option(
+        None, "Words that the answer must not contain.", neutral=(), stage="ban", not_with="grammar"
+    )
+    min_tokens: int | None = option(
+        None, "The fewest tokens to generate before a stop.", low=0, neutral=0, stage="ban", not_with="gaps"
+    )
     seed: int | None = option(None, "Makes the draws repeatable.", low=-(2**63), high=2**64 - 1)
-    n: int = option(1, "Answers per prompt.", low=1, high=4096)
-    stop: Sequence[str] | None = option(None, "Strings that end the answer, and are left out of it.")
-    include_stop_str_in_output: bool = option(False, "Keep the stop string, or the stop token's text, in the text.")
-    stop_token_ids: Sequence[int] | None = option(None, "Tokens that end the answer, beside the model's own.")
-    ignore_eos: bool = option(False, "Do not stop at the model's own stop tokens.")
-    skip_special_tokens: bool = option(True, "Leave special tokens out of the text.")
+    n: int = option(1, "Answers per prompt.", low=1, high=4096, per_request=True)
+    stop: Sequence[str] | None = option(
+        None, "Strings that end the answer, and are left out of it.", neutral=(), not_with="gaps"
+    )
+    include_stop_str_in_output: bool = option(
+        False, "Keep the stop string, or the stop token's text, in the text.", per_request=True
+    )
+    stop_token_ids: Sequence[int] | None = option(
+        None, "Tokens that end the answer, beside the model's own.", neutral=(), not_with="gaps"
+    )
+    ignore_eos: bool = option(
+        False, "Do not stop at the model's own stop tokens.", not_with="grammar", per_request=True
+    )
+    skip_special_tokens: bool = option(True, "Leave special tokens out of the text.", per_request=True)
     logprobs: int | None = option(
-        None, "Report each token's log-probability, and this many likeliest tokens.", low=0, high=MAX_LOGPROBS
+        None,
+        "Report each token's log-probability, and this many likeliest tokens.",
+        low=0,
+        high=MAX_LOGPROBS,
+        in_seed=False,
+        per_request=True,
     )
     prompt_logprobs: int | None = option(
-        None, "The same for the prompt's tokens, on autoregressive models.", low=0, high=MAX_LOGPROBS
+        None,
+        "Like `logprobs`, for the prompt's tokens. Only autoregressive models have it.",
+        low=0,
+        high=MAX_LOGPROBS,
+        stage="decoder",
+        in_seed=False,
+        per_request=True,
     )
-    cache_salt: str | None = option(None, "Requests share cached pages only if their salts are equal.")
+    cache_salt: str | None = option(
+        None, "Requests share the prefix cache only if their salts are equal.", in_seed=False, per_request=True
+    )
     structured_outputs: Mapping[str, Any] | StructuredOutputsParams | None = option(
-        None, "The answer's form: one of `json` (a schema), `regex`, `choice`, `grammar` or `json_object`."
+        None,
+        "The answer's form: one of `json` (a schema), `regex`, `choice`, `grammar` or `json_object`.",
+        per_request=True,
     )
 
     mode: Literal["diffusion", "autoregressive", "self_speculation"] | None = option(
-        None, "How Nemotron-Labs-Diffusion decodes."
+        None, "How Nemotron-Labs-Diffusion decodes.", stage="decoder"
     )
-    block_size: int | None = option(None, "Tokens that are denoised together.", low=1, high=2**20)
-    sub_block_size: int | None = option(None, "Finish each block in pieces of this size, left to right.", low=1)
-    steps: int | None = option(None, "Denoising steps per block; by default one per token.", low=1, high=2**16)
-    commit: Commit | None = option(None, "The rule that decides which proposals a step keeps.")
-    threshold: float | None = option(None, "The confidence above which `threshold` keeps a proposal.", low=0, high=1)
-    min_tokens_per_step: int | None = option(None, "A constant quota, in place of the one from `steps`.", low=1)
-    rank_by: Literal["probability", "margin", "entropy"] | None = option(None, "What makes a proposal the best.")
-    apd_aggressiveness: float | None = option(None, "Lowers APD's thresholds by this share.", low=0, high=1)
-    delay_endings: bool | None = option(None, "APD keeps a stop token only once the rest of its block is kept.")
+    block_size: int | None = option(None, "Tokens that are denoised together.", low=1, high=2**20, stage="decoder")
+    sub_block_size: int | None = option(
+        None, "Finish each block in pieces of this size, left to right.", low=1, stage="decoder"
+    )
+    steps: int | None = option(
+        None, "Denoising steps per block; by default one per token.", low=1, high=2**16, stage="commit"
+    )
+    commit: str | None = option(
+        None,
+        "The rule that picks the proposed tokens to keep in each step.",
+        choices=commit_rules,
+        stage="decoder",
+    )
+    threshold: float | None = option(
+        None, "The `threshold` rule keeps the tokens whose confidence is above this.", low=0, high=1, stage="commit"
+    )
+    min_tokens_per_step: int | None = option(
+        None, "The fewest tokens that a step keeps. It takes the place of `steps`.", low=1, stage="commit"
+    )
+    rank_by: Literal["probability", "margin", "entropy"] | None = option(
+        None, "How a rule ranks the proposed tokens.", neutral="probability", stage="commit"
+    )
+    apd_aggressiveness: float | None = option(
+        None, "Lowers APD's thresholds by this share.", low=0, high=1, neutral=0.0, stage="commit"
+    )
+    delay_endings: bool | None = option(
+        None, "APD keeps a stop token only once the rest of its block is kept.", neutral=False, stage="commit"
+    )
     edit_threshold: float | None = option(
-        None, "Turns edits on: a proposal more confident than this replaces a token of its block.", low=0, high=1
+        None, "Turns edits on: a proposal above this confidence replaces a token.", low=0, high=1, stage="decoder"
     )
-    max_edit_steps: int | None = option(None, "The most steps spent on editing a full block.", low=0, high=4096)
-    max_open_blocks: int | None = option(None, "Consecutive blocks to denoise at once.", low=1, high=1024)
+    max_edit_steps: int | None = option(
+        None, "The most steps spent on editing a full block.", low=0, high=4096, stage="decoder"
+    )
+    max_open_blocks: int | None = option(
+        None, "Consecutive blocks to denoise at once.", low=1, high=1024, neutral=1, stage="decoder"
+    )
     open_block_threshold: float | None = option(
-        None, "The unmasked share of the newest open block at which another opens.", low=0, high=1
+        None, "Another block opens once this share of the newest one is filled.", low=0, high=1, stage="decoder"
     )
     semi_complete_threshold: float | None = option(
-        None, "The unmasked share of a block at which the quota also applies to the next.", low=0, high=1
+        None,
+        "Once this share of a block is filled, each step must fill some of the next.",
+        low=0,
+        high=1,
+        stage="decoder",
     )
     approximate_cache: Literal["prefix", "dual"] | None = option(
-        None, "A bidirectional model reuses stale KV within a block. It is faster, and changes the answer."
+        None, "A bidirectional model reuses stale KV in a block. It is faster, and changes the answer.", stage="decoder"
     )
-    cfg_scale: float | None = option(None, "The strength of classifier-free guidance; 0 is none.", low=0, high=100)
-    entropy_bound: float | None = option(None, "The entropy, in nats, that `entropy_bound` accepts at once.", low=0)
+    cfg_scale: float | None = option(
+        None, "The strength of classifier-free guidance; 0 is none.", low=0, high=100, neutral=0.0, stage="decoder"
+    )
+    entropy_bound: float | None = option(
+        None, "The total entropy, in nats, that the `entropy_bound` rule keeps in a step.", low=0, stage="commit"
+    )
     confidence_threshold: float | None = option(
-        None, "DiffusionGemma ends a stable canvas once its mean entropy is below this.", low=0
+        None, "DiffusionGemma ends a stable canvas once its mean entropy is below this.", low=0, stage="decoder"
     )
     stability_threshold: int | None = option(
-        None, "The steps for which a DiffusionGemma canvas must not change to be stable.", low=0, high=2**16
+        None, "A DiffusionGemma canvas is stable after this many unchanged steps.", low=0, high=2**16, stage="decoder"
     )
-    canvas_token_ids: Sequence[int] | None = option(None, "The tokens from which DiffusionGemma's first canvas starts.")
+    canvas_token_ids: Sequence[int] | None = option(
+        None, "The tokens from which DiffusionGemma's first canvas starts.", stage="decoder", per_request=True
+    )
     thinking: bool | None = option(None, "Whether a model that can think does so before it answers.")
     block_size_weights: Mapping[int, float] | None = option(
-        None, "{size: weight}: a reasoning model continues without thinking, in blocks of sizes drawn from these."
+        None, "{size: weight}: a reasoning model skips thinking, and draws its block sizes from these.", stage="decoder"
     )
 
-    extra_args: Mapping[str, Any] | None = option(None, "Settings for your own sampler mixins.")
+    # Not in the seed, because the text of an object can differ between runs.
+    extra_args: Mapping[str, Any] | None = option(
+        None, "Settings for your own commit rules, sampler mixins and logits processors.", in_seed=False
+    )
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str) and not self.stop:  # clients send it for none
@@ -175,22 +258,11 @@ def _biases(given: Mapping[Any, Any]) -> dict[int, float]:
     return {int(token): float(bias) for token, bias in biases.items()}
 
 
-# What a field means when nobody sets it. Passing one of these asks for nothing, so every model accepts it.
-NEUTRAL = SamplingParams(
-    top_p=1.0,
-    top_k=0,
-    min_p=0.0,
-    repetition_penalty=1.0,
-    presence_penalty=0.0,
-    frequency_penalty=0.0,
-    logit_bias={},
-    bad_words=(),
-    min_tokens=0,
-    stop=(),
-    stop_token_ids=(),
-    rank_by="probability",
-    apd_aggressiveness=0.0,
-    delay_endings=False,
-    max_open_blocks=1,
-    cfg_scale=0.0,
-).over()  # with tuples, as in `given`, to whose values these are compared
+def settings_in(*stages: Stage) -> frozenset[str]:
+    """The names of the settings that act in these stages."""
+    return frozenset(spec.name for spec in SETTINGS.values() if spec.stage in stages)
+
+
+SETTINGS = {spec.name: spec for spec in options_of(SamplingParams)}
+# `over` turns its lists into tuples, like those of `given`.
+NEUTRAL = SamplingParams(**{name: spec.neutral for name, spec in SETTINGS.items() if spec.neutral is not None}).over()

@@ -1,10 +1,12 @@
 """Token-by-token generation: blocks of one, each predicted by the row before it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from unmask.config.sampling import SamplingParams
-from unmask.decoders.base import COMMON, Decoder, Scheme, Step, output_positions
+from unmask.decoders.base import Decoder, Scheme, Step, output_positions
 from unmask.decoders.prompt import Prompt
+from unmask.decoders.settings import DECODING, Lack
 from unmask.sampler.batch import OpenBlock, SampleRequest
 
 
@@ -31,19 +33,19 @@ class AutoregressiveDecoder(Decoder):
 
 @dataclass(frozen=True, kw_only=True)
 class Autoregressive(Scheme):
-    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
-        if suits_one_token_steps(name, params):
-            return None
-        return "this model is autoregressive, and writes one token a step"
+    settings = frozenset({"prompt_logprobs"})
+
+    def lacks(self, params: SamplingParams) -> Iterator[Lack]:
+        yield Lack(beyond_one_token(params), "this model is autoregressive, and writes one token a step")
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
         return AutoregressiveDecoder(request, output_positions(request, max_model_len))
 
 
-def suits_one_token_steps(name: str, params: SamplingParams) -> bool:
-    """Whether the setting applies, or asks for what is so already."""
-    if name in ("block_size", "sub_block_size", "steps", "min_tokens_per_step"):
-        return bool(getattr(params, name) == 1)
-    if name == "commit":
-        return params.commit in ("left_to_right", "static")
-    return name in COMMON or name == "prompt_logprobs"
+def beyond_one_token(params: SamplingParams) -> frozenset[str]:
+    """The decoding settings that ask for anything but one token a step, from left to right."""
+    sizes = ("block_size", "sub_block_size", "steps", "min_tokens_per_step")
+    met = [name for name in sizes if getattr(params, name) == 1]
+    if params.commit in ("left_to_right", "static"):
+        met.append("commit")
+    return DECODING - {"prompt_logprobs", *met}

@@ -1,28 +1,20 @@
 """What the engine asks of every way of generating."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from unmask.config.sampling import NEUTRAL, SamplingParams
 from unmask.decoders.inserts import Insert
 from unmask.decoders.prompt import Prompt
-from unmask.errors import ParameterError
+from unmask.decoders.settings import DECODING, Conflict, Lack
 from unmask.kernels.interface import Stat
 from unmask.sampler.batch import OpenBlock, SampleRequest
 from unmask.sampler.output import SampleOutput
 from unmask.scheduler.layout import Layout
 
 DEFAULT_MAX_TOKENS = 256
-
-# The settings that every model honours.
-COMMON = frozenset(
-    {"max_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", "n", "stop", "stop_token_ids"}
-    | {"ignore_eos", "skip_special_tokens", "logprobs", "cache_salt", "extra_args", "thinking", "structured_outputs"}
-    | {"min_p", "presence_penalty", "frequency_penalty", "logit_bias", "allowed_token_ids", "bad_words", "min_tokens"}
-    | {"include_stop_str_in_output"}
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,22 +160,33 @@ class Scheme(ABC):
     open_ended_chats: bool = False  # without `max_tokens`, a chat runs until the model stops or there is no room
 
     infills: ClassVar[bool] = False  # its rows see the text after a gap
+    settings: ClassVar[frozenset[str]] = frozenset()  # those of `DECODING` that it has
 
     def resolve(self, params: SamplingParams) -> SamplingParams:
         """The settings with every default filled in. Refuses those that would have no effect."""
         params = params.checked()
         resolved = self.with_defaults(params)
-        for name, value in params.given().items():
-            if value != getattr(NEUTRAL, name) and (reason := self.why_unsupported(name, resolved)):
-                raise ParameterError(name, f"{name} cannot be honoured: {reason}")
+        for conflict in self.conflicts(params, resolved):
+            raise conflict.error
         return resolved
 
     def with_defaults(self, params: SamplingParams) -> SamplingParams:
         return params.over(self.defaults, NEUTRAL)
 
-    @abstractmethod
-    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
-        """Why the setting `name` has no meaning for this model under `params`, if so."""
+    def lacks(self, params: SamplingParams) -> Iterator[Lack]:
+        """The settings that have no effect under the resolved `params`. A subclass yields its own first."""
+        yield Lack(DECODING - self.settings, "this model's way of decoding does not have it")
+
+    def lacking(self, params: SamplingParams) -> dict[str, Lack]:
+        """The first of `lacks` that names each setting."""
+        return {name: lack for lack in reversed(list(self.lacks(params))) for name in lack.names}
+
+    def conflicts(self, given: SamplingParams, resolved: SamplingParams) -> Iterator[Conflict]:
+        """One for each given setting that asks for something that this scheme lacks."""
+        lacking = self.lacking(resolved)
+        for name, value in given.given().items():
+            if (lack := lacking.get(name)) and value != getattr(NEUTRAL, name):
+                yield Conflict.of(name, f"{name} cannot be honoured: {lack.reason}", *lack.because)
 
     @abstractmethod
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:

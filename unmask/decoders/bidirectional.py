@@ -1,12 +1,13 @@
 """Fully bidirectional denoising. Every row sees the whole sequence, so no KV is ever final or shared."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, FixedRows, Step, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.prompt import Prompt
+from unmask.decoders.settings import Lack
 from unmask.errors import ParameterError
 from unmask.sampler.batch import SampleRequest
 from unmask.scheduler.layout import Layout, Span
@@ -20,26 +21,28 @@ class Bidirectional(MaskedScheme):
     takes_guidance: bool = False  # guidance mixes hidden states in place of logits, so the head must be linear
 
     infills = True
+    settings = MaskedScheme.settings | {"approximate_cache", "cfg_scale"}
 
     def with_defaults(self, params: SamplingParams) -> SamplingParams:
         resolved = super().with_defaults(params)
         needs_blocks = resolved.approximate_cache and not resolved.block_size
         return replace(resolved, block_size=CACHED_BLOCK_SIZE) if needs_blocks else resolved
 
-    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
-        if name == "max_open_blocks":
-            return "this model is fully bidirectional, and already runs all its blocks in every step"
-        if name == "approximate_cache":
-            if self.shift and (params.commit == "refine" or params.edit_threshold is not None):
-                return "edits and 'refine' rewrite a block's first token, which a cached step cannot predict here"
-            return None
-        if name == "cfg_scale":
-            if not self.takes_guidance:
-                return "this model was not trained on text that is all masks, which guidance compares with"
-            return (
-                "guidance runs the whole sequence, so it has no approximate_cache" if params.approximate_cache else None
+    def lacks(self, params: SamplingParams) -> Iterator[Lack]:
+        yield Lack(
+            ["max_open_blocks"], "this model is fully bidirectional, and already runs all its blocks in every step"
+        )
+        if self.shift and (params.commit == "refine" or params.edit_threshold is not None):
+            reason = "edits and 'refine' rewrite a block's first token, which a cached step cannot predict here"
+            yield Lack(["approximate_cache"], reason, ("commit" if params.commit == "refine" else "edit_threshold",))
+        if not self.takes_guidance:
+            yield Lack(
+                ["cfg_scale"], "this model was not trained on text that is all masks, which guidance compares with"
             )
-        return super().why_unsupported(name, params)
+        if params.approximate_cache:
+            reason = "guidance runs the whole sequence, so it has no approximate_cache"
+            yield Lack(["cfg_scale"], reason, ("approximate_cache",))
+        yield from super().lacks(params)
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
         generated: Sequence[int] = prompt.gaps

@@ -1,11 +1,14 @@
 """Block diffusion: blocks are denoised left to right under block-causal attention, and finished ones stay cached."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, Step, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.prompt import Prompt
+from unmask.decoders.settings import Lack
 from unmask.sampler.batch import OpenBlock, SampleRequest
 from unmask.scheduler.layout import Layout
 
@@ -17,14 +20,18 @@ class BlockDiffusion(MaskedScheme):
     aligned_to_prompt: bool = False
     routing_block: int = 1  # consecutive positions whose experts are picked together
 
+    pipelines: ClassVar[bool] = False  # a block can start before the one before it is finished, even with a shift
+
     def layout_after(self, prompt_length: int, params: SamplingParams) -> Layout:
         size = params.block_size or 1
         return Layout(size, -prompt_length % size if self.aligned_to_prompt else 0, grain=self.routing_block)
 
-    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
-        if name == "max_open_blocks" and self.shift:
-            return "this model takes each block's first token from the finished block before it"
-        return super().why_unsupported(name, params)
+    def lacks(self, params: SamplingParams) -> Iterator[Lack]:
+        if self.shift and not self.pipelines:
+            yield Lack(
+                ["max_open_blocks"], "this model takes each block's first token from the finished block before it"
+            )
+        yield from super().lacks(params)
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
         return (ShiftedBlockDecoder if self.shift else BlockDecoder)(request, self, max_model_len)

@@ -1,29 +1,22 @@
 """Uniform-noise diffusion: a canvas of random tokens is redrawn as a whole until it settles, and then encoded."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unmask.config.sampling import SamplingParams
-from unmask.decoders.base import COMMON, Decoder, Scheme, Step, output_positions
+from unmask.config.sampling import SamplingParams, settings_in
+from unmask.decoders.base import Decoder, Scheme, Step, output_positions
 from unmask.decoders.inserts import Insert, RowMode
 from unmask.decoders.prompt import Image, Prompt
+from unmask.decoders.settings import Lack
 from unmask.errors import ParameterError
 from unmask.kernels.interface import Stat
 from unmask.sampler.batch import Flags, OpenBlock, SampleRequest
 from unmask.sampler.grammar.constraint import Constraint
 from unmask.sampler.random import Stream, random_bits
 from unmask.scheduler.layout import Layout, Span
-
-HONOURED = (COMMON - {"repetition_penalty", "presence_penalty", "frequency_penalty"}) | {
-    "steps",
-    "entropy_bound",
-    "confidence_threshold",
-    "stability_threshold",
-    "canvas_token_ids",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,14 +25,17 @@ class CanvasDiffusion(Scheme):
     width: int  # of the canvas that the model was trained on
     temperatures: tuple[float, float]  # a canvas's steps cool from the second towards the first
 
-    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
-        if name == "block_size":
-            return (
-                f"this model's canvas is at most {self.width} wide" if (params.block_size or 0) > self.width else None
-            )
-        if name == "commit":
-            return None if params.commit == "entropy_bound" else "a model with no mask token needs 'entropy_bound'"
-        return None if name in HONOURED else "a model that denoises a canvas of random tokens does not have it"
+    settings = frozenset({"commit", "block_size", "steps", "entropy_bound"}).union(
+        ("confidence_threshold", "stability_threshold", "canvas_token_ids")
+    )
+
+    def lacks(self, params: SamplingParams) -> Iterator[Lack]:
+        if (params.block_size or 0) > self.width:
+            yield Lack(["block_size"], f"this model's canvas is at most {self.width} wide")
+        if params.commit != "entropy_bound":
+            yield Lack(["commit"], "a model with no mask token needs 'entropy_bound'")
+        yield Lack(settings_in("penalty"), "this model's canvas starts as random tokens, which a penalty would count")
+        yield from super().lacks(params)
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
         return CanvasDecoder(request, prompt, self, max_model_len)

@@ -4,14 +4,15 @@ Outside the blocks attention is causal. A masked row predicts its own position, 
 """
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from unmask.config.sampling import NEUTRAL, SamplingParams
+from unmask.config.sampling import NEUTRAL, SamplingParams, settings_in
 from unmask.decoders.base import DEFAULT_MAX_TOKENS, Decoder, Step, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.prompt import Prompt
+from unmask.decoders.settings import Lack
 from unmask.errors import ContextLengthError
 from unmask.sampler.batch import OpenBlock, SampleRequest
 from unmask.sampler.random import Stream, uniform
@@ -20,10 +21,8 @@ from unmask.scheduler.layout import Layout, Span
 MAX_THOUGHTS = 48
 MAX_SLOTS = 40
 ANSWER_ROOM = 8  # positions of the context that thoughts leave free
-FOR_THE_ANSWER = (  # the settings that thoughts do without
-    *("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("logit_bias", "allowed_token_ids", "min_tokens"),
-)
+# Thoughts are sampled without these settings.
+FOR_THE_ANSWER = settings_in("ban", "penalty", "draw") - {"temperature", "top_k", "bad_words"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,19 +34,21 @@ class Hybrid(MaskedScheme):
     padding_id: int
     bidirectional_prompt: bool
 
-    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
-        thinking = thinks(params)
-        if name == "block_size_weights":
-            return "it is for thinking=False" if thinking else None
-        if name == "block_size" and params.block_size_weights:
-            return "block_size_weights already gives the sizes"
-        if name == "block_size" and thinking and self.size_ids:
-            return "this model picks the size of each thought"
-        if name == "logprobs" and thinking:
-            return "some tokens of a thinking turn are not proposed by the model"
-        if name in ("edit_threshold", "max_open_blocks") or (name == "commit" and params.commit == "refine"):
-            return "in this model a row that is not masked predicts the next token, so blocks only fill, one at a time"
-        return super().why_unsupported(name, params)
+    settings = MaskedScheme.settings | {"block_size_weights"}
+
+    def lacks(self, params: SamplingParams) -> Iterator[Lack]:
+        if params.block_size_weights:
+            yield Lack(["block_size"], "block_size_weights already gives the sizes", ("block_size_weights",))
+        if thinks(params):
+            yield Lack(["block_size_weights"], "it is for thinking=False", ("thinking",))
+            yield Lack(["logprobs"], "some tokens of a thinking turn are not proposed by the model", ("thinking",))
+            if self.size_ids:
+                yield Lack(["block_size"], "this model picks the size of each thought", ("thinking",))
+        reason = "in this model a row that is not masked predicts the next token, so blocks only fill, one at a time"
+        yield Lack(["edit_threshold", "max_open_blocks"], reason)
+        if params.commit == "refine":
+            yield Lack(["commit"], reason)
+        yield from super().lacks(params)
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
         return (ReasoningDecoder if thinks(request.params) else ContinuingDecoder)(request, self, max_model_len)

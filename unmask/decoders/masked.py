@@ -2,14 +2,16 @@
 
 from abc import abstractmethod
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from unmask.config.sampling import SamplingParams
-from unmask.decoders.base import COMMON, Decoder, Scheme, Step
+from unmask.config.registered import commit_rules
+from unmask.config.sampling import SamplingParams, settings_in
+from unmask.decoders.base import Decoder, Scheme, Step
 from unmask.decoders.frontier import Frontier
 from unmask.decoders.open_blocks import MaskedBlock, RefinedBlock
 from unmask.decoders.quota import Schedule, even
+from unmask.decoders.settings import Lack
 from unmask.sampler.batch import SampleRequest
 
 # For what neither the request nor the family sets.
@@ -17,22 +19,7 @@ FALLBACKS = SamplingParams(
     threshold=0.9, entropy_bound=0.1, max_edit_steps=16, open_block_threshold=0.1, semi_complete_threshold=0.9
 )
 REFINE_ROUNDS = 2
-
-_WITH_QUOTA = ("static", "threshold", "left_to_right", "apd")
-_FILLING = (*_WITH_QUOTA, "ancestral", "entropy_bound")
-# The commit rules under which each setting has an effect.
-RULES_OF = {
-    "steps": (*_WITH_QUOTA, "ancestral", "refine"),
-    "threshold": ("threshold",),
-    "rank_by": ("static", "threshold"),
-    "min_tokens_per_step": _WITH_QUOTA,
-    "apd_aggressiveness": ("apd",),
-    "delay_endings": ("apd",),
-    "entropy_bound": ("entropy_bound",),
-    "sub_block_size": _FILLING,
-    "edit_threshold": _FILLING,
-    "max_open_blocks": _FILLING,
-}
+RULE_SETTINGS = settings_in("commit")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,31 +28,40 @@ class MaskedScheme(Scheme):
     shift: int = 0  # 1 when the row before a position predicts it
     raw_confidence: bool = False  # confidence ignores temperature, top-k and top-p
 
+    settings = RULE_SETTINGS.union(
+        ("commit", "block_size", "sub_block_size", "edit_threshold", "max_edit_steps"),
+        ("max_open_blocks", "open_block_threshold", "semi_complete_threshold"),
+    )
+
     def with_defaults(self, params: SamplingParams) -> SamplingParams:
         resolved = super().with_defaults(params.over(self.defaults, FALLBACKS))
         # A family's defaults are for its own rule. Under another, the ones that mean something else give way.
         if resolved.commit == "refine":
             steps = resolved.steps if self.defaults.commit == "refine" else params.steps
             return replace(resolved, steps=steps or REFINE_ROUNDS, edit_threshold=None, max_open_blocks=1)
-        if self.defaults.commit in ("ancestral", "refine") and resolved.commit != self.defaults.commit:
+        if (own := self.defaults.commit) and own != resolved.commit and commit_rules()[own].counts_own_steps:
             resolved = replace(resolved, steps=params.steps)
         if params.steps and not params.min_tokens_per_step:
             return replace(resolved, min_tokens_per_step=None)
         return resolved
 
-    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
-        if name in RULES_OF:
-            rules = " or ".join(map(repr, RULES_OF[name]))
-            return None if params.commit in RULES_OF[name] else f"it needs commit={rules}, not {params.commit!r}"
-        if name == "max_edit_steps":
-            return "edits are off; set edit_threshold" if params.edit_threshold is None else None
-        if name in ("open_block_threshold", "semi_complete_threshold"):
-            return "it needs max_open_blocks above 1" if params.max_open_blocks == 1 else None
-        if name == "mode":
-            return "this model has only one"
-        if name in ("approximate_cache", "cfg_scale"):
-            return "it is for fully bidirectional models, and this one's prompt does not see its answer"
-        return None if name in COMMON or name in ("block_size", "commit") else "masked-diffusion models do not have it"
+    def lacks(self, params: SamplingParams) -> Iterator[Lack]:
+        rules = commit_rules()
+        for name in RULE_SETTINGS - (rules[params.commit].reads if params.commit else frozenset()):
+            readers = " or ".join(repr(rule) for rule in rules if name in rules[rule].reads)
+            yield Lack([name], f"it needs commit={readers}, not {params.commit!r}", ("commit",))
+        if params.commit == "refine":
+            reason = "commit='refine' rewrites one whole block in every step"
+            yield Lack(["sub_block_size", "edit_threshold", "max_open_blocks"], reason, ("commit",))
+        if params.edit_threshold is None:
+            yield Lack(["max_edit_steps"], "edits are off; set edit_threshold", ("commit",))
+        if params.max_open_blocks == 1:
+            reason = "it needs max_open_blocks above 1"
+            yield Lack(["open_block_threshold", "semi_complete_threshold"], reason, ("commit", "max_open_blocks"))
+        yield Lack({"mode"} - self.settings, "this model has only one")
+        reason = "it is for fully bidirectional models, and this one's prompt does not see its answer"
+        yield Lack({"approximate_cache", "cfg_scale"} - self.settings, reason)
+        yield from super().lacks(params)
 
 
 class MaskedDecoder(Decoder):

@@ -1,39 +1,39 @@
 """A model whose stored KV is token-causal, and which can also denoise a block. A request picks one of three modes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from unmask.config.sampling import SamplingParams
-from unmask.decoders.autoregressive import AutoregressiveDecoder, suits_one_token_steps
+from unmask.config.sampling import SamplingParams, settings_in
+from unmask.decoders.autoregressive import AutoregressiveDecoder, beyond_one_token
 from unmask.decoders.base import Decoder, Step, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.prompt import Prompt
+from unmask.decoders.settings import Lack
 from unmask.decoders.speculative import SpeculativeDecoder, draw_by_position, lay_block, longest_with_seeds
 from unmask.sampler.batch import OpenBlock, SampleRequest
 from unmask.scheduler.layout import Layout
 
-# They act on a position through the tokens around it, which differ for each of the positions verified together.
-NOT_WITH_DRAFTS = ("repetition_penalty", "presence_penalty", "frequency_penalty", "bad_words")
-
 
 @dataclass(frozen=True, kw_only=True)
 class ThreeModes(MaskedScheme):
+    settings = MaskedScheme.settings | {"mode", "prompt_logprobs"}
+
     def with_defaults(self, params: SamplingParams) -> SamplingParams:
         resolved = super().with_defaults(params)
         return resolved if resolved.mode == "diffusion" else replace(resolved, commit=params.commit or "left_to_right")
 
-    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
-        if name in ("mode", "prompt_logprobs"):
-            return None
-        if name == "max_open_blocks":
-            return "this model takes each block's first token from the finished block before it"
-        if params.mode == "self_speculation" and name in NOT_WITH_DRAFTS:
-            return "self-speculation verifies several positions at once; use mode='autoregressive'"
+    def lacks(self, params: SamplingParams) -> Iterator[Lack]:
+        yield Lack(["max_open_blocks"], "this model takes each block's first token from the finished block before it")
         if params.mode == "diffusion":
-            return super().why_unsupported(name, params)
-        sizes_drafts = name == "block_size" and params.mode == "self_speculation"
-        return (
-            None if sizes_drafts or suits_one_token_steps(name, params) else f"mode={params.mode!r} has no use for it"
-        )
+            yield from super().lacks(params)
+            return
+        unused = beyond_one_token(params) - {"mode"}
+        if params.mode == "self_speculation":
+            unused -= {"block_size"}  # it is the number of tokens drafted
+            # These depend on the tokens around a position, which differ for each of the positions verified together.
+            reason = "self-speculation verifies several positions at once; use mode='autoregressive'"
+            yield Lack(settings_in("penalty") | {"bad_words"}, reason, ("mode",))
+        yield Lack(unused, f"mode={params.mode!r} has no use for it", ("mode",))
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
         generated = output_positions(request, max_model_len)

@@ -14,13 +14,11 @@ from unmask.scheduler.layout import Layout, Span
 class Pipelined(BlockDiffusion):
     aligned_to_prompt: bool = True
 
+    pipelines = True
+
     def layout_after(self, prompt_length: int, params: SamplingParams) -> Layout:
         prompt = Span(0, prompt_length, max_anchor=prompt_length)
         return replace(super().layout_after(prompt_length, params), spans=(prompt,))
-
-    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
-        # Even with shifted logits, a block does not wait for the one before to give its first token.
-        return super(BlockDiffusion, self).why_unsupported(name, params)
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
         return PipelinedDecoder(request, self, max_model_len)

@@ -1,6 +1,6 @@
 """LLaDA2.2's edits: a proposal may also delete its position, or split it in two, and so shift the rest of its block."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from unmask.config.sampling import SamplingParams
@@ -9,7 +9,7 @@ from unmask.decoders.block import BlockDecoder, BlockDiffusion
 from unmask.decoders.open_blocks import MaskedBlock
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.quota import even
-from unmask.errors import ParameterError
+from unmask.decoders.settings import Conflict, Lack
 from unmask.sampler.batch import SampleRequest
 from unmask.sampler.random import Stream, uniform
 
@@ -23,17 +23,18 @@ class ShiftingEdits(BlockDiffusion):
     delete_id: int
     split_id: int
 
-    def resolve(self, params: SamplingParams) -> SamplingParams:
-        resolved = super().resolve(params)
+    def conflicts(self, given: SamplingParams, resolved: SamplingParams) -> Iterator[Conflict]:
+        yield from super().conflicts(given, resolved)
         if (resolved.block_size or 1) % (count := self.routing_block):
             message = f"block_size must be a multiple of {count}: this model routes {count} positions at once"
-            raise ParameterError("block_size", message)
-        return resolved
+            yield Conflict.of("block_size", message)
 
-    def why_unsupported(self, name: str, params: SamplingParams) -> str | None:
-        if name in ("max_open_blocks", "sub_block_size") or (name == "commit" and params.commit == "refine"):
-            return "this model deletes and inserts tokens, within one whole block at a time"
-        return super().why_unsupported(name, params)
+    def lacks(self, params: SamplingParams) -> Iterator[Lack]:
+        reason = "this model deletes and inserts tokens, within one whole block at a time"
+        yield Lack(["max_open_blocks", "sub_block_size"], reason)
+        if params.commit == "refine":
+            yield Lack(["commit"], reason)
+        yield from super().lacks(params)
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
         return ShiftingDecoder(request, self, max_model_len)

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from unmask.config.engine import EngineConfig
 from unmask.config.options import construct, without_foreign
-from unmask.config.sampling import SamplingParams
+from unmask.config.sampling import SamplingParams, settings_in
 from unmask.config.vllm import CALL
 from unmask.decisions import DecisionRequest, decide
 from unmask.decoders.prompt import Prompt
@@ -29,15 +29,6 @@ from unmask.models.tokenizer import Message
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 Conversations = Sequence[Message] | Iterable[Sequence[Message]]
-SAMPLING_SETTINGS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
 MAX_SAMPLES = 2**16
 
 
@@ -176,7 +167,7 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """The sampling settings that a request gets by default. Diffusion's stay unset, since they follow `commit`."""
         resolved = self.engine.input_processor.resolve(None)
-        names = (name for name in SAMPLING_SETTINGS if not self.engine.scheme.why_unsupported(name, resolved))
+        names = settings_in("draw", "penalty") - self.engine.scheme.lacking(resolved).keys()
         return SamplingParams(**{name: getattr(resolved, name) for name in names})
 
     def reset_prefix_cache(self) -> None:

@@ -1,7 +1,7 @@
 """Derives a panel of controls from a dataclass of options, and reads what was typed into them."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, Literal, TypeVar, cast, get_args, get_origin
+from typing import Any, Literal, TypeVar, cast, get_origin
 
 import gradio as gr
 
@@ -38,8 +38,8 @@ def _is_json(spec: Option) -> bool:
 
 
 def _control(spec: Option, elem_id: str) -> gr.Textbox | gr.Radio:
-    if spec.kind is bool or get_origin(spec.kind) is Literal:
-        choices = [(choice, choice) for choice in get_args(spec.kind) or ("true", "false")]
+    if spec.kind is bool or spec.values:
+        choices = [(choice, choice) for choice in spec.values or ("true", "false")]
         return gr.Radio([("default", ""), *choices], value="", label=spec.name, info=spec.help, elem_id=elem_id)
     hint = "default, or JSON" if _is_json(spec) else "default"
     return gr.Textbox(label=spec.name, info=spec.help, placeholder=hint, max_lines=1, elem_id=elem_id)

@@ -91,7 +91,7 @@ def _echoing(params: SamplingParams, engine: Engine, suffix: str) -> SamplingPar
         raise ParameterError("echo", "echo needs a model with a tokenizer, and cannot be combined with suffix")
     if params.logprobs is None:
         return params
-    if engine.scheme.why_unsupported("prompt_logprobs", engine.input_processor.resolve(params)):
+    if "prompt_logprobs" not in engine.scheme.settings:
         raise ParameterError("echo", "echo with logprobs scores the prompt, which only autoregressive models can do")
     # Evaluation harnesses ask for one token and drop the last entry unseen, so a stop token must count as that one.
     scoring = params.max_tokens == 1

@@ -1,35 +1,66 @@
-"""Commit rules. Each is one function that flags, over all blocks at once, the candidates that it would accept.
+"""Commit rules, which decide the proposed tokens that a step keeps. docs/mixins.md shows how to write one."""
 
-A rule should accept at least one in every block whose quota is above 0. List a new one in `RULES`, in `Commit` in
-params.py, and in `RULES_OF` in decoders/masked.py under each setting that it honours.
-"""
+from __future__ import annotations  # `SamplingParams` imports this module to check names, so it must not import torch
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unmask.sampler.batch import Flags, SampleBatch
-from unmask.sampler.output import SampleOutput
+from unmask.config.registered import USER_RULES, CommitRule
+from unmask.config.sampling import SETTINGS
 from unmask.sampler.random import Stream, uniform
 
+if TYPE_CHECKING:
+    from unmask.sampler.batch import Flags, SampleBatch
+    from unmask.sampler.output import SampleOutput
 
+    Rule = Callable[[SampleBatch, SampleOutput], Flags]
+
+QUOTA = ("steps", "min_tokens_per_step")  # the settings behind `batch.quota`
+BUILT_IN = {"apd": CommitRule(None, frozenset({*QUOTA, "apd_aggressiveness", "delay_endings"}))}  # see APDCommitMixin
+
+
+def commit_rule(*, reads: Iterable[str] = QUOTA) -> Callable[[Rule], Rule]:
+    """Registers a function as a commit rule, which a request selects by the function's name.
+
+    The function flags the proposals to keep, in all blocks at once. `reads` names the settings that it depends on.
+    A request that gives a setting of another rule is refused.
+    """
+    settings = frozenset([reads] if isinstance(reads, str) else reads)
+    if unknown := sorted(settings - SETTINGS.keys()):
+        raise ValueError(f"reads names {unknown[0]!r}, which is no setting; put your own in extra_args")
+
+    def register(rule: Rule) -> Rule:
+        if rule.__name__ in BUILT_IN:
+            raise ValueError(f"{rule.__name__!r} is a built-in commit rule; give your function another name")
+        (BUILT_IN if rule.__module__ == __name__ else USER_RULES)[rule.__name__] = CommitRule(rule, settings)
+        return rule
+
+    return register
+
+
+@commit_rule(reads=[*QUOTA, "rank_by"])
 def static(batch: SampleBatch, output: SampleOutput) -> Flags:
     """The quota's worth of best candidates."""
     return batch.rank(_merit(batch, output)) < batch.quota
 
 
+@commit_rule(reads=[*QUOTA, "rank_by", "threshold"])
 def threshold(batch: SampleBatch, output: SampleOutput) -> Flags:
     """Every candidate above the threshold, or the quota's worth of best ones if that is more."""
     confident = batch.masked & (output.confidence > batch.threshold)
     return np.where(batch.count(confident) >= batch.quota, confident, static(batch, output))
 
 
+@commit_rule(reads=QUOTA)
 def left_to_right(batch: SampleBatch, output: SampleOutput) -> Flags:
     """The quota's worth of leftmost candidates."""
     return np.arange(len(batch)) - batch.starts[batch.block_of] < batch.quota
 
 
+@commit_rule(reads=["steps"])
 def ancestral(batch: SampleBatch, output: SampleOutput) -> Flags:
     """Each candidate with probability 1 / (steps left).
 
@@ -41,6 +72,7 @@ def ancestral(batch: SampleBatch, output: SampleOutput) -> Flags:
     return (due == np.minimum.reduceat(due, batch.starts[:-1])[batch.block_of]) & (batch.quota > 0)
 
 
+@commit_rule(reads=["entropy_bound"])
 def entropy_bound(batch: SampleBatch, output: SampleOutput) -> Flags:
     """In order of rising entropy, each candidate for which the entropies before it sum to at most the bound."""
     place = batch.starts[batch.block_of] + batch.rank(-output.entropy)
@@ -51,6 +83,7 @@ def entropy_bound(batch: SampleBatch, output: SampleOutput) -> Flags:
     return (spent <= batch.per_request(lambda params: params.entropy_bound, np.float64)) & (batch.quota > 0)
 
 
+@commit_rule(reads=["steps"])
 def refine(batch: SampleBatch, output: SampleOutput) -> Flags:
     """Every candidate above the round's threshold, and in the last round all of them."""
     bar = batch.per_block(
@@ -69,8 +102,3 @@ def _merit(batch: SampleBatch, output: SampleOutput) -> NDArray[np.float32]:
         if name in batch.rankings:
             merit = np.where(batch.rankings[name], score, merit)
     return merit
-
-
-RULES: dict[str, Callable[[SampleBatch, SampleOutput], Flags]] = {
-    rule.__name__: rule for rule in (static, threshold, left_to_right, ancestral, entropy_bound, refine)
-}

@@ -6,9 +6,9 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
+from unmask.config.registered import commit_rules
 from unmask.sampler.batch import SampleBatch
 from unmask.sampler.output import SampleOutput
-from unmask.sampler.rules import RULES
 
 logger = logging.getLogger(__name__)
 
@@ -18,8 +18,9 @@ class SamplerMixin:
 
     def postprocess(self, batch: SampleBatch, output: SampleOutput) -> None:
         """Applies each request's commit rule."""
-        for name in RULES.keys() & batch.commits.keys():
-            output.accepted |= RULES[name](batch, output) & batch.commits[name] & batch.masked
+        for name, rule in commit_rules().items():
+            if rule.accept and name in batch.commits:
+                output.accepted |= rule.accept(batch, output) & batch.commits[name] & batch.masked
 
 
 class Sampler:

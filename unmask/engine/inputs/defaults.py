@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from unmask.config.sampling import SamplingParams
+from unmask.config.registered import commit_rules
+from unmask.config.sampling import SETTINGS, SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.prompt import Prompt
 from unmask.errors import ParameterError
 
 T = TypeVar("T")
-OWN_STEPS = ("ancestral", "refine")  # the commit rules under which `steps` counts something else
-NOT_FOR_GAPS = ("max_tokens", "min_tokens", "stop", "stop_token_ids")
+NOT_FOR_GAPS = [name for name, spec in SETTINGS.items() if spec.not_with == "gaps"]
 
 
 class RequestDefaults:
@@ -51,7 +51,8 @@ class RequestDefaults:
             yield from ("stop", "min_tokens")  # the form decides where its answer ends
         if given.steps:
             yield "min_tokens_per_step"  # which would take its place
-        if given.commit not in (None, self._commit) and (given.commit in OWN_STEPS or self._commit in OWN_STEPS):
+        rules = {given.commit or self._commit, self._commit}
+        if len(rules) > 1 and any(commit_rules()[rule].counts_own_steps for rule in rules if rule):
             yield "steps"
         if prompt and prompt.thinking is not None:
             yield "thinking"

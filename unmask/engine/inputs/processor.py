@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import count
 
 from unmask.config.engine import EngineConfig
-from unmask.config.sampling import SamplingParams
+from unmask.config.sampling import SETTINGS, SamplingParams
 from unmask.config.structured import StructuredOutputsParams
 from unmask.decoders.base import Decoder, Scheme
 from unmask.decoders.bidirectional import Bidirectional
@@ -27,8 +27,6 @@ from unmask.sampler.grammar.parser import Framing
 from unmask.sampler.random import Stream, random_bits
 from unmask.scheduler.request import Request, pair
 
-# They would keep an answer from ending, or could ban the only text that its grammar allows.
-NOT_WITH_A_GRAMMAR = ("ignore_eos", "allowed_token_ids", "bad_words")
 SCORING_SETTINGS = ("seed", "block_size", "cfg_scale", "mode", "cache_salt")
 
 
@@ -170,8 +168,8 @@ class InputProcessor:
     def _grammar(self, params: SamplingParams) -> Grammar | None:
         if not isinstance(params.structured_outputs, StructuredOutputsParams):
             return None
-        for name in NOT_WITH_A_GRAMMAR:
-            if getattr(params, name):
+        for name, spec in SETTINGS.items():
+            if spec.not_with == "grammar" and getattr(params, name):
                 raise ParameterError(name, f"{name} cannot be honoured with structured_outputs, which decides the text")
         grammar = self.grammars.compile(params.structured_outputs)
         if any(grammar.vocabulary.texts[token] for token in params.stop_token_ids or ()):

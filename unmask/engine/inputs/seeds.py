@@ -6,11 +6,9 @@ import threading
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from unmask.config.sampling import SamplingParams
+from unmask.config.sampling import SETTINGS, SamplingParams
 
 COUNTERS = 2**20  # a fixed number, so that a server's memory does not grow with the prompts that it has seen
-# Three change no token. A chat's `max_tokens` can follow the free memory, and `extra_args` can print addresses.
-_NOT_IN_KEY = ("logprobs", "prompt_logprobs", "cache_salt", "max_tokens", "extra_args")
 
 
 class Seeds:
@@ -30,7 +28,7 @@ class Seeds:
             return params.seed % 2**64
         if self._seed is None:
             return secrets.randbits(64)
-        asked = {name: value for name, value in params.given().items() if name not in _NOT_IN_KEY}
+        asked = {name: value for name, value in params.given().items() if SETTINGS[name].in_seed}
         key = xxh3_64_intdigest(ascii((token_ids, asked)).encode(), self._seed % 2**64)
         with self._lock:
             self._counts[key % COUNTERS] += 1

@@ -1,0 +1,28 @@
+"""How a scheme says which of a request's settings it cannot honour."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from unmask.config.sampling import settings_in
+from unmask.errors import ParameterError
+
+DECODING = settings_in("decoder", "commit")  # a scheme has only those of these that it names
+
+
+class Lack(NamedTuple):
+    """Settings that would have no effect."""
+
+    names: Collection[str]
+    reason: str
+    because: tuple[str, ...] = ()  # the other settings whose values make it so
+
+
+class Conflict(NamedTuple):
+    """A reason to refuse a request. If one of `settings` is only a server's default, that is dropped instead."""
+
+    error: ParameterError
+    settings: tuple[str, ...]
+
+    @classmethod
+    def of(cls, name: str, message: str, *because: str) -> "Conflict":
+        return cls(ParameterError(name, message), (name, *because))
