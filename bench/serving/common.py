@@ -1,6 +1,7 @@
 """Starts `unmask serve` on loopback and reads its replies, for the benchmarks that drive it."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -15,11 +16,12 @@ import aiohttp
 
 
 @contextmanager
-def served(model: str, *flags: str) -> Iterator[tuple[str, int]]:
+def served(model: str, *flags: str, threads: int | None = None) -> Iterator[tuple[str, int]]:
     """Yields the server's URL and process id. It must exit cleanly, and log no traceback."""
     with tempfile.NamedTemporaryFile("w") as file:
         command = [sys.executable, "-m", "unmask", "serve", "--model", model, "--port", "0", *flags]
-        process, log = subprocess.Popen(command, stderr=file), Path(file.name)
+        environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+        process, log = subprocess.Popen(command, stderr=file, env=environment), Path(file.name)
         try:
             while not (ready := re.search(r"serving .* on (http://[\d.:]+),", log.read_text())):
                 if process.poll() is not None:
