@@ -12,9 +12,7 @@ from pathlib import Path
 from typer.main import get_command
 
 from unmask.cli.main import build_app
-from unmask.server.app import build_app as build_server
-from unmask.server.config import ServerConfig
-from unmask.server.service import Service
+from unmask.server.routes import API, PROBES
 
 RECORD = Path(__file__).parent / "data" / "released" / "api.json"
 MODULES = ["unmask", *(f"unmask.{name}" for name in ("mixins", "batch", "reasoning", "decisions", "protocol"))]
@@ -66,8 +64,7 @@ def surface():
                 found.update(members(path, value) if inspect.isclass(value) else {f"{path}()": parameters(value)})
     for name, command in get_command(build_app()).commands.items():
         found[f"$ unmask {name}"] = [flag for param in command.params for flag in (*param.opts, *param.secondary_opts)]
-    paths = build_server(Service(ServerConfig(), "demo")).openapi()["paths"]
-    found["routes"] = [f"{method.upper()}:{path}" for path, methods in paths.items() for method in methods]
+    found["routes"] = [f"{route.method}:{route.path_format}" for route in (*API, *PROBES)]
     return found
 
 

@@ -1,24 +1,44 @@
-"""JSON responses, server-sent events, and the failures that are not a request's own fault."""
+"""JSON responses, server-sent events, and what a client is told when its request fails."""
 
 import json
+import logging
 import re
 from collections.abc import AsyncIterator, Iterable, Mapping
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from unmask.protocol.errors import Json, error_body
+from unmask.entrypoints.async_llm import EngineDeadError
+from unmask.errors import ParameterError
+from unmask.protocol.errors import Json, error_body, error_response
 from unmask.protocol.parse import RESPONSES
 
+logger = logging.getLogger(__name__)
+
 DONE = b"data: [DONE]\n\n"
-_ENCODER = json.JSONEncoder(separators=(",", ":"))  # ASCII: no client takes a character of the text for a line's end
+# It writes only ASCII, since some clients take characters such as U+2028 for the end of an event's line.
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 class ServiceError(Exception):
+    """A failure that is not the request's fault, such as a full queue or a timeout."""
+
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
         self.status = status
         self.body = error_body(status, message, code=code)
+
+
+def status_and_body(error: Exception, request_id: str = "") -> tuple[int, Json]:
+    """The reply to a request that raised this. An unexpected error is a bug, which is logged under the request's id."""
+    if isinstance(error, ParameterError):
+        return error_response(error)
+    if isinstance(error, ServiceError):
+        return error.status, error.body
+    if isinstance(error, EngineDeadError):
+        return 503, error_body(503, str(error), code="engine_dead")
+    logger.error("Request %s failed", request_id, exc_info=error)
+    return 500, error_body(500, f"the server failed; its log has the cause, under the id {request_id}")
 
 
 def encode(body: Json) -> bytes:
@@ -26,7 +46,7 @@ def encode(body: Json) -> bytes:
 
 
 def encode_large(body: Json) -> bytes:
-    """Slower than `encode`, but other threads run meanwhile."""
+    """Like `encode`, but it lets other threads run meanwhile, and is slower for that."""
     return "".join(_ENCODER.iterencode(body)).encode()
 
 
@@ -36,7 +56,7 @@ def json_response(body: Json | bytes, status: int = 200, headers: Mapping[str, s
 
 
 def events(bodies: Iterable[Json], large: bool = False) -> bytes:
-    """Only the Responses API's bodies have a `type`, which is also their event's name."""
+    """One server-sent event for each body. The Responses API's bodies have a `type`, which names their event."""
     pieces = []
     for body in bodies:
         name = b"event: %s\n" % body["type"].encode() if "type" in body else b""
@@ -49,7 +69,10 @@ def ending(path: str) -> bytes:
 
 
 def failure_events(path: str, body: Json, first_piece: bytes, last_piece: bytes) -> bytes:
-    """Ends a stream with an error. The front of several replicas knows a stream only by the bytes that it relayed."""
+    """The events that end a stream with an error.
+
+    It works from the first and last bytes that were sent, since the listener in front of replicas knows nothing else.
+    """
     if path != RESPONSES:
         return events([body]) + DONE
     last = re.search(rb'"sequence_number":(\d+)}\n\n$', last_piece[-64:])
@@ -64,7 +87,7 @@ def failure_events(path: str, body: Json, first_piece: bytes, last_piece: bytes)
 
 
 class EventStream(Response):
-    """Unlike Starlette's streaming response, it leaves watching the connection to `Supervised`."""
+    """Sends server-sent events. Unlike Starlette's streaming response, it leaves disconnects to `Supervised`."""
 
     def __init__(self, pieces: AsyncIterator[tuple[bytes, bool]]) -> None:
         """Each piece says if it is the last, since a client may hang up as soon as it has read that one."""

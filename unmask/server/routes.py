@@ -1,13 +1,16 @@
-"""The endpoints. Those that do work return a `Supervised` response, which runs their handler."""
+"""The server's endpoints."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from functools import partial
 
-from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from unmask.decisions import DecisionRequest, decide
 from unmask.engine.engine import Engine
@@ -21,54 +24,53 @@ from unmask.protocol.fields import Fields
 from unmask.protocol.parse import CHAT, COMPLETIONS, RESPONSES, may_compile
 from unmask.server.http import EventStream, encode_large, ending, events, json_response
 from unmask.server.service import Job, Service
-from unmask.server.supervised import Supervised
+from unmask.server.supervised import Handler, Supervised
 
 Prepared = tuple[Call, list[ParentRequest]]
 
-probes = APIRouter()  # none of these waits for the engine
-api = APIRouter()
 # Grammars have threads of their own, or a few slow ones would take all those on which other requests are prepared.
 COMPILERS = ThreadPoolExecutor(4, "unmask-grammar")
 
 
-@probes.get("/health")
-async def health(request: Request) -> Response:
+class Endpoint(Route):
+    """A route for one method. It puts itself in the request's scope, where the metrics find its path."""
+
+    def __init__(self, method: str, path: str, answer: Callable[[Request], Awaitable[Response]]) -> None:
+        super().__init__(path, answer)
+        self.method, self.methods = method, {method}
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["route"] = self
+        await super().handle(scope, receive, send)
+
+
+def _post(path: str, handler: Handler) -> Endpoint:
+    """An endpoint that does work, and so needs a place in the queue and has a timeout."""
+
+    async def answer(request: Request) -> Response:
+        return Supervised(request, handler)
+
+    return Endpoint("POST", path, answer)
+
+
+async def _health(request: Request) -> Response:
     Service.of(request).check_alive()
     return json_response({"status": "alive"})
 
 
-@probes.get("/ready")
-async def ready(request: Request) -> Response:
+async def _ready(request: Request) -> Response:
     Service.of(request).ready()
     return json_response({"status": "ready"})
 
 
-@probes.get("/metrics")
-async def metrics(request: Request) -> Response:
+async def _metrics(request: Request) -> Response:
     return Response(Service.of(request).scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-@api.post(COMPLETIONS)
-async def completions(request: Request) -> Response:
-    return Supervised(request, partial(_generate, COMPLETIONS, f"cmpl-{request.state.own_id}"))
-
-
-@api.post(CHAT)
-async def chat_completions(request: Request) -> Response:
-    return Supervised(request, partial(_generate, CHAT, f"chatcmpl-{request.state.own_id}"))
-
-
-@api.post(RESPONSES)
-async def responses(request: Request) -> Response:
-    return Supervised(request, partial(_generate, RESPONSES, f"resp_{request.state.own_id}"))
-
-
-async def _generate(url: str, response_id: str, job: Job, raw: bytes) -> Response:
+async def _generate(url: str, id_prefix: str, job: Job, raw: bytes) -> Response:
     body, prepared = await asyncio.to_thread(_read, url, job, raw)
-    if prepared is None:
-        prepared = await asyncio.wrap_future(COMPILERS.submit(_prepare, url, job, body))
-    call, parents = prepared
-    outputs = job.submit(parents)
+    call, parents = prepared or await asyncio.wrap_future(COMPILERS.submit(_prepare, url, job, body))
+    outputs, response_id = job.submit(parents), id_prefix + job.id
     if call.stream:
         return EventStream(_events(url, call, response_id, outputs))
     finished = {number: output async for number, output in outputs}
@@ -79,7 +81,7 @@ async def _generate(url: str, response_id: str, job: Job, raw: bytes) -> Respons
 
 
 def _read(url: str, job: Job, raw: bytes) -> tuple[object, Prepared | None]:
-    """The body, and unless that may need a grammar, its requests."""
+    """Parses the body. It also prepares the requests, unless that may have to compile a grammar."""
     body = limits.read_json(raw)
     return (body, None) if may_compile(body) else (None, _prepare(url, job, body))
 
@@ -94,6 +96,7 @@ def _prepare(url: str, job: Job, body: object) -> Prepared:
 async def _events(
     url: str, call: Call, response_id: str, outputs: AsyncIterator[tuple[int, RequestOutput]]
 ) -> AsyncIterator[tuple[bytes, bool]]:
+    """The pieces of a stream, each with whether it is the last."""
     chunker, large = call.chunker(response_id), _is_large(call)
     yield events(chunker.opening()), False
     async for number, output in outputs:
@@ -104,42 +107,35 @@ async def _events(
 
 
 def _is_large(call: Call) -> bool:
-    """Log-probabilities can take seconds to write out, which the event loop cannot spare."""
+    """Whether the reply has log-probabilities. They can take seconds to write out, so that is done on a thread."""
     return call.params.logprobs is not None or call.params.prompt_logprobs is not None
 
 
-@api.post("/v1/systemone")
-async def system_one(request: Request) -> Response:
-    return Supervised(request, _decide)
-
-
 async def _decide(job: Job, raw: bytes) -> Response:
+    """Answers typed questions. `model` may be any name, since the official client always sends a hosted one's."""
+
+    def prepare() -> Rounds:
+        body = limits.read_json(raw)
+        limits.check_json("body", body)
+        return decide(job.llm.engine, DecisionRequest.parse(body), job.service.model_name)
+
     try:
-        return json_response(await run_rounds(await asyncio.to_thread(_decision_rounds, job, raw), job.submit))
+        return json_response(await run_rounds(await asyncio.to_thread(prepare), job.submit))
     except ParameterError as error:
         return json_response(error_response(error)[1], 422)
 
 
-def _decision_rounds(job: Job, raw: bytes) -> Rounds:
-    """`model` may be any name, since the official client always sends that of a hosted one."""
-    body = limits.read_json(raw)
-    limits.check_json("body", body)
-    return decide(job.llm.engine, DecisionRequest.parse(body), job.service.model_name)
-
-
-@api.get("/v1/models")
-async def list_models(request: Request) -> Response:
-    """`data` is OpenAI's shape, and `models` that of the client of typed decisions."""
+async def _list_models(request: Request) -> Response:
+    """Lists the model twice: under `data` for OpenAI's clients, and under `models` for that of typed decisions."""
     card = _card(Service.of(request))
     loaded = datetime.fromtimestamp(card["created"], UTC).date().isoformat()
     named = {"name": card["id"], "description": "Served by unmask", "release_date": loaded}
     return json_response({"object": "list", "data": [card], "models": [named]})
 
 
-@api.get("/v1/models/{name:path}")
-async def get_model(request: Request, name: str) -> Response:
+async def _get_model(request: Request) -> Response:
     service = Service.of(request)
-    Fields.of_request({"model": name}, service.model_name)
+    Fields.of_request({"model": request.path_params["name"]}, service.model_name)
     return json_response(_card(service))
 
 
@@ -153,25 +149,31 @@ def _card(service: Service) -> Json:
     }
 
 
-@api.post("/tokenize")
-async def tokenize(request: Request) -> Response:
-    return Supervised(request, partial(_convert, tokens.tokenize))
-
-
-@api.post("/detokenize")
-async def detokenize(request: Request) -> Response:
-    return Supervised(request, partial(_convert, tokens.detokenize))
-
-
-@api.get("/tokenizer_info")
-async def tokenizer_info(request: Request) -> Response:
+async def _tokenizer_info(request: Request) -> Response:
     return json_response(tokens.tokenizer_info(Service.of(request).ready().engine))
 
 
 async def _convert(convert: Callable[[Fields, Engine], Json], job: Job, raw: bytes) -> Response:
+    """Tokenizes or detokenizes, on a thread."""
+
     def work() -> Response:
         trusts = job.service.config.trust_request_chat_template
         fields = Fields.of_request(limits.read_json(raw), job.service.model_name, trusts)
         return json_response(convert(fields, job.llm.engine))
 
     return await asyncio.to_thread(work)
+
+
+# These never wait for the engine, need no key, and are neither counted nor logged.
+PROBES = [Endpoint("GET", "/health", _health), Endpoint("GET", "/ready", _ready), Endpoint("GET", "/metrics", _metrics)]
+API = [
+    _post(CHAT, partial(_generate, CHAT, "chatcmpl-")),
+    _post(COMPLETIONS, partial(_generate, COMPLETIONS, "cmpl-")),
+    _post(RESPONSES, partial(_generate, RESPONSES, "resp_")),
+    _post("/v1/systemone", _decide),
+    _post("/tokenize", partial(_convert, tokens.tokenize)),
+    _post("/detokenize", partial(_convert, tokens.detokenize)),
+    Endpoint("GET", "/tokenizer_info", _tokenizer_info),
+    Endpoint("GET", "/v1/models", _list_models),
+    Endpoint("GET", "/v1/models/{name:path}", _get_model),
+]

@@ -1,4 +1,4 @@
-"""What the routes share: the engine, the requests in progress, and the decision to take another."""
+"""What the routes share: the engine, and the requests in progress."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ TASKS_PER_TURN = 8
 
 
 class Service:
-    """It exists before the model is loaded, so that probes get answers meanwhile. Use it on one event loop."""
+    """The server's state, for one event loop. It exists before the model loads, so that /health answers at once."""
 
     def __init__(self, config: ServerConfig, model: str) -> None:
         self.config = config
@@ -30,8 +30,8 @@ class Service:
         self.metrics = Metrics(self.model_name)
         self.llm: AsyncLLM | None = None
         self.draining = False
-        self.capacity = 0  # answers, running and queued
-        self._jobs: dict[Job, int] = {}  # with the number of its answers, taken as 1 until that is known
+        self.capacity = 0  # the most answers that may be running or queued
+        self._jobs: dict[Job, int] = {}  # each job's number of answers, taken as 1 until its body has been read
         self._load = 0  # their sum
         self._idle = asyncio.Event()
         self._turns = asyncio.Semaphore(TASKS_PER_TURN)
@@ -48,7 +48,7 @@ class Service:
     async def take_turn(self) -> None:
         """Lets only a few tasks through in each pass of the event loop.
 
-        One step can wake hundreds of requests, and a probe would otherwise wait for them all.
+        Hundreds of requests can arrive or end at once, and a health check would otherwise wait for them all.
         """
         async with self._turns:
             await asyncio.sleep(0)
@@ -69,9 +69,9 @@ class Service:
         return self.llm
 
     @contextmanager
-    def admit(self) -> Iterator["Job"]:
-        """Leaving the block aborts whatever the job still has in the engine."""
-        job = Job(self, self.ready())
+    def admit(self, job_id: str) -> Iterator["Job"]:
+        """Accepts a request, or raises a 503. Leaving the block aborts whatever it still has in the engine."""
+        job = Job(self, self.ready(), job_id)
         self.reserve(job, 1)
         try:
             with job.cleanup:
@@ -82,7 +82,7 @@ class Service:
                 self._idle.set()
 
     def reserve(self, job: "Job", answers: int) -> None:
-        """Any room at all admits a whole request, or one with many answers might never get in."""
+        """Counts a job's answers into the queue. One free place is enough, or a large request might never get in."""
         others = self._load - self._jobs.get(job, 0)
         if others >= self.capacity:
             raise ServiceError(503, "queue_full", "the queue is full; try again shortly")
@@ -102,7 +102,8 @@ class Service:
 class Job:
     """One accepted HTTP request."""
 
-    def __init__(self, service: Service, llm: AsyncLLM) -> None:
+    def __init__(self, service: Service, llm: AsyncLLM, job_id: str) -> None:
+        self.id = job_id
         self.service = service
         self.llm = llm
         self.cleanup = ExitStack()
@@ -110,21 +111,21 @@ class Job:
         self.interruption: ServiceError | None = None
 
     def interrupt(self, reason: ServiceError) -> None:
-        """Brings the deadline forward to now."""
+        """Ends the request with this error, by bringing its deadline forward to now."""
         if not self.interruption and not self.deadline.expired():
             self.interruption = reason
             self.deadline.reschedule(0)
 
     def submit(self, parents: Sequence[ParentRequest]) -> AsyncIterator[tuple[int, RequestOutput]]:
-        """Raises at once if there is no room, so that a stream is refused before its headers."""
+        """Starts the requests. If there is no room it raises at once, so a stream is refused before its headers."""
         if (answers := sum(len(parent.answers) for parent in parents)) > 1:
             self.service.reserve(self, answers)
         return self._checked(self.cleanup.enter_context(self.llm.submit(parents)))
 
     async def _checked(self, outputs: Outputs) -> AsyncIterator[tuple[int, RequestOutput]]:
         async for number, output in outputs:
-            await self.service.take_turn()
             if output.finished:
+                await self.service.take_turn()
                 self.service.metrics.observe(output)
             for answer in output.outputs:
                 if answer.finish_reason == "error":

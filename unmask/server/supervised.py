@@ -1,4 +1,4 @@
-"""Runs a request that does work: admission, the body's limit, the timeout, disconnects and errors."""
+"""Runs a request that does work: admits it, reads its body, and handles timeouts, disconnects and errors."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,21 +9,19 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from unmask.entrypoints.async_llm import EngineDeadError
 from unmask.errors import ParameterError
-from unmask.protocol import error_response, limits
+from unmask.protocol import limits
 from unmask.protocol.errors import Json
-from unmask.server.edge import report_bug
-from unmask.server.http import ServiceError, failure_events, json_response
+from unmask.server.http import ServiceError, failure_events, json_response, status_and_body
 from unmask.server.service import Job, Service
 
 Handler = Callable[[Job, bytes], Awaitable[Response]]  # takes the request's body
 DISCONNECTED = 499  # nginx's status for it; only metrics and logs show it
-LAST_WORDS_SECONDS = 5  # for a client that has stopped reading to take an error
+LAST_WORDS_SECONDS = 5  # how long we try to send an error to a client that has stopped reading
 
 
 class Supervised(Response):
-    """A route returns this, so that one scope covers its handler and the sending of what that returns."""
+    """Runs a handler and sends its response, with one timeout and one place in the queue for both."""
 
     def __init__(self, request: Request, handler: Handler) -> None:
         super().__init__()
@@ -39,17 +37,11 @@ class Supervised(Response):
             self._first_piece = self._first_piece or piece
 
         try:
-            with Service.of(self._request).admit() as job:
+            with Service.of(self._request).admit(self._request.state.own_id) as job:
                 return await self._run(job, scope, receive, tracked_send)
-        except ParameterError as error:
-            status, body = error_response(error)
-        except EngineDeadError as error:
-            status, body = 503, ServiceError(503, "engine_dead", str(error)).body
-        except ServiceError as error:
-            status, body = error.status, error.body
-        except Exception:  # noqa: BLE001 - a bug, which may come in the middle of a stream
-            status, body = 500, report_bug(self._request.state.request_id)
-        self._request.state.status = status  # a stream's header has said 200
+        except Exception as error:  # noqa: BLE001 - it may come in the middle of a stream, where no one else can reply
+            status, body = status_and_body(error, self._request.state.request_id)
+        self._request.state.status = status  # for the metrics, since a stream's header has already said 200
         with suppress(TimeoutError):
             await asyncio.wait_for(self._send_error(status, body, scope, receive, send), LAST_WORDS_SECONDS)
 
@@ -89,7 +81,7 @@ async def _read_body(request: Request) -> bytes:
 
 
 def _decompress(raw: bytes) -> bytes:
-    """The limit on a body's size is on what it unpacks to."""
+    """Unpacks a zstd body, and stops as soon as it is past the limit on a body's size."""
     try:
         body = zstandard.ZstdDecompressor().stream_reader(raw, read_across_frames=True).read(limits.MAX_BODY_BYTES + 1)
     except zstandard.ZstdError as error:

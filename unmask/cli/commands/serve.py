@@ -32,7 +32,7 @@ def serve(
     reads flags from a file.
     """
     api_key = choose_api_key(api_key, no_api_key, server.host)
-    require_extra("serve", "fastapi", "uvicorn", "prometheus_client", "zstandard")
+    require_extra("serve", "starlette", "uvicorn", "prometheus_client", "zstandard")
     logging.getLogger("unmask.server").setLevel(logging.INFO)
     if placement.count:
         require_extra("ray", "ray")

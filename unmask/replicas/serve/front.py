@@ -9,7 +9,6 @@ from types import FrameType
 from typing import Any
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from ray.serve.exceptions import RayServeException
@@ -22,9 +21,8 @@ from unmask.replicas.serve.relay import relay
 from unmask.replicas.serve.replica import ReplicaStatus
 from unmask.server.app import build_app
 from unmask.server.config import ServerConfig
-from unmask.server.edge import PROBES
 from unmask.server.http import ServiceError
-from unmask.server.routes import probes
+from unmask.server.routes import API, Endpoint
 from unmask.server.run import Server
 from unmask.server.service import Service
 
@@ -59,21 +57,6 @@ class FrontService(Service):
         return list(joined(families))
 
 
-def build_front(service: FrontService, api_key: str | None) -> FastAPI:
-    """The single server's application, with every route but the probes relayed."""
-
-    async def forward(request: Request) -> Response:
-        return relay(request, service.handle)
-
-    app = build_app(service, api_key)
-    paths = app.openapi()["paths"]
-    app.router.routes.clear()
-    app.include_router(probes)
-    for path in paths.keys() - PROBES:
-        app.add_api_route(path.replace("}", ":path}"), forward, methods=list(paths[path]))
-    return app
-
-
 class Front(Server):
     service: FrontService
 
@@ -83,7 +66,7 @@ class Front(Server):
         super().__init__(engine_config, config, api_key)
         self._placement = placement
         self.service = FrontService(config, engine_config, placement.count)
-        self.config.app = build_front(self.service, api_key)
+        self.config.app = build_app(self.service, api_key, [Endpoint(own.method, own.path, relay) for own in API])
 
     def run_until_stopped(self) -> int:
         # With this name, the same command replaces what a killed one left on a cluster.

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from unmask.errors import ParameterError
 from unmask.protocol import limits
 from unmask.replicas.serve.replica import RoutingKey
-from unmask.server.edge import ID_HEADERS
+from unmask.server.app import ID_HEADERS
 from unmask.server.http import ServiceError
 from unmask.server.service import Job
 from unmask.server.supervised import Supervised
@@ -22,7 +22,7 @@ _CHECKED_BY_THE_FRONT = (b"authorization", b"origin", b"host")
 _PASSED = ("type", "http_version", "method", "scheme", "path", "raw_path", "root_path", "query_string")
 
 
-def relay(request: Request, handle: Any) -> Response:
+async def relay(request: Request) -> Response:
     scope = {name: request.scope[name] for name in _PASSED}
     named = (b"x-request-id", request.state.request_id.encode())  # so a replica logs a fault under the client's id
     scope["headers"] = [*_without(request.headers.raw, *_CHECKED_BY_THE_FRONT, b"x-request-id"), named]
@@ -30,7 +30,7 @@ def relay(request: Request, handle: Any) -> Response:
     async def call(job: Job, body: bytes) -> Response:
         text = await asyncio.to_thread(routing_text, body)
         key = [RoutingKey(text)] if text else []  # with no positional argument, Ray routes by load
-        pieces = handle.remote(*key, scope=scope, body=body)
+        pieces = request.app.state.service.handle.remote(*key, scope=scope, body=body)
         job.cleanup.callback(pieces.cancel)
         return _Relayed(pieces)
 
