@@ -1,5 +1,7 @@
 """Kills a sampled job over shards at random moments, and checks that it ends with the output of an unbroken run.
 
+python -m tests.stress.kills [--rows 1000]
+
 Its rows mix schemas, penalties and approximate caches.
 """
 

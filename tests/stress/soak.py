@@ -1,6 +1,6 @@
 """Soaks the server with good, malformed and abandoned requests, and checks every answer against the offline one.
 
-python -m bench.serving.soak [--clients 256] [--requests 10000]
+python -m tests.stress.soak [--clients 256] [--requests 10000]
 
 It does so twice: with `demo`, and with a tiny random LLaDA, since only a bidirectional model has approximate caches.
 """

@@ -4,7 +4,7 @@ The clients have their own environment, which needs no unmask:
 
     python -m venv clients && clients/bin/pip install openai langchain-openai instructor 'pydantic-ai-slim[openai]'
     unmask serve --model HuggingFaceTB/SmolLM2-135M-Instruct --port 8000 &
-    clients/bin/python bench/serving/clients.py 8000
+    clients/bin/python tests/stress/clients.py 8000
 
 It has been run with openai 3.76, langchain-openai 1.8, instructor 1.18 and pydantic-ai 2.84. The server needs no key.
 """
