@@ -29,6 +29,7 @@ from unmask.kernels.routing import BlockRouting
 from unmask.kernels.select import select_kernels
 from unmask.kernels.triton import matmul
 from unmask.kernels.triton.head import sample_hidden
+from unmask.kernels.triton.packed import unpack
 from unmask.kernels.triton.router import select_in_blocks
 from unmask.kernels.triton.tables import Tile
 from unmask.kernels.triton.tiles import Target
@@ -65,6 +66,10 @@ def store_kv(kernels, rows, heads, kv_heads, head_dim, norms):
 
 def linear(kernels, rows, features, depth, storage="nvfp4"):
     kernels.linear(activations(kernels, rows, depth), kernels.new_weight((features, depth), storage))
+
+
+def unpacked(kernels, *shape):
+    unpack(kernels.launch, kernels.new_weight(shape, "nvfp4"))
 
 
 def gated(kernels, rows, features, depth, storage="nvfp4"):
@@ -176,7 +181,8 @@ CASES = {
     "kv smol": ([90], F16, store_kv, 16, *SMOL, False),
     "linear sdar row": (ALL, BF16, *ROW),
     "linear smol": ([90], F16, linear, 64, 960, 576),
-    "linear sdar prefill": ([80, 100, 120], BF16, *PREFILL),
+    "linear sdar prefill": ([120], BF16, *PREFILL),
+    "unpacked for a tuned table": ([80, 100, 120], BF16, unpacked, 4096, 12288),
     "linear float32 smol": (ALL, F32, linear, 1400, 960, 576),
     "experts canvas": (ALL, BF16, experts, 256),
     "experts unquantized canvas": (ROOMY, BF16, experts, 256, BF16),
