@@ -4,9 +4,12 @@ import json
 import reprlib
 from collections import Counter
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from unmask.errors import ParameterError
+
+MAX_NESTING = 64
 
 
 def most_repeated(names: Iterable[str]) -> str:
@@ -25,3 +28,14 @@ def read_json(name: str, text: str | bytes) -> Any:
         return json.loads(text, object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
         raise ParameterError(name, f"{name} is not valid JSON: {error}") from None
+
+
+def all_within(value: Any) -> list[Any]:
+    """A JSON value and every key and value inside it. Past `MAX_NESTING` levels, raises `RecursionError`."""
+    found, level = [value], [value]
+    for _ in range(MAX_NESTING + 1):
+        if not (containers := [item for item in level if isinstance(item, list | dict)]):
+            return found
+        level = list(chain(*containers, *(item.values() for item in containers if isinstance(item, dict))))
+        found += level
+    raise RecursionError

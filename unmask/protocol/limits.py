@@ -3,9 +3,9 @@
 import json
 import math
 from collections.abc import Iterable
-from itertools import chain
 
 from unmask.config.sampling import SamplingParams
+from unmask.config.strict_json import MAX_NESTING, all_within
 from unmask.decoders.base import DEFAULT_MAX_TOKENS
 from unmask.decoders.prompt import Prompt
 from unmask.engine.request import ParentRequest
@@ -14,12 +14,11 @@ from unmask.protocol.errors import BodyTooLargeError
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_JSON_VALUES = 2**20
-MAX_NESTING = 64
 MAX_N = 128
 MAX_ANSWERS = 1024  # prompts times n
 MAX_PROMPT_TOKENS = 2**22  # over all answers, since each holds a copy of its prompt
-MAX_STEPS_PER_TOKEN = 64  # of `max_tokens`
-SPARE_STEPS = 1024  # beyond those, since the last block is denoised whole
+MAX_STEPS_PER_TOKEN = 64  # denoising steps for each token of `max_tokens`
+SPARE_STEPS = 1024  # added to those, since the last block is denoised whole even if it is cut
 MAX_LOGPROB_ENTRIES = 2**20
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
@@ -51,7 +50,7 @@ def check_body_size(size: int) -> None:
 
 
 def read_json(raw: bytes) -> object:
-    """The parser holds the interpreter's lock from start to end, so its work is bounded before it starts."""
+    """Parses a body. Its values are counted first, because the parser stops every other thread while it runs."""
     at_most("body", sum(map(raw.count, b",[{")), MAX_JSON_VALUES, "commas and opening brackets")
     try:
         return json.loads(raw)
@@ -63,19 +62,15 @@ def read_json(raw: bytes) -> object:
 
 def check_json(param: str, value: object) -> None:
     """Refuses deep nesting, and what Python reads but a reply could not hold: NaN, infinities and lone surrogates."""
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        try:
-            "".join(item for item in level if isinstance(item, str)).encode()
-        except UnicodeEncodeError:
-            raise ParameterError(param, f"{param} is not valid Unicode: it holds a lone surrogate") from None
-        if not all(math.isfinite(item) for item in level if type(item) is float):
-            raise ParameterError(param, f"{param} holds a number that is not finite")
-        containers = [item for item in level if isinstance(item, list | dict)]
-        if not containers:
-            return
-        level = list(chain(*containers, *(item.values() for item in containers if isinstance(item, dict))))
-    raise _too_deep(param)
+    try:
+        items = all_within(value)
+        "".join(item for item in items if isinstance(item, str)).encode()
+    except RecursionError:
+        raise _too_deep(param) from None
+    except UnicodeEncodeError:
+        raise ParameterError(param, f"{param} is not valid Unicode: it holds a lone surrogate") from None
+    if not all(math.isfinite(item) for item in items if type(item) is float):
+        raise ParameterError(param, f"{param} holds a number that is not finite")
 
 
 def check_settings(params: SamplingParams) -> None:
@@ -93,7 +88,7 @@ def check_settings(params: SamplingParams) -> None:
 
 
 def affordable(param: str, unbuilt: Iterable[Prompt], resolved: SamplingParams) -> list[Prompt]:
-    """Stops building prompts as soon as they are too many tokens."""
+    """Builds the prompts one by one, and refuses the request as soon as they have too many tokens."""
     prompts, tokens = [], 0
     for prompt in unbuilt:
         prompts.append(prompt)
@@ -111,7 +106,7 @@ def check_logprobs(prompts: list[Prompt], resolved: SamplingParams) -> None:
 
 
 def check_steps(parent: ParentRequest) -> None:
-    """Wide blocks, refinement and edits buy steps that `max_tokens` alone would not bound."""
+    """Refuses settings that allow too many denoising steps, as wide blocks, refinement and edits can."""
     params = parent.params
     tokens = len(parent.prompt.gaps) or params.max_tokens or DEFAULT_MAX_TOKENS
     steps, limit = parent.answers[0].decoder.most_steps, SPARE_STEPS + MAX_STEPS_PER_TOKEN * tokens

@@ -11,10 +11,9 @@ from typing import Any
 
 from unmask.batch.input.columns import Columns, has_decision_columns, is_openai, is_set
 from unmask.batch.input.files import MAX_LINE, Format, Line, Shard, ending_of
-from unmask.config.strict_json import most_repeated, unique_keys
+from unmask.config.strict_json import MAX_NESTING, all_within, most_repeated, unique_keys
 from unmask.errors import ParameterError
 
-MAX_DEPTH = 64  # of nested JSON
 _DOCUMENT = re.compile(r"\s*(\[\s*(\{|$)|\{\s*$)")
 MAX_HEADER_LINES = 32
 Rows = Iterator[tuple[int, dict[str, Any], str | None]]  # a row's line, its fields, and why it cannot be read
@@ -95,24 +94,19 @@ def _is_by_column(row: dict[str, Any] | str, columns: Columns) -> bool:
 
 def _json_object(text: str) -> dict[str, Any] | str:
     """The line's object, or why it has none."""
-    too_deep = f"the line nests deeper than {MAX_DEPTH} levels"
     try:
         value = _DECODER.decode(text.strip())
+        if text.count("[") + text.count("{") > MAX_NESTING:
+            all_within(value)
     except json.JSONDecodeError as error:
         return f"the line is not valid JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}"
     except ValueError as error:
         return f"the line is not valid JSON: {error}"
     except RecursionError:
-        return too_deep
+        return f"the line nests deeper than {MAX_NESTING} levels"
     if not isinstance(value, dict):
         return f"the line must be a JSON object; got {reprlib.repr(value)}"
-    return too_deep if text.count("[") + text.count("{") > MAX_DEPTH and _deeper(value, MAX_DEPTH) else value
-
-
-def _deeper(value: Any, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    return not levels or any(_deeper(item, levels - 1) for item in (value.values() if type(value) is dict else value))
+    return value
 
 
 def _parquet(shard: Shard, columns: Columns) -> Rows:
