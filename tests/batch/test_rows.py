@@ -1,6 +1,7 @@
 import asyncio
 import datetime
 import json
+from contextlib import closing, contextmanager
 
 import pyarrow
 import pytest
@@ -8,7 +9,7 @@ from pyarrow import parquet
 
 from tests.batch.support import batch, by_row, read_jsonl, shuffles, write_jsonl
 from tests.support import edited_copy, tiny_llm
-from unmask import EngineConfig, SamplingParams
+from unmask import EngineConfig, GenerationError, SamplingParams
 from unmask.batch import rows, worker
 from unmask.batch.input.readers import Record
 from unmask.batch.job import JobProgress
@@ -201,13 +202,19 @@ def uneven(count):
     return (Record(n, n, {"prompt": f"{n}", "max_tokens": 8 + n % 3 * 16}) for n in range(1, count + 1))
 
 
+@contextmanager
+def with_four_places(kind):
+    """A worker, and the number of requests in each of its forwards."""
+    with closing(kind(EngineConfig(device="cpu", max_num_seqs=4), RowOptions(SamplingParams(ignore_eos=True)))) as made:
+        schedule, widths = made.engine.scheduler.schedule, []
+        made.engine.scheduler.schedule = lambda: widths.append(len(windows := schedule())) or windows
+        yield made, widths
+
+
 @pytest.fixture
 def narrow():
-    """A worker with four places, and the number of requests in each of its forwards."""
-    made = Worker(EngineConfig(device="cpu", max_num_seqs=4), RowOptions(SamplingParams(ignore_eos=True)))
-    schedule, widths = made.engine.scheduler.schedule, []
-    made.engine.scheduler.schedule = lambda: widths.append(len(windows := schedule())) or windows
-    return made, widths
+    with with_four_places(Worker) as pair:
+        yield pair
 
 
 def test_the_input_is_streamed_and_the_batch_stays_full(narrow):
@@ -220,31 +227,22 @@ def test_the_input_is_streamed_and_the_batch_stays_full(narrow):
     assert done == 40
 
 
-def test_concurrent_calls_share_the_batch_and_get_their_own_rows(narrow):
-    made, widths = narrow
-    shared, records = SharedWorker(made), list(uneven(8))
-
+def test_concurrent_calls_share_the_batch_and_get_their_own_rows():
     async def call_all():
-        return await asyncio.gather(*(shared.answer([record]) for record in records), shared.answer([]))
+        return await asyncio.gather(*(shared.answer([record]) for record in uneven(8)), shared.answer([]))
 
-    assert [[result.row for result in results] for results in asyncio.run(call_all())] == [
-        *([n] for n in range(1, 9)),
-        [],
-    ]
-    assert widths[0] == 4
+    with with_four_places(SharedWorker) as (shared, widths):
+        answered = [[result.row for result in results] for results in asyncio.run(call_all())]
+    assert answered == [*([n] for n in range(1, 9)), []]
+    assert max(widths) == 4
 
 
-def test_an_engine_that_fails_fails_every_call(narrow):
-    made, _ = narrow
-    made.engine.step = lambda: 1 / 0
-    shared = SharedWorker(made)
-
-    async def call_twice():
+def test_an_engine_that_fails_fails_every_call():
+    with with_four_places(SharedWorker) as (shared, _):
+        shared.engine.step = lambda: 1 / 0
         for record in uneven(2):
-            with pytest.raises(ZeroDivisionError):
-                await shared.answer([record])
-
-    asyncio.run(call_twice())
+            with pytest.raises(GenerationError, match="ZeroDivisionError"):
+                asyncio.run(shared.answer([record]))
 
 
 def test_a_row_may_take_several_rounds_of_several_requests(narrow, monkeypatch):

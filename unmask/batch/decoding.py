@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,10 +15,12 @@ from unmask.models.registry import VARIANT_KEY, family_of, variant_of, variants_
 logger = logging.getLogger(__name__)
 
 
-def start_engine(config: EngineConfig, resumed: Manifest | None) -> tuple[Engine, Decoding]:
+def start_engine(
+    config: EngineConfig, resumed: Manifest | None, start: Callable[[EngineConfig], Engine] = Engine
+) -> tuple[Engine, Decoding]:
     """Starts a job's engine, and returns it with the decoding to record. `resumed` is None for a new job."""
     if resumed is None:
-        engine = Engine(config)
+        engine = start(config)
         return engine, _resolved(engine)
     folder = ModelFolder.find(config.model, config.revision)
     decoding = resumed.decoding
@@ -35,7 +38,7 @@ def start_engine(config: EngineConfig, resumed: Manifest | None) -> tuple[Engine
         config = replace(config, variant=decoding["variant"])
     if defaults:
         config = replace(config, override_generation_config=defaults | dict(config.override_generation_config or {}))
-    engine = Engine(config)
+    engine = start(config)
     # A job may give up its FP8 activations only on a device that cannot multiply them. Elsewhere it is a change.
     if decoding.get("quantize_activations") and engine.kernels.multiplies_fp8:
         decoding = decoding | {"quantize_activations": engine.kernels.quantize_activations}

@@ -1,6 +1,7 @@
 """Generation as a stage of a Ray Data pipeline."""
 
 import json
+import weakref
 from typing import Any
 
 from unmask.batch.input.columns import DECISION, Columns, has_decision_columns, is_openai
@@ -32,13 +33,14 @@ class Generate:
         row_params: bool = True,
         **options: Any,
     ) -> None:
-        from unmask.batch.worker import SharedWorker, Worker  # imports torch, which the driver does without
+        from unmask.batch.worker import SharedWorker  # imports torch, which the driver does without
 
         self._columns = Columns(
             prompt_column=prompt_column, chat=chat, template=template, system=system, row_params=row_params
         )
         row_options = RowOptions(sampling_params or SamplingParams(), self._columns)
-        self._shared = SharedWorker(Worker(construct(EngineConfig, {"model": str(model), **options}), row_options))
+        self._shared = SharedWorker(construct(EngineConfig, {"model": str(model), **options}), row_options)
+        weakref.finalize(self, self._shared.close)  # Ray Data never says when it is done with a stage
 
     async def __call__(self, batch: Any) -> Any:
         """Answers a batch in any `batch_format`. It returns an Arrow table, so a column of nulls keeps its type."""

@@ -105,11 +105,12 @@ class EngineThread:
         if config.tensor_parallel_size > 1:
             self._watcher.start()
 
-    def submit(self, parents: Sequence[ParentRequest]) -> Outputs:
+    def submit(self, parents: Sequence[ParentRequest], caller: object = None) -> Outputs:
+        """Starts requests. The scheduler shares the engine among callers, and by default each submission is one."""
         outputs = Outputs(parents, lambda outputs: self._send(partial(self._abort_all, outputs)))
         with self._inbox_lock:
             self._submitted.add(outputs)
-        if not self._send(partial(self._add, parents, outputs)):
+        if not self._send(partial(self._add, parents, outputs, caller or outputs)):
             raise EngineDeadError(self.failure)
         return outputs
 
@@ -175,12 +176,12 @@ class EngineThread:
             self.failure = self.failure or reason
             self._inbox.put(lambda: None)  # wakes an idle engine
 
-    def _add(self, parents: Sequence[ParentRequest], outputs: Outputs) -> None:
+    def _add(self, parents: Sequence[ParentRequest], outputs: Outputs, caller: object) -> None:
         for number, parent in enumerate(parents):
             try:
                 if self.failure:
                     raise EngineDeadError(self.failure)
-                self.engine.add(parent, caller=outputs)
+                self.engine.add(parent, caller=caller)
             except (ParameterError, EngineDeadError) as error:
                 self._outbox.append((outputs, number, error))
                 return

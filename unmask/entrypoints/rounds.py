@@ -2,11 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent.futures import Executor
 from typing import Any, Generic, TypeVar
 
 from unmask.engine.engine import Engine
 from unmask.engine.output.records import RequestOutput
 from unmask.engine.request import ParentRequest, Rounds
+
+# Starts a round, and gives each output with its request's number.
+Submit = Callable[[list[ParentRequest]], AsyncIterator[tuple[int, RequestOutput]]]
 
 
 class Work:
@@ -75,13 +79,16 @@ def run_all(engine: Engine, generators: Iterable[Rounds]) -> list[Any]:
     return [work.result for work in works]
 
 
-async def run_rounds(
-    rounds: Rounds, submit: Callable[[list[ParentRequest]], AsyncIterator[tuple[int, RequestOutput]]]
-) -> Any:
-    """Runs one from an event loop. `submit` starts a round, and gives each output with its request's number."""
-    work = Work(rounds)
+async def run_rounds(rounds: Rounds, submit: Submit) -> Any:
+    """Runs one generator from an event loop, and returns its result."""
+    await run_work(work := Work(rounds), submit)
+    return work.result
+
+
+async def run_work(work: Work, submit: Submit, pool: Executor | None = None) -> None:
+    """Runs it from an event loop. Its rounds are prepared in `pool`, or else in the loop's own."""
     while True:
-        await asyncio.to_thread(work.next_round)
+        await asyncio.get_running_loop().run_in_executor(pool, work.next_round)
         if work.done:
-            return work.result
+            return
         work.outputs = {output.request_id: output async for _, output in submit(work.requests)}

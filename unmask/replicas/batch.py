@@ -1,7 +1,6 @@
 """Several engines as Ray actors. Ray's pool routes chunks of rows, and Ray restarts and retries what dies."""
 
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from itertools import islice
@@ -13,7 +12,6 @@ from unmask.batch.output.lines import Result
 from unmask.batch.output.manifest import Identity
 from unmask.config.engine import EngineConfig
 from unmask.errors import GenerationError, ModelError
-from unmask.heap import frozen_heap
 from unmask.replicas.placement import REFUSALS, Placement, place
 
 if TYPE_CHECKING:
@@ -30,22 +28,19 @@ class Replica:
 
     def __init__(self, config: EngineConfig, options: RowOptions, threads: int) -> None:
         self._config, self._options, self._threads = config, options, threads
-        self._lifetime = ExitStack()  # it ends with the actor's process
 
     @cached_property
     def _shared(self) -> "SharedWorker":
         """Loaded in the first call, since an error in a constructor reaches the caller only as the actor's death."""
         import torch
 
-        from unmask.batch.worker import SharedWorker, Worker
+        from unmask.batch.worker import SharedWorker
 
-        thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(self._threads,))
-        worker = thread.submit(Worker, self._config, self._options).result()
-        self._lifetime.enter_context(frozen_heap())
-        return SharedWorker(worker, thread)
+        torch.set_num_threads(self._threads)  # the engine's thread takes this over
+        return SharedWorker(self._config, self._options)
 
     async def identify(self) -> Identity:
-        return self._shared.worker.identify()
+        return self._shared.identify()
 
     async def answer(self, records: list[Record]) -> list[Result]:
         return await self._shared.answer(records)
