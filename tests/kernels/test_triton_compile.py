@@ -114,6 +114,11 @@ def test_nothing_spills(capability):
     assert [report for report in at_real_shapes(capability) if report.spilled and report.case != excused] == []
 
 
+@every_architecture
+def test_attention_spills_on_no_chip(capability):
+    assert [report for report in half_precision(at_real_shapes(capability), "_attend") if report.spilled] == []
+
+
 def test_no_register_is_overwritten_under_a_running_wgmma():
     assert [report for report in reports(90) if report.hazards] == []
 

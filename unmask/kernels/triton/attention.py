@@ -157,19 +157,20 @@ def _attend(
         tl.full((QUERIES, WIDTH // SLICES), 0.0, tl.float32),
     )
 
-    WHOLE_PAGES: tl.constexpr = KEYS % PAGE == 0  # Then the interior begins with a page, and so does each of its steps.
+    # If a step of the interior takes whole pages, or keys of one page, then it needs no division for each key.
+    ALIGNED: tl.constexpr = KEYS % PAGE == 0 or PAGE % KEYS == 0
+    # Steps that do divide take half as many keys, and the edges come first. Otherwise the largest tiles would spill.
+    FEWER: tl.constexpr = max(KEYS // 2, 16) if INTERIOR else KEYS
     inner, length = start, 0  # the interior's first key, and its number of keys
     if INTERIOR:
         if anchors is not None:
             inner = tl.maximum(inner, tl.max(lo))
-            if WHOLE_PAGES:
-                inner = tl.cdiv(inner, PAGE) * PAGE
+            if ALIGNED:
+                inner = tl.cdiv(inner, min(PAGE, KEYS)) * min(PAGE, KEYS)
         length = tl.maximum(tl.minimum(tl.min(tl.where(real, hi, stop)), stop) - inner, 0) // KEYS * KEYS
 
-    # The edges come first and take half as many keys a step, or else the largest tiles run out of registers.
-    EDGE: tl.constexpr = max(KEYS // 2, 16) if INTERIOR else KEYS
-    for base in range(start + length, stop, EDGE):
-        position = base + tl.arange(0, EDGE * FOLD) // FOLD
+    for base in range(start + length, stop, FEWER):
+        position = base + tl.arange(0, FEWER * FOLD) // FOLD
         if INTERIOR and anchors is not None:  # Both edges are counted as one run, as if the interior came before it.
             position = tl.where(position < inner + length, position - length, position)
         visible = position[None, :] < hi[:, None]
@@ -179,10 +180,12 @@ def _attend(
         softmax = _add_keys(softmax, inputs, slots, visible, KV_HEADS, FOLD, DIM)
 
     if INTERIOR:
-        key = tl.arange(0, KEYS * FOLD) // FOLD
-        for base in range(inner, inner + length, KEYS):
-            if WHOLE_PAGES:
-                slots = tl.load(pages + base // PAGE + key // PAGE) * PAGE + key % PAGE
+        STEP: tl.constexpr = KEYS if ALIGNED else FEWER
+        key = tl.arange(0, STEP * FOLD) // FOLD
+        for base in range(inner, inner + length, STEP):
+            if ALIGNED:
+                in_page = base % PAGE + key if PAGE > KEYS else key % PAGE
+                slots = tl.load(pages + base // PAGE + key // PAGE) * PAGE + in_page
             else:
                 slots = _slots(pages, base + key, PAGE)
             softmax = _add_keys(softmax, inputs, slots, None, KV_HEADS, FOLD, DIM)
