@@ -26,7 +26,7 @@ class Ledger:
     """
 
     system: str | None = None
-    keep_last: int = 0  # messages that a prompt holds, the new one included; 0 is all
+    keep_last: int = 0  # how many messages a prompt holds, the new one included; 0 is all
     turns: list[Turn] = field(default_factory=list)
 
     def notes(self) -> list[str]:

@@ -29,7 +29,7 @@ def printable(text: str) -> str:
 
 
 def print_answer(answer: CompletionOutput) -> None:
-    """The text goes to standard output, and the reasoning to standard error."""
+    """Prints the text on standard output, and the reasoning on standard error."""
     for line in (answer.reasoning or "").splitlines():
         print(f"| {printable(line)}", file=sys.stderr)
     print(printable(answer.text) if sys.stdout.isatty() else answer.text, flush=True)
@@ -50,7 +50,7 @@ def render(answer: CompletionOutput, room: int) -> Text:
 def answer_all(
     llm: LLM, prompts: Sequence[PromptInput], params: SamplingParams, live: bool, delay: float
 ) -> tuple[list[RequestOutput], str]:
-    """The outputs in order, and a line of figures. A terminal shows a progress bar and the first answers."""
+    """Returns the outputs in order, and a line of figures. Meanwhile a terminal shows the first answers forming."""
     console = Console(stderr=True)
     live = live and console.is_terminal
     unfinished: dict[int, RequestOutput] = {}

@@ -31,7 +31,7 @@ class ToolFlags:
     parallel_tool_calls: bool | None = option(None, "Whether an answer may have several calls; by default it may.")
 
     def fields(self) -> dict[str, Any]:
-        """As a request's body would have them."""
+        """The flags as fields of a chat request."""
         fields = given_options(self)
         if self.tools is not None:
             fields["tools"] = json_flag("tools", self.tools)

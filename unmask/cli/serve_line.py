@@ -30,7 +30,7 @@ ALIASES = {
 
 
 def own_flags(arguments: Sequence[str]) -> list[str]:
-    """The command line outranks the file."""
+    """The same arguments as `serve`'s own flags. Where both set an option, the command line wins over the file."""
     given = list(_read_line(arguments))
     names = {name for name, _ in given}
     if (path := dict(given).get("config")) is not None:
@@ -107,7 +107,7 @@ def _flags(name: str, value: Any) -> list[str]:
 
 
 def _pass_over(name: str, value: Any) -> None:
-    """Refuses a flag that cannot be honoured, and says so of one that is ignored."""
+    """Handles a flag that only vLLM has: refuses it if it would change answers, and otherwise ignores it."""
     note = re.sub(r"`(\w+)`", lambda found: flag_of(found[1]), NOT_OURS[name].note)
     try:
         without_foreign({name: _decoded(value)}, NOT_OURS)

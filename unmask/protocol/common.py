@@ -1,4 +1,4 @@
-"""The fields and checks that both generating endpoints share."""
+"""The fields that chat and completions share: streaming, the token limit, effort and the answer's form."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -28,12 +28,12 @@ def take_streaming(fields: Fields) -> tuple[bool, StreamOptions]:
 
 
 def take_effort(fields: Fields) -> str | None:
-    """Any effort but "none" asks for thinking."""
+    """The `reasoning_effort`, if there is one. Any but "none" asks for thinking."""
     return fields.one_of("reasoning_effort", EFFORTS) if "reasoning_effort" in fields.rest else None
 
 
 def merge_token_limits(fields: Fields) -> str:
-    """Leaves the limit under `max_tokens`, and returns the name that the request gave it."""
+    """Renames `max_completion_tokens` to `max_tokens`. Returns the name that the request used, for errors."""
     if (limit := fields.take("max_completion_tokens", int)) is None:
         return "max_tokens"
     if limit < 1:
@@ -44,7 +44,7 @@ def merge_token_limits(fields: Fields) -> str:
 
 
 def check_context(param: str, max_tokens: int | None, prompts: Sequence[Prompt], context: int) -> None:
-    """`LLM` clips a limit past the context's end. Gateways expect a refusal, and match its first words."""
+    """Refuses a limit past the context's end, which `LLM` would clip. Gateways match the message's first words."""
     longest = max(len(prompt.token_ids) for prompt in prompts)
     if max_tokens is not None and longest + max_tokens > context:
         raise ContextLengthError(
@@ -58,12 +58,12 @@ KINDS = ("text", "json_object", "json_schema")
 
 
 def merge_response_format(fields: Fields) -> str:
-    """Leaves the answer's form under `structured_outputs`, and returns the name that the request gave it."""
+    """Turns `response_format` into `structured_outputs`. Returns the name that the request used, for errors."""
     if "response_format" not in fields.rest:
         return "structured_outputs"
     form = _form(fields.inner("response_format"))
     if not fields.rest.get("structured_outputs"):
-        fields.rest["structured_outputs"] = form  # even an empty one overrides a job's
+        fields.rest["structured_outputs"] = form  # {"type": "text"} is empty, and overrides a batch job's form
     elif form:
         raise fields.error("response_format", "and structured_outputs both give the answer's form; send one of them")
     return "response_format" if form else "structured_outputs"
@@ -71,7 +71,7 @@ def merge_response_format(fields: Fields) -> str:
 
 @contextmanager
 def known_as(name: str) -> Iterator[None]:
-    """The engine's refusals speak of `structured_outputs`. Inside, they name the field that the user sent."""
+    """Rewrites the engine's refusals of `structured_outputs` to name the field that the user sent instead."""
     try:
         yield
     except ParameterError as error:

@@ -18,12 +18,12 @@ from unmask.protocol.fields import Fields
 from unmask.protocol.tools.use import ToolUse
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-# What the template is given already, beside the special tokens and the arguments of `apply_chat_template`.
+# Names that a request may not set, beside the special tokens and the arguments of `apply_chat_template`.
 _RESERVED = {"messages", "conversations", "raise_exception", "strftime_now", "namespace", "range", "dict"}
 
 
 class Conversation:
-    """Takes its fields from a request and checks them. Rendering costs more, so it waits for the other checks."""
+    """A request's chat, checked. `prompt` renders it, which costs more, so call that after the other checks."""
 
     def __init__(self, fields: Fields, engine: Engine) -> None:
         messages = fields.require("messages", list)
@@ -70,7 +70,7 @@ class Conversation:
 
 
 def _part(given: Fields) -> Json:
-    """Builds the part anew, since `LLM` also takes parts that name a file, and a request must not open one."""
+    """One part of a message. It is built anew, because `LLM` also takes parts that name a file to open."""
     kind = given.one_of("type", ("text", "refusal", "image_url"))
     if kind != "image_url":
         return {"type": kind, kind: given.require(kind, str)}
@@ -97,7 +97,7 @@ def past_call(call_id: str, function: Fields) -> Json:
 
 
 def _template_variables(fields: Fields, tokenizer: Tokenizer) -> dict[str, Any]:
-    """A request may set only scalar variables that the template reads and that nothing else sets."""
+    """The variables for the chat template. A request may set only scalars that it reads and nothing else sets."""
     given = Fields(fields.take("chat_template_kwargs", dict, {}), "chat_template_kwargs")
     if effort := take_effort(fields):
         given.rest.setdefault("enable_thinking", effort != "none")

@@ -21,7 +21,7 @@ def error_body(status: int, message: str, param: str | None = None, code: str | 
 
 
 def error_response(error: ParameterError) -> tuple[int, Json]:
-    """The status and the body. It is always a 4xx, since gateways take a backend out of use after a 5xx."""
+    """The status and body of a refusal. It is never a 5xx, after which a gateway would stop using the server."""
     status, code = _KINDS.get(type(error), (400, None))
     return status, error_body(status, str(error), error.param[:200], code)
 

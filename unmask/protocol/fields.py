@@ -17,7 +17,11 @@ _WORDS = {bool: "true or false", int: "an integer", str: "a string", list: "a li
 
 
 class Fields:
-    """A JSON object whose fields are taken one by one. A null is the same as leaving a field out."""
+    """A JSON object whose fields are checked and removed one by one.
+
+    `rest` holds those not yet taken. A null is the same as leaving a field out. Errors name a field by its whole path,
+    such as `messages[2].role`.
+    """
 
     def __init__(self, value: object, path: str = "") -> None:
         if not isinstance(value, dict):
@@ -52,7 +56,7 @@ class Fields:
         return self.take(name, kind)
 
     def one_of(self, name: str, choices: Collection[str], default: str | None = None) -> str:
-        """Without a default, the field is required."""
+        """Takes a string that must be one of `choices`. Without a default, the field is required."""
         if (value := self.require(name, str) if default is None else self.take(name, str, default)) not in choices:
             raise self.error(name, f"must be one of {', '.join(choices)}; got {reprlib.repr(value)}")
         return value
@@ -74,7 +78,11 @@ class Fields:
             raise self.error(name[:100], "is not a field that this server knows")
 
     def ignore_rest(self, known: Collection[str]) -> None:
-        """Gateways add fields of their own. But one that is nearly among the `known` was meant to change the answer."""
+        """Drops the remaining fields, since gateways add their own.
+
+        One that is in `known`, or looks like a misspelling of such a name, is refused: it was meant to change the
+        answer.
+        """
         limits.at_most(self._prefix[:-1] or "body", len(self.rest), limits.MAX_IGNORED_FIELDS, "unknown fields")
         for name, value in self.rest.items():
             if name in known:
@@ -86,7 +94,7 @@ class Fields:
         self.rest.clear()
 
     def finish(self) -> None:
-        """For a request's own fields, once its endpoint has taken those that it honours."""
+        """Refuses or ignores what is left of a request, once its endpoint has taken the fields that it honours."""
         for name in [name for name in self.rest if name in NOT_OFFERED]:
             self.refuse_unless(name, *NOT_OFFERED[name].idle, instead=NOT_OFFERED[name].instead)
         without_foreign(self.rest, SAMPLING)  # for its refusals; what it would drop is logged below

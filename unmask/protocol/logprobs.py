@@ -37,7 +37,7 @@ def chat_logprobs(entries: Sequence[Entry], top: int, tokenizer: Tokenizer) -> J
 
 
 def prompt_logprobs(entries: Sequence[Entry | None]) -> list[Json | None]:
-    """Keyed by token id, as in vLLM."""
+    """For each token of the prompt, its scores keyed by token id, as in vLLM."""
     return [
         {str(i): {"logprob": _number(p), "rank": p.rank, "decoded_token": p.decoded_token} for i, p in entry.items()}
         if entry
@@ -59,7 +59,7 @@ def _ranked(entry: Entry) -> list[tuple[int, Logprob]]:
 
 
 def _by_text(entry: Entry) -> dict[str, float]:
-    """Of tokens that read the same, the likeliest is kept."""
+    """Scores keyed by the token's text. Of tokens with the same text, the likeliest is kept."""
     scores: dict[str, float] = {}
     for _, score in _ranked(entry):
         scores.setdefault(score.decoded_token or "", _number(score))
@@ -67,7 +67,10 @@ def _by_text(entry: Entry) -> dict[str, float]:
 
 
 class TextOffsets:
-    """Follows an answer's tokens as they arrive. A token that the text hides has no width."""
+    """Finds where each token starts in an answer's text, as the tokens arrive.
+
+    The tokens of one character share its offset. A token that the text hides has no width.
+    """
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
         self.length = 0  # of the text before the waiting tokens
@@ -98,7 +101,7 @@ def echoed(prompt: Prompt, tokenizer: Tokenizer) -> str:
 
 
 def prompt_offsets(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:
-    """In the `echoed` text. A text prompt is echoed as it came, without the tokens that the tokenizer adds."""
+    """Where each token starts in the `echoed` text, which lacks the tokens that the tokenizer adds."""
     if prompt.text:
         spans = [(0, 0), *tokenizer.backend.encode(prompt.text).offsets]
         # Some tokenizers leave a token's leading space out of its span, and those that they add have none.

@@ -31,9 +31,9 @@ def parse_request(
     defaults: Json | None = None,
     trust_chat_template: bool = False,
 ) -> Call:
-    """Raises `ParameterError`. It changes neither the body nor the engine, so any thread may call it.
+    """Checks a request to a generating endpoint, and raises `ParameterError` if it is refused.
 
-    `defaults` are fields of `SamplingParams`, for what the body leaves out.
+    `defaults` are fields of `SamplingParams`, for what the body leaves out. Any thread may call this.
     """
     if not isinstance(url, str) or url not in _PARSERS:
         raise ParameterError("url", f"url must be one of {', '.join(_PARSERS)}; got {reprlib.repr(url)}")

@@ -19,7 +19,7 @@ def tokenize(fields: Fields, engine: Engine) -> Json:
 
 
 def tokenizer_info(engine: Engine) -> Json:
-    """lm-eval requires this route before it uses `/tokenize` and `/detokenize`."""
+    """The special tokens and the chat template. lm-eval asks for them before it uses the other two routes."""
     pretrained = engine.input_processor.prompts.tokenizer.pretrained
     return pretrained.special_tokens_map | {"chat_template": pretrained.chat_template}
 

@@ -17,7 +17,7 @@ JOIN_SECONDS = 10
 
 @contextmanager
 def connect(address: str | None = None, min_cpus: int = 1) -> Iterator[None]:
-    """Ray is usable inside the block, which is for the main thread. A process that is connected stays as it is.
+    """Connects to Ray for the block, unless the process is connected already. Call it on the main thread.
 
     Without an address, Ray starts here with at least `min_cpus` logical CPUs, and ends with the block or the process.
     It listens on 127.0.0.1 only, and contacts no other host.
@@ -52,7 +52,7 @@ def connect(address: str | None = None, min_cpus: int = 1) -> Iterator[None]:
 
 
 def _cluster_address(given: str) -> str:
-    """Ray takes some addresses as a request to start itself, open to the network and with its statistics server."""
+    """Checks an address. Given some others, Ray would start itself, open to the network and sending statistics."""
     address = (os.environ.get("RAY_ADDRESS") or given) if given == "auto" else given
     if not re.fullmatch(r"auto|(ray://)?([\w.-]+|\[[0-9a-fA-F:.]+\]):[0-9]{1,5}", address):
         source = "--ray-address" if address == given else "RAY_ADDRESS"

@@ -28,22 +28,22 @@ _REPLICA_PORT = (
 
 
 def stay_on_loopback(undo: ExitStack) -> None:
-    """Ray swaps 127.0.0.1 for the outside address, except in the one-machine mode that it uses on laptops.
+    """Turns on Ray's one-machine mode, without which it listens on the outside address in place of 127.0.0.1.
 
-    It reads that mode's environment variable only when it is imported.
+    The mode has an environment variable, but Ray reads that only when it is imported.
     """
     undo.callback(_patch(*_CLUSTER_MODE, False))
 
 
 def skip_api_server(undo: ExitStack) -> None:
-    """Even with no dashboard and no usage statistics, that server queries three clouds' metadata services."""
+    """Keeps Ray's API server from starting. Even with no dashboard, it queries three clouds' metadata services."""
     undo.callback(_patch(*_API_SERVER, lambda *arguments, **options: ("", None)))
 
 
 def confine_replica_port() -> None:
-    """After a Serve replica's constructor, Ray opens a port on all interfaces that takes pickles and no key.
+    """Binds a Serve replica's port to the address on which the rest of Ray listens.
 
-    This binds it to the address on which the rest of Ray listens.
+    Ray would open it on all interfaces after the replica's constructor, and it takes pickles and needs no key.
     """
     import ray
 
@@ -53,7 +53,7 @@ def confine_replica_port() -> None:
 
 
 def cpu_count() -> int:
-    """What Ray would find, which respects a container's quota."""
+    """The number of CPUs as Ray counts them, which respects a container's quota."""
     return int(resolve_name("ray._private.utils:get_num_cpus")(override_docker_cpu_warning=True))
 
 
@@ -70,7 +70,7 @@ def _find(module: str, name: str, reader: str) -> Any:
 
 
 def _patch(module: str, name: str, reader: str, value: object) -> Callable[[], None]:
-    """Returns what undoes it."""
+    """Sets a name in one of Ray's modules, and returns a function that undoes that."""
     before, put = _find(module, name, reader), partial(setattr, import_module(module), name)
     put(value)
     return partial(put, before)

@@ -34,7 +34,7 @@ class Placement:
 
 @contextmanager
 def place(config: EngineConfig, placement: Placement) -> Iterator[tuple[int, int]]:
-    """Ray is usable inside the block, which gets the CPUs and GPUs of one replica."""
+    """Connects to Ray for the block, and yields how many CPUs and GPUs each replica gets."""
     if config.device.startswith("cuda:"):
         raise ParameterError("device", "Ray gives each replica its GPU; choose among them with CUDA_VISIBLE_DEVICES")
     with cluster.connect(placement.ray_address, placement.count * (placement.cpus_per_replica or 1)):
@@ -43,7 +43,7 @@ def place(config: EngineConfig, placement: Placement) -> Iterator[tuple[int, int
         total, count = ray.cluster_resources(), placement.count
         gpus = config.tensor_parallel_size * (config.device == "cuda" or (config.device == "auto" and "GPU" in total))
         nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-        # The most CPUs a replica with which all fit, given that a replica cannot span machines.
+        # The most CPUs that each replica can have if all are to fit. A replica cannot span machines.
         fitting = (each for each in range(max(nodes), 0, -1) if sum(node // each for node in nodes) >= count)
         cpus = placement.cpus_per_replica or gpus or next(fitting, 1)
         for kind, each in (("GPU", gpus), ("CPU", cpus)):

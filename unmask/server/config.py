@@ -56,7 +56,7 @@ def choose_api_key(flag: str | None, no_api_key: bool, host: str) -> str | None:
 
 
 def is_loopback(host: str) -> bool:
-    """Whether only this machine can be meant. No name is looked up, since whoever owns a name decides the answer."""
+    """Whether the host is this machine. No name is looked up, since its owner could point it anywhere."""
     try:
         return ip_address(host).is_loopback
     except ValueError:

@@ -16,7 +16,7 @@ LENGTHS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 
 
 class Metrics:
-    """No label takes its value from a request."""
+    """The server's metrics. No label takes its value from a request, so none can leak text or grow without end."""
 
     def __init__(self, model_name: str) -> None:
         self._model_name = model_name
@@ -44,7 +44,7 @@ class Metrics:
         self._responses.labels(self._model_name, route, status).inc()
 
     def observe(self, output: RequestOutput) -> None:
-        """For a finished request."""
+        """Records a finished request."""
         times = output.metrics
         for histogram, start, end in (
             (self._latency, times.arrival_time, times.finished_time),
@@ -70,7 +70,7 @@ class Metrics:
         return generate_latest(self._registry)
 
     def families(self, http: bool) -> list[Metric]:
-        """Either the counts of responses or all the rest, named as a scrape would find them."""
+        """The metrics as a scrape would read them: with `http` the counts of responses, and otherwise the rest."""
         families = text_string_to_metric_families(self.render().decode())
         return [family for family in families if family.name.startswith("unmask:http_") == http]
 

@@ -23,11 +23,15 @@ from unmask.signals import die
 logger = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 120  # above the idle limits of gateways' pools, so that they never reuse a closing connection
-SWITCH_SECONDS = 0.001  # the event loop and the engine each give up the interpreter often, and wait this long for it
+SWITCH_SECONDS = 0.001  # the longest that the engine's thread and the event loop wait for each other's GIL
 
 
 class Server(uvicorn.Server):
-    """It keeps listening while it drains, so that new requests get a 503 rather than a refused connection."""
+    """One engine behind HTTP.
+
+    After a signal it drains: it finishes the accepted requests, and keeps listening so that new ones get a 503 rather
+    than a refused connection.
+    """
 
     def __init__(self, engine_config: EngineConfig, config: ServerConfig, api_key: str | None = None) -> None:
         self.service = Service(config, engine_config.model)
@@ -51,7 +55,7 @@ class Server(uvicorn.Server):
         super().__init__(settings)
 
     def run_until_stopped(self) -> int:
-        """Returns the exit status: 1 if the engine had failed."""
+        """Serves until a signal, and returns the exit status: 1 if the engine had failed."""
         interval = sys.getswitchinterval()
         sys.setswitchinterval(SWITCH_SECONDS)
         try:
@@ -103,7 +107,7 @@ SYSTEM = {"role": "system", "content": "Be brief."}
 
 
 async def start_engine(config: EngineConfig) -> AsyncLLM:
-    """An engine that has answered one request. Raises `ModelError` if it cannot."""
+    """Loads the engine and tries one request on it. Raises `ModelError` if that fails."""
     await asyncio.to_thread(_check_chat_template, config)
     llm = await asyncio.to_thread(AsyncLLM, **vars(config))
     if fault := await _first_request_fault(llm):
@@ -113,7 +117,7 @@ async def start_engine(config: EngineConfig) -> AsyncLLM:
 
 
 def _check_chat_template(config: EngineConfig) -> None:
-    """Refuses a template that fails on a plain question, for which every client would be blamed. Reads no weights."""
+    """Refuses a template that fails on a plain question, since every chat would get a 400. It loads no weights."""
     folder = ModelFolder.find(config.model, config.revision)
     tokenizer = folder.with_tokenizer(config.tokenizer, config.tokenizer_revision, config.chat_template).tokenizer
     if tokenizer is None or not tokenizer.pretrained.chat_template:
@@ -128,7 +132,7 @@ def _check_chat_template(config: EngineConfig) -> None:
 
 
 async def _first_request_fault(llm: AsyncLLM) -> str | None:
-    """Generates one token. With a seed and a salt of its own, it changes no later request's draws or cache hits."""
+    """Generates one token, and says what failed, if anything. Its own seed and salt leave later requests alone."""
     params = SamplingParams(max_tokens=1, seed=0, cache_salt=secrets.token_hex())
     try:
         (output,) = [each async for each in llm.generate("Hi" if llm.engine.tokenizer else [1], params, report="final")]

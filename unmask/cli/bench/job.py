@@ -39,7 +39,7 @@ def run_benchmark(
     model_is_named: bool,
     api_key: str | None,
 ) -> Report:
-    """Every check that needs no model is made before the model loads."""
+    """Runs every point of the sweep. The checks that need no model are made before it loads."""
     options.check_source(input, columns)
     options.check_engine_options(config)
     points = points_of(options.concurrency, options.rate, options.sweep)

@@ -67,7 +67,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def matmul_ceilings(kernels: Kernels, rounds: int = 5) -> dict[str, float]:
-    """The best FLOP/s of each matmul that this device has, in the compute type. The highest is the ceiling."""
+    """The best FLOP/s of each way to multiply large matrices on this device. The highest is the "ceiling"."""
     best: dict[str, float] = {}
     for rows, outputs, inputs in CEILING_SHAPES[kernels.device.type]:
         x, weight = (torch.randn(size, inputs, dtype=kernels.dtype, device=kernels.device) for size in (rows, outputs))

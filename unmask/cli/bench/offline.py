@@ -31,7 +31,7 @@ class Offline:
         self.flops_per_row = flops_per_row(engine)
 
     def run(self, items: Sequence[Item], load: Load) -> Run:
-        """Each run starts with an empty prefix cache. Tokenizing and detokenizing are part of the time."""
+        """Sends the items, starting from an empty prefix cache. Tokenizing and detokenizing are part of the time."""
         engine = self.engine
         engine.pool.forget()
         waiting = deque(enumerate(load.arrivals(len(items))))

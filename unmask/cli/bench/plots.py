@@ -17,7 +17,7 @@ from unmask.cli.bench.sweep import Load
 
 @rc_context({"text.parse_math": False})  # a $ in a model's name or a setting is not LaTeX
 def write_plots(report: Report, folder: Path) -> list[Path]:
-    """Runs in which every request failed are not drawn."""
+    """Writes the plots, and returns their paths. Runs in which every request failed are left out."""
     served = [result for result in report.results if result.tokens_per_second is not None]
     scored = [result for result in served if result.accuracy is not None]
     throughput = _throughput if len({result.point.load for result in served}) > 1 else _bars
@@ -60,7 +60,7 @@ def _throughput(axes: Axes, results: Sequence[Result]) -> None:
 
 
 def _bars(axes: Axes, results: Sequence[Result]) -> None:
-    """Under one load there is no curve, so each setting gets a bar."""
+    """A bar for each setting. It takes the curve's place when all runs have the same load."""
     speeds = [result.tokens_per_second or 0 for result in results]
     labels = [fill(result.point.label, 36) for result in results]
     axes.bar_label(axes.barh(range(len(results)), speeds, height=0.6, tick_label=labels), fmt="{:,.1f}", padding=3)

@@ -60,7 +60,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def results_table(results: Sequence[Result]) -> str:
-    """Leaves out the columns that no run has."""
+    """A row for each run, without the columns that no run has."""
     cells = {name: [cell(result) for result in results] for name, cell in _COLUMNS.items()}
     shown = {name: [cell or "-" for cell in column] for name, column in cells.items() if any(column)}
     return table(list(shown), list(zip(*shown.values(), strict=True)))

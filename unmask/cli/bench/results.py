@@ -68,7 +68,7 @@ class Share:
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """The figures of one run. One that could not be measured is None."""
+    """The figures of one run. A figure that could not be measured is None."""
 
     point: Point
     requests: int

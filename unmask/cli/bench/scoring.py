@@ -38,7 +38,7 @@ class Scorer:
         return next((v for name, v in fields.items() if name.casefold() == self._column and is_set(v)), None)
 
     def check_for(self, fields: Mapping[str, Any]) -> Check | None:
-        """None if the row has nothing to be scored against."""
+        """The function that scores an answer to this row. None if the row has no expected answer."""
         if self._function:
             return partial(self._score, partial(_call, self._function, fields))
         if (answer := self.expected(fields)) is None:
@@ -75,7 +75,11 @@ def interval(scores: Sequence[float]) -> tuple[float, float]:
 
 
 def _matches(expected: str, answer: str) -> bool:
-    """6 matches "6.0", as tables write integers in a column with gaps. Accents match however they are composed."""
+    """Whether the answer, or its box, is the expected text.
+
+    "6" matches an expected "6.0", which is how tables write integers in a column with gaps. Accents match however they
+    are composed.
+    """
     expected, answer = normalize("NFC", expected), normalize("NFC", answer)
     spellings = {expected, re.sub(r"^(-?[0-9]+)\.0$", r"\1", expected)}
     return not spellings.isdisjoint((answer.strip(), boxed_answer(answer)))

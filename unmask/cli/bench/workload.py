@@ -33,7 +33,7 @@ class Item:
 
 
 def random_items(lengths: Sequence[int], vocabulary: int, shared: int = 0) -> list[Item]:
-    """All prompts start with the same `shared` tokens, which `lengths` do not count."""
+    """Prompts of random ids. All start with the same `shared` tokens, which `lengths` do not count."""
     rng = random.Random(0)
     prefix = rng.choices(range(vocabulary), k=shared)
     return [Item(prefix + rng.choices(range(vocabulary), k=length)) for length in lengths]

@@ -67,7 +67,7 @@ def _turns() -> Iterator[str]:
 
 
 def _edited_lines() -> Iterator[str]:
-    """With history and cursor keys. Without readline, a terminal also cuts a line at 4,095 bytes."""
+    """Lines typed with history and cursor keys. Without readline, a terminal would cut each at 4,095 bytes."""
     with suppress(ImportError):
         import readline  # noqa: F401 - `input` uses it once it is imported
     with suppress(EOFError):

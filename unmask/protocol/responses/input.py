@@ -38,7 +38,11 @@ def take_messages(fields: Fields) -> list[Json]:
 
 
 def _turn(messages: list[Json], *not_after: str) -> Json:
-    """A thought, a text and calls, in that order, are separate items but one turn of the assistant's."""
+    """The assistant's message to which the next item belongs.
+
+    A thought, a text and calls are separate items, but one message. A new one begins if the last already has any of the
+    fields `not_after`.
+    """
     if not messages or messages[-1]["role"] != "assistant" or messages[-1].keys() & not_after:
         messages.append({"role": "assistant"})
     return messages[-1]

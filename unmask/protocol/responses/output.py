@@ -34,7 +34,7 @@ class _OpenItem:
 
 
 class ResponseEvents(Stream):
-    """The items are a thought, a message and calls, in that order. Each is done before the next is added."""
+    """Turns a chat's deltas into events. Its items are a thought, a message and calls, each done before the next."""
 
     def __init__(self, call: ChatCall, response_id: str, settings: Json) -> None:
         self._call = call
@@ -121,7 +121,7 @@ class ResponseEvents(Stream):
         yield self._event("output_item.done", output_index=place["output_index"], item=item)
 
     def _event(self, kind: str, **fields: object) -> Json:
-        """The number comes last, where `server.responses` finds it if the stream fails."""
+        """An event. Its number must be the last field, since `failure_events` reads it from the bytes sent."""
         return {"type": f"response.{kind}", **fields, "sequence_number": next(self._numbers)}
 
     def _response(self, status: str) -> Json:

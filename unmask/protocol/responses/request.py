@@ -43,7 +43,7 @@ class ResponsesCall(ChatCall):
         return ResponseEvents(self, request_id, self.settings)
 
     def response(self, request_id: str, outputs: list[RequestOutput]) -> Json:
-        """It is what a stream's last event holds, so the two cannot differ."""
+        """The plain response. It is taken from a stream's last event, so that the two cannot differ."""
         events = self.chunker(request_id)
         return [*events.chunks(0, outputs[0]), *events.closing()][-1]["response"]
 
@@ -85,7 +85,7 @@ def _check_metadata(fields: Fields) -> None:
 
 
 def _check_size(settings: Json) -> None:
-    """Bounds what the response repeats. The context does not, since not all of it goes into the prompt."""
+    """Limits the settings that a response repeats. Some are not in the prompt, so the context is no limit."""
     sizes = {name: len(json.dumps(value)) for name, value in settings.items()}
     largest = max(sizes, key=sizes.__getitem__)
     limits.at_most(largest, sum(sizes.values()), limits.MAX_REPEATED_BYTES, "bytes of settings that a response repeats")
@@ -98,7 +98,7 @@ def _own_name(param: str) -> str:
 
 
 def _tools(fields: Fields, settings: Json) -> Json:
-    """Chat nests a function's fields under `function`. A batch job's --tools come in that shape, so it is read too."""
+    """`tools` and `tool_choice` in chat's shape. That shape is accepted too, since a batch job's --tools has it."""
     tools, functions = fields.take("tools", list, []), []
     limits.at_most("tools", len(tools), limits.MAX_TOOLS, "tools")
     for tool in fields.each("tools", tools):
@@ -127,7 +127,7 @@ def _format(fields: Fields) -> Json:
 
 
 def _effort(fields: Fields) -> Json:
-    """A thought is returned whole, so `summary` asks for nothing more."""
+    """`reasoning` as chat's `reasoning_effort`. Its `summary` is ignored, since a thought is returned whole."""
     reasoning = Fields(fields.take("reasoning", dict, {}), "reasoning")
     effort = reasoning.take("effort", str)
     reasoning.ignore_rest(["effort"])

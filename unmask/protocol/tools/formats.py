@@ -1,4 +1,4 @@
-"""Finds tool calls in a model's text, however that text is split."""
+"""The forms in which models write tool calls, and a reader that finds them in streamed text."""
 
 import json
 import re
@@ -147,7 +147,7 @@ class ToolCallReader:
         return content + self._up_to_a_call(text, last), calls
 
     def _up_to_a_call(self, text: str, last: bool) -> str:
-        """The content of a text that holds no whole call. What may be the start of one stays unread."""
+        """The content of a text that has no whole call. What may be the start of one is kept for the next piece."""
         start = text.find(self._format.opening)
         certain = len(text) if last else start if start >= 0 else len(text) - overlap(text, [self._format.opening])
         self._unread = text[certain:]

@@ -17,7 +17,7 @@ Otherwise = None | Literal["text"] | Json
 def calls_grammar(
     form: ToolFormat, schemas: Mapping[str, Json], parallel: bool, otherwise: Otherwise, special: Mapping[int, str]
 ) -> str:
-    """`special` are the tokens that only their ids match."""
+    """A grammar for calls to these functions. `special` has the tokens that a grammar must name by their ids."""
     ids = {spelling: token for token, spelling in special.items() if spelling in form.markers}
 
     def literal(text: str) -> str:
@@ -50,7 +50,7 @@ def calls_grammar(
 
 
 class ConstrainedCallReader(ToolCallReader):
-    """The calls are known to be well formed, so their arguments stream as they come, and may hold any marker."""
+    """Reads calls that a grammar enforced. They are well formed, so their arguments can stream as they come."""
 
     def __init__(self, form: ToolFormat, functions: Mapping[str, Json], text_first: bool) -> None:
         super().__init__(form)

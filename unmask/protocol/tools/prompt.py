@@ -11,7 +11,11 @@ INSTRUCTION = 'Reply with a call to one of these functions, as {"function": ...,
 
 
 def with_tools_as_text(messages: Sequence[Any], tools: Sequence[Json]) -> list[Any]:
-    """The tools go in a user's turn, which every template has. It is the first, so later turns hit the prefix cache."""
+    """The conversation with its tools, calls and results written as plain text.
+
+    The tools go in a user's turn, which every template has. It is the first one, so that later turns hit the prefix
+    cache.
+    """
     shown: list[Any] = []
     after_result = False
     for message in messages:

@@ -27,7 +27,7 @@ _MORE_KEYS = ("additionalProperties", "patternProperties", "minProperties", "$re
 
 
 class ToolUse:
-    """Takes its fields from a request. Call `constrain` with the request's settings before reading any answer."""
+    """A request's tools, checked. Call `constrain` with its settings before reading any answer."""
 
     def __init__(self, fields: Fields, inputs: InputProcessor, prompts: PromptBuilder | None = None) -> None:
         self._inputs = inputs
@@ -106,7 +106,7 @@ class ToolUse:
         return ANY_OBJECT if answer.json_object else read_json("structured_outputs", answer.json)
 
     def _schemas(self) -> dict[str, Json]:
-        """A forced call is held to its parameters even if its tool is not strict."""
+        """The schema to enforce for each function. A forced call keeps to its parameters even if it is not strict."""
         schemas: dict[str, Json] = {}
         for number, function in self._callable.items():
             place, name, parameters = f"tools[{number}].function", function["name"], function["parameters"]
@@ -128,7 +128,7 @@ class ToolUse:
 
 
 def _closed(parameters: Json) -> Json:
-    """A function takes only the arguments that it lists, unless its schema speaks of others. Models invent them."""
+    """Forbids arguments that the schema does not list, which models invent, unless it provides for others."""
     listed, required = parameters.get("properties"), parameters.get("required", [])
     is_whole = isinstance(listed, dict) and isinstance(required, list) and all(str(name) in listed for name in required)
     return parameters | (NO_ARGUMENTS if is_whole and parameters.keys().isdisjoint(_MORE_KEYS) else ANY_OBJECT)

@@ -39,7 +39,7 @@ class Parameter:
     """How one parameter's value is written: bare if it can only be a string or null, and otherwise as JSON."""
 
     def __init__(self, function: Json, name: str | None) -> None:
-        """With no `name`, it is any parameter that the function's schema does not list."""
+        """With no `name`, it stands for any parameter that the function's schema does not list."""
         self._root = function
         own = _object_of(function)
         self._schema = _listed(own).get(name, own.get("additionalProperties", True))
@@ -50,7 +50,7 @@ class Parameter:
         self.is_allowed = self._schema is not False
 
     def read(self, text: str) -> Any:
-        """The value. Text that is no JSON of an allowed type is a string."""
+        """The value that the text spells. If that is not JSON of an allowed type, it is the text itself."""
         if self.is_text or text in (value for each in self._alternatives for value in _choices(each) or ()):
             return text
         try:
@@ -163,7 +163,7 @@ def _object_of(function: Json) -> Json:
 
 
 def _resolved(schema: Json, root: Json) -> Json:
-    """The schema with what its `$ref` points to in place of that. It stays as it is if the two would clash."""
+    """Replaces the schema's `$ref` with what that points to, unless their keywords would clash."""
     reference, target = schema.get("$ref"), root
     if not (isinstance(reference, str) and reference.startswith("#/")):
         return schema
@@ -215,7 +215,7 @@ def _choices(schema: Json) -> list[Any] | None:
 
 
 def _is_unlimited(schema: Json) -> bool:
-    """Whether a bare text can fit it with no check but its list of choices."""
+    """Whether the schema allows any string, or a list of them, so that the value can be written without quotes."""
     choices = _choices(schema)
     writable = choices != [] and not any(VALUE_END.rstrip() in str(choice) for choice in choices or ())
     return writable and schema.keys().isdisjoint(_STRING_LIMITS)

@@ -37,7 +37,7 @@ class Deployment:
 
 @contextmanager
 def deploy(name: str, engine_config: EngineConfig, config: ServerConfig, placement: Placement) -> Iterator[Deployment]:
-    """Does not wait for the replicas. They have no route prefix, so Ray's HTTP proxies cannot reach them."""
+    """Starts the replicas, without waiting for them. They have no route, so Ray's HTTP proxies cannot reach them."""
     private = placement.ray_address is None and not ray.is_initialized()  # then all of Ray ends with the block
     with place(engine_config, placement) as (cpus, gpus):
         replicas = serve.deployment(Replica).options(

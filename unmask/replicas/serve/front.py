@@ -1,4 +1,4 @@
-"""The listener before the replicas. It keeps the single server's key, limits, timeout and drain, and holds no model."""
+"""The server in front of the replicas. It has the single server's key, limits, timeout and drain, but no model."""
 
 import asyncio
 import logging
@@ -105,7 +105,7 @@ class Front(Server):
                 logger.warning("%d of %d replicas work", working, self._placement.count)
 
     async def _poll(self, strict: bool = False) -> int:
-        """Returns how many replicas work. If `strict`, it raises the error of one that does not."""
+        """Asks each replica for a report, and returns how many work. If `strict`, it raises a failed one's error."""
         try:
             call = self._deployment.handle.broadcast("report")
             answers = await call.results_async(timeout_s=REPORT_SECONDS, return_exceptions=True)
@@ -131,7 +131,7 @@ POOL = "vllm:cache_config_info"
 
 
 def joined(families: Iterable[Metric]) -> Iterator[Metric]:
-    """Counters stay one series a replica, since their sum would fall when one is replaced."""
+    """Joins the replicas' metrics. Counters are not summed, since the sum would fall when a replica is replaced."""
     merged: dict[str, Metric] = {}
     for family in families:
         merged.setdefault(family.name, Metric(family.name, family.documentation, family.type)).samples += family.samples

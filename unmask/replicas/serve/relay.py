@@ -40,7 +40,7 @@ async def relay(request: Request) -> Response:
 
 
 def routing_text(body: bytes) -> str:
-    """The start of the conversation or prompt. It is empty for any other body; the replica reports the error."""
+    """The start of the prompt, by which Ray picks a replica. It is empty for a bad body, which the replica refuses."""
     try:
         fields = limits.read_json(body)
     except ParameterError:

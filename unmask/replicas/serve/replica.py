@@ -40,7 +40,7 @@ class ReplicaStatus:
 
 class Replica:
     async def __init__(self, engine_config: EngineConfig, config: ServerConfig) -> None:  # type: ignore[misc]
-        """Ray Serve awaits a constructor, and sends no request before it returns."""
+        """Loads the engine. Ray Serve awaits a constructor, and sends no request before it returns."""
         confine_replica_port()
         self._id = serve.get_replica_context().replica_id.unique_id
         self._service = Service(replace(config, log_requests=False, allowed_origins=()), engine_config.model)
@@ -57,7 +57,7 @@ class Replica:
         sys.setswitchinterval(SWITCH_SECONDS)
 
     async def __call__(self, *key: RoutingKey, scope: Scope, body: bytes) -> AsyncIterator[Piece]:
-        """Cancelling the call is a disconnect."""
+        """Runs one HTTP request, and yields its response. Cancelling the call counts as a disconnect."""
         pieces: asyncio.Queue[Piece | None] = asyncio.Queue()
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})
