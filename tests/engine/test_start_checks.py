@@ -1,6 +1,7 @@
 """Before any weight is read, the start refuses kernels that are wrong at the model's shapes, and too little memory."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -84,6 +85,29 @@ def test_each_variant_of_the_sampling_kernel_is_checked(cap, floored):
 
     with pytest.raises(ParameterError, match="reduce_vocab failed"):
         require_sound_at_vocabulary(Broken(torch.device("cpu"), torch.float32), 100, 30.0)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        None,
+        lambda sampled: sampled.stats[:, 0].add_(1),
+        lambda sampled: sampled.stats[-1, 2:].zero_(),
+        lambda sampled: sampled.probabilities.mul_(2),
+    ],
+)
+def test_sampling_without_logits_is_checked_at_the_models_own_width(gemma, fault):
+    class Backend(ReferenceKernels):
+        name = "triton"
+
+        def sample_hidden(self, x, head, scratch, *arguments):
+            sampled = super().sample_hidden(x, head, scratch.clone(), *arguments)
+            if fault and len(x) == 64:
+                fault(sampled)
+            return sampled
+
+    with pytest.raises(ParameterError, match="sample_hidden failed") if fault else nullcontext():
+        check(gemma, Backend(torch.device("cpu"), torch.float32))
 
 
 def test_a_faulty_triton_kernel_stops_the_start_before_the_weights_load(device, unreadable, monkeypatch, tmp_path):

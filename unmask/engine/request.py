@@ -14,6 +14,7 @@ from unmask.decoders.base import Decoder, Step
 from unmask.decoders.prompt import Prompt
 from unmask.engine.output.delta import Delta
 from unmask.engine.output.records import FinishReason, RequestMetrics, RequestOutput
+from unmask.kernels.interface import Score
 from unmask.sampler.grammar.compiler import GrammarError
 from unmask.sampler.output import Scores
 from unmask.scheduler.request import Request
@@ -100,7 +101,7 @@ class ChildRequest:
         """Each token keeps the log-probabilities of the step that wrote it."""
         batch = step.output.batch
         for number in range(first, last):
-            start, end = batch.starts[number : number + 2]
+            start, end = batch.starts[number : number + 2].tolist()
             writes, keeps_all = step.writes[number], batch.blocks[number].keeps_best
             proposals = enumerate(batch.positions[start:end].tolist(), start)
             kept = {position: proposal for proposal, position in proposals if keeps_all or position in writes}
@@ -109,8 +110,11 @@ class ChildRequest:
                     self.decoder.tokens,
                     {at for at in kept if at < constraint.frontier} & self._scores.keys(),
                 )
-                kept = {at: row for at, row in kept.items() if at not in pinned or scores[row, 0] == tokens[at]}
-            self._scores.update(zip(kept, scores[list(kept.values())], strict=True))
+                kept = {
+                    at: row for at, row in kept.items() if at not in pinned or scores[row, Score.TOKEN] == tokens[at]
+                }
+            for position, proposal in kept.items():
+                self._scores[position] = scores[proposal]
         self._scores |= {position: self._scores[source] for position, source in self.decoder.moved.items()}
 
 

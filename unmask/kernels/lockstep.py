@@ -12,7 +12,7 @@ from torch import Tensor
 from unmask.errors import ParameterError
 from unmask.kernels.check import KERNELS, largest_error, random_rows, refusal, tolerance
 from unmask.kernels.formats.base import QuantizedTensor
-from unmask.kernels.interface import Kernels, KVCache, Storage, Weight
+from unmask.kernels.interface import Kernels, KVCache, Sampled, Stat, Storage, Weight
 from unmask.kernels.reference import ReferenceKernels
 
 PIECE_ROWS = 4096
@@ -92,6 +92,8 @@ class Lockstep:
             ]
             if name == "select_experts":
                 pairs = _without_near_ties(result, expected)
+            if name == "sample_hidden":  # Its scratch may hold anything.
+                pairs = _comparable_samples(result, expected)
             error = max(largest_error(*pair) for pair in pairs if isinstance(pair[0], Tensor))
         except ParameterError:  # the compiler's failure, which says what to do
             raise
@@ -128,9 +130,23 @@ def _without_near_ties(result: tuple[Tensor, Tensor], expected: tuple[Tensor, Te
     ids, order = result[0].sort()
     expected_ids, expected_order = expected[0].sort()
     same = (ids == expected_ids).all(1)
-    if (~same).sum() > 1 + len(same) // 20:
+    if _too_many_differ(same):
         return [(ids, expected_ids)]
     return [(result[1].gather(1, order)[same], expected[1].gather(1, expected_order)[same])]
+
+
+def _comparable_samples(result: Sampled, expected: Sampled) -> list[tuple[Any, Any]]:
+    """Of greedy picks. Rounding may give a few rows another token, which is then just as likely."""
+    columns = [Stat.PROBABILITY, Stat.RAW_PROBABILITY, Stat.ENTROPY]
+    pairs = [(result.stats[:, column], expected.stats[:, column]) for column in columns]
+    tokens, expected_tokens = result.stats[:, Stat.TOKEN].long(), expected.stats[:, Stat.TOKEN].long()
+    if _too_many_differ(tokens == expected_tokens):
+        return [(tokens, expected_tokens)]
+    return [*pairs, (result.probabilities, expected.probabilities)]
+
+
+def _too_many_differ(same: Tensor) -> bool:
+    return bool((~same).sum() > 1 + len(same) // 20)
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:

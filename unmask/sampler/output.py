@@ -3,23 +3,25 @@
 from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unmask.kernels.interface import Stat
+from unmask.kernels.interface import Score, Stat
 from unmask.sampler.batch import Flags, SampleBatch
 
+SCORE_COLUMNS = len(Score)
 
-@dataclass(frozen=True, slots=True)
-class Scores:
+
+class Scores(NamedTuple):
     """Log-probabilities at one position, from the model's logits before penalty, temperature and filters."""
 
     token: int
     logprob: float
     rank: int  # from 1
-    top: list[tuple[int, float]]
+    top: dict[int, float]  # the likeliest tokens, best first
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +39,12 @@ class Proposals:
 
 
 def read_scores(row: NDArray[np.float32], top: int) -> Scores:
-    """From a row of the head's: the token, its log-probability, its rank, then the likeliest ids and theirs."""
-    token, logprob, rank, *rest = row.tolist()
-    ids, values = rest[: len(rest) // 2], rest[len(rest) // 2 :]
-    return Scores(int(token), logprob, int(rank), [(int(i), value) for i, value in zip(ids, values, strict=True)][:top])
+    """From a row of `Kernels.score_tokens`, which may list more than `top` of the likeliest tokens."""
+    values = row.tolist()
+    token, logprob, rank = values[:SCORE_COLUMNS]
+    first_logprob = (len(values) + SCORE_COLUMNS) // 2
+    ids, logprobs = values[SCORE_COLUMNS:first_logprob], values[first_logprob : first_logprob + top]
+    return Scores(int(token), logprob, int(rank), dict(zip(map(int, ids), logprobs, strict=False)))
 
 
 class SampleOutput:

@@ -113,10 +113,13 @@ class CompletionBuilder:
 
 
 def logprobs_of(token: int, scores: Scores, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
-    """The token itself comes first, then the likeliest."""
-    known = {other: (logprob, rank) for rank, (other, logprob) in enumerate(scores.top, 1)}
-    own = (scores.logprob, scores.rank) if token == scores.token else known.get(token, (math.nan, None))
-    entries = {token: own} | {other: entry for other, entry in known.items() if other != token}
-    return {
-        i: Logprob(entry[0], entry[1], tokenizer.piece(i, False) if tokenizer else None) for i, entry in entries.items()
-    }
+    """The token itself comes first, then the likeliest. It runs for every token, so it builds each entry only once."""
+    piece = tokenizer.piece if tokenizer else lambda *_: None
+    if token == scores.token:
+        entries = {token: Logprob(scores.logprob, scores.rank, piece(token, False))}
+    else:  # A mixin chose it, so it is known only if it is among the likeliest.
+        entries = {token: Logprob(math.nan, None, piece(token, False))}
+    for rank, (other, logprob) in enumerate(scores.top.items(), 1):
+        if other != token or token != scores.token:
+            entries[other] = Logprob(logprob, rank, piece(other, False))
+    return entries

@@ -15,8 +15,9 @@ from unmask.engine.worker.kv_pools import KVBudget
 from unmask.engine.worker.packing import unpack
 from unmask.engine.worker.rehearsal import compile_ahead
 from unmask.kernels.check import require_sound, require_sound_at_vocabulary
-from unmask.kernels.interface import AttentionBatch, Kernels
+from unmask.kernels.interface import AttentionBatch, Kernels, SamplingMetadata
 from unmask.kernels.lockstep import Lockstep
+from unmask.kernels.weights import PlainWeight
 from unmask.models.base import SideInputs
 from unmask.models.loading.build import LoadOptions, build_unread
 from unmask.models.loading.folder import ModelFolder
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from unmask.kernels.triton import TritonKernels
 
 CONTEXT = 2048  # past a sliding window, and long enough for attention to split its keys
+FEW_ROWS = 32  # whose logits cost nothing beside reading the head, so that no table samples without them
 
 
 def require_sound_kernels(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> None:
@@ -84,6 +86,10 @@ def check_at_real_shapes(
         model.logits(hidden[: len(logits)], logits)
         if model.conditions_itself:
             model.expected_embedding(logits.softmax(-1))
+        if kernels.name == "triton" and isinstance(model.head, PlainWeight) and len(logits) > FEW_ROWS:
+            ones = logits.new_ones(len(logits))
+            sampling = SamplingMetadata(ones, -ones, None, 0, model.soft_cap)
+            lockstep.kernels.sample_hidden(hidden[: len(logits)], model.head, logits, sampling, model.conditions_itself)
     require_sound_at_vocabulary(kernels, model.vocab_size, model.soft_cap)
 
 

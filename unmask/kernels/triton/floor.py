@@ -144,16 +144,17 @@ def _gather(
     """
     logits, vocabulary, shortlist, length, top, coldness = row
     lowest, highest, count = from_key(low), from_key(high), tl.full((), 0, tl.int32)
-    within, above = tl.zeros((GROUPS, GROUP), tl.float32), tl.zeros((GROUPS, GROUP), tl.float32)
+    within, above = tl.zeros((GROUPS,), tl.float32), tl.zeros((GROUPS,), tl.float32)
     for start in tl.range(0, length, GROUPS, num_stages=3):
         place = start + tl.arange(0, GROUPS)
         x, exists = _read(logits, tl.load(shortlist + place, place < length, vocabulary), vocabulary)
         weight = exp(capped_gap(x, top, CAP) * coldness)
         inside = exists & (x >= lowest) & (x <= highest)
-        within, above = within + tl.where(inside, weight, 0.0), above + tl.where(x > highest, weight, 0.0)
-        ones = inside.to(tl.int32)
-        counts = tl.sum(ones, 1)
-        slot = count + (tl.cumsum(counts, 0) - counts)[:, None] + tl.cumsum(ones, 1) - 1
+        within += tl.sum(tl.where(inside, weight, 0.0), 1)
+        above += tl.sum(tl.where(x > highest, weight, 0.0), 1)
+        ones = tl.where(inside, 1.0, 0.0)  # Summed as integers, they would pass through the stack on sm_100.
+        counts = tl.sum(ones, 1).to(tl.int32)
+        slot = count + (tl.cumsum(counts, 0) - counts)[:, None] + tl.cumsum(ones, 1).to(tl.int32) - 1
         tl.store(gathered + slot, x, inside & (slot < room))
         count += tl.sum(counts)
     return count, tl.sum(within), tl.sum(above)
@@ -201,25 +202,27 @@ def _find_floor(
         shortlist = shortlists + index * groups
         tl.store(shortlist + tl.cumsum(listed, 0) - 1, group, listed != 0)
         tl.debug_barrier()  # Threads read each other's entries.
-        source, size, length, high = logits + index * vocabulary, vocabulary, tl.sum(listed), to_key(top)
-        row = source, size, shortlist, length, top, coldness
+        length, high = tl.sum(listed), to_key(top)
+        row = logits + index * vocabulary, vocabulary, shortlist, length, top, coldness
         if top_k > 0:
             low = _search(row, low, high, top_k, CAP, False)
             if top_p < 1:
                 need = top_p * _measure(row, low, 0, CAP, True)[0]
-        elif length > 2 * GROUPS:
+        elif WIDTH > 2 * GROUPS and length > 2 * GROUPS:  # The first test is made at compile time.
             sample = tl.load(summary + 2 * groups, group < groups, INF)
             first = _bracket_end(sample, low, row, total - need, CAP, False)
             last = _bracket_end(sample, low, row, total - need, CAP, True)
             gathered, room = brackets + index * groups * GATHERED, groups * GATHERED
             count, within, above = _gather(row, first, last, gathered, room, CAP)
-            if (above < need) & (above + within >= need) & (count <= room):  # The gathered logits become the row.
-                source, size, length = gathered, count, tl.cdiv(count, GROUP)
-                low, high, need = first, last, need - above
+            rest = tl.where(count <= room, need - above, -1.0)  # what the gathered logits must supply
+            if (rest > 0) & (rest <= within):
+                length = tl.cdiv(count, GROUP)
                 tl.store(shortlist + group, group, group < length)
                 tl.debug_barrier()
+                low = _search((gathered, count, shortlist, length, top, coldness), first, last, rest, CAP, True)
+                high = low  # Nothing is left to search.
         if top_p < 1:
-            low = _search((source, size, shortlist, length, top, coldness), low, high, need, CAP, True)
+            low = _search(row, low, high, need, CAP, True)
     tl.store(floors + index, from_key(low))
 
 

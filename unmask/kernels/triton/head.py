@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from unmask.kernels.interface import Sampled, SamplingMetadata
 from unmask.kernels.triton.floor import INF, exp
-from unmask.kernels.triton.launch import Launcher, ceil_div, operand_type
+from unmask.kernels.triton.launch import INTERPRETED, Launcher, ceil_div, operand_type
 from unmask.kernels.triton.tables import LIBRARY, Problem, Tile, type_name
 from unmask.kernels.triton.tiles import Target
 from unmask.kernels.triton.vocab import FIELDS, GROUP, NORMS, UNALIGNED, Product, pick, store_masses, weigh
@@ -82,10 +82,11 @@ def _project(
 
     row, column = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     real, ban, end = row < rows, banned - first_token, vocabulary - first_token
-    if (end < COLUMNS) | ((ban >= 0) & (ban < COLUMNS)):  # Few tiles need a mask.
-        banned_logit = tl.sum(tl.where(column == ban, logits, 0.0), 1, keep_dims=True)
-        tl.store(banned_logits + row, banned_logit, row < tl.where(ban >= 0, rows, 0))
-        logits = tl.where((column < end) & (column != ban), logits, -INF)
+    if end < COLUMNS:  # Few tiles need a mask.
+        logits = tl.where(column < end, logits, -INF)
+    if (ban >= 0) & (ban < COLUMNS):
+        tl.store(banned_logits + row, tl.sum(tl.where(column == ban, logits, 0.0), 1, keep_dims=True), real)
+        logits = tl.where(column == ban, -INF, logits)
 
     summary = summaries + row * FIELDS * segments + segment
     best, gap = _store_best(logits, first_token, summary, segments, real)
@@ -126,7 +127,7 @@ def _rescale(
 
 def head_tile(target: Target, x: Tensor, head: Tensor) -> Tile:
     """The product is used only where it was measured to beat PyTorch's, followed by a pass over the logits."""
-    if head.shape[1] % ALIGNMENT:
+    if head.shape[1] % ALIGNMENT or (target.capability < 90 and not INTERPRETED):  # Older chips lack descriptors.
         return LIBRARY
     problem = Problem("head", type_name(head.dtype), type_name(x.dtype), tuple(head.shape), len(x))
     return target.measured(problem) or LIBRARY
