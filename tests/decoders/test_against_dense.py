@@ -9,10 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from tests.decoders.dense import DenseLoop, Request, Traits, noise_quota, rounded_quota
-from tests.families.support import MASKED, llm_of, random_prompt, raw_logits
+from tests.families.support import llm_of, random_prompt, raw_logits
 from tests.support import SDAR, tiny_llm, token_ids
 from unmask import SamplingParams
 
+# Written down from the authors' code, and not read from the schemes, so that a wrong scheme fails here.
 TRAITS = {
     "sdar": Traits(311, (310, 308)),
     "sdar_moe": Traits(311, (310, 308)),
@@ -130,7 +131,7 @@ def test_several_open_blocks_survive_preemption_and_chunking():
     assert token_ids(tight) == token_ids(llm_of("sdar").generate(prompts, params))
 
 
-@pytest.mark.parametrize("family", MASKED)
+@pytest.mark.parametrize("family", TRAITS)
 def test_every_rule_with_and_without_edits_on_every_family(family):
     """The dense loop runs the family's own layers, which the reference logits vouch for."""
     llm, traits = llm_of(family), TRAITS[family]

@@ -11,7 +11,9 @@ from unmask.models.base import SideInputs
 from unmask.models.loading.build import LoadOptions, load_model
 from unmask.models.loading.folder import ModelFolder
 
-FOLDERS = ["sdar", "sdar_moe", "llada2", "llada2_1", "a2d_bd3lm", "fast_dllm_v2", "llada", "dream"]
+OWN_DECODERS = {"llada2_2", "nemotron"}  # tests/decoders/test_methods.py checks these
+# Every checkpoint in tests/data that comes with its authors' outputs.
+FOLDERS = sorted({file.parent.name for file in DATA.glob("*/first_step.safetensors")} - OWN_DECODERS)
 MASKED = [*FOLDERS, "a2d_mdlm"]
 
 

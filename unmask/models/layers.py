@@ -3,14 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache, RoutedRows, Rows, Weight
 from unmask.kernels.routing import BlockRouting, Routing
+from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part, Split
 
 FeedForward = Callable[[Rows, AttentionBatch], Tensor]
+SLIDING, FULL = "sliding_attention", "full_attention"  # the kinds of layer, as `layer_types` spells them
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -25,6 +28,25 @@ def activation_named(name: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise ModelError(f"activation {name!r} is not supported; those that are: {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
+
+
+def layer_kinds(config: Config, default: list[str]) -> list[str]:
+    """The config's `layer_types`, which must be as many as the `default` ones."""
+    kinds = config.get("layer_types", default)
+    if len(kinds) != len(default) or any(kind not in (SLIDING, FULL) for kind in kinds):
+        raise ModelError(f"layer_types in {config.name} must be {SLIDING} or {FULL} for each of {len(default)} layers")
+    return kinds
+
+
+class LayerNorm:
+    def __init__(self, load: Loader, module: str, size: int, eps: float, bias: bool = True) -> None:
+        names = ("gamma", "beta") if load.source.has(f"{module}.gamma") else ("weight", "bias")
+        self.weight = load.tensor(f"{module}.{names[0]}", size)
+        self.bias = load.tensor(f"{module}.{names[1]}", size, dummy=0.0) if bias else None
+        self.eps = eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
 
 class Linear:

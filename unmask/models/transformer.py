@@ -9,7 +9,7 @@ from torch import Tensor
 from unmask.errors import ModelError
 from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache, Rows
 from unmask.models.base import Model
-from unmask.models.layers import Attention, FeedForward, GatedMLP, activation_named
+from unmask.models.layers import FULL, SLIDING, Attention, FeedForward, GatedMLP, activation_named
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
 from unmask.models.rotary import frequencies, query_scales, rope_parameters, rotary_table
@@ -87,13 +87,13 @@ def _windows(config: Config) -> list[int]:
     config.ignore("sliding_window", "max_window_layers")
     count, kinds = config.size("num_hidden_layers"), config.get("layer_types", [])
     on = config.get("use_sliding_window", False) and "sliding_window" in config
-    known = ["full_attention", "sliding_attention"] if on else ["full_attention"]
+    known = [FULL, SLIDING] if on else [FULL]
     if any(kind not in known for kind in kinds) or (on and kinds and len(kinds) != count):
         raise ModelError(f"layer_types in {config.name} must be {' or '.join(known)} for each of {count} layers")
     if not on:
         return []
     first = config.get("max_window_layers", 28)
-    sliding = [kind == "sliding_attention" for kind in kinds] or [index >= first for index in range(count)]
+    sliding = [kind == SLIDING for kind in kinds] or [index >= first for index in range(count)]
     return [config.size("sliding_window") * each for each in sliding]
 
 

@@ -120,10 +120,8 @@ class CpuKernels(Kernels):
         x, topk_ids, topk_weights = x.contiguous(), topk_ids.contiguous(), topk_weights.contiguous()
         rows, k = topk_ids.shape
         hidden, order = self._empty(rows * k, second.inputs), self._empty(rows * k + first.experts + 2)
-        out, packed = (
-            self._empty(rows, second.outputs),
-            self._packed(rows * k, max(first.packed_floats, second.packed_floats)),
-        )
+        out = self._empty(rows, second.outputs)
+        packed = self._packed(rows * k, max(first.packed_floats, second.packed_floats))
         inputs = first.struct, second.struct, address(x, (rows, first.inputs)), rows
         routing = address(topk_ids, (rows, k), torch.int64), address(topk_weights, (rows, k)), k
         outputs = hidden.data_ptr(), order.data_ptr(), _start(packed), out.data_ptr()
@@ -179,11 +177,8 @@ class CpuKernels(Kernels):
     def attend(self, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float, window: int = 0) -> Tensor:
         q, (rows, heads, dim) = q.contiguous(), q.shape
         out = self._empty(rows, heads * dim)
-        inputs = (
-            fitting(cache, self._panel, heads, dim).struct,
-            self._describe(batch, rows),
-            address(q, (rows, heads, dim)),
-        )
+        cache = fitting(cache, self._panel, heads, dim)
+        inputs = cache.struct, self._describe(batch, rows), address(q, (rows, heads, dim))
         if not self._c.attend(*inputs, heads, scale, window, out.data_ptr(), get_num_threads()):
             raise IndexError("a request's rows are outside the batch, or its pages outside the table or the KV cache")
         return out

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from unmask.kernels.interface import AttentionBatch, HeadTransform, KVCache
 from unmask.models.base import Model
-from unmask.models.layers import Attention, Linear, activation_named
+from unmask.models.layers import Attention, LayerNorm, Linear, activation_named
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
 from unmask.models.unread_keys import follow_transformers
@@ -26,17 +25,6 @@ class EncoderNames:
     head: str  # it holds `bias` and `decoder`
     head_dense: str
     head_norm: str
-
-
-class LayerNorm:
-    def __init__(self, load: Loader, module: str, size: int, eps: float, bias: bool = True) -> None:
-        names = ("gamma", "beta") if load.source.has(f"{module}.gamma") else ("weight", "bias")
-        self.weight = load.tensor(f"{module}.{names[0]}", size)
-        self.bias = load.tensor(f"{module}.{names[1]}", size, dummy=0.0) if bias else None
-        self.eps = eps
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
 
 class EncoderLayer:

@@ -6,18 +6,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from unmask.errors import ModelError
 from unmask.kernels.interface import AttentionBatch, HeadTransform, KVCache
 from unmask.models.base import Model
-from unmask.models.families.bert.encoder import LayerNorm
-from unmask.models.layers import Attention, Linear, activation_named
+from unmask.models.layers import FULL, SLIDING, Attention, LayerNorm, Linear, activation_named, layer_kinds
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
 from unmask.models.rotary import frequencies, rope_parameters, rotary_table
 from unmask.models.unread_keys import follow_transformers, refuse_unread
 
-LOCAL, GLOBAL = "sliding_attention", "full_attention"
-THETAS = {LOCAL: ("local_rope_theta", 10_000.0), GLOBAL: ("global_rope_theta", 160_000.0)}
+THETAS = {SLIDING: ("local_rope_theta", 10_000.0), FULL: ("global_rope_theta", 160_000.0)}
 WORDS = "model.embeddings.tok_embeddings"
 
 
@@ -52,8 +49,9 @@ class ModernBert(Model):
         self.words = load.table(WORDS, vocab, hidden)
         self.embedding_norm = _norm(load, "model.embeddings.norm", config)
         rotaries = {kind: self._rotary(load, config, kind) for kind in THETAS}
-        kinds = enumerate(_layer_kinds(config))
-        self.layers = [Layer(load, config, i, rotaries[kind], self.window * (kind == LOCAL)) for i, kind in kinds]
+        count, every = config.size("num_hidden_layers"), config.size("global_attn_every_n_layers", 3)
+        kinds = enumerate(layer_kinds(config, [SLIDING if index % every else FULL for index in range(count)]))
+        self.layers = [Layer(load, config, i, rotaries[kind], self.window * (kind == SLIDING)) for i, kind in kinds]
         self.final_norm = _norm(load, "model.final_norm", config)
         self.kv_shapes = [layer.attention.kv_shape for layer in self.layers]
         self.kv_windows = [0] * len(self.layers)  # every step runs every row, so no page ever leaves a window
@@ -93,14 +91,6 @@ class ModernBert(Model):
         head_dim = self.hidden_size // config.size("num_attention_heads")
         radians, factor = frequencies(rope, head_dim, config.size("max_position_embeddings"))
         return rotary_table(load, radians, self.context, factor)
-
-
-def _layer_kinds(config: Config) -> list[str]:
-    count, every = config.size("num_hidden_layers"), config.size("global_attn_every_n_layers", 3)
-    kinds = config.get("layer_types", [LOCAL if index % every else GLOBAL for index in range(count)])
-    if len(kinds) != count or any(kind not in (LOCAL, GLOBAL) for kind in kinds):
-        raise ModelError(f"layer_types in {config.name} must be {LOCAL} or {GLOBAL} for each of {count} layers")
-    return kinds
 
 
 def _norm(load: Loader, module: str, config: Config) -> LayerNorm:

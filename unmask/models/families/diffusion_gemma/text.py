@@ -10,7 +10,7 @@ from unmask.errors import ModelError
 from unmask.kernels.interface import Activation, AttentionBatch, BranchNorms, HeadTransform, KVCache, Rows, Weight
 from unmask.kernels.routing import SoftmaxRouting
 from unmask.models.base import Model, SideInputs
-from unmask.models.layers import Attention, Experts, GatedMLP, Linear, activation_named
+from unmask.models.layers import FULL, SLIDING, Attention, Experts, GatedMLP, Linear, activation_named, layer_kinds
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
 from unmask.models.moe import top_k
@@ -19,7 +19,6 @@ from unmask.models.unread_keys import refuse_unread
 
 DECODER = "model.decoder"
 ENCODER = "model.encoder.language_model"  # it shares every weight but its layers' scalars
-SLIDING, FULL = "sliding_attention", "full_attention"
 
 
 class DiffusionGemma(Model):
@@ -35,7 +34,8 @@ class DiffusionGemma(Model):
         self.soft_cap = config.get("final_logit_softcapping", 30.0)
         self.eps = _eps(config)
         self.scale = torch.tensor(self.hidden_size**0.5, dtype=load.kernels.dtype).item()  # rounded, as in training
-        kinds = _layer_kinds(config)
+        usual = [SLIDING if (index + 1) % 6 else FULL for index in range(config.size("num_hidden_layers"))]
+        kinds = [*layer_kinds(config, usual)[:-1], FULL]  # transformers makes the last layer a full one
         heads = [_head_shape(config, index, kind) for index, kind in enumerate(kinds)]
         needed = {(kind, size) for kind, (_, size) in zip(kinds, heads, strict=True)}
         rotaries = {(kind, size): _rotary(load, config, kind, size, self.context) for kind, size in needed}
@@ -82,11 +82,8 @@ class SelfConditioning:
     """Adds what the last step expected at each position to its embedding. Every rank holds it whole."""
 
     def __init__(self, load: Loader, config: Config) -> None:
-        module, hidden, width = (
-            f"{DECODER}.self_conditioning",
-            config.size("hidden_size"),
-            config.size("intermediate_size"),
-        )
+        module = f"{DECODER}.self_conditioning"
+        hidden, width = config.size("hidden_size"), config.size("intermediate_size")
         self.kernels, self.eps, self.activation = load.kernels, _eps(config), _activation(config)
         self.norm = load.tensor(f"{module}.pre_norm.weight", hidden)
         parts = [Part(f"{module}.gate_proj", width), Part(f"{module}.up_proj", width)]
@@ -168,14 +165,6 @@ def _attention(
         window=config.size("sliding_window") if kind == SLIDING else 0,
         quantizable=not load.coarse,
     )
-
-
-def _layer_kinds(config: Config) -> list[str]:
-    count = config.size("num_hidden_layers")
-    kinds = config.get("layer_types", [SLIDING if (index + 1) % 6 else FULL for index in range(count)])
-    if len(kinds) != count or any(kind not in (SLIDING, FULL) for kind in kinds):
-        raise ModelError(f"layer_types in {config.name} must be {SLIDING} or {FULL} for each of {count} layers")
-    return [*kinds[:-1], FULL]  # as transformers reads it
 
 
 def _head_shape(config: Config, index: int, kind: str) -> tuple[int, int]:
