@@ -101,7 +101,7 @@ def head(kernels, rows, vocabulary, soft_cap):
     kernels.sample_logits(logits, SamplingMetadata(temperature, uniform, floor, soft_cap=soft_cap), True)
     kernels.score_tokens(logits, None, ints(rows).long(), 5, soft_cap)
     x, matrix = activations(kernels, rows, 2816), activations(kernels, vocabulary, 2816)
-    tile = {80: Tile(32, 64), 90: Tile(128, 256, 8, 4)}.get(kernels.launch.target.capability, Tile(128, 128, 8))
+    tile = {80: Tile(16, 128), 90: Tile(128, 256, 8, 4)}.get(kernels.launch.target.capability, Tile(128, 128, 8))
     sample_hidden(kernels.launch, x, matrix, tile, SamplingMetadata(temperature, uniform, soft_cap=soft_cap), True)
 
 

@@ -153,6 +153,6 @@ def sample_hidden(
     stats, norms = pick(launch, Product(x, head, *extras), summaries, tile.columns, sampling)
     if weights is None:
         return Sampled(stats, None)
-    arguments = weights, summaries, norms, temperature, width, banned, cap, tile.columns, RESCALED // tile.columns
-    launch(_rescale, (ceil_div(width, RESCALED), rows), *arguments)
+    grid, sizes = (ceil_div(width, RESCALED), rows), (tile.columns, RESCALED // tile.columns)
+    launch(_rescale, grid, weights, summaries, norms, temperature, width, banned, cap, *sizes)
     return Sampled(stats, weights[:, :vocabulary])
