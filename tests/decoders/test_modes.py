@@ -6,7 +6,7 @@ from tests.decoders.support import answer, requests_of, run
 from tests.families.support import llm_of, random_prompt
 from tests.server.support import serving
 from tests.support import DATA, assert_conforms, load_cases, tiny_llm
-from unmask.decoders.inserts import RowMode
+from unmask.decoders.plan import RowMode
 
 CASES = load_cases("nemotron_self_speculation")
 # Random weights draft badly, but agree often enough among so few tokens.

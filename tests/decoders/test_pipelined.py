@@ -12,7 +12,7 @@ from tests.models.test_adapters import make
 from tests.server.support import joined, serving
 from tests.support import DATA, tiny_llm
 from unmask import ParameterError, SamplingParams
-from unmask.decoders.pipelined import Pipelined
+from unmask.decoders.block import Pipelined
 
 pytestmark = pytest.mark.parametrize(("family", "shift"), [("llada", 0), ("dream", 1)])
 

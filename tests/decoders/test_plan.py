@@ -5,6 +5,7 @@ import pytest
 from tests.support import DATA, drain, load_cases, tiny_llm
 from unmask import SamplingParams
 from unmask.decoders import bidirectional
+from unmask.decoders.plan import Plan
 
 CASES = [case for case in load_cases("llada") if case["params"].get("block_size")]
 
@@ -15,20 +16,18 @@ class TwoPassDecoder(bidirectional.BidirectionalDecoder):
     No token changes between the two, so it has to give the plain decoder's answer.
     """
 
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.reusable = len(self.tokens)
+    def plan_next(self):
+        super().plan_next()
+        whole, positions = Plan(self.tokens, self.layout, 0, 0, reusable=len(self.tokens)), self.open[0].positions
+        window = {"window_start": positions[0], "window_end": positions[-1] + 1}
+        self.plan = whole._replace(blocks=self.open[:1])
+        self._second_pass = self.plan._replace(**window, if_preempted=whole)
 
     def advance(self, step, first):
-        if self.window_end is None:
-            positions = self.open[0].positions
-            self.window_start, self.window_end = positions[0], positions[-1] + 1
-        else:
+        if self.plan is self._second_pass:
             super().advance(step, first)
-            self.preempted()
-
-    def preempted(self):
-        self.window_start, self.window_end = 0, None
+        else:
+            self.plan = self._second_pass
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

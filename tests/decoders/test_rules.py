@@ -8,8 +8,8 @@ import pytest
 from tests.families.support import llm_of, random_prompt
 from tests.support import DATA, tiny_llm, token_ids
 from unmask import ParameterError, SamplingParams
+from unmask.decoders.masked import even
 from unmask.decoders.open_blocks import RefinedBlock
-from unmask.decoders.quota import even
 from unmask.kernels.interface import Stat
 from unmask.mixins import APDCommitMixin, OpenBlock, SampleBatch, SampleOutput, SamplerMixin
 from unmask.sampler.batch import SampleRequest

@@ -232,11 +232,11 @@ def test_a_step_never_reads_the_device(llm, static):
         runner.use_static_buffers()
     answer = llm.engine.input_processor.prepare(with_image(llm), BASE).answers[0]
     answer.request.pages.extend(range(16))
-    image, canvas = answer.decoder.inserts
+    image, canvas = answer.decoder.plan.inserts
     image.vectors = torch.empty(image.end - image.start, model.hidden_size, device="meta")
-    batch = SampleBatch(answer.decoder.blocks)
+    batch = SampleBatch(answer.decoder.plan.blocks)
     for start in (0, canvas.start):
-        hidden = runner.forward([ScheduledRequest(answer.request, start, canvas.end, True)])
+        hidden = runner.forward([ScheduledRequest(answer.request, answer.request.plan, start, canvas.end, True)])
         assert runner.head.propose(hidden, batch.positions - start, batch).packed.is_meta
         canvas.vectors = batch.blocks[0].expected_embedding
         assert canvas.vectors.shape == (CANVAS, model.hidden_size)

@@ -10,6 +10,7 @@ import torch
 from tests.diffusion_gemma import oracle, tiny
 from tests.support import drain, tiny_llm, token_ids
 from unmask import EngineConfig, SamplingParams
+from unmask.decoders.plan import Plan
 from unmask.engine.worker.kv_pools import KVBudget, PoolSizes
 from unmask.kernels.reference import ReferenceKernels
 from unmask.models.loading.build import LoadOptions, load_model
@@ -81,17 +82,13 @@ def budget():
 
 
 def test_at_32000_tokens_the_published_model_holds_under_a_fifth_of_its_whole_kv(budget):
-    class Plan:
-        tokens, layout = [0] * 32_000, Layout(spans=(Span(31_744, 32_000, 31_744),))
-        shareable = window_start = 31_744
-        window_end, reusable, max_length = None, 0, 32_000
-
+    plan = Plan([0] * 32_000, Layout(spans=(Span(31_744, 32_000, 31_744),)), window_start=31_744, shareable=31_744)
     text = json.loads((tiny.PUBLISHED / "config.json").read_text())["text_config"]
     sizes = budget.filling(40 * 10**9)
     pool = PageManager(sizes.full, 16, True, text["sliding_window"], sizes.sliding)
     scheduler = Scheduler(pool, 1, budget.max_rows)
-    scheduler.add(request := Request("long", Plan()))
-    while not request.windows:
+    scheduler.add(request := Request("long", plan))
+    while not request.has_run_window:
         scheduler.complete(*scheduler.schedule())
     held = budget.nbytes(PoolSizes(*(each.num_pages - each.available for each in (pool, pool.sliding))))
     assert budget.nbytes(PoolSizes(2000, 2000)) == 32_000 * 220 * 1024

@@ -103,7 +103,7 @@ def test_a_mask_token_in_the_prompt_is_not_denoised(llm, text):
     engine = llm.engine
     parent = engine.input_processor.prepare(text, params(block_size=16, steps=16, max_tokens=6))
     ids, decoder = list(parent.prompt.token_ids), parent.answers[0].decoder
-    assert MASK in ids and decoder.blocks[0].candidates == list(range(len(ids), 16))
+    assert MASK in ids and decoder.plan.blocks[0].candidates == list(range(len(ids), 16))
     engine.add(parent)
     while not (outputs := engine.step()):
         pass

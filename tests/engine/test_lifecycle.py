@@ -56,7 +56,7 @@ def test_an_abort_in_any_phase_frees_its_pages(undisturbed):
         engine.add(victim)
         outputs = {output.request_id: output for _ in range(moment) for output in engine.step()}
         request = victim.answers[0].request
-        phases.add((bool(request.pages), request.windows > 0, request.preemptions > 0))
+        phases.add((bool(request.pages), request.has_run_window, request.preemptions > 0))
         aborted = engine.abort("x")
         assert aborted.finished and [answer.finish_reason for answer in aborted.outputs] == ["abort"] * 2
         assert engine.abort("x") is None

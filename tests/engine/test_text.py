@@ -157,7 +157,7 @@ def test_a_fault_in_one_requests_text_fails_it_alone(llm, monkeypatch, method, r
     engine, original = llm.engine, getattr(*method)
     for name in ("first", "faulty", "last"):
         engine.add(engine.input_processor.prepare(PROMPT, reciting(llm, "ab€ab€ab"), name, report))
-    (builder,) = engine.output_processor.requests["faulty"][0].builders
+    _, builder = engine.output_processor.answers["faulty"]
 
     def faulty(self, *arguments, **named):
         if self in (builder, builder._text):

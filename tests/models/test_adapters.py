@@ -13,7 +13,7 @@ from tests.families.support import model_of, random_prompt, raw_logits
 from tests.support import DATA, edited_copy, load_cases, run_cases, thread_shards, tiny_llm, token_ids
 from unmask import ModelError, ParameterError, SamplingParams
 from unmask.batch.output.manifest import model_digest
-from unmask.decoders.inserts import RowMode
+from unmask.decoders.plan import RowMode
 from unmask.models.loading import source
 from unmask.models.loading.adapter import find_adapter
 from unmask.models.loading.folder import ModelFolder

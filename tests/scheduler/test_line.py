@@ -19,17 +19,13 @@ IDS = count()
 class Steps:
     """A prompt, and then a window that runs so many times. It claims room for one more token at each."""
 
-    window_end, reusable = None, 0
+    window_end, reusable, if_preempted = None, 0, None
 
     def __init__(self, prompt, window, steps):
         self.tokens = [next(IDS)] * (prompt + window)
         self.window_start = self.shareable = prompt
         self.layout = Layout(spans=(Span(prompt, prompt + window, prompt),))
         self.left = steps
-        self.max_length = len(self.tokens) + steps
-
-    def preempted(self):
-        pass
 
 
 class Load:
@@ -41,7 +37,7 @@ class Load:
     def add(self, prompt, window, steps, answers=1, paired=False, caller=None):
         requests, caller = [], caller or object()
         for _ in range(answers):
-            requests.append(Request(str(next(IDS)), Steps(prompt, window, steps)))
+            requests.append(Request(str(next(IDS)), Steps(prompt, window, steps), None, prompt + window + steps))
             if paired:
                 pair(requests[-1], Steps(prompt, window, steps))
             self.scheduler.add(requests[-1], caller)

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from copy import copy
 
 import pytest
 
@@ -24,11 +25,8 @@ class RandomPlan:
             spans = (Span(2, rng.choice([5, 8]), rng.choice([2, 4, 8]), content=rng.choice([b"", b"cat", b"dog"])),)
         self.layout = Layout(block, rng.choice([0, 0, block - 1]), spans)
         self.max_length = self.sees(len(self.tokens) + rng.randint(0, 14))
-        self.window_end, self.reusable = None, 0
+        self.window_end, self.reusable, self.if_preempted = None, 0, None
         self.open_block()
-
-    def preempted(self):
-        pass
 
     def sees(self, position):
         """The end of what a position sees, by definition rather than by `Layout`'s arithmetic."""
@@ -43,14 +41,15 @@ class RandomPlan:
         self.tokens += [9] * (self.sees(self.first) - self.first)
 
     def advance(self):
-        """Rewrites the draft, or finishes the block. Returns whether the request has ended."""
+        """Rewrites the draft, or finishes the block. Returns the next plan, or None at the end."""
         self.tokens[self.first :] = self.rng.choices([0, 0, 0, 1], k=len(self.tokens) - self.first)
         if self.rng.random() < 0.5:
-            return False
+            return self
         if len(self.tokens) == self.max_length:
-            return True
-        self.open_block()
-        return False
+            return None
+        following = copy(self)
+        following.open_block()
+        return following
 
 
 def kv(request, position):
@@ -75,7 +74,8 @@ def simulate(seed, slides, callers):
     least = -(-(max_rows + max(window, max_rows)) // page_size) + 1
     pool = PageManager(pages, page_size, rng.random() < 0.9, window, min(pages, least * rng.choice([1, 2])) * slides)
     scheduler = Scheduler(pool, rng.choice([1, 3, 16]), max_rows)
-    arrivals = [Request(str(i), RandomPlan(rng), rng.choice([None, None, None, "salt"])) for i in range(14)]
+    plans = enumerate(RandomPlan(rng) for _ in range(14))
+    arrivals = [Request(str(i), plan, rng.choice([None, None, None, "salt"]), plan.max_length) for i, plan in plans]
     live, memory, events = [], {}, Counter()
 
     def slot(request, position):
@@ -113,9 +113,12 @@ def simulate(seed, slides, callers):
                 first = min(first_seen(request.plan, position, window) for position in range(rows.start, rows.end))
                 assert all(memory[sliding_slot(request, p)] == kv(request, p) for p in range(first, rows.end))
                 assert request.first_sliding_page == first // page_size, "it holds a page that it cannot see"
-            scheduler.complete(rows)
+            if not rows.repeated:
+                scheduler.complete(rows)
             events["chunks"] += not rows.whole
-            if rows.whole and request.plan.advance():
+            if rows.whole and (following := request.plan.advance()):
+                request.plan = following
+            elif rows.whole:
                 scheduler.remove(request)
                 live.remove(request)
                 events["hits"] += request.cached_tokens > 0

@@ -7,28 +7,23 @@ from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, Scheme, Step, output_positions
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.settings import DECODING, Lack
-from unmask.sampler.batch import OpenBlock, SampleRequest
+from unmask.sampler.batch import SampleRequest
 
 
 class AutoregressiveDecoder(Decoder):
+    in_order = True
+
     def __init__(self, request: SampleRequest, generated: range) -> None:
         super().__init__(request, generated)
-        request.shift = 1
         self.max_length = generated.stop - 1  # the last token is never run
-        self.blocks = [OpenBlock(request, 0, request.params.temperature or 0.0, certain=True)]
-        self._plan()
+        self.plan_next()
 
-    def advance(self, step: Step, first: int) -> None:
+    def write(self, step: Step, first: int) -> None:
         self._take_next_token(step, first)
-        if self.constraint:
-            self._append_forced(self.denoising_steps, in_order=True)
         self.denoising_steps += 1
-        self._plan()
 
-    def _plan(self) -> None:
-        self._plan_next_token()
-        self.blocks[0].index = self.settled
-        self.blocks[0].candidates = [len(self.tokens)]
+    def plan_next(self) -> None:
+        self._plan_next_token(self.settled, self.request.params.temperature or 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)

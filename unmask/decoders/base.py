@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from unmask.config.sampling import NEUTRAL, SamplingParams
-from unmask.decoders.inserts import Insert
+from unmask.decoders.plan import Plan
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.settings import DECODING, Conflict, Lack
 from unmask.kernels.interface import Stat
@@ -15,78 +18,98 @@ from unmask.sampler.output import SampleOutput
 from unmask.scheduler.layout import Layout
 
 DEFAULT_MAX_TOKENS = 256
+CAUSAL = Layout()
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """The result of one forward, for all requests."""
+    """What one forward has committed, for all its requests."""
 
     output: SampleOutput
-    writes: list[dict[int, int]]  # per block of the batch: {position: token}
+    writes: list[dict[int, int]]  # for each block of the batch: {position: token}
+    scores: NDArray[np.float32]  # for each proposal, the head's log-probabilities, if any request asks for them
+    faults: dict[str, str]  # the reason for each request that has to end
+
+    def proposals(self, first: int, last: int) -> slice:
+        """The part of the output's arrays that belongs to the blocks [first, last)."""
+        return slice(*self.output.batch.starts[[first, last]].tolist())
 
     def proposed(self, block: int) -> int:
-        """The head's token at a block's first candidate, whatever a mixin has made of it."""
+        """The head's token at a block's first candidate, before any mixin changed it."""
         return int(self.output.stats[self.output.batch.starts[block], Stat.TOKEN])
 
 
 class Decoder(ABC):
-    """One answer's state. Its attributes are always the plan for its next step, so planning costs and changes nothing.
+    """One answer's decoding state. It makes a `plan`, and the engine runs that and calls `advance` with the result.
 
-    It is a `scheduler.request.Plan`, which explains the attributes from `tokens` to `max_length`.
+    A token is *settled* once it can no longer change. Tokens settle from left to right.
     """
 
-    unconditional: "Decoder | None" = None  # with classifier-free guidance, the branch that runs beside it
+    plan: Plan
+    max_length: int  # the most that len(tokens) can reach
+    min_rows = 1  # the most rows that it may need in a single forward
+    unconditional: Plan | None = None  # with classifier-free guidance, the sequence that runs beside it
+    in_order = False  # it writes strictly from left to right, so text that a grammar forces can be appended at once
 
     def __init__(self, request: SampleRequest, generated: Sequence[int]) -> None:
         self.request = request
-        self.tokens = self.inputs = request.tokens
-        self.layout = Layout()
-        self.window_start = 0
-        self.window_end: int | None = None
-        self.shareable = 0
-        self.reusable = 0
-        self.max_length = 0
-        self.min_rows = 1  # the longest run of rows that can never be cut
-        self.blocks: list[OpenBlock] = []  # those that want proposals
-        self.inserts: list[Insert] = []  # for a model that takes side inputs
+        self.tokens = request.tokens
         self.generated = request.generated = generated  # the output's positions, up to its length limit
-        self.settled = 0  # how many of them hold their last token
+        self.settled = 0  # how many of them are settled
         self.denoising_steps = 0
-        self.commit_steps: dict[int, int] = {}  # position -> the step that last wrote it, until that is reported
+        self.commit_steps: dict[int, int] = {}  # the step that last wrote each position, until the engine reports it
         self.edits: list[int] = []  # the positions whose token the last step replaced
-        self.moved: dict[int, int] = {}  # for each token that the last step moved, its position -> where it was
-        self.accepted_drafts = self.rejected_drafts = 0  # of a decoder that verifies them
-        self.readings: list[list[float]] = []  # per slot of a template, its labels' probabilities
-        self.constraint = request.constraint  # no token settles before it has read it
-        if self.constraint:
-            self.constraint.begin(range(generated[0], generated[-1] + 1))
+
+    def advance(self, step: Step, first: int) -> None:
+        """Applies a step, in whose batch the plan's blocks start at number `first`, and plans the next."""
+        self.write(step, first)
+        self.settle()
+        if self.settled < len(self.generated):
+            self.plan_next()
 
     @abstractmethod
-    def advance(self, step: Step, first: int) -> None:
-        """Applies a step, in whose batch `blocks` start at number `first`, and plans the next."""
+    def write(self, step: Step, first: int) -> None:
+        """Takes the step's tokens."""
 
-    def write_ahead(self, step: Step, first: int) -> bool:
-        """Whether `advance` can wait until the next forward is launched, since the step changes only `tokens`.
+    def settle(self) -> None:  # noqa: B027 - `append` settles its token itself
+        """Moves `settled` past the tokens that have become final."""
 
-        If so, this has written them. The rest of the plan must stay as it is, and the answer must not end.
-        """
+    def plan_next(self) -> None:  # noqa: B027 - some decoders take only one step
+        """Prepares the blocks for the next step, and replaces `plan` if other rows are needed."""
+
+    def append(self, token: int, step: int) -> None:
+        """Writes and settles the next position, which is in no open block."""
+        position = self.generated[self.settled]
+        self.tokens[position : position + 1] = [token]
+        self.commit_steps[position] = step
+        self.settled += 1
+
+    def settled_tokens(self, start: int, end: int) -> list[int]:
+        """The output's tokens with the numbers [start, end)."""
+        if type(generated := self.generated) is range:
+            return self.tokens[generated.start + start : generated.start + end]
+        return [self.tokens[position] for position in generated[start:end]]
+
+    @property
+    def has_draft(self) -> bool:
+        """Whether positions after the settled ones are being worked on."""
         return False
 
-    def preempted(self) -> None:  # noqa: B027 - exact KV is computed again with no help from the decoder
-        """Plans again, if the plan counted on `reusable` KV."""
-
-    def stored(self) -> None:  # noqa: B027 - most plans always have blocks
-        """Plans again once a window with no `blocks` has been launched, for its KV alone."""
-
     def draft(self) -> list[int | None]:
-        """The tokens of the unsettled `generated` positions that are being worked on; None is a mask."""
+        """The tokens at those positions, with None for a mask."""
         return []
 
-    def settled_tokens(self, start: int) -> list[int]:
-        """The settled output, from its token number `start` on."""
-        if type(generated := self.generated) is range:
-            return self.tokens[generated.start + start : generated.start + self.settled]
-        return [self.tokens[position] for position in generated[start : self.settled]]
+    def move_with_tokens(self, by_position: dict[int, Any]) -> None:  # noqa: B027 - most decoders never move a token
+        """If the last step moved tokens to other positions, moves their entries too."""
+
+    def output_fields(self) -> dict[str, Any]:
+        """The fields of `CompletionOutput` that only this kind of decoder fills in."""
+        return {}
+
+    @property
+    def answer(self) -> range | None:
+        """The positions that a grammar applies to. None while a thought of unknown length is still before them."""
+        return range(self.generated[0], self.generated[-1] + 1)
 
     @property
     def thought_tokens(self) -> int:
@@ -95,59 +118,23 @@ class Decoder(ABC):
 
     @property
     def most_steps(self) -> int:
-        """The denoising steps that its settings can ask for: one for each position, even past `max_tokens`."""
+        """The most denoising steps that its settings can ask for: one for each position, even past `max_tokens`."""
         return self.max_length - self.generated[0]
 
     def max_tokens_within(self, length: int) -> int:
         """The largest `max_tokens` that keeps `max_length` within `length`, which is less than the context."""
         return (self.request.params.max_tokens or DEFAULT_MAX_TOKENS) + length - self.max_length
 
-    def _append(self, token: int, step: int) -> None:
-        """Settles the next position, which is in no open block."""
-        position = self.generated[self.settled]
-        self.tokens[position : position + 1] = [token]
-        self.commit_steps[position] = step
-        self.settled += 1
-
-    def _plan_next_token(self) -> None:
-        """Plans to run the last row, which predicts the token after it."""
-        self.shareable = length = len(self.tokens)
-        self.window_start = length - 1
-        if self.constraint and not self.constraint.guided:  # if its token is rejected, the row runs again
-            self.shareable, self.reusable = self.layout.cut(length - 1), length
+    def _plan_next_token(self, index: int, temperature: float, layout: Layout = CAUSAL) -> None:
+        """Plans to run the last row, which predicts the token after it. `index` numbers the block of that token."""
+        length = len(self.tokens)
+        block = OpenBlock(self.request, index, temperature, candidates=[length], certain=True)
+        self.plan = Plan(self.tokens, layout, length - 1, length, [block], shift=1)
 
     def _take_next_token(self, step: Step, first: int) -> None:
-        """Applies a step that `_plan_next_token` planned."""
-        constraint, (token,) = self.constraint, step.writes[first].values()
-        if constraint and constraint.guided:
-            self._append(constraint.commit(token, step.proposed(first)), self.denoising_steps)
-        elif not constraint or constraint.read([token]):
-            self._append(token, self.denoising_steps)
-
-    def _append_forced(self, step: int, in_order: bool = False) -> None:
-        """With no block open, settles the text that the grammar forces. The next forward stores it, as a prompt's.
-
-        `in_order` says that tokens are written one by one, so that none could have been chosen before it.
-        """
-        while (constraint := self.constraint) and (forced := constraint.forced()) and (in_order or constraint.guided):
-            constraint.read_forced(forced)
-            self.request.skipped_forwards += len(forced)
-            for token in forced:
-                self._append(token, step)
-
-
-class FixedRows(Decoder):
-    """Rows that run for their hidden states, and ask for no proposals. The KV before their window is exact."""
-
-    def __init__(self, request: SampleRequest, generated: Sequence[int], layout: Layout, window_start: int) -> None:
-        super().__init__(request, generated)
-        self.layout, self.max_length = layout, len(self.tokens)
-        self.shareable = self.window_start = window_start
-        spans = (span.end - span.start for span in layout.spans)
-        self.min_rows = max(self.max_length - layout.cut(window_start), min(layout.block, window_start), *spans)
-
-    def advance(self, step: Step, first: int) -> None:
-        raise AssertionError("a plan with no blocks is never advanced")
+        """Writes the token of a step that `_plan_next_token` planned."""
+        (token,) = step.writes[first].values()
+        self.append(token, self.denoising_steps)
 
 
 @dataclass(frozen=True, kw_only=True)

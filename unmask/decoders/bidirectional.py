@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from unmask.config.sampling import SamplingParams
-from unmask.decoders.base import Decoder, FixedRows, Step, output_positions
+from unmask.decoders.base import Decoder, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
+from unmask.decoders.plan import Plan
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.settings import Lack
 from unmask.errors import ParameterError
@@ -64,13 +65,12 @@ def seen_whole(length: int) -> Layout:
     return Layout(spans=(Span(0, length, max_anchor=length),))
 
 
-def unconditional(decoder: Decoder, kept: Sequence[int], mask_id: int) -> Decoder:
+def unconditional(plan: Plan, kept: Sequence[int], mask_id: int, scale: float) -> Plan:
     """The other branch of classifier-free guidance: the same rows, with a mask at every position that is not `kept`."""
-    tokens = [mask_id] * len(decoder.tokens)
+    tokens = [mask_id] * len(plan.tokens)
     for position in kept:
-        tokens[position] = decoder.tokens[position]
-    request = SampleRequest("", decoder.request.params, 0, frozenset(), tokens)
-    return FixedRows(request, kept, decoder.layout, window_start=0)
+        tokens[position] = plan.tokens[position]
+    return Plan(tokens, plan.layout, window_start=0, shareable=0, guidance=scale)
 
 
 class BidirectionalDecoder(MaskedDecoder):
@@ -80,28 +80,30 @@ class BidirectionalDecoder(MaskedDecoder):
         super().__init__(request, generated, scheme)
         self.max_length = self.min_rows = len(self.tokens)
         self.layout = seen_whole(len(self.tokens))
-        self._plan()
+        self.plan_next()
 
     def _open_next(self) -> None:
         if not self.open:
             positions = self.generated[self.settled :][: self.params.block_size]
             self._open(positions, positions)
 
+    def _window_start(self) -> int:
+        return 0
+
 
 class GuidedDecoder(BidirectionalDecoder):
     """Classifier-free guidance. The runner mixes in the hidden states of a branch whose prompt is all masks."""
 
-    unconditional: Decoder
+    _copied = 0  # how many settled tokens that branch already has
 
-    def __init__(self, request: SampleRequest, generated: Sequence[int], scheme: Bidirectional) -> None:
-        super().__init__(request, generated, scheme)
-        self.unconditional = unconditional(self, generated, scheme.mask_id)
-
-    def advance(self, step: Step, first: int) -> None:
-        start = self.settled
-        super().advance(step, first)
-        for position in self.generated[start:]:
+    def plan_next(self) -> None:
+        super().plan_next()
+        if self.unconditional is None:
+            scale = self.params.cfg_scale or 0.0
+            self.unconditional = unconditional(self.plan, self.generated, self.scheme.mask_id, scale)
+        for position in self.generated[self._copied :]:
             self.unconditional.tokens[position] = self.tokens[position]
+        self._copied = self.settled
 
 
 class CachedDecoder(BidirectionalDecoder):
@@ -110,40 +112,16 @@ class CachedDecoder(BidirectionalDecoder):
     Those run from the block to the sequence's end with the prefix cache, and the block alone with the dual cache.
     """
 
-    def __init__(self, request: SampleRequest, generated: Sequence[int], scheme: Bidirectional) -> None:
-        super().__init__(request, generated, scheme)
-        self.reusable = len(self.tokens)
-        self._plan_refresh()
-
-    def advance(self, step: Step, first: int) -> None:
-        opened = self.opened
-        super().advance(step, first)
-        if not self.open:
-            return
-        block = self.open[0]
-        if self.opened > opened or (self.scheme.shift and block.masks[0] == block.positions[0]):
-            self._plan_refresh()
-        else:
-            self._plan_window()
-
-    def preempted(self) -> None:
-        """The kept KV came from the refresh's input, so that runs again, in a forward that proposes nothing."""
-        if not self._refreshing:
-            self.inputs, self.blocks = self._refreshed, []
-            self.window_start, self.window_end = 0, None
-
-    def stored(self) -> None:
-        self._plan_window()
-
-    def _plan_refresh(self) -> None:
-        self._refreshing, self._refreshed = True, self.tokens.copy()
-        self.window_start, self.window_end = 0, None
-        if self.scheme.shift:  # only this step runs the row that predicts the block's first token
-            block = self.open[0]
-            block.candidates, block.quota, block.step = block.masks[:1], 1, 0
-
-    def _plan_window(self) -> None:
-        block = self.open[0]
-        self._refreshing, self.inputs, self.blocks = False, self.tokens, [block]
-        self.window_start = block.positions[0]
-        self.window_end = block.positions[-1] + 1 if self.params.approximate_cache == "dual" else None
+    def plan_next(self) -> None:
+        is_new = not self.open
+        super().plan_next()
+        block, shift = self.open[0], self.scheme.shift
+        if is_new or (shift and block.masks[0] == block.positions[0]):
+            # The kept KV comes from the tokens as they are now, so a copy of them can compute it again.
+            self._refresh = Plan(self.tokens.copy(), self.layout, 0, 0, reusable=len(self.tokens))
+            self.plan = self._refresh._replace(tokens=self.tokens, blocks=[block], shift=shift)
+            if shift:  # Only this step runs the row that predicts the block's first token.
+                block.candidates, block.quota, block.step = block.masks[:1], 1, 0
+        elif self.plan.if_preempted is None:
+            end = block.positions[-1] + 1 if self.params.approximate_cache == "dual" else None
+            self.plan = self.plan._replace(window_start=block.positions[0], window_end=end, if_preempted=self._refresh)

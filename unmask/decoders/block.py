@@ -1,7 +1,7 @@
 """Block diffusion: blocks are denoised left to right under block-causal attention, and finished ones stay cached."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from unmask.config.sampling import SamplingParams
@@ -9,8 +9,8 @@ from unmask.decoders.base import Decoder, Step, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.settings import Lack
-from unmask.sampler.batch import OpenBlock, SampleRequest
-from unmask.scheduler.layout import Layout
+from unmask.sampler.batch import SampleRequest
+from unmask.scheduler.layout import Layout, Span
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,10 +38,10 @@ class BlockDiffusion(MaskedScheme):
 
 
 class BlockDecoder(MaskedDecoder):
-    """A finished block only moves `shareable`.
+    """Denoises blocks from left to right.
 
-    Its rows are then still past the request's final KV, so they run once more, on their last tokens, in the forward
-    that starts the next block.
+    A finished block's KV was computed while it still had masks. So its rows run once more, in the next block's first
+    forward: the scheduler does that for any rows before the window that have no final KV.
     """
 
     def __init__(self, request: SampleRequest, scheme: BlockDiffusion, max_model_len: int) -> None:
@@ -53,23 +53,7 @@ class BlockDecoder(MaskedDecoder):
         end = generated.stop if scheme.aligned_to_prompt else self.layout.reach(generated[-1])
         self.max_length = min(end, max_model_len)
         self.min_rows = min(size * self.max_open, self.max_length)
-        self._fills_in_turn = (
-            self.max_open == 1
-            and self.params.edit_threshold is None
-            and self.params.commit != "refine"
-            and not self.constraint
-        )
-        self._masks: list[int] = []  # of the open block, while only its last one can change the plan or end the answer
-        self._plan()
-
-    def write_ahead(self, step: Step, first: int) -> bool:
-        tokens, writes = self.tokens, step.writes[first]
-        if len(writes) >= len(self._masks) or not self.request.stop_ids.isdisjoint(writes.values()):
-            self._masks = []
-            return False
-        for position, token in writes.items():
-            tokens[position] = token
-        return True
+        self.plan_next()
 
     def max_tokens_within(self, length: int) -> int:
         return (length if self._cuts_last_block else self.layout.cut(length)) - self.generated[0]
@@ -80,8 +64,6 @@ class BlockDecoder(MaskedDecoder):
             end = min(self.layout.reach(first), self.max_length)
             self.tokens += [self.scheme.mask_id] * (end - first)
             self._open(range(self.layout.cut(first), end), range(first, end))
-            self._masks = self.open[0].masks if self._fills_in_turn and end <= self.generated[-1] + 1 else []
-        self.shareable = self.window_start = self.open[0].positions[0]
 
     def _may_open_another(self) -> bool:
         return (
@@ -92,22 +74,48 @@ class BlockDecoder(MaskedDecoder):
 
 
 class ShiftedBlockDecoder(BlockDecoder):
-    """The row before a position predicts it, so a block's first token is not denoised.
+    """For a model whose rows predict the next position. A block's first token is not denoised.
 
     It is the best token at the last row of the forward that stores the block before.
     """
 
-    def advance(self, step: Step, first: int) -> None:
+    def write(self, step: Step, first: int) -> None:
         if self.open:
-            return super().advance(step, first)
-        self._take_next_token(step, first)
-        self._append_forced(self.denoising_steps)
-        if self.settled < len(self.generated):
-            self._plan()
+            super().write(step, first)
+        else:
+            self._take_next_token(step, first)
 
-    def _plan(self) -> None:
-        position = len(self.tokens)
-        if self.open or self.layout.cut(position) < position:
-            return super()._plan()
-        self._plan_next_token()
-        self.blocks = [OpenBlock(self.request, self.opened, temperature=0.0, candidates=[position], certain=True)]
+    def plan_next(self) -> None:
+        if self.open or self.layout.cut(len(self.tokens)) < len(self.tokens):
+            super().plan_next()
+        else:
+            self._plan_next_token(self.opened, 0.0, self.layout)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pipelined(BlockDiffusion):
+    """D2F: a bidirectional model, tuned so that its prompt is one block and several later blocks fill at once."""
+
+    aligned_to_prompt: bool = True
+
+    pipelines = True
+
+    def layout_after(self, prompt_length: int, params: SamplingParams) -> Layout:
+        prompt = Span(0, prompt_length, max_anchor=prompt_length)
+        return replace(super().layout_after(prompt_length, params), spans=(prompt,))
+
+    def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
+        return PipelinedDecoder(request, self, max_model_len)
+
+
+class PipelinedDecoder(BlockDecoder):
+    """With shifted logits, the last finished row runs again in each step, since it predicts the first open one."""
+
+    def __init__(self, request: SampleRequest, scheme: Pipelined, max_model_len: int) -> None:
+        super().__init__(request, scheme, max_model_len)
+        prompt, size = self.generated[0], self.layout.block
+        window = min(size * self.max_open, len(self.generated))
+        self.min_rows = min(max(prompt, size) + window, self.max_length) if scheme.shift else max(prompt, window)
+
+    def _window_start(self) -> int:
+        return super()._window_start() - self.scheme.shift

@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from unmask.config.sampling import SamplingParams, settings_in
 from unmask.decoders.base import Decoder, Scheme, Step, output_positions
-from unmask.decoders.inserts import Insert, RowMode
+from unmask.decoders.plan import Insert, Plan, RowMode
 from unmask.decoders.prompt import Image, Prompt
 from unmask.decoders.settings import Lack
 from unmask.errors import ParameterError
 from unmask.kernels.interface import Stat
 from unmask.sampler.batch import Flags, OpenBlock, SampleRequest
-from unmask.sampler.grammar.constraint import Constraint
+from unmask.sampler.output import SampleOutput
 from unmask.sampler.random import Stream, random_bits
 from unmask.scheduler.layout import Layout, Span
 
@@ -45,23 +45,25 @@ class CanvasDiffusion(Scheme):
         return (bits % np.uint64(self.vocab_size)).astype(np.int64)
 
 
-def lay_canvas(decoder: Decoder, ids: list[int], images: Sequence[Image], spans: Sequence[Span] = ()) -> Insert:
-    """Plans a canvas after the decoder's tokens. Those are encoded causally, but for their images and `spans`."""
+def lay_canvas(
+    decoder: Decoder, ids: list[int], block: OpenBlock, images: Sequence[Image], spans: Sequence[Span] = ()
+) -> Insert:
+    """Plans a canvas after the decoder's tokens. Those are encoded causally, except for their images and `spans`."""
     start, end = len(decoder.tokens), len(decoder.tokens) + len(ids)
     decoder.tokens += ids
-    decoder.shareable = decoder.window_start = start
     before = sorted([*spans, *(image.span for image in images)], key=lambda span: span.start)
-    decoder.layout = Layout(spans=(*before, Span(start, end, max_anchor=start)))
-    whole = (span.end - span.start for span in decoder.layout.spans if span.bidirectional)
-    decoder.min_rows = max(decoder.min_rows, *whole)
-    decoder.max_length = max(decoder.max_length, end)
+    layout = Layout(spans=(*before, Span(start, end, max_anchor=start)))
+    decoder.min_rows = max(decoder.min_rows, *(span.end - span.start for span in layout.spans if span.bidirectional))
     canvas = Insert(start, end, RowMode.CANVAS)
-    decoder.inserts = [*(Insert(i.span.start, i.span.end, RowMode.EMBEDDING, image=i) for i in images), canvas]
+    inserts = [Insert(image.span.start, image.span.end, RowMode.EMBEDDING, image=image) for image in images]
+    decoder.plan = Plan(decoder.tokens, layout, start, start, [block], inserts=[*inserts, canvas])
     return canvas
 
 
 class CanvasDecoder(Decoder):
-    """A finished canvas only moves `shareable`, so it is encoded in the forward that starts the next."""
+    """Denoises one canvas after another. A finished canvas is encoded in the next one's first forward."""
+
+    accepted: Flags  # the positions that keep the last step's draw. The others get fresh noise
 
     def __init__(self, request: SampleRequest, prompt: Prompt, scheme: CanvasDiffusion, max_model_len: int) -> None:
         generated = output_positions(request, max_model_len)
@@ -74,38 +76,46 @@ class CanvasDecoder(Decoder):
         self.max_length = min(generated.stop + -len(generated) % self._width, max_model_len)
         self._open(0, self._params.canvas_token_ids or ())
 
-    def advance(self, step: Step, first: int) -> None:
-        output, block, positions = step.output, self.blocks[0], self._positions
-        own = slice(*output.batch.starts[first : first + 2])
-        stats, drawn, accepted = output.stats[own], output.tokens[own], output.accepted[own]
-        set_by_mixin = accepted & (drawn != stats[:, Stat.TOKEN])
-        best = np.where(set_by_mixin, drawn, stats[:, Stat.BEST].astype(np.int64))
-        pinned = 0
-        if (constraint := self.constraint) and constraint.guided:
-            pinned = constraint.frontier - positions.start
-            best[:pinned] = self._best[:pinned]
-            best[pinned] = constraint.commit(int(best[pinned]), int(stats[pinned, Stat.BEST]))
+    def write(self, step: Step, first: int) -> None:
+        output, own, pinned = step.output, step.proposals(first, first + 1), self.pinned
+        self._drawn, self.accepted = output.tokens[own], output.accepted[own]
+        best = likeliest(output, own)
+        best[:pinned] = self.best[:pinned]
         self._note(best)
         self.denoising_steps += 1
-        block.step += 1
+        self.block.step += 1
         stable = self._unchanged >= (self._params.stability_threshold or 0)
         confident = output.entropy[own][pinned:].mean() < (self._params.confidence_threshold or 0)
-        finished = block.step == block.steps or (stable and confident)
-        if constraint:
-            pinned = self._pin(constraint, accepted, finished)
-            if finished and constraint.is_open and pinned < len(positions):  # the rest starts again from noise
-                block.step, block.expected_embedding, accepted = 0, None, np.zeros_like(accepted)
-            finished = pinned == len(positions) or not constraint.is_open
-        if finished and not self._bans_more():
-            return self._close()
-        noise = self._scheme.noise(self.request.seed, positions, self.denoising_steps)
-        self.tokens[positions.start :] = np.where(accepted, drawn, noise).tolist()
-        self.tokens[positions.start : positions.start + pinned] = self._best[:pinned].tolist()
-        self._canvas.vectors = block.expected_embedding
-        self._plan()
+        self.finished = self.block.step == self.block.steps or bool(stable and confident)
+
+    def settle(self) -> None:
+        self.finished = self.finished and not self._bans_more()
+        if self.finished:
+            self.tokens[self.positions.start :] = self.best.tolist()
+            self.commit_steps.update(zip(self.positions, self.changed_at.tolist(), strict=True))
+            self.settled = min(self.settled + len(self.positions), len(self.generated))
+            self._canvas.vectors = self.block.expected_embedding = None
+
+    def plan_next(self) -> None:
+        if self.finished:
+            return self._open(self.block.index + 1)
+        noise = self._scheme.noise(self.request.seed, self.positions, self.denoising_steps)
+        tokens = np.where(self.accepted, self._drawn, noise)
+        tokens[: self.pinned] = self.best[: self.pinned]
+        self.tokens[self.positions.start :] = tokens.tolist()
+        self._canvas.vectors = self.block.expected_embedding
+        self._cool()
+
+    def restart(self) -> None:
+        """Starts the positions that are not pinned again from noise."""
+        self.block.step, self.block.expected_embedding, self.accepted = 0, None, np.zeros_like(self.accepted)
+
+    @property
+    def has_draft(self) -> bool:
+        return not self.finished
 
     def draft(self) -> list[int | None]:
-        return [None if token < 0 else token for token in self._best.tolist()]
+        return [None if token < 0 else token for token in self.best.tolist()]
 
     @property
     def most_steps(self) -> int:
@@ -115,61 +125,49 @@ class CanvasDecoder(Decoder):
         return (length - self.generated[0]) // self._width * self._width
 
     def _open(self, index: int, given: Sequence[int] = ()) -> None:
-        self._positions = positions = range(len(self.tokens), min(len(self.tokens) + self._width, self.max_length))
+        self.positions = positions = range(len(self.tokens), min(len(self.tokens) + self._width, self.max_length))
         if len(given) > len(positions):
             message = f"canvas_token_ids has {len(given)} tokens, and the canvas holds {len(positions)}"
             raise ParameterError("canvas_token_ids", message)
         noise = self._scheme.noise(self.request.seed, positions, self.denoising_steps).tolist()
-        self._canvas = lay_canvas(self, [*given, *noise[len(given) :]], self._images)
-        self._best = np.full(len(positions), -1)  # the likeliest tokens at the last step
-        self._changed_at = np.zeros(len(positions), np.int64)
-        self._unchanged = 0  # steps in a row that left `_best` as it was
         greedy, steps = self._params.temperature == 0, self._params.steps or 1
-        self.blocks = [OpenBlock(self.request, index, 0.0, greedy, list(positions), steps=steps, keeps_best=True)]
-        self._plan()
+        self.block = OpenBlock(self.request, index, 0.0, greedy, list(positions), steps=steps, keeps_best=True)
+        self._canvas = lay_canvas(self, [*given, *noise[len(given) :]], self.block, self._images)
+        self.best = np.full(len(positions), -1)  # the likeliest tokens at the last step
+        self.changed_at = np.zeros(len(positions), np.int64)  # the step at which each of those last changed
+        self._unchanged = 0  # steps in a row that left `best` as it was
+        self.pinned = 0  # how many of the first positions a grammar has fixed
+        self.finished = False
+        self._cool()
 
-    def _plan(self) -> None:
-        block, (low, high) = self.blocks[0], self._scheme.temperatures
+    def _cool(self) -> None:
+        """Sets the next step's temperature."""
+        block, (low, high) = self.block, self._scheme.temperatures
         block.temperature = self._params.temperature or low + (high - low) * (block.steps - block.step) / block.steps
         block.wants_expected_embedding = block.step + 1 < block.steps
 
     def _note(self, best: NDArray[np.int64]) -> None:
-        changed = np.flatnonzero(best != self._best)
-        self._best = best
-        self._changed_at[changed] = self.denoising_steps
+        changed = np.flatnonzero(best != self.best)
+        self.best = best
+        self.changed_at[changed] = self.denoising_steps
         self._unchanged = 0 if len(changed) else self._unchanged + 1
-        self.edits = (changed + self._positions.start).tolist() if self.blocks[0].step else []
-
-    def _pin(self, constraint: Constraint, accepted: Flags, finished: bool) -> int:
-        """Moves the frontier over the tokens that are sure, and over forced text. Returns how many it has passed."""
-        start, best = self._positions.start, self._best
-        if finished or constraint.guided:
-            ahead = best[constraint.frontier - start :]
-            sure = finished | np.logical_and.accumulate(accepted[constraint.frontier - start :])
-            constraint.read(ahead[sure].tolist())
-        while (forced := constraint.forced()[: self._positions.stop - constraint.frontier]) and constraint.guided:
-            own = slice(constraint.frontier - start, constraint.frontier - start + len(forced))
-            best[own], self._changed_at[own] = forced, self.denoising_steps - 1
-            constraint.read_forced(forced)
-        return constraint.frontier - start
+        self.edits = (changed + self.positions.start).tolist() if self.block.step else []
 
     def _bans_more(self) -> bool:
-        """A canvas that spells a bad word repeats its last step, without the word's last token at that position."""
+        """Bans the last token of each bad word that the canvas spells. If it bans any, the last step is repeated."""
         if not (words := self.request.bad_words):
             return False
-        block, start = self.blocks[0], max(self._positions.start - words.reach, self.generated[0])
-        tokens = (self.tokens[start : self._positions.start] + self._best.tolist())[: self.generated[-1] + 1 - start]
-        found = {(start + at, tokens[at]) for at in words.ends(tokens) if start + at in self._positions}
+        block, start = self.block, max(self.positions.start - words.reach, self.generated[0])
+        tokens = (self.tokens[start : self.positions.start] + self.best.tolist())[: self.generated[-1] + 1 - start]
+        found = {(start + at, tokens[at]) for at in words.ends(tokens) if start + at in self.positions}
         if found <= block.banned:  # only a mixin can write one again
             return False
         block.banned, block.step = block.banned | found, block.step - 1
         return True
 
-    def _close(self) -> None:
-        self.tokens[self._positions.start :] = self._best.tolist()
-        self.commit_steps.update(zip(self._positions, self._changed_at.tolist(), strict=True))
-        self.settled = min(self.settled + len(self._positions), len(self.generated))
-        self._canvas.vectors = self.blocks[0].expected_embedding = None
-        self._append_forced(self.denoising_steps - 1)
-        if self.settled < len(self.generated):
-            self._open(self.blocks[0].index + 1)
+
+def likeliest(output: SampleOutput, proposals: slice) -> NDArray[np.int64]:
+    """What a canvas would end with after this step: the best tokens, except where a mixin has chosen another."""
+    stats, drawn = output.stats[proposals], output.tokens[proposals]
+    set_by_mixin = output.accepted[proposals] & (drawn != stats[:, Stat.TOKEN])
+    return np.where(set_by_mixin, drawn, stats[:, Stat.BEST].astype(np.int64))

@@ -7,14 +7,15 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any
 
 from unmask.config.sampling import NEUTRAL, SamplingParams, settings_in
-from unmask.decoders.base import DEFAULT_MAX_TOKENS, Decoder, Step, output_positions
+from unmask.decoders.base import CAUSAL, DEFAULT_MAX_TOKENS, Decoder, Step, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.settings import Lack
 from unmask.errors import ContextLengthError
-from unmask.sampler.batch import OpenBlock, SampleRequest
+from unmask.sampler.batch import SampleRequest
 from unmask.sampler.random import Stream, uniform
 from unmask.scheduler.layout import Layout, Span
 
@@ -63,16 +64,16 @@ class _FloatingBlocks(MaskedDecoder):
 
     def __init__(self, request: SampleRequest, generated: range, scheme: Hybrid, largest: int) -> None:
         super().__init__(request, generated, scheme)
-        self.min_rows = largest
+        self.min_rows, self.layout = largest, CAUSAL
         if scheme.bidirectional_prompt:
             self.layout = Layout(spans=(Span(0, generated.start, generated.start),))
             self.min_rows = max(largest, generated.start)
 
     def _lay(self, size: int) -> range:
+        """Opens a block of masks after the last token, and returns its positions."""
         positions = range(len(self.tokens), len(self.tokens) + size)
         self.tokens += [self.scheme.mask_id] * size
         self.layout = Layout(spans=(*self.layout.spans, Span(positions.start, positions.stop, positions.stop)))
-        self.shareable = self.window_start = positions.start
         self._open(positions, positions)
         return positions
 
@@ -88,7 +89,7 @@ class ContinuingDecoder(_FloatingBlocks):
         self._edges = list(accumulate(weight for _, weight in weights))
         super().__init__(request, generated, scheme, min(self._sizes[-1], max_model_len - generated.start))
         self.max_length = min(generated.stop + self._sizes[-1] - 1, max_model_len)
-        self._plan()
+        self.plan_next()
 
     def _open_next(self) -> None:
         if not self.open:
@@ -101,6 +102,7 @@ class ReasoningDecoder(_FloatingBlocks):
     """The output is the think token, the thoughts with their size tokens, the end of thinking, and the answer."""
 
     scheme: Hybrid
+    in_order = True  # in the answer, which is all that a grammar applies to
 
     def __init__(self, request: SampleRequest, scheme: Hybrid, max_model_len: int) -> None:
         params, start = request.params, len(request.tokens)
@@ -120,23 +122,43 @@ class ReasoningDecoder(_FloatingBlocks):
         self.thoughts: list[range] = []
         self.answer_start: int | None = None  # a position
         self.ended_itself = False
-        self.constraint = self._frontier = None  # thoughts are free
-        self._append(scheme.think_id, 0)
-        self._plan()
+        self.append(scheme.think_id, 0)
+        self.plan_next()
 
-    def advance(self, step: Step, first: int) -> None:
+    def write(self, step: Step, first: int) -> None:
         if self.open:
-            return super().advance(step, first)
-        if self.answer_start is None:
-            choices = self.blocks[0].choices[0]
+            super().write(step, first)
+        elif self.answer_start is None:
+            choices = self.plan.blocks[0].choices[0]
             logits = step.output.choice_logits[step.output.batch.starts[first], : len(choices)]
             self._choose(choices[int(logits.argmax())])
         else:
             self._take_next_token(step, first)
-            self._append_forced(self.denoising_steps, in_order=True)
             self.denoising_steps += 1
-        if self.settled < len(self.generated):
-            self._plan()
+
+    def plan_next(self) -> None:
+        if not self.open and self.answer_start is None:
+            self._after_thought()
+        if self.open:
+            return super().plan_next()
+        # The row before gives the next token, so this forward also stores the thought that has just finished.
+        self._plan_next_token(self.opened, self.params.temperature or 0.0, self.layout)
+        if self.answer_start is None:
+            self.plan.blocks[0].choices = [sorted([*self.scheme.size_ids.values(), self.scheme.end_id])]
+
+    def thought_ids(self, thought: range) -> list[int]:
+        """The settled tokens of a thought's text, without its padding."""
+        ids = self.tokens[thought.start : min(thought.stop, self.generated[0] + self.settled)]
+        if not self.scheme.size_ids and self.scheme.end_id in ids:
+            ids = ids[: ids.index(self.scheme.end_id)]
+        return [token for token in ids if token != self.scheme.padding_id]
+
+    def output_fields(self) -> dict[str, Any]:
+        return {"thinking_ended_itself": None if self.answer_start is None else self.ended_itself}
+
+    @property
+    def answer(self) -> range | None:
+        return None if self.answer_start is None else range(self.answer_start, self.generated[-1] + 1)
 
     @property
     def thought_tokens(self) -> int:
@@ -144,26 +166,8 @@ class ReasoningDecoder(_FloatingBlocks):
 
     @property
     def most_steps(self) -> int:
-        """Thoughts of the model's own sizes are not the settings' doing."""
+        """Steps for thoughts do not count, unless `block_size` has made them larger than the model's own."""
         return self._answer_limit + MAX_SLOTS * max(self._slot - self.scheme.block_sizes[0], 0)
-
-    def _plan(self) -> None:
-        if not self.open and self.answer_start is None:
-            self._after_thought()
-        self.request.shift = 0 if self.open else 1
-        if self.open:
-            return super()._plan()
-        # The row before gives the next token, so this forward also stores the thought that has just finished.
-        self._plan_next_token()
-        block = OpenBlock(
-            self.request, self.opened, self.params.temperature or 0.0, candidates=[len(self.tokens)], certain=True
-        )
-        if self.answer_start is None:
-            block.choices = [sorted([*self.scheme.size_ids.values(), self.scheme.end_id])]
-        self.blocks = [block]
-
-    def _open_next(self) -> None:
-        """`_plan` has done it."""
 
     def _after_thought(self) -> None:
         if self.scheme.size_ids:
@@ -180,7 +184,7 @@ class ReasoningDecoder(_FloatingBlocks):
     def _choose(self, token: int) -> None:
         size = next((size for size, own in self.scheme.size_ids.items() if own == token), None)
         if size and self._fits(1 + size):
-            self._append(token, self.denoising_steps)
+            self.append(token, self.denoising_steps)
             self.thoughts.append(self._lay(size))
         else:
             self.ended_itself = size is None
@@ -190,13 +194,10 @@ class ReasoningDecoder(_FloatingBlocks):
         return len(self.tokens) + length + ANSWER_ROOM <= self._context
 
     def _close(self) -> None:
-        self._append(self.scheme.end_id, self.denoising_steps)
+        self.append(self.scheme.end_id, self.denoising_steps)
         self._begin_answer()
 
     def _begin_answer(self) -> None:
         self.answer_start = self.request.penalty_start = len(self.tokens)
         self.generated = range(self.generated[0], min(self.answer_start + self._answer_limit, self._context))
         self.request.params = self._answer_params
-        if constraint := self.request.constraint:
-            self.constraint = constraint
-            constraint.begin(range(self.answer_start, self.generated[-1] + 1))

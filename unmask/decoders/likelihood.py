@@ -2,18 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from math import comb
 from uuid import uuid4
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.autoregressive import Autoregressive
-from unmask.decoders.base import FixedRows, Scheme
+from unmask.decoders.base import Decoder, Scheme, Step
 from unmask.decoders.bidirectional import Bidirectional, seen_whole, unconditional
-from unmask.decoders.block import BlockDiffusion
-from unmask.decoders.modes import ThreeModes
-from unmask.decoders.pipelined import Pipelined
+from unmask.decoders.block import BlockDiffusion, Pipelined
+from unmask.decoders.nemotron import ThreeModes
+from unmask.decoders.plan import Plan
 from unmask.errors import ParameterError
 from unmask.sampler.batch import SampleRequest
 from unmask.sampler.random import Stream, random_bits, uniform
@@ -31,17 +31,22 @@ class Piece:
     masked: bool = True  # otherwise each token is predicted from those before it, which is exact
 
 
-@dataclass(frozen=True, slots=True)
-class Term:
-    """The log-probabilities of `targets`, at the `generated` positions of `rows`, each times `weight`."""
+class Term(Decoder):
+    """One forward of the sum. It generates nothing: the engine only scores the `targets`, each at its row."""
 
-    rows: FixedRows
-    targets: list[int]
-    weight: float
+    def __init__(self, request: SampleRequest, plan: Plan, rows: list[int], targets: list[int], weight: float) -> None:
+        super().__init__(request, ())
+        self.plan, self.rows, self.targets, self.weight = plan, rows, targets, weight
+        self.max_length, layout, start = len(self.tokens), plan.layout, plan.window_start
+        spans = (span.end - span.start for span in layout.spans)
+        self.min_rows = max(self.max_length - layout.cut(start), min(layout.block, start), *spans)
+
+    def write(self, step: Step, first: int) -> None:
+        raise AssertionError("a plan with no blocks is never advanced")
 
 
 class Likelihood:
-    """Of one continuation. The bound is LLaDA's, and for a block model BD3-LM's sum of that over the blocks."""
+    """The terms of one continuation. The bound is LLaDA's; for a block model it is summed over blocks, as in BD3-LM."""
 
     def __init__(
         self,
@@ -53,15 +58,15 @@ class Likelihood:
         rows: int,
     ) -> None:
         """`rows` is the most that one forward takes."""
-        self._params, self._mask_id = params, scheme.mask_id
+        self._params, self._mask_id = replace(params, prompt_logprobs=0), scheme.mask_id
         start = len(prompt) - (isinstance(scheme, Bidirectional) and prompt[-1] == scheme.closing_id)
         self._tokens = prompt[:start] + continuation + prompt[start:]
         self._start = start
         self._pieces = self._cut(scheme, range(start, start + len(continuation)), context, rows)
 
-    def largest(self) -> Iterator[FixedRows]:
-        """If the engine can run these, it can run every term."""
-        return (self._term(piece, piece.positions, 0).rows for piece in self._pieces)
+    def largest(self) -> Iterator[Term]:
+        """The largest term of each piece. If the engine can run these, it can run every term."""
+        return (self._term(piece, piece.positions, 0) for piece in self._pieces)
 
     def terms(self, samples: int) -> Iterator[Term]:
         seed = (self._params.seed or 0) % 2**64
@@ -103,11 +108,13 @@ class Likelihood:
             tokens[position] = self._mask_id
         first = piece.positions[0]
         window_start = min(first - piece.shift, piece.layout.cut(first)) if piece.masked else first - 1
-        request = SampleRequest(uuid4().hex, self._params, 0, frozenset(), tokens, piece.shift)
-        rows = FixedRows(request, positions, piece.layout, window_start)
-        if self._params.cfg_scale:
-            rows.unconditional = unconditional(rows, piece.positions, self._mask_id)
-        return Term(rows, [self._tokens[position] for position in positions], weight)
+        request = SampleRequest(uuid4().hex, self._params, 0, frozenset(), tokens)
+        plan = Plan(tokens, piece.layout, window_start, shareable=window_start)
+        rows = [position - piece.shift for position in positions]
+        term = Term(request, plan, rows, [self._tokens[position] for position in positions], weight)
+        if scale := self._params.cfg_scale:
+            term.unconditional = unconditional(plan, piece.positions, self._mask_id, scale)
+        return term
 
 
 def _next_tokens(positions: range, layout: Layout) -> Piece:

@@ -1,6 +1,5 @@
 """What all masked-diffusion models share: the settings that they honour, and the steps over their open blocks."""
 
-from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,11 +7,11 @@ from dataclasses import dataclass, replace
 from unmask.config.registered import commit_rules
 from unmask.config.sampling import SamplingParams, settings_in
 from unmask.decoders.base import Decoder, Scheme, Step
-from unmask.decoders.frontier import Frontier
-from unmask.decoders.open_blocks import MaskedBlock, RefinedBlock
-from unmask.decoders.quota import Schedule, even
+from unmask.decoders.open_blocks import MaskedBlock, RefinedBlock, Schedule
+from unmask.decoders.plan import Plan
 from unmask.decoders.settings import Lack
 from unmask.sampler.batch import SampleRequest
+from unmask.scheduler.layout import Layout
 
 # For what neither the request nor the family sets.
 FALLBACKS = SamplingParams(
@@ -20,6 +19,24 @@ FALLBACKS = SamplingParams(
 )
 REFINE_ROUNDS = 2
 RULE_SETTINGS = settings_in("commit")
+
+
+def even(step: int, steps: int, size: int, left: int) -> int:
+    """A quota schedule that spreads the block's size over its steps, with the remainder in the first ones."""
+    return size // steps + (step < size % steps) or 1
+
+
+def rounded_share(step: int, steps: int, size: int, left: int) -> int:
+    """A quota schedule that divides the masks left by the steps left, and rounds halves to even."""
+    return round(left / max(1, steps - step))
+
+
+def linear_noise(step: int, steps: int, size: int, left: int) -> int:
+    """A quota schedule that fills as large a share as the noise drops by. The noise falls linearly from 1 to 0.001."""
+    if step >= steps - 1:
+        return left
+    now, after = (1 - i * (1 - 0.001) / steps for i in (step, step + 1))
+    return int(left * (1 - after / now))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,58 +82,54 @@ class MaskedScheme(Scheme):
 
 
 class MaskedDecoder(Decoder):
-    """A subclass says which blocks open when, and which rows run."""
+    """Fills the masks of its open blocks. A subclass says when a block opens, and may choose other rows to run."""
+
+    layout: Layout
 
     def __init__(self, request: SampleRequest, generated: Sequence[int], scheme: MaskedScheme) -> None:
         super().__init__(request, generated)
-        request.shift = scheme.shift
         request.raw_confidence = scheme.raw_confidence or request.params.commit == "apd"
         self.scheme = scheme
         self.params = request.params
-        self.open: list[MaskedBlock] = []  # oldest first; they finish in this order
+        self.open: list[MaskedBlock] = []  # oldest first; they settle in this order
         self.opened = 0
         self.max_open = self.params.max_open_blocks or 1
-        self._first_unsettled = -1  # a position
-        self._frontier = self.constraint and Frontier(
-            self.constraint, self.open, self.tokens, self.commit_steps, scheme.mask_id
-        )
+        self._planned: list[MaskedBlock] = []  # the open blocks that are not done
 
-    @abstractmethod
-    def _open_next(self) -> None:
-        """Calls `_open` if a block is due, and sets `shareable` and `window_start`."""
-
-    def advance(self, step: Step, first: int) -> None:
+    def write(self, step: Step, first: int) -> None:
         tokens, commit_steps, now = self.tokens, self.commit_steps, self.denoising_steps
-        self.denoising_steps = now + 1
-        if self.edits:
-            self.edits = []
-        if frontier := self._frontier:
-            frontier.review(step, first)
+        self.denoising_steps, self.edits = now + 1, []
+        for number, block in enumerate(self._planned, first):
+            writes = step.writes[number]
+            for position, token in writes.items():
+                tokens[position] = token
+                commit_steps[position] = now
+            if block.editable:
+                self.edits += [position for position in block.editable if position in writes]
+            for position in block.advance(writes):
+                tokens[position] = self.scheme.mask_id
+
+    def settle(self) -> None:
+        while self.open and self.open[0].done:
+            self.settled = self._count_before(self.open.pop(0).positions[-1] + 1)
+        if self.open:
+            self.settled = self._count_before(self.open[0].first_unsettled)
+
+    def plan_next(self) -> None:
+        self._open_next()
+        blocks, has_quota = [], True
         for block in self.open:
             if not block.done:
-                writes = step.writes[first]
-                first += 1
-                for position, token in writes.items():
-                    tokens[position] = token
-                    commit_steps[position] = now
-                if block.editable:
-                    self.edits += [position for position in block.editable if position in writes]
-                for position in block.advance(writes):
-                    tokens[position] = self.scheme.mask_id
-        if frontier:
-            frontier.verify(now)
-        if self.max_open == 1 and not block.done:  # most steps: the same rows run again
-            if block.first_unsettled != self._first_unsettled:
-                self._settle(block.first_unsettled)
-            return block.plan()
-        while self.open and self.open[0].done:
-            self._settle(self.open.pop(0).positions[-1] + 1)
-        if self.open:
-            self._settle(self.open[0].first_unsettled)
-        elif frontier:
-            self._append_forced(now)
-        if self.settled < len(self.generated):
-            self._plan()
+                block.plan(has_quota)
+                blocks.append(block)
+            has_quota = block.progress >= (self.params.semi_complete_threshold or 0)
+        if blocks != self._planned:
+            self._planned, start = blocks, self._window_start()
+            self.plan = Plan(self.tokens, self.layout, start, start, blocks, self.scheme.shift)
+
+    @property
+    def has_draft(self) -> bool:
+        return bool(self.open)
 
     def draft(self) -> list[int | None]:
         masks = {position for block in self.open for position in block.masks}
@@ -131,32 +144,25 @@ class MaskedDecoder(Decoder):
 
     @property
     def _repeats(self) -> int:
-        """The steps of a block that may fill no mask."""
+        """How many of a block's steps may fill no mask."""
         if self.params.commit == "refine":
             return self.params.steps or 0
         return 0 if self.params.edit_threshold is None else self.params.max_edit_steps or 0
+
+    def _open_next(self) -> None:
+        """Calls `_open` if a block is due."""
+
+    def _window_start(self) -> int:
+        """The first row that runs in every step. The KV before it is final."""
+        return self.open[0].positions[0]
 
     def _open(self, positions: Sequence[int], writable: Sequence[int]) -> None:
         kind = RefinedBlock if self.params.commit == "refine" else MaskedBlock
         self.open.append(kind(self.request, self.opened, positions, writable, self.scheme.schedule))
         self.opened += 1
 
-    def _settle(self, position: int) -> None:
-        self._first_unsettled = position
-        self.settled = self._count_before(position)
-
     def _count_before(self, position: int) -> int:
         """How many of the output's positions come before this one, which is not before the first."""
         if type(generated := self.generated) is range:
             return position - generated.start if position < generated.stop else len(generated)
         return bisect_left(generated, position)
-
-    def _plan(self) -> None:
-        self._open_next()
-        self.blocks = []
-        before = None
-        for block in self.open:
-            if not block.done:
-                block.plan(has_quota=before is None or before.progress >= (self.params.semi_complete_threshold or 0))
-                self.blocks.append(block)
-            before = block

@@ -1,14 +1,18 @@
 """One open block of a masked model: what it asks of the next step, and when it is finished."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from unmask.decoders.quota import Schedule
 from unmask.sampler.batch import OpenBlock, SampleRequest
 from unmask.sampler.random import Stream, uniform
 from unmask.sampler.rules import refine_threshold
 
 REMASK_PROBABILITY = 0.1
+
+# A step's *quota* is the fewest masks that it has to fill. A schedule gives it, from the step's number, the block's
+# steps and size, and the masks left. A step whose quota is 0 is skipped, and costs no forward. With the same masks
+# left, no such step may follow one that has a quota.
+Schedule = Callable[[int, int, int, int], int]
 
 
 class MaskedBlock(OpenBlock):
@@ -37,7 +41,7 @@ class MaskedBlock(OpenBlock):
         self.steps = params.steps or size
         self.positions = positions  # all of the block, given tokens included
         self.writable = writable  # the ones that are generated
-        self.masks = list(writable)  # being masked is this list, never a token's value
+        self.masks = list(writable)  # a position is masked if it is listed here, whatever its token
         self.first_unsettled = writable[0]  # the first position whose token can still change
         self.edit_threshold = params.edit_threshold
         self.edit_steps_left = self._edit_steps = 0 if params.edit_threshold is None else params.max_edit_steps or 0
@@ -53,6 +57,7 @@ class MaskedBlock(OpenBlock):
         return (self.size - len(self.masks)) / self.size
 
     def plan(self, has_quota: bool = True) -> None:
+        """Sets the next step's candidates and quota. A block has no quota while the one before it has to catch up."""
         masks = self.masks
         self.candidates = self._leftmost_sub_block(self._sub_block_size) if self._sub_block_size and masks else masks
         if self.edit_threshold is not None:
@@ -66,7 +71,7 @@ class MaskedBlock(OpenBlock):
         self.quota = quota
 
     def advance(self, writes: dict[int, int]) -> Sequence[int]:
-        """Returns the positions that go back to being masks."""
+        """Notes a step's writes, and returns the positions that go back to being masks."""
         if masks := self.masks:
             for position in writes.keys() - self.editable if self.editable else writes:
                 del masks[bisect_left(masks, position)]
@@ -78,7 +83,7 @@ class MaskedBlock(OpenBlock):
         return ()
 
     def fill(self, position: int) -> None:
-        """Takes a mask's token from a grammar, between steps."""
+        """Notes that a mask was filled between two steps, by a grammar."""
         self.masks.remove(position)
         self._update()
 
@@ -123,7 +128,7 @@ class RefinedBlock(MaskedBlock):
         draws = uniform(self.request.seed, self.writable, self.step, Stream.NOISE)
         self.step += 1
         unlucky = zip(self.writable, draws < REMASK_PROBABILITY, strict=True)
-        verified = self.request.constraint.frontier if self.request.constraint else 0
+        verified = self.request.num_verified_tokens
         again = [position for position, chosen in unlucky if chosen and self.step < self.steps and position >= verified]
         self.masks = sorted(set(self.masks).difference(writes).union(again))
         self._update()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from unmask.config.tags import ThoughtTags
 from unmask.scheduler.layout import Span
 
 
@@ -15,17 +16,6 @@ class Image:
     span: Span  # the positions that its embedding fills
     patches: Tensor  # [patches, values], on the host
     places: Tensor  # [patches, 2]: each patch's column and row
-
-
-@dataclass(frozen=True, slots=True)
-class ThoughtTags:
-    """How a chat model marks the thought with which it may begin a turn."""
-
-    opener: str
-    closer: str
-    label: str = ""  # follows the opener, and is no part of the thought
-    opened: bool = False  # the prompt ends with the opener
-    call: str = ""  # if the chat has tools: the tag that opens a call, which ends the thought too
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from unmask.decoders.bidirectional import Bidirectional
 from unmask.decoders.block import BlockDiffusion
 from unmask.decoders.canvas import CanvasDiffusion, lay_canvas
 from unmask.decoders.hybrid import Hybrid
+from unmask.decoders.plan import Plan
 from unmask.decoders.prompt import Prompt, Template
 from unmask.errors import ContextLengthError
 from unmask.sampler.batch import OpenBlock, SampleRequest
@@ -31,14 +33,17 @@ def start_read(scheme: Scheme, request: SampleRequest, prompt: Prompt, template:
 
 
 class Read(Decoder):
+    """A *slot* here is a position of the template that takes one of a few tokens, its labels."""
+
     def __init__(self, request: SampleRequest, template: Template) -> None:
         self.start = len(request.tokens)
         super().__init__(request, [self.start + slot for slot in template.slots])
         self.template = template
+        self.readings: list[list[float]] = []  # for each slot, its labels' probabilities
         self.max_length = self.start + len(template.token_ids)
 
-    def advance(self, step: Step, first: int) -> None:
-        block, output = self.blocks[0], step.output
+    def write(self, step: Step, first: int) -> None:
+        block, output = self.plan.blocks[0], step.output
         for row, (position, labels) in enumerate(zip(block.candidates, block.choices, strict=True)):
             logits = output.choice_logits[output.batch.starts[first] + row, : len(labels)].astype(np.float64)
             weights = np.exp(logits - logits.max())
@@ -48,9 +53,12 @@ class Read(Decoder):
         self.denoising_steps += 1
         self.settled = len(self.readings)
 
-    def _ask(self, slots: slice) -> None:
+    def output_fields(self) -> dict[str, Any]:
+        return {"readings": list(self.readings)}
+
+    def _block_for(self, slots: slice) -> OpenBlock:
         positions, labels = list(self.generated[slots]), self.template.labels[slots]
-        self.blocks = [OpenBlock(self.request, self.settled, 0.0, candidates=positions, choices=labels)]
+        return OpenBlock(self.request, self.settled, 0.0, candidates=positions, choices=labels)
 
     def _with_slots(self, fillers: Sequence[int]) -> list[int]:
         ids = list(self.template.token_ids)
@@ -63,8 +71,7 @@ class CanvasRead(Read):
     def __init__(self, request: SampleRequest, template: Template, prompt: Prompt, scheme: CanvasDiffusion) -> None:
         super().__init__(request, template)
         noise = scheme.noise(request.seed, range(self.start, self.max_length), 0).tolist()
-        lay_canvas(self, self._with_slots(noise), prompt.images, template.ranges)
-        self._ask(slice(None))
+        lay_canvas(self, self._with_slots(noise), self._block_for(slice(None)), prompt.images, template.ranges)
 
 
 class MaskedRead(Read):
@@ -75,7 +82,6 @@ class MaskedRead(Read):
         if isinstance(scheme, Bidirectional) and request.tokens[-1] == scheme.closing_id:
             closing = [request.tokens.pop()]
         super().__init__(request, template)
-        request.shift = scheme.shift
         self.tokens += self._with_slots([scheme.mask_id] * len(template.token_ids)) + closing
         if isinstance(scheme, Bidirectional):
             self.layout = Layout(spans=(Span(0, len(self.tokens), len(self.tokens)),))
@@ -87,27 +93,21 @@ class MaskedRead(Read):
             if template.ranges:  # a span holds whole blocks, so neighbouring ranges meet
                 end = min(self.layout.reach(template.ranges[-1].end - 1), len(self.tokens))
                 self.layout = replace(self.layout, spans=(Span(self.layout.cut(template.ranges[0].start), end, end),))
-        self.shareable = self.window_start = self.layout.cut(min(self.start, self.generated[0] - scheme.shift))
+        start = self.layout.cut(min(self.start, self.generated[0] - scheme.shift))
         self.max_length = len(self.tokens)
         spans = (span.end - span.start for span in self.layout.spans)
-        self.min_rows = max(self.layout.block, self.max_length - self.shareable, *spans)
-        self._ask(slice(None))
+        self.min_rows = max(self.layout.block, self.max_length - start, *spans)
+        self.plan = Plan(self.tokens, self.layout, start, start, [self._block_for(slice(None))], scheme.shift)
 
 
 class SequentialRead(Read):
     def __init__(self, request: SampleRequest, template: Template, spans: tuple[Span, ...]) -> None:
         super().__init__(request, template)
-        request.shift = 1
         self.layout = Layout(spans=spans)
         self.min_rows = max((span.end - span.start for span in spans), default=1)
-        self._plan()
+        self.plan_next()
 
-    def advance(self, step: Step, first: int) -> None:
-        super().advance(step, first)
-        if self.settled < len(self.generated):
-            self._plan()
-
-    def _plan(self) -> None:
+    def plan_next(self) -> None:
         self.tokens += self.template.token_ids[len(self.tokens) - self.start : self.template.slots[self.settled]]
-        self.shareable, self.window_start = len(self.tokens), len(self.tokens) - 1
-        self._ask(slice(self.settled, self.settled + 1))
+        length, block = len(self.tokens), self._block_for(slice(self.settled, self.settled + 1))
+        self.plan = Plan(self.tokens, self.layout, length - 1, length, [block], shift=1)

@@ -1,53 +1,54 @@
-"""The step loop: schedule, forward, propose, commit, advance, and then the outputs."""
+"""The step loop, which docs/architecture.md explains: schedule, forward, propose, commit, advance and output."""
 
 import logging
 import time
-from collections import Counter
-from collections.abc import Hashable
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from unmask.config.engine import EngineConfig
 from unmask.decoders.base import Step
-from unmask.decoders.likelihood import Likelihood
 from unmask.engine.inputs.defaults import RequestDefaults
 from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.delta import Delta
 from unmask.engine.output.processor import OutputProcessor
-from unmask.engine.output.records import EngineStats, RequestOutput
-from unmask.engine.request import ChildRequest, ParentRequest
-from unmask.engine.scoring import score
+from unmask.engine.output.records import EngineStats, FinishReason, RequestOutput
+from unmask.engine.request import ChildRequest, ParentRequest, RequestTable
 from unmask.engine.worker.backend import kernels_for
 from unmask.engine.worker.start import new_scheduler, start_runner
-from unmask.errors import ParameterError
+from unmask.kernels.interface import Stat
 from unmask.mixins import APDCommitMixin, EditWritesMixin
 from unmask.mixins.bad_words import BadWordsMixin
 from unmask.models.defaults import check_special_ids
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.registry import scheme_of, tokenizer_of
-from unmask.sampler.batch import OpenBlock, SampleBatch
-from unmask.sampler.output import Proposals
+from unmask.sampler.batch import OpenBlock, SampleBatch, int32
+from unmask.sampler.output import Proposals, SampleOutput
 from unmask.sampler.sampler import Sampler
 from unmask.scheduler.request import ScheduledRequest
 
 logger = logging.getLogger(__name__)
 
-Proposing = list[tuple[ChildRequest, int, int]]  # children, each with its blocks [first, last) of a batch
+Share = tuple[ChildRequest, int, int]  # an answer, with its blocks [first, last) of a step's batch. It may have none
+
+_NO_ROWS = np.zeros((0, len(Stat)), np.float32)
+NO_STEP = Step(SampleOutput(SampleBatch([]), _NO_ROWS), [], _NO_ROWS, {})  # of a forward that proposes nothing
 
 
 @dataclass(slots=True)
 class Forward:
-    """A forward that has been launched. It holds its children themselves, since their ids may be used again."""
+    """A forward that has been launched, and whose results the host has not used yet."""
 
     number: int
-    children: list[tuple[ParentRequest, ChildRequest]] = field(default_factory=list)  # all that have rows in it
-    proposing: Proposing = field(default_factory=list)
-    sampling: tuple[SampleBatch, Proposals] | None = None  # None if it has only prefill chunks
+    shares: list[Share] = field(default_factory=list)  # one for each answer that has rows in it
+    sampling: tuple[SampleBatch, Proposals] | None = None  # None if no answer wants proposals from it
 
 
 class Engine:
@@ -70,16 +71,18 @@ class Engine:
         mixins = [*config.sampler_mixins, BadWordsMixin, EditWritesMixin, APDCommitMixin]
         self.sampler = Sampler(mixins, self.model.vocab_size)
         self.input_processor = InputProcessor(self.scheme, self.tokenizer, self.runner, config, defaults)
-        self.output_processor = OutputProcessor(self.tokenizer, self.scheduler.remove)
+        self.output_processor = OutputProcessor(self.tokenizer)
+        self.requests = RequestTable()
         # Whether a step launches the next forward before it makes its outputs. A CPU runs the two in turn anyway.
         self.overlap = self.kernels.device.type == "cuda"
         self._in_flight: Forward | None = None
+        self._news: list[Share] = []  # the answers that have something to report in this step
         self._totals: Counter[str] = Counter()
         logger.info("%s", self.describe())
 
     @property
     def has_work(self) -> bool:
-        return bool(self.output_processor.requests)
+        return bool(self.requests.parents)
 
     @property
     def failure(self) -> str | None:
@@ -91,47 +94,38 @@ class Engine:
 
         Requests with the same `caller` run in order, and callers take turns. By default each is its own caller.
         """
-        if any(child.request.id in self.output_processor.requests for child in parent.answers):
-            raise ParameterError("request_id", f"a request with the id {parent.id!r} is already in progress")
-        parent.metrics.arrival_time = time.perf_counter()
-        self.output_processor.add(parent)
+        self.requests.add(parent)
+        self.output_processor.add(parent.arrival())
         caller = object() if caller is None else caller
         for child in parent.answers:
             self.scheduler.add(child.request, caller)
 
     def abort(self, request_id: str) -> RequestOutput | None:
-        """Ends a request and frees its pages at once. None if it has already ended."""
-        return self.output_processor.abort(request_id)
+        """Ends a request, frees its pages at once, and returns its last output. None if it has already ended."""
+        if (parent := self.requests.parents.get(request_id)) is None:
+            return None
+        for child in parent.answers:
+            self._release(child)
+        self._news = [share for share in self._news if share[0] not in parent.answers]  # left over by Ctrl-C
+        outputs, _ = self.output_processor.process(self._deltas([(child, 0, 0) for child in parent.answers], NO_STEP))
+        self._finish(outputs)
+        if not outputs:  # Ctrl-C came just after its last output was made.
+            self._forget(parent, ["abort"] * len(parent.answers))
+        return outputs[0] if outputs else None
 
     def step(self) -> list[RequestOutput]:
         """Finishes one forward. Returns the requests that ended, and the streaming ones that have news."""
-        failures: list[Delta] = []
         with torch.inference_mode(), self._on_device():
-            forward = self._still_wanted(self._in_flight) or self._propose(*self._launch(failures))
-            self._in_flight = forward if forward.sampling else None
-            proposing = self._count(forward)
-            if forward.sampling:
-                batch, proposals = forward.sampling
-                stats, scores = proposals.to_host()
-                self._in_flight = None  # Ctrl-C during the wait leaves it to the next step
-                self.runner.check()
-                # From here to the next launch the device is idle, so only what that forward needs is done.
-                output, faults = self.sampler.commit(batch, stats)
-                step, scores = Step(output, output.writes()), scores.copy()  # the next forward may reuse the buffer
-                later = self._advance(proposing, step, faults | proposals.faults, may_wait=self.overlap)
-            if self.overlap:
-                launched = self._launch(failures)
-                if forward.sampling:
-                    self._advance(later, step, {})
-                self._in_flight = self._propose(*launched)
-        deltas = self._deltas(proposing, step, scores) if forward.sampling else []
-        return self.output_processor.process(deltas + failures)
-
-    def score(self, likelihoods: list[Likelihood], samples: int) -> list[float]:
-        """Evaluates those from `input_processor.likelihood`. No request may be in progress."""
-        with torch.inference_mode(), self._on_device():
-            self._in_flight = self._still_wanted(self._in_flight)
-            return score(likelihoods, samples, self.input_processor, self.scheduler, self.runner)
+            forward = self._in_flight = self._still_wanted(self._in_flight) or self._launch()
+            step = self._commit(forward)  # the one wait for the device
+            self._in_flight = None
+            self._advance(forward, step)
+            if self.overlap:  # The device runs the next forward while the host makes this one's outputs.
+                self._in_flight = self._launch()
+        news, self._news = self._news, []
+        outputs, stopped = self.output_processor.process(self._deltas(news, step))
+        self._finish(outputs, stopped)
+        return outputs
 
     def reset_prefix_cache(self) -> None:
         """Forgets the cached pages that no request holds."""
@@ -148,7 +142,7 @@ class Engine:
             forwards=totals["forwards"],
             rows=totals["rows"],
             proposing_forwards=totals["proposing_forwards"],
-            generated_tokens=self.output_processor.generated_tokens,
+            generated_tokens=totals["settled_tokens"] - self.output_processor.dropped_tokens,
             prompt_tokens=totals["prompt_tokens"],
             cached_prompt_tokens=totals["cached_prompt_tokens"],
             preemptions=self.scheduler.preemptions,
@@ -159,119 +153,163 @@ class Engine:
         dtype = str(kernels.dtype).removeprefix("torch.") + " with quantized activations" * kernels.quantize_activations
         return f"{self.config.model} on {kernels.device}: {kernels.name} backend, {dtype}, KV for {slots:,} tokens"
 
-    def close(self) -> None:
-        """Ends the other tensor-parallel ranks now, rather than with the process."""
+    def close(self, reason: FinishReason = "abort") -> None:
+        """Drops any unfinished requests, and ends the other tensor-parallel ranks. Give `reason` after a failure."""
+        for parent in list(self.requests.parents.values()):
+            self._forget(parent, [reason] * len(parent.answers))
         self.runner.close()
 
-    def _on_device(self) -> AbstractContextManager[object]:
-        """Triton and CUDA graphs use the calling thread's current GPU."""
-        return torch.cuda.device(self.kernels.device) if self.kernels.device.type == "cuda" else nullcontext()
+    def _launch(self) -> Forward:
+        """Schedules rows, and queues their forward and the vocabulary head on the device."""
+        scheduled = self.scheduler.schedule()
+        faults = self.runner.embed_images(scheduled)
+        for child_id, reason in faults.items():
+            self.requests.children[child_id].fail(reason)
+            self._release_and_report(self.requests.children[child_id])
+        if faults or not scheduled:  # After a fault, the next step schedules the other requests again.
+            return Forward(-1)
+        return self._propose(scheduled, self.runner.forward(scheduled))
 
-    def _still_wanted(self, forward: Forward | None) -> Forward | None:
-        """None if all of the forward's requests have ended since its launch."""
-        if forward is None or not all(child.finish_reason for _, child in forward.children):
-            return forward
-        if forward.sampling:
-            forward.sampling[1].to_host()  # the device must have read its inputs before the next ones replace them
-        return None
-
-    def _launch(self, failures: list[Delta]) -> tuple[list[ScheduledRequest], Tensor | None]:
-        """Starts a forward, if there is work. Adds the requests that cannot run to `failures`."""
-        if not (scheduled := self.scheduler.schedule()):
-            return [], None
-        if faults := self.runner.embed_images(scheduled):
-            for child_id, reason in faults.items():
-                _, child = self.output_processor.requests[child_id]
-                self.scheduler.remove(child.request)
-                child.fail(reason)
-                failures.append(child.failure())
-            return [], None  # the other requests are scheduled again by the next step
-        return scheduled, self.runner.forward(scheduled)
-
-    def _propose(self, scheduled: list[ScheduledRequest], hidden: Tensor | None) -> Forward:
-        """Queues the vocabulary head behind the forward."""
-        forward, requests = Forward(self._totals["forwards"]), self.output_processor.requests
-        if hidden is None:
-            return forward
+    def _propose(self, scheduled: list[ScheduledRequest], hidden: Tensor) -> Forward:
+        """Gathers the open blocks of the scheduled requests, and has the head propose a token at their positions."""
+        forward, children = Forward(self._totals["forwards"]), self.requests.children
         blocks: list[OpenBlock] = []
-        offsets, rows = [], 0
-        for entry in scheduled:
-            origin = rows - entry.start  # position p of this request is row origin + p
-            rows += entry.end - entry.start
-            if entry.request.follows:
+        offsets: list[int] = []  # for each block: its position p is predicted by row offset + p of `hidden`
+        scoring, total = [], 0
+        for rows in scheduled:
+            request, plan, offset = rows.request, rows.plan, total - rows.start
+            total = offset + rows.end
+            if request.follows:
                 continue
-            state, child = requests[entry.request.id]
-            parent = state.parent
-            if child.finish_reason:  # its decoder failed after the launch
-                continue
-            forward.children.append((parent, child))
-            self.scheduler.complete(entry)
-            if parent.metrics.first_scheduled_time is None:
-                parent.metrics.first_scheduled_time = time.perf_counter()
-                self._totals["prompt_tokens"] += len(parent.prompt.token_ids)
-                self._totals["cached_prompt_tokens"] += parent.cached_tokens
-            if not entry.request.reads_prefix_cache:
-                self._score_prompt(parent, entry, origin, hidden)
-            if entry.whole and child.decoder.blocks:
-                first = len(blocks)
-                blocks += child.decoder.blocks
-                offsets += [origin - child.decoder.request.shift] * (len(blocks) - first)
-                forward.proposing.append((child, first, len(blocks)))
-            elif entry.whole:
-                child.decoder.stored()
-        self._totals.update(forwards=1, rows=rows)
+            child, first = children[request.id], len(blocks)
+            if not rows.repeated:
+                self._record_launch(child, rows)
+                if child.rows_to_score:
+                    scoring.append((child, offset, rows.end))
+            if rows.whole:
+                for block in plan.blocks:
+                    blocks.append(block)
+                    offsets.append(offset - plan.shift)
+            forward.shares.append((child, first, len(blocks)))
+        self._totals.update(forwards=1, rows=total)
+        self._score_given_tokens(scoring, hidden)
         if blocks:
             batch = SampleBatch(blocks)
-            predicting = batch.positions + np.repeat(offsets, batch.counts)
+            predicting = batch.positions + int32(offsets).repeat(batch.counts)
             forward.sampling = batch, self.runner.head.propose(hidden, predicting, batch)
         return forward
 
-    def _score_prompt(self, parent: ParentRequest, entry: ScheduledRequest, origin: int, hidden: Tensor) -> None:
-        """Takes the log-probabilities of the prompt tokens that these rows predict."""
-        start, prompt = parent.num_scored_tokens, parent.prompt.token_ids
-        if tokens := prompt[start : entry.end + 1]:
-            rows = origin + start - 1 + np.arange(len(tokens))
-            parent.prompt_scores += self.runner.head.score(hidden, rows, tokens, parent.params.prompt_logprobs or 0)
-            parent.num_scored_tokens += len(tokens)
-        entry.request.reads_prefix_cache = parent.num_scored_tokens == len(prompt)
+    def _commit(self, forward: Forward) -> Step:
+        """Waits for the proposals, and lets the commit rules and mixins decide which of them are written."""
+        if not forward.sampling:
+            return NO_STEP
+        batch, proposals = forward.sampling
+        stats, scores = proposals.to_host()
+        self.runner.check()
+        output, faults = self.sampler.commit(batch, stats)
+        return Step(output, output.writes(), scores, faults | proposals.faults)
 
-    def _count(self, forward: Forward) -> Proposing:
-        """Counts the forward for the requests that have not ended since its launch, and returns those that propose."""
-        for parent, child in forward.children:
-            if not child.finish_reason and parent.last_forward != forward.number:
-                parent.metrics.forwards += 1
-                parent.last_forward = forward.number
-        return [entry for entry in forward.proposing if not entry[0].finish_reason]
-
-    def _advance(self, proposing: Proposing, step: Step, faults: dict[str, str], may_wait: bool = False) -> Proposing:
-        """With `may_wait`, it leaves out and returns those that the next forward does not need advanced."""
-        later = []
-        for entry in proposing:
-            child, first, _ = entry
+    def _advance(self, forward: Forward, step: Step) -> None:
+        """Gives each decoder its writes, so that it plans its next step, and releases the answers that end."""
+        now, number, faults = time.perf_counter(), forward.number, step.faults
+        proposing = settled = 0
+        for share in forward.shares:
+            child, first, last = share
+            if child.finish_reason:  # It has ended since the launch.
+                continue
+            if (progress := child.progress).last_forward != number:
+                progress.forwards, progress.last_forward = progress.forwards + 1, number
+            if first == last:
+                continue
+            proposing, gained = proposing + 1, 0
             try:
                 if faults and child.request.id in faults:
                     child.fail(faults[child.request.id])
-                elif may_wait and child.decoder.write_ahead(step, first):
-                    later.append(entry)
                 else:
-                    child.advance(step, first)
+                    gained = child.advance(step, first, last, now)
+                    settled += gained
             except Exception as error:  # noqa: BLE001 - one request's fault must not take the others down
                 child.fail_on(error)
             if child.finish_reason:
-                self.scheduler.remove(child.request)
-        return later
+                self._release(child)
+            if child.finish_reason or child.reports_each_step or (gained and child.reports_new_tokens):
+                self._news.append(share)
+        self._totals["proposing_forwards"] += proposing
+        self._totals["settled_tokens"] += settled
 
-    def _deltas(self, proposing: Proposing, step: Step, scores: NDArray[np.float32]) -> list[Delta]:
-        self._totals["proposing_forwards"] += len(proposing)
+    def _deltas(self, news: list[Share], step: Step) -> list[Delta]:
         deltas = []
-        for child, first, last in proposing:
+        for child, first, last in news:
             try:
-                delta = child.delta(step, first, last, scores)
+                if child.decoder.request.params.logprobs is not None and first < last and not child.error:
+                    child.keep_scores(step, first, last)
+                delta = child.delta()
             except Exception as error:  # noqa: BLE001 - as in `_advance`
                 child.fail_on(error)
-                delta = child.failure()
+                self._release(child)
+                delta = child.bare_delta()
             if delta:
                 deltas.append(delta)
-                if delta.error:
-                    self.scheduler.remove(child.request)
         return deltas
+
+    def _finish(self, outputs: list[RequestOutput], stopped: Iterable[str] = ()) -> None:
+        """Releases the answers that the output stage has ended, and forgets the requests that are finished."""
+        for child_id in stopped:
+            self._release(self.requests.children[child_id])
+        for output in outputs:
+            if output.finished:
+                parent = self.requests.parents[output.request_id]
+                for child in parent.answers:
+                    self._release(child)
+                self._forget(parent, [answer.finish_reason or "abort" for answer in output.outputs])
+
+    def _release(self, child: ChildRequest) -> None:
+        """Takes an answer out of the scheduler and frees its pages. Its rows in a forward in flight are ignored."""
+        self.scheduler.remove(child.request)
+        child.finish_reason = child.finish_reason or "abort"
+
+    def _release_and_report(self, child: ChildRequest) -> None:
+        self._release(child)
+        self._news.append((child, 0, 0))
+
+    def _forget(self, parent: ParentRequest, reasons: list[FinishReason]) -> None:
+        self.requests.remove(parent)
+        for child, reason in zip(parent.answers, reasons, strict=True):
+            self.sampler.finish(child.decoder.request, reason)
+
+    def _record_launch(self, child: ChildRequest, rows: ScheduledRequest) -> None:
+        """Tells the scheduler which KV the rows will leave, and counts the prompt at a request's first forward."""
+        self.scheduler.complete(rows)
+        if rows.whole and not rows.plan.blocks:  # Such a plan only restores KV, and the decoder's own follows it.
+            child.request.plan = child.decoder.plan
+        if (progress := child.progress).scheduled_time is None:
+            progress.scheduled_time = time.perf_counter()
+            progress.cached_tokens = min(child.request.cached_tokens or 0, progress.prompt_tokens)
+            self._totals.update(prompt_tokens=progress.prompt_tokens, cached_prompt_tokens=progress.cached_tokens)
+
+    def _score_given_tokens(self, scoring: list[tuple[ChildRequest, int, int]], hidden: Tensor) -> None:
+        """Takes the log-probabilities of prompts and likelihoods. Each answer has its rows' offset and their end."""
+        by_top = defaultdict(list)
+        for child, offset, end in scoring:
+            count = bisect_left(child.rows_to_score, end)
+            by_top[child.decoder.request.params.prompt_logprobs or 0].append((child, offset, count))
+        for top, group in by_top.items():
+            rows = [offset + row for child, offset, count in group for row in child.rows_to_score[:count]]
+            tokens = [token for child, _, count in group for token in child.tokens_to_score[:count]]
+            scores = iter(self.runner.head.score(hidden, np.array(rows), tokens, top) if rows else ())
+            for child, _, count in group:
+                child.add_given_scores(list(islice(scores, count)))
+                if child.finish_reason:
+                    self._release_and_report(child)
+
+    def _still_wanted(self, forward: Forward | None) -> Forward | None:
+        """The forward in flight, unless all its answers have ended since the launch."""
+        if forward is None or not all(child.finish_reason for child, _, _ in forward.shares):
+            return forward
+        if forward.sampling:
+            forward.sampling[1].to_host()  # The device must have read its inputs before the next ones replace them.
+        return None
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        """Makes the engine's GPU the calling thread's current one, which Triton and CUDA graphs use."""
+        return torch.cuda.device(self.kernels.device) if self.kernels.device.type == "cuda" else nullcontext()

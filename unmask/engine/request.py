@@ -1,8 +1,8 @@
-"""A request as its caller sees it, and the child request that generates each of its n answers."""
+"""The engine's side of a request: a parent as its caller sees it, and a child for each of its `n` answers."""
 
 import logging
 from bisect import bisect_left
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,9 +11,13 @@ from numpy.typing import NDArray
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, Step
+from unmask.decoders.constrained import Constrained
+from unmask.decoders.hybrid import ReasoningDecoder
+from unmask.decoders.likelihood import Term
 from unmask.decoders.prompt import Prompt
-from unmask.engine.output.delta import Delta
-from unmask.engine.output.records import FinishReason, RequestMetrics, RequestOutput
+from unmask.engine.output.delta import Arrival, Delta, Thinking
+from unmask.engine.output.records import FinishReason, RequestOutput
+from unmask.errors import ParameterError
 from unmask.kernels.interface import Score
 from unmask.sampler.grammar.compiler import GrammarError
 from unmask.sampler.output import Scores
@@ -21,45 +25,63 @@ from unmask.scheduler.request import Request
 
 logger = logging.getLogger(__name__)
 
-MAX_IDLE_STEPS = 256  # steps in a row that write nothing, or only edit beside masks; only a mixin can cause them
+MAX_STALLED_STEPS = 256  # in a row, that write nothing or only edit beside masks. Only a mixin can cause so many
 
 # When `Engine.step` reports a request: at its end, whenever tokens settle, or at every step, with drafts.
 OutputKind = Literal["final", "text", "drafts"]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True)
+class Progress:
+    """What the answers of one request record together."""
+
+    prompt_tokens: int
+    scheduled_time: float | None = None  # of its first forward
+    cached_tokens: int = 0  # of the prompt
+    forwards: int = 0
+    last_forward: int = -1  # the number of the last one counted
+    prompt_scores: list[Scores] = field(default_factory=list)  # those that no delta has carried yet
+
+
 class ChildRequest:
-    """The engine's side of one answer. It knows tokens, and leaves text to the output processor."""
+    """One answer. It advances its decoder, finds where the answer ends, and makes deltas. It knows no text."""
 
-    index: int
-    decoder: Decoder
-    request: Request
-    wants_drafts: bool
-    finish_reason: FinishReason | None = None  # once it is set, the child is never advanced again
-    error: str | None = None
-    _stop_id: int | None = None
-    _settled: int = 0  # how many of the decoder's settled tokens have been checked for a stop
-    _new_ids: list[int] = field(default_factory=list)  # those that no delta has carried yet
-    _emitted: int = 0
-    _idle_steps: int = 0
-    _scores: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by position, until the token settles
+    def __init__(self, decoder: Decoder, request: Request, progress: Progress, report: OutputKind) -> None:
+        self.decoder, self.request, self.progress = decoder, request, progress
+        self.finish_reason: FinishReason | None = None  # once it is set, the decoder is never advanced again
+        self.error: str | None = None
+        # Given tokens whose log-probabilities are still wanted, and the position of the row that predicts each.
+        self.tokens_to_score: Sequence[int] = decoder.targets if isinstance(decoder, Term) else ()
+        self.rows_to_score: Sequence[int] = decoder.rows if isinstance(decoder, Term) else ()
+        self.reports_each_step = report == "drafts" or decoder.request.params.logprobs is not None
+        self.reports_new_tokens = report != "final"  # otherwise one delta, at the end, carries them all
+        self._wants_drafts = report == "drafts"
+        constraint = decoder.request.constraint
+        self._stepper = Constrained(decoder, constraint) if constraint else decoder
+        request.plan = decoder.plan
+        self._length = self._reported = 0  # of the answer so far, and of the part that deltas have carried
+        self._times: list[float] = []  # of the steps that settled the tokens in between
+        self._stop_id: int | None = None
+        self._stalled_steps = self._reported_thoughts = 0
+        self._scores: dict[int, NDArray[np.float32]] = {}  # by position, until a delta carries the token
 
-    def advance(self, step: Step, first: int) -> None:
-        """Applies a step, and checks for a stop id and the length limit."""
+    def advance(self, step: Step, first: int, last: int, now: float) -> int:
+        """Applies a step, in whose batch it has the blocks [first, last). Returns how many tokens the answer gains."""
         decoder = self.decoder
-        decoder.advance(step, first)
+        decoder.request.draw_step += 1
+        self._stepper.advance(step, first)
         decoder.request.forwards += 1
-        if (start := self._settled) == decoder.settled:
-            return
-        self._settled = decoder.settled
-        self._new_ids = ids = decoder.settled_tokens(start)
-        if not (stop_ids := decoder.request.stop_ids).isdisjoint(ids):
-            for index in range(max(decoder.thought_tokens - start, 0), len(ids)):
-                if ids[index] in stop_ids:
-                    self.finish_reason, self._stop_id, self._new_ids = "stop", ids[index], ids[:index]
-                    return
-        if decoder.settled == len(decoder.generated):
-            self.finish_reason = "length"
+        self.request.plan = decoder.plan
+        if decoder.settled > self._length:
+            self._stalled_steps = 0
+            return self._take_settled(now)
+        if (step.writes[first] and not decoder.edits) or _makes_progress(step, first, last, bool(decoder.edits)):
+            self._stalled_steps = 0
+        else:
+            self._stalled_steps += 1
+            if self._stalled_steps > MAX_STALLED_STEPS:
+                self.fail(f"a sampler mixin let {MAX_STALLED_STEPS} steps in a row write nothing new")
+        return 0
 
     def fail(self, reason: str) -> None:
         self.finish_reason, self.error = "error", reason
@@ -70,77 +92,166 @@ class ChildRequest:
         logger.error("The decoder of request %s failed", self.request.id, exc_info=error)
         self.fail(f"its decoder raised {error!r}")
 
-    def delta(self, step: Step, first: int, last: int, scores: NDArray[np.float32]) -> Delta | None:
-        """What the step, in whose batch this child had blocks [first, last), adds to the answer, if anything."""
-        decoder, ids = self.decoder, self._new_ids
-        busy = _fills_a_mask_if_any(step, first, last) if decoder.edits else any(step.writes[first:last])
-        self._idle_steps = 0 if busy else self._idle_steps + 1
-        if self._idle_steps > MAX_IDLE_STEPS and not (ids or self.finish_reason):
-            self.fail(f"a sampler mixin let {MAX_IDLE_STEPS} steps in a row write nothing new")
-        if scored := decoder.request.params.logprobs is not None:
-            self._keep_scores(step, first, last, scores)
-        if not (ids or self.finish_reason or self.wants_drafts):
+    def add_given_scores(self, scores: list[Scores]) -> None:
+        """Takes the log-probabilities of the first `tokens_to_score`. A likelihood's term ends with the last one."""
+        self.progress.prompt_scores += scores
+        self.tokens_to_score, self.rows_to_score = (
+            self.tokens_to_score[len(scores) :],
+            self.rows_to_score[len(scores) :],
+        )
+        if not self.tokens_to_score:
+            self.request.reads_prefix_cache = True
+            self.finish_reason = None if self.decoder.generated else "length"
+
+    def keep_scores(self, step: Step, first: int, last: int) -> None:
+        """Keeps the log-probabilities of the tokens that this step wrote, until those settle."""
+        batch, decoder = step.output.batch, self.decoder
+        for number in range(first, last):
+            start, end = batch.starts[number : number + 2].tolist()
+            writes, is_canvas = step.writes[number], batch.blocks[number].keeps_best
+            verified = decoder.request.num_verified_tokens if is_canvas else 0
+            for row, position in enumerate(batch.positions[start:end].tolist(), start):
+                if position < verified and position in self._scores:  # The model may have left a token that is pinned.
+                    if step.scores[row, Score.TOKEN] == decoder.tokens[position]:
+                        self._scores[position] = step.scores[row]
+                elif is_canvas or position in writes:
+                    self._scores[position] = step.scores[row]
+        decoder.move_with_tokens(self._scores)
+
+    def delta(self) -> Delta | None:
+        """All that has happened to the answer since its last delta, or None if nothing has that its caller wants."""
+        decoder, start, end = self.decoder, self._reported, self._length
+        if start == end and not (self.finish_reason or self._wants_drafts):
             return None
-        positions = decoder.generated[self._emitted : self._emitted + len(ids)]
-        self._emitted, self._new_ids = self._emitted + len(ids), []
-        steps = list(map(decoder.commit_steps.pop, positions))
-        delta = Delta(self.request.id, ids, steps, self.finish_reason, self._stop_id, self.error)
-        if scored:
+        positions, self._reported = decoder.generated[start:end], end
+        delta = self.bare_delta()
+        delta.token_ids = decoder.settled_tokens(start, end)
+        delta.commit_steps = list(map(decoder.commit_steps.pop, positions))
+        delta.times, self._times = self._times, []
+        delta.output_fields = decoder.output_fields()
+        if self._scores:
             delta.scores = list(map(self._scores.pop, positions))
-        if self.wants_drafts and not self.finish_reason:
+        if self.progress.prompt_scores:
+            delta.prompt_scores, self.progress.prompt_scores = self.progress.prompt_scores, []
+        if self._wants_drafts and not self.finish_reason:
             delta.draft = decoder.draft()
             places = (bisect_left(decoder.generated, position) - decoder.settled for position in decoder.edits)
             delta.edits = [place for place in places if 0 <= place < len(delta.draft)]
+        if type(decoder) is ReasoningDecoder:
+            delta.thinking = self._thinking(decoder)
         return delta
 
-    def failure(self) -> Delta:
-        """The last delta of a child that has failed."""
-        return Delta(self.request.id, [], [], "error", error=self.error)
+    def bare_delta(self) -> Delta:
+        """A delta with the answer's counts and how it has ended, and no tokens."""
+        progress, decoder = self.progress, self.decoder
+        return Delta(
+            self.request.id,
+            self.finish_reason,
+            self._stop_id,
+            self.error,
+            decoder.request.forwards,
+            decoder.denoising_steps,
+            self.request.preemptions,
+            progress.forwards,
+            progress.scheduled_time,
+            progress.cached_tokens,
+        )
 
-    def _keep_scores(self, step: Step, first: int, last: int, scores: NDArray[np.float32]) -> None:
-        """Each token keeps the log-probabilities of the step that wrote it."""
-        batch = step.output.batch
-        for number in range(first, last):
-            start, end = batch.starts[number : number + 2].tolist()
-            writes, keeps_all = step.writes[number], batch.blocks[number].keeps_best
-            proposals = enumerate(batch.positions[start:end].tolist(), start)
-            kept = {position: proposal for proposal, position in proposals if keeps_all or position in writes}
-            if keeps_all and (constraint := self.decoder.constraint):  # the model may since have left a pinned token
-                tokens, pinned = (
-                    self.decoder.tokens,
-                    {at for at in kept if at < constraint.frontier} & self._scores.keys(),
-                )
-                kept = {
-                    at: row for at, row in kept.items() if at not in pinned or scores[row, Score.TOKEN] == tokens[at]
-                }
-            for position, proposal in kept.items():
-                self._scores[position] = scores[proposal]
-        self._scores |= {position: self._scores[source] for position, source in self.decoder.moved.items()}
+    def _take_settled(self, now: float) -> int:
+        """Adds the newly settled tokens to the answer, up to a stop id. Returns how many it added."""
+        decoder, start, end = self.decoder, self._length, self.decoder.settled
+        stop_ids = decoder.request.stop_ids
+        if end == len(decoder.generated):
+            self.finish_reason = "length"
+        if not stop_ids.isdisjoint(ids := decoder.settled_tokens(start, end)):
+            for number, token in enumerate(ids, start):
+                if token in stop_ids and number >= decoder.thought_tokens:
+                    self.finish_reason, self._stop_id, end = "stop", token, number
+                    break
+        if end > start:
+            self._length = end
+            self._times.append(now)
+        return end - start
+
+    def _thinking(self, decoder: ReasoningDecoder) -> Thinking:
+        thinking = Thinking(decoder.thought_tokens, [])
+        for thought in decoder.thoughts[self._reported_thoughts :]:
+            if thought.stop <= decoder.generated[0] + decoder.settled:
+                thinking.finished.append((len(thought), decoder.thought_ids(thought)))
+            else:
+                thinking.open = len(thought), decoder.thought_ids(thought)
+        self._reported_thoughts += len(thinking.finished)
+        return thinking
 
 
-def _fills_a_mask_if_any(step: Step, first: int, last: int) -> bool:
-    """Edits alone are progress only once no mask is left, since only then does `max_edit_steps` count them."""
-    batch = step.output.batch
-    own = slice(batch.starts[first], batch.starts[last])
+def _makes_progress(step: Step, first: int, last: int, edits: bool) -> bool:
+    """Whether a step wrote anything. Edits count only once no mask is left, since only then are they limited."""
+    if not edits:
+        return any(step.writes[first:last])
+    batch, own = step.output.batch, step.proposals(first, last)
     masks = set(batch.positions[own][batch.masked[own]].tolist())
     return not (masks and all(map(masks.isdisjoint, step.writes[first:last])))
 
 
-@dataclass(slots=True, eq=False)
 class ParentRequest:
-    id: str
-    prompt: Prompt
-    params: SamplingParams  # with the model's defaults filled in
-    answers: list[ChildRequest]
-    report: OutputKind
-    metrics: RequestMetrics = field(default_factory=RequestMetrics)
-    last_forward: int = -1  # the number of the last forward that `metrics` counts
-    num_scored_tokens: int = 1  # of the prompt; nothing predicts the first
-    prompt_scores: list[Scores] = field(default_factory=list)  # those that no output holds yet
+    """A request that is ready for `Engine.add`. Its `params` have the model's defaults filled in."""
 
-    @property
-    def cached_tokens(self) -> int:
-        return min(self.answers[0].request.cached_tokens or 0, len(self.prompt.token_ids))
+    def __init__(
+        self,
+        id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        answers: Sequence[tuple[Decoder, Request]],
+        report: OutputKind = "final",
+    ) -> None:
+        self.id, self.prompt, self.params, self.report = id, prompt, params, report
+        progress = Progress(len(prompt.token_ids))
+        self.answers = [ChildRequest(decoder, request, progress, report) for decoder, request in answers]
+        first = self.answers[0]
+        self._thinks_in_blocks = isinstance(first.decoder, ReasoningDecoder)
+        if params.stop or prompt.thought or self._thinks_in_blocks:  # The text has to be followed as it grows.
+            for child in self.answers:
+                child.reports_new_tokens = True
+        if params.prompt_logprobs is not None and not isinstance(first.decoder, Term):
+            first.tokens_to_score, first.rows_to_score = prompt.token_ids[1:], range(len(prompt.token_ids) - 1)
+            first.request.reads_prefix_cache = not first.tokens_to_score  # Cached rows would not run.
+
+    def arrival(self) -> Arrival:
+        """What the output processor needs to know of the request."""
+        prompt, constraint = self.prompt, self.answers[0].decoder.request.constraint
+        return Arrival(
+            self.id,
+            [child.request.id for child in self.answers],
+            prompt.text,
+            prompt.token_ids,
+            self.params,
+            streaming=self.report != "final",
+            thought_tags=None if self._thinks_in_blocks else prompt.thought,
+            call_tags=prompt.call_tags,
+            is_valid=constraint.accepts if constraint else None,
+        )
+
+
+class RequestTable:
+    """The requests in progress. A request's first answer has the request's own id."""
+
+    def __init__(self) -> None:
+        self.parents: dict[str, ParentRequest] = {}
+        self.children: dict[str, ChildRequest] = {}
+
+    def add(self, parent: ParentRequest) -> None:
+        if any(child.request.id in self.children for child in parent.answers):
+            raise ParameterError("request_id", f"a request with the id {parent.id!r} is already in progress")
+        self.parents[parent.id] = parent
+        for child in parent.answers:
+            self.children[child.request.id] = child
+            child.decoder.request.sequence = child.request
+
+    def remove(self, parent: ParentRequest) -> None:
+        for child in parent.answers:
+            self.children.pop(child.request.id, None)
+            child.decoder.request.sequence = None  # That was a cycle, which only the garbage collector would free.
+        del self.parents[parent.id]  # last, so that `Engine.abort` still finds it after Ctrl-C
 
 
 # Work of several rounds: it yields each round's requests, is sent their outputs in order, and returns its result.

@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 DRAFT_BACKLOG = 1024  # drafts kept for a reader that has fallen behind, over all its answers
 WATCH_SECONDS = 0.1  # between two looks at the tensor-parallel ranks
 STUCK_SECONDS = 10  # after which `close` stops waiting for a step that has lost a rank
+CLOSED = "the engine was closed"
 
 
 class EngineDeadError(RuntimeError):
@@ -118,7 +119,7 @@ class EngineThread:
         self._send(partial(self._abort, request_id))
 
     def close(self) -> None:
-        self._send(partial(self._fail, "the engine was closed"))
+        self._send(partial(self._fail, CLOSED))
         (self._watcher if self._watcher.ident else self._thread).join()
 
     def _send(self, command: Callable[[], None]) -> bool:
@@ -147,7 +148,7 @@ class EngineThread:
             self._inbox.get()()
         self._outbox += [(*reader, EngineDeadError(self.failure)) for reader in self._readers.values()]
         self._deliver()
-        self.engine.close()
+        self.engine.close("abort" if self.failure == CLOSED else "error")
 
     def _watch(self) -> None:
         """Fails the requests when a rank dies, without the engine's thread, which may be idle or stuck on the GPU."""

@@ -20,6 +20,7 @@ from unmask.engine.inputs.infill import GappedText, infill_params
 from unmask.engine.inputs.prompts import PromptInput
 from unmask.engine.output.records import RequestOutput
 from unmask.engine.request import OutputKind, ParentRequest
+from unmask.engine.scoring import score
 from unmask.entrypoints.arguments import PromptType, as_batch, listed, plain_prompt
 from unmask.entrypoints.progress import Progress
 from unmask.entrypoints.rounds import run_all
@@ -134,7 +135,8 @@ class LLM:
         work = list(zip(cycle(before), after, _one_each(sampling_params, len(after)), strict=False))
         likelihoods = for_each_prompt(lambda each: self.engine.input_processor.likelihood(*each), work)
         with self._generating():
-            return self.engine.score(likelihoods, samples)
+            (scores,) = run_all(self.engine, [score(likelihoods, samples, self.engine.input_processor)])
+        return list(scores)
 
     def decide(self, state: Any, questions: Mapping[str, Mapping[str, Any]], **fields: Any) -> dict[str, Any]:
         """A probability for every allowed answer to each question about the state.

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -14,6 +14,9 @@ from unmask.config.sampling import SamplingParams
 from unmask.sampler.bad_words import BadWords
 from unmask.sampler.grammar.constraint import Constraint
 from unmask.sampler.random import Stream, uniform
+
+if TYPE_CHECKING:
+    from unmask.scheduler.request import Request
 
 Flags = NDArray[np.bool_]
 
@@ -25,31 +28,48 @@ def int32(values: list[int]) -> NDArray[np.int32]:
 
 @dataclass(slots=True, eq=False)
 class SampleRequest:
-    """What the sampler knows of one answer in progress."""
+    """One answer in progress, as commit rules, mixins and logits processors see it. They change only `state`."""
 
     id: str
     params: SamplingParams  # with the model's defaults filled in
     seed: int
     stop_ids: frozenset[int]
-    tokens: list[int]  # the prompt and all that follows, drafts included
-    shift: int = 0  # 1 when the row before a position predicts it
-    raw_confidence: bool = False  # confidence ignores temperature, top-k and top-p
-    forwards: int = 0  # those that made proposals for it so far
-    skipped_forwards: int = 0  # one for each forced token, so that later draws are those of a free answer
-    draw_step: int | None = None  # if set, draws go by it and not by the count of forwards
-    bans_tokens: bool = False  # its decoder fills in the `banned` of blocks that are not canvases
-    constraint: Constraint | None = None
-    penalty_start: int = 0  # the repetition penalty counts the tokens from here on
-    generated: Sequence[int] = ()  # the output's positions, up to its length limit
+    tokens: list[int]  # the prompt and all that follows, including tokens that may still change
+    constraint: Constraint | None = None  # where it stands in its grammar
     bad_words: BadWords | None = None
-    slot: int = 0  # its row in the runner's persistent arrays, until it ends or is preempted
-    num_final_tokens: int = 0  # the first `tokens`, which never change again
-    processor_states: dict[Any, Any] = field(default_factory=dict)  # of the logits processors that it uses
-    processors_saw: SamplingParams | None = None  # the settings with which they were last asked
+    sequence: "Request | None" = None  # its place in the scheduler, while it is in an engine
+    # Its decoder sets these when the answer begins.
+    generated: Sequence[int] = ()  # the output's positions, up to its length limit
+    penalty_start: int = 0  # the repetition penalty counts the tokens from here on
+    raw_confidence: bool = False  # confidence ignores temperature, top-k and top-p
+    bans_tokens: bool = False  # its blocks may have `banned` tokens, though they are not canvases
+    # These count its steps.
+    forwards: int = 0  # those that have made proposals for it
+    draw_step: int = 0  # with the seed and a position, it decides a random draw. A decoder may set it, to repeat one
+    # These last as long as the answer does.
+    state: dict[Any, Any] = field(default_factory=dict)  # for mixins and commit rules, each under a key of its own
+    processor_states: dict[Any, Any] = field(default_factory=dict)  # what `start` gave, for each processor that it uses
+    processors_saw: SamplingParams | None = None  # the settings with which `start` was last called
 
     @property
-    def step_of_draws(self) -> int:
-        return self.forwards + self.skipped_forwards if self.draw_step is None else self.draw_step
+    def slot(self) -> int:
+        """Its row in the tables that stay on the device. It gets another after a preemption."""
+        return self.sequence.slot if self.sequence else 0
+
+    @property
+    def num_final_tokens(self) -> int:
+        """How many of the first `tokens` never change again."""
+        return self.sequence.plan.shareable if self.sequence else 0
+
+    @property
+    def guided(self) -> bool:
+        """Whether a grammar has had to step in, and now decides one more position in each step."""
+        return self.constraint is not None and self.constraint.guided
+
+    @property
+    def num_verified_tokens(self) -> int:
+        """How many of the first `tokens` a grammar has accepted, the prompt included. 0 without a grammar."""
+        return self.constraint.frontier if self.constraint else 0
 
     @property
     def answer(self) -> range:
@@ -130,7 +150,7 @@ class SampleBatch:
 
     def uniform(self, stream: Stream) -> NDArray[np.float32]:
         """A fresh draw for each proposal."""
-        steps = self.per_block(lambda block: block.request.step_of_draws)
+        steps = self.per_block(lambda block: block.request.draw_step)
         return uniform(self.seeds, self.positions, steps, stream)
 
     def count(self, flags: Flags) -> NDArray[np.int64]:

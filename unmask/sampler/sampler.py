@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unmask.config.registered import commit_rules
-from unmask.sampler.batch import SampleBatch
+from unmask.sampler.batch import SampleBatch, SampleRequest
 from unmask.sampler.output import SampleOutput
 
 logger = logging.getLogger(__name__)
@@ -21,6 +21,9 @@ class SamplerMixin:
         for name, rule in commit_rules().items():
             if rule.accept and name in batch.commits:
                 output.accepted |= rule.accept(batch, output) & batch.commits[name] & batch.masked
+
+    def on_finish(self, request: SampleRequest, finish_reason: str) -> None:
+        """Called once for every answer, however its request has ended. An override calls `super()` too."""
 
 
 class Sampler:
@@ -45,6 +48,13 @@ class Sampler:
             for block in batch.block_of[broken].tolist():
                 faults.setdefault(batch.blocks[block].request.id, reason)
         return output, faults
+
+    def finish(self, request: SampleRequest, finish_reason: str) -> None:
+        """Tells the mixins that an answer has ended."""
+        try:
+            self._mixins.on_finish(request, finish_reason)
+        except Exception:  # The answer is already complete, so an error here changes nothing.
+            logger.exception("A sampler mixin failed at the end of request %s", request.id)
 
     def _attempt(self, batch: SampleBatch, output: SampleOutput) -> Exception | None:
         try:

@@ -53,11 +53,11 @@ class Line:
         plan = request.plan
         if not (caller := self.callers.get(request.caller)):
             # The first window does not count, since a whole block or canvas is denoised however short the answer is.
-            is_short = plan.window_start <= SHORT or plan.max_length - len(plan.tokens) <= SHORT
+            is_short = plan.window_start <= SHORT or request.max_length - len(plan.tokens) <= SHORT
             turn = self._turn_of(request) if is_short else 0
             caller = self.callers[request.caller] = Caller(next(self._arrivals), turn)
         caller.requests[request] = None
-        caller.answer_tokens += plan.max_length - plan.window_start
+        caller.answer_tokens += request.max_length - plan.window_start
         self._order = None
 
     def remove(self, request: Request) -> None:
@@ -112,7 +112,7 @@ class Line:
     def _rank(self, caller: Caller, number: int) -> tuple[int, int]:
         """The part of the line for the caller's request with this number, and its place there."""
         if caller.turn > 0 and number < REQUESTS_IN_TURN:
-            size = max(caller.first.plan.max_length, SHORT)  # sizes within a power of two count as equal
+            size = max(caller.first.max_length, SHORT)  # sizes within a power of two count as equal
             return PROMOTED if caller is self._promoted else NEW, (size - 1).bit_length()
         return SHORT_ANSWERS if caller.answer_tokens <= SHORT else OTHERS, number
 

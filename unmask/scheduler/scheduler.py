@@ -42,6 +42,7 @@ class Scheduler:
                 self._release(each)
             self._paired.discard(request)
             self._line.remove(request)
+            request.partner = None  # Otherwise only the garbage collector could free the pair.
 
     def schedule(self) -> list[ScheduledRequest]:
         if len(self._line.callers) <= 1:
@@ -53,20 +54,22 @@ class Scheduler:
         return scheduled
 
     def complete(self, rows: ScheduledRequest) -> None:
-        """Records that the rows have been launched. Call it before the plan changes."""
-        request, plan = rows.request, rows.request.plan
-        request.windows += rows.whole
+        """Records that the rows have been launched: which of their KV is kept, and which pages can now be shared."""
+        request, plan = rows.request, rows.plan
         if request.num_computed_tokens != plan.shareable or plan.reusable:
             held = max(request.num_computed_tokens, rows.end)
             request.num_computed_tokens = min(held, max(plan.shareable, plan.reusable))
             self.pool.publish(request, min(held, plan.shareable))
+        if rows.whole:
+            request.has_run_window = True
+            if request.num_computed_tokens >= plan.window_start:
+                request.repeat = ScheduledRequest(request, plan, plan.window_start, rows.end, True, True)
 
     def preempt(self, request: Request | None = None) -> Request:
         """Takes a running request's pages, by default the newest's, and puts it first in the queue."""
         request = request or next(reversed(self.running.values()))
         self._release(request)
-        request.plan.preempted()
-        request.windows = 0
+        request.plan, request.has_run_window = request.plan.if_preempted or request.plan, False
         request.preemptions += 1
         self.preemptions += 1
         self.waiting[request.id] = request
@@ -84,6 +87,11 @@ class Scheduler:
         budget, admitting = self.max_rows, len(behind) < len(line)
         page_size, slides = self.pool.page_size, self.pool.window
         for request in line:
+            if (rows := request.repeat) and rows.plan is request.plan and rows.end - rows.start <= budget:
+                behind.popleft()  # Most steps run the same window again, on the pages that the request has.
+                scheduled.append(rows)
+                budget -= rows.end - rows.start
+                continue
             if request.pages:
                 behind.popleft()
                 plan, computed = request.plan, request.num_computed_tokens
@@ -113,14 +121,14 @@ class Scheduler:
         plan = request.plan
         end = plan.window_end or len(plan.tokens)
         if end - start <= budget:
-            return ScheduledRequest(request, start, end, True)
-        if request.windows and end - start <= self.max_rows:
+            return ScheduledRequest(request, plan, start, end, True)
+        if request.has_run_window and end - start <= self.max_rows:
             return None  # cutting it would spend a forward on storing a block alone
         # So that a long prompt does not stall the answers behind it, it leaves them up to half of its rows if it can.
-        spared = min(sum(_window_rows(other) for other in behind if other.windows), budget // 2)
+        spared = min(sum(_window_rows(other) for other in behind if other.has_run_window), budget // 2)
         for room in (budget - spared, budget):
             if (cut := plan.layout.cut(min(start + room, plan.window_start))) > start:
-                return ScheduledRequest(request, start, cut, False)
+                return ScheduledRequest(request, plan, start, cut, False)
         return None
 
     def _grow(self, rows: ScheduledRequest, behind: deque[Request]) -> bool:
@@ -156,6 +164,7 @@ class Scheduler:
         if not self.waiting.pop(request.id, None):
             del self.running[request.id]
             self._free_slots.append(request.slot)
+            request.repeat = None
             self.pool.release(request)
 
 

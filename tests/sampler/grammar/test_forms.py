@@ -217,10 +217,10 @@ def test_masks_go_up_with_the_steps_one_upload_and_nothing_is_read_back(monkeypa
     engine = LLM(SDAR).engine
     parent = engine.input_processor.prepare([5] * 9, SamplingParams(structured_outputs={"regex": "[a-c]+"}))
     decoder = parent.answers[0].decoder
-    decoder.constraint.guide()
+    decoder.request.constraint.guide()
     engine.add(parent)
     hidden, head = engine.runner.forward(engine.scheduler.schedule()), engine.runner.head
-    proposals = head.propose(hidden, np.array([9, 10, 11]), SampleBatch(decoder.blocks))
+    proposals = head.propose(hidden, np.array([9, 10, 11]), SampleBatch(decoder.plan.blocks))
     mask = np.zeros(320, np.bool_)
     mask[[engine.tokenizer.id_of(letter) for letter in "abc"]] = True
     assert not proposals.faults

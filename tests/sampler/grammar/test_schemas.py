@@ -14,7 +14,7 @@ TIMES = ["23:59:59Z", "06:06:06.5+01:00", "12:00:60Z"]
 
 def constraint_of(llm, schema):
     parent = llm.engine.input_processor.prepare([1], SamplingParams(structured_outputs={"json": schema}))
-    return parent.answers[0].decoder.constraint
+    return parent.answers[0].decoder.request.constraint
 
 
 def parses(kind, text):

@@ -16,7 +16,7 @@ from unmask.engine.inputs.controls import bad_words_of, check_controls
 from unmask.engine.inputs.defaults import RequestDefaults, checked_params
 from unmask.engine.inputs.prompts import PromptBuilder, PromptInput
 from unmask.engine.inputs.seeds import Seeds
-from unmask.engine.request import ChildRequest, OutputKind, ParentRequest
+from unmask.engine.request import OutputKind, ParentRequest
 from unmask.engine.worker.runner import Runner
 from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.tokenizer import Tokenizer
@@ -98,14 +98,11 @@ class InputProcessor:
                 request.constraint = Constraint(grammar, self._framing(request, prompt), params.logprobs is None)
             request.bad_words = bad_words
             decoder = self._start(request, prompt)
-            scheduled = self.to_schedule(decoder)
-            children.append(ChildRequest(index, decoder, scheduled, wants_drafts=report == "drafts"))
-        if params.prompt_logprobs is not None:
-            children[0].request.reads_prefix_cache = False
+            children.append((decoder, self.to_schedule(decoder)))
         return ParentRequest(request_id, prompt, params, children, report)
 
     def likelihood(self, prompt: PromptInput, continuation: PromptInput, params: SamplingParams | None) -> Likelihood:
-        """Work that is ready for `Engine.score`, or a `ParameterError`. A text continuation is tokenized on its own."""
+        """Work for `scoring.score`, or a `ParameterError`. A text continuation is tokenized on its own."""
         resolved, whole = self._resolve(checked_params(params)), isinstance(self._scheme, Bidirectional)
         for name in params.given() if params else ():
             if name not in SCORING_SETTINGS or (name == "block_size" and whole):
@@ -125,7 +122,7 @@ class InputProcessor:
     def to_schedule(self, decoder: Decoder) -> Request:
         """The scheduler's request for a decoder, if it can ever run."""
         self._check_fit(decoder)
-        request = Request(decoder.request.id, decoder, decoder.request.params.cache_salt)
+        request = Request(decoder.request.id, decoder.plan, decoder.request.params.cache_salt, decoder.max_length)
         if decoder.unconditional:
             self._check_pair_fits(decoder.max_length)
             pair(request, decoder.unconditional)

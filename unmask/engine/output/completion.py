@@ -2,9 +2,9 @@
 
 import math
 import time
+from itertools import starmap
 
-from unmask.decoders.base import Decoder
-from unmask.engine.output.delta import Delta
+from unmask.engine.output.delta import Arrival, Delta, Thinking
 from unmask.engine.output.logs import Log, defer
 from unmask.engine.output.records import CompletionOutput, DraftToken, FinishReason, Logprob, Phase, Thought
 from unmask.engine.output.text import TextStream
@@ -15,19 +15,23 @@ from unmask.sampler.output import Scores, read_scores
 class CompletionBuilder:
     """Its lists and texts only grow, so a streamed output can point into them instead of copying them."""
 
-    def __init__(self, index: int, decoder: Decoder, tokenizer: Tokenizer | None, text: TextStream | None) -> None:
+    def __init__(self, index: int, request: Arrival, tokenizer: Tokenizer | None) -> None:
         self.finish_reason: FinishReason | None = None
+        self.latest = Delta(request.answer_ids[index])
         self.draft: list[DraftToken] = []
         self.settle_times: list[float] = []  # of each step that gave it tokens
-        self._index = index
-        self._decoder = decoder
-        self._tokenizer = tokenizer
-        self._text = text
-        self._top = decoder.request.params.logprobs
+        self._index, self._request, self._tokenizer = index, request, tokenizer
+        self._text: TextStream | None = None
+        if tokenizer:
+            params, tags = request.params, request.thought_tags
+            self._text = TextStream(tokenizer, params, tags, request.streaming, request.call_tags)
+        self._top = request.params.logprobs
         self._token_ids: list[int] = []
         self._commit_steps: list[int] = []
         self._logprobs: list[dict[int, Logprob]] = []
         self._thoughts: list[Thought] = []  # the finished ones
+        self._open_thought: Thought | None = None
+        self._reasoning: str | None = None  # of thoughts that the decoder laid out
         self._thought_tokens = 0
         self._thought_until = 0.0  # when the last token of thought settled
         self._stop_reason: int | str | None = None
@@ -35,22 +39,17 @@ class CompletionBuilder:
         self._ended: float | None = None
 
     def add(self, delta: Delta) -> int:
-        """Takes a delta's tokens, up to the one that completes a stop string. Returns how many."""
-        ids, thought_tokens = delta.token_ids, self._thought_tokens
-        count = self._add_text(ids) if ids else 0
-        if self._top is not None:
-            scored = zip(ids[:count], delta.scores, strict=False)
-            self._logprobs += [logprobs_of(i, read_scores(row, self._top), self._tokenizer) for i, row in scored]
-        self._token_ids += ids[:count]
-        self._commit_steps += delta.commit_steps[:count]
-        if self._thought_tokens > thought_tokens:
-            self._thought_until = time.perf_counter()
-        if self._text and self._text.stop:
+        """Takes a delta's tokens, up to the one that completes a stop string. Returns how many it took."""
+        self.latest, text = delta, self._text
+        count = self._add_tokens(delta) if delta.token_ids else 0
+        if delta.thinking:
+            self._add_thoughts(delta.thinking)
+        if text and text.stop:
             self._finish("stop")
         elif delta.finish_reason:
             self._stop_reason = delta.stop_id
-            if self._text and delta.stop_id is not None:
-                self._text.add_stop_token(delta.stop_id)
+            if text and delta.stop_id is not None:
+                text.add_stop_token(delta.stop_id)
             self._finish(delta.finish_reason, delta.error)
         return count
 
@@ -59,13 +58,11 @@ class CompletionBuilder:
         self.finish_reason, self._error, self._ended = "error", error, time.perf_counter()
 
     def output(self, started: float | None, last: bool) -> CompletionOutput:
-        """`started` is when the request was first scheduled. The `last` output holds no reference to the logs."""
-        decoder = self._decoder
+        """The answer so far. `started` is when its request was first scheduled. The `last` output owns its data."""
+        latest, text = self.latest, self._text
         output = CompletionOutput(self._index, "", [], self.finish_reason, [], None, self._stop_reason, self._error)
-        output.forwards = decoder.request.forwards
+        output.forwards = latest.forwards
         output.draft = [] if self.finish_reason else self.draft
-        output.accepted_drafts, output.rejected_drafts = decoder.accepted_drafts, decoder.rejected_drafts
-        output.readings += decoder.readings
         if started:
             thinking, turn = self._thought_tokens, self._thought_until or started
             if thinking:
@@ -73,11 +70,20 @@ class CompletionBuilder:
             ended = self._ended or time.perf_counter()
             output.phases["answer"] = Phase(len(self._token_ids) - thinking, ended - turn)
         logs: dict[str, Log] = {"token_ids": self._token_ids, "commit_steps": self._commit_steps}
-        if self._text:
-            logs["text"] = self._text.text
+        if text:
+            logs["text"] = text.text
         if self._top is not None:
             logs["logprobs"] = self._logprobs
-        self._add_thoughts(output, logs)
+        if latest.thinking:
+            output.thoughts, output.reasoning = list(self._thoughts), self._reasoning
+            output.open_thought = None if self.finish_reason else self._open_thought
+        elif text and text.reasoning:
+            logs["reasoning"] = text.reasoning
+            if text.thought.closed or self.finish_reason:
+                self._thoughts = self._thoughts or [Thought(self._thought_tokens, text.reasoning[:])]
+                output.thoughts, output.thinking_ended_itself = list(self._thoughts), text.thought.closed
+        for name, value in (latest.output_fields or {}).items():
+            setattr(output, name, value)
         if last:
             for name, log in logs.items():
                 setattr(output, name, log[:])
@@ -85,30 +91,42 @@ class CompletionBuilder:
             defer(output, logs)
         return output
 
-    def _add_text(self, ids: list[int]) -> int:
-        if not self._text:
-            return len(ids)
-        count = self._text.add(ids)
-        self._thought_tokens = self._text.thought_tokens
+    def _add_tokens(self, delta: Delta) -> int:
+        ids, text, thought_tokens = delta.token_ids, self._text, self._thought_tokens
+        if delta.thinking:  # The text, and so the stop strings, start after the thinking.
+            thinking = min(delta.thinking.tokens - thought_tokens, len(ids))
+            count = thinking + text.add(ids[thinking:]) if text else len(ids)
+            self._thought_tokens += thinking
+        elif text:
+            count, self._thought_tokens = text.add(ids), text.thought_tokens
+        else:
+            count = len(ids)
+        if self._thought_tokens > thought_tokens:
+            self._thought_until = time.perf_counter()
+        if self._top is not None:
+            scored = zip(ids[:count], delta.scores, strict=False)
+            self._logprobs += [logprobs_of(i, read_scores(row, self._top), self._tokenizer) for i, row in scored]
+        self._token_ids += ids[:count]
+        self._commit_steps += delta.commit_steps[:count]
+        self.settle_times += delta.times
         return count
 
-    def _add_thoughts(self, output: CompletionOutput, logs: dict[str, Log]) -> None:
-        if not (self._text and self._text.reasoning):
-            return
-        logs["reasoning"] = self._text.reasoning
-        if self._text.thought.closed or self.finish_reason:
-            self._thoughts = self._thoughts or [Thought(self._thought_tokens, self._text.reasoning[:])]
-            output.thoughts += self._thoughts
-            output.thinking_ended_itself = self._text.thought.closed
+    def _add_thoughts(self, thinking: Thinking) -> None:
+        def thought(size: int, ids: list[int]) -> Thought:
+            return Thought(size, self._tokenizer.decode(ids) if self._tokenizer else "")
+
+        if thinking.finished:
+            self._thoughts += starmap(thought, thinking.finished)
+            self._reasoning = "\n".join(each.text for each in self._thoughts) or None
+        self._open_thought = thought(*thinking.open) if thinking.open else None
 
     def _finish(self, reason: FinishReason, error: str | None = None) -> None:
-        if self._text:
-            self._text.close(cut=reason != "stop")  # the text that was held back can complete a stop string
-            if self._text.stop:
-                self._stop_reason, reason = self._text.stop, "stop" if reason == "length" else reason
-                constraint = self._decoder.constraint
-                if constraint and reason == "stop" and not constraint.accepts(self._text.text[:]):
-                    reason = "length"  # `stop` promises a valid answer, and this is only the start of one
+        if text := self._text:
+            text.close(cut=reason != "stop")  # The text that was held back can complete a stop string.
+            if text.stop:
+                self._stop_reason, reason = text.stop, "stop" if reason == "length" else reason
+                if reason == "stop" and self._request.is_valid and not self._request.is_valid(text.text[:]):
+                    reason = "length"  # Under a grammar "stop" promises a valid answer, and this only starts one.
         self.finish_reason, self._error, self._ended = reason, error, time.perf_counter()
 
 

@@ -1,7 +1,7 @@
 """Decodes tokens as they arrive, into pieces that join to what `tokenizer.decode` gives for all of them."""
 
 from codecs import IncrementalDecoder, getincrementaldecoder
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from unmask.models.tokenizer import Tokenizer
 
@@ -29,7 +29,7 @@ class Detokenizer:
         self._before, self._before_length = tokenizer.lead_in  # the last token decoded, and its text's length
         self._run: IncrementalDecoder | None = None  # follows the waiting byte tokens, while they are valid
 
-    def add(self, ids: list[int]) -> str:
+    def add(self, ids: Sequence[int]) -> str:
         """The text that these tokens make certain."""
         ids = [token for token in ids if self._has_text(token)]
         if ids and not self.waiting and self._is_certain(text := self._decode(ids), ids[-1]):

@@ -1,9 +1,10 @@
 """Turns an answer's tokens into its thought and its text, up to the first stop string."""
 
+from collections.abc import Sequence
 from copy import copy
 
 from unmask.config.sampling import SamplingParams
-from unmask.decoders.prompt import ThoughtTags
+from unmask.config.tags import ThoughtTags
 from unmask.engine.output.detokenizer import REPLACEMENT, Detokenizer
 from unmask.engine.output.logs import TextLog
 from unmask.engine.output.stops import StopFinder
@@ -35,7 +36,7 @@ class TextStream:
         self._tokens = 0
         self._min_tokens = params.min_tokens or 0
 
-    def add(self, ids: list[int]) -> int:
+    def add(self, ids: Sequence[int]) -> int:
         """Returns how many of the tokens it took: fewer than all if one completes a stop string."""
         if not self._incremental:
             self._detokenizer.waiting += ids

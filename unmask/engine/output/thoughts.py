@@ -3,7 +3,7 @@
 from dataclasses import replace
 from enum import IntEnum
 
-from unmask.decoders.prompt import ThoughtTags
+from unmask.config.tags import ThoughtTags
 from unmask.engine.output.stops import overlap
 from unmask.models.tokenizer import Tokenizer
 

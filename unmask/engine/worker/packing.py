@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unmask.decoders.inserts import Insert
+from unmask.decoders.plan import Insert
 from unmask.kernels.interface import AttentionBatch
 from unmask.sampler.batch import int32
 from unmask.scheduler.request import Request, ScheduledRequest
@@ -68,7 +68,7 @@ class InputBatch:
         with_spans = []
         for number, rows in enumerate(scheduled):
             request, start, end = rows.request, rows.start, rows.end
-            layout, own = request.plan.layout, request.plan.inputs
+            layout, own = rows.plan.layout, rows.plan.tokens
             columns += start, end, len(own), layout.block, layout.offset, request.slot
             tokens += own[start:end]
             if len(request.pages) > request.num_sent_pages or request.sliding_pages:
@@ -101,7 +101,7 @@ class InputBatch:
         block = block.repeat(lengths)
         hi[:] = np.minimum(positions + block - (positions + offset.repeat(lengths)) % block, limits.repeat(lengths))
         for number, rows in with_spans:
-            for span in rows.request.plan.layout.spans:
+            for span in rows.plan.layout.spans:
                 if span.bidirectional and span.end > rows.start and span.start < rows.end:
                     inside = slice(*origins[number] + (max(span.start, rows.start), min(span.end, rows.end)))
                     hi[inside] = span.end

@@ -4,15 +4,13 @@ import logging
 from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import accumulate
-from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from unmask.config.engine import EngineConfig
-from unmask.decoders.base import Decoder
-from unmask.decoders.inserts import Insert
+from unmask.decoders.plan import Insert
 from unmask.engine.worker.graphs import GRAPH_ROWS, Graphs, request_bucket, row_bucket
 from unmask.engine.worker.head import Head
 from unmask.engine.worker.kv_pools import KVBudget, PoolSizes
@@ -86,12 +84,7 @@ class Runner:
         for number, insert in inserts:
             if insert.image and insert.end <= scheduled[number].end:
                 insert.vectors = None  # its KV is final after this forward
-        guided = False
-        for rows in scheduled:
-            decoder = cast(Decoder, rows.request.plan)
-            decoder.request.slot, decoder.request.num_final_tokens = rows.request.slot, decoder.shareable
-            guided |= rows.request.follows
-        return _guide(hidden, scheduled) if guided else hidden
+        return _guide(hidden, scheduled) if any(rows.request.follows for rows in scheduled) else hidden
 
     def execute(self, packed: Packed) -> Tensor:
         """Every input of a step's forward passes through here."""
@@ -163,7 +156,7 @@ class Runner:
         return [
             (number, insert)
             for number, rows in enumerate(scheduled if self.model.takes_side_inputs else ())
-            for insert in cast(Decoder, rows.request.plan).inserts
+            for insert in rows.plan.inserts
             if insert.start < rows.end and insert.end > rows.start
         ]
 
@@ -177,6 +170,5 @@ def _guide(hidden: Tensor, scheduled: list[ScheduledRequest]) -> Tensor:
     own = {rows.request: slice(end - rows.end + rows.start, end) for rows, end in zip(scheduled, ends, strict=True)}
     for request, rows in own.items():
         if request.follows and request.partner:
-            scale = cast(Decoder, request.plan).request.params.cfg_scale or 0.0
-            hidden[own[request.partner]].lerp_(hidden[rows], -scale)
+            hidden[own[request.partner]].lerp_(hidden[rows], -request.plan.guidance)
     return hidden

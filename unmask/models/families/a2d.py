@@ -7,7 +7,7 @@ from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.bidirectional import Bidirectional
 from unmask.decoders.block import BlockDiffusion
-from unmask.decoders.quota import rounded_share
+from unmask.decoders.masked import rounded_share
 from unmask.models.base import Family, Variant
 from unmask.models.defaults import decoding_defaults, mask_id, tokenizer_stop_ids
 from unmask.models.families.llama import qwen2, qwen3

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
-from unmask.decoders.pipelined import Pipelined
+from unmask.decoders.block import Pipelined
 from unmask.models.base import Variant
 from unmask.models.defaults import decoding_defaults
 from unmask.models.loading.folder import ModelFolder

@@ -3,7 +3,7 @@
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.bidirectional import Bidirectional
-from unmask.decoders.quota import linear_noise
+from unmask.decoders.masked import linear_noise
 from unmask.models.base import Family
 from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.families.d2f import with_d2f

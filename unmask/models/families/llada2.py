@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import DEFAULT_MAX_TOKENS, Scheme
 from unmask.decoders.block import BlockDiffusion
-from unmask.decoders.shifting import ShiftingEdits
+from unmask.decoders.llada2_edits import ShiftingEdits
 from unmask.errors import ModelError
 from unmask.models.base import Family, Model, Variant
 from unmask.models.defaults import decoding_defaults, mask_id, tokenizer_stop_ids

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
-from unmask.decoders.inserts import RowMode
-from unmask.decoders.modes import ThreeModes
+from unmask.decoders.nemotron import ThreeModes
+from unmask.decoders.plan import RowMode
 from unmask.errors import ModelError
 from unmask.kernels.interface import AttentionBatch, KVCache, Rows
 from unmask.models.base import Family, Model, SideInputs

@@ -3,14 +3,12 @@
 from copy import copy
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
+from unmask.config.tags import ThoughtTags
 from unmask.sampler.grammar.compiler import Grammar, GrammarError, complaint
 from unmask.sampler.grammar.schema import MAX_WHITESPACE
 from unmask.sampler.grammar.vocabulary import SPECIAL, Mask
-
-if TYPE_CHECKING:
-    from unmask.decoders.prompt import ThoughtTags
 
 JSON_WHITESPACE = b" \t\n\r"
 MAX_HIDDEN = 64  # tokens of an answer that the grammar does not name, and the text does not show
@@ -22,7 +20,7 @@ class Framing:
 
     stop_ids: frozenset[int]
     stop_id: int  # the one to write when nothing else may follow
-    tags: "ThoughtTags | None"  # set if the output takes a leading thought out of the text
+    tags: ThoughtTags | None  # set if the output takes a leading thought out of the text
     skip_special_tokens: bool
     call_tags: tuple[str, ...] = ()  # special tokens that are never skipped
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from unmask.decoders.inserts import RowMode
+from unmask.decoders.plan import RowMode
 from unmask.errors import ModelError
 from unmask.kernels.interface import Activation, AttentionBatch, BranchNorms, HeadTransform, KVCache, Rows, Weight
 from unmask.kernels.routing import SoftmaxRouting

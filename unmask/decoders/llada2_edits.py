@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, Step
 from unmask.decoders.block import BlockDecoder, BlockDiffusion
+from unmask.decoders.masked import even
 from unmask.decoders.open_blocks import MaskedBlock
 from unmask.decoders.prompt import Prompt
-from unmask.decoders.quota import even
 from unmask.decoders.settings import Conflict, Lack
 from unmask.sampler.batch import SampleRequest
 from unmask.sampler.random import Stream, uniform
@@ -41,7 +42,7 @@ class ShiftingEdits(BlockDiffusion):
 
 
 class ShiftingBlock(MaskedBlock):
-    """Once a grammar guides the answer, nothing may move under it, and the block has only ordinary edits."""
+    """A block whose tokens can move. Once a grammar guides the answer they may not, so it has only ordinary edits."""
 
     __slots__ = ("closing", "drafts", "operations", "originals", "post_steps")
 
@@ -59,11 +60,11 @@ class ShiftingBlock(MaskedBlock):
         self.originals = set(writable)  # the masks that it started with, wherever they now are
         self.post_steps = 0  # those that begin with none of them, the next step included
         self.closing = False  # it has had its final round
-        self.drafts: set[tuple[int, ...]] = set()
+        self.drafts: set[tuple[int, ...]] = set()  # all that it has held, to notice a loop
 
     @property
     def shifts(self) -> bool:
-        return not (self.request.constraint and self.request.constraint.guided)
+        return not self.request.guided
 
     def plan(self, has_quota: bool = True) -> None:
         if not self.shifts:
@@ -74,9 +75,6 @@ class ShiftingBlock(MaskedBlock):
         share, extra = divmod(len(self.writable), self.steps)
         due = self._fixed_quota or share + (self.step < extra)
         self.quota = len(self.masks) - (max(len(self.originals) - due, 0) if self.step < self.steps else 0)
-
-    def advance(self, writes: dict[int, int]) -> Sequence[int]:
-        return () if self.shifts else super().advance(writes)
 
     def is_final(self, chosen: dict[int, int]) -> bool:
         """Whether this step fills every mask, and may neither delete nor split."""
@@ -103,24 +101,29 @@ class ShiftingDecoder(BlockDecoder):
     scheme: ShiftingEdits
 
     def __init__(self, request: SampleRequest, scheme: ShiftingEdits, max_model_len: int) -> None:
-        request.bans_tokens, request.draw_step = True, 0
+        request.bans_tokens = True
+        self._moved: dict[int, int] = {}  # for each token that the last step moved: its position, and where it was
         self._chosen: list[int] | None = None  # while a step is run again, the positions that it writes
         self._final = False
         self._escapes = 0
         super().__init__(request, scheme, max_model_len)
 
-    def advance(self, step: Step, first: int) -> None:
-        block, self.moved = self._block, {}
+    def write(self, step: Step, first: int) -> None:
+        block, self._moved, self.edits = self._block, {}, []
         if not block.shifts:
-            super().advance(step, first)
-        elif (draft := self._draft_of(step, first)) is None:
-            self.edits = []
-        else:
+            super().write(step, first)
+        elif (draft := self._draft_of(step, first)) is not None:
             step.writes[first] |= {at: token for at, token in draft.items() if token not in block.operations}
-            edits = self._apply(draft)
-            super().advance(Step(step.output, [{}]), 0)
-            self.edits = edits
+            self.edits = self._apply(draft)
+            self.denoising_steps += 1
+
+    def plan_next(self) -> None:
         self.request.draw_step = self.denoising_steps
+        if self._chosen is None:
+            super().plan_next()
+
+    def move_with_tokens(self, by_position: dict[int, Any]) -> None:
+        by_position.update({position: by_position[source] for position, source in self._moved.items()})
 
     @property
     def _repeats(self) -> int:
@@ -158,7 +161,7 @@ class ShiftingDecoder(BlockDecoder):
         return None
 
     def _ban(self, positions: list[int], tokens: Sequence[int]) -> None:
-        """These positions will take their best token but those. Being editable is what makes a position greedy."""
+        """Makes these positions take their best token that is not in `tokens`. Editable positions are greedy."""
         block = self._block
         kept = {ban for ban in block.banned if ban[0] not in positions}
         block.banned = frozenset(kept.union((position, token) for position in positions for token in tokens))
@@ -187,8 +190,8 @@ class ShiftingDecoder(BlockDecoder):
         for position in self._forbidden():
             tokens[position] = mask_id
             kept.pop(position, None)
-        self.moved = {position: source for position, source in kept.items() if position != source}
-        self.commit_steps.update({position: self.commit_steps[source] for position, source in self.moved.items()})
+        self._moved = {position: source for position, source in kept.items() if position != source}
+        self.move_with_tokens(self.commit_steps)
         block.masks = [position for position in places if position not in kept]
         originals = block.originals & masks
         block.originals = {position for position, source in places.items() if source in originals}
@@ -197,7 +200,7 @@ class ShiftingDecoder(BlockDecoder):
         return [position for position, source in kept.items() if source in replaced]
 
     def _forbidden(self) -> list[int]:
-        """Where tokens that met only by shifting end a bad word, or stop the answer before `min_tokens`."""
+        """The positions at which shifting has completed a bad word, or put a stop token before `min_tokens`."""
         request, tokens, writable = self.request, self.tokens, self._block.writable
         earliest_stop = self.generated[0] + (self.params.min_tokens or 0)
         found = [position for position in writable if position < earliest_stop and tokens[position] in request.stop_ids]

@@ -1,0 +1,222 @@
+"""Holds any decoder to a grammar, by checking each step before and after the decoder writes it.
+
+The *frontier* is the first position that the grammar has not accepted yet. An answer runs exactly as a free one until
+the grammar has to step in. From then on it is *guided*: each step masks the frontier's logits, and writes there.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from unmask.decoders.base import Decoder, Step
+from unmask.decoders.canvas import CanvasDecoder, likeliest
+from unmask.decoders.masked import MaskedDecoder
+from unmask.decoders.open_blocks import MaskedBlock
+from unmask.kernels.interface import Stat
+from unmask.sampler.grammar.constraint import Constraint
+
+
+class Constrained:
+    """Takes the place of a decoder's `advance`, so that no token settles before the grammar has read it.
+
+    A decoder needs no code for this, if each of its steps appends tokens, fills masked blocks or draws a canvas.
+    """
+
+    def __init__(self, decoder: Decoder, constraint: Constraint) -> None:
+        self._decoder, self._constraint = decoder, constraint
+        self._check: _Appended | _Blocks | _Canvas | None = None  # for the planned step; None until the answer begins
+        self._prepare()
+
+    def advance(self, step: Step, first: int) -> None:
+        decoder, check, now = self._decoder, self._check, self._decoder.denoising_steps
+        if check is None:
+            decoder.advance(step, first)
+            return self._prepare()
+        if self._constraint.guided:
+            check.review(step, first)
+        decoder.write(step, first)
+        check.verify(now)
+        decoder.settle()
+        if not decoder.has_draft:
+            self._append_forced(now)
+        if decoder.settled < len(decoder.generated):
+            decoder.plan_next()
+            self._prepare()
+
+    def _prepare(self) -> None:
+        """Chooses the check that suits the step which the decoder has planned."""
+        decoder, constraint = self._decoder, self._constraint
+        if self._check is None:
+            if (answer := decoder.answer) is None:
+                return
+            constraint.begin(answer)
+        if isinstance(decoder, CanvasDecoder):
+            self._check = _Canvas(decoder, constraint)
+        elif isinstance(decoder, MaskedDecoder) and decoder.open:
+            self._check = _Blocks(decoder, constraint)
+        else:
+            self._check = _Appended(decoder, constraint, decoder.settled, constraint.guided)
+            self._check.keep_rows_open()
+
+    def _append_forced(self, now: int) -> None:
+        """Settles the text that the grammar leaves no choice about. The next forward stores it, as it does a prompt."""
+        decoder, constraint = self._decoder, self._constraint
+        while (forced := constraint.forced()) and (decoder.in_order or constraint.guided):
+            constraint.read_forced(forced)
+            decoder.request.draw_step += len(forced)  # Later draws are then those that a free answer would make.
+            for token in forced:
+                decoder.append(token, now)
+
+
+@dataclass(slots=True)
+class _Appended:
+    """The check of a step that appends tokens. It takes back any that the grammar does not accept."""
+
+    _decoder: Decoder
+    _constraint: Constraint
+    _settled: int  # before the step
+    _guided: bool  # a guided step appends only one token
+
+    def keep_rows_open(self) -> None:
+        """Changes the plan so that no KV is kept for rows which may run again, or on other tokens."""
+        plan = self._decoder.plan
+        if plan.reusable > plan.shareable:  # Forced text could replace the drafts.
+            self._decoder.plan = plan._replace(reusable=0)
+        elif plan.shareable > plan.window_start and not self._guided:  # A rejected token's row runs again.
+            self._decoder.plan = plan._replace(shareable=plan.layout.cut(plan.window_start), reusable=plan.shareable)
+
+    def review(self, step: Step, first: int) -> None:
+        """Replaces the step's token by the head's own, if a mixin wrote one that the grammar rejects."""
+        ((position, token),) = step.writes[first].items()
+        step.writes[first][position] = self._constraint.commit(token, step.proposed(first))
+
+    def verify(self, now: int) -> None:
+        """Reads the new tokens, and keeps them up to a rejected one or up to forced text."""
+        decoder, constraint, kept = self._decoder, self._constraint, self._settled
+        if self._guided:  # `review` has read it.
+            return
+        for token in decoder.settled_tokens(kept, decoder.settled):
+            if not constraint.read([token]):
+                break
+            kept += 1
+            if constraint.forced() or constraint.guided:
+                break
+        if kept < decoder.settled:
+            del decoder.tokens[decoder.generated[kept] :]
+            decoder.settled = kept
+
+
+@dataclass(slots=True)
+class _Canvas:
+    """The check of a step that draws a canvas. It pins the tokens before the frontier, and the rest is drawn again."""
+
+    _decoder: CanvasDecoder
+    _constraint: Constraint
+
+    def review(self, step: Step, first: int) -> None:
+        """Reads the frontier's token, and undoes a mixin's choice there if the grammar rejects it."""
+        output, row = step.output, step.proposals(first, first + 1).start + self._decoder.pinned
+        (written,) = likeliest(output, slice(row, row + 1)).tolist()
+        if self._constraint.commit(written, int(output.stats[row, Stat.BEST])) != written:
+            output.tokens[row] = output.stats[row, Stat.TOKEN]
+
+    def verify(self, now: int) -> None:
+        """Moves the frontier over the tokens that are sure and over forced text, and pins those."""
+        canvas, constraint, positions = self._decoder, self._constraint, self._decoder.positions
+        if canvas.finished or constraint.guided:
+            ahead = slice(constraint.frontier - positions.start, None)
+            sure = canvas.finished | np.logical_and.accumulate(canvas.accepted[ahead])
+            constraint.read(canvas.best[ahead][sure].tolist())
+        while (forced := constraint.forced()[: positions.stop - constraint.frontier]) and constraint.guided:
+            start = constraint.frontier - positions.start
+            canvas.best[start : start + len(forced)], canvas.changed_at[start : start + len(forced)] = forced, now
+            constraint.read_forced(forced)
+        canvas.pinned = constraint.frontier - positions.start
+        is_valid = canvas.pinned == len(positions) or not constraint.is_open
+        if canvas.finished and not is_valid:
+            canvas.restart()
+        canvas.finished = is_valid
+
+
+@dataclass(slots=True)
+class _Blocks:
+    """The check of a step that fills masked blocks. No block finishes ahead of the frontier."""
+
+    _decoder: MaskedDecoder
+    _constraint: Constraint
+
+    def review(self, step: Step, first: int) -> None:
+        """Adds the frontier's token to the step's writes, and drops the edits that the grammar rejects."""
+        constraint = self._constraint
+        position = constraint.frontier
+        edits: dict[int, int] = {}
+        running = [(number, block) for number, block in enumerate((b for b in self._decoder.open if not b.done), first)]
+        for number, block in running:
+            writes = step.writes[number]
+            edits |= {at: writes.pop(at) for at in block.editable if at in writes and at < position}
+            if constraint.parser.ended:
+                writes.clear()
+            elif constraint.is_open and position in block.candidates[:1]:
+                writes[position] = constraint.commit(writes.get(position), step.proposed(number))
+        if edits:
+            settled = self._decoder.open[0].first_unsettled
+            if not constraint.revise(settled, edits):
+                alone = ({at: token} for at, token in edits.items() if at < constraint.frontier)
+                edits = {at: edits[at] for edit in alone if constraint.revise(settled, edit) for at in edit}
+            for number, block in running:
+                step.writes[number] |= {at: edits[at] for at in block.editable if at in edits}
+
+    def verify(self, now: int) -> None:
+        """Moves the frontier as far as it goes, and writes the text that is forced there."""
+        if self._decoder.denoising_steps == now:  # The decoder has written nothing, and will run the step again.
+            return
+        constraint, end = self._constraint, self._decoder.open[-1].positions[-1] + 1
+        while constraint.is_open and constraint.frontier < end:
+            if not constraint.read(self._decoder.tokens[constraint.frontier : self._readable(end)]):
+                self._mask_from(constraint.frontier)
+            forced = list(zip(range(constraint.frontier, end), constraint.forced(), strict=False))
+            if not constraint.guided and self._contradicts(forced):
+                constraint.guide()
+            if not (forced and constraint.guided):
+                break
+            for position, token in forced:
+                self._write(position, token, now)
+            constraint.read_forced([token for _, token in forced])
+        if constraint.guided and constraint.parser.ended:  # edits may go on, but nothing is left to fill
+            for position in [position for block in self._decoder.open for position in block.masks]:
+                self._write(position, self._decoder.tokens[constraint.frontier - 1], now)
+
+    def _readable(self, end: int) -> int:
+        """How far the grammar may read. Until the answer is guided, an edit may yet mend a token that is not final."""
+        if self._constraint.guided:
+            return next((block.masks[0] for block in self._decoder.open if block.masks), end)
+        return next((block.first_unsettled for block in self._decoder.open if not block.done), end)
+
+    def _block_at(self, position: int) -> MaskedBlock:
+        return next(block for block in self._decoder.open if position <= block.positions[-1])
+
+    def _contradicts(self, forced: list[tuple[int, int]]) -> bool:
+        """Whether a final token cannot be part of the forced text, even if hidden tokens move that to the right."""
+        possible = set()
+        for position, token in forced:
+            possible.add(token)
+            block, written = self._block_at(position), self._decoder.tokens[position]
+            final = block.edit_threshold is None and position not in block.masks
+            if final and written not in possible and not self._constraint.parser.hides(written):
+                return True
+        return False
+
+    def _write(self, position: int, token: int, now: int) -> None:
+        block = self._block_at(position)
+        if position not in block.masks:
+            if self._decoder.tokens[position] == token:
+                return
+            self._mask_from(position)
+        block.fill(position)
+        self._decoder.tokens[position], self._decoder.commit_steps[position] = token, now
+
+    def _mask_from(self, position: int) -> None:
+        """Masks a rejected token and all after it, since those were written to follow it."""
+        for block in self._decoder.open:
+            for masked in block.reopen(position):
+                self._decoder.tokens[masked] = self._decoder.scheme.mask_id

@@ -1,0 +1,51 @@
+"""What a decoder asks of the next forward."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+
+from unmask.decoders.prompt import Image
+from unmask.sampler.batch import OpenBlock
+from unmask.scheduler.layout import Layout
+
+
+class RowMode(IntEnum):
+    TOKEN = 0  # the vector is not read
+    EMBEDDING = 1  # the vector takes the place of the token's embedding
+    CANVAS = 2  # the row is being denoised, and the vector is what the last step expected there
+    DRAFT = 3  # the row is drafting, so a draft adapter applies to it. The vector is not read
+
+
+@dataclass(slots=True, eq=False)
+class Insert:
+    """Positions [start, end) whose rows give the model more than a token: a mode, and a vector each."""
+
+    start: int
+    end: int
+    mode: RowMode
+    vectors: Tensor | None = None  # [end - start, hidden] on the device; None is zeros
+    image: Image | None = None  # the runner makes `vectors` from it, and only if the rows are not in the cache
+
+
+class Plan(NamedTuple):
+    """The window of rows to run, the blocks that want proposals from them, and the KV that outlasts the forward.
+
+    Before the window, the scheduler also runs any rows for which the request has no KV, such as a new prompt's.
+    A decoder may rewrite the window's tokens and update its blocks in place. For any other change it makes a new plan,
+    so the engine can skip most of its work for a request whose plan is still the same object.
+    """
+
+    tokens: list[int]  # the prompt, the settled output, and then tokens that may still change
+    layout: Layout  # which positions see which
+    window_start: int  # the window's rows run in one forward, and never come from a cache
+    shareable: int  # tokens before this never change and see nothing past it, so their KV can serve other requests
+    blocks: Sequence[OpenBlock] = ()  # with none, the window runs only for its KV or its hidden states
+    shift: int = 0  # 1 when the row before a position predicts it
+    inserts: Sequence[Insert] = ()
+    window_end: int | None = None  # None is len(tokens). The rows past it must have `reusable` KV
+    reusable: int = 0  # KV before this is kept for the request's own next step, even if it is only approximate
+    if_preempted: "Plan | None" = None  # runs first, to compute the `reusable` KV again, if the request has lost it
+    guidance: float = 0.0  # set in the unconditional branch of classifier-free guidance: the scale
