@@ -20,6 +20,7 @@ from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.delta import Delta
 from unmask.engine.output.processor import OutputProcessor
 from unmask.engine.output.records import EngineStats, FinishReason, RequestOutput
+from unmask.engine.pacing import StreamPacer
 from unmask.engine.request import ChildRequest, ParentRequest, RequestTable
 from unmask.engine.worker.backend import kernels_for
 from unmask.engine.worker.start import new_scheduler, start_runner
@@ -73,6 +74,7 @@ class Engine:
         self.input_processor = InputProcessor(self.scheme, self.tokenizer, self.runner, config, defaults)
         self.output_processor = OutputProcessor(self.tokenizer)
         self.requests = RequestTable()
+        self.pacer = StreamPacer()
         # Whether a step launches the next forward before it makes its outputs. A CPU runs the two in turn anyway.
         self.overlap = self.kernels.device.type == "cuda"
         self._in_flight: Forward | None = None
@@ -122,7 +124,7 @@ class Engine:
             self._advance(forward, step)
             if self.overlap:  # The device runs the next forward while the host makes this one's outputs.
                 self._in_flight = self._launch()
-        news, self._news = self._news, []
+        news, self._news = self._news + [(child, 0, 0) for child in self.pacer.due()], []
         outputs, stopped = self.output_processor.process(self._deltas(news, step))
         self._finish(outputs, stopped)
         return outputs
@@ -232,7 +234,11 @@ class Engine:
                 child.fail_on(error)
             if child.finish_reason:
                 self._release(child)
-            if child.finish_reason or child.reports_each_step or (gained and child.reports_new_tokens):
+            if child.finish_reason or child.reports_each_step:
+                self._news.append(share)
+            elif gained and child.may_wait:
+                self.pacer.hold(child)
+            elif gained and child.reports_new_tokens:
                 self._news.append(share)
         self._totals["proposing_forwards"] += proposing
         self._totals["settled_tokens"] += settled
@@ -266,6 +272,7 @@ class Engine:
     def _release(self, child: ChildRequest) -> None:
         """Takes an answer out of the scheduler and frees its pages. Its rows in a forward in flight are ignored."""
         self.scheduler.remove(child.request)
+        self.pacer.drop(child)
         child.finish_reason = child.finish_reason or "abort"
 
     def _release_and_report(self, child: ChildRequest) -> None:

@@ -55,6 +55,7 @@ class ChildRequest:
         self.rows_to_score: Sequence[int] = decoder.rows if isinstance(decoder, Term) else ()
         self.reports_each_step = report == "drafts" or decoder.request.params.logprobs is not None
         self.reports_new_tokens = report != "final"  # otherwise one delta, at the end, carries them all
+        self.may_wait = False  # whether `StreamPacer` may hold its new tokens back
         self._wants_drafts = report == "drafts"
         constraint = decoder.request.constraint
         self._stepper = Constrained(decoder, constraint) if constraint else decoder
@@ -124,6 +125,7 @@ class ChildRequest:
         if start == end and not (self.finish_reason or self._wants_drafts):
             return None
         positions, self._reported = decoder.generated[start:end], end
+        self.may_wait = self.reports_new_tokens and not decoder.request.params.stop  # The first tokens never wait.
         delta = self.bare_delta()
         delta.token_ids = decoder.settled_tokens(start, end)
         delta.commit_steps = list(map(decoder.commit_steps.pop, positions))

@@ -18,6 +18,7 @@ from unmask.server.metrics import Metrics
 logger = logging.getLogger(__name__)
 
 TASKS_PER_TURN = 8
+SECONDS_PER_STREAM = 0.002  # between two chunks of a stream, for each other stream. A chunk costs about 0.1 ms
 
 
 class Service:
@@ -42,6 +43,7 @@ class Service:
 
     def start(self, llm: AsyncLLM) -> None:
         self.metrics.watch(llm)
+        llm.engine.pacer.seconds_per_stream = SECONDS_PER_STREAM
         self.capacity = llm.engine.config.max_num_seqs + self.config.max_queue
         self.llm = llm
 
