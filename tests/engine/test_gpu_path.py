@@ -18,7 +18,7 @@ from unmask.engine.worker.warm_up import profile_run, warm_up
 from unmask.kernels.select import select_kernels
 from unmask.sampler.batch import SampleBatch
 from unmask.sampler.output import Proposals
-from unmask.sampler.processors.tables import SlotTable
+from unmask.sampler.processors.base import SlotTable
 
 CASES = load_cases("sdar")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")

@@ -4,6 +4,9 @@ import pytest
 
 from tests.support import DATA, SDAR, tiny_llm, token_ids
 from unmask import LLM, ParameterError, SamplingParams
+from unmask.engine.inputs.defaults import Resolution
+from unmask.protocol.chat import parse_chat
+from unmask.protocol.fields import Fields
 
 APD = {"commit": "apd", "apd_aggressiveness": 0.5}
 CHOICE = {"structured_outputs": {"choice": ["a", "b"]}}
@@ -73,3 +76,23 @@ def test_a_chats_own_switch_outranks_the_default_for_thinking():
 def test_defaults_that_no_request_could_use_stop_the_start(defaults, cause):
     with pytest.raises(ParameterError, match=f"^override_generation_config: .*{cause}"):
         tiny_llm(override_generation_config=defaults)
+
+
+def test_a_default_that_makes_a_request_too_large_gives_way():
+    llm = tiny_llm(LLADA, num_pages=12, override_generation_config={"max_tokens": 180, "min_tokens": 150, "top_k": 3})
+    short, long = (llm.engine.input_processor.prepare([1] * length).params for length in (4, 40))
+    assert (short.max_tokens, short.min_tokens, short.top_k) == (180, 150, 3)
+    assert (long.max_tokens, long.min_tokens, long.top_k) == (128, 0, 3)  # the family's length is below min_tokens
+
+
+@pytest.mark.parametrize(
+    "own", [{}, {"commit": "static"}, {"logprobs": True, "response_format": {"type": "json_object"}}]
+)
+def test_a_chat_request_is_resolved_once(own, monkeypatch):
+    defaults = {"commit": "threshold", "threshold": 0.5, "temperature": 0.3, "top_k": 4, "top_p": 0.9}
+    engine, made, init = tiny_llm(override_generation_config=defaults).engine, [], Resolution.__init__
+    monkeypatch.setattr(Resolution, "__init__", lambda self, *given: made.append(init(self, *given)))
+    body = {"messages": [{"role": "user", "content": "hi"}], **own}
+    (parent,) = parse_chat(Fields(body), engine, "tiny", {}).prepare(engine)
+    assert len(made) == 1
+    assert (parent.params.top_k, parent.params.max_tokens) == (4, 256 - len(parent.prompt.token_ids))

@@ -3,6 +3,8 @@
 import copy
 import json
 
+from dataclasses import replace
+
 import pytest
 
 from tests.support import DATA, SDAR, edited_copy, tiny_llm
@@ -65,20 +67,23 @@ def chat(engine, defaults=None, **fields):
 def test_a_turn_with_no_limit_runs_as_far_as_the_context_and_the_pool_allow(num_pages, block_size, total):
     llm = tiny_llm(max_model_len=400, num_pages=num_pages)
     call = chat(llm.engine, ignore_eos=True, block_size=block_size, commit="static", steps=1)
-    assert call.usage(llm.generate(call.prompts, call.params))["total_tokens"] == total
+    params = replace(call.params, max_tokens=call.requests[0].params.max_tokens)
+    assert call.usage(llm.generate(call.prompts, params))["total_tokens"] == total
 
 
 @pytest.mark.parametrize("model", ["demo", DATA / "dream"], ids=["its own", "bidirectional"])
 def test_a_turn_keeps_a_length_that_is_part_of_how_the_model_decodes(model):
-    assert chat(tiny_llm(model, num_pages=64).engine).params.max_tokens is None
+    engine = tiny_llm(model, num_pages=64).engine
+    assert chat(engine).requests[0].params.max_tokens == engine.scheme.defaults.max_tokens
 
 
 def test_a_turn_with_no_limit_stays_within_the_limit_on_logprobs(llm):
-    assert chat(llm.engine, n=128, logprobs=True, top_logprobs=63).params.max_tokens == 128
+    assert chat(llm.engine, n=128, logprobs=True, top_logprobs=63).requests[0].params.max_tokens == 128
 
 
 def test_defaults_fill_in_only_what_a_body_leaves_out_in_every_spelling(llm):
     defaults = {"max_tokens": 1000, "thinking": True, "logprobs": 2}
-    assert chat(llm.engine, defaults).params == SamplingParams(**defaults)
+    usable = defaults | {"thinking": False}  # this model cannot think
+    assert chat(llm.engine, usable).params == SamplingParams(**usable)
     call = chat(llm.engine, defaults, max_completion_tokens=3, reasoning_effort="none", logprobs=False)
     assert call.params == SamplingParams(max_tokens=3, thinking=False)

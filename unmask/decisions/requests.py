@@ -93,7 +93,8 @@ class RequestBuilder:
         given = self._request.settings
         seed = (given.seed + GROUP_SEED_STRIDE * group) % 2**64
         params = SamplingParams(seed=seed, cache_salt=given.cache_salt, **settings)
-        return self._engine.input_processor.prepare_as_given(prompt, params)
+        inputs = self._engine.input_processor
+        return inputs.start(inputs.resolve_request(prompt, params, use_defaults=False))
 
     def _prompt(self, group: int, thinking: bool) -> Prompt:
         prompts, images = self._engine.input_processor.prompts, self._request.images

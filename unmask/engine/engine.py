@@ -26,12 +26,12 @@ from unmask.engine.worker.backend import kernels_for
 from unmask.engine.worker.start import new_scheduler, start_runner
 from unmask.kernels.interface import Stat
 from unmask.mixins import APDCommitMixin, EditWritesMixin
-from unmask.mixins.bad_words import BadWordsMixin
 from unmask.models.defaults import check_special_ids
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.registry import scheme_of, tokenizer_of
 from unmask.sampler.batch import OpenBlock, SampleBatch, int32
 from unmask.sampler.output import Proposals, SampleOutput
+from unmask.sampler.processors.bad_words import BadWordsMixin
 from unmask.sampler.sampler import Sampler
 from unmask.scheduler.request import ScheduledRequest
 

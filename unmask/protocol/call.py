@@ -9,6 +9,7 @@ from typing import ClassVar
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
+from unmask.engine.inputs.processor import ResolvedRequest
 from unmask.engine.output.logs import length_of
 from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.engine.request import OutputKind, ParentRequest
@@ -61,7 +62,8 @@ class Call(ABC):
 
     model: str
     prompts: list[Prompt]
-    params: SamplingParams
+    params: SamplingParams  # the request's own
+    requests: list[ResolvedRequest]  # each prompt with those, and with every default
     stream: bool
     stream_options: StreamOptions
     lists_prompt_logprobs: bool  # asked for by that name, rather than through `echo`
@@ -77,8 +79,8 @@ class Call(ABC):
     def prepare(self, engine: Engine) -> list[ParentRequest]:
         """The requests to add. All are checked before any starts."""
         parents = []
-        for prompt in self.prompts:
-            parents.append(engine.input_processor.prepare(prompt, self.params, report=self.report))
+        for request in self.requests:
+            parents.append(engine.input_processor.start(request, report=self.report))
             limits.check_steps(parents[-1])
         return parents
 

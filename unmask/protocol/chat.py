@@ -1,10 +1,11 @@
 """`/v1/chat/completions`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from xxhash import xxh3_64_hexdigest
 
 from unmask.config.sampling import MAX_LOGPROBS, SamplingParams
+from unmask.config.structured import StructuredOutputsParams
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
 from unmask.engine.output.logs import tail
@@ -40,37 +41,38 @@ def parse_chat(fields: Fields, engine: Engine, model_name: str, defaults: Json) 
     _merge_logprobs(fields)
     if conversation.thinking is not None:
         fields.rest.setdefault("thinking", conversation.thinking)
-    with known_as(merge_response_format(fields)):
+    inputs, form_name = engine.input_processor, merge_response_format(fields)
+    with known_as(form_name):
         params = fields.sampling_params(defaults)
-        resolved = engine.input_processor.resolve(params)
+        if isinstance(form := params.structured_outputs, StructuredOutputsParams):
+            inputs.grammars.compile(form)  # alone, since tools would make it a part of their own grammar
     params = conversation.tool_use.constrain(params)
-    prompts = limits.affordable("messages", [conversation.prompt()], resolved)
-    check_context(limit_name, fields.rest.get("max_tokens"), prompts, engine.input_processor.max_model_len)
-    resolved = engine.input_processor.resolve(params, prompts[0])
+    prompts = limits.affordable("messages", [conversation.prompt()], params)
     # A model that sees all its masks at once spreads its answer over them, so it keeps the engine's length.
-    if resolved.max_tokens is None and not engine.scheme.infills:
-        params = replace(params, max_tokens=_longest_turn(prompts[0], params, engine))
-        resolved = replace(resolved, max_tokens=params.max_tokens)
-    limits.check_logprobs(prompts, resolved)
+    most = None if engine.scheme.infills else _most_tokens(prompts[0], params, inputs.max_model_len)
+    with known_as(form_name if form else "tools"):
+        request = inputs.resolve_request(prompts[0], params, fill_up_to=most)
+    check_context(limit_name, fields.rest.get("max_tokens"), prompts, inputs.max_model_len)
+    limits.check_logprobs(prompts, request.params)
     return ChatCall(
         model=model_name,
         prompts=prompts,
         params=params,
+        requests=[request],
         stream=stream,
         stream_options=stream_options,
         lists_prompt_logprobs=params.prompt_logprobs is not None,
-        tokenizer=engine.input_processor.prompts.tokenizer,
+        tokenizer=inputs.prompts.tokenizer,
         tool_use=conversation.tool_use,
     )
 
 
-def _longest_turn(prompt: Prompt, params: SamplingParams, engine: Engine) -> int:
-    """The most tokens that the context, the KV pool and the limit on log-probabilities allow."""
-    most = engine.input_processor.longest_answer(prompt, params)
-    if params.logprobs is not None:
-        scored = 0 if params.prompt_logprobs is None else (params.prompt_logprobs + 1) * len(prompt.token_ids)
-        most = min(most, (limits.MAX_LOGPROB_ENTRIES // params.n - scored) // (params.logprobs + 1))
-    return max(most, 1)
+def _most_tokens(prompt: Prompt, params: SamplingParams, context: int) -> int:
+    """The longest answer that the limit on log-probabilities allows."""
+    if params.logprobs is None:
+        return context
+    scored = 0 if params.prompt_logprobs is None else (params.prompt_logprobs + 1) * len(prompt.token_ids)
+    return max((limits.MAX_LOGPROB_ENTRIES // params.n - scored) // (params.logprobs + 1), 1)
 
 
 def _merge_logprobs(fields: Fields) -> None:

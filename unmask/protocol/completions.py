@@ -56,27 +56,29 @@ def parse_completion(fields: Fields, engine: Engine, model_name: str, defaults: 
     limit_name = merge_token_limits(fields)
     if prompt_only := echo and fields.rest.get("max_tokens") == 0:
         fields.rest["max_tokens"] = 1
-    with known_as(merge_response_format(fields)):
+    with known_as(form_name := merge_response_format(fields)):
         asked = params = fields.sampling_params(defaults)
-        resolved = engine.input_processor.resolve(params)
     limits.at_most("prompt", len(inputs) * params.n, limits.MAX_ANSWERS, "answers (prompts times n)")
     if echo:
         params = _echoing(params, engine, suffix)
-        resolved = engine.input_processor.resolve(params)
     if suffix and params.structured_outputs:
         raise ParameterError("suffix", f"{SUFFIX}, so it cannot be given a form")
     if suffix:
         length = params.max_tokens or DEFAULT_GAP
-        prompts = limits.affordable("prompt", (_gapped(prompt, suffix, length, engine) for prompt in inputs), resolved)
+        prompts = limits.affordable("prompt", (_gapped(prompt, suffix, length, engine) for prompt in inputs), params)
         params = replace(params, max_tokens=None, ignore_eos=True)  # as offline, a gap is filled to its length
     else:
-        prompts = limits.affordable("prompt", map(engine.input_processor.prompts.plain, inputs), resolved)
+        prompts = limits.affordable("prompt", map(engine.input_processor.prompts.plain, inputs), params)
+    with known_as(form_name):
+        requests = [engine.input_processor.resolve_request(prompt, params) for prompt in prompts]
+    if not suffix:
         check_context(limit_name, fields.rest.get("max_tokens"), prompts, engine.input_processor.max_model_len)
-    limits.check_logprobs(prompts, resolved)
+    limits.check_logprobs(prompts, requests[0].params)
     return CompletionCall(
         model=model_name,
         prompts=prompts,
         params=params,
+        requests=requests,
         stream=stream,
         stream_options=stream_options,
         lists_prompt_logprobs=asked.prompt_logprobs is not None,

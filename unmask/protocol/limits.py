@@ -87,12 +87,12 @@ def check_settings(params: SamplingParams) -> None:
     at_most("cache_salt", len(params.cache_salt or ""), MAX_SETTING_CHARACTERS, "characters in a salt")
 
 
-def affordable(param: str, unbuilt: Iterable[Prompt], resolved: SamplingParams) -> list[Prompt]:
+def affordable(param: str, unbuilt: Iterable[Prompt], params: SamplingParams) -> list[Prompt]:
     """Builds the prompts one by one, and refuses the request as soon as they have too many tokens."""
     prompts, tokens = [], 0
     for prompt in unbuilt:
         prompts.append(prompt)
-        tokens += resolved.n * len(prompt.token_ids)
+        tokens += params.n * len(prompt.token_ids)
         at_most(param, tokens, MAX_PROMPT_TOKENS, "prompt tokens, counting each prompt n times")
     return prompts
 

@@ -11,11 +11,11 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from unmask.config.sampling import SamplingParams
-from unmask.sampler.bad_words import BadWords
 from unmask.sampler.grammar.constraint import Constraint
 from unmask.sampler.random import Stream, uniform
 
 if TYPE_CHECKING:
+    from unmask.sampler.processors.bad_words import BadWords
     from unmask.scheduler.request import Request
 
 Flags = NDArray[np.bool_]
@@ -36,7 +36,7 @@ class SampleRequest:
     stop_ids: frozenset[int]
     tokens: list[int]  # the prompt and all that follows, including tokens that may still change
     constraint: Constraint | None = None  # where it stands in its grammar
-    bad_words: BadWords | None = None
+    bad_words: "BadWords | None" = None
     sequence: "Request | None" = None  # its place in the scheduler, while it is in an engine
     # Its decoder sets these when the answer begins.
     generated: Sequence[int] = ()  # the output's positions, up to its length limit

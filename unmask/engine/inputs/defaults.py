@@ -1,76 +1,102 @@
-"""Puts `override_generation_config` under a request's own settings."""
+"""Layers a request's settings over the server's defaults (`override_generation_config`) and the family's."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 from unmask.config.registered import commit_rules
 from unmask.config.sampling import SETTINGS, SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.prompt import Prompt
+from unmask.decoders.settings import Conflict
 from unmask.errors import ParameterError
 
-T = TypeVar("T")
 NOT_FOR_GAPS = [name for name, spec in SETTINGS.items() if spec.not_with == "gaps"]
+
+Check = Callable[["Resolution"], Iterable[Conflict]]
 
 
 class RequestDefaults:
-    """A request never fails because of a default: one that does not go with its own settings gives way."""
+    """The server's defaults. Those that the model cannot honour are refused here, before any weight is loaded."""
 
     def __init__(self, defaults: SamplingParams, scheme: Scheme) -> None:
-        self._defaults = defaults
+        self.params = defaults
         self._values = defaults.given()
-        self._commit = self.check(scheme.resolve).commit
+        with blaming_defaults():
+            self._commit = scheme.resolve(defaults).commit
 
-    def check(self, resolve: Callable[[SamplingParams], SamplingParams]) -> SamplingParams:
-        """Refuses defaults that even a request with no settings could not use."""
-        try:
-            return resolve(self._defaults)
-        except ParameterError as error:
-            raise ParameterError("override_generation_config", f"override_generation_config: {error}") from None
+    def under(self, given: SamplingParams, prompt: Prompt | None) -> dict[str, Any]:
+        """The defaults that the request does not replace with something of its own."""
+        replaced = set(self._replaced(given, prompt)) if self._values else ()
+        return {name: value for name, value in self._values.items() if name not in replaced}
 
-    def apply(self, work: Callable[[SamplingParams], T], given: SamplingParams | None, prompt: Prompt | None) -> T:
-        """What `work` makes of the request's settings, over as many of the defaults as it accepts."""
-        given = checked_params(given)
-        if not self._values:
-            return work(given)
-        overridden = set(self._overridden(given, prompt))
-        defaults = {name: value for name, value in self._values.items() if name not in overridden}
-        try:
-            return _without_refused(work, given, defaults)
-        except ParameterError:  # the request's own setting may be refused only for a default, such as `commit`
-            all_but_one = [{name: defaults[name] for name in defaults if name != left} for left in defaults]
-            for fewer in (*all_but_one, {}) if len(defaults) > 1 else all_but_one:
-                with suppress(ParameterError):
-                    return _without_refused(work, given, fewer)
-            raise
-
-    def _overridden(self, given: SamplingParams, prompt: Prompt | None) -> Iterator[str]:
+    def _replaced(self, given: SamplingParams, prompt: Prompt | None) -> Iterator[str]:
         yield from given.given()
         if given.structured_outputs:
             yield from ("stop", "min_tokens")  # the form decides where its answer ends
         if given.steps:
-            yield "min_tokens_per_step"  # which would take its place
+            yield "min_tokens_per_step"
         rules = {given.commit or self._commit, self._commit}
         if len(rules) > 1 and any(commit_rules()[rule].counts_own_steps for rule in rules if rule):
-            yield "steps"
+            yield "steps"  # it counts something else under the request's rule
         if prompt and prompt.thinking is not None:
             yield "thinking"
         if prompt and prompt.gaps:
             yield from NOT_FOR_GAPS
 
 
+class Resolution:
+    """One request's settings while they are checked.
+
+    A request never fails because of a server's default. Each conflict names the settings behind it, and if one of them
+    is a default, that is dropped.
+    """
+
+    asked: SamplingParams  # the request's own settings, over `defaults`
+    params: SamplingParams  # those, over the family's defaults
+
+    def __init__(self, given: SamplingParams, defaults: dict[str, Any], scheme: Scheme) -> None:
+        self.defaults = defaults
+        self._given, self._scheme = given, scheme
+        self._longest: Callable[[SamplingParams], int] | None = None
+        self._checks: list[Check] = []
+        self._merge()
+
+    def require(self, check: Check) -> None:
+        """Refuses the request for the check's first conflict that no default causes."""
+        self._checks.append(check)
+        conflicts = iter(check(self))
+        while conflict := next(conflicts, None):
+            default = next((name for name in conflict.settings if name in self.defaults), None)
+            if default is None:
+                raise conflict.error
+            del self.defaults[default]
+            self._merge()
+            conflicts = (found for each in self._checks for found in each(self))  # others may have needed that default
+
+    def leave_length_to(self, longest: Callable[[SamplingParams], int]) -> None:
+        """Takes `max_tokens` from this function, unless the request or the server gives it."""
+        self._longest = longest
+        self._merge()
+
+    def _merge(self) -> None:
+        self.asked = self._given.over(SamplingParams(**self.defaults)) if self.defaults else self._given
+        self.params = self._scheme.with_defaults(self.asked)
+        if self._longest and self.asked.max_tokens is None:
+            self.params = self._scheme.with_defaults(replace(self.asked, max_tokens=self._longest(self.params)))
+
+
+@contextmanager
+def blaming_defaults() -> Iterator[None]:
+    """A refusal inside names `override_generation_config`."""
+    try:
+        yield
+    except ParameterError as error:
+        raise ParameterError("override_generation_config", f"override_generation_config: {error}") from None
+
+
 def checked_params(given: SamplingParams | None) -> SamplingParams:
     if not isinstance(given, SamplingParams | None):
         raise ParameterError("sampling_params", f"expected SamplingParams; got {type(given).__name__}")
-    return given or SamplingParams()
-
-
-def _without_refused(work: Callable[[SamplingParams], T], given: SamplingParams, defaults: dict[str, Any]) -> T:
-    while True:
-        try:
-            return work(given.over(SamplingParams(**defaults)))
-        except ParameterError as error:
-            if error.param not in defaults:
-                raise
-            defaults = {name: value for name, value in defaults.items() if name != error.param}
+    return given.checked() if given else SamplingParams()

@@ -1,10 +1,11 @@
 """Checks a request and sets up its decoders. It changes no engine state, so any thread may call it."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import count
 
 from unmask.config.engine import EngineConfig
-from unmask.config.sampling import SETTINGS, SamplingParams
+from unmask.config.sampling import SamplingParams
 from unmask.config.structured import StructuredOutputsParams
 from unmask.decoders.base import Decoder, Scheme
 from unmask.decoders.bidirectional import Bidirectional
@@ -12,8 +13,9 @@ from unmask.decoders.hybrid import Hybrid, thinks
 from unmask.decoders.likelihood import Likelihood
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.read import start_read
-from unmask.engine.inputs.controls import bad_words_of, check_controls
-from unmask.engine.inputs.defaults import RequestDefaults, checked_params
+from unmask.decoders.settings import Conflict
+from unmask.engine.inputs.checks import Checks
+from unmask.engine.inputs.defaults import RequestDefaults, Resolution, blaming_defaults, checked_params
 from unmask.engine.inputs.prompts import PromptBuilder, PromptInput
 from unmask.engine.inputs.seeds import Seeds
 from unmask.engine.request import OutputKind, ParentRequest
@@ -21,13 +23,24 @@ from unmask.engine.worker.runner import Runner
 from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.tokenizer import Tokenizer
 from unmask.sampler.batch import SampleRequest
-from unmask.sampler.grammar.compiler import Grammar, GrammarCompiler
+from unmask.sampler.grammar.compiler import GrammarCompiler
 from unmask.sampler.grammar.constraint import Constraint
 from unmask.sampler.grammar.parser import Framing
+from unmask.sampler.processors.bad_words import BadWords
 from unmask.sampler.random import Stream, random_bits
 from unmask.scheduler.request import Request, pair
 
-SCORING_SETTINGS = ("seed", "block_size", "cfg_scale", "mode", "cache_salt")
+SCORING_SETTINGS = ("seed", "block_size", "cfg_scale", "mode", "cache_salt")  # all that a likelihood depends on
+# The settings that can make a request too large for the engine. A default among them is dropped in this order.
+SIZES = ("max_open_blocks", "block_size_weights", "block_size", "mode", "max_tokens")
+
+
+@dataclass(frozen=True, slots=True)
+class ResolvedRequest:
+    """A prompt, and its settings with every default filled in and checked."""
+
+    prompt: Prompt
+    params: SamplingParams
 
 
 class InputProcessor:
@@ -42,13 +55,16 @@ class InputProcessor:
         self.prompts = PromptBuilder(tokenizer, runner.model)
         self.grammars = GrammarCompiler(tokenizer, runner.model.vocab_size, scheme.stop_ids | {scheme.mask_id})
         self._scheme = scheme
-        self._tokenizer = tokenizer
         self._runner = runner
-        self._has_plugins = bool(config.sampler_mixins or config.logits_processors)
+        plugins, processors = bool(config.sampler_mixins or config.logits_processors), runner.head.processors
+        self._checks = Checks(scheme, self.prompts, self.grammars, processors, tokenizer is not None, plugins)
         self._ids = count()
         self._seeds = Seeds(config.seed)
         self._defaults = defaults
-        defaults.check(self._resolve)
+        with blaming_defaults():
+            BadWords.spell(
+                self._resolve(defaults.params, None, use_defaults=False).params.bad_words, self.prompts.encode
+            )
 
     @property
     def max_model_len(self) -> int:
@@ -68,28 +84,47 @@ class InputProcessor:
         report: OutputKind = "final",
     ) -> ParentRequest:
         """A request that is ready for `Engine.add`, or a `ParameterError`."""
-        plain = self.prompts.plain(prompt)
-        return self._defaults.apply(lambda own: self.prepare_as_given(plain, own, request_id, report), params, plain)
+        return self.start(self.resolve_request(self.prompts.plain(prompt), params), request_id, report)
 
-    def prepare_as_given(
-        self, prompt: Prompt, params: SamplingParams, request_id: str | None = None, report: OutputKind = "final"
-    ) -> ParentRequest:
-        """The same, without `override_generation_config`."""
-        prompt, params = self._agree_on_thinking(prompt, params)
+    def resolve(self, params: SamplingParams | None, prompt: Prompt | None = None) -> SamplingParams:
+        """The settings with their defaults, to check or show them. An open-ended chat has no `max_tokens` yet."""
+        resolution = self._resolve(params, prompt)
+        if prompt and self._is_open_ended(prompt):
+            return replace(resolution.params, max_tokens=resolution.asked.max_tokens)
+        return resolution.params
+
+    def resolve_request(
+        self, prompt: Prompt, params: SamplingParams | None, *, fill_up_to: int | None = None, use_defaults: bool = True
+    ) -> ResolvedRequest:
+        """Fills in the request's defaults and checks its settings, ready for `start`.
+
+        With `fill_up_to`, an answer for which nobody sets `max_tokens` may take all the room there is, up to that many
+        tokens. Without `use_defaults`, `override_generation_config` is left out.
+        """
+        resolution = self._resolve(params, prompt, use_defaults)
+        if not isinstance(self._scheme, Hybrid):  # its decoder switches thinking; any other model's template does
+            prompt = self._with_thinking(prompt, resolution)
         if prompt.gaps and not self._scheme.infills:
-            raise ParameterError(
-                "infill", "this model cannot infill: it does not see past a gap. LLaDA, Dream and masked LMs do"
-            )
-        if params.max_tokens is None and self._is_open_ended(prompt):
-            params = replace(params, max_tokens=self._longest_answer(prompt, params))
+            message = "this model cannot infill: it does not see past a gap. LLaDA, Dream and masked LMs do"
+            raise ParameterError("infill", message)
+        if self._is_open_ended(prompt) or (fill_up_to and resolution.params.max_tokens is None):
+            most = fill_up_to or self.max_model_len
+            resolution.leave_length_to(lambda params: min(self._longest_answer(prompt, params), most))
+        resolution.require(lambda each: self._checks.answer(each.params, prompt))
+        resolution.require(lambda each: self._oversized_defaults(each, prompt))
+        return ResolvedRequest(prompt, resolution.params)
+
+    def start(
+        self, resolved: ResolvedRequest, request_id: str | None = None, report: OutputKind = "final"
+    ) -> ParentRequest:
+        """Sets up a decoder for each answer. It refuses a request that is too large for the engine."""
+        prompt, params = resolved.prompt, resolved.params
         request_id = f"request-{next(self._ids)}" if request_id is None else request_id
-        stop_ids = frozenset(params.stop_token_ids or ())
-        if not params.ignore_eos:
-            stop_ids |= self._scheme.stop_ids | prompt.turn_end_ids
+        stop_ids = self._checks.stop_ids(params, prompt)
         seed = self._seeds.of(prompt.token_ids, params)
-        grammar = self._grammar(params)
-        bad_words = bad_words_of(params, self.prompts)
-        check_controls(params, bad_words, stop_ids, self._scheme.mask_id)
+        form = params.structured_outputs
+        grammar = self.grammars.compile(form) if isinstance(form, StructuredOutputsParams) else None
+        bad_words = BadWords.spell(params.bad_words, self.prompts.encode)
         children = []
         for index, own_seed in enumerate(random_bits(seed, range(params.n), 0, Stream.SAMPLE).tolist()):
             own_id = f"{request_id}/{index}" if index else request_id
@@ -97,13 +132,14 @@ class InputProcessor:
             if grammar:
                 request.constraint = Constraint(grammar, self._framing(request, prompt), params.logprobs is None)
             request.bad_words = bad_words
-            decoder = self._start(request, prompt)
+            decoder = self._decoder(request, prompt)
             children.append((decoder, self.to_schedule(decoder)))
         return ParentRequest(request_id, prompt, params, children, report)
 
     def likelihood(self, prompt: PromptInput, continuation: PromptInput, params: SamplingParams | None) -> Likelihood:
         """Work for `scoring.score`, or a `ParameterError`. A text continuation is tokenized on its own."""
-        resolved, whole = self._resolve(checked_params(params)), isinstance(self._scheme, Bidirectional)
+        resolved = self._resolve(params, None, use_defaults=False).params
+        whole = isinstance(self._scheme, Bidirectional)
         for name in params.given() if params else ():
             if name not in SCORING_SETTINGS or (name == "block_size" and whole):
                 raise ParameterError(name, f"{name} cannot be honoured: it plays no part in this model's score")
@@ -128,53 +164,32 @@ class InputProcessor:
             pair(request, decoder.unconditional)
         return request
 
-    def longest_answer(self, prompt: Prompt, params: SamplingParams | None = None) -> int:
-        """The largest `max_tokens` that the context and the KV pool allow, and at least 1."""
-        return self._defaults.apply(
-            lambda own: self._longest_answer(*self._agree_on_thinking(prompt, own)), params, prompt
-        )
+    def _resolve(self, params: SamplingParams | None, prompt: Prompt | None, use_defaults: bool = True) -> Resolution:
+        given = checked_params(params)
+        if prompt and isinstance(self._scheme, Hybrid) and self._scheme.defaults.thinking is None:
+            given = given.over(SamplingParams(thinking=prompt.thinking))  # the chat's `enable_thinking`
+        resolution = Resolution(given, self._defaults.under(given, prompt) if use_defaults else {}, self._scheme)
+        resolution.require(self._checks.settings)
+        return resolution
 
-    def resolve(self, params: SamplingParams | None, prompt: Prompt | None = None) -> SamplingParams:
-        """The settings that a request would run with. An open-ended chat gets no default for `max_tokens`."""
-        return self._defaults.apply(lambda own: self._resolve(own, prompt), params, prompt)
+    def _with_thinking(self, prompt: Prompt, resolution: Resolution) -> Prompt:
+        """The chat, rendered again if the settings switch its thinking."""
+        resolution.require(lambda each: self._checks.thinking(each.params, prompt))
+        thinking = resolution.params.thinking
+        if prompt.with_thinking and thinking is not None and thinking != prompt.thinking:
+            return prompt.with_thinking(thinking)
+        return prompt
 
-    def _resolve(self, given: SamplingParams, prompt: Prompt | None = None) -> SamplingParams:
-        params = self._scheme.resolve(given)
-        if prompt and given.max_tokens is None and self._is_open_ended(prompt):
-            params = replace(params, max_tokens=None)
-        for name in ("stop_token_ids", "canvas_token_ids", "allowed_token_ids", "logit_bias"):
-            self.prompts.check_vocabulary(name, getattr(params, name) or ())
-        if params.stop and self._tokenizer is None:
-            raise ParameterError("stop", "stop strings need a tokenizer, and this model has none")
-        if params.bad_words and self._tokenizer is None:
-            raise ParameterError("bad_words", "bad_words need a tokenizer, and this model has none")
-        if params.extra_args and not self._has_plugins:
-            message = "extra_args is for sampler mixins and logits processors, and this engine was given none"
-            raise ParameterError("extra_args", message)
-        for processor in self._runner.head.processors:
-            try:
-                processor.validate_params(params)
-            except ParameterError:
-                raise
-            except Exception as error:  # users' code, which may trip over a bad value in any way
-                message = f"the logits processor {type(processor).__name__} refused the request: {error}"
-                raise ParameterError("extra_args", message) from error
-        self._grammar(params)
-        return params
-
-    def _grammar(self, params: SamplingParams) -> Grammar | None:
-        if not isinstance(params.structured_outputs, StructuredOutputsParams):
-            return None
-        for name, spec in SETTINGS.items():
-            if spec.not_with == "grammar" and getattr(params, name):
-                raise ParameterError(name, f"{name} cannot be honoured with structured_outputs, which decides the text")
-        grammar = self.grammars.compile(params.structured_outputs)
-        if any(grammar.vocabulary.texts[token] for token in params.stop_token_ids or ()):
-            message = (
-                "with structured_outputs, stop_token_ids may hold only special tokens: the answer may need the rest"
-            )
-            raise ParameterError("stop_token_ids", message)
-        return grammar
+    def _oversized_defaults(self, resolution: Resolution, prompt: Prompt) -> Iterator[Conflict]:
+        """A conflict if the request is too large and a default may be why. Otherwise it is for `start` to refuse."""
+        sizes = (*SIZES, "thinking") if isinstance(self._scheme, Hybrid) else SIZES
+        if resolution.defaults.keys().isdisjoint((*sizes, "cfg_scale")):
+            return
+        try:
+            self.to_schedule(self._sample_decoder(prompt, resolution.params))
+        except ParameterError as error:
+            if not resolution.defaults.keys().isdisjoint(causes := (error.param, *sizes)):
+                yield Conflict(error, causes)
 
     def _framing(self, request: SampleRequest, prompt: Prompt) -> Framing:
         if prompt.gaps or prompt.template:
@@ -186,33 +201,21 @@ class InputProcessor:
         stop_ids = frozenset(token for token in request.stop_ids if 0 <= token < self._runner.model.vocab_size)
         return Framing(stop_ids, stop_id, tags, request.params.skip_special_tokens, prompt.call_tags)
 
-    def _agree_on_thinking(self, prompt: Prompt, given: SamplingParams) -> tuple[Prompt, SamplingParams]:
-        """A hybrid model's decoder switches thinking on and off. For any other, its chat template does."""
-        params = self._resolve(given, prompt)
-        if isinstance(self._scheme, Hybrid):
-            if params.thinking is None and prompt.thinking is not None:
-                params = self._resolve(replace(given, thinking=prompt.thinking))
-            return prompt, params
-        if params.thinking is None or params.thinking == prompt.thinking:
-            return prompt, params
-        if prompt.with_thinking:
-            return prompt.with_thinking(params.thinking), params
-        if params.thinking or prompt.thought:
-            raise ParameterError(
-                "thinking", "thinking cannot be honoured: it needs a chat whose template can switch it"
-            )
-        return prompt, params
-
     def _is_open_ended(self, prompt: Prompt) -> bool:
         return self._scheme.open_ended_chats and prompt.is_chat and not prompt.template
 
     def _longest_answer(self, prompt: Prompt, params: SamplingParams) -> int:
+        """The largest `max_tokens` that the context and the KV pool allow, and at least 1."""
         if self.max_request_len == self.max_model_len:  # every decoder stops at the context's end
             return self.max_model_len - len(prompt.token_ids)
-        shortest = SampleRequest("", replace(params, max_tokens=1), 0, frozenset(), list(prompt.token_ids))
-        return max(self._start(shortest, prompt).max_tokens_within(self.max_request_len), 1)
+        shortest = self._sample_decoder(prompt, replace(params, max_tokens=1))
+        return max(shortest.max_tokens_within(self.max_request_len), 1)
 
-    def _start(self, request: SampleRequest, prompt: Prompt) -> Decoder:
+    def _sample_decoder(self, prompt: Prompt, params: SamplingParams) -> Decoder:
+        """A decoder that never runs. It only tells how large the request gets."""
+        return self._decoder(SampleRequest("", params, 0, frozenset(), list(prompt.token_ids)), prompt)
+
+    def _decoder(self, request: SampleRequest, prompt: Prompt) -> Decoder:
         context = self.max_model_len
         if prompt.template:
             return start_read(self._scheme, request, prompt, prompt.template, context)

@@ -24,16 +24,10 @@ from unmask.models.base import Model
 from unmask.sampler.batch import SampleBatch
 from unmask.sampler.grammar.vocabulary import mask_bytes
 from unmask.sampler.output import Proposals, Scores, read_scores
-from unmask.sampler.processors.bans import BadWordEndings, DecoderBans, MinTokens
+from unmask.sampler.processors import all_processors
 from unmask.sampler.processors.base import LogitsProcessor, ProcessorContext
-from unmask.sampler.processors.bias import TokenBias
-from unmask.sampler.processors.grammar import GrammarMask
-from unmask.sampler.processors.min_p import MinP
-from unmask.sampler.processors.penalties import OutputPenalties, RepetitionPenalty
 
 STAGED_BYTES = 128  # for each row of a forward: its proposal's settings, and what logits processors send
-# In vLLM's order. Users' processors follow them, and min-p comes last, since it filters what all the others leave.
-BUILT_IN = (GrammarMask, TokenBias, BadWordEndings, MinTokens, DecoderBans, RepetitionPenalty, OutputPenalties)
 
 
 def chunk_rows(vocab_size: int, device: torch.device) -> int:
@@ -52,7 +46,7 @@ class Head:
         masks = min(max_requests, max_rows) * mask_bytes(vocab_size)
         self._staging = StagingBuffer(kernels.device, STAGED_BYTES * max(max_rows, self.chunk_rows) + masks)
         context = ProcessorContext(kernels, vocab_size, banned, max_requests, self._staging.put, self._runner.top_k)
-        self.processors: list[LogitsProcessor] = [kind(context) for kind in (*BUILT_IN, *processors, MinP)]
+        self.processors: list[LogitsProcessor] = [kind(context) for kind in all_processors(processors)]
         self._state = SamplingState(max_requests, vocab_size, self.processors)
 
     def propose(self, hidden: Tensor, rows: NDArray[np.int64], batch: SampleBatch) -> Proposals:

@@ -79,13 +79,13 @@ class ToolUse:
         try:
             with known_as("tools"):
                 compact = bool(answer and answer.disable_any_whitespace)
-                params = replace(params, structured_outputs={"grammar": grammar, "disable_any_whitespace": compact})
-                self._inputs.resolve(params)
+                form = StructuredOutputsParams(grammar=grammar, disable_any_whitespace=compact)
+                self._inputs.grammars.compile(form)
         except ParameterError as error:
             if error.param == "tools" and "too large" not in str(error):
                 self._blame(schemas)
             raise
-        return params
+        return replace(params, structured_outputs=form)
 
     def reader(self) -> ToolCallReader | None:
         if self.tools and self.constrained:

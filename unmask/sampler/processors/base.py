@@ -1,11 +1,12 @@
-"""What a logits processor is: the stage between the vocabulary head and the commit rule."""
+"""What a logits processor is, and the parts that the built-in ones share."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -14,6 +15,9 @@ from unmask.kernels.interface import Kernels
 from unmask.sampler.batch import SampleBatch, SampleRequest
 
 logger = logging.getLogger(__name__)
+
+RESERVED_SLOTS = 1024  # on a GPU, a `SlotTable` takes rows for this many requests before the KV pool is sized
+USERS_ORDER = 100  # where the processors that users pass to an engine run among the built-in ones
 
 # Changes in place the float32 logits [rows, vocabulary] of a slice of the step's proposals.
 ChunkProcessor = Callable[[Tensor, slice], None]
@@ -43,7 +47,8 @@ class RequestRows(NamedTuple):
 class LogitsProcessor:
     """Override `start` and `process`. An engine makes one instance, which serves all its requests."""
 
-    needs_capped_logits = False  # its users' logits get the model's soft cap before all processors, not after them
+    order = USERS_ORDER  # built-in processors run from the lowest to the highest
+    needs_capped_logits = False  # apply the model's soft cap before the processors, not after, if a request uses this
 
     def __init__(self, context: ProcessorContext) -> None:
         self.context = context
@@ -52,7 +57,7 @@ class LogitsProcessor:
         """Raise `ValueError` to refuse a request on arrival. It runs on any thread."""
 
     def start(self, request: SampleRequest) -> Any:
-        """The answer's own state, which lasts through preemption, or None if the answer does not use the processor."""
+        """Returns the state to keep for this answer, or None to skip the answer. The state lasts through preemption."""
         raise NotImplementedError
 
     def process(self, state: Any, logits: Tensor, positions: NDArray[np.int64]) -> None:
@@ -60,7 +65,7 @@ class LogitsProcessor:
         raise NotImplementedError
 
     def plan(self, batch: SampleBatch, users: list[RequestRows], faults: dict[str, str]) -> ChunkProcessor:
-        """Runs once a step. Override it, in place of `process`, to handle all of its users in one launch."""
+        """Runs once a step. Override it, in place of `process`, to handle all requests in one launch."""
 
         def process_each(logits: Tensor, chunk: slice) -> None:
             for request, state, start, end in users:
@@ -75,10 +80,70 @@ class LogitsProcessor:
         return process_each
 
     def warm_up(self, logits: Tensor) -> None:
-        """On a GPU, compiles its kernels and takes its memory before the KV pool is sized."""
+        """Compiles its kernels and takes its memory. On a GPU, this runs before the KV pool is sized."""
 
     def fail(self, requests: list[SampleRequest], error: Exception, faults: dict[str, str]) -> None:
         """Ends these requests, with the error as their reason."""
         ids, reason = [request.id for request in requests], f"the logits processor {type(self).__name__} raised"
         logger.error("On %s, %s", ", ".join(ids), reason, exc_info=error)
         faults.update(dict.fromkeys(ids, f"{reason} {error!r}"))
+
+
+class Bans(LogitsProcessor):
+    """A processor that bans a few tokens at each position. The host finds them, and one launch sets them to -inf."""
+
+    def bans(self, batch: SampleBatch, user: RequestRows) -> Iterator[tuple[int, int]]:
+        """Yields (proposal, token) for each token that one of the request's proposals must not be."""
+        raise NotImplementedError
+
+    def plan(self, batch: SampleBatch, users: list[RequestRows], faults: dict[str, str]) -> ChunkProcessor:
+        width = self.context.vocab_size
+        found = (proposal * width + token for user in users for proposal, token in self.bans(batch, user))
+        places = np.sort(np.fromiter(found, np.int64))
+        sent = self.context.stage(places)
+
+        def ban(logits: Tensor, chunk: slice) -> None:
+            first, last = places.searchsorted([chunk.start * width, chunk.stop * width])
+            if first < last:
+                logits.view(-1).index_fill_(0, sent[first:last] - chunk.start * width, -torch.inf)
+
+        return ban
+
+
+class SlotTable:
+    """A row as wide as the vocabulary for each slot, on the device. It grows as slots use it."""
+
+    def __init__(self, context: ProcessorContext, dtype: torch.dtype) -> None:
+        self.rows = torch.zeros(0, context.vocab_size, dtype=dtype, device=context.kernels.device)
+        self._max_slots = context.max_requests
+
+    def reserve(self, slots: int = RESERVED_SLOTS) -> None:
+        if min(slots, self._max_slots) > len(self.rows):
+            more = min(max(slots, 2 * len(self.rows)), self._max_slots) - len(self.rows)
+            self.rows = torch.cat([self.rows, self.rows.new_zeros(more, self.rows.shape[1])])
+
+
+class ChunkRows(NamedTuple):
+    part: slice  # of the users' proposals
+    rows: Tensor  # their rows in the chunk
+
+
+class UserRows:
+    """The rows of the requests that use a processor, on the device, so that it touches no other request's logits."""
+
+    def __init__(self, context: ProcessorContext, users: list[RequestRows]) -> None:
+        self._users, self._stage = users, context.stage
+        starts, ends = np.array([(user.start, user.end) for user in users]).T
+        self._counts = ends - starts
+        self.proposals = np.arange(self._counts.sum()) + (ends - self._counts.cumsum()).repeat(self._counts)
+        self._sent = context.stage(self.proposals)
+        self.slots = context.stage(np.array([user.request.slot for user in users]).repeat(self._counts))
+
+    def per_request(self, value: Callable[[SamplingParams], float | None]) -> Tensor:
+        """A float32 column, with a value of its request's settings for each of the proposals."""
+        values = np.array([value(user.request.params) or 0 for user in self._users], np.float32)
+        return self._stage(values.repeat(self._counts)[:, None])
+
+    def within(self, chunk: slice) -> ChunkRows | None:
+        first, last = self.proposals.searchsorted([chunk.start, chunk.stop]).tolist()
+        return ChunkRows(slice(first, last), self._sent[first:last] - chunk.start) if first < last else None

@@ -7,13 +7,20 @@ from torch import Tensor
 
 from unmask.config.sampling import SamplingParams
 from unmask.sampler.batch import SampleBatch, SampleRequest
-from unmask.sampler.processors.base import ChunkProcessor, LogitsProcessor, ProcessorContext, RequestRows
-from unmask.sampler.processors.tables import SlotTable, UserRows
+from unmask.sampler.processors.base import (
+    ChunkProcessor,
+    LogitsProcessor,
+    ProcessorContext,
+    RequestRows,
+    SlotTable,
+    UserRows,
+)
 
 
 class TokenBias(LogitsProcessor):
-    """`logit_bias`, `allowed_token_ids`, and the `bad_words` of one token. A request's are sent once."""
+    """`logit_bias`, `allowed_token_ids`, and the `bad_words` of one token. They go to the device once."""
 
+    order = 20
     needs_capped_logits = True
 
     def __init__(self, context: ProcessorContext) -> None:

@@ -1,4 +1,4 @@
-"""A grammar's mask, on the one row of each guided answer that predicts its frontier."""
+"""Masks the tokens that a grammar forbids at its frontier: the first position that it has not read yet."""
 
 from functools import cached_property
 from time import perf_counter, thread_time
@@ -23,6 +23,8 @@ MAX_OVERTIME = 0.25  # the seconds by which they may fall behind that
 
 class GrammarMask(LogitsProcessor):
     """The host makes the masks while the device runs the forward, and sends them as bits."""
+
+    order = 10
 
     def __init__(self, context: ProcessorContext) -> None:
         super().__init__(context)
@@ -74,9 +76,9 @@ class GrammarMask(LogitsProcessor):
         return masks
 
     def _fill(self, constraints: list[Constraint], masks: NDArray[np.int32]) -> None:
-        """One call makes the masks, so the engine's thread gives up the GIL once.
+        """Makes the masks in one call, so that the engine's thread gives up the GIL only once.
 
-        After a slow call each is timed alone, and stays so while it has overtime.
+        If that call was slow, the next step times each mask alone. A mask that is over its allowance stays timed.
         """
         together = []
         for row, constraint in enumerate(constraints):

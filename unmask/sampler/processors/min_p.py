@@ -4,16 +4,16 @@ import numpy as np
 from torch import Tensor
 
 from unmask.sampler.batch import SampleBatch, SampleRequest
-from unmask.sampler.processors.base import ChunkProcessor, LogitsProcessor, RequestRows
-from unmask.sampler.processors.tables import UserRows
+from unmask.sampler.processors.base import ChunkProcessor, LogitsProcessor, RequestRows, UserRows
 
 
 class MinP(LogitsProcessor):
-    """It lowers each row's top-k to the number of those tokens.
+    """Lowers each row's top-k to the number of tokens that min-p keeps.
 
-    So it comes after the temperature and before top-p, and like them leaves the raw confidence alone.
+    Setting the others to -inf would change the raw confidence, which no filter may do.
     """
 
+    order = 200  # last, since it filters what all the others leave
     needs_capped_logits = True
 
     def start(self, request: SampleRequest) -> float | None:

@@ -9,8 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unmask.sampler.batch import SampleBatch, SampleRequest, int32
-from unmask.sampler.processors.base import ChunkProcessor, LogitsProcessor, ProcessorContext, RequestRows
-from unmask.sampler.processors.tables import SlotTable, UserRows
+from unmask.sampler.processors.base import (
+    ChunkProcessor,
+    LogitsProcessor,
+    ProcessorContext,
+    RequestRows,
+    SlotTable,
+    UserRows,
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -23,7 +29,7 @@ class _Counted:
 
 
 class _Penalty(LogitsProcessor):
-    """A final token is counted once. Drafts may change, so each step takes back the last step's and adds its own."""
+    """Keeps each request's token counts. Tokens that may still change are taken out and counted again each step."""
 
     def __init__(self, context: ProcessorContext) -> None:
         super().__init__(context)
@@ -35,11 +41,11 @@ class _Penalty(LogitsProcessor):
         self._counts.reserve()
 
     def _tokens(self, request: SampleRequest, start: int, end: int) -> list[int]:
-        """Those of these positions that count, and any masks."""
+        """The tokens to count at these positions. `_places` drops the masks."""
         return request.tokens[start:end]
 
     def _plan_counts(self, users: list[RequestRows]) -> Callable[[], Tensor]:
-        """What it returns gives the counts, once the step's arrays are on the device."""
+        """Stages the step's updates. Call the result for the counts, once the step's arrays are on the device."""
         own = np.array([user.request.slot for user in users])
         self._counts.reserve(own.max() + 1)
         taken: list[int] = []
@@ -81,7 +87,9 @@ class _Penalty(LogitsProcessor):
 
 
 class RepetitionPenalty(_Penalty):
-    """It counts the prompt too."""
+    """Scales the logits of the tokens that are in the prompt or the answer."""
+
+    order = 60
 
     def start(self, request: SampleRequest) -> _Counted | None:
         return None if request.params.repetition_penalty in (None, 1.0) else _Counted(request.penalty_start)
@@ -108,6 +116,7 @@ class RepetitionPenalty(_Penalty):
 class OutputPenalties(_Penalty):
     """The presence and frequency penalties. They count the tokens at the answer's other positions."""
 
+    order = 70
     needs_capped_logits = True
 
     def start(self, request: SampleRequest) -> _Counted | None:
@@ -138,7 +147,7 @@ class OutputPenalties(_Penalty):
         return penalize
 
     def _tokens(self, request: SampleRequest, start: int, end: int) -> list[int]:
-        """Stop tokens are no part of an answer, and a model may fill its whole tail with them."""
+        """Leaves out stop tokens, since a model may fill the whole end of its answer with them."""
         if type(generated := request.generated) is range:
             tokens = request.tokens[start : min(end, generated.stop)]
         else:
