@@ -1,6 +1,5 @@
 """What scripts that were written for vLLM do."""
 
-import argparse
 import asyncio
 import pickle
 import shutil
@@ -59,10 +58,9 @@ def test_what_is_no_prompt_is_refused(demo, prompts, cause):
         demo.generate(prompts)
 
 
-def test_a_script_reads_its_flags_and_changes_the_default_settings():
-    flags = ["--device", "cpu", "--dtype", "float", "--trust-remote-code", "--no-enable-prefix-caching", "--seed", "3"]
-    flags += ["--override-generation-config", '{"top_k": 5}']
-    llm = LLM(**vars(EngineArgs.add_cli_args(argparse.ArgumentParser()).parse_args(flags)))
+def test_a_script_changes_the_default_settings():
+    options = {"device": "cpu", "dtype": "float", "trust_remote_code": True, "enable_prefix_caching": False, "seed": 3}
+    llm = LLM(**options, override_generation_config={"top_k": 5})
     same = EngineArgs(
         device="cpu", dtype=torch.float32, enable_prefix_caching=False, seed=3, override_generation_config={"top_k": 5}
     )

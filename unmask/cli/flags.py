@@ -13,11 +13,13 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
+from unmask.config.engine import EngineConfig
 from unmask.config.options import Option, flag_of, options_of
 from unmask.config.strict_json import unique_keys
 from unmask.errors import ParameterError
 
 LENGTHS = ("max_model_len", "max_num_batched_tokens")
+CODE: dict[Any, str] = {Sequence[type]: "FILE.py:CLASS", Sequence[Callable[..., Any]]: "FILE.py:FUNCTION"}
 UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 Command = Callable[..., Any]
@@ -30,14 +32,15 @@ def with_flags(**groups: type) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         own = [p for p in signature(command).parameters.values() if p.name not in groups]
-        # A name is one flag, which goes to the command itself, or else to the last group that has it: a request's seed.
+        # If several have an option of one name, the command's own wins, and then the last group's.
         flags = {spec.name: (name, spec) for name, cls in groups.items() for spec in options_of(cls)}
         for parameter in own:
             flags.pop(parameter.name, None)
 
         @functools.wraps(command)
         def run(**values: Any) -> Any:
-            for name, cls in groups.items():
+            # The engine's options go first, since they register the commit rules that the others may name.
+            for name, cls in sorted(groups.items(), key=lambda group: group[1] is not EngineConfig):
                 given = {spec: values.pop(spec.name) for group, spec in flags.values() if group == name}
                 values[name] = cls(**{spec.name: _parse(spec, v) for spec, v in given.items() if v is not None})
             return command(**values)
@@ -51,7 +54,7 @@ def with_flags(**groups: type) -> Callable[[Command], Command]:
 
 
 def _flag(spec: Option) -> Parameter:
-    """A flag that is not given is None, so that only the dataclass holds the defaults and the checks."""
+    """The option's flag. It defaults to None, so that the dataclass alone has the defaults and the checks."""
     kind: Any = spec.kind
     text, metavar = spec.help, None
     if spec.name in LENGTHS:
@@ -65,7 +68,7 @@ def _flag(spec: Option) -> Parameter:
         kind, metavar = str, "JSON|@FILE"
     elif get_origin(kind) is Sequence:
         (item,) = get_args(kind)
-        kind, metavar = (list[int], None) if item is int else (list[str], "FILE.py:CLASS" if item is type else None)
+        kind, metavar = list[int] if item is int else list[str], CODE.get(kind)
         text += " Repeat the flag for several."
     default = False if spec.default in (None, ()) else str(spec.default)
     flag = typer.Option(help=text, metavar=metavar, show_default=default)
@@ -73,7 +76,7 @@ def _flag(spec: Option) -> Parameter:
 
 
 def json_flag(name: str, value: str) -> Any:
-    """JSON, or after an @, the name of a file that holds it."""
+    """Reads a flag's JSON. A value such as `@file.json` names a file that holds it."""
     try:
         return json.loads(
             Path(value[1:]).read_bytes() if value.startswith("@") else value, object_pairs_hook=unique_keys
@@ -96,18 +99,18 @@ def _parse(spec: Option, value: Any) -> Any:
     if get_origin(spec.kind) is Mapping:
         return json_flag(spec.name, value)
     try:
-        if spec.kind == Sequence[type]:
-            return [_load_class(name) for name in value]
+        if spec.kind in CODE:
+            return [_load(name) for name in value]
     except (ValueError, ImportError, AttributeError, SyntaxError) as error:
         raise ParameterError(spec.name, f"{flag_of(spec.name)} cannot be read: {error}") from None
     return value
 
 
-def _load_class(name: str) -> Any:
-    """`file.py:Class` or `module:Class`."""
+def _load(name: str) -> Any:
+    """Loads the class or function that `file.py:name` or `module:name` stands for."""
     source, _, attribute = name.rpartition(":")
     if name.endswith(".py"):
-        raise ValueError(f"name the class too, as in {name}:MyClass")
+        raise ValueError(f"name the class or function too, as in {name}:MyClass")
     if not source.endswith(".py"):
         return pkgutil.resolve_name(name)
     if attribute not in (defined := runpy.run_path(source)):

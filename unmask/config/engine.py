@@ -1,15 +1,13 @@
 """The engine's options."""
 
-import json
 import os
-from argparse import ArgumentParser, BooleanOptionalAction
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from unmask.config.options import Foreign, also_takes, assignable, construct, flag_of, option, options_of, validate
-from unmask.config.registered import REGISTERED
+from unmask.config.options import Foreign, also_takes, assignable, construct, option, options_of, validate
+from unmask.config.registered import REGISTERED, USER_RULES, CommitRule
 from unmask.config.sampling import SETTINGS, SamplingParams
 from unmask.config.vllm import ENGINE
 from unmask.errors import ParameterError
@@ -35,9 +33,9 @@ class EngineConfig:
     tokenizer: str | None = option(None, "A Hub id or a folder to take the tokenizer from; by default the model.")
     tokenizer_revision: str | None = option(None, "A branch, tag or commit of a tokenizer on the Hub.")
     chat_template: str | None = option(None, "A Jinja file, or its text, in place of the model's chat template.")
-    variant: str | None = option(None, "The way of decoding, where only a model's name tells it; by default from that.")
+    variant: str | None = option(None, "How to decode a model whose config does not say; by default its name decides.")
     adapter: str | None = option(None, "A PEFT LoRA adapter to merge into the weights: a folder or a Hub id.")
-    draft_adapter: str | None = option(None, "A PEFT LoRA adapter that is on only while self-speculation drafts.")
+    draft_adapter: str | None = option(None, "A PEFT LoRA adapter that self-speculation uses for its drafts alone.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto", "The compute type; auto is bfloat16 on a GPU and float32 on a CPU."
     )
@@ -47,7 +45,7 @@ class EngineConfig:
         None, "Quantize while loading: nvfp4, int8, fp8 or fp8_block. Quantized checkpoints are detected."
     )
     quantize_activations: bool | None = option(
-        None, "Round the inputs of quantized weights too, for faster arithmetic; by default only for FP8 on a GPU."
+        None, "Also quantize the inputs of quantized layers, which is faster. By default, only for FP8 on a GPU."
     )
     kv_cache_dtype: Literal["auto", "fp8"] = option("auto", "The type of cached keys and values; auto is `dtype`.")
     load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from config.json alone.")
@@ -56,21 +54,24 @@ class EngineConfig:
     )
     max_num_seqs: int = option(256, "The most answers in progress at once.", low=1)
     max_num_batched_tokens: int | None = option(
-        None, "The most rows in a forward; by default 16384 on a GPU and 4096 on a CPU.", low=1
+        None, "The most tokens in one forward; by default 16384 on a GPU and 4096 on a CPU.", low=1
     )
     page_size: int = option(16, "Tokens in a KV page.", low=1, high=4096)
     num_pages: int | None = option(None, "Pages in the KV pool; by default it is sized from free memory.", low=1)
     gpu_memory_utilization: float = option(0.9, "The share of a GPU's memory to fill.", above=0, high=1)
     enable_prefix_caching: bool = option(True, "Share the KV of equal prefixes between requests.")
     tensor_parallel_size: int = option(1, "Split each layer over this many GPUs, or CPU processes.", low=1, high=64)
-    enforce_eager: bool = option(False, "Do not replay forwards from CUDA graphs, or from tapes on a CPU.")
+    enforce_eager: bool = option(False, "Do not record and replay forwards (CUDA graphs, on a GPU).")
     seed: int | None = option(
-        None, "Makes requests without a seed repeatable, yet different from each other.", low=-(2**63), high=2**64 - 1
+        None, "Makes a run repeatable. Each request without a seed gets its own.", low=-(2**63), high=2**64 - 1
     )
     override_generation_config: Mapping[str, Any] | None = option(
-        None, "Decoding settings, diffusion's included, for requests that do not give their own."
+        None, "Default `SamplingParams` fields, for requests that do not give their own."
     )
-    sampler_mixins: Sequence[type] = option((), "Your own sampler mixins; the first has the last word.")
+    commit_rules: Sequence[Callable[..., Any]] = option((), "Your own commit rules, which requests select by name.")
+    sampler_mixins: Sequence[type] = option(
+        (), "Your own sampler mixins. They change a step's result from last to first."
+    )
     logits_processors: Sequence[type] = option((), "Your own logits processors, which run in this order.")
 
     def __post_init__(self) -> None:
@@ -78,6 +79,10 @@ class EngineConfig:
         validate(self)
         if self.chat_template is not None:  # replicas may not have the file, and a batch job records the text
             vars(self)["chat_template"] = _template_text(self.chat_template)
+        for rule in self.commit_rules:  # one that was pickled, as Ray Data's are, is not yet registered in this process
+            if not hasattr(rule, "reads"):
+                raise ParameterError("commit_rules", "a commit rule is a function under @commit_rule()")
+            USER_RULES[rule.__name__] = CommitRule(rule, rule.reads)
         self.request_defaults()
         if self.device == "meta":  # the kernels take it, to work out shapes
             raise ParameterError("device", "device 'meta' holds no values, so an engine cannot run on it")
@@ -92,17 +97,8 @@ class EngineConfig:
             if not hasattr(processor, "plan"):
                 raise ParameterError("logits_processors", f"{processor.__name__} is not a LogitsProcessor")
 
-    @staticmethod
-    def add_cli_args(parser: ArgumentParser) -> ArgumentParser:
-        """Gives a script's own parser a flag for each option that is not a class, for `LLM(**vars(args))`."""
-        for spec in options_of(EngineConfig):
-            if spec.kind != Sequence[type]:
-                parser.add_argument(flag_of(spec.name), default=spec.default, help=spec.help, **_reading(spec.kind))
-        parser.add_argument("--trust-remote-code", action="store_true", help="Ignored.")
-        return parser
-
     def request_defaults(self) -> SamplingParams:
-        """`override_generation_config`, in which generation_config.json's `max_new_tokens` is `max_tokens`."""
+        """Reads `override_generation_config`. As in generation_config.json, `max_new_tokens` means `max_tokens`."""
         given = self.override_generation_config or {}
         try:
             values = {"max_tokens" if name == "max_new_tokens" else name: value for name, value in given.items()}
@@ -115,14 +111,14 @@ class EngineConfig:
             raise ParameterError("override_generation_config", f"override_generation_config: {error}") from None
         return defaults
 
-    # Every rank and replica starts from a pickled config, so that is how a registered family reaches them.
+    # Every rank and replica starts from a pickled config, so registered families and rules travel with it.
 
-    def __getstate__(self) -> tuple[dict[str, Any], dict[Any, Any]]:
-        return vars(self), REGISTERED
+    def __getstate__(self) -> tuple[dict[Any, Any], ...]:
+        return vars(self), REGISTERED, USER_RULES
 
-    def __setstate__(self, state: tuple[dict[str, Any], dict[Any, Any]]) -> None:
-        vars(self).update(state[0])
-        REGISTERED.update(state[1])
+    def __setstate__(self, state: tuple[dict[Any, Any], ...]) -> None:
+        for own, sent in zip(self.__getstate__(), state, strict=True):
+            own.update(sent)
 
 
 def _respelled(name: str, value: Any) -> Any:
@@ -133,12 +129,6 @@ def _respelled(name: str, value: Any) -> Any:
     if name == "dtype":
         value = str(value).removeprefix("torch.")
     return _SPELLINGS.get(name, {}).get(value, value) if isinstance(value, str | int) else value
-
-
-def _reading(kind: Any) -> dict[str, Any]:
-    if kind is bool:
-        return {"action": BooleanOptionalAction}
-    return {"type": json.loads if kind == Mapping[str, Any] else kind if kind in (int, float) else str}
 
 
 def is_jinja(text: str) -> bool:

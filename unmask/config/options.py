@@ -16,7 +16,8 @@ from pydantic_core import CoreSchema, SchemaValidator, ValidationError, core_sch
 from unmask.errors import ParameterError
 
 T = TypeVar("T")
-_WORDS = {int: "an integer", float: "a finite number", bool: "true or false", str: "a string", type: "a class"}
+_WORDS: dict[Any, str] = {int: "an integer", float: "a finite number", bool: "true or false", str: "a string"}
+_WORDS |= {type: "a class", Callable: "a function", Mapping: "a mapping"}
 MISSPELLING = 0.8  # names that are less alike than this tend to be different things, such as two kinds of size
 _MAX_FLOAT = 1e38  # so that it fits float32
 
@@ -180,7 +181,7 @@ def flag_of(name: str) -> str:
 def _describe(kind: Any) -> str:
     if get_origin(kind) is Sequence:
         return f"a list in which each item is {_describe(get_args(kind)[0])}"
-    return "a mapping" if get_origin(kind) is Mapping else _WORDS[kind]
+    return _WORDS[get_origin(kind) or kind]
 
 
 def _schema(kind: Any, low: Any = None, above: Any = None, high: Any = None) -> CoreSchema:
@@ -194,7 +195,7 @@ def _schema(kind: Any, low: Any = None, above: Any = None, high: Any = None) -> 
     if kind is float:
         above = -_MAX_FLOAT if above is None else above
         return converted(_as_number, core_schema.float_schema(strict=True, ge=low, gt=above, le=high, lt=_MAX_FLOAT))
-    return core_schema.dict_schema() if origin is Mapping else core_schema.is_instance_schema(kind)
+    return core_schema.dict_schema() if origin is Mapping else core_schema.is_instance_schema(origin or kind)
 
 
 def _as_list(value: Any) -> Any:

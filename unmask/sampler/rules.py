@@ -35,6 +35,7 @@ def commit_rule(*, reads: Iterable[str] = QUOTA) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         if rule.__name__ in BUILT_IN:
             raise ValueError(f"{rule.__name__!r} is a built-in commit rule; give your function another name")
+        vars(rule)["reads"] = settings  # for `EngineConfig.commit_rules`
         (BUILT_IN if rule.__module__ == __name__ else USER_RULES)[rule.__name__] = CommitRule(rule, settings)
         return rule
 
@@ -43,20 +44,20 @@ def commit_rule(*, reads: Iterable[str] = QUOTA) -> Callable[[Rule], Rule]:
 
 @commit_rule(reads=[*QUOTA, "rank_by"])
 def static(batch: SampleBatch, output: SampleOutput) -> Flags:
-    """The quota's worth of best candidates."""
+    """The best candidates, as many as the quota."""
     return batch.rank(_merit(batch, output)) < batch.quota
 
 
 @commit_rule(reads=[*QUOTA, "rank_by", "threshold"])
 def threshold(batch: SampleBatch, output: SampleOutput) -> Flags:
-    """Every candidate above the threshold, or the quota's worth of best ones if that is more."""
+    """Every candidate above the threshold. If those are fewer than the quota, the best ones up to the quota."""
     confident = batch.masked & (output.confidence > batch.threshold)
     return np.where(batch.count(confident) >= batch.quota, confident, static(batch, output))
 
 
 @commit_rule(reads=QUOTA)
 def left_to_right(batch: SampleBatch, output: SampleOutput) -> Flags:
-    """The quota's worth of leftmost candidates."""
+    """The leftmost candidates, as many as the quota."""
     return np.arange(len(batch)) - batch.starts[batch.block_of] < batch.quota
 
 
@@ -74,7 +75,7 @@ def ancestral(batch: SampleBatch, output: SampleOutput) -> Flags:
 
 @commit_rule(reads=["entropy_bound"])
 def entropy_bound(batch: SampleBatch, output: SampleOutput) -> Flags:
-    """In order of rising entropy, each candidate for which the entropies before it sum to at most the bound."""
+    """Takes candidates from the lowest entropy up, and stops once their entropies add up to more than the bound."""
     place = batch.starts[batch.block_of] + batch.rank(-output.entropy)
     ordered = np.empty(len(batch), np.int64)
     ordered[place] = np.nan_to_num(output.entropy) * 2.0**36  # as integers, sums are the same in any batch

@@ -1,4 +1,4 @@
-"""The commit stage: rules pick the accepted positions, mixins post-process them, and faults stay with their request."""
+"""The commit stage: rules pick the tokens to keep, and mixins adjust them. An error ends only its own request."""
 
 import logging
 from itertools import groupby
@@ -28,7 +28,7 @@ class SamplerMixin:
 
 class Sampler:
     def __init__(self, mixins: list[type], vocab_size: int) -> None:
-        """The first of `mixins` is the outermost: it has the last word."""
+        """Each mixin calls the next before it does its own work, so the first of `mixins` makes the last change."""
         bases = dict.fromkeys(mixin for mixin in mixins if mixin is not SamplerMixin)
         self._mixins: SamplerMixin = type("Mixins", (*bases, SamplerMixin), {})()
         self._vocab_size = vocab_size
@@ -71,8 +71,8 @@ class Sampler:
             rows = slice(start, start + len(alone))
             part = SampleOutput(alone, stats[rows])
             if error := self._attempt(alone, part):
-                logger.error("A sampler mixin failed on request %s", request.id, exc_info=error)
-                faults[request.id] = f"a sampler mixin raised {error!r}"
+                logger.error("A commit rule or a sampler mixin failed on request %s", request.id, exc_info=error)
+                faults[request.id] = f"a commit rule or a sampler mixin raised {error!r}"
             output.tokens[rows], output.accepted[rows], output.edited[rows] = part.tokens, part.accepted, part.edited
             start = rows.stop
         return output, faults

@@ -39,6 +39,7 @@ def folders(tmp_path_factory):
     random_model("llama").save_pretrained(llama)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(DATA / "sdar" / name, llama)
+    (llama / "generation_config.json").write_text('{"eos_token_id": 2}')  # the tokenizer's is past this vocabulary
     return {"gemma": tiny.build(tmp_path_factory.mktemp("gemma")), "llama": llama}
 
 
