@@ -65,7 +65,7 @@ class Meter(TorchDispatchMode):
 
     def __init__(self, target: Target) -> None:
         super().__init__()
-        self.target, self.counts = target, Counts()
+        self.device, self.target, self.counts = torch.device("meta"), target, Counts()
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
         if 0 not in grid:
@@ -132,7 +132,9 @@ def bytes_read(operation: str, arguments: dict[str, Any]) -> Counter[str]:
         arguments = arguments | {name: getattr(routed, name) for name in routed.__slots__}
     read: Counter[str] = Counter()
     for name, value in arguments.items():
-        if isinstance(value, Tensor) and name not in ("out", "counts"):
+        if name in ("out", "counts", "scratch", "consumer"):  # These are written, or only looked at for their format.
+            continue
+        if isinstance(value, Tensor):
             read["activations"] += value.nbytes
         elif isinstance(value, Weight) and len(value.shape) == 3:
             rows, k = arguments["topk_ids"].shape

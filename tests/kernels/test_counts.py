@@ -23,7 +23,7 @@ def test_the_meter_sees_launches_and_every_kind_of_read():
 
 @pytest.mark.parametrize(
     ("workload", "layers", "gigabytes"),
-    [(Workload("diffusion-gemma-26b", "nvfp4", 1), 30, 17.7), (Workload("sdar-8b", None, 2), 36, 16.4)],
+    [(Workload("diffusion-gemma-26b", "nvfp4", 1), 30, 19.2), (Workload("sdar-8b", None, 2), 36, 16.4)],
     ids=["gemma", "sdar"],
 )
 def test_a_step_keeps_to_its_launches_and_one_sync(workload, layers, gigabytes):

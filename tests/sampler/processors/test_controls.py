@@ -36,7 +36,9 @@ WAYS = {
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     llama = tmp_path_factory.mktemp("llama")
-    random_model("llama").save_pretrained(llama)
+    model = random_model("llama")
+    model.config.eos_token_id = model.generation_config.eos_token_id = 130  # The tokenizer's is past its vocabulary.
+    model.save_pretrained(llama)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(DATA / "sdar" / name, llama)
     (llama / "generation_config.json").write_text('{"eos_token_id": 2}')  # the tokenizer's is past this vocabulary
