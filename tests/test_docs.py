@@ -1,6 +1,7 @@
 """The manual agrees with the code."""
 
 import json
+import pkgutil
 import re
 import shlex
 
@@ -9,11 +10,11 @@ import pytest
 from pyarrow import parquet
 from typer.main import get_command
 
-from scripts.options_tables import PAGE, with_tables
+from scripts.options_tables import DOCS, with_tables
 from unmask.cli.main import build_app, run
 
-README = PAGE.resolve().parents[1] / "README.md"
-PAGES = {page.resolve(): page.read_text() for page in (README, *PAGE.parent.glob("*.md"))}
+README = DOCS.resolve().parent / "README.md"
+PAGES = {page.resolve(): page.read_text() for page in (README, *DOCS.glob("*.md"))}
 
 
 def anchors(text):
@@ -22,7 +23,24 @@ def anchors(text):
 
 
 def test_the_option_tables_are_up_to_date():
-    assert with_tables(PAGE.read_text()) == PAGE.read_text(), "run python -m scripts.options_tables"
+    generated = [text for text in PAGES.values() if re.search("<!-- (options|foreign)", text)]
+    assert len(generated) == 2
+    assert all(with_tables(text) == text for text in generated), "run python -m scripts.options_tables"
+
+
+def test_every_name_that_the_manual_shows_imports():
+    examples = [file.read_text() for file in (README.parent / "examples").glob("*.py")]
+    text = "\n".join([*PAGES.values(), *examples])
+    names = set(re.findall(r"`(unmask(?:\.\w+)+)`", text)) - {"unmask.format_version"}  # a key in Parquet files
+    for module, imported in re.findall(r"^ *from (unmask[\w.]*) import (\([^)]*|.*)", text, re.M):
+        names |= {f"{module}.{name}" for name in re.findall(r"\w+", imported.partition("#")[0])}
+    assert len(names) > 20
+    for name in names | {
+        "unmask.EngineArgs",
+        "unmask.TextPrompt",
+        "unmask.TokensPrompt",
+    }:  # vllm.md names them in a sentence
+        assert pkgutil.resolve_name(name) is not None
 
 
 def test_links_lead_to_a_file_and_to_its_heading():

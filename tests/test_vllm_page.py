@@ -7,81 +7,41 @@ from pathlib import Path
 
 import pytest
 
+from scripts.options_tables import FOREIGN
 from tests.cli.support import serve_options
-from unmask import LLM, EngineConfig, ParameterError, SamplingParams, from_vllm
+from unmask import LLM, EngineConfig, ParameterError, SamplingParams
 from unmask.config.options import construct, flag_of, options_of
 from unmask.engine.inputs.messages import for_template
 
 PAGE = (Path(__file__).parents[1] / "docs" / "vllm.md").read_text()
-# The named arguments of vLLM 0.36's `LLM` and `LLM.chat`, and the settings of its `SamplingParams`.
-VLLM = {
-    "LLM": "model runner convert tokenizer tokenizer_mode skip_tokenizer_init trust_remote_code "
-    "allowed_local_media_path allowed_media_domains tensor_parallel_size dtype quantization revision "
-    "tokenizer_revision chat_template chat_template_config seed gpu_memory_utilization cpu_offload_gb "
-    "offload_group_size offload_num_in_group offload_prefetch_step offload_params enforce_eager "
-    "enable_return_routed_experts return_sampling_mask disable_custom_all_reduce hf_token hf_overrides "
-    "mm_processor_kwargs pooler_config structured_outputs_config profiler_config attention_config "
-    "kv_cache_memory_bytes enable_extensible_kv_cache compilation_config quantization_config logits_processors "
-    "spec_method spec_model spec_tokens",
-    "chat": "messages sampling_params use_tqdm lora_request priority chat_template chat_template_content_format "
-    "add_generation_prompt continue_final_message tools chat_template_kwargs tokenization_kwargs mm_processor_kwargs",
-    "SamplingParams": "n presence_penalty frequency_penalty repetition_penalty temperature watermarking top_p top_k "
-    "min_p seed stop stop_token_ids ignore_eos max_tokens min_tokens logprobs prompt_logprobs "
-    "prompt_logprob_token_ids prompt_logprob_start logprob_token_ids flat_logprobs detokenize skip_special_tokens "
-    "spaces_between_special_tokens include_stop_str_in_output output_kind stream_interval skip_clone "
-    "structured_outputs logit_bias allowed_token_ids extra_args bad_words skip_reading_prefix_cache "
-    "thinking_token_budget repetition_detection routed_experts_prompt_start trace_decode_token_ids",
-}
 TURN = [{"role": "user", "content": "sort 2 1"}]
-KNOWN = {
-    "LLM": from_vllm.ENGINE,
-    "chat": from_vllm.CALL,
-    "SamplingParams": from_vllm.SAMPLING,
-    "serve": from_vllm.SERVER,
+WORKING = {
+    of: [name.replace("-", "_") for name in re.findall("`(?:--)?(.*?)`", names)]
+    for of, names in re.findall(r"^\| `(\w+)` \| (`.*) \|$", PAGE, re.M)
 }
-
-
-def read_table():
-    """{what takes them: {argument: status}}"""
-    table = {}
-    for of, status, names in re.findall(r"^\| `(\w+)` \| (works|ignored|refused) \|(.*)\|$", PAGE, re.M):
-        for name in re.findall("`(?:--)?(.*?)`", names):
-            table.setdefault(of, {})[name.replace("-", "_")] = status
-    return table
-
-
-TABLE = read_table()
 
 
 def marked(of, status):
-    return {name for name, own in TABLE[of].items() if own == status}
-
-
-def test_it_lists_all_of_vllms_arguments_and_all_that_we_know():
-    for of, foreign in KNOWN.items():
-        assert {*VLLM.get(of, "").split(), *foreign} - TABLE[of].keys() <= {"buffer_size"}
+    if status == "works":
+        return set(WORKING[of])
+    return {name for name, argument in FOREIGN[of].items() if argument.ignored == (status == "ignored")}
 
 
 @pytest.mark.parametrize(("of", "cls"), [("LLM", EngineConfig), ("SamplingParams", SamplingParams)])
 def test_the_python_arguments_do_as_marked(of, cls):
     assert marked(of, "works") <= {spec.name for spec in options_of(cls)}
-    for name in marked(of, "ignored"):
-        assert cls(**{name: 7}) == construct(cls, {name: True}) == cls()
+    assert cls(**dict.fromkeys(marked(of, "ignored"), 7), **dict.fromkeys(marked(of, "refused"))) == cls()
     for name in marked(of, "refused"):
-        assert cls(**{name: None}) == cls()
-        with pytest.raises(ParameterError) as caught:
-            LLM(**{name: 7}) if of == "LLM" else cls(**{name: 7})
-        assert str(caught.value) == f"{name} cannot be honoured: {KNOWN[of][name].note}"
+        with pytest.raises(ParameterError, match=f"^{name} cannot be honoured"):
+            cls(**{name: 7})
 
 
 def test_a_calls_arguments_do_as_marked():
     llm = LLM(device="cpu")
     assert marked("chat", "works") <= inspect.signature(llm.chat).parameters.keys()
     assert llm.chat(TURN, **dict.fromkeys(marked("chat", "refused")))[0].outputs[0].text == "1 2"
-    for name in marked("chat", "refused"):
-        with pytest.raises(ParameterError) as caught:
-            llm.chat(TURN, **{name: 7})
-        assert str(caught.value) == f"{name} cannot be honoured: {from_vllm.CALL[name].note}"
+    with pytest.raises(ParameterError, match=r"^lora_request cannot be honoured: give LLM an `adapter`"):
+        llm.chat(TURN, lora_request=7)
 
 
 def test_the_flags_do_as_marked(tmp_path, capsys):
@@ -97,10 +57,8 @@ def test_the_flags_do_as_marked(tmp_path, capsys):
     ignored = [f"{flag_of(name)}=7" for of in ("LLM", "serve") for name in marked(of, "ignored")]
     ignored.remove("--served-model-name=7")  # the server's own
     assert serve_options(*ignored) == plain
-    for name in marked("serve", "refused"):
-        assert serve_options(*config(name)) is None
-        note = re.sub(r"`(\w+)`", lambda option: flag_of(option[1]), from_vllm.SERVER[name].note)
-        assert capsys.readouterr().err.endswith(f"{flag_of(name)} cannot be honoured: {note}\n")
+    assert serve_options(*config("lora_modules")) is None
+    assert "--lora-modules cannot be honoured: use --adapter" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,11 @@ import pytest
 
 from tests.support import DATA, SDAR, edited_copy, tiny_llm
 from unmask import ParameterError, SamplingParams
+from unmask.config.foreign import BODY, SYNONYMS
 from unmask.config.options import options_of
 from unmask.engine.output.records import Logprob
 from unmask.protocol import error_response, parse_request
-from unmask.protocol.foreign import ENDPOINT_FIELDS, NOT_OFFERED, SYNONYMS
+from unmask.protocol.fields import ENDPOINT_FIELDS
 from unmask.protocol.logprobs import chat_logprobs
 
 
@@ -42,7 +43,7 @@ def test_another_url_is_refused(llm):
 
 
 def test_no_sampling_field_is_listed_as_not_offered():
-    assert {spec.name for spec in options_of(SamplingParams)}.isdisjoint([*NOT_OFFERED, *ENDPOINT_FIELDS, *SYNONYMS])
+    assert {spec.name for spec in options_of(SamplingParams)}.isdisjoint([*BODY, *ENDPOINT_FIELDS, *SYNONYMS])
 
 
 def test_logprobs_that_are_not_finite_still_make_strict_json(llm):

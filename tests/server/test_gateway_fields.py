@@ -8,7 +8,8 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 
 from tests.server.support import HELLO, QWEN_TEMPLATE, joined, serving, with_tool_format
 from unmask import SamplingParams
-from unmask.protocol import foreign
+from unmask.config.foreign import BODY
+from unmask.protocol import fields as reader
 from unmask.protocol.fields import SETTINGS
 
 FIELDS = {"seed": 1, "max_tokens": 8}
@@ -24,21 +25,21 @@ def prompt_of(server, messages=HELLO, **fields):
 
 
 def test_fields_that_cannot_change_an_answer_are_ignored_and_logged_once(server, caplog, monkeypatch):
-    monkeypatch.setattr(foreign, "_logged", set())
+    monkeypatch.setattr(reader, "_logged", set())
     caplog.set_level(logging.INFO, "unmask")
     added = LABELS | dict.fromkeys(GATEWAYS_OWN, "private")
     assert server.chat(**FIELDS, **added).choices == server.chat(**FIELDS).choices
     chunks = server.complete(stream=True, stream_options={"include_obfuscation": True}, **FIELDS, **added)
     assert joined(chunks, lambda choice: choice.text) == [server.complete(**FIELDS).choices[0].text]
-    logged = [record.args[0] for record in caplog.records if record.name == foreign.logger.name]
+    logged = [record.args[0] for record in caplog.records if record.name == reader.logger.name]
     assert sorted(logged) == sorted([*added, "stream_options.include_obfuscation"]) and "private" not in caplog.text
     for turn in range(2):
         server.chat(**FIELDS, **{f"invented_{turn}_{n}": 1 for n in range(200)})
-    assert caplog.text.count("ignoring") == foreign.MAX_LOGGED
+    assert caplog.text.count("ignoring") == reader.MAX_LOGGED
 
 
 def test_of_openais_chat_fields_only_the_labels_are_ignored():
-    handled = {"model", *SETTINGS, *foreign.ENDPOINT_FIELDS, *foreign.NOT_OFFERED}
+    handled = {"model", *SETTINGS, *reader.ENDPOINT_FIELDS, *BODY}
     assert CompletionCreateParamsBase.__annotations__.keys() - handled == LABELS.keys() - {"priority"}
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from unmask.config.engine import FOREIGN, EngineConfig
-from unmask.config.options import flag_of, options_of, without_foreign
-from unmask.config.vllm import SERVER
+from unmask.config.foreign import SERVER, without_foreign
+from unmask.config.options import flag_of, options_of
 from unmask.errors import ParameterError
 from unmask.replicas.placement import Placement
 from unmask.server.config import ServerConfig
@@ -113,7 +113,7 @@ def _pass_over(name: str, value: Any) -> None:
         without_foreign({name: _decoded(value)}, NOT_OURS)
     except ParameterError:
         raise ParameterError(name, f"{flag_of(name)} cannot be honoured: {note}") from None
-    if NOT_OURS[name].idle is None:
+    if NOT_OURS[name].ignored:
         print(f"unmask: ignoring {flag_of(name)}: {note}", file=sys.stderr)
 
 

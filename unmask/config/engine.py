@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from unmask.config.options import Foreign, also_takes, assignable, construct, option, options_of, validate
+from unmask.config.foreign import ENGINE, Foreign
+from unmask.config.options import also_takes, assignable, construct, option, options_of, validate
 from unmask.config.registered import REGISTERED, USER_RULES, CommitRule
 from unmask.config.sampling import SETTINGS, SamplingParams
-from unmask.config.vllm import ENGINE
 from unmask.errors import ParameterError
 
-_OF_A_REQUEST = Foreign("it is a setting of each request; for a default, use `override_generation_config`", (None,))
+_OF_A_REQUEST = Foreign("it is a setting of each request; for a default, use `override_generation_config`")
 FOREIGN = {spec.name: _OF_A_REQUEST for spec in options_of(SamplingParams) if spec.name != "seed"} | ENGINE
 # Values as vLLM spells them.
 _SPELLINGS: dict[str, dict[Any, Any]] = {

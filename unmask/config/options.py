@@ -1,7 +1,6 @@
 """Options declared once, as dataclass fields; validation, command-line flags and docs tables derive from them."""
 
 import dataclasses
-import difflib
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -13,12 +12,12 @@ from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get
 # Pydantic's validators without its model layer, whose import would add half to the time of `unmask --help`.
 from pydantic_core import CoreSchema, SchemaValidator, ValidationError, core_schema
 
+from unmask.config.foreign import Foreign, meant_by, without_foreign
 from unmask.errors import ParameterError
 
 T = TypeVar("T")
 _WORDS: dict[Any, str] = {int: "an integer", float: "a finite number", bool: "true or false", str: "a string"}
 _WORDS |= {type: "a class", Callable: "a function", Mapping: "a mapping"}
-MISSPELLING = 0.8  # names that are less alike than this tend to be different things, such as two kinds of size
 _MAX_FLOAT = 1e38  # so that it fits float32
 
 # Where a request's setting acts. That decides which models have it.
@@ -38,7 +37,7 @@ class Option:
     kind: Any  # the annotation, without `| None`
     nullable: bool
     default: Any
-    objects: tuple[type, ...]  # the annotation's other classes, whose instances have checked themselves
+    objects: tuple[type, ...]  # the dataclasses that the annotation also allows. They check themselves
     help: str
     low: float | None = None
     above: float | None = None
@@ -67,7 +66,7 @@ class Option:
         return _describe(self.kind) + (f", {limits}" if limits else "")
 
     def check(self, value: Any) -> Any:
-        """The value in its plain, immutable form."""
+        """Returns the value as a plain Python value, with a tuple for a list, or raises `ParameterError`."""
         with suppress(ValidationError):
             value = self._validator.validate_python(value)
             if self.choices is None or value in self.choices():
@@ -78,23 +77,6 @@ class Option:
     def _validator(self) -> SchemaValidator:
         schema = _schema(self.kind, self.low, self.above, self.high)
         return SchemaValidator(core_schema.nullable_schema(schema) if self.nullable else schema)
-
-
-@dataclasses.dataclass(frozen=True)
-class Foreign:
-    """Another engine's argument, which is no option here."""
-
-    note: str  # why it is ignored, or what to use instead
-    idle: tuple[Any, ...] | None  # the values that ask for nothing, and are accepted; None is all of them
-    is_switch: bool = False  # as a flag, it takes no value
-
-
-def without_foreign(values: Mapping[str, Any], foreign: Mapping[str, Foreign]) -> dict[str, Any]:
-    """Drops the foreign arguments that ask for nothing, and refuses the others."""
-    for name, value in values.items():
-        if (known := foreign.get(name)) and known.idle is not None and value not in known.idle:
-            raise ParameterError(name, f"{name} cannot be honoured: {known.note}")
-    return {name: value for name, value in values.items() if name not in foreign}
 
 
 _FOREIGN: dict[type, Mapping[str, Foreign]] = {}
@@ -129,7 +111,7 @@ def assignable(cls: type[T]) -> type[T]:
 
 
 class UnsetList(list[Any]):
-    """What an unset option shows to scripts that append to it. While it is empty, the option counts as not given."""
+    """The value of a list option that was not given, so that scripts can append to it. Empty, it counts as unset."""
 
 
 def option(default: Any, help: str, **traits: Any) -> Any:
@@ -157,12 +139,11 @@ def validate(options: Any) -> None:
 
 
 def construct(cls: type[T], values: Mapping[str, Any]) -> T:
-    """Like `cls(**values)`, but an unknown name is the user's mistake."""
+    """Like `cls(**values)`, but an unknown name raises a `ParameterError` that suggests the nearest one."""
     names = [spec.name for spec in options_of(cast(Any, cls))]
     values = without_foreign(values, _FOREIGN.get(cls, {}))
     for name in values.keys() - names:
-        near = difflib.get_close_matches(str(name)[:100], names, 1, MISSPELLING)
-        hint = "".join(f"; did you mean {other!r}?" for other in near)
+        hint = f"; did you mean {meant!r}?" if (meant := meant_by(str(name), names)) else ""
         raise ParameterError(name, f"there is no option {reprlib.repr(name)}{hint}")
     return cls(**values)
 
@@ -203,7 +184,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_number(value: Any) -> Any:
-    """On its own, strict pydantic refuses NumPy's integers, and takes anything with `__float__`, such as a tensor."""
+    """Accepts NumPy's numbers and refuses tensors. Strict pydantic alone would do the opposite."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise ValueError
     return int(value) if isinstance(value, Integral) else value

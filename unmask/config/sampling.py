@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal
 
+from unmask.config.foreign import SAMPLING
 from unmask.config.options import Stage, UnsetList, also_takes, assignable, given_options, option, options_of, validate
 from unmask.config.registered import commit_rules
 from unmask.config.structured import StructuredOutputsParams
-from unmask.config.vllm import SAMPLING
 from unmask.errors import ParameterError
 
 MAX_LOGPROBS = 64
@@ -25,7 +25,7 @@ EDITABLE = (*LISTS, "logit_bias", "block_size_weights", "extra_args")
 @also_takes(SAMPLING)
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """None means the model's default. A setting that the model or the commit rule cannot honour is refused."""
+    """How to generate an answer. None means the model's default. A setting that would have no effect is refused."""
 
     max_tokens: int | None = option(
         None,
@@ -206,7 +206,7 @@ class SamplingParams:
         vars(self).update({name: UnsetList() for name in unset})
 
     def checked(self) -> "SamplingParams":
-        """The settings as they are now: edits made in place are checked, and later ones do not reach the result."""
+        """Checks any edits made to the lists and dicts, and returns settings that later edits do not change."""
         return self if all(_is_unset(getattr(self, name)) for name in EDITABLE) else replace(self)
 
     def clone(self) -> "SamplingParams":
@@ -220,12 +220,12 @@ class SamplingParams:
         return given
 
     def _set_fields(self) -> dict[str, Any]:
-        """Lists come as tuples, so that settings made from these share none with their source."""
+        """The fields that are set. Lists come as tuples, so that the result shares none with these settings."""
         return {name: tuple(value) if name in LISTS else value for name, value in given_options(self).items()}
 
     def over(self, *defaults: "SamplingParams") -> "SamplingParams":
         """These settings, with each unset one taken from the first of `defaults` that has it."""
-        merged = copy(self)  # `Scheme.resolve` does the checking
+        merged = copy(self)  # both have been checked already
         for params in (*reversed(defaults), self):
             vars(merged).update(params._set_fields())
         return merged
@@ -236,7 +236,7 @@ def _is_unset(items: Any) -> bool:
 
 
 def _size_weights(given: Mapping[Any, Any]) -> dict[int, float]:
-    """JSON has the sizes as text. Arrow gives each row every size that any row has, with no weight."""
+    """Checks `block_size_weights`. JSON gives the sizes as text, and Arrow adds other rows' sizes with no weight."""
     sizes = {str(size): weight for size, weight in given.items() if weight is not None}
     if not any(sizes.values()) or not all(
         re.fullmatch("[1-9][0-9]{0,5}", size) and isinstance(weight, int | float) and 0 <= weight < 1e30
@@ -248,7 +248,7 @@ def _size_weights(given: Mapping[Any, Any]) -> dict[int, float]:
 
 
 def _biases(given: Mapping[Any, Any]) -> dict[int, float]:
-    """As in `_size_weights`, an id may be text, and a bias may be missing."""
+    """Checks `logit_bias`. As in `_size_weights`, an id may be text, and a bias may be missing."""
     biases = {str(token): bias for token, bias in given.items() if bias is not None}
     for token, bias in biases.items():
         is_number = isinstance(bias, Real) and not isinstance(bias, bool)

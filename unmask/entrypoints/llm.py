@@ -10,9 +10,9 @@ from numbers import Integral
 from typing import Any, Self
 
 from unmask.config.engine import EngineConfig
-from unmask.config.options import construct, without_foreign
+from unmask.config.foreign import CALL, without_foreign
+from unmask.config.options import construct
 from unmask.config.sampling import SamplingParams, settings_in
-from unmask.config.vllm import CALL
 from unmask.decisions import DecisionRequest, decide
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine

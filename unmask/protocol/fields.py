@@ -1,17 +1,29 @@
 """Reads a request's fields so that each one is honoured, refused by name, or logged as ignored."""
 
+import logging
+import re
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from unmask.config.options import construct, options_of, without_foreign
+from unmask.config.foreign import BODY, SAMPLING, meant_by, without_foreign
+from unmask.config.options import construct, options_of
 from unmask.config.sampling import SamplingParams
-from unmask.config.vllm import SAMPLING
 from unmask.errors import ParameterError
 from unmask.protocol import limits
 from unmask.protocol.errors import Json, UnknownModelError
-from unmask.protocol.foreign import ENDPOINT_FIELDS, NOT_OFFERED, log_ignored, meant_by
 
+logger = logging.getLogger("unmask.server.fields")  # `unmask serve` shows INFO only under unmask.server
+
+MAX_LOGGED = 256  # names; a client that invents them must not fill the log or the memory
+_logged: set[str] = set()
+# The fields of all endpoints, beside the decoding settings. An endpoint refuses those that it does not take.
+ENDPOINT_FIELDS = frozenset(
+    {"prompt", "suffix", "echo", "messages", "input", "instructions", "stream", "stream_options", "top_logprobs"}
+    | {"max_completion_tokens", "max_output_tokens", "response_format", "reasoning_effort", "add_special_tokens"}
+    | {"tools", "tool_choice", "parallel_tool_calls", "chat_template", "chat_template_kwargs"}
+    | {"add_generation_prompt", "continue_final_message"}
+)
 SETTINGS = frozenset(spec.name for spec in options_of(SamplingParams))
 _WORDS = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}
 
@@ -95,8 +107,8 @@ class Fields:
 
     def finish(self) -> None:
         """Refuses or ignores what is left of a request, once its endpoint has taken the fields that it honours."""
-        for name in [name for name in self.rest if name in NOT_OFFERED]:
-            self.refuse_unless(name, *NOT_OFFERED[name].idle, instead=NOT_OFFERED[name].instead)
+        for name in [name for name in self.rest if name in BODY]:
+            self.refuse_unless(name, *BODY[name].harmless, instead=BODY[name].note)
         without_foreign(self.rest, SAMPLING)  # for its refusals; what it would drop is logged below
         self.ignore_rest(SETTINGS | ENDPOINT_FIELDS)
 
@@ -111,3 +123,12 @@ class Fields:
         params = construct(SamplingParams, defaults | settings)
         limits.check_settings(params)
         return params
+
+
+def log_ignored(names: Iterable[str]) -> None:
+    """Logs each name once, without its value. Anything that does not look like a name may be a user's text."""
+    for name in names:
+        shown = name if re.fullmatch(r"[\w.\[\]-]{1,80}", name, re.ASCII) else "(not a plain name)"
+        if shown not in _logged and len(_logged) < MAX_LOGGED:
+            _logged.add(shown)
+            logger.info("ignoring the request field %s, here and in later requests", shown)
