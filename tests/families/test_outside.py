@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import runpy
 from dataclasses import asdict
 
@@ -12,7 +13,7 @@ import torch
 from tests.decoders.dense import DenseLoop, Request, Traits
 from tests.families.support import model_of, random_prompt
 from tests.support import SDAR, edited_copy, tiny_llm
-from unmask import EngineConfig, ModelError, ParameterError, SamplingParams
+from unmask import EngineConfig, ModelError, ParameterError, SamplingParams, families
 from unmask.config.registered import REGISTERED
 from unmask.families import register_family
 
@@ -101,3 +102,8 @@ def test_a_broken_entry_point_is_named_and_stops_no_other_model(made, monkeypatc
 def test_only_a_family_can_be_registered():
     with pytest.raises(ParameterError, match="expected a Family"):
         register_family("granite_diffusion")
+
+
+def test_the_reference_has_every_exported_name(pytestconfig):
+    page = (pytestconfig.rootpath / "docs" / "families.md").read_text()
+    assert set(families.__all__) <= set(re.findall(r"`(\w+)", page))

@@ -40,7 +40,7 @@ def layer_kinds(config: Config, default: list[str]) -> list[str]:
 
 class LayerNorm:
     def __init__(self, load: Loader, module: str, size: int, eps: float, bias: bool = True) -> None:
-        names = ("gamma", "beta") if load.source.has(f"{module}.gamma") else ("weight", "bias")
+        names = ("gamma", "beta") if load.has(f"{module}.gamma") else ("weight", "bias")
         self.weight = load.tensor(f"{module}.{names[0]}", size)
         self.bias = load.tensor(f"{module}.{names[1]}", size, dummy=0.0) if bias else None
         self.eps = eps

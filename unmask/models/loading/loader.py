@@ -95,6 +95,10 @@ class Loader:
             raise ParameterError("max_model_len", f"{message}; set a shorter one with max_model_len (--max-model-len)")
         return context
 
+    def has(self, name: str) -> bool:
+        """Whether the checkpoint has this tensor."""
+        return self.source.has(name)
+
     def tensor(self, name: str, *shape: int, dummy: float | None = 1.0, dtype: torch.dtype | None = None) -> Tensor:
         """A tensor that every rank holds whole, by default in the compute type."""
         read = self.source.tensor(name, shape, dummy)

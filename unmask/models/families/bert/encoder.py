@@ -68,7 +68,7 @@ class Encoder(Model):
         tied = config.get("tie_word_embeddings", True)
         self.head = load.head(f"{names.head}.decoder", f"{embeddings}.word_embeddings", self.words, tied)
         # transformers keeps this bias under two names, and a checkpoint may have either or both.
-        biases = [name for name in (f"{names.head}.decoder.bias", f"{names.head}.bias") if load.source.has(name)]
+        biases = [name for name in (f"{names.head}.decoder.bias", f"{names.head}.bias") if load.has(name)]
         bias, *copies = biases or [f"{names.head}.bias"]
         self.head_bias = load.tensor(bias, vocab, dummy=0.0, dtype=torch.float32)
 
