@@ -13,7 +13,7 @@ def is_unsure(question: Question, probabilities: list[float]) -> bool:
 
 
 def answer_for(question: Question, probabilities: list[float], calibrated: bool) -> dict[str, Any]:
-    """`calibrated` is the super-decider preset: it sharpens scores, and moves a yes or no away from 0.5."""
+    """A question's answer. `calibrated`, the super-decider preset, sharpens scores and moves yes or no from 0.5."""
     if question.type == "noul":
         yes = probabilities[0]
         return {"type": "noul", "noul": (0.801 if yes >= 0.5 else 0.199) if calibrated and 0.2 < yes < 0.8 else yes}

@@ -1,4 +1,8 @@
-"""One decision, as up to three rounds of ordinary engine requests: reads, thoughts, and reads after the thoughts."""
+"""One decision, as up to three rounds of engine requests: reads, thoughts, and reads after the thoughts.
+
+A read is a request that generates no text, and gives the probability of each label at each slot of an answer form. A
+group is the questions that share one form.
+"""
 
 import time
 from contextlib import suppress
@@ -15,7 +19,7 @@ MAX_AUTO_QUESTIONS = 2  # `auto` does not think about a larger group
 
 
 def decide(engine: Engine, request: DecisionRequest, model_name: str | None = None) -> Rounds:
-    """The caller runs the requests, so a decision shares the batch with anything else. Any thread may advance it."""
+    """The rounds of requests that answer a decision. The caller runs them, so they share its batch with other work."""
     started = time.perf_counter()
     requests = RequestBuilder(engine, request)
     mode = request.settings.thinking or "auto"
@@ -28,7 +32,7 @@ def decide(engine: Engine, request: DecisionRequest, model_name: str | None = No
     thoughts: list[list[int]] = []
 
     def record(outputs: list[RequestOutput]) -> None:
-        """A second read replaces only the answers that were unsure."""
+        """Stores a round's probabilities. A second read replaces only the answers that were unsure."""
         reads.extend(outputs)
         for group, output in zip(groups, _succeeded(outputs), strict=True):
             for question, probabilities in zip(forms[group].questions, output.outputs[0].readings, strict=True):

@@ -41,7 +41,7 @@ def _longest_form(questions: Sequence[Question], tokenizer: Tokenizer, room: int
 
 
 def _form(questions: Sequence[Question], tokenizer: Tokenizer) -> Form:
-    """Many questions share one line, unless a label would then merge with its id into one token."""
+    """One form for the questions. Many share a line, unless a label would then merge with its id into one token."""
     for one_line in (True, False) if len(questions) > MAX_LINES else (False,):
         if form := _find_slots(questions, tokenizer, one_line):
             return form
@@ -55,9 +55,9 @@ def _form(questions: Sequence[Question], tokenizer: Tokenizer) -> Form:
 
 
 def _find_slots(questions: Sequence[Question], tokenizer: Tokenizer, one_line: bool) -> Form | None:
-    """Changing labels must change exactly one token per question, always the same one, to a distinct id.
+    """Finds each question's slot, which is the one token that changes with its label. None if there is no such token.
 
-    All questions change together, so the form is tokenized at most 26 times, however many there are.
+    All questions' labels change together, so the form is tokenized at most 26 times, however many questions there are.
     """
     counts = [len(question.alternatives) for question in questions]
     variants = [_encode(tokenizer, questions, number, one_line) for number in range(max(counts))]

@@ -20,16 +20,18 @@ from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.tokenizer import Message, Tokenizer
 from unmask.scheduler.layout import Span
 
-CANVAS = 128
+CANVAS = 128  # the most tokens in DiffusionGemma's canvas for a decision
 CANVAS_STEP = 16  # a read's canvas is padded to a multiple of this
 THOUGHT_TOKENS = 512
 THOUGHT_STEPS = 8
-MAX_RANGED_PROMPT = 8192
-GROUP_SEED_STRIDE = 104729
+MAX_RANGED_PROMPT = 8192  # tokens; in a longer prompt, the questions get no spans
+GROUP_SEED_STRIDE = 104729  # added to the seed for each further group
 PRESET = "super-decider"
 
 
 class RequestBuilder:
+    """Makes the requests of one decision. `forms` has the answer form of each group of questions."""
+
     def __init__(self, engine: Engine, request: DecisionRequest) -> None:
         self._engine = engine
         self._request = request
@@ -53,7 +55,7 @@ class RequestBuilder:
         self.forms = forms_for(request.questions, self._tokenizer, self._room)
 
     def thought(self, group: int) -> ParentRequest:
-        """Generates a thought, up to its closing tag."""
+        """The request that thinks about a group's questions, up to the thought's closing tag."""
         prompt, form, scheme = self._prompt(group, thinking=True), self.forms[group], self._engine.scheme
         ids = prompt.token_ids + self._opening_tags(prompt)
         longest = min(self._engine.model.context, self._engine.pool.slots)
@@ -74,7 +76,7 @@ class RequestBuilder:
         return self._encode(self._tokenizer.markers.escape(thought.text))
 
     def read(self, group: int, thought: Sequence[int] | None = None) -> ParentRequest:
-        """Reads a group's slots, after its thought if it has one."""
+        """The request that reads a group's slots, after its thought if it has one."""
         prompt, form = self._prompt(group, thinking=thought is not None), self.forms[group]
         ranges = self._ranges(prompt, form)
         lead: list[int] = []  # what the template has ahead of the form
@@ -124,6 +126,7 @@ class RequestBuilder:
         return [] if prompt.thought and prompt.thought.opened else self._opening
 
     def _ranges(self, prompt: Prompt, form: Form) -> tuple[Span, ...]:
+        """Under the preset, the span of each question in the prompt. The tokens of a span all see each other."""
         if not self.preset or prompt.images or len(prompt.token_ids) > MAX_RANGED_PROMPT:
             return ()
         text, window = prompt.escaped_text or "", self._engine.model.sliding_window
@@ -141,7 +144,7 @@ class RequestBuilder:
 
 @lru_cache(maxsize=4)
 def _shows_system(tokenizer: Tokenizer) -> bool:
-    """Some chat templates refuse a system message, and some leave it out."""
+    """Whether the chat template shows a system message. Some refuse one, and some leave it out."""
     messages = [{"role": "system", "content": wording.SYSTEM}, {"role": "user", "content": "?"}]
     try:
         return wording.SYSTEM in tokenizer.render(messages)

@@ -22,6 +22,8 @@ NOT_OFFERED = ("span", "spans", "depends_on", "ask_if")
 
 @dataclass(frozen=True, slots=True)
 class Alternative:
+    """One allowed answer to a question."""
+
     label: str  # what the model writes
     name: str  # what the reply calls it; empty for yes and no
     description: str = ""
@@ -57,7 +59,7 @@ class DecisionRequest:
 
     @classmethod
     def parse(cls, body: Any, open_files: bool = False) -> "DecisionRequest":
-        """From the fields of a request. Unless `open_files` is set, an image is only ever a data URL."""
+        """Checks a request's fields. An image must be a data URL, unless `open_files` allows paths too."""
         if not isinstance(body, Mapping):
             raise ParameterError("body", "a decision request is an object with a state and questions")
         fields = {name: value for name, value in body.items() if value is not None and name != "model"}

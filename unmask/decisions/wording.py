@@ -19,7 +19,7 @@ GAP = "\n\n"
 
 
 def user_text(request: DecisionRequest, form: Form) -> str:
-    """The state comes first, so that all questions about it share its pages."""
+    """The user's message. The state comes first, so that all questions about it share its cached pages."""
     return GAP.join([request.state, *filter(None, [request.instructions]), *_paragraphs(form)])
 
 

@@ -38,7 +38,7 @@ def _cgroups() -> Iterator[Path]:
 
 
 def _room(cgroup: Path) -> int:
-    """Under its limit, in version 1 or 2. Cached files count as used, but the kernel drops them before it kills."""
+    """The bytes left under a cgroup's limit. Cached files count as free, since Linux drops them before it kills."""
     stat = {name: int(value) for name, value in map(str.split, _text(cgroup / "memory.stat").splitlines())}
     if used := _text(cgroup / "memory.current"):
         limits = [_text(cgroup / name).strip() for name in ("memory.max", "memory.high")]
@@ -54,7 +54,7 @@ def _room(cgroup: Path) -> int:
 
 
 def _text(file: Path) -> str:
-    """Empty where the system has no such file, or hides it."""
+    """A file's text, or nothing if the system lacks or hides it."""
     try:
         return file.read_text(errors="surrogateescape")
     except OSError:

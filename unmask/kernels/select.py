@@ -27,7 +27,7 @@ def select_kernels(
     quantize_activations: bool = False,
     kv_cache_dtype: KVCacheDtype = "auto",
 ) -> Kernels:
-    """With "auto", the fastest backend that can run; a warning says why if that is the reference."""
+    """Makes the backend. "auto" takes the fastest that can run, and warns if that is the slow reference."""
     where = _device("cpu" if (device, backend) == ("auto", "cpu") else device)
     precision = DTYPES.get(dtype, torch.bfloat16 if where.type == "cuda" else torch.float32)
     name = backend if backend != "auto" else "cpu" if where.type == "cpu" else "triton"
@@ -64,7 +64,7 @@ def _device(name: str) -> torch.device:
 
 
 def _why_gpu_is_unusable() -> str | None:
-    """None if PyTorch can use a GPU, if there is none, or if the user has hidden them all."""
+    """Why PyTorch cannot use this machine's GPU. None if it can, if there is none, or if the user hid it."""
     if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
         return None
     if not any(any(ROOT.glob(pattern)) for pattern in NVIDIA_FILES):
@@ -79,6 +79,7 @@ def _why_gpu_is_unusable() -> str | None:
 
 
 def _obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the backend cannot run with this device and type, or None if it can."""
     if backend == "cpu":
         if device.type != "cpu" or dtype not in cpu.BY_DTYPE:
             return "it needs device='cpu' and computes in float32 or bfloat16"

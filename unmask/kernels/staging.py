@@ -12,7 +12,10 @@ ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is less alig
 
 
 class StagingBuffer:
-    """`clear`, then `put` each array, then `upload`. The first array always gets the same address, as graphs need."""
+    """Gathers arrays for one copy: call `clear`, then `put` for each, then `upload`.
+
+    The first array always gets the same address, which CUDA graphs need.
+    """
 
     def __init__(self, device: torch.device, nbytes: int) -> None:
         self._pinned = torch.empty(nbytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
@@ -22,7 +25,7 @@ class StagingBuffer:
         self._used = 0
 
     def clear(self) -> None:
-        if self._uploaded:  # This waits only after a step with no proposals, since any other has waited for those.
+        if self._uploaded:  # The last copy must be over. It already is, unless that step sampled nothing.
             self._uploaded.synchronize()
         self._used = 0
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class SideInputs:
-    """What a forward's rows bring beside their tokens."""
+    """Further inputs for each row of a forward, for a model whose rows are not all plain tokens."""
 
     modes: Tensor  # int32 [rows], each a `RowMode`
     vectors: Tensor  # [rows, hidden]
@@ -34,7 +34,7 @@ class Vision(ABC):
 
     @abstractmethod
     def place(self, picture: "Picture", position: int) -> tuple[list[int], Image]:
-        """The tokens that replace a placeholder at `position`, and the image as the tower takes it. On any thread."""
+        """The tokens that replace a placeholder at `position`, and the image prepared for `embed`. Thread-safe."""
 
     @abstractmethod
     def largest(self) -> Image:
@@ -42,25 +42,27 @@ class Vision(ABC):
 
     @abstractmethod
     def embed(self, image: Image) -> Tensor:
-        """[the length of its span, hidden]."""
+        """Runs the vision tower, and gives a vector for each token of the image: [tokens, hidden]."""
 
 
 class Model(ABC):
+    """A network, as the engine runs it. docs/families.md describes what a subclass provides."""
+
     kernels: Kernels
     context: int  # positions
     vocab_size: int
     hidden_size: int
-    kv_shapes: list[tuple[int, int]]  # per layer: KV heads, head size
+    kv_shapes: list[tuple[int, int]]  # per layer: this rank's KV heads, and the head size
     kv_windows: list[int]  # per layer: its sliding window, or 0 for full attention
     head: Weight
     soft_cap: float = 0.0
     takes_side_inputs = False
-    conditions_itself = False  # it has `expected_embedding`, which comes back as side inputs
+    conditions_itself = False  # each step's `expected_embedding` is a side input of the next step
     vision: Vision | None = None
 
     @property
     def sliding_window(self) -> int:
-        """Of the layers that have one, or 0."""
+        """The window of the sliding layers, or 0 if there are none."""
         return max(self.kv_windows)
 
     @abstractmethod
@@ -72,11 +74,14 @@ class Model(ABC):
         return self.forward(ids, batch, caches)
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
-        """[rows, vocabulary] -> [rows, hidden]. The probabilities are in float32 or in the backend's type."""
+        """Each row's embeddings averaged by its probabilities: [rows, vocabulary] -> [rows, hidden].
+
+        The probabilities are in float32 or in the backend's type.
+        """
         raise NotImplementedError
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
-        """Before the soft cap."""
+        """Writes the rows' logits, before any soft cap, to `out`: float32 [rows, vocabulary]."""
         self.kernels.logits(hidden, self.head, out)
 
     @property
@@ -98,12 +103,14 @@ class Variant:
 
 @dataclass(frozen=True, slots=True)
 class Family:
+    """One kind of checkpoint: how its config names it, how its network is built, and how it is decoded."""
+
     model_type: str  # as in config.json
     architectures: tuple[str, ...]
     build: Callable[[ModelFolder, Loader], Model]
     scheme: Callable[[ModelFolder], Scheme]
-    variants: tuple[Variant, ...] = ()  # the first has `scheme`
+    variants: tuple[Variant, ...] = ()  # the first one's scheme must be `scheme`
     build_drafting: Callable[[ModelFolder, Loader, Adapter], Model] | None = None  # `build`, with a draft adapter
-    # For a family whose published models may have their block size in their name alone. It gives that size, if so.
+    # Gives the block size in a model's name, or None. For a family whose published configs may leave it out.
     named_block_size: Callable[[ModelFolder], int | None] | None = None
-    template_defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)  # its chat template's variables
+    template_defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)  # for chat template variables

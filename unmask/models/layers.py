@@ -24,7 +24,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 def activation_named(name: str) -> Activation:
-    """From a config's spelling."""
+    """The kernels' name for an activation that a config names."""
     if name not in _ACTIVATIONS:
         raise ModelError(f"activation {name!r} is not supported; those that are: {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
@@ -50,7 +50,11 @@ class LayerNorm:
 
 
 class Linear:
-    """Split by rows, it gives this rank's features. Split by columns, it takes them and gives the whole result."""
+    """A product with one matrix, or with several `parts` joined into one.
+
+    Under tensor parallelism, `split="rows"` gives only this rank's share of the outputs. `split="columns"` takes such a
+    share, and sums the ranks' results.
+    """
 
     def __init__(
         self,
@@ -66,7 +70,7 @@ class Linear:
         self.bias = load.bias(parts, split) if bias else None
         self.all_reduce = load.shard.all_reduce if split == "columns" and load.shard.size > 1 else None
         if self.all_reduce and load.shard.rank:
-            self.bias = None  # the sum must hold it once
+            self.bias = None  # only rank 0 adds it, since the ranks' results are summed
 
     def __call__(self, x: Rows) -> Tensor:
         out = self.kernels.linear(x, self.weight, self.bias)
@@ -74,6 +78,8 @@ class Linear:
 
 
 class Attention:
+    """Self-attention over the paged KV cache, with its input and output projections."""
+
     def __init__(
         self,
         load: Loader,
@@ -88,7 +94,7 @@ class Attention:
         window: int = 0,
         quantizable: bool = True,
     ) -> None:
-        """Each part's `unit` is the head size. Without a third part, the keys' projection also gives the values."""
+        """Each part's `unit` is the head size. If `qkv` has only two parts, the keys serve as the values too."""
         self.kernels = load.kernels
         self.head_dim = qkv[0].unit
         if (heads := qkv[0].rows // self.head_dim) % load.shard.size:
@@ -120,6 +126,8 @@ class Attention:
 
 
 class GatedMLP:
+    """Computes down(activation(gate(x)) * up(x))."""
+
     def __init__(
         self,
         load: Loader,
@@ -141,9 +149,10 @@ class GatedMLP:
 
 
 class Experts:
-    """Gated MLPs of which each row takes a few.
+    """Gated MLPs, of which a router picks a few for each row.
 
-    A shard holds a slice of every one, so ranks get equal work, and the whole router, so they choose alike.
+    Each rank holds a slice of every expert, so that ranks get equal work, and the whole router, so that they pick
+    alike.
     """
 
     def __init__(

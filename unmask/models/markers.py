@@ -22,12 +22,14 @@ INNER_TAGS = frozenset(_THOUGHT_TAGS).union(*CALL_TAGS)
 
 
 class Markers:
+    """A set of special tokens' spellings, and the means to escape them in text."""
+
     def __init__(self, spellings: Collection[str]) -> None:
         markers = _any_of([spelling for spelling in spellings if len(spelling) > 1])
         self.pattern = re.compile(markers or "(?!)")
 
     def escape(self, text: str) -> str:
-        """Text that has no marker comes back as it is."""
+        """Puts ESCAPE after the first character of each marker in the text."""
         text = text.replace(ESCAPE, ESCAPE + LITERAL)
         pieces, copied = [], 0
         while marker := self.pattern.search(text, copied):  # one marker may begin inside another

@@ -54,7 +54,7 @@ class MixtureOfExperts:
         shared: int = 0,
         width: int = 0,
     ) -> None:
-        """Every row also takes the `shared` experts, unweighted."""
+        """`shared` is the number of further experts that every row goes through, with no weight."""
         count, hidden = config.size("num_experts"), config.size("hidden_size")
         width = width or config.size("moe_intermediate_size")
         router = load.weight([Part(f"{module}.gate", count)], hidden, quantizable=False)

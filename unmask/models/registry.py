@@ -26,9 +26,9 @@ VARIANT_KEY = "unmask_variant"  # in config.json, it takes the place of the name
 
 
 def register_family(family: Family) -> None:
-    """Engines that start from now on can load this family's models, in their ranks and replicas too.
+    """Makes a family known to the engines that start from now on, and to their ranks and replicas.
 
-    It takes the place of any family of the same model type and architectures.
+    It replaces any family of the same model type and architectures.
     """
     if not isinstance(family, Family):
         raise ParameterError("family", f"expected a Family; got {type(family).__name__}")
@@ -42,7 +42,7 @@ def _built_in() -> list[Family]:
 
 
 def _candidates(model_type: str) -> Iterator[Family]:
-    """Best first. Another package is imported only for a model that nothing else can load."""
+    """The families of this model type: registered, built in, and then those of entry points, imported lazily."""
     yield from (family for family in (*reversed(REGISTERED.values()), *_built_in()) if family.model_type == model_type)
     for entry in entry_points(group=ENTRY_POINTS, name=model_type):
         origin = f"the entry point {entry.name} = {entry.value!r} in {ENTRY_POINTS}"
@@ -125,6 +125,7 @@ def scheme_of(folder: ModelFolder, variant: str | None = None, adapter: str | No
 
 
 def _refuse_a_guess(folder: ModelFolder, adapter: str | None) -> None:
+    """Refuses a model that could be one of several variants, when nothing has said which."""
     variants = variants_of(folder)
     choice = " or ".join(map(repr, variants))
     if adapter and any(variant.adapter_pattern for variant in variants.values()):

@@ -16,9 +16,10 @@ CHUNK = 2**16  # positions of a table made at once
 
 
 def rope_parameters(config: Config, default_theta: float | None = None) -> Config:
-    """transformers 5's `rope_parameters`, from that or from the older `rope_theta` and `rope_scaling`.
+    """Reads a config's rotary settings, in the form of transformers 5's `rope_parameters`.
 
-    As there, `rope_scaling` replaces the other's scaling. What is not about scaling stays, unless it is given again.
+    Older configs have `rope_theta` and `rope_scaling` instead. If a config has both forms, the scaling comes from
+    `rope_scaling`, as in transformers.
     """
     given, theta = dict(config.section("rope_parameters")), config.get("rope_theta")
     if scaling := config.section("rope_scaling"):
@@ -47,7 +48,7 @@ def theta_of(rope: Config) -> float:
 
 
 def frequencies(rope: dict[str, Any], width: int, trained: int) -> tuple[Tensor, float]:
-    """[width / 2] radians per position, and the factor on cosines and sines. `width` dimensions turn."""
+    """The radians per position, [width / 2], and a factor on cosines and sines. `width` dimensions are rotated."""
     if rope["rope_type"] == "default":
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width), 1.0
     from transformers import LlamaConfig
@@ -62,7 +63,7 @@ def frequencies(rope: dict[str, Any], width: int, trained: int) -> tuple[Tensor,
 
 
 def rotary_table(load: Loader, radians: Tensor, positions: int, factor: float = 1.0) -> Tensor:
-    """float32 [positions, width], as `HeadTransform` wants it. It counts among the weights."""
+    """The table for `HeadTransform.rotary`: float32 [positions, width]. Its bytes are counted as weights."""
     device = load.kernels.device
     table = torch.empty(positions, 2 * len(radians), dtype=torch.float32, device=device)
     load.nbytes += table.nbytes

@@ -19,7 +19,7 @@ Message = Mapping[str, Any]
 
 
 class Tokenizer:
-    """Safe to use from several threads: nothing here changes the underlying tokenizer."""
+    """Wraps transformers' tokenizer. Several threads may use it, since nothing here changes that tokenizer."""
 
     def __init__(self, pretrained: Any, template_defaults: Mapping[str, Any] | None = None) -> None:
         self.pretrained = pretrained  # transformers' tokenizer
@@ -28,22 +28,23 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self._pieces: dict[tuple[int, bool], str] = {}
-        self._variants = {(False, False): self.backend}  # by whether the text is escaped, and whether it continues
+        self._copies = {(False, False): self.backend}  # by whether the text is escaped, and whether it continues
         if isinstance(pretrained.chat_template, str):  # an editor's byte-order mark would open every conversation
             pretrained.chat_template = pretrained.chat_template.removeprefix("\ufeff")
 
     @classmethod
     def load(cls, path: Path, model_type: str | None = None, stock: bool = False) -> "Tokenizer | None":
-        """None if the folder has no tokenizer. `stock` says that it names one of transformers' own classes.
+        """Reads a folder's tokenizer, or gives None if it has none.
 
-        Such a class can split text otherwise than tokenizer.json does, and is what a model's other users get.
+        `stock` says that the folder names one of transformers' own tokenizer classes. That class is then used, because
+        it may split text differently from tokenizer.json, and the model's other users get it.
         """
         file = next((name for name in ("tokenizer.json", "merges.txt", "vocab.txt") if (path / name).exists()), None)
         if file is None:
             return None
         import transformers  # slow, and token-id prompts do without
 
-        # A bare vocabulary does not say how to split text. But for RoBERTa, the families with merges took Qwen2's way.
+        # A bare vocabulary does not say how to split text. All families with merges.txt split as Qwen2, except RoBERTa.
         if file == "tokenizer.json":
             kind = transformers.AutoTokenizer if stock else transformers.PreTrainedTokenizerFast
         elif file == "vocab.txt":
@@ -67,7 +68,7 @@ class Tokenizer:
         return Tokenizer(pretrained, self._template_defaults)
 
     def template_fault(self) -> str | None:
-        """Why no chat can work with the template, if so. A sound one may still refuse some conversations."""
+        """Why the chat template can work for no conversation at all, or None."""
         own = self.pretrained.chat_template
         templates = [own.get("default"), own.get("tool_use")] if isinstance(own, dict) else [own]
         return next(filter(None, map(self._fault_of, filter(None, templates))), None)
@@ -107,12 +108,12 @@ class Tokenizer:
             raise ParameterError("prompt", f"the prompt is not valid Unicode at character {error.start}") from None
         if escaped and ESCAPE in text:
             return [token for token, _ in self.located(text, add_special_tokens, continues)]
-        encoder = self._variant(False, continues)
+        encoder = self._copy_for(False, continues)
         return encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids  # frees the GIL
 
     def located(self, text: str, add_special_tokens: bool, continues: bool = False) -> list[tuple[int, range]]:
         """Each token of an escaped text, with the characters that it comes from."""
-        encoder = self._variant(ESCAPE in text, continues)
+        encoder = self._copy_for(ESCAPE in text, continues)
         (encoding,) = encoder.encode_batch([text], add_special_tokens=add_special_tokens)
         tokens: list[tuple[int, range]] = []
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
@@ -122,12 +123,12 @@ class Tokenizer:
             tokens += [(i, range(start, end)) for i in ids]
         return tokens
 
-    def _variant(self, escaped: bool, continues: bool) -> Any:
-        if (key := (escaped, continues)) not in self._variants:
-            from unmask.models.tokenizer_copies import variant_of  # `--help` imports this module
+    def _copy_for(self, escaped: bool, continues: bool) -> Any:
+        if (key := (escaped, continues)) not in self._copies:
+            from unmask.models.tokenizer_copies import altered_copy  # `--help` imports this module
 
-            self._variants[key] = variant_of(self.backend, self._marker_ids if escaped else None, continues)
-        return self._variants[key]
+            self._copies[key] = altered_copy(self.backend, self._marker_ids if escaped else None, continues)
+        return self._copies[key]
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.backend.decode(ids, skip_special_tokens=skip_special_tokens)
@@ -136,7 +137,7 @@ class Tokenizer:
         return self.backend.token_to_id(token)
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = True, **variables: Any) -> str:
-        """transformers runs every template in Jinja's immutable sandbox."""
+        """A conversation's text under the chat template, which transformers runs in Jinja's sandbox."""
         from jinja2 import TemplateSyntaxError  # `--help` imports this module
 
         if not self.pretrained.chat_template:
@@ -175,7 +176,7 @@ class Tokenizer:
 
     @cached_property
     def outer_markers(self) -> Markers:
-        """Those that an assistant's or a system's message must not turn into: it may hold a thought or a call."""
+        """`markers` without the tags of thoughts and calls, which an assistant's or system message may contain."""
         return Markers(set(self._marker_ids.values()) - INNER_TAGS)
 
     @cached_property

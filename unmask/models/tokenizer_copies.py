@@ -1,4 +1,4 @@
-"""Variants of a tokenizer, for escaped text and for text that continues other text. They share its vocabulary."""
+"""Altered copies of a tokenizer, for escaped text and for text that continues other text. They share a vocabulary."""
 
 import json
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from unmask.models.markers import INSERTED
 _WORD_LEVEL = {"type": "WordLevel", "vocab": {}, "unk_token": ""}  # stands in for the model while the rest is read
 
 
-def variant_of(backend: Tokenizer, escaped_ids: Collection[int] | None, continues: bool) -> Tokenizer:
+def altered_copy(backend: Tokenizer, escaped_ids: Collection[int] | None, continues: bool) -> Tokenizer:
     """A tokenizer that drops the escapes from the markers with `escaped_ids`, or puts no space before a text."""
     steps = {"normalizer": backend.normalizer, "pre_tokenizer": backend.pre_tokenizer}
     config = {name: None if step is None else json.loads(step.__getstate__()) for name, step in steps.items()}
@@ -20,14 +20,14 @@ def variant_of(backend: Tokenizer, escaped_ids: Collection[int] | None, continue
     if escaped_ids is not None:
         unescape = {"type": "Replace", "pattern": {"Regex": INSERTED}, "content": ""}
         config["normalizer"] = {"type": "Sequence", "normalizers": [unescape, *filter(None, [config["normalizer"]])]}
-    variant = Tokenizer.from_str(json.dumps(config | {"model": _WORD_LEVEL}))
-    variant.model = backend.model
+    copy = Tokenizer.from_str(json.dumps(config | {"model": _WORD_LEVEL}))
+    copy.model = backend.model
     if backend.post_processor is not None:
-        variant.post_processor = backend.post_processor
+        copy.post_processor = backend.post_processor
     # In this order they get the same ids. A marker must be looked for before the normalizer drops its escape.
     added = sorted(backend.get_added_tokens_decoder().items())
-    variant.add_tokens([_unnormalized(token) if i in (escaped_ids or ()) else token for i, token in added])
-    return variant
+    copy.add_tokens([_unnormalized(token) if i in (escaped_ids or ()) else token for i, token in added])
+    return copy
 
 
 def _without_leading_space(step: dict[str, Any]) -> dict[str, Any]:

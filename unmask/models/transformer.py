@@ -34,6 +34,8 @@ class Names:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Shape:
+    """The sizes and switches of a `Transformer`."""
+
     vocab_size: int
     hidden: int
     layers: int
@@ -52,12 +54,12 @@ class Shape:
     qkv_bias: bool = False
     out_bias: bool = False
     windows: Sequence[int] = ()  # per layer; 0 or none is full attention
-    slides: bool = False  # the family implements them. They suit causal attention alone
+    slides: bool = False  # whether the family supports `windows`, which only causal attention can
     names: Names = field(default_factory=Names)
 
     @classmethod
     def read(cls, config: Config, default_theta: float | None = None, **differences: Any) -> "Shape":
-        """From Llama's config keys. Without a `default_theta`, a config that lacks `rope_theta` is refused."""
+        """Reads Llama's config keys, and `differences` replace fields. `rope_theta` is needed without a default."""
         config.require(mlp_bias=False)
         hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
         rope = rope_parameters(config, default_theta)
@@ -83,7 +85,7 @@ class Shape:
 
 
 def _windows(config: Config) -> list[int]:
-    """As Qwen's configs give them: a window counts only under `use_sliding_window`."""
+    """Each layer's sliding window, from Qwen's config keys. It is empty unless `use_sliding_window` is on."""
     config.ignore("sliding_window", "max_window_layers")
     count, kinds = config.size("num_hidden_layers"), config.get("layer_types", [])
     on = config.get("use_sliding_window", False) and "sliding_window" in config
@@ -98,7 +100,7 @@ def _windows(config: Config) -> list[int]:
 
 
 def _without_windows(shape: Shape, context: int) -> Shape:
-    """A window that holds the whole context hides nothing."""
+    """For a family with no sliding layers: drops windows that cover the whole context, and refuses others."""
     if (window := min(filter(None, shape.windows), default=context)) < context:
         raise ModelError(
             f"use_sliding_window=True in {shape.rope.name} is not supported: this family has no sliding layers. "
@@ -141,7 +143,8 @@ class Layer:
         self.mlp_norm = load.tensor(f"{module}.{names.mlp_norm}.weight", shape.hidden)
         mlp = special(load, module, index) if special else None
         self.mlp = mlp or GatedMLP(load, module, shape.hidden, shape.mlp_width, shape.activation, names.mlp)
-        # The weight that takes the MLP's input, if only one does. Experts share theirs with a router.
+        # The one weight that reads the MLP's input, so that the norm before it can quantize for it. Experts have none,
+        # since their router reads that input too.
         self.mlp_consumer = self.mlp.gate_up if isinstance(self.mlp, GatedMLP) else None
 
 
@@ -176,7 +179,7 @@ class Transformer(Model):
     def through(
         self, attentions: Sequence[Attend], ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]
     ) -> Tensor:
-        """The forward, with these as the layers' attention."""
+        """Runs the forward with `attentions` in place of the layers' own."""
         kernels = self.kernels
         residual = kernels.embed(ids, self.embedding)
         x = kernels.rms_norm(residual, self.layers[0].attention_norm, self.eps)

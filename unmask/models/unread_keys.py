@@ -1,7 +1,7 @@
 """Refuses a config with a key that looks as if it changes the arithmetic, and that the model did not read.
 
 Trainers and converters leave keys of all sorts in a config, so an unknown key cannot be refused just for that. A new
-model, though, often keeps its forerunner's `model_type` and tensors, and differs by one key.
+model, though, often keeps its predecessor's `model_type` and tensors, and differs by one key.
 """
 
 import re
@@ -33,9 +33,9 @@ DELIBERATE = re.compile(
 
 
 def follow_transformers(config: Config, *sections: Config) -> None:
-    """For a family whose code is in transformers, where a key that the family does not read changes nothing.
+    """Ignores unread keys, for a family whose code is in transformers, which would ignore them too.
 
-    With `auto_map`, the folder brings code of its own, which may read any key.
+    It does not if the config has `auto_map`: the folder then brings code of its own, which may read any key.
     """
     if "auto_map" not in config:
         for each in (config, *sections):
@@ -43,7 +43,7 @@ def follow_transformers(config: Config, *sections: Config) -> None:
 
 
 def refuse_unread(config: Config) -> None:
-    """A key that is false, 0 or empty turns nothing on."""
+    """Raises for the first unread key that seems to change the arithmetic. One that is false, 0 or empty passes."""
     for key, value in config.items():
         suspect = ARITHMETIC.search(key) or (value is True and SWITCH.search(key))
         if value and suspect and key not in config.read and not INERT.search(key):

@@ -98,7 +98,7 @@ def _ledger(turns: Sequence[StoredTurn], system: str | None, keep_last: int) -> 
 
 
 def _overflow(frame: Frame, context: int) -> str | None:
-    """A prompt can fit and still leave too little room for its answer."""
+    """A message if the answer was cut by the end of the context, although its prompt fitted."""
     assert frame.output and frame.answer
     length = len(frame.output.prompt_token_ids) + len(frame.answer.token_ids)
     if frame.answer.finish_reason == "length" and length >= context:
@@ -107,5 +107,5 @@ def _overflow(frame: Frame, context: int) -> str | None:
 
 
 def _unchanged(frame: Frame, problem: str) -> str:
-    """A card with the message that failed, since its box may hold the next one by now."""
+    """A card for a failed turn. It repeats the message, since the text box may hold the next one by now."""
     return views.card(replace(frame, output=None, error=f"{problem}. The chat is as it was."))

@@ -23,12 +23,12 @@ _NOT_SHOWN = ("n", "logprobs", "prompt_logprobs")  # a card holds one answer's t
 
 
 def html_box(html: str = "", js_on_load: str | None = None) -> gr.HTML:
-    """It shows raw HTML, so give it only what `views` returns, which is escaped."""
+    """A box of raw HTML. Give it only what `views` returns, which is escaped."""
     return gr.HTML(html, apply_default_css=False, js_on_load=js_on_load)
 
 
 def model_picker(models: Models, place: str, number: int = 0) -> gr.Radio:
-    """Radio buttons, since Gradio's dropdown opens over the page whenever the focus passes through it."""
+    """Radio buttons for the model. Gradio's dropdown would open over the page whenever the focus passed through."""
     names = list(models)
     picker = gr.Radio(names, value=names[number % len(names)], label="Model", elem_id=kept(place, "model"))
     # Gradio would refuse the choice of a page from before a restart, in words of its own. `loaded` explains it.
@@ -45,7 +45,7 @@ def slow_motion(tab: str) -> gr.Slider:
 
 
 class RunButtons:
-    """One to start and one to stop. Put them, with the results, in a column of the class "stage"."""
+    """A start and a stop button. Put them, with the results, in a column of the class "stage"."""
 
     def __init__(self, tab: str, verb: str) -> None:
         self._tab = tab

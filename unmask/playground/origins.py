@@ -16,12 +16,12 @@ class OwnPageOnly:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] != "lifespan" and _is_foreign(Headers(scope=scope), scope["path"]):
+        if scope["type"] != "lifespan" and _is_from_another_site(Headers(scope=scope), scope["path"]):
             app = PlainTextResponse("The playground answers only its own page. Open it in a window of its own.", 403)
         await app(scope, receive, send)
 
 
-def _is_foreign(headers: Headers, path: str) -> bool:
+def _is_from_another_site(headers: Headers, path: str) -> bool:
     if "origin" in headers:
         return headers["origin"].partition("://")[2] != headers.get("host")
     # A browser sends no origin for an image, a frame or a link, but it says whether another site asked.

@@ -1,4 +1,4 @@
-"""The page: its tabs, and their return to how the visitor left them."""
+"""Builds the page from its tabs, and restores the controls to how the visitor left them."""
 
 import json
 from collections.abc import Iterator

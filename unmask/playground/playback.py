@@ -20,7 +20,7 @@ from unmask.reasoning import boxed_answer
 
 EXPORT_VERSION = 1
 FRAME_SECONDS = 0.05  # between frames, without slow motion
-HEAD_START_SECONDS = 0.3  # a toy finishes within this, so drawing the page does not slow it down
+HEAD_START_SECONDS = 0.3  # a built-in model finishes in this time, before drawing can slow it down
 
 Models = Mapping[str, AsyncLLM]
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Frame:
-    """One request, as of one step."""
+    """One request as it stood after one step. The page draws it as a card."""
 
     model: str
     question: str
@@ -88,7 +88,7 @@ def tidy(question: str, model: str, templated: bool) -> str:
 
 
 async def warm_up(models: Models) -> None:
-    """Runs each toy once. Its answers take milliseconds, so a first run's extra costs would show as its speed."""
+    """Runs each built-in model once, so that the extra cost of a first run does not show as its speed."""
     for name in models.keys() & TOYS.keys():
         async for _ in models[name].generate(TOYS[name].examples[0]):
             pass
@@ -128,7 +128,7 @@ async def play(models: Models, frames: Sequence[Frame], delay: float) -> AsyncGe
 
 
 async def _record(models: Models, frame: Frame, queue: asyncio.Queue[Frame], is_compared: bool) -> None:
-    """Queues each step at once, since the engine buffers only a few for a slow reader. The last frame is done."""
+    """Runs a request and queues a frame for each step, since the engine keeps only a few for a slow reader."""
     try:
         llm = loaded(models, frame.model)
         if not frame.question.strip():

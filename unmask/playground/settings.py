@@ -14,7 +14,7 @@ Typed = Mapping[str, str]  # by option; one that is left out or blank has its de
 
 
 class SettingsPanel:
-    """The options in `first` come first, and those in `omit` get no control."""
+    """A control for each option of `cls`. Those in `first` come first, and those in `omit` are left out."""
 
     def __init__(
         self, cls: type, place: str, title: str, first: Collection[str] = (), omit: Collection[str] = ()

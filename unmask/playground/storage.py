@@ -21,7 +21,7 @@ class _Stored(BaseModel):
 
 
 def kept(*names: str) -> str:
-    """The id of a control whose value the browser keeps. Renaming one orphans what visitors have stored."""
+    """The element id for a control whose value the browser stores. Changing an id loses what visitors stored."""
     return PREFIX + "-".join(names)
 
 
@@ -31,7 +31,7 @@ def kept_controls(page: gr.Blocks, tab: str = "") -> dict[str, Any]:
 
 
 def restore(controls: dict[str, Any], stored: str) -> tuple[dict[Any, Any], str]:
-    """The update for each control, and a notice of what fits none, which stays stored until it is discarded."""
+    """Each control's stored value, and a notice of stored values that fit no control. Those are not deleted."""
     updates, unused = {}, {}
     for key, text in json.loads(stored).items():
         try:
@@ -49,6 +49,7 @@ def _choices(control: gr.Radio) -> list[Any]:
 
 
 def _fit(control: Any, value: str | bool) -> Any:
+    """A stored value as the control takes it. Raises ValueError if it cannot."""
     if isinstance(value, bool) != isinstance(control, gr.Checkbox):
         raise ValueError
     if isinstance(control, gr.Radio) and value not in _choices(control):

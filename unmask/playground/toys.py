@@ -11,10 +11,12 @@ from unmask.reasoning import boxed_answer
 
 @dataclass(frozen=True, slots=True)
 class Toy:
+    """A built-in model."""
+
     about: str
     examples: tuple[str, ...]
     is_right: Callable[[str, str], bool | None]  # of a prompt and its answer; None if the prompt is not of its tasks
-    is_hasty: bool = False  # at its own threshold, it often fills a block in one step
+    is_hasty: bool = False  # it often fills a whole block in one step, which leaves little to watch
 
 
 def _check_arithmetic(prompt: str, answer: str) -> bool | None:

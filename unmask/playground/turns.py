@@ -1,6 +1,7 @@
-"""A chat as the browser keeps it: JSON Lines, with a finished turn on each.
+"""A chat as the browser stores it: JSON Lines, with a finished turn on each.
 
-The browser only joins lines, so it rounds no seed, and a damaged line costs no other.
+The browser only joins lines and never parses them. So JavaScript cannot round a large seed, and a damaged line loses
+only its own turn.
 """
 
 import json

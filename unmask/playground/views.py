@@ -17,7 +17,7 @@ _LITERALS = re.compile(r"""(?<!\w)'((?:[^'\\]|\\.)*)'(?!\w)|"(?:[^"\\]|\\.)*"|\b
 
 
 def _json_spelling(message: str) -> str:
-    """The engine's messages spell values as Python does, and the page's visitors type them as JSON."""
+    """Respells the Python values in an error's message as JSON, which is what visitors type."""
 
     def respell(literal: re.Match[str]) -> str:
         if literal[1] is None:
@@ -28,7 +28,7 @@ def _json_spelling(message: str) -> str:
 
 
 def _data_url(value: Any) -> str:
-    """An export travels inside the page, so the server keeps no file of it."""
+    """A value as a JSON file to download. It is inside the page, so the server keeps no file."""
     return "data:application/json;base64," + base64.b64encode(json.dumps(value, indent=2).encode()).decode()
 
 
@@ -41,7 +41,7 @@ _macros: Any = _environment.get_template("views.html").module
 
 
 def _macro(name: str) -> Callable[..., str]:
-    """It returns a plain `str`, since Jinja's `Markup` would escape whatever is joined to it."""
+    """A macro of views.html as a function. It returns `str`, since Jinja's `Markup` escapes what is joined to it."""
     return lambda *values: str(getattr(_macros, name)(*values))
 
 

@@ -49,7 +49,7 @@ class CpuKernels(Kernels):
 
     @contextmanager
     def calling(self, library: Any, empty: Callable[..., Tensor]) -> Iterator[None]:
-        """Meanwhile its operations call this in place of the C library, and take their memory from `empty`."""
+        """Inside the block, operations call `library` in place of the C library, and allocate with `empty`."""
         before, self._c, self._empty, self._described = self._empty, library, empty, ()
         try:
             yield
@@ -73,7 +73,7 @@ class CpuKernels(Kernels):
         return weight
 
     def _packed(self, rows: int, floats: int) -> Tensor | None:
-        """Scratch for the rounded rows of a product by dot instructions."""
+        """Scratch memory for the input rows, once rounded for the CPU's dot-product instructions. None if unneeded."""
         return self._empty(rows * floats) if floats else None
 
     def embed(self, ids: Tensor, table: Weight) -> Tensor:
@@ -148,7 +148,7 @@ class CpuKernels(Kernels):
         return out
 
     def _describe(self, batch: AttentionBatch, rows: int) -> bytes:
-        """A forward's layers take one of two batches, full or sliding, so each is checked only once."""
+        """The batch as a C struct. The last two are remembered, since a forward has one for each kind of layer."""
         for known, known_rows, struct in self._described:
             if known is batch and known_rows == rows:
                 return struct

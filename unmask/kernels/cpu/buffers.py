@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-SMALL = 1 << 15  # floats; the allocator reuses these by itself
+SMALL = 1 << 15  # floats; the allocator reuses smaller buffers by itself
 SPARES = 4  # idle buffers kept of each size
 SLAB = 1 << 26  # bytes
 ALIGNMENT = 64
@@ -19,9 +19,10 @@ _slab = threading.local()  # `rest`: a weak reference to this thread's latest sl
 
 
 def lasting(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """An uninitialized tensor, cut from a slab so large that NumPy asks Linux for huge pages.
+    """An uninitialized tensor for weights or KV, on huge pages.
 
-    A small model's weights stream from those about a fifth faster. A slab is freed with the last of its tensors.
+    It is cut from a slab of memory so large that NumPy asks Linux for huge pages, from which a small model's weights
+    stream about a fifth faster. A slab is freed with the last of its tensors.
     """
     nbytes = prod(shape) * dtype.itemsize
     latest, taken = vars(_slab).get("rest", (lambda: None, 0))
@@ -33,7 +34,7 @@ def lasting(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 class Buffers:
-    """The allocator would hand large results back to the system, and fault them in again."""
+    """Reuses the memory of large results. The allocator would return it to the system, and pay page faults again."""
 
     def __init__(self, small: int = SMALL, spares: int | None = SPARES) -> None:
         self._small = small

@@ -16,7 +16,7 @@ DOT_STEP = 32  # inputs that the integer kernel may read at once
 
 
 class BytePanels(PanelWeight):
-    """Integer dot products cannot take FP8 codes, so for those an FP8 weight is rounded again, to int8 by row."""
+    """A weight of one byte a value. For integer dot products, FP8 values are rounded again, to int8 by row."""
 
     takes: type[QuantizedTensor]
     exact: Format

@@ -70,7 +70,7 @@ def _open(path: Path) -> ctypes.CDLL:
 
 @cache
 def load(build: Build) -> ctypes.CDLL:
-    """Raises OSError if that build is missing, stale or not for this CPU."""
+    """Opens a build of the C library. Raises OSError if it is missing, out of date or not for this CPU."""
     if build != "portable" and build not in _runnable():
         raise OSError(f"this CPU lacks the instructions of the {build} build")
     return _open(FOLDER / f"lib{build}.so")
@@ -81,7 +81,7 @@ def _runnable() -> list[Build]:
 
 
 def builds() -> tuple[Build, ...]:
-    """Those that this CPU runs, with the fastest last. An older compiler cannot make them all."""
+    """The builds that exist and that this CPU can run, with the fastest last."""
     return tuple(build for build in _runnable() if (FOLDER / f"lib{build}.so").exists())
 
 
@@ -95,7 +95,7 @@ def unavailable() -> str | None:
 
 
 def address(tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int | None:
-    """Where a tensor's data starts, once it is known to be what the C side takes it for. The caller keeps it alive."""
+    """Checks a tensor's type and shape, and returns the address of its data. The caller must keep it alive."""
     if tensor is None:
         return None
     if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_contiguous() or not tensor.is_cpu:

@@ -1,4 +1,8 @@
-"""Records a small forward's calls into C and replays them from C: on a CPU, what a CUDA graph is on a GPU."""
+"""Speeds up small forwards with tapes, which do on a CPU what CUDA graphs do on a GPU.
+
+A tape is the recorded list of a forward's calls into the C library. One call into C replays it, with no Python in
+between.
+"""
 
 import ctypes
 import struct
@@ -16,8 +20,8 @@ from unmask.kernels.cpu.buffers import Buffers
 from unmask.kernels.cpu.library import MAX_ARGUMENTS, REPLAYED, SIGNATURES
 
 MAX_ROWS = 64  # past this, Python's share of a forward is too small to matter
-MAX_SHAPES = 64  # remembered, with or without a tape
-EAGER_RUNS = 2  # of a shape before it is recorded, since recording takes longer than a run
+MAX_SHAPES = 64  # the most shapes that are remembered, recorded or not
+EAGER_RUNS = 2  # plain runs of a shape before it is recorded, since recording is slow
 
 # What a forward may ask of torch and still be replayed: nothing that reads or writes a tensor's values.
 DESCRIBING = {"__get__", "__len__", "data_ptr", "is_contiguous", "numel", "stride"}
@@ -25,7 +29,7 @@ VIEWING = {"__getitem__", "contiguous", "split_with_sizes", "view"}
 
 
 class Recorder(TorchFunctionMode):
-    """Stands in for the C library, and meanwhile watches for work that does not go through it."""
+    """Stands in for the C library and records the calls. `complete` turns false if torch computes anything too."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.calls, self.complete = bytearray(), True
@@ -71,7 +75,7 @@ class Tape:
 
 
 class Tapes:
-    """A key stands for work whose inputs are always at the same addresses. Its result lasts until the next run.
+    """Records and replays the tapes of one model.
 
     Work that computes anything in torch, such as routing to experts, is never replayed.
     """
@@ -79,10 +83,14 @@ class Tapes:
     def __init__(self, kernels: CpuKernels) -> None:
         self.replays = 0
         self._kernels = kernels
-        self._known: OrderedDict[Hashable, Tape | int] = OrderedDict()  # or how often it has run
+        self._known: OrderedDict[Hashable, Tape | int] = OrderedDict()  # a tape, or the count of plain runs
         self._replayable = True
 
     def run(self, key: Hashable, rows: int, work: Callable[[], Tensor]) -> Tensor:
+        """Runs `work`, or replays its tape. The result is valid until the next run.
+
+        All work under the same key must have its inputs at the same addresses.
+        """
         if rows > MAX_ROWS or not self._replayable:
             return work()
         key = key, rows, torch.get_num_threads()
@@ -92,7 +100,7 @@ class Tapes:
         if isinstance(known, Tape):
             self._known[key] = known
             self.replays += 1
-            return known.result if known.replay() else work()  # which raises the error that stopped the replay
+            return known.result if known.replay() else work()  # a plain run raises the replay's error
         if known < EAGER_RUNS:
             self._known[key] = known + 1
             return work()

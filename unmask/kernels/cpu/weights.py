@@ -15,6 +15,8 @@ PIECE = 1 << 18  # elements converted at a time
 
 
 class PanelWeight(Weight):
+    """A weight whose rows are stored in panels: groups of as many outputs as the kernels compute side by side."""
+
     def __init__(
         self, library: ctypes.CDLL, shape: tuple[int, ...], format: Format, row_bytes: int, scaled: bool
     ) -> None:
@@ -50,7 +52,7 @@ class PanelWeight(Weight):
 
 class FloatPanels(PanelWeight):
     def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], dtype: torch.dtype, dots: bool = False) -> None:
-        """With `dots`, bfloat16 inputs lie in pairs for the BF16 dot instruction."""
+        """With `dots`, the columns are stored in pairs, as the CPU's BF16 dot-product instruction reads them."""
         self.dtype = dtype if dtype in FLOATS else torch.float32
         format, columns = Format.BFLOAT16_DOT if dots else FLOATS[self.dtype], shape[-1] + dots * shape[-1] % 2
         super().__init__(library, shape, format, columns * self.dtype.itemsize, scaled=False)

@@ -28,7 +28,7 @@ class QuantizedTensor(ABC):
     @property
     @abstractmethod
     def shape(self) -> tuple[int, ...]:
-        """That of the values."""
+        """The shape of the dequantized values."""
 
     @abstractmethod
     def dequantize(self) -> Tensor:
@@ -81,6 +81,8 @@ class CheckpointLayout(ABC):
 
 
 class WeightFormat(ABC):
+    """A way to store weights in fewer bits, such as int8 or NVFP4."""
+
     name: str  # as the `quantization` option and `Kernels.new_weight` take it
     group: int = 1  # columns that are stored together: a width, and a shard's, is a multiple of it
     bits: int = 8  # of a code. Under 8, a family may keep the matrices that suffer most as they are
@@ -96,7 +98,7 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], device: torch.device) -> QuantizedTensor:
-        """Uninitialized."""
+        """An uninitialized quantized tensor of this shape."""
 
     @abstractmethod
     def quantize(self, piece: Tensor, row_largest: Tensor, largest: Tensor) -> QuantizedTensor:
@@ -119,6 +121,6 @@ class WeightFormat(ABC):
             raise ParameterError("backend", f"backend {backend!r} has no kernels for {self.name} weights; use {others}")
 
     def weight_type(self, backend: str) -> Any:
-        """Imported only now, since a backend's library may not be installed."""
+        """The backend's `Weight` class for this format. It is imported late, since its library may be missing."""
         self.require(backend)
         return resolve_name(self.weight_types[backend])

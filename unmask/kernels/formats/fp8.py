@@ -110,7 +110,7 @@ class Layout(CheckpointLayout):
         return {"weight": matrix.codes.view(torch.float8_e4m3fn), "weight_scale": matrix.row_scales[:, None]}
 
     def declaration(self) -> dict[str, Any]:
-        """With activations that are scaled as they come, since vLLM has no FP8 experts without."""
+        """Declares dynamically scaled FP8 activations too, since vLLM cannot run FP8 experts without them."""
         fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
         weights, inputs = fp8 | {"strategy": "channel"}, fp8 | {"strategy": "token", "dynamic": True}
         return compressed_tensors("float-quantized", weights, inputs)

@@ -37,7 +37,7 @@ class Int8Tensor(QuantizedTensor):
 
 @dataclass
 class Layout(CheckpointLayout):
-    """compressed-tensors' two: int8 as it is, or `packed` with 128 added, four to an int32."""
+    """compressed-tensors' two layouts: plain int8, or `packed` with 128 added and four values to an int32."""
 
     scaling: Scaling
     packed: bool
@@ -74,7 +74,7 @@ class Layout(CheckpointLayout):
         }
 
     def declaration(self) -> dict[str, Any]:
-        """Packed, because vLLM takes the other layout only with int8 activations, which need smoothed weights."""
+        """Declares the packed layout. vLLM takes the plain one only with int8 activations, which need smoothing."""
         weights = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
         return compressed_tensors("pack-quantized", weights)
 

@@ -59,7 +59,7 @@ def weight_schemes(settings: "Config") -> list["Config"]:
 
 
 def byte_scaling(settings: "Config", kind: str) -> Scaling | None:
-    """That of a compressed-tensors declaration, if all of its weights are 8-bit and of this kind: int or float."""
+    """The scaling that compressed-tensors settings declare, if all their weights are 8-bit of this `kind`."""
     schemes = weight_schemes(settings)
     if {(scheme.get("type", "int"), scheme.get("num_bits", 8)) for scheme in schemes} != {(kind, 8)}:
         return None
@@ -88,6 +88,6 @@ def block_scaling(settings: "Config", key: str) -> Scaling:
 
 
 def compressed_tensors(format: str, weights: dict[str, Any], inputs: dict[str, Any] | None = None) -> dict[str, Any]:
-    """A declaration. vLLM's head is no `Linear`, so it is named; `ignore` has the last word on it."""
+    """A `quantization_config` for compressed-tensors. It names the head, which in vLLM is no `Linear`."""
     group = {"targets": ["Linear", "lm_head"], "weights": weights, "input_activations": inputs}
     return {"format": format, "quantization_status": "compressed", "config_groups": {"group_0": group}}

@@ -22,7 +22,7 @@ DEFAULTS = SamplingParams(
 
 
 def with_d2f(plain: Callable[[ModelFolder], Scheme], shift: int) -> tuple[Variant, ...]:
-    """A family's variants. Nothing but its name says that an adapter is for D2F."""
+    """The variants `plain` and `d2f` of a family. Only an adapter's name tells that it is for D2F."""
 
     def pipelined(folder: ModelFolder) -> Scheme:
         base, defaults = plain(folder), decoding_defaults(folder, DEFAULTS)

@@ -50,6 +50,11 @@ class AdaptedAttention:
 
 
 class DraftingTransformer(Transformer):
+    """A transformer with an adapter that only the rows of a draft go through.
+
+    Merging the adapter into the weights would also change the rows that verify the draft.
+    """
+
     takes_side_inputs = True
 
     def __init__(self, load: Loader, shape: Shape, adapter: Adapter) -> None:

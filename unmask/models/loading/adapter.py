@@ -26,7 +26,7 @@ KNOWN = {
     *("base_model_name_or_path", "revision", "task_type", "inference_mode", "auto_mapping", "peft_version"),
     *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
 }
-PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others, such as PiSSA, also change the base
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # initializations that leave the base model alone
 
 
 def find_adapter(name: str) -> ModelFolder:
@@ -73,7 +73,7 @@ class Adapter:
             raise ModelError(f"adapter {self.name} holds no tensor")
 
     def update(self, module: str, shape: tuple[int, int]) -> LowRank | None:
-        """For a matrix of the base model. None if the adapter leaves it alone."""
+        """The adapter's update to a matrix of the base model, or None if it leaves that matrix alone."""
         a, b = (f"{PREFIX}{module}.lora_{half}" for half in "AB")
         if not (self.tensors.has(f"{a}.weight") or self._targets(module)):
             return None
@@ -97,7 +97,7 @@ class Adapter:
             raise self._misfit(f"{min(self._unused)} is not a LoRA factor of {adaptable}{others}")
 
     def _targets(self, module: str) -> bool:
-        """Whether the config surely asks for this module, so that an adapter for a shallower model is noticed."""
+        """Whether the config clearly names this module. If the file then lacks it, the adapter is for another model."""
         if any(self.config.get(key) not in (None, []) for key in ("exclude_modules", "layers_to_transform")):
             return False
         if isinstance(targets := self.config.get("target_modules"), str):

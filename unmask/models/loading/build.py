@@ -55,13 +55,15 @@ def find_adapters(folder: ModelFolder, merged: str | None, draft: str | None) ->
 
 
 class _AsStored(ReferenceKernels):
-    """For weighing a model as the CPU backend holds it."""
+    """Makes weights in their stored type, which is the room that they take in the CPU backend."""
 
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
         return PlainWeight(shape, storage, self.device)
 
 
 class _Unread(Loader):
+    """A loader that makes real tensors of the right shapes, and reads none of their values."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._reads = False
@@ -74,7 +76,7 @@ class _Unread(Loader):
 
 
 def _made_up(tensor: Tensor) -> Tensor:
-    """Small values keep the scores of normed heads mild, so that rounding moves attention little."""
+    """Fills a vector with small random values. Large norm weights would magnify rounding errors in attention."""
     if tensor.is_meta:
         return tensor
     return tensor.uniform_(0.2, 0.5, generator=torch.Generator(tensor.device).manual_seed(0))
@@ -91,7 +93,7 @@ def open_source(folder: ModelFolder, options: LoadOptions, device: torch.device)
 
 
 def dry_run(folder: ModelFolder, source: Source, options: LoadOptions, kernels: Kernels | None = None) -> Loader:
-    """Checks every tensor without reading one. The loader knows the bytes that `kernels` would hold, or as stored."""
+    """Checks every tensor without reading one. The loader's `nbytes` is their size in `kernels`, or else as stored."""
     return outline(folder, source, options, kernels)[1]
 
 
@@ -124,12 +126,13 @@ def _weighing(kernels: Kernels | None) -> Kernels:
 
 
 def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> Model:
+    """Checks the checkpoint, and then reads it."""
     dry_run(folder, open_source(folder, options, kernels.device), options, kernels)
     return read_model(folder, kernels, options)
 
 
 def read_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> Model:
-    """For a caller that has made the dry run itself."""
+    """Reads the weights, for a caller that has done the `dry_run` itself."""
     load = _loader(folder, open_source(folder, options, kernels.device), kernels, options)
     model = _build(folder, load, options)
     if options.quantization and (layout := declared_layout(folder)) and options.quantization not in layout.storage:
@@ -142,7 +145,7 @@ def read_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
 
 
 def build_unread(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> Model:
-    """With the checkpoint's shapes and types. Its matrices are as `kernels` makes them, and its vectors are made up."""
+    """Builds the model without reading its weights, to try out the kernels at its real shapes and types."""
     source = open_source(folder, options, kernels.device)
     return _build(folder, _loader(folder, source, kernels, options, _Unread), options)
 
@@ -155,7 +158,7 @@ def _build(folder: ModelFolder, load: Loader, options: LoadOptions) -> Model:
 
 
 def _format(folder: ModelFolder, options: LoadOptions) -> WeightFormat | None:
-    """That of the loaded weights. A quantized checkpoint is loaded as it is."""
+    """The format of the loaded weights: a quantized checkpoint's own, or else the one that was asked for."""
     layout = declared_layout(folder)
     name = layout.storage if layout else options.quantization
     return format_named(name) if name else None

@@ -34,6 +34,8 @@ LFS_POINTER = b"version https://git-lfs"
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """A tensor in a weights file, which has not been read yet."""
+
     shape: tuple[int, ...]
     dtype: str  # in safetensors' spelling
     read: Callable[[Any], Tensor]  # takes an index
@@ -58,7 +60,7 @@ def open_entries(folder: ModelFolder) -> dict[str, Entry]:
 
 
 def _refuse_two_sets(folder: ModelFolder) -> None:
-    """Saving into a used folder can leave the old weights beside the new, and nothing says which are which."""
+    """Refuses a folder with both one weights file and shards, since nothing says which of them are the newer."""
     if folder.on_hub or not (folder.path / WEIGHTS).is_file():
         return
     shards = set(map(str, folder.read(INDEX).section("weight_map").values())) - {WEIGHTS}

@@ -1,7 +1,7 @@
 """Finds values that no training leaves in a weights file, which has no checksum of its own.
 
 A download that stopped can leave a file of the right length with zeros for what never came. Sound weights have zeros
-too: padding rows, biases, a new layer or adapter. But those fill whole rows and tensors, and a gap takes no such care.
+too: padding rows, biases, a new layer or adapter. But those fill whole rows, while a gap can begin anywhere.
 """
 
 from pathlib import Path
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unmask.errors import ModelError
 
-# Zeros at a row's end, where the next row has values. In pruned weights, this many are a chance of about 1 in 10**8.
+# This many zeros at a row's end, where the row beside it has values, mean a gap. Pruning leaves them 1 time in 10**8.
 CLEAR_CUT = 16
 
 
@@ -49,7 +49,7 @@ class WeightsFile:
         return None
 
     def _continues_a_gap(self, name: str, tensor: Tensor) -> bool:
-        """For a tensor of zeros: whether it is a norm's or ends the file, and the weight before it ends in zeros."""
+        """Whether a tensor of zeros is part of a gap: it is a norm's or ends the file, and zeros come before it too."""
         weights = [each for each in self._handle.offset_keys() if self._is_weight(each)]
         if name not in weights[1:] or (tensor.ndim > 1 and name != weights[-1]):
             return False
@@ -61,7 +61,7 @@ class WeightsFile:
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    """As a matrix. Floats of one byte have no arithmetic, so they come as bytes."""
+    """The tensor as a matrix. One-byte floats are viewed as bytes, since torch has no arithmetic for them."""
     rows = torch.atleast_2d(tensor).flatten(0, -2)
     return rows.view(torch.uint8) if rows.itemsize == 1 else rows
 
@@ -71,7 +71,7 @@ def _where(flags: Tensor) -> list[int]:
 
 
 def _unusable(name: str, tensor: Tensor, values: Tensor) -> bool:
-    """A lone infinity is a bound that clips nothing, and a bias of minus infinity bans a token or an expert."""
+    """Whether values that are not finite are a fault. A scalar may be infinite, and a bias may be minus infinity."""
     if not tensor.ndim:
         return bool(values.isnan())
     return not (values < torch.inf if name.endswith("bias") else values.isfinite()).all()

@@ -35,7 +35,7 @@ _KINDS: dict[type, tuple[str, Callable[[Any], bool]]] = {
 
 
 class Config(dict[str, Any]):
-    """A JSON object whose missing keys are the model's fault, and in which null is the same as absent."""
+    """A JSON object from a model's folder. A missing or bad value raises `ModelError`, and null counts as missing."""
 
     def __init__(self, name: str, values: dict[str, Any]) -> None:
         super().__init__({key: value for key, value in values.items() if value is not None})
@@ -50,7 +50,7 @@ class Config(dict[str, Any]):
         raise ModelError(f"{self.name} has no {key!r}")
 
     def get(self, key: str, default: Any = None, /) -> Any:
-        """A value must be of its default's kind: "false" in quotes would otherwise count as true."""
+        """The key's value, which must be of its default's type. Otherwise "false" in quotes would count as true."""
         self.read.add(key)
         return super().get(key, default) if default is None or key not in self else self.typed(key, type(default))
 
@@ -90,6 +90,8 @@ class Config(dict[str, Any]):
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """A model's files, in a local folder or in the Hub's cache."""
+
     name: str  # as the user gave it
     path: Path
     on_hub: bool = False
@@ -99,7 +101,7 @@ class ModelFolder:
 
     @classmethod
     def find(cls, model: str, revision: str | None = None) -> "ModelFolder":
-        """A built-in name, a folder or a Hub id. Weights are fetched later, once the model is known to be supported."""
+        """Finds a built-in name, a folder or a Hub id. It fetches only the small files, and no weights yet."""
         built_in = {config.parent.name: config.parent for config in BUILT_IN.glob("*/config.json")}
         path = built_in.get(model, Path(model).expanduser())
         if model and path.is_dir():
@@ -153,13 +155,13 @@ class ModelFolder:
         fetch_large(self.name, self.path, sorted(self.weight_files()))
 
     def fetch(self, *patterns: str) -> None:
-        """Small files, of which there may be none."""
+        """Fetches a Hub model's small files that match, if there are any."""
         if self.on_hub:
             patterns = ("config.json", *patterns)  # the Hub's client warns when nothing matches
             fetch_small(self.name, self.path.name, patterns, f"{self.name} could not be fetched from the Hub")
 
     def weight_files(self) -> set[str]:
-        """As in transformers: the one file if it is there, or else the shards that the index lists, under any names."""
+        """model.safetensors if it is there, or else the files that the index lists. transformers chooses alike."""
         return set(self.shard_of().values()) or {WEIGHTS}
 
     def shard_of(self) -> dict[str, str]:

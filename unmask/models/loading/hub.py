@@ -22,7 +22,10 @@ class _NoBar(tqdm):
 def fetch_small(
     repository: str, revision: str | None, patterns: Sequence[str], failure: str, subfolders: bool = False
 ) -> Path:
-    """Returns the snapshot's folder, which is named after its commit. `failure` opens the message of an error."""
+    """Fetches the files that match, and returns their folder, which is named after its commit.
+
+    `failure` is the start of the message if they cannot be fetched.
+    """
     with _explained(failure):
         allow, ignore = list(patterns), None if subfolders else "*/*"
         return Path(
@@ -33,7 +36,7 @@ def fetch_small(
 
 
 def fetch_large(repository: str, snapshot: Path, files: Sequence[str]) -> None:
-    """Those that the snapshot lacks, with progress bars."""
+    """Fetches the files that the snapshot lacks, with progress bars."""
     if missing := [file for file in files if not (snapshot / file).is_file()]:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         with _explained(f"{missing[0]}{more} of {repository} could not be fetched from the Hub"):

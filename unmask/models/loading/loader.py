@@ -1,4 +1,4 @@
-"""What a model's constructor asks for its weights: fused, quantized, sharded and packed for the backend on the way."""
+"""Gives a model's constructor its weights: joined, quantized, split over ranks and laid out for the backend."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,7 +28,10 @@ class Shard:
     all_reduce: Callable[[Tensor], Tensor] = lambda x: x  # the sum over the ranks
 
     def part(self, length: int, unit: int, name: str) -> range:
-        """This rank's run of whole units. With fewer units than ranks, neighbours hold the same one."""
+        """This rank's share of `length`, in whole units.
+
+        With fewer units than ranks, several ranks get the same one.
+        """
         units = length // unit
         if self.size > 1 and (length % unit or (units % self.size and self.size % units)):
             raise ParameterError(
@@ -41,13 +44,13 @@ class Shard:
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """A module's rows within a fused weight."""
+    """One module's matrix, as some of the rows of a weight that joins several."""
 
     module: str
     rows: int
-    unit: int = 1  # rows that a shard keeps together: a head
-    start: int = 0  # with `stored_rows`, for a module that the checkpoint itself stores fused
-    stored_rows: int = 0
+    unit: int = 1  # rows that must stay on one rank, such as an attention head's
+    start: int = 0  # If the checkpoint stores several parts in one tensor: this one's first row,
+    stored_rows: int = 0  # and that tensor's height.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,28 +61,31 @@ class _Slice:
 
 
 class Loader:
-    """On the meta device it reads nothing, which checks a whole checkpoint and weighs it before any work starts."""
+    """Reads a model's weights as its constructor asks for them.
+
+    On the meta device it reads nothing, and only checks names and shapes and adds up sizes.
+    """
 
     def __init__(
         self, source: Source, kernels: Kernels, format: WeightFormat | None, max_model_len: int | None, shard: Shard
     ) -> None:
-        """With a `format`, it quantizes the matrices that may be and are not yet."""
+        """With a `format`, it quantizes the quantizable matrices that are not stored quantized already."""
         self.source = source
         self.kernels = kernels
         self.shard = shard
         self.nbytes = 0
         self.rounded: dict[str, StoredMatrix] = {}  # on the meta device: the matrices that it quantizes, by module
-        self.tied: dict[str, str] = {}  # modules, each with another name under which other engines build it again
+        self.tied: dict[str, str] = {}  # a shared module's second name, which `unmask quantize` must list too
         self.warnings: set[str] = set()  # for the user, once the model has loaded
         self.formats: set[str] = set()  # of the quantized weights
-        self.coarse = format is not None and format.bits < 8  # if so, a family may keep its sensitive matrices dense
+        self.coarse = format is not None and format.bits < 8  # a family may then spare its sensitive matrices
         self._format = format
         self._max_model_len = max_model_len
         self._reads = kernels.device.type != "meta"
 
     @contextmanager
     def reading(self, source: Source) -> Iterator[None]:
-        """Meanwhile it loads from another source, such as an adapter's file."""
+        """Inside the block, loads from another source, such as an adapter's file."""
         own, self.source = self.source, source
         try:
             yield
@@ -87,7 +93,7 @@ class Loader:
             self.source = own
 
     def context(self, trained: int) -> int:
-        """The number of positions to provide for."""
+        """The model's context: `max_model_len`, or by default the `trained` one."""
         if self._max_model_len and self._max_model_len > trained:
             raise ParameterError("max_model_len", f"max_model_len is past the model's context of {trained} tokens")
         if (context := self._max_model_len or trained) > MAX_CONTEXT:
@@ -117,7 +123,7 @@ class Loader:
         return torch.cat(biases) if self._reads else biases[0].new_empty(sum(map(len, biases)))
 
     def weight(self, parts: Sequence[Part], columns: int, split: Split = None, quantizable: bool = True) -> Weight:
-        """The parts' rows, one after another."""
+        """One weight that has the parts' rows, one part after another."""
         modules = {part.module: (part.stored_rows or part.rows, columns) for part in parts}
         matrices = {module: self.source.matrix(module, shape) for module, shape in modules.items()}
         matrices = self._quantized(matrices, self._format if quantizable else None)
@@ -135,9 +141,10 @@ class Loader:
         return self._pack([[_Slice(matrix, range(rows), range(columns))]], stack=False)
 
     def head(self, module: str, table_module: str, table: Weight, tied: bool, quantizable: bool = True) -> Weight:
-        """The output projection. A tied one has the table's values, unless the checkpoint also stores different ones.
+        """The output projection. If `tied`, it is the embedding table, unless the checkpoint stores other values for
+        it.
 
-        Quantized, it is a copy: lookups keep the exact table, and each step reads only the smaller matrix.
+        A quantized tied head is a second copy, so that lookups keep the exact table.
         """
         rows, columns = table.shape
         shared = self.source.matrix(table_module, (rows, columns))
@@ -150,14 +157,14 @@ class Loader:
             format = format_named(self._format.head or self._format.name)
             if not tied and format is self._format:
                 matrix = self._quantized({module: matrix}, format)[module]
-            else:  # not in `rounded`: other engines would tie it again, or take it for the layers' format
+            else:  # `unmask quantize` must not write this one: other engines would tie it again, or misread its format
                 (matrix,) = self.source.quantized([matrix], format)
         elif dense and tied and not (stored and self._reads and not _equal(matrix, shared)):
             return table
         return self._pack([[_Slice(matrix, range(rows), range(columns))]], stack=False)
 
     def experts(self, module: str, count: int, hidden: int, width: int) -> tuple[Weight, Weight]:
-        """The stacks for `Kernels.experts`, from tensors stored expert by expert, or stacked as transformers does."""
+        """The gate-and-up and down weights of all experts. They may be stored one by one, or stacked in one tensor."""
         own = self.shard.part(width, 1, module)
         gate_up, down = [], []
         for expert in range(count):
@@ -183,7 +190,7 @@ class Loader:
         return list(self._quantized(fused, self._format).values())
 
     def _quantized(self, fused: dict[str, StoredMatrix], format: WeightFormat | None) -> dict[str, StoredMatrix]:
-        """Matrices that run as one, by module."""
+        """Quantizes matrices that are joined into one weight, together, unless one is stored quantized."""
         if format and not any(isinstance(matrix.storage, str) for matrix in fused.values()):
             fused = dict(zip(fused, self.source.quantized(list(fused.values()), format), strict=True))
             if not self._reads:

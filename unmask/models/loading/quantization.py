@@ -12,12 +12,12 @@ FORMAT_VERSION = 2
 
 
 def rounds_the_rest(folder: ModelFolder) -> bool:
-    """Whether loading this quantized checkpoint finishes what quantizing while loading would do."""
+    """Whether loading must quantize what `unmask quantize` had to store unquantized, such as a tied head."""
     return folder.config.section("quantization_config").get(FORMAT_KEY) == FORMAT_VERSION
 
 
 def declared_layout(folder: ModelFolder) -> CheckpointLayout | None:
-    """None for an unquantized model. A quantization that no format detects is refused by name."""
+    """How the folder stores its quantized weights, or None if it has none. An unknown scheme is refused."""
     declared = _declaration(folder.config)
     modelopt = folder.read("hf_quant_config.json").section("quantization")
     if not declared and not modelopt:
@@ -41,7 +41,7 @@ def declared_layout(folder: ModelFolder) -> CheckpointLayout | None:
 
 
 def _declaration(config: Config) -> Config:
-    """From the places where vLLM looks. `compression_config` is compressed-tensors' older key."""
+    """The config's quantization settings, wherever vLLM would find them. `compression_config` is an older key."""
     older = config.section("compression_config")
     if "config_groups" in older:
         older.setdefault("quant_method", COMPRESSED_TENSORS)

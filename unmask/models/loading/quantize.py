@@ -93,7 +93,7 @@ def quantize_checkpoint(
 
 
 def _told_by_name(folder: ModelFolder, variant: str | None) -> dict[str, str | int]:
-    """Config keys for what only `variant` or the source's name tells, since the copy has a name of its own."""
+    """Config keys that keep what the source's name or `variant` says, since the copy will have another name."""
     keys: dict[str, str | int] = {}
     if chosen := variant_of(folder, variant):
         keys[VARIANT_KEY] = chosen.name
@@ -103,7 +103,10 @@ def _told_by_name(folder: ModelFolder, variant: str | None) -> dict[str, str | i
 
 
 def _has_code(folder: ModelFolder, name: object) -> bool:
-    """For an entry of `auto_map`: "module.Class", "repository--module.Class", or a list of those."""
+    """Whether the code that an `auto_map` entry names can be found.
+
+    An entry is "module.Class", "repository--module.Class", or a list of those.
+    """
     if isinstance(name, list):
         return all(_has_code(folder, each) for each in name if each)
     return "--" in str(name) or (folder.path / f"{str(name).rpartition('.')[0]}.py").is_file()

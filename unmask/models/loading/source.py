@@ -28,14 +28,14 @@ class StoredMatrix:
     read: Reader
 
     def pieces(self, rows: range | None = None, columns: range | None = None) -> Iterator[Matrix]:
-        """By default, of the whole matrix."""
+        """Reads these rows and columns, by default all, a few rows at a time."""
         rows, columns = rows or range(self.shape[0]), columns or range(self.shape[1])
         height = max(1, PIECE // len(columns) // 64) * 64
         return (self.read(rows[start : start + height], columns) for start in range(0, len(rows), height))
 
 
 class Source(ABC):
-    """Asking for a tensor checks its presence and shape, and marks it as used. Reading comes later."""
+    """Where a loader gets tensors. Asking for one checks its shape and marks it as used, and reads nothing yet."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = torch.device("cpu") if device.type == "meta" else device  # where it quantizes and draws
@@ -64,7 +64,7 @@ class Source(ABC):
         """Refuses a checkpoint with tensors that the model did not ask for."""
 
     def quantized(self, fused: Sequence[StoredMatrix], format: WeightFormat) -> list[StoredMatrix]:
-        """Unquantized matrices that run as one, rounded as they are read."""
+        """Quantizes matrices that are joined into one weight. They are rounded only as they are read."""
         if (width := fused[0].shape[1]) % format.group and not format.ragged:
             name = fused[0].name
             raise ModelError(f"{name} has {width} columns, and {format.name} needs a multiple of {format.group}")

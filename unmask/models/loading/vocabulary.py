@@ -10,7 +10,7 @@ LEAST_SHARE = 0.9
 
 
 def check_whole(folder: Path, tokenizer: Tokenizer, vocab_size: int) -> None:
-    """For a tokenizer that was built from those files, because the folder has no tokenizer.json."""
+    """Refuses a cut file. It is for a tokenizer built from those files, in a folder with no tokenizer.json."""
     if (file := folder / "merges.txt").exists():
         lost = _token_without_its_merge(file, tokenizer)
         fault = lost and f"no line of it makes {lost!r}, which vocab.json has"

@@ -96,7 +96,7 @@ def _norm(load: Loader, module: str, config: Config) -> LayerNorm:
 
 
 def _drop(load: Loader, shapes: dict[str, tuple[int, ...]]) -> None:
-    """Accounts for those of the tensors that the checkpoint has, without reading them."""
+    """Marks these tensors as used, where the checkpoint has them, without reading them."""
     present = [name for name in shapes if load.source.has_any_form(name)]
     for name in present:
         load.source.tensor(name, shapes[name], dummy=None)

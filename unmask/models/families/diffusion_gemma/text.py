@@ -79,7 +79,7 @@ class DiffusionGemma(Model):
 
 
 class SelfConditioning:
-    """Adds what the last step expected at each position to its embedding. Every rank holds it whole."""
+    """Adds the last step's expected embedding to each position's own. It is not split over ranks."""
 
     def __init__(self, load: Loader, config: Config) -> None:
         module = f"{DECODER}.self_conditioning"
@@ -126,7 +126,10 @@ class Layer:
     def __call__(
         self, x: Rows, residual: Tensor, scales: Tensor, batch: AttentionBatch, cache: KVCache, consumer: Weight | None
     ) -> Rows:
-        """From this layer's normed input to the next one's, for its weight `consumer`. `residual` changes in place."""
+        """Takes this layer's normed input and gives the next one's, which `consumer` multiplies.
+
+        It adds to `residual` in place.
+        """
         consumers = self.mlp.gate_up, self.experts.gate_up, None
         attended = self.attention(x, batch, cache)
         for_mlp, for_experts, for_router = self.kernels.sandwich_norm(
@@ -180,7 +183,7 @@ def _head_shape(config: Config, index: int, kind: str) -> tuple[int, int]:
 
 
 def _rotary(load: Loader, config: Config, kind: str, size: int, positions: int) -> Tensor:
-    """Proportional rotary pairs dimensions over the whole head and turns only the first pairs."""
+    """A layer's rotary table. The proportional kind pairs dimensions over the whole head, and rotates the first few."""
     rope = config.section("rope_parameters").section(kind)
     if rope["rope_type"] not in ("default", "proportional"):
         raise ModelError(f"rope_type {rope['rope_type']!r} in {rope.name} is not supported")

@@ -52,7 +52,7 @@ class GemmaVision(Vision):
 
     @cached_property
     def _processor(self) -> Any:
-        """It needs Pillow, which text alone does without."""
+        """transformers' image processor. It is imported late, since it needs Pillow and text does not."""
         from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 
         return Gemma4ImageProcessorPil.from_dict(self._settings)
