@@ -233,7 +233,8 @@ def logit_floor(launch: Launcher, logits: Tensor, sampling: SamplingMetadata, to
     shortlists = logits.new_empty(rows, groups, dtype=torch.int32)
     settings = *(t.contiguous() for t in (sampling.temperature, top_k, top_p)), vocabulary, float(sampling.soft_cap)
     launch(_find_peaks, (rows, ceil_div(groups, GROUPS.value)), logits, summaries, *settings, num_warps=8)
-    warps = 16 if launch.target.capability < 100 else 8  # With 16, a thread's 128 registers are too few on sm_100.
+    # From sm_100 on, the kernel spills registers with 16 warps, or with room for only a few groups.
+    warps, least = (16, 1) if launch.target.capability < 100 else (8, 512)
     buffers = logits, summaries, shortlists, logits.new_empty(rows, groups * GATHERED.value), floors
-    launch(_find_floor, (rows,), *buffers, *settings, power_of_two(groups), num_warps=warps)
+    launch(_find_floor, (rows,), *buffers, *settings, max(power_of_two(groups), least), num_warps=warps)
     return floors
