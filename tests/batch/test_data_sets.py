@@ -26,6 +26,7 @@ def rows(unbroken):
     return read_jsonl(unbroken.input)[:12]
 
 
+@pytest.mark.slow
 def test_a_folder_a_glob_and_repeated_inputs_read_as_one_file(unbroken, rows, tmp_path, capsys):
     (data := tmp_path / "data [1]" / "b").mkdir(parents=True)
     write_jsonl(data / "1.jsonl", rows[8:])

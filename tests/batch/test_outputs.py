@@ -28,6 +28,7 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+@pytest.mark.slow
 def test_a_killed_job_ends_with_the_parquet_of_an_unbroken_one(mixed, tmp_path):
     output = tmp_path / "out.parquet"
     process = spawn(mixed.input, output, *MIXED, "--max-num-seqs", 1)

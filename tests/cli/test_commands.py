@@ -115,6 +115,7 @@ def test_a_models_escape_codes_do_not_reach_the_terminal():
     assert printable("a\x1b[2J\x9b\tb\r\n") == "a\ufffd[2J\ufffd\tb\n"
 
 
+@pytest.mark.slow
 def test_a_chat_in_a_terminal_shows_masks_edits_lines_and_survives_ctrl_c():
     pty = pytest.importorskip("pty")
     pytest.importorskip("readline")
@@ -149,6 +150,7 @@ def test_a_chat_in_a_terminal_shows_masks_edits_lines_and_survives_ctrl_c():
     assert len({line.count(MASK) for line in re.split(r"[\r\n]", shown)}) > 4
 
 
+@pytest.mark.slow
 def test_answers_are_utf_8_in_any_locale():
     command = [sys.executable, "-m", "unmask", "generate", "--model", DATA / "llada", "--infill", "\u732b <gap>"]
     result = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})

@@ -8,6 +8,7 @@ import pytest
 from unmask.demo.arithmetic import EXAMPLES, MAX_UNSEEN, draw, unseen, work_out
 
 
+@pytest.mark.slow
 def test_the_most_unseen_problems_are_distinct_chains_of_every_length():
     prompts = {problem.prompt for problem in unseen(MAX_UNSEEN)}
     assert len(prompts) == MAX_UNSEEN

@@ -158,6 +158,7 @@ def test_a_config_as_transformers_saves_it_loads_too(gemma, model, tmp_path):
     compare(tiny_llm(folder), model, prompt_of(9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["reference", "triton"])
 def test_the_other_backends_match(gemma, model, backend, device):
     llm = tiny_llm(gemma, backend=backend, device=device.type, dtype="float32", num_pages=8)

@@ -89,6 +89,7 @@ def test_an_image_url_never_opens_a_file(llm, tmp_path):
             chat(llm, url(address))
 
 
+@pytest.mark.slow
 def test_the_limits_are_stated(llm, tmp_path):
     path = tmp_path / "large.png"
     path.write_bytes(bytes(images.MAX_BYTES + 1))

@@ -47,6 +47,7 @@ def test_an_fp8_cache_rounds_to_even_and_saturates():
     assert kernels.attend(q, cache, batch, 1.0).tolist() == [[16, 20, -448, 0.3125]]  # the one value that it sees
 
 
+@pytest.mark.slow
 def test_both_options_reach_every_rank():
     options = {"backend": "reference", "quantization": "fp8", "quantize_activations": True, "kv_cache_dtype": "fp8"}
     prompts, params, results = (

@@ -53,6 +53,7 @@ def test_padding_to_a_bucket_changes_nothing_and_records_no_new_graph(backend, p
     assert runner.graphs.captures == captures > 0
 
 
+@pytest.mark.slow
 def test_a_forward_too_large_for_a_graph_runs_eagerly_with_the_same_tokens():
     llm, rng = warmed(tiny_llm(max_num_batched_tokens=2500, max_num_seqs=12)), random.Random(0)
     runner, padded = llm.engine.runner, []
@@ -85,6 +86,7 @@ def test_every_forward_has_a_bucket_that_holds_it_with_little_padding(max_rows, 
             assert room >= requests and ((padded, room) in buckets or padded > graphs.GRAPH_ROWS)
 
 
+@pytest.mark.slow
 def test_a_batch_through_the_triton_kernels_and_graphs_is_the_references(device):
     llm = tiny_llm(backend="triton", device=device.type, dtype="float32")
     llm.engine.runner.use_static_buffers(capture=device.type == "cuda")
@@ -97,6 +99,7 @@ def test_a_batch_through_the_triton_kernels_and_graphs_is_the_references(device)
     assert token_ids(llm.generate(prompts, each)) == token_ids(tiny_llm(backend="reference").generate(prompts, each))
 
 
+@pytest.mark.slow
 def test_a_head_that_writes_no_logits_gives_the_same_greedy_and_drawn_tokens(device, tmp_path):
     from tests.kernels.test_triton_head import Tile, use_product
 
@@ -124,6 +127,7 @@ def test_a_model_with_logits_of_its_own_is_never_sampled_from_the_bare_product()
     assert token_ids(llm.generate([[5] * 4], SamplingParams(max_tokens=4, temperature=0))) == [[[11] * 4]]
 
 
+@pytest.mark.slow
 def test_diffusion_gemma_in_nvfp4_through_the_triton_kernels_and_graphs_is_the_references(device, tmp_path):
     folder, options = tiny.build(tmp_path), {"quantization": "nvfp4", "page_size": 4}
     llm = tiny_llm(folder, backend="triton", device=device.type, dtype="float32", **options)

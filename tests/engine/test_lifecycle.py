@@ -15,6 +15,7 @@ def undisturbed():
     return tiny_llm().generate(PROMPT, SEEDED)[0]
 
 
+@pytest.mark.slow
 def test_preemption_at_any_step_changes_nothing(undisturbed):
     """An older request grows into the last free page, so the newer one gives way and later hits its own pages."""
     for moment in range(1, undisturbed.metrics.forwards):

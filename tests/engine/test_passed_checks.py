@@ -18,6 +18,8 @@ from unmask.models.loading.build import LoadOptions
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Shard
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def checks(monkeypatch, tmp_path):

@@ -38,6 +38,7 @@ def check(folder, kernels, **options):
     check_at_real_shapes(ModelFolder.find(str(folder)), kernels, LoadOptions(**options), CONFIG)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["sdar", "sdar_moe", "llada", "llada2", "dream", "gemma"])
 @pytest.mark.parametrize(
     ("settings", "options"),
@@ -132,6 +133,7 @@ def refusal_on_a_gpu(tmp_path, monkeypatch, shape, gigabytes, **options):
         return str(error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gigabytes", "options", "cures"),
     [

@@ -58,6 +58,7 @@ def test_the_conformance_cases_with_one_message_a_step(monkeypatch):
     assert process.poll() is not None, "an engine that is dropped ends its ranks"
 
 
+@pytest.mark.slow
 def test_experts_and_then_ctrl_c_in_a_forward_after_which_the_ranks_are_never_used(monkeypatch):
     def interrupt(*arguments, **options):
         raise KeyboardInterrupt
@@ -73,6 +74,7 @@ def test_experts_and_then_ctrl_c_in_a_forward_after_which_the_ranks_are_never_us
             llm.generate("hi")
 
 
+@pytest.mark.slow
 def test_nvfp4_with_biases_and_then_a_rank_that_dies_in_a_forward(monkeypatch):
     def kill_and_run(*arguments, **options):
         rank_1(llm).kill()
@@ -89,6 +91,7 @@ def test_nvfp4_with_biases_and_then_a_rank_that_dies_in_a_forward(monkeypatch):
     assert aborted == [llm.engine.failure], "the failure is known before NCCL would return wrong sums"
 
 
+@pytest.mark.slow
 def test_diffusion_gemma_with_nvfp4_experts_self_conditioning_and_an_image(tmp_path):
     folder, params = tiny.build(tmp_path), SamplingParams(seed=1, max_tokens=24, ignore_eos=True)
     turns = [[{"role": "user", "content": content}] for content in ("hi", [{"type": "image", "image": tiny.picture()}])]
@@ -98,6 +101,7 @@ def test_diffusion_gemma_with_nvfp4_experts_self_conditioning_and_an_image(tmp_p
         )
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_after_the_last_launch_fails_the_request():
     """On a GPU the forward is then still running, and its sums come out wrong."""
     with two_ranks(SDAR) as llm:
@@ -113,6 +117,7 @@ def test_a_rank_that_dies_after_the_last_launch_fails_the_request():
             llm.generate([5] * 8, SamplingParams(max_tokens=1, steps=1))
 
 
+@pytest.mark.slow
 def test_an_idle_engine_notices_a_dead_rank():
     async def answer():
         return [output async for output in llm.generate("hi", params, report="final")]
@@ -126,6 +131,7 @@ def test_an_idle_engine_notices_a_dead_rank():
             asyncio.run(answer())
 
 
+@pytest.mark.slow
 def test_a_dead_rank_fails_the_servers_requests_and_health_though_rank_0_is_stuck_in_a_step():
     with serving(engine={"tensor_parallel_size": 2}) as server, ThreadPoolExecutor() as pool, gated() as (gate, fields):
         running = pool.submit(server.complete, **fields)
@@ -138,6 +144,7 @@ def test_a_dead_rank_fails_the_servers_requests_and_health_though_rank_0_is_stuc
         assert server.http.get("/health").status_code == 503
 
 
+@pytest.mark.slow
 def test_a_ranks_load_error_reaches_the_user(tmp_path, monkeypatch):
     start = parallel.Ranks.start
     monkeypatch.setattr(
@@ -149,6 +156,7 @@ def test_a_ranks_load_error_reaches_the_user(tmp_path, monkeypatch):
         two_ranks(SDAR)
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_while_the_ranks_connect_ends_the_start(monkeypatch):
     monkeypatch.setattr(parallel.Ranks, "send", lambda ranks, message: ranks.members[0].process.kill())
     with pytest.raises(ModelError, match=DIED):
@@ -171,6 +179,7 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.slow
 def test_the_ranks_of_an_unguarded_script_survive_ctrl_c_and_end_with_its_kill(tmp_path, pytestconfig):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     environment = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath), "TMPDIR": str(tmp_path)}

@@ -49,6 +49,7 @@ def used(monkeypatch):
     return tiles
 
 
+@pytest.mark.slow
 def test_later_starts_use_the_fastest_tile_that_fits_and_is_right(used, chip, capsys):
     other = Entry(("gated",), ("int8",), "half", (1, 2), SLOW, shape=(64, 64))
     write_tuned(chip, [other])
@@ -64,6 +65,7 @@ def test_later_starts_use_the_fastest_tile_that_fits_and_is_right(used, chip, ca
     assert GOOD in used
 
 
+@pytest.mark.slow
 def test_without_a_faster_tile_an_earlier_one_is_dropped(used, chip, monkeypatch):
     config = EngineConfig(**OPTIONS, max_num_batched_tokens=1, max_num_seqs=1)
     tuning.tune(config)

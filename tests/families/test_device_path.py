@@ -54,6 +54,7 @@ def test_replayed_forwards_serve_the_approximate_caches_and_guidance():
         assert taped.engine.runner.tapes.replays > before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llada"])
 def test_two_ranks_give_the_tokens_of_one_with_the_caches_and_guidance(folder, family):
     assert answers(folder, family, tensor_parallel_size=2) == answers(folder, family)

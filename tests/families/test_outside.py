@@ -69,6 +69,7 @@ def install(monkeypatch, site, value):
     monkeypatch.syspath_prepend(site)
 
 
+@pytest.mark.slow
 def test_a_registered_family_runs_on_two_ranks(made, family):
     folder, expected = made
     with pytest.raises(ModelError, match="model_type 'granite_diffusion', which is not supported"):

@@ -102,6 +102,7 @@ def test_the_full_form_catches_a_fault_that_needs_many_rows():
     assert list(failures(kernels, quick=False)) == ["experts", "merge_branches"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_rounding_in_half_precision_is_not_a_fault(dtype):
     assert failures(select_kernels("cpu", dtype, "reference"), quick=False) == {}

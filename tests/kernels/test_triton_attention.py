@@ -84,6 +84,7 @@ def check_attention(pair, requests, heads, kv_heads, head_dim, page_size, window
     pair.check(actual, pair.reference.attend(q, theirs, batch, scale, window))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "requests", "heads", "kv_heads", "head_dim", "page_size", "window", "gpu_tiles"),
     [
@@ -108,6 +109,7 @@ def test_attention(device, dtype, requests, heads, kv_heads, head_dim, page_size
     check_attention(pair, requests, heads, kv_heads, head_dim, page_size, window)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "kv", "requests", "heads", "kv_heads", "head_dim", "page_size", "window", "tile"),
     [
@@ -208,6 +210,7 @@ def test_an_fp8_cache_holds_the_nearest_values(device, dtype):
         assert torch.equal(pages.view(torch.uint8).flatten(0, 1).cpu()[batch.slots], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "capability", "head_dim", "window"),
     [(F32, 80, 24, 0), (F32, 90, 32, 9), (F16, 80, 64, 9), (BF16, 90, 512, 0)],

@@ -6,6 +6,8 @@ from tests.support import DATA, tiny_llm, token_ids
 from unmask import ParameterError, SamplingParams
 from unmask.kernels.select import select_kernels
 
+pytestmark = pytest.mark.slow
+
 MOE, PROMPTS = DATA / "sdar_moe", [[5, 9, 17, 4], [30, 31, 32, 33, 40, 41, 42, 43]]
 PARAMS = SamplingParams(max_tokens=4, steps=2, temperature=0, logprobs=0, ignore_eos=True)
 

@@ -39,6 +39,7 @@ def on_device(routing, device):
     return replace(routing, **{name: value.to(device) for name, value in values.items() if torch.is_tensor(value)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "format"), [(F32, None), (BF16, None), (F32, "nvfp4")])
 @pytest.mark.parametrize("name", ROUTINGS)
 def test_select_experts(device, name, dtype, format):

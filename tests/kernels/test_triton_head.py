@@ -44,6 +44,7 @@ def pair(device):
     return pair
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("rows", "vocabulary", "depth", "soft_cap", "banned"),
@@ -59,6 +60,7 @@ def test_random_rows(device, dtype, rows, vocabulary, depth, soft_cap, banned):
     compare(pair, x, matrix, SamplingMetadata(torch.linspace(0.3, 2, rows), uniform, None, banned, soft_cap))
 
 
+@pytest.mark.slow
 def test_an_h100_writes_no_logits_for_many_rows(device):
     if device.type == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the tile was measured for sm_90")
@@ -91,6 +93,7 @@ def test_evenly_spaced_uniforms_draw_each_token_in_proportion(pair):
     assert ours.probabilities is None and (drawn.cumsum(0) - 64 * theirs.probabilities[0].cumsum(0)).abs().max() < 0.51
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("soft_cap", [0.0, 30.0])
 @pytest.mark.parametrize("broken", ["row", 3, 131])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

@@ -45,6 +45,7 @@ def test_every_byte_decodes_exactly(device, dtype, capability, format):
     assert torch.equal(decoded.float().cpu().T, matrix.dequantize())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "format", "rows", "features", "depth"),
     [
@@ -70,6 +71,7 @@ def test_quantized_linear(device, dtype, format, rows, features, depth):
     pair.check(actual, pair.reference.linear(x, theirs, bias))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("format", "capability"), [("nvfp4", 90), ("nvfp4", 80), ("int8", 90), ("fp8", 80), ("fp8_block", 90)]
@@ -120,6 +122,7 @@ def test_logits_keep_float32_precision(device, dtype, format, depth):
     torch.testing.assert_close(out.cpu(), pair.reference.linear(x, theirs), rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "format", "rows", "experts", "k", "gpu_tiles"),
     [

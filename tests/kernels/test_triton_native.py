@@ -69,6 +69,7 @@ def check(pair, actual, expected):
     torch.testing.assert_close(actual.float().cpu(), expected, rtol=0, atol=0.02 * float(expected.abs().max()))
 
 
+@pytest.mark.slow
 @every_format
 @pytest.mark.parametrize(
     ("dtype", "rows", "features", "depth"),
@@ -91,6 +92,7 @@ def test_gated_linear_and_logits(native, format):
     check(pair, out, pair.reference.linear(x, theirs))
 
 
+@pytest.mark.slow
 @every_format
 @pytest.mark.parametrize(
     ("dtype", "rows", "width", "inner"), [(F32, 5, 272, 144), (F32, 2, 1040, 16), (F16, 19, 48, 304)]
@@ -127,6 +129,7 @@ def test_gemmas_norms_quantize_only_the_rows_that_have_a_consumer(native, format
         check(pair, *results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["fp8"])
 @pytest.mark.parametrize(("dtype", "depth", "by_pytorch"), [(BF16, 80, True), (BF16, 72, False), (F16, 80, False)])
 def test_an_h100_leaves_many_rows_to_pytorch_where_it_has_the_product(native, format, dtype, depth, by_pytorch):

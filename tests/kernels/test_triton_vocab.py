@@ -56,6 +56,7 @@ def test_the_largest_uniform_never_picks_a_token_without_weight(device):
     assert stats[:, Stat.TOKEN].tolist() == [SEGMENT + 98] * 8
 
 
+@pytest.mark.slow
 def test_the_largest_vocabulary(device):
     pair = Pair(device, gpu_tiles=False)
     logits = pair.random(1, 262_144, scale=4)
@@ -92,6 +93,7 @@ def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("vocabulary", "soft_cap"), [(20, 0.0), (200, 5.0), (WIDE, 0.0)])
 def test_floors_of_mixed_rows(device, vocabulary, soft_cap):
     logits = normal(10, vocabulary) * 3 + torch.tensor([0, -40, 0, 0, 9, 0, 0, 0, 0, 0])[:, None] * (not soft_cap)
@@ -100,6 +102,7 @@ def test_floors_of_mixed_rows(device, vocabulary, soft_cap):
     assert torch.equal(*floors(device, logits, top_k, top_p, torch.linspace(0.3, 2, 10), soft_cap))
 
 
+@pytest.mark.slow
 def test_floors_with_ties_and_extremes(device):
     logits = normal(9, 300).round()  # both zeros too
     logits[3] = 1 + torch.arange(300) * 2.0**-23  # adjacent floats
@@ -111,6 +114,7 @@ def test_floors_with_ties_and_extremes(device):
     assert torch.equal(*floors(device, logits, top_k, top_p, [1] * 8 + [1e-30]))
 
 
+@pytest.mark.slow
 def test_floors_of_the_largest_vocabulary(device):
     assert torch.equal(*floors(device, normal(2, 262_144) * 4, [64, 0], [0.95, 0.8], 0.8, 30.0))
 
@@ -124,6 +128,7 @@ def test_the_floor_of_a_broken_row_harms_no_other(device):
     assert not ours.isnan().any() and torch.equal(ours[[0, 3, 5]], theirs[[0, 3, 5]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("soft_cap", [0, 30.0])
 def test_floors_of_flat_rows_are_exact_whether_or_not_the_sample_misleads(device, soft_cap):
     logits = normal(5, 12_345)

@@ -173,6 +173,7 @@ def test_a_draft_adapter_changes_the_drafting_rows_alone(tmp_path):
     close(in_two_shards(sharded)[0], expected)
 
 
+@pytest.mark.slow
 def test_self_speculation_on_two_ranks_drafts_otherwise_with_it_and_gives_the_same_tokens(tmp_path):
     folder, cases = make(tmp_path, NEMOTRON, ("o_proj",), lora_alpha=200)[0], load_cases("nemotron_self_speculation")
     with tiny_llm(NEMOTRON, draft_adapter=folder, tensor_parallel_size=2) as llm:

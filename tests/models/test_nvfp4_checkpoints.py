@@ -68,6 +68,7 @@ def test_both_layouts_give_what_their_values_give(tmp_path, caplog, dense, layou
     assert "input_" in caplog.text  # the activation scales are reported
 
 
+@pytest.mark.slow
 def test_modelopt_declared_in_its_own_file_on_the_triton_backend(tmp_path, dense, device):
     pytest.importorskip("triton")
     folder = edited_copy(SDAR, tmp_path / "model", tensors=random_nvfp4("modelopt"))

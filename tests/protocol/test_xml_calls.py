@@ -105,6 +105,7 @@ def test_written_calls_pass_unchanged_with_and_without_a_grammar(server, how):
     assert parsed(both_ways(server, **fields | {"max_tokens": 600})) == (lead.strip(), calls, "tool_calls")
 
 
+@pytest.mark.slow
 def test_a_forced_call_is_valid_and_in_the_templates_form(server):
     schema = TRIP | {
         "properties": TRIP["properties"] | {name: {"enum": ["a", None]} for name in ("note", "zip", "hint")}

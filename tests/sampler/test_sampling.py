@@ -89,6 +89,7 @@ def test_answers_differ_and_a_seed_repeats_them(llm):
     assert answers(1) == answers(1)
 
 
+@pytest.mark.slow
 def test_requests_keep_their_own_settings_alone_batched_and_shuffled(llm):
     rng = random.Random(0)
     rules = [{"commit": rule} for rule in ("static", "threshold", "left_to_right", "ancestral", "apd")]

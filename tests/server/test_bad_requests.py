@@ -166,6 +166,7 @@ def test_nulls_and_neutral_values_ask_for_nothing(server):
     assert server.chat(seed=1, max_tokens=8, **neutral).choices == server.chat(seed=1, max_tokens=8).choices
 
 
+@pytest.mark.slow
 def test_no_value_of_any_field_causes_a_5xx_or_disturbs_another_stream(server):
     names = [spec.name for spec in options_of(SamplingParams)]
     names += ["prompt", "messages", "suffix", "echo", "tools", "tool_choice", "stream_options", "chat_template_kwargs"]

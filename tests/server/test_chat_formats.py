@@ -97,6 +97,7 @@ def test_template_variables_reach_the_template_but_not_its_own_arguments(scripte
         assert refusal.value.param == f"chat_template_kwargs.{name}"
 
 
+@pytest.mark.slow
 def test_images_come_as_data_urls_and_in_no_other_way(tmp_path):
     folder = tiny.build(tmp_path / "gemma")
     tiny.picture().save(file := tmp_path / "picture.png")

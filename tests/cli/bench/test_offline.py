@@ -56,7 +56,7 @@ def test_the_json_has_all_that_the_released_one_had_and_names_logits_processors(
     released = json.loads((DATA / "released" / "bench.json").read_text())
     del released["machine"]["versions"], released["matmul_flops_per_second"]  # their keys vary by machine
     work = ("--device", "cpu", "--tasks", "sort", "--requests", 2, "--sweep", "steps=1", "--profile")
-    status, report, _ = bench(*work, "--logits-processors", "unmask.sampler.processors:RepetitionPenalty")
+    status, report, _ = bench(*work, "--logits-processors", "unmask.logits_processors:RepetitionPenalty")
     assert status == 0 and layout(released) - layout(report) == set()
     assert report["format_version"] == released["format_version"]
     assert "RepetitionPenalty" in report["engine"]["logits_processors"][0]
