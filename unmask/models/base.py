@@ -74,7 +74,7 @@ class Model(ABC):
         return self.forward(ids, batch, caches)
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
-        """Each row's embeddings averaged by its probabilities: [rows, vocabulary] -> [rows, hidden].
+        """The embeddings' mean under each row's probabilities: [rows, vocabulary] -> [rows, hidden].
 
         The probabilities are in float32 or in the backend's type.
         """

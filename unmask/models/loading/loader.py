@@ -141,10 +141,10 @@ class Loader:
         return self._pack([[_Slice(matrix, range(rows), range(columns))]], stack=False)
 
     def head(self, module: str, table_module: str, table: Weight, tied: bool, quantizable: bool = True) -> Weight:
-        """The output projection. If `tied`, it is the embedding table, unless the checkpoint stores other values for
-        it.
+        """The output projection.
 
-        A quantized tied head is a second copy, so that lookups keep the exact table.
+        If `tied`, it is the embedding table, unless the checkpoint stores other values for it. A quantized tied head is
+        a second copy, so that lookups keep the exact table.
         """
         rows, columns = table.shape
         shared = self.source.matrix(table_module, (rows, columns))
