@@ -59,7 +59,7 @@ def streamed(tokenizer, ids, params, draw, streaming=True):
     """The joined pieces of a stream that gets a few tokens at a time, and how many tokens it took."""
     stream, text, taken = TextStream(tokenizer, params, None, streaming), "", 0
     while taken < len(ids) and not stream.stop:
-        taken += stream.add(ids[taken : taken + draw.randint(1, 5)])
+        taken += stream.add(ids[taken : taken + draw.choice((1, 2, 3, 5, 8, 13))])
         text += stream.text[len(text) :]
     stream.close()
     return text + stream.text[len(text) :], taken

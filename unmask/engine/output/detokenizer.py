@@ -31,11 +31,17 @@ class Detokenizer:
 
     def add(self, ids: Sequence[int]) -> str:
         """The text that these tokens make certain."""
-        ids = [token for token in ids if self._has_text(token)]
-        if ids and not self.waiting and self._is_certain(text := self._decode(ids), ids[-1]):
-            self._move_past(ids[-1])
-            return text
-        return "".join(map(self._add_one, ids))
+        waiting, old = self.waiting, len(self.waiting)
+        waiting += filter(self._has_text, ids)
+        for end in range(len(waiting), old, -1):
+            # The last few tokens decide it, so a long wait does not decode all of its tokens again at each one.
+            start = max(end - MAX_CHARACTER_BYTES, 0)
+            if self._is_certain(text := self._decode(waiting[start:end]), waiting[end - 1]):
+                text = self._decode(waiting[:end]) if start else text
+                self._move_past(waiting[end - 1])
+                del waiting[:end]
+                return text
+        return ""
 
     def flush(self) -> str:
         """The text of the waiting tokens, as it reads if nothing follows them."""
@@ -57,15 +63,6 @@ class Detokenizer:
         except UnicodeDecodeError:
             self._run = None
             return ""
-
-    def _add_one(self, token: int) -> str:
-        self.waiting.append(token)
-        # The last few tokens decide it, so a long wait does not decode all of its tokens again at each one.
-        if not self._is_certain(self._decode(self.waiting[-MAX_CHARACTER_BYTES:]), token):
-            return ""
-        text = self.flush()
-        self._move_past(token)
-        return text
 
     def _has_text(self, token: int) -> bool:
         """A model's vocabulary is often padded past its tokenizer's."""
