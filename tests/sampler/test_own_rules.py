@@ -118,3 +118,10 @@ def test_on_replicas(tmp_path):
     (rows := tmp_path / "in.jsonl").write_text('{"prompt": "sort 2 1"}\n')
     assert run(["batch", "--input", str(rows), "--output", str(tmp_path / "out.jsonl"), *FLAGS, "--replicas", "2"]) == 0
     assert json.loads((tmp_path / "out.jsonl").read_text())["text"] == "1 2"
+
+
+def test_the_manuals_rule_is_the_example_and_prints_what_it_says(capsys):
+    shown = (EXAMPLE.parents[1] / "docs" / "mixins.md").read_text().split("```python\n")[1].split("```")[0]
+    assert EXAMPLE.read_text().split('"""\n\n', 1)[1] in shown
+    exec(shown, {})
+    assert capsys.readouterr().out == shown.rpartition("# ")[2]

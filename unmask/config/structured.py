@@ -45,7 +45,7 @@ class StructuredOutputsParams:
 
     @classmethod
     def of(cls, given: "StructuredOutputsParams | Mapping[str, Any]") -> "StructuredOutputsParams | None":
-        """A mapping may hold nulls for the fields that it does not use. If that is all of them, it asks for nothing."""
+        """Converts a mapping, whose unused fields may be null. Returns None if all of them are."""
         if isinstance(given, StructuredOutputsParams):
             return given
         known = {field.name for field in fields(cls)}

@@ -81,7 +81,7 @@ class ChildRequest:
         else:
             self._stalled_steps += 1
             if self._stalled_steps > MAX_STALLED_STEPS:
-                self.fail(f"a sampler mixin let {MAX_STALLED_STEPS} steps in a row write nothing new")
+                self.fail(f"a commit rule or a sampler mixin let {MAX_STALLED_STEPS} steps in a row write nothing new")
         return 0
 
     def fail(self, reason: str) -> None:

@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 
 def mask_id(folder: ModelFolder, *spellings: str) -> int:
-    """From config.json; else from the tokenizer, by the family's spellings or its `mask_token`."""
+    """The mask token's id: from config.json, or else the first of `spellings` in the tokenizer, or its `mask_token`."""
     ids: list[int | None] = [token for token in folder.config.ids("mask_token_id") if token >= 0]  # -1 means unset
     if tokenizer := folder.tokenizer:
         ids += [*map(tokenizer.id_of, spellings), tokenizer.pretrained.mask_token_id]
@@ -44,7 +44,7 @@ def _unknown_token(folder: ModelFolder, token: str, key: str) -> ModelError:
 
 
 def check_special_ids(scheme: Scheme, folder: ModelFolder, vocab_size: int) -> None:
-    """A stray end-of-text id gets only a warning if another can end an answer, or if the weights are random."""
+    """Refuses special ids outside the vocabulary. If some stop id is valid, or the weights are random, it warns."""
     if scheme.mask_id >= vocab_size:
         raise ModelError(f"the mask id {scheme.mask_id} is outside the vocabulary of {folder.name}")
     if outside := {token for token in scheme.stop_ids if not 0 <= token < vocab_size}:
@@ -57,7 +57,7 @@ def check_special_ids(scheme: Scheme, folder: ModelFolder, vocab_size: int) -> N
 
 
 def decoding_defaults(folder: ModelFolder, family: SamplingParams) -> SamplingParams:
-    """The family's defaults, under any `decoding_defaults` in config.json."""
+    """The family's defaults. Any `decoding_defaults` in config.json replace them."""
     try:
         return SamplingParams(**folder.config.section("decoding_defaults")).over(family)
     except (TypeError, ParameterError) as error:
@@ -65,7 +65,7 @@ def decoding_defaults(folder: ModelFolder, family: SamplingParams) -> SamplingPa
 
 
 def sampling_defaults(folder: ModelFolder) -> SamplingParams:
-    """generation_config.json, as transformers reads it: greedy unless it says `do_sample`."""
+    """The settings in generation_config.json. As in transformers, they are greedy unless it says `do_sample`."""
     config = folder.generation_config
     try:
         return SamplingParams(

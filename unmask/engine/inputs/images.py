@@ -18,7 +18,7 @@ DETAILS = ("auto", "low", "high", "original")  # OpenAI's. As in vLLM, every ima
 MAX_IMAGES = 8  # in one conversation
 MAX_BYTES = 20 * 2**20  # of one image's file
 MAX_PIXELS = 64_000_000
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # some of Pillow's others start programs
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow runs other programs to read some formats
 
 
 def read_image(part: Mapping[str, Any], number: int) -> "Picture":
@@ -81,7 +81,7 @@ def _check_size(size: int) -> None:
 
 
 def _as_shown(picture: "Picture") -> "Picture":
-    """As a viewer shows it: turned as the camera noted, 16 bits scaled to 8, and on white where it is transparent."""
+    """The picture as a viewer shows it: upright, with 8 bits a channel, and white where it was transparent."""
     from PIL import Image, ImageOps
 
     picture = ImageOps.exif_transpose(picture)

@@ -13,7 +13,7 @@ from unmask.engine.output.records import RequestOutput
 from unmask.errors import ContextLengthError, ParameterError
 
 MARKERS = "<gap:N> for N tokens, or <gap> or the model's mask token for one"
-# Given text after which a word takes no space of its own: none, whitespace, or an opening quote or bracket.
+# A fill needs no leading space at the start of the text, or after whitespace or an opening quote or bracket.
 _OPEN_END = re.compile(r"""((\A|\s)["']?|[(\[{\u201c\u2018\u00ab])\Z""")
 
 
@@ -24,7 +24,7 @@ class GappedText:
 
     @classmethod
     def parse(cls, text: str, mask_token: str | None) -> "GappedText":
-        """Markers that touch make one gap."""
+        """Splits a text at its gap markers. Markers that touch make one gap."""
         if not isinstance(text, str):
             raise ParameterError("prompt", f"a text to infill is a string; got {type(text).__name__}")
         pieces, lengths, end = [], list[int](), 0
@@ -45,7 +45,7 @@ class GappedText:
         return cls([*pieces, text[end:]], lengths)
 
     def prompt(self, prompts: PromptBuilder, mask_id: int, context: int, text: str | None = None) -> Prompt:
-        """Tokenizers put a word's leading space in its first token, so a space before a gap is left to the gap."""
+        """Tokenizes the text, with masks in its gaps. A space before a gap is left to the gap's first token."""
         if sum(self.lengths) > context:
             message = f"This model's maximum context length is {context} tokens, but the gaps have {sum(self.lengths)}"
             raise ContextLengthError("prompt", message)
@@ -71,7 +71,7 @@ class GappedText:
 
 
 def infill_params(params: SamplingParams | None) -> SamplingParams:
-    """A gap is filled to its marked length, whatever it holds."""
+    """The settings for infilling, under which nothing ends a gap before its marked length."""
     params = checked_params(params)
     for name in NOT_FOR_GAPS:
         if getattr(params, name):

@@ -14,12 +14,12 @@ from unmask.engine.inputs.images import PART_TYPES
 from unmask.errors import ParameterError
 from unmask.models.tokenizer import Message, Tokenizer
 
-# In JSON: an escaped backslash, a pair of surrogates, or as the group a lone one, which is no character.
+# Captures a lone surrogate in JSON text. The first two branches skip an escaped backslash and a valid pair.
 _SURROGATES = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
 
 
 def for_template(message: Any, images: list[Mapping[str, Any]] | None) -> Message:
-    """Image parts are added to `images`, which is None for a model that takes none."""
+    """Converts one message, and adds its image parts to `images`. That is None for a model that takes no images."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ParameterError("messages", f"a message needs a role and content; got {reprlib.repr(message)}")
     shown, content, calls = dict(message), message.get("content"), message.get("tool_calls")
@@ -38,7 +38,7 @@ def for_template(message: Any, images: list[Mapping[str, Any]] | None) -> Messag
 
 
 def escaped_message(message: Message, tokenizer: Tokenizer) -> Message:
-    """The message with its markers escaped. Templates look for a thought's tags in an assistant's content."""
+    """Escapes the special tokens in a message. A thought's tags stay where templates look for them."""
     markers = tokenizer.outer_markers if message["role"] in ("assistant", "system") else tokenizer.markers
     return {
         name: (markers if name == "content" else tokenizer.markers).escape_all(value) for name, value in message.items()
@@ -46,7 +46,7 @@ def escaped_message(message: Message, tokenizer: Tokenizer) -> Message:
 
 
 def with_last_calls_apart(messages: list[Message]) -> list[Message] | None:
-    """If the last messages are results of calls that came with text: the same, with that text as a message first."""
+    """Splits the last message with both text and tool calls in two, if only the calls' results follow it."""
     last = max((number for number, message in enumerate(messages) if message["role"] != "tool"), default=0)
     caller, results = messages[last], messages[last + 1 :]
     if not (results and caller.get("tool_calls") and caller["content"]):
@@ -73,7 +73,7 @@ def call_arguments(given: Any) -> Any:
 
 
 def _past_call(call: Any) -> Any:
-    """A batch job and the command line give a call as just its name and arguments."""
+    """An earlier tool call, with its arguments parsed. Batch jobs and commands give it with no `function` key."""
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or "arguments" not in function:
         return call
@@ -82,7 +82,7 @@ def _past_call(call: Any) -> Any:
 
 
 def _joined(parts: Sequence[Any], images: list[Mapping[str, Any]] | None) -> str | list[Message]:
-    """Most templates would print parts as a Python list, so they stay a list only beside an image."""
+    """Joins text parts, since most templates would print a list as Python does. With an image, it stays a list."""
     if images is None or not any(map(_is_image, parts)):
         return "\n".join(_text_of(part, images is not None) for part in parts)
     images += filter(_is_image, parts)

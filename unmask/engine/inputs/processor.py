@@ -156,7 +156,7 @@ class InputProcessor:
         return likelihood
 
     def to_schedule(self, decoder: Decoder) -> Request:
-        """The scheduler's request for a decoder, if it can ever run."""
+        """Makes the scheduler's request for a decoder. It refuses one that is too large ever to run."""
         self._check_fit(decoder)
         request = Request(decoder.request.id, decoder.plan, decoder.request.params.cache_salt, decoder.max_length)
         if decoder.unconditional:
@@ -192,6 +192,7 @@ class InputProcessor:
                 yield Conflict(error, causes)
 
     def _framing(self, request: SampleRequest, prompt: Prompt) -> Framing:
+        """What a grammar must allow around the answer itself: a thought before it, and a stop token after it."""
         if prompt.gaps or prompt.template:
             raise ParameterError("structured_outputs", "structured_outputs needs an answer in one piece, not in gaps")
         if not request.stop_ids:

@@ -127,7 +127,7 @@ class PromptBuilder:
     def encode(
         self, text: str, add_special_tokens: bool, *, escaped: bool = False, continues: bool = False
     ) -> list[int]:
-        """`Tokenizer.encode`, for a text that could fit the context."""
+        """Tokenizes a text. One that cannot fit the context is refused first, since that would be slow."""
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self._model.context:
             raise self._too_long(f"{len(text)} characters")
         return self.tokenizer.encode(text, add_special_tokens, escaped=escaped, continues=continues)

@@ -12,10 +12,10 @@ COUNTERS = 2**20  # a fixed number, so that a server's memory does not grow with
 
 
 class Seeds:
-    """Under an engine's seed, a request's comes from what it asks and from how often that has been asked before.
+    """Under an engine's seed, a request's seed is a hash of what it asks and of how often that has been asked before.
 
-    So the order in which threads prepare requests decides only which of two equal requests gets which draws. Unequal
-    requests that share a counter, one pair in a million, still get different seeds.
+    So it does not depend on what else the engine serves. Two different requests share a counter once in a million
+    pairs, and even then get different seeds.
     """
 
     def __init__(self, seed: int | None) -> None:
