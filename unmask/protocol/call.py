@@ -53,12 +53,12 @@ class Stream(ABC):
 
     @abstractmethod
     def closing(self) -> Iterator[Json]:
-        """Those that follow the last output."""
+        """The bodies that follow the last output."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Call(ABC):
-    """Run each of `prompts` with `params`, then pass the outputs, in that order, to `response`."""
+    """A checked request. Run what `prepare` returns, and pass the outputs to `response` or to a `chunker`."""
 
     model: str
     prompts: list[Prompt]
@@ -66,7 +66,7 @@ class Call(ABC):
     requests: list[ResolvedRequest]  # each prompt with those, and with every default
     stream: bool
     stream_options: StreamOptions
-    lists_prompt_logprobs: bool  # asked for by that name, rather than through `echo`
+    lists_prompt_logprobs: bool  # whether the request asked for `prompt_logprobs` itself, and not through `echo`
     created: int = field(default_factory=lambda: int(time.time()))
 
     response_object: ClassVar[str]
@@ -77,7 +77,7 @@ class Call(ABC):
         return "final" if not self.stream else "drafts" if self.stream_options.include_drafts else "text"
 
     def prepare(self, engine: Engine) -> list[ParentRequest]:
-        """The requests to add. All are checked before any starts."""
+        """The engine's requests, one for each prompt. All are checked before any starts."""
         parents = []
         for request in self.requests:
             parents.append(engine.input_processor.start(request, report=self.report))
@@ -113,10 +113,9 @@ class Call(ABC):
 
     def usage(self, outputs: Iterable[RequestOutput]) -> Json:
         prompt = completion = cached = accepted = rejected = 0
+        gaps = len(self.prompts[0].gaps)  # all of a call's prompts have as many
         for output in outputs:
-            prompt += len(output.prompt_token_ids) - len(
-                self.prompts[0].gaps
-            )  # all of a call's prompts have as many gaps
+            prompt += len(output.prompt_token_ids) - gaps
             completion += self.completion_tokens(output)
             cached += output.num_cached_tokens
             accepted += sum(answer.accepted_drafts for answer in output.outputs)
@@ -131,7 +130,7 @@ class Call(ABC):
 
 
 class Chunker(Stream):
-    """Chunks of one choice each."""
+    """The stream of a chat or a completion. Each chunk has one choice."""
 
     def __init__(self, call: Call, request_id: str) -> None:
         self._call = call

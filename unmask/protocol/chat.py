@@ -76,7 +76,7 @@ def _most_tokens(prompt: Prompt, params: SamplingParams, context: int) -> int:
 
 
 def _merge_logprobs(fields: Fields) -> None:
-    """Chat spells the engine's one number as a switch and a count."""
+    """Turns chat's `logprobs` switch and `top_logprobs` count into the engine's one number."""
     wanted, top = fields.take("logprobs", bool, False), fields.take("top_logprobs", int, 0)
     if not 0 <= top <= MAX_LOGPROBS:
         raise fields.error("top_logprobs", f"must be from 0 to {MAX_LOGPROBS}; got {top}")
@@ -86,27 +86,12 @@ def _merge_logprobs(fields: Fields) -> None:
         raise fields.error("top_logprobs", "needs logprobs to be true")
 
 
-class _TextReader:
-    """Reads what is new in one of an answer's texts."""
-
-    def __init__(self, field: str) -> None:
-        self._field = field
-        self._length = 0
-
-    def read(self, answer: CompletionOutput) -> str:
-        new = tail(answer, self._field, self._length)
-        self._length += len(new)
-        return new
-
-
 class _Reader(ChoiceReader):
     def __init__(self, call: ChatCall, key: str) -> None:
         self._call = call
         self._key = key  # makes its tool calls' ids unique
-        self._content = _TextReader("text")
-        self._reasoning = _TextReader("reasoning")
         self._tools = call.tool_use.reader()
-        self._tokens = self._calls = 0
+        self._characters = self._thought = self._tokens = self._calls = 0  # how much of each it has read
         self._opened = False
 
     def read(self, output: RequestOutput, answer: CompletionOutput) -> Json | None:
@@ -137,9 +122,11 @@ class _Reader(ChoiceReader):
     def _delta(self, answer: CompletionOutput) -> Json:
         last = answer.finish_reason is not None
         delta: Json = {}
-        if thought := self._reasoning.read(answer):
+        thought, content = tail(answer, "reasoning", self._thought), tail(answer, "text", self._characters)
+        self._thought += len(thought)
+        self._characters += len(content)
+        if thought:
             delta |= {"reasoning": thought, "reasoning_content": thought}  # clients differ in which they read
-        content = self._content.read(answer)
         content, calls = self._tools.feed(content, last) if self._tools else (content, [])
         if content:
             delta["content"] = content

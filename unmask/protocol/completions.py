@@ -130,7 +130,7 @@ class _Reader(ChoiceReader):
         self._offsets = None
         if call.tokenizer and call.params.logprobs is not None:
             self._offsets = TextOffsets(call.tokenizer, call.params.skip_special_tokens)
-        self._shift = 0  # of the answer in the choice's text
+        self._shift = 0  # where the answer starts in the choice's text, after any echo
 
     def read(self, output: RequestOutput, answer: CompletionOutput) -> Json | None:
         call, prompt = self._call, self._prompt

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -18,25 +19,13 @@ from unmask.sampler.batch import SampleBatch
 KERNELS = sorted(name for name in Kernels.__abstractmethods__ if not name.startswith("new_"))
 
 
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)
-
-
-def wrapped(owner: object, name: str, around: Callable[..., Any]) -> AbstractContextManager[None]:
+def wrapped(owner: object, name: str, around: Callable[..., Any]) -> AbstractContextManager[object]:
     """Inside the context, a call of that method becomes `around(method, *arguments)`."""
-    return replaced(owner, name, partial(around, getattr(owner, name)))
+    return patch.object(owner, name, partial(around, getattr(owner, name)))
 
 
 def matmul_flops(kernel: str, arguments: tuple[Any, ...]) -> int:
-    """Two for each weight that each row is multiplied by. Attention has no weights, and counts as nothing."""
+    """A kernel call's FLOPs: two for each weight and row. Attention has no weights, and counts as nothing."""
     weights = sum(math.prod(argument.shape[-2:]) for argument in arguments if isinstance(argument, Weight))
     rows = arguments[3].numel() if kernel == "experts" else 0 if kernel == "embed" else len(arguments[0])
     return 2 * rows * weights
@@ -64,7 +53,7 @@ def counting_head_flops(engine: Engine) -> Iterator[list[int]]:
 
 
 class Profile:
-    """A stage's time includes its kernels and excludes stages nested in it, so "advance" is the rest of a step."""
+    """Times each stage of a step, and each kernel. A stage's time includes its kernels, but no other stage."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -85,11 +74,11 @@ class Profile:
 
     @contextmanager
     def recording(self) -> Iterator["Profile"]:
-        """It turns off CUDA graphs and CPU tapes, which would hide the kernels. On a GPU it waits for every kernel."""
+        """Times the steps inside the block, without CUDA graphs or the CPU's replays, which hide the kernels."""
         with ExitStack() as stack:
             for user in self._engine.runner, self._engine.runner.head:
-                stack.enter_context(replaced(user, "graphs", None))
-            stack.enter_context(replaced(self._engine.runner, "tapes", None))
+                stack.enter_context(patch.object(user, "graphs", None))
+            stack.enter_context(patch.object(self._engine.runner, "tapes", None))
             for stage, (owner, method) in self._stages.items():
                 stack.enter_context(wrapped(owner, method, partial(self._stage, stage)))
             for kernel in KERNELS:
