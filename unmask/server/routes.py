@@ -69,7 +69,9 @@ async def _metrics(request: Request) -> Response:
 
 async def _generate(url: str, id_prefix: str, job: Job, raw: bytes) -> Response:
     body, prepared = await asyncio.to_thread(_read, url, job, raw)
-    call, parents = prepared or await asyncio.wrap_future(COMPILERS.submit(_prepare, url, job, body))
+    if prepared is None:
+        prepared = await asyncio.wrap_future(COMPILERS.submit(_prepare, url, job, body))
+    call, parents = prepared
     outputs, response_id = job.submit(parents), id_prefix + job.id
     if call.stream:
         return EventStream(_events(url, call, response_id, outputs))

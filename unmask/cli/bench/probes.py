@@ -76,9 +76,7 @@ class Profile:
     def recording(self) -> Iterator["Profile"]:
         """Times the steps inside the block, without CUDA graphs or the CPU's replays, which hide the kernels."""
         with ExitStack() as stack:
-            for user in self._engine.runner, self._engine.runner.head:
-                stack.enter_context(patch.object(user, "graphs", None))
-            stack.enter_context(patch.object(self._engine.runner, "tapes", None))
+            stack.enter_context(patch.multiple(self._engine.runner, graphs=None, tapes=None))
             for stage, (owner, method) in self._stages.items():
                 stack.enter_context(wrapped(owner, method, partial(self._stage, stage)))
             for kernel in KERNELS:
