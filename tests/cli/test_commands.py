@@ -97,7 +97,7 @@ def test_quantize_records_the_variant_that_it_is_given(unmask, tmp_path):
         (["generate", "a", "--logprobs", "1"], b"", "only with --json"),
         (["generate", "a", "--model", "./no/such/folder"], b"", "is not a folder"),
         (["generate", "a", "--sampler-mixins", "nowhere:Mixin"], b"", "--sampler-mixins cannot be read"),
-        (["generate", "a", "--sampler-mixins", "mine.py"], b"", "name the class too"),
+        (["generate", "a", "--sampler-mixins", "mine.py"], b"", "name the class or function too"),
         (["generate", "a", "--sampler-mixins", f"{__file__}:Absent"], b"", "does not define 'Absent'"),
         (["generate", "a", "--extra-args", "{"], b"", "--extra-args cannot be read"),
         (["chat", "--commit", "static", "--threshold", "0.5"], b"", "threshold cannot be honoured"),

@@ -110,7 +110,7 @@ def _load(name: str) -> Any:
     """Loads the class or function that `file.py:name` or `module:name` stands for."""
     source, _, attribute = name.rpartition(":")
     if name.endswith(".py"):
-        raise ValueError(f"name the class or function too, as in {name}:MyClass")
+        raise ValueError(f"name the class or function too, as in {name}:NAME")
     if not source.endswith(".py"):
         return pkgutil.resolve_name(name)
     if attribute not in (defined := runpy.run_path(source)):

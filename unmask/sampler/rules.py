@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     Rule = Callable[[SampleBatch, SampleOutput], Flags]
 
 QUOTA = ("steps", "min_tokens_per_step")  # the settings behind `batch.quota`
-BUILT_IN = {"apd": CommitRule(None, frozenset({*QUOTA, "apd_aggressiveness", "delay_endings"}))}  # see APDCommitMixin
+# APD has no function here, since `APDCommitMixin` picks its tokens. The decorator below adds the other rules.
+BUILT_IN = {"apd": CommitRule(None, frozenset({*QUOTA, "apd_aggressiveness", "delay_endings"}))}
 
 
 def commit_rule(*, reads: Iterable[str] = QUOTA) -> Callable[[Rule], Rule]:

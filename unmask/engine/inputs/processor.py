@@ -61,10 +61,9 @@ class InputProcessor:
         self._ids = count()
         self._seeds = Seeds(config.seed)
         self._defaults = defaults
-        with blaming_defaults():
-            BadWords.spell(
-                self._resolve(defaults.params, None, use_defaults=False).params.bad_words, self.prompts.encode
-            )
+        with blaming_defaults():  # the checks that need the vocabulary
+            params = self._resolve(defaults.params, None, use_defaults=False).params
+            BadWords.spell(params.bad_words, self.prompts.encode)
 
     @property
     def max_model_len(self) -> int:
