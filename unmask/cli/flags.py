@@ -100,13 +100,13 @@ def _parse(spec: Option, value: Any) -> Any:
         return json_flag(spec.name, value)
     try:
         if spec.kind in CODE:
-            return [_load(name) for name in value]
+            return [load_named(name) for name in value]
     except (ValueError, ImportError, AttributeError, SyntaxError) as error:
         raise ParameterError(spec.name, f"{flag_of(spec.name)} cannot be read: {error}") from None
     return value
 
 
-def _load(name: str) -> Any:
+def load_named(name: str) -> Any:
     """Loads the class or function that `file.py:name` or `module:name` stands for."""
     source, _, attribute = name.rpartition(":")
     if name.endswith(".py"):

@@ -1,10 +1,8 @@
 """Scores an answer against its row, and says how sure an accuracy is."""
 
 import math
-import pkgutil
 import re
 import reprlib
-import runpy
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
@@ -15,6 +13,7 @@ from unicodedata import normalize
 import numpy as np
 
 from unmask.batch.input.columns import is_set
+from unmask.cli.flags import load_named
 from unmask.errors import ParameterError
 from unmask.reasoning import boxed_answer
 
@@ -101,13 +100,11 @@ def _call(function: Callable[..., Any], fields: Mapping[str, Any], text: str) ->
 
 
 def _load_function(name: str) -> Callable[..., Any]:
-    source, _, attribute = name.rpartition(":")
     try:
-        if not source:
+        if ":" not in name and not name.endswith(".py"):
             raise ValueError(f"got {name!r}")
-        function = runpy.run_path(source).get(attribute) if source.endswith(".py") else pkgutil.resolve_name(name)
-        if not callable(function):
-            raise ValueError(f"{source} has no function {attribute!r}")
+        if not callable(function := load_named(name)):
+            raise ValueError(f"{name} is not a function")
     except (ValueError, ImportError, AttributeError, SyntaxError, OSError) as error:
         raise ParameterError("score", f"--score is exact, number or FILE.py:FUNCTION; {error}") from None
     return function
