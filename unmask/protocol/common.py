@@ -11,6 +11,7 @@ from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+KINDS = ("text", "json_object", "json_schema")
 
 
 def take_streaming(fields: Fields) -> tuple[bool, StreamOptions]:
@@ -52,9 +53,6 @@ def check_context(param: str, max_tokens: int | None, prompts: Sequence[Prompt],
             f"This model's maximum context length is {context} tokens, but the prompt has {longest} and {param} "
             f"asks for {max_tokens} more",
         )
-
-
-KINDS = ("text", "json_object", "json_schema")
 
 
 def merge_response_format(fields: Fields) -> str:

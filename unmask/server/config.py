@@ -9,6 +9,8 @@ from ipaddress import ip_address
 from unmask.config.options import option, validate
 from unmask.errors import ParameterError
 
+KEY_VARIABLES = ("UNMASK_API_KEY", "VLLM_API_KEY")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
@@ -30,9 +32,6 @@ class ServerConfig:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin):  # no browser would send it
                 message = f"--allowed-origins takes * or origins such as https://app.example:8443; got {origin!r}"
                 raise ParameterError("allowed_origins", message)
-
-
-KEY_VARIABLES = ("UNMASK_API_KEY", "VLLM_API_KEY")
 
 
 def choose_api_key(flag: str | None, no_api_key: bool, host: str) -> str | None:

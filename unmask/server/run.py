@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 120  # above the idle limits of gateways' pools, so that they never reuse a closing connection
 SWITCH_SECONDS = 0.001  # the longest that the engine's thread and the event loop wait for each other's GIL
+QUESTION = {"role": "user", "content": "Hello."}
+SYSTEM = {"role": "system", "content": "Be brief."}
 
 
 class Server(uvicorn.Server):
@@ -100,10 +102,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise ParameterError("port", message) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # inherited; a stream's small pieces must not wait
     return listener
-
-
-QUESTION = {"role": "user", "content": "Hello."}
-SYSTEM = {"role": "system", "content": "Be brief."}
 
 
 async def start_engine(config: EngineConfig) -> AsyncLLM:

@@ -30,6 +30,13 @@ logger = logging.getLogger("unmask.server.replicas")  # `unmask serve` shows INF
 
 POLL_SECONDS = 0.5
 REPORT_SECONDS = 5  # if a replica takes longer, the last reports are kept until Ray has replaced it
+# A gateway reads one series of each of these, and takes it for the whole server.
+LOAD: dict[str, Callable[[list[float]], float]] = {
+    "vllm:num_requests_running": sum,
+    "vllm:num_requests_waiting": sum,
+    "vllm:kv_cache_usage_perc": fmean,
+}
+POOL = "vllm:cache_config_info"
 
 
 class FrontService(Service):
@@ -119,15 +126,6 @@ class Front(Server):
                 raise report.failure
         self.service.reports = [report for report in reports if not report.failure]
         return len(self.service.reports)
-
-
-# A gateway reads one series of each of these, and takes it for the whole server.
-LOAD: dict[str, Callable[[list[float]], float]] = {
-    "vllm:num_requests_running": sum,
-    "vllm:num_requests_waiting": sum,
-    "vllm:kv_cache_usage_perc": fmean,
-}
-POOL = "vllm:cache_config_info"
 
 
 def joined(families: Iterable[Metric]) -> Iterator[Metric]:
