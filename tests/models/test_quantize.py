@@ -11,7 +11,7 @@ from tests.diffusion_gemma import tiny
 from tests.models.test_fp8_checkpoints import logits
 from tests.support import DATA, SDAR, edited_copy, load_cases, run_cases, tiny_llm, token_ids
 from unmask import ParameterError
-from unmask.kernels.weights import plain
+from unmask.kernels.reference import plain
 from unmask.models.loading.quantize import quantize_checkpoint
 
 TIED, MOE = DATA / "a2d_bd3lm", DATA / "sdar_moe"

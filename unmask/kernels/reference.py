@@ -7,11 +7,13 @@ and experts read their metadata on the host, which the interface forbids the oth
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unmask.kernels.formats import format_named
 from unmask.kernels.formats.base import scale_for
 from unmask.kernels.formats.fp8 import to_fp8
 from unmask.kernels.interface import (
@@ -27,7 +29,6 @@ from unmask.kernels.interface import (
     Weight,
     soft_cap,
 )
-from unmask.kernels.weights import PlainWeight, plain
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -36,6 +37,30 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
 }
 ACTIVATION_GROUP = 32
+
+
+class PlainWeight(Weight):
+    def __init__(self, shape: tuple[int, ...], storage: Storage, device: torch.device) -> None:
+        self.shape = shape
+        self.data: Matrix = (
+            format_named(storage).empty(shape, device)
+            if isinstance(storage, str)
+            else torch.empty(shape, dtype=storage, device=device)
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+    def write(self, start: int, rows: Matrix, expert: int = 0) -> None:
+        matrix: Any = self.data[expert] if len(self.shape) == 3 else self.data  # of the same kind as `rows`
+        matrix[start : start + rows.shape[0]].copy_(rows)
+
+
+def plain(weight: Weight) -> Matrix:
+    """The tensor behind a weight that was made as a `PlainWeight`."""
+    assert isinstance(weight, PlainWeight)
+    return weight.data
 
 
 class ReferenceKernels(Kernels):

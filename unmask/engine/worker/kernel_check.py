@@ -17,7 +17,7 @@ from unmask.engine.worker.rehearsal import compile_ahead
 from unmask.kernels.check import require_sound, require_sound_at_vocabulary
 from unmask.kernels.interface import AttentionBatch, Kernels, SamplingMetadata
 from unmask.kernels.lockstep import Lockstep
-from unmask.kernels.weights import PlainWeight
+from unmask.kernels.reference import PlainWeight
 from unmask.models.base import SideInputs
 from unmask.models.loading.build import LoadOptions, build_unread
 from unmask.models.loading.folder import ModelFolder

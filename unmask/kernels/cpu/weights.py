@@ -1,21 +1,29 @@
-"""Weights in the panel layout of csrc/panels.h, still in the type that their checkpoint stores."""
+"""Weights in the panel layouts of csrc/panels.h and csrc/nvfp4.h, still in the type that their checkpoint stores."""
 
 import ctypes
 import struct
 from abc import abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from unmask.kernels.cpu.buffers import lasting
 from unmask.kernels.cpu.library import FLOATS, Format, address
+from unmask.kernels.formats import fp8, nvfp4
+from unmask.kernels.formats.fp8 import BlockFP8Tensor, FP8Tensor
+from unmask.kernels.formats.int8 import Int8, Int8Tensor
+from unmask.kernels.formats.nvfp4 import NVFP4Tensor
 from unmask.kernels.interface import Matrix, Weight
 
 PIECE = 1 << 18  # elements converted at a time
+DOT_STEP = 32  # inputs that the integer kernel may read at once
 
 
 class PanelWeight(Weight):
     """A weight whose rows are stored in panels: groups of as many outputs as the kernels compute side by side."""
+
+    takes: type[Matrix]  # the kind of rows that `write` accepts
 
     def __init__(
         self, library: ctypes.CDLL, shape: tuple[int, ...], format: Format, row_bytes: int, scaled: bool
@@ -39,6 +47,8 @@ class PanelWeight(Weight):
         return self._data.nbytes + self._row_scales.nbytes
 
     def write(self, start: int, rows: Matrix, expert: int = 0) -> None:
+        if not isinstance(rows, self.takes):
+            raise ValueError(f"a weight of {self.takes.__name__} cannot take a {type(rows).__name__}")
         count = rows.shape[0]
         if not (0 <= start <= self.outputs - count and 0 <= expert < self.experts):
             raise ValueError(f"rows {start} to {start + count} of expert {expert} are outside {list(self.shape)}")
@@ -47,10 +57,12 @@ class PanelWeight(Weight):
             self._write(expert, start + first, rows[first : first + step])
 
     @abstractmethod
-    def _write(self, expert: int, start: int, rows: Matrix) -> None: ...
+    def _write(self, expert: int, start: int, rows: Any) -> None: ...
 
 
 class FloatPanels(PanelWeight):
+    takes = Tensor
+
     def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], dtype: torch.dtype, dots: bool = False) -> None:
         """With `dots`, the columns are stored in pairs, as the CPU's BF16 dot-product instruction reads them."""
         self.dtype = dtype if dtype in FLOATS else torch.float32
@@ -59,9 +71,65 @@ class FloatPanels(PanelWeight):
         if columns > self.inputs:
             self._data.zero_()
 
-    def _write(self, expert: int, start: int, rows: Matrix) -> None:
-        if not isinstance(rows, Tensor):
-            raise ValueError(f"a weight stored as {self.dtype} cannot take a {type(rows).__name__}")
+    def _write(self, expert: int, start: int, rows: Tensor) -> None:
         rows = rows.to(self.dtype).contiguous()
         source = address(rows, (len(rows), self.inputs), self.dtype)
         self._library.write_floats(self.struct, expert, start, len(rows), source, torch.get_num_threads())
+
+
+class BytePanels(PanelWeight):
+    """A weight of one byte a value. For integer dot products, FP8 values are rounded again, to int8 by row."""
+
+    exact: Format
+
+    def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], integer_dots: bool) -> None:
+        format, columns = Format.INT8_DOT if integer_dots else self.exact, shape[-1]
+        self._scales_shape = (-(-columns // fp8.GROUP),) if format is Format.FP8_BLOCK else ()
+        extra = -columns % DOT_STEP if integer_dots else 4 * sum(self._scales_shape)
+        super().__init__(library, shape, format, columns + extra, scaled=not self._scales_shape)
+
+    def _write(self, expert: int, start: int, rows: Int8Tensor | FP8Tensor | BlockFP8Tensor) -> None:
+        if self.format is Format.INT8_DOT and not isinstance(rows, Int8Tensor):
+            rows = _as_int8(rows.dequantize())
+        count, (codes, scales) = rows.shape[0], (tensor.contiguous() for tensor in rows.tensors)
+        sources = (
+            address(codes.view(torch.uint8), (count, self.inputs), torch.uint8),
+            address(scales, (count, *self._scales_shape)),
+        )
+        self._library.write_bytes(self.struct, expert, start, count, *sources, torch.get_num_threads())
+
+
+def _as_int8(values: Tensor) -> Int8Tensor:
+    largest = values.abs().amax(1)
+    return Int8().quantize(values, largest, largest.max())
+
+
+class Int8Panels(BytePanels):
+    takes, exact = Int8Tensor, Format.INT8
+
+
+class FP8Panels(BytePanels):
+    takes, exact = FP8Tensor, Format.FP8
+
+
+class BlockFP8Panels(BytePanels):
+    takes, exact = BlockFP8Tensor, Format.FP8_BLOCK
+
+
+class NVFP4Panels(PanelWeight):
+    takes = NVFP4Tensor
+
+    def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], integer_dots: bool) -> None:
+        if shape[-1] % nvfp4.GROUP:
+            raise ValueError(f"an NVFP4 weight needs a multiple of {nvfp4.GROUP} columns, not {shape[-1]}")
+        format = Format.NVFP4_DOT if integer_dots else Format.NVFP4
+        super().__init__(library, shape, format, shape[-1] // 2 + shape[-1] // nvfp4.GROUP, scaled=True)
+
+    def _write(self, expert: int, start: int, rows: NVFP4Tensor) -> None:
+        count, (codes, groups, scales) = rows.shape[0], (tensor.contiguous() for tensor in rows.tensors)
+        sources = (
+            address(codes, (count, self.inputs // 2), torch.uint8),
+            address(groups, (count, self.inputs // nvfp4.GROUP), torch.uint8),
+            address(scales, (count,)),
+        )
+        self._library.write_nvfp4(self.struct, expert, start, count, *sources, torch.get_num_threads())

@@ -141,7 +141,7 @@ class FP8(WeightFormat):
     name = "fp8"
     layouts = MappingProxyType({COMPRESSED_TENSORS: Layout(PER_CHANNEL)})
     weight_types = MappingProxyType(
-        {"cpu": "unmask.kernels.cpu.eight_bits:FP8Panels", "triton": "unmask.kernels.triton.packed:PackedFP8"}
+        {"cpu": "unmask.kernels.cpu.weights:FP8Panels", "triton": "unmask.kernels.triton.packed:PackedFP8"}
     )
 
     def detect(self, method: str, settings: "Config") -> CheckpointLayout | None:
@@ -167,7 +167,7 @@ class BlockFP8(WeightFormat):
     group = GROUP
     ragged = True
     weight_types = MappingProxyType(
-        {"cpu": "unmask.kernels.cpu.eight_bits:BlockFP8Panels", "triton": "unmask.kernels.triton.packed:PackedBlockFP8"}
+        {"cpu": "unmask.kernels.cpu.weights:BlockFP8Panels", "triton": "unmask.kernels.triton.packed:PackedBlockFP8"}
     )
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> BlockFP8Tensor:

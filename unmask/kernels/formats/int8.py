@@ -83,7 +83,7 @@ class Int8(WeightFormat):
     name = "int8"
     layouts = MappingProxyType({COMPRESSED_TENSORS: Layout(PER_CHANNEL, packed=True)})
     weight_types = MappingProxyType(
-        {"cpu": "unmask.kernels.cpu.eight_bits:Int8Panels", "triton": "unmask.kernels.triton.packed:PackedInt8"}
+        {"cpu": "unmask.kernels.cpu.weights:Int8Panels", "triton": "unmask.kernels.triton.packed:PackedInt8"}
     )
 
     def detect(self, method: str, settings: "Config") -> CheckpointLayout | None:

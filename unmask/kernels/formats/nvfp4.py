@@ -146,7 +146,7 @@ class NVFP4(WeightFormat):
     head = "int8"  # a 4-bit head alone costs SmolLM2 more than all of its 4-bit layers
     layouts = MappingProxyType({"modelopt": MODELOPT, COMPRESSED_TENSORS: PACKED})
     weight_types = MappingProxyType(
-        {"cpu": "unmask.kernels.cpu.nvfp4:NVFP4Panels", "triton": "unmask.kernels.triton.packed:PackedNVFP4"}
+        {"cpu": "unmask.kernels.cpu.weights:NVFP4Panels", "triton": "unmask.kernels.triton.packed:PackedNVFP4"}
     )
 
     def detect(self, method: str, settings: "Config") -> CheckpointLayout | None:

@@ -20,7 +20,7 @@ from unmask.kernels.interface import (
     Storage,
     Weight,
 )
-from unmask.kernels.reference import ReferenceKernels
+from unmask.kernels.reference import PlainWeight, ReferenceKernels, plain
 from unmask.kernels.routing import BlockRouting, Routing
 from unmask.kernels.triton import attention, epilogue, experts, floor, kv, matmul, norm, penalty, sandwich, vocab
 from unmask.kernels.triton.head import head_tile, sample_hidden
@@ -29,7 +29,6 @@ from unmask.kernels.triton.logprobs import score_tokens
 from unmask.kernels.triton.native import NATIVE_FORMATS, NativeWeight
 from unmask.kernels.triton.router import select_experts, select_in_blocks
 from unmask.kernels.triton.tiles import target_of
-from unmask.kernels.weights import PlainWeight, plain
 
 
 class TritonKernels(ReferenceKernels):

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from unmask.kernels.formats.fp8 import FP8Tensor
 from unmask.kernels.interface import Matrix, Weight
+from unmask.kernels.reference import plain
 from unmask.kernels.triton.launch import Launcher
 from unmask.kernels.triton.native import NativeWeight
 from unmask.kernels.triton.packed import PackedWeight, unpack
 from unmask.kernels.triton.quantize import quantize
-from unmask.kernels.weights import plain
 
 
 def can_multiply(weight: Weight) -> bool:

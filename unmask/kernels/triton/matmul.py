@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from unmask.kernels.interface import Activation, Matrix, Rows, Weight
+from unmask.kernels.reference import plain
 from unmask.kernels.triton import library
 from unmask.kernels.triton.epilogue import WIDEST_QUANTIZED, activate, finish
 from unmask.kernels.triton.launch import INTERPRETED, Launcher, ceil_div, operand_type
@@ -23,7 +24,6 @@ from unmask.kernels.triton.quantize import new_rows, operands, quantize
 from unmask.kernels.triton.tables import Problem, Tile, type_name
 from unmask.kernels.triton.tiles import Target
 from unmask.kernels.triton.weights import QuantizedWeight
-from unmask.kernels.weights import plain
 
 BAND = tl.constexpr(8)  # row tiles that run side by side, so that both they and the weight tiles hit in the L2 cache
 # Before 3.9, Triton lets the next panel's decoding overwrite registers that a running wgmma still reads

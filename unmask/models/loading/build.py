@@ -14,9 +14,8 @@ from unmask.errors import ParameterError
 from unmask.kernels.formats import format_named
 from unmask.kernels.formats.base import WeightFormat
 from unmask.kernels.interface import Kernels, Storage, Weight
-from unmask.kernels.reference import ReferenceKernels
+from unmask.kernels.reference import PlainWeight, ReferenceKernels
 from unmask.kernels.select import DTYPES
-from unmask.kernels.weights import PlainWeight
 from unmask.models.base import Model
 from unmask.models.loading.adapter import Adapter, Merged, find_adapter
 from unmask.models.loading.checkpoint import Checkpoint, open_entries
