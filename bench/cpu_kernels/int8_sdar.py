@@ -14,9 +14,8 @@ from bench.shapes import SMALL_SDAR, TINY_SDAR
 from bench.timing import best_seconds, hardware
 from unmask import EngineConfig, SamplingParams
 from unmask.cli.bench.offline import Offline, dummy_engine
-from unmask.cli.bench.report import table
-from unmask.cli.bench.sweep import Load
-from unmask.cli.bench.workload import random_items, spread
+from unmask.cli.bench.results import table
+from unmask.cli.bench.workload import Load, random_items, spread
 from unmask.kernels.cpu import CpuKernels
 from unmask.kernels.formats.int8 import Int8Tensor
 

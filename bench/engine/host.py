@@ -22,8 +22,8 @@ from bench.engine.targets import static_rule, verdict
 from bench.shapes import TINY_SDAR, model_folder
 from bench.timing import hardware
 from unmask import EngineConfig, SamplingParams
-from unmask.cli.bench.probes import Profile
-from unmask.cli.bench.report import profile_table, table
+from unmask.cli.bench.offline import Profile
+from unmask.cli.bench.results import profile_table, table
 from unmask.cli.bench.workload import random_items
 from unmask.engine.engine import Engine
 from unmask.engine.output.logs import tail

@@ -18,7 +18,7 @@ from bench.timing import hardware
 from bench.workloads import SMOLLM
 from tests.sampler.grammar.support import FAMILIES, closing, models, random_settings
 from unmask import LLM, ParameterError, SamplingParams
-from unmask.cli.bench.report import table
+from unmask.cli.bench.results import table
 from unmask.demo.tasks import TASKS
 
 TARGET = 0.85

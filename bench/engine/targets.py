@@ -9,12 +9,9 @@ from bench.shapes import SMALL_LLADA, SMALL_SDAR, TINY_LLADA, TINY_SDAR
 from bench.timing import hardware
 from unmask import EngineConfig, SamplingParams
 from unmask.cli.bench.machine import matmul_ceilings
-from unmask.cli.bench.offline import Offline, dummy_engine
-from unmask.cli.bench.probes import Profile
-from unmask.cli.bench.report import profile_table, table
-from unmask.cli.bench.results import Run
-from unmask.cli.bench.sweep import Load
-from unmask.cli.bench.workload import Item, random_items, spread
+from unmask.cli.bench.offline import Offline, Profile, dummy_engine
+from unmask.cli.bench.results import Run, profile_table, table
+from unmask.cli.bench.workload import Item, Load, random_items, spread
 
 PER_STEP = {4: 2, 32: 4}  # tokens that the static rule keeps in a step, by block size
 

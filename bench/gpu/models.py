@@ -16,10 +16,8 @@ from bench.gpu.workloads import WORKLOADS, Workload, tokens_per_second
 from unmask import LLM
 from unmask.cli.bench.machine import describe_machine
 from unmask.cli.bench.offline import Offline
-from unmask.cli.bench.report import table
-from unmask.cli.bench.results import Run
-from unmask.cli.bench.sweep import Load
-from unmask.cli.bench.workload import Item
+from unmask.cli.bench.results import Run, table
+from unmask.cli.bench.workload import Item, Load
 
 FEATURES = {
     "logprobs=5": {"logprobs": 5},

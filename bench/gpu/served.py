@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from bench.gpu.workloads import WORKLOADS, tokens_per_second
 from unmask import ParameterError
 from unmask.cli.bench.client import Client
-from unmask.cli.bench.sweep import Load
+from unmask.cli.bench.workload import Load
 
 HOST = "127.0.0.1"
 

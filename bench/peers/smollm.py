@@ -20,7 +20,7 @@ from typing import NamedTuple
 from bench.timing import best_seconds, hardware
 from bench.workloads import MIXED_LENGTHS, NEW_TOKENS, SMOLLM, random_prompts
 from unmask import LLM, SamplingParams
-from unmask.cli.bench.report import table
+from unmask.cli.bench.results import table
 from unmask.models.loading.folder import ModelFolder
 
 Tokens = list[list[int]]

@@ -1,4 +1,4 @@
-"""Derives command-line flags from the dataclasses that declare options."""
+"""Derives command-line flags from the dataclasses that declare options, and declares those that commands share."""
 
 import functools
 import json
@@ -6,6 +6,7 @@ import pkgutil
 import re
 import runpy
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -14,7 +15,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 
 from unmask.config.engine import EngineConfig
-from unmask.config.options import Option, flag_of, options_of
+from unmask.config.options import Option, flag_of, given_options, option, options_of
+from unmask.config.sampling import SamplingParams
 from unmask.config.strict_json import unique_keys
 from unmask.errors import ParameterError
 
@@ -116,3 +118,34 @@ def load_named(name: str) -> Any:
     if attribute not in (defined := runpy.run_path(source)):
         raise ValueError(f"{source} does not define {attribute!r}")
     return defined[attribute]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnswerForm:
+    response_format: Mapping[str, Any] | None = option(None, "OpenAI's way to give --structured-outputs.")
+
+    def onto(self, params: SamplingParams) -> SamplingParams:
+        if self.response_format is None:
+            return params
+        from unmask.protocol.common import known_as, merge_response_format
+        from unmask.protocol.fields import Fields  # imports torch
+
+        fields = Fields({"response_format": self.response_format, "structured_outputs": params.structured_outputs})
+        with known_as(merge_response_format(fields)):
+            return replace(params, **fields.rest)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFlags:
+    tools: str | None = option(None, "A JSON list of tools in OpenAI's shape, or @FILE.")
+    tool_choice: str | None = option(None, "auto, none, required, or the name of the function to call.")
+    parallel_tool_calls: bool | None = option(None, "Whether an answer may have several calls; by default it may.")
+
+    def fields(self) -> dict[str, Any]:
+        """The flags as fields of a chat request."""
+        fields = given_options(self)
+        if self.tools is not None:
+            fields["tools"] = json_flag("tools", self.tools)
+        if self.tool_choice not in (None, "auto", "none", "required"):
+            fields["tool_choice"] = {"type": "function", "function": {"name": self.tool_choice}}
+        return fields

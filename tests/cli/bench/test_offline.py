@@ -14,8 +14,7 @@ from tests.support import DATA, SDAR, tiny_llm
 from unmask import LLM, SamplingParams
 from unmask.cli.bench.offline import Offline
 from unmask.cli.bench.shapes import SHAPES, model_folder
-from unmask.cli.bench.sweep import Load, Point, points_of
-from unmask.cli.bench.workload import Item, random_items
+from unmask.cli.bench.workload import Item, Load, Point, points_of, random_items
 from unmask.demo.tasks import TASKS
 from unmask.models.loading.build import LoadOptions, dry_run, open_source
 from unmask.models.loading.folder import ModelFolder

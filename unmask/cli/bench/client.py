@@ -13,8 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from unmask.cli.bench.results import Outcome, Run
-from unmask.cli.bench.sweep import MAX_CONCURRENCY, Load
-from unmask.cli.bench.workload import Item
+from unmask.cli.bench.workload import MAX_CONCURRENCY, Item, Load
 from unmask.errors import ParameterError
 
 MAX_BYTES = 2**24  # of an event, or of a response that is not a stream

@@ -10,15 +10,32 @@ from unmask.batch.input.files import SUFFIXES, InputOptions, Shard, find_shards
 from unmask.batch.input.survey import survey
 from unmask.cli.bench.client import Client
 from unmask.cli.bench.machine import describe_machine, matmul_ceilings
-from unmask.cli.bench.offline import Offline, dummy_engine
+from unmask.cli.bench.offline import Offline, Profile, dummy_engine
 from unmask.cli.bench.options import DEFAULT_REQUESTS, BenchOptions
-from unmask.cli.bench.probes import Profile
-from unmask.cli.bench.report import Report, answer_lines, profile_table, results_table
-from unmask.cli.bench.results import Result, Run, scores_of, summarize
+from unmask.cli.bench.results import (
+    Report,
+    Result,
+    Run,
+    answer_lines,
+    profile_table,
+    results_table,
+    scores_of,
+    summarize,
+)
 from unmask.cli.bench.scoring import ANSWER, Scorer
 from unmask.cli.bench.shapes import SHAPES
-from unmask.cli.bench.sweep import Load, Point, points_of, words
-from unmask.cli.bench.workload import OWN_TASKS, Item, random_items, row_items, spread, task_items
+from unmask.cli.bench.workload import (
+    OWN_TASKS,
+    Item,
+    Load,
+    Point,
+    points_of,
+    random_items,
+    row_items,
+    spread,
+    task_items,
+    words,
+)
 from unmask.config.engine import EngineConfig
 from unmask.config.sampling import SamplingParams
 from unmask.engine.engine import Engine

@@ -10,9 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
-from unmask.cli.bench.report import Report
-from unmask.cli.bench.results import Result
-from unmask.cli.bench.sweep import Load
+from unmask.cli.bench.results import Report, Result
+from unmask.cli.bench.workload import Load
 
 
 @rc_context({"text.parse_math": False})  # a $ in a model's name or a setting is not LaTeX

@@ -12,8 +12,7 @@ import typer
 from unmask import EngineConfig, SamplingParams
 from unmask.batch.input.columns import Columns
 from unmask.batch.input.files import InputOptions
-from unmask.cli.flags import with_flags
-from unmask.cli.forms import AnswerForm, ToolFlags
+from unmask.cli.flags import AnswerForm, ToolFlags, with_flags
 from unmask.replicas.placement import Placement
 
 # With failed rows, the exit status is 10 plus their number, up to 110: clear of 1, 2 and the shell's own.

@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 
 from unmask import EngineConfig, ParameterError, SamplingParams
-from unmask.cli.flags import DelayFlag, LiveFlag, with_flags
-from unmask.cli.forms import AnswerForm
+from unmask.cli.flags import AnswerForm, DelayFlag, LiveFlag, with_flags
 from unmask.reasoning import Ledger
 
 _KEEP_LAST = (

@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 
 from unmask import EngineConfig, ParameterError, SamplingParams
-from unmask.cli.flags import DelayFlag, LiveFlag, with_flags
-from unmask.cli.forms import AnswerForm, ToolFlags
+from unmask.cli.flags import AnswerForm, DelayFlag, LiveFlag, ToolFlags, with_flags
 from unmask.errors import for_each_prompt
 
 
