@@ -6,7 +6,7 @@ from tests.decisions.support import QUESTIONS, REQUEST, choices
 from tests.support import tiny_llm
 from unmask import ContextLengthError, ParameterError
 from unmask.decisions import DecisionRequest, decide
-from unmask.decisions.answers import answer_for
+from unmask.decisions.decide import answer_for
 
 NOUL = QUESTIONS["refund"]
 

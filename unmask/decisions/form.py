@@ -1,13 +1,29 @@
-"""The answer form: the text that the model is to write, with one slot of one token for each question's label."""
+"""The text of a decision: the prompt, and the answer form.
+
+The form is what the model is to write, with one slot of one token for each question's label.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
-from unmask.decisions.schema import Question, question_error
+from unmask.decisions.schema import Alternative, DecisionRequest, Question, question_error
+from unmask.errors import ParameterError
+from unmask.models.markers import Markers
 from unmask.models.tokenizer import Tokenizer
 
 MAX_LINES = 10  # more questions than this share one line
+# The super-decider model is tuned on exactly this prompt, so do not change a character of what `user_text` writes.
+SYSTEM = (
+    "Answer a fixed set of questions about the state the user provides. Each question lists its allowed answers; "
+    "reply with exactly one label per question."
+)
+REPLY_IN_LINES = 'Reply with one line per question, in this order, formatted as "id: label".'
+REPLY_IN_ONE_LINE = (
+    "Reply on one line with each question's id immediately followed by its label, separated by single spaces."
+)
+GAP = "\n\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,3 +91,32 @@ def _encode(tokenizer: Tokenizer, questions: Sequence[Question], number: int, on
     between, separator = ("", " ") if one_line else (": ", "\n")
     text = separator.join(question.id + between + label for question, label in zip(questions, labels, strict=True))
     return tokenizer.encode(tokenizer.markers.escape(text), add_special_tokens=False, escaped=True, continues=True)
+
+
+def user_text(request: DecisionRequest, form: Form) -> str:
+    """The user's message. The state comes first, so that all questions about it share its cached pages."""
+    return GAP.join([request.state, *filter(None, [request.instructions]), *_paragraphs(form)])
+
+
+def question_ranges(rendered: str, form: Form, markers: Markers) -> list[tuple[int, int]]:
+    """The characters of each question in an escaped prompt. In the one-line form the last includes the closing line."""
+    paragraphs = list(map(markers.escape, _paragraphs(form)))
+    if (first := rendered.rfind(GAP.join(paragraphs))) < 0:
+        raise ParameterError("preset", "the preset cannot be honoured: the chat template rewrites the questions' text")
+    starts = accumulate((len(text + GAP) for text in paragraphs), initial=first)
+    *ranges, closing = ((start, start + len(text)) for start, text in zip(starts, paragraphs, strict=False))
+    return [*ranges[:-1], (ranges[-1][0], closing[1])] if form.one_line else ranges
+
+
+def _paragraphs(form: Form) -> list[str]:
+    return [*map(_question, form.questions), REPLY_IN_ONE_LINE if form.one_line else REPLY_IN_LINES]
+
+
+def _question(question: Question) -> str:
+    return "\n  ".join([f"Question {question.id}: {question.instructions}", *map(_line, question.alternatives)])
+
+
+def _line(alternative: Alternative) -> str:
+    name, description = alternative.name, alternative.description
+    meaning = f"{name} ({description})" if name and description else name or description
+    return f"{alternative.label}: {meaning}" if meaning else alternative.label

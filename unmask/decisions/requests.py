@@ -6,8 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from unmask.config.sampling import SamplingParams
-from unmask.decisions import wording
-from unmask.decisions.form import Form, forms_for
+from unmask.decisions.form import GAP, SYSTEM, Form, forms_for, question_ranges, user_text
 from unmask.decisions.schema import DecisionRequest
 from unmask.decoders.canvas import CanvasDiffusion
 from unmask.decoders.hybrid import Hybrid
@@ -100,16 +99,16 @@ class RequestBuilder:
 
     def _prompt(self, group: int, thinking: bool) -> Prompt:
         prompts, images = self._engine.input_processor.prompts, self._request.images
-        text = wording.user_text(self._request, self.forms[group])
+        text = user_text(self._request, self.forms[group])
         messages: list[Message] = []
         if self._has_template and _shows_system(self._tokenizer):
-            messages.append({"role": "system", "content": wording.SYSTEM})
+            messages.append({"role": "system", "content": SYSTEM})
         else:
-            text = wording.SYSTEM + wording.GAP + text
+            text = SYSTEM + GAP + text
         messages.append({"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text})
         try:
             if not self._has_template:
-                return prompts.escaped(self._tokenizer.markers.escape(text + wording.GAP))
+                return prompts.escaped(self._tokenizer.markers.escape(text + GAP))
             return prompts.chat(messages, enable_thinking=thinking)
         except ParameterError as error:  # name a field that the caller sent, which `messages` is not
             param = "images" if images and error.param == "messages" else "state"
@@ -132,7 +131,7 @@ class RequestBuilder:
         text, window = prompt.escaped_text or "", self._engine.model.sliding_window
         tokens = self._tokenizer.located(text, add_special_tokens=not self._has_template)
         spans: list[Span] = []
-        for first, last in wording.question_ranges(text, form, self._tokenizer.markers):
+        for first, last in question_ranges(text, form, self._tokenizer.markers):
             inside = [i for i, (_, place) in enumerate(tokens) if place.start < last and place.stop > first]
             start, end = max(inside[0], spans[-1].end if spans else 0), inside[-1] + 1
             spans.append(Span(start, end, max_anchor=start + window - 1 if window else end))
@@ -145,8 +144,8 @@ class RequestBuilder:
 @lru_cache(maxsize=4)
 def _shows_system(tokenizer: Tokenizer) -> bool:
     """Whether the chat template shows a system message. Some refuse one, and some leave it out."""
-    messages = [{"role": "system", "content": wording.SYSTEM}, {"role": "user", "content": "?"}]
+    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "?"}]
     try:
-        return wording.SYSTEM in tokenizer.render(messages)
+        return SYSTEM in tokenizer.render(messages)
     except ParameterError:
         return False

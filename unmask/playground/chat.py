@@ -1,18 +1,24 @@
-"""The chat tab. The browser holds the turns that succeeded and sends them with each message; the server holds none."""
+"""The chat tab. The browser holds the turns that succeeded and sends them with each message; the server holds none.
 
+A stored chat is JSON Lines, with a finished turn on each. The browser only joins lines and never parses them. So
+JavaScript cannot round a large seed, and a damaged line loses only its own turn.
+"""
+
+import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import gradio as gr
+from pydantic import BaseModel, ValidationError
 
+from unmask.engine.output.records import CompletionOutput, FinishReason, Phase, Thought
 from unmask.errors import ParameterError
 from unmask.playground import views
 from unmask.playground.controls import PRIVATE, RunButtons, Values, decoding_panel, html_box, model_picker, slow_motion
 from unmask.playground.playback import Frame, Models, play, tidy
 from unmask.playground.storage import kept
-from unmask.playground.turns import StoredTurn, read_turns, write_turn
 from unmask.reasoning import Ledger
 
 _KEEP_LAST = (
@@ -90,7 +96,7 @@ def _draw(stored: str, keep_last: int | None) -> tuple[str, str]:
     return views.transcript(turns, unread), views.ledger(_ledger(turns, None, max(keep_last or 0, 0)))
 
 
-def _ledger(turns: Sequence[StoredTurn], system: str | None, keep_last: int) -> Ledger:
+def _ledger(turns: Sequence["StoredTurn"], system: str | None, keep_last: int) -> Ledger:
     ledger = Ledger(system or None, keep_last)
     for turn in turns:
         ledger.record(turn.question, turn.answer)
@@ -109,3 +115,73 @@ def _overflow(frame: Frame, context: int) -> str | None:
 def _unchanged(frame: Frame, problem: str) -> str:
     """A card for a failed turn. It repeats the message, since the text box may hold the next one by now."""
     return views.card(replace(frame, output=None, error=f"{problem}. The chat is as it was."))
+
+
+class Export(BaseModel):
+    """What `Frame.export` gives."""
+
+    version: Literal[1]
+    model: str
+    messages: list[dict[str, str]] | None
+    prompt: str | None
+    settings: dict[str, Any]
+    thoughts: list[Thought]
+    thinking_ended_itself: bool | None
+    text: str
+    boxed_answer: str | None
+    finish_reason: FinishReason
+    token_ids: list[int]
+    commit_steps: list[int]
+    forwards: int
+    phases: dict[str, Phase]
+
+
+class StoredTurn(BaseModel):
+    """An export, and what else a card shows."""
+
+    version: Literal[1]
+    question: str
+    settings: dict[str, str]  # as they were typed
+    reasoning: str | None
+    thinks_in_blocks: bool
+    export: Export
+
+    @property
+    def answer(self) -> CompletionOutput:
+        export = self.export
+        return CompletionOutput(
+            0,
+            export.text,
+            export.token_ids,
+            export.finish_reason,
+            export.commit_steps,
+            forwards=export.forwards,
+            reasoning=self.reasoning,
+            thoughts=export.thoughts,
+            thinking_ended_itself=export.thinking_ended_itself,
+            phases=export.phases,
+        )
+
+
+def write_turn(frame: Frame) -> str:
+    assert frame.answer
+    turn = {
+        "version": 1,
+        "question": frame.question,
+        "settings": frame.settings,
+        "reasoning": frame.answer.reasoning,
+        "thinks_in_blocks": frame.thinks_in_blocks,
+        "export": frame.export(),
+    }
+    return json.dumps(turn, ensure_ascii=False, separators=(",", ":"))
+
+
+def read_turns(stored: str) -> tuple[list[StoredTurn], list[str]]:
+    """The turns, and the lines that are damaged or of another version."""
+    turns, unread = [], []
+    for line in filter(None, stored.split("\n")):
+        try:
+            turns.append(StoredTurn.model_validate_json(line))
+        except ValidationError:
+            unread.append(line)
+    return turns, unread
