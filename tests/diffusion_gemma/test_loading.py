@@ -15,9 +15,8 @@ from unmask import SamplingParams
 from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import ModelError
 from unmask.models.loading.build import LoadOptions, dry_run, load_model
-from unmask.models.loading.checkpoint import Checkpoint, Entry
+from unmask.models.loading.checkpoint import Checkpoint, Entry, declared_layout
 from unmask.models.loading.folder import ModelFolder
-from unmask.models.loading.quantization import declared_layout
 from unmask.models.loading.quantize import quantize_checkpoint
 from unmask.models.registry import scheme_of
 

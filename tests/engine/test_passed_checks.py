@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 from tests.support import SDAR, edited_copy
 from unmask import EngineConfig, ParameterError
-from unmask.engine.worker import kernel_check, passed_checks, rehearsal
+from unmask.engine.worker import kernel_check, passed_checks
 from unmask.kernels.select import select_kernels
 from unmask.kernels.triton.compiling import CompileError, _OnThisThread
 from unmask.kernels.triton.tables import Entry, Tile
@@ -110,7 +110,7 @@ def test_a_model_that_needs_values_is_left_to_the_real_warm_up(monkeypatch, capl
     monkeypatch.setattr("unmask.models.transformer.Transformer.forward", lambda _, ids, *rest: ids.tolist())
     with caplog.at_level("INFO"):
         kernels = select_kernels("meta", "bfloat16", "triton")
-        rehearsal.compile_ahead(ModelFolder.find(str(SDAR)), kernels, LoadOptions(), EngineConfig())
+        kernel_check.compile_ahead(ModelFolder.find(str(SDAR)), kernels, LoadOptions(), EngineConfig())
     assert "does not run without values" in caplog.text
 
 

@@ -20,7 +20,7 @@ from tests.server.support import gated, serving
 from tests.support import DATA, SDAR, assert_conforms, load_cases, run_cases, tiny_llm, token_ids
 from unmask import AsyncLLM, EngineDeadError, ModelError, ParameterError, SamplingParams
 from unmask.engine.worker import parallel
-from unmask.engine.worker.group import Group
+from unmask.engine.worker.parallel import Group
 from unmask.errors import GenerationError
 
 DIED = r"rank 1 has died \(Killed"

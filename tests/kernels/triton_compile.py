@@ -23,7 +23,7 @@ from unmask import EngineConfig
 from unmask.cli.bench.offline import dummy_engine
 from unmask.cli.bench.shapes import SHAPES, model_folder
 from unmask.engine.engine import Engine
-from unmask.engine.worker.rehearsal import launch_everything
+from unmask.engine.worker.kernel_check import launch_everything
 from unmask.kernels.interface import AttentionBatch, HeadTransform, SamplingMetadata
 from unmask.kernels.routing import BlockRouting
 from unmask.kernels.select import select_kernels

@@ -3,8 +3,8 @@
 from unmask.config.engine import EngineConfig
 from unmask.kernels.interface import Kernels
 from unmask.kernels.select import select_kernels
+from unmask.models.loading.checkpoint import declared_layout
 from unmask.models.loading.folder import ModelFolder
-from unmask.models.loading.quantization import declared_layout
 
 
 def kernels_for(config: EngineConfig, folder: ModelFolder) -> Kernels:

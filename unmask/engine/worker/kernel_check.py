@@ -1,20 +1,27 @@
-"""Checks a backend against the reference at the shapes of a model, before any of the model's weights is read."""
+"""Compiles a backend's kernels and checks them against the reference, before any of the model's weights is read.
+
+To see what a model will launch, its warm-up is rehearsed on the meta device, where tensors have shapes and no values.
+"""
 
 import gc
+import logging
+from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
+from rich.console import Console
 from torch import Tensor
 
 from unmask.config.engine import EngineConfig
 from unmask.engine.worker.graphs import forward_buckets
 from unmask.engine.worker.head import chunk_rows
-from unmask.engine.worker.kv_pools import KVBudget
+from unmask.engine.worker.kv_pools import KVBudget, PoolSizes
 from unmask.engine.worker.packing import unpack
-from unmask.engine.worker.rehearsal import compile_ahead
-from unmask.kernels.check import require_sound, require_sound_at_vocabulary
+from unmask.engine.worker.runner import Runner
+from unmask.engine.worker.warm_up import profile_run, warm_up
+from unmask.kernels.check import launch_at_vocabulary, require_sound, require_sound_at_vocabulary
 from unmask.kernels.interface import AttentionBatch, Kernels, SamplingMetadata
 from unmask.kernels.lockstep import Lockstep
 from unmask.kernels.reference import PlainWeight
@@ -28,6 +35,7 @@ if TYPE_CHECKING:
 
 CONTEXT = 2048  # past a sliding window, and long enough for attention to split its keys
 FEW_ROWS = 32  # whose logits cost nothing beside reading the head, so that no table samples without them
+logger = logging.getLogger(__name__)
 
 
 def require_sound_kernels(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> None:
@@ -104,3 +112,39 @@ def _inputs(
     fields = ids, row % 3, positions, positions + 1, positions, slots, slots, row_starts, [0] * (requests + 1)
     buffer, tables = (torch.tensor(np.concatenate(part), device=device).int() for part in (fields, [table]))
     return unpack(buffer, rows, requests + 1, tables[None])
+
+
+def compile_ahead(folder: ModelFolder, kernels: "TritonKernels", options: LoadOptions, config: EngineConfig) -> None:
+    """Compiles every kernel variant that the engine will launch, on several threads."""
+    Console(stderr=True).print("Compiling and checking the GPU kernels. Later starts skip this.")
+    twin = on_meta(kernels)
+    with kernels.launch.ahead() as twin.launch:
+        try:
+            rehearse(folder, twin, options, config)
+        except Exception:  # a model may need values. Any real fault comes again in the real warm-up
+            logger.info("The model does not run without values, so some kernels compile one by one", exc_info=True)
+
+
+def rehearse(folder: ModelFolder, kernels: "TritonKernels", options: LoadOptions, config: EngineConfig) -> None:
+    """Builds one rank's runner with `kernels`, which are on the meta device, and launches all that it can."""
+    model = build_unread(folder, kernels, replace(options, shard=Shard(options.shard.rank, options.shard.size)))
+    model.vision = None  # it is transformers' own, which reads values and launches none of our kernels
+    runner = Runner(model, replace(config, logits_processors=()), banned=0)  # users' classes are built only once
+    runner.use_pages(PoolSizes(1, 1))
+    launch_everything(runner)
+
+
+def launch_everything(runner: Runner) -> None:
+    """Makes the launches of a GPU's start: those of the warm-up, the profile run and the sampling kernels' check."""
+    runner.use_static_buffers()
+    warm_up(runner, show_progress=False)
+    profile_run(runner)
+    launch_at_vocabulary(runner.kernels, runner.model.vocab_size, runner.model.soft_cap)
+
+
+def on_meta(kernels: "TritonKernels") -> "TritonKernels":
+    """A backend with the same options and tiles, which holds no memory and launches nothing."""
+    twin = copy(kernels)
+    twin.device = torch.device("meta")
+    twin.launch = replace(kernels.launch, device=twin.device)
+    return twin

@@ -14,9 +14,9 @@ from unmask.errors import ModelError, ParameterError
 from unmask.kernels.interface import Kernels
 from unmask.kernels.memory import free_memory
 from unmask.models.loading.build import LoadOptions, open_source, outline
+from unmask.models.loading.checkpoint import declared_layout
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Shard
-from unmask.models.loading.quantization import declared_layout
 
 # Both are low, so that nothing which fits is refused. On a GPU the profile run measures the true peak.
 HIDDEN_STATES_A_ROW = 8

@@ -15,15 +15,16 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import timedelta
 from multiprocessing import Pipe
 from typing import Any
 
 import cloudpickle
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from unmask.config.engine import EngineConfig
-from unmask.engine.worker.group import Group
 from unmask.engine.worker.packing import Packed
 from unmask.engine.worker.runner import Runner
 from unmask.engine.worker.warm_up import make_ready
@@ -31,9 +32,66 @@ from unmask.errors import GenerationError, ModelError
 from unmask.kernels.interface import Kernels
 from unmask.models.loading.build import LoadOptions, read_model
 from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.loader import Shard
 
+TIMEOUT = timedelta(minutes=10)  # for a rank that hangs; one that dies is noticed at once
 GRACE_SECONDS = 2  # for a watcher to name the rank that has died, or to abort the communicator
 ENDED = "the tensor-parallel ranks have ended"
+
+
+class Group:
+    """The collectives between the ranks: NCCL on GPUs and gloo on a CPU, both on loopback.
+
+    It is apart from torch.distributed's default group, which is the user's. It can be pickled until it connects.
+    """
+
+    def __init__(self, rank: int, size: int, device: torch.device, store_file: str) -> None:
+        self.shard = Shard(rank, size, self.all_reduce)
+        self.device = device
+        self._store_file = store_file
+        self._backend: Any = None
+
+    def connect(self) -> None:
+        rank, size = self.shard.rank, self.shard.size
+        store = dist.FileStore(self._store_file, size)
+        if self.device.type == "cuda":
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            torch.cuda.set_device(self.device)
+            self._backend = dist.ProcessGroupNCCL(store, rank, size, TIMEOUT)  # type: ignore[arg-type]
+        else:
+            options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+            options._devices, options._timeout = [dist.ProcessGroupGloo.create_device("127.0.0.1")], TIMEOUT
+            self._backend = dist.ProcessGroupGloo(store, rank, size, options)
+        self.min(0)  # NCCL sets up its communicator in the first collective, and cannot be aborted until it has
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        _run(self._backend.allreduce, [x])
+        return x
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """From rank 0."""
+        _run(self._backend.broadcast, x, 0)
+        return x
+
+    def min(self, value: int) -> int:
+        values = torch.zeros(self.shard.size, dtype=torch.int64, device=self.device)
+        values[self.shard.rank] = value
+        return int(self.all_reduce(values).min())
+
+    def abort(self) -> None:
+        """Makes NCCL kernels that wait for a dead rank return, with wrong sums, in a graph replay too.
+
+        The call itself returns only once every CUDA graph that holds a collective has been freed.
+        """
+        if self._backend is not None:
+            self._backend.abort()
+
+
+def _run(collective: Callable[..., Any], *arguments: object) -> None:
+    try:
+        collective(*arguments).wait()
+    except RuntimeError as error:
+        raise GenerationError(f"a collective between the tensor-parallel ranks failed: {error}") from error
 
 
 class Rank:

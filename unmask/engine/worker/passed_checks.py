@@ -12,8 +12,8 @@ import triton
 import xxhash
 
 from unmask.config.engine import EngineConfig
+from unmask.engine.worker.kernel_check import on_meta
 from unmask.engine.worker.kv_pools import KVBudget
-from unmask.engine.worker.rehearsal import on_meta
 from unmask.kernels.interface import Storage, Weight
 from unmask.kernels.triton import TritonKernels
 from unmask.kernels.triton.tables import cache_folder

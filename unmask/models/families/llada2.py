@@ -9,10 +9,9 @@ from unmask.decoders.llada2_edits import ShiftingEdits
 from unmask.errors import ModelError
 from unmask.models.base import Family, Model, Variant
 from unmask.models.defaults import decoding_defaults, mask_id, tokenizer_stop_ids
-from unmask.models.layers import FeedForward
+from unmask.models.layers import FeedForward, MixtureOfExperts, block_routing, grouped_routing
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
-from unmask.models.moe import MixtureOfExperts, block_routing, grouped_routing
 from unmask.models.transformer import Names, Shape, Transformer
 
 NAMES = Names(

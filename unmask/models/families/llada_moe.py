@@ -3,10 +3,9 @@
 from unmask.kernels.routing import SoftmaxRouting
 from unmask.models.base import Family, Model
 from unmask.models.families.llada import scheme
-from unmask.models.layers import FeedForward
+from unmask.models.layers import FeedForward, MixtureOfExperts, top_k
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
-from unmask.models.moe import MixtureOfExperts, top_k
 from unmask.models.transformer import Shape, Transformer
 
 

@@ -2,10 +2,9 @@
 
 from unmask.models.base import Family, Model
 from unmask.models.families.sdar import named_block_size, scheme
-from unmask.models.layers import FeedForward
+from unmask.models.layers import FeedForward, MixtureOfExperts, softmax_routing
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
-from unmask.models.moe import MixtureOfExperts, softmax_routing
 from unmask.models.transformer import Shape, Transformer
 
 

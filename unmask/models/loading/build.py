@@ -18,10 +18,9 @@ from unmask.kernels.reference import PlainWeight, ReferenceKernels
 from unmask.kernels.select import DTYPES
 from unmask.models.base import Model
 from unmask.models.loading.adapter import Adapter, Merged, find_adapter
-from unmask.models.loading.checkpoint import Checkpoint, open_entries
+from unmask.models.loading.checkpoint import Checkpoint, declared_layout, open_entries, rounds_the_rest
 from unmask.models.loading.folder import INDEX, WEIGHTS, ModelFolder
 from unmask.models.loading.loader import Loader, Part, Shard, Split
-from unmask.models.loading.quantization import declared_layout, rounds_the_rest
 from unmask.models.loading.source import DummySource, Source
 from unmask.models.registry import family_of
 from unmask.models.unread_keys import refuse_unread

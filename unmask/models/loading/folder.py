@@ -13,7 +13,6 @@ from typing import Any
 
 from unmask.errors import ModelError, ParameterError
 from unmask.models.loading.hub import fetch_if_present, fetch_large, fetch_small
-from unmask.models.loading.vocabulary import check_whole
 from unmask.models.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -32,6 +31,8 @@ _KINDS: dict[type, tuple[str, Callable[[Any], bool]]] = {
     list: ("a list", lambda value: isinstance(value, list)),
     dict: ("an object", lambda value: isinstance(value, dict)),
 }
+# Of config.json's vocab_size. Some published BERTs have a few per cent more rows than their vocab.txt has tokens.
+LEAST_SHARE = 0.9
 
 
 class Config(dict[str, Any]):
@@ -215,7 +216,7 @@ class ModelFolder:
         if tokenizer is None and self._has("tokenizer_config.json", "vocab.json"):
             logger.warning("%s lacks tokenizer.json or merges.txt, so it takes and returns token ids only", self.name)
         elif tokenizer and not self._has("tokenizer.json"):
-            check_whole(self.path, tokenizer, self.read("config.json").get("vocab_size", 0))
+            _check_whole(self.path, tokenizer, self.read("config.json").get("vocab_size", 0))
         return tokenizer
 
     def _has(self, *any_of: str) -> bool:
@@ -230,3 +231,26 @@ class ModelFolder:
         spelling = self.tokenizer and self.tokenizer.pretrained.special_tokens_map.get(f"{role}_token")
         token = self.tokenizer.id_of(spelling) if self.tokenizer and spelling else None
         return frozenset() if token is None else frozenset({token})
+
+
+def _check_whole(folder: Path, tokenizer: Tokenizer, vocab_size: int) -> None:
+    """Refuses a merges.txt or a vocab.txt that was cut short. Unlike JSON, half of such a file still parses."""
+    if (file := folder / "merges.txt").exists():
+        lost = _token_without_its_merge(file, tokenizer)
+        fault = lost and f"no line of it makes {lost!r}, which vocab.json has"
+    else:
+        file, count = folder / "vocab.txt", tokenizer.backend.get_vocab_size()
+        fault = f"it has {count} tokens, and config.json {vocab_size}" if count < LEAST_SHARE * vocab_size else None
+    if fault:
+        raise ModelError(f"{file} is cut short: {fault}. Download it again, or give another tokenizer (--tokenizer)")
+
+
+def _token_without_its_merge(merges: Path, tokenizer: Tokenizer) -> str | None:
+    """The first token that is two others joined, and that no merge makes. Reserved tokens are not such pairs."""
+    ids = tokenizer.backend.get_vocab(with_added_tokens=False)
+    made = set(merges.read_text(encoding="utf-8").replace(" ", "").split("\n"))
+    added = {token.content for token in tokenizer.backend.get_added_tokens_decoder().values()}
+    for token in sorted(ids.keys() - made - added, key=ids.get):
+        if any(token[:cut] in ids and token[cut:] in ids for cut in range(1, len(token))):
+            return token
+    return None

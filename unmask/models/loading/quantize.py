@@ -14,9 +14,8 @@ from unmask.errors import ModelError, ParameterError
 from unmask.kernels.formats import DEFAULT_FORMAT, format_named
 from unmask.kernels.formats.base import QuantizedTensor
 from unmask.models.loading.build import LoadOptions, dry_run
-from unmask.models.loading.checkpoint import Checkpoint, open_entries
+from unmask.models.loading.checkpoint import FORMAT_KEY, FORMAT_VERSION, Checkpoint, declared_layout, open_entries
 from unmask.models.loading.folder import ModelFolder
-from unmask.models.loading.quantization import FORMAT_KEY, FORMAT_VERSION, declared_layout
 from unmask.models.registry import VARIANT_KEY, family_of, variant_of
 
 SHARD_BYTES = 2 * 10**9  # one shard is in memory at a time

@@ -10,10 +10,19 @@ from unmask.errors import ModelError
 from unmask.kernels.interface import Activation, AttentionBatch, BranchNorms, HeadTransform, KVCache, Rows, Weight
 from unmask.kernels.routing import SoftmaxRouting
 from unmask.models.base import Model, SideInputs
-from unmask.models.layers import FULL, SLIDING, Attention, Experts, GatedMLP, Linear, activation_named, layer_kinds
+from unmask.models.layers import (
+    FULL,
+    SLIDING,
+    Attention,
+    Experts,
+    GatedMLP,
+    Linear,
+    activation_named,
+    layer_kinds,
+    top_k,
+)
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
-from unmask.models.moe import top_k
 from unmask.models.rotary import rotary_table, theta_of
 from unmask.models.unread_keys import refuse_unread
 
