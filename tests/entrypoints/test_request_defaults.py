@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import DATA, SDAR, tiny_llm, token_ids
 from unmask import LLM, ParameterError, SamplingParams
-from unmask.engine.inputs.defaults import Resolution
+from unmask.engine.inputs.checks import Resolution
 from unmask.protocol.chat import parse_chat
 from unmask.protocol.fields import Fields
 

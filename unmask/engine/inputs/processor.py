@@ -14,8 +14,7 @@ from unmask.decoders.likelihood import Likelihood
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.read import start_read
 from unmask.decoders.settings import Conflict
-from unmask.engine.inputs.checks import Checks
-from unmask.engine.inputs.defaults import RequestDefaults, Resolution, blaming_defaults, checked_params
+from unmask.engine.inputs.checks import Checks, RequestDefaults, Resolution, blaming_defaults, checked_params
 from unmask.engine.inputs.prompts import PromptBuilder, PromptInput
 from unmask.engine.inputs.seeds import Seeds
 from unmask.engine.request import OutputKind, ParentRequest
