@@ -30,7 +30,8 @@ def checks(monkeypatch, tmp_path):
     monkeypatch.setattr(kernel_check, "check_at_real_shapes", lambda *_: ran.append("check"))
 
     def start(folder=SDAR, backend=(), target=(), load=(), config=()):
-        kernels = select_kernels("meta", **{"dtype": "bfloat16", "backend": "triton"} | dict(backend))
+        backend = dict(backend)
+        kernels = select_kernels("meta", backend.pop("dtype", "bfloat16"), "triton").configure(**backend)
         kernels.launch = replace(kernels.launch, target=replace(kernels.launch.target, **dict(target)))
         options = LoadOptions(**{"quantization": "int8"} | dict(load))
         ran.clear()

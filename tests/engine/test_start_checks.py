@@ -50,7 +50,8 @@ def check(folder, kernels, **options):
 )
 def test_sound_kernels_pass(gemma, unreadable, family, settings, options):
     state = torch.get_rng_state()
-    check(gemma if family == "gemma" else DATA / family, select_kernels("cpu", *settings), **options)
+    kernels = select_kernels("cpu", *settings[:2]).configure(*settings[2:])
+    check(gemma if family == "gemma" else DATA / family, kernels, **options)
     assert torch.equal(state, torch.get_rng_state())
 
 

@@ -9,7 +9,7 @@ import torch
 
 from unmask.errors import ParameterError
 from unmask.kernels import cpu
-from unmask.kernels.interface import Kernels, KVCacheDtype
+from unmask.kernels.interface import Kernels
 from unmask.kernels.reference import ReferenceKernels
 
 logger = logging.getLogger(__name__)
@@ -20,13 +20,7 @@ ROOT = Path("/")
 NVIDIA_FILES = "dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so*"
 
 
-def select_kernels(
-    device: str = "auto",
-    dtype: str = "auto",
-    backend: str = "auto",
-    quantize_activations: bool = False,
-    kv_cache_dtype: KVCacheDtype = "auto",
-) -> Kernels:
+def select_kernels(device: str = "auto", dtype: str = "auto", backend: str = "auto") -> Kernels:
     """Makes the backend. "auto" takes the fastest that can run, and warns if that is the slow reference."""
     where = _device("cpu" if (device, backend) == ("auto", "cpu") else device)
     precision = DTYPES.get(dtype, torch.bfloat16 if where.type == "cuda" else torch.float32)
@@ -36,7 +30,7 @@ def select_kernels(
             raise ParameterError("backend", f"backend {name!r} cannot run: {obstacle}")
         logger.warning("Using the slow reference backend, since backend %r cannot run: %s", name, obstacle)
         name = "reference"
-    return _backend(name, precision)(where, precision).configure(quantize_activations, kv_cache_dtype)
+    return _backend(name, precision)(where, precision)
 
 
 def _backend(name: str, dtype: torch.dtype) -> type[Kernels]:

@@ -265,6 +265,6 @@ def test_the_results_are_saved_though_they_cannot_be_shown(bench, monkeypatch):
     def closed(_):
         raise OSError("standard output is closed")
 
-    monkeypatch.setattr("unmask.cli.bench.job.results_table", closed)
+    monkeypatch.setattr("unmask.cli.bench.results.results_table", closed)
     status, report, _ = bench("--requests", 1)
     assert (status, report["results"][0]["requests"]) == (1, 1)

@@ -12,16 +12,7 @@ from unmask.cli.bench.client import Client
 from unmask.cli.bench.machine import describe_machine, matmul_ceilings
 from unmask.cli.bench.offline import Offline, Profile, dummy_engine
 from unmask.cli.bench.options import DEFAULT_REQUESTS, BenchOptions
-from unmask.cli.bench.results import (
-    Report,
-    Result,
-    Run,
-    answer_lines,
-    profile_table,
-    results_table,
-    scores_of,
-    summarize,
-)
+from unmask.cli.bench.results import Report, Result, Run, answer_lines, scores_of, summarize
 from unmask.cli.bench.scoring import ANSWER, Scorer
 from unmask.cli.bench.shapes import SHAPES
 from unmask.cli.bench.workload import (
@@ -127,7 +118,7 @@ def run_benchmark(
     finally:  # after Ctrl-C, the finished runs are still shown and saved
         if report.results:
             try:
-                _show(report)
+                report.show()
             finally:  # standard output may be a pipe that has closed
                 _save(report, options)
     return report
@@ -194,15 +185,6 @@ def _failures(result: Result) -> list[str]:
     lines = [f"unmask: {count} of {result.requests} requests failed: {why}" for why, count in result.errors.items()]
     more = len(lines) - MAX_REASONS
     return lines[:MAX_REASONS] + [f"unmask: and {more} more reasons, which --output keeps"] * (more > 0)
-
-
-def _show(report: Report) -> None:
-    print(results_table(report.results))
-    if any(result.latency_seconds for result in report.results):
-        print("\nTimes are the 50th / 90th / 99th percentiles.")
-    for number, result in enumerate(report.results, 1):
-        if result.profile:
-            print(f"\nProfile of run {number}\n\n{profile_table(result.profile)}")
 
 
 def _save(report: Report, options: BenchOptions) -> None:

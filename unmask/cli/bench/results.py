@@ -152,6 +152,14 @@ class Report:
             lines[-1] += f"; matmul ceiling {rates[best] / 1e9:,.0f} GFLOP/s ({best})"
         return "\n".join(lines)
 
+    def show(self) -> None:
+        print(results_table(self.results))
+        if any(result.latency_seconds for result in self.results):
+            print("\nTimes are the 50th / 90th / 99th percentiles.")
+        for number, result in enumerate(self.results, 1):
+            if result.profile:
+                print(f"\nProfile of run {number}\n\n{profile_table(result.profile)}")
+
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({"format_version": FORMAT_VERSION} | asdict(self), indent=2, default=repr) + "\n")
 
