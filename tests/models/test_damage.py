@@ -219,12 +219,11 @@ def test_a_broken_template_is_named_where_it_is_and_another_can_replace_it(folde
     assert tiny_llm(folder, chat_template="{{ messages[0].content | upper }}").prompts.chat(CHAT).text == "HI"
 
 
-def test_a_template_that_fails_on_a_plain_chat_gets_a_warning(folder, caplog):
-    tiny_llm(folder)
-    assert "chat template" not in caplog.text
+def test_a_template_that_fails_on_a_plain_chat_says_why_at_that_chat(folder):
     (folder / "chat_template.jinja").write_text("{{ mesages[0].content }}")
-    tiny_llm(folder)
-    assert "may be broken: 'mesages' is undefined" in caplog.text
+    llm = tiny_llm(folder)
+    with pytest.raises(ParameterError, match=r"chat template refuses.*'mesages' is undefined"):
+        llm.chat(CHAT)
 
 
 def test_a_template_that_refuses_some_conversations_loads(folder):

@@ -85,12 +85,13 @@ def test_unusual_models_answer_the_servers_first_request(tmp_path):
     assert llm.engine.tokenizer is None
 
 
-def test_a_template_that_fails_on_a_plain_question_is_refused_before_the_weights_are_read(capsys, tmp_path):
+def test_a_template_that_fails_on_a_plain_question_is_refused_before_the_weights_are_read(capsys, caplog, tmp_path):
     folder = edited_copy(SDAR, tmp_path / "model")
     (folder / "chat_template.jinja").write_text("{{ messages[0].content + 1 }}")
     (folder / "model.safetensors").unlink()
     assert run(["serve", str(folder), "--port", "0"]) == 1
     assert "--chat-template" in capsys.readouterr().err.splitlines()[-1]
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
 def test_a_template_that_only_needs_a_system_turn_is_served():

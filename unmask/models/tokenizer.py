@@ -1,6 +1,5 @@
 """A model's tokenizer and chat template."""
 
-import logging
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -12,8 +11,6 @@ from typing import Any
 from unmask.config.engine import is_jinja
 from unmask.errors import ModelError, ParameterError
 from unmask.models.markers import ESCAPE, INNER_TAGS, Markers
-
-logger = logging.getLogger(__name__)
 
 Message = Mapping[str, Any]
 
@@ -76,7 +73,7 @@ class Tokenizer:
     def _fault_of(self, template: str) -> str | None:
         from jinja2 import TemplateSyntaxError
 
-        fault = refusal = None
+        fault = None
         for lead in ([{"role": "system", "content": "?"}], []):  # some templates need a system turn, and some refuse it
             chats = [[*lead, {"role": "user", "content": text}] for text in ("Hello.", "What is 2 + 2?")]
             try:
@@ -85,14 +82,11 @@ class Tokenizer:
                 )
             except TemplateSyntaxError as error:
                 return f"is not valid Jinja at line {error.lineno}: {error.message}"
-            except Exception as error:  # noqa: BLE001 - a template is a program, and can refuse in any way
-                refusal = error
+            except Exception:  # noqa: BLE001 - it may need more turns. If it is broken, each chat is told why
                 continue
             if first != second:
                 return None
             fault = f"never shows the user's message: every chat would read {reprlib.repr(first)}"
-        if not fault:  # it may need more turns, or variables of its own
-            logger.warning("The chat template fails on a chat of one question, and may be broken: %s", refusal)
         return fault
 
     def encode(
