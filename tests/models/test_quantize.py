@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from tests.diffusion_gemma import tiny
 from tests.models.test_fp8_checkpoints import logits
 from tests.support import DATA, SDAR, edited_copy, load_cases, run_cases, tiny_llm, token_ids
-from unmask import ParameterError
+from unmask import ModelError, ParameterError
 from unmask.kernels.reference import plain
 from unmask.models.loading.quantize import quantize_checkpoint
 
@@ -103,3 +103,12 @@ def test_a_checkpoint_in_format_1_answers_as_it_did(tmp_path, family):
     outputs = run_cases(tiny_llm(tmp_path), load_cases(family)[:3], logprobs=0)
     assert token_ids(outputs) == then["token_ids"]
     assert [output.outputs[0].cumulative_logprob for output in outputs] == pytest.approx(then["logprobs"], abs=1e-3)
+
+
+def test_a_released_copy_loads_with_a_trainers_switch_but_not_with_one_for_other_arithmetic(tmp_path):
+    released = DATA / "format_1" / "sdar"
+    harmless = edited_copy(released, tmp_path / "harmless", {"use_custom_collator": True})
+    outputs = run_cases(tiny_llm(harmless, tokenizer=str(SDAR)), load_cases("sdar")[:1])
+    assert token_ids(outputs) == json.loads((released / "answers.json").read_text())["token_ids"][:1]
+    with pytest.raises(ModelError, match="mup_enabled=True"):
+        tiny_llm(edited_copy(released, tmp_path / "scaled", {"mup_enabled": True}), tokenizer=str(SDAR))

@@ -8,6 +8,7 @@ import re
 import reprlib
 
 from unmask.errors import ModelError
+from unmask.models.loading.checkpoint import FORMAT_KEY
 from unmask.models.loading.folder import Config
 
 ARITHMETIC = re.compile(
@@ -43,9 +44,13 @@ def follow_transformers(config: Config, *sections: Config) -> None:
 
 
 def refuse_unread(config: Config) -> None:
-    """Raises for the first unread key that seems to change the arithmetic. One that is false, 0 or empty passes."""
+    """Raises for the first unread key that seems to change the arithmetic. One that is false, 0 or empty passes.
+
+    A copy that `unmask quantize` wrote must stay loadable, so there a switch also passes unless its name is suspect.
+    """
+    is_own_copy = FORMAT_KEY in config.section("quantization_config")
     for key, value in config.items():
-        suspect = ARITHMETIC.search(key) or (value is True and SWITCH.search(key))
+        suspect = ARITHMETIC.search(key) or (value is True and SWITCH.search(key) and not is_own_copy)
         if value and suspect and key not in config.read and not INERT.search(key):
             raise ModelError(
                 f"{key}={reprlib.repr(value)} in {config.name} is not supported: this family does not implement it. "
