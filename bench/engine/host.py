@@ -1,13 +1,10 @@
-"""What the host adds to a step, against its targets: `python -m bench.engine.host`."""
+"""What the host adds to a step: `python -m bench.engine.host`."""
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -18,7 +15,7 @@ from unittest.mock import patch
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from bench.engine.targets import static_rule, verdict
+from bench.engine.targets import static_rule
 from bench.shapes import TINY_SDAR, model_folder
 from bench.timing import hardware
 from unmask import EngineConfig, SamplingParams
@@ -28,18 +25,19 @@ from unmask.cli.bench.workload import random_items
 from unmask.engine.engine import Engine
 from unmask.engine.output.logs import tail
 from unmask.engine.request import OutputKind
-from unmask.kernels.interface import Stat
+from unmask.heap import full_collections_postponed
+from unmask.kernels.interface import Sampled, Stat
 from unmask.protocol import parse_request
 from unmask.protocol.call import Chunker
 from unmask.sampler.output import Proposals
 
 BLOCK, STEPS_PER_BLOCK = 32, 8
+STREAMED_BLOCK = 8  # of the whole runs. Small blocks settle tokens in most steps, which is a stream's worst case
 ORDINARY_IDS = 1000  # the special tokens come after these
 PENALTY = 1.2
 PROMPT = 8  # tokens, in the shortest
 
 Row = list[str]
-Release = Callable[..., Any]  # calls a function of release.py by its name
 
 
 def write_model(folder: Path) -> Path:
@@ -54,31 +52,11 @@ def write_model(folder: Path) -> Path:
     return folder
 
 
-@contextmanager
-def start_release(checkout: Path) -> Iterator[Release]:
-    command, pipe = [sys.executable, Path(__file__).with_name("release.py")], subprocess.PIPE
-    environment = os.environ | {"PYTHONPATH": str(checkout.resolve())}
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as process:
-
-        def call(*message: object) -> Any:
-            assert process.stdin and process.stdout
-            print(json.dumps(message), file=process.stdin, flush=True)
-            if not (line := process.stdout.readline()):
-                raise SystemExit(f"the release in {checkout} did not answer")
-            return json.loads(line)
-
-        yield call
-
-
-def options_for(folder: Path, requests: int, tokens: int) -> dict[str, Any]:
-    """An engine with these holds this many requests of this length at once, and runs them all in each forward."""
-    pages = requests * (tokens + 4 * BLOCK) // 16
-    sizes = {"num_pages": pages, "page_size": 16, "max_num_batched_tokens": requests * 2 * tokens}
-    return {"model": str(folder), "device": "cpu", "load_format": "dummy", **sizes}
-
-
 def new_engine(folder: Path, requests: int, tokens: int) -> Engine:
-    return Engine(EngineConfig(**options_for(folder, requests, tokens)))
+    """It holds this many requests of this length at once, and runs them all in each forward."""
+    pages = requests * (tokens + 4 * BLOCK) // 16
+    sizes: dict[str, Any] = {"num_pages": pages, "page_size": 16, "max_num_batched_tokens": requests * 2 * tokens}
+    return Engine(EngineConfig(model=str(folder), device="cpu", load_format="dummy", **sizes))
 
 
 def prompts_of(count: int, length: int) -> list[Any]:
@@ -101,15 +79,8 @@ def best_of(rounds: int, runs: dict[Any, Callable[[], Any]]) -> tuple[dict[Any, 
     return seconds, results
 
 
-def row(work: str, seconds: float, against: float, target: float) -> Row:
-    ratio = seconds / against
-    return [
-        work,
-        f"{seconds * 1e3:,.2f}",
-        f"{against * 1e3:,.2f}",
-        f"{ratio:.2f}x",
-        f"{target}x: {verdict(ratio <= target)}",
-    ]
+def row(work: str, seconds: float, against: float) -> Row:
+    return [work, f"{seconds * 1e3:,.2f}", f"{against * 1e3:,.2f}", f"{seconds / against:.2f}x"]
 
 
 def require(same: bool, what: str) -> None:
@@ -127,7 +98,7 @@ class Run:
         self._texts = [""] * requests
         add_requests(self.engine, requests, PROMPT, params, report)
 
-    def run_block(self) -> None:
+    def run_steps(self) -> None:
         started = time.thread_time()
         for _ in range(STEPS_PER_BLOCK):
             for output in self.engine.step():
@@ -138,9 +109,9 @@ class Run:
         self.seconds += time.thread_time() - started
 
 
-def whole_runs(folder: Path, requests: int, tokens: int, release: Release | None) -> list[Row]:
-    """The runs take turns, a block at a time, so a slow spell touches all."""
-    params = static_rule(BLOCK, tokens)
+def whole_runs(folder: Path, requests: int, tokens: int) -> list[Row]:
+    """The runs take turns, a few steps at a time, so a slow spell touches all."""
+    params = replace(static_rule(BLOCK, tokens), block_size=STREAMED_BLOCK, steps=STREAMED_BLOCK // 4)
     with_penalty = replace(params, repetition_penalty=PENALTY)
     plain, streamed, drafts = (Run(folder, requests, params, report) for report in get_args(OutputKind))
     penalised, overlapped = Run(folder, requests, with_penalty, "final"), Run(folder, requests, with_penalty, "text")
@@ -148,20 +119,13 @@ def whole_runs(folder: Path, requests: int, tokens: int, release: Release | None
     runs = [plain, streamed, drafts, penalised, overlapped]
     while any(run.engine.has_work for run in runs):
         for run in runs:
-            run.run_block()
+            run.run_steps()
     require(all(len(ids) == tokens for run in runs for ids, _ in run.answers), "an answer ended early")
     require(plain.answers == streamed.answers == drafts.answers, "plain, streamed and with drafts")
     require(penalised.answers == overlapped.answers, "penalised, and the same streamed with overlap")
-    for run, own in ((plain, params), (penalised, with_penalty)) if release else ():
-        assert release
-        each = [replace(own, seed=number).given() for number in range(requests)]
-        theirs = release("answers", options_for(folder, requests, tokens), prompts_of(requests, PROMPT), each)
-        require(run.answers == theirs, "this checkout's and the release's")
-    modes = ("streamed", streamed, 1.3), ("with drafts", drafts, 1.8), ("penalised", penalised, 1.2)
-    return [
-        row(f"{requests} requests of {tokens:,} tokens, {mode}, against plain", run.seconds, plain.seconds, target)
-        for mode, run, target in modes
-    ]
+    modes = {"streamed": streamed, "with drafts": drafts, "penalised": penalised}
+    work = f"{requests} answers of {tokens:,} tokens in blocks of {STREAMED_BLOCK}"
+    return [row(f"{work}, {mode}, against plain", run.seconds, plain.seconds) for mode, run in modes.items()]
 
 
 @contextmanager
@@ -174,12 +138,16 @@ def without_device(engine: Engine, rows: int, on_launch: Callable[[], object] = 
         on_launch()
         return hidden.expand(len(ids), 1)
 
+    def sample(rows: torch.Tensor, *_: object) -> Sampled:
+        return Sampled(stats[: len(rows)], None)
+
     engine.overlap = True
     with (
         patch.object(engine.model, "run", run),
         patch.object(engine.model, "logits", lambda *_: None),
         patch.object(engine.kernels, "penalize", lambda *_, **__: None),
-        patch.object(engine.kernels, "reduce_vocab", lambda logits, *_: stats[: len(logits)]),
+        patch.object(engine.kernels, "sample_hidden", sample),
+        patch.object(engine.kernels, "sample_logits", sample),
     ):
         yield engine
 
@@ -209,10 +177,10 @@ def growth(folder: Path, requests: int, contexts: tuple[int, int], rounds: int, 
                 print(f"{context:,} tokens of context\n\n{profile_table(profile.shares())}\n")
     short, long = (seconds[context] / STEPS_PER_BLOCK for context in contexts)
     work = f"host step, {requests} requests, streamed and penalised, {contexts[1]:,} tokens against {contexts[0]:,}"
-    return row(work, long, short, 1.2)
+    return row(work, long, short)
 
 
-def idle_part(folder: Path, requests: int, context: int, rounds: int, release: Release | None) -> list[Row]:
+def idle_part(folder: Path, requests: int, context: int, rounds: int) -> Row:
     """A device would idle from the end of the step's wait until the next forward is launched."""
     waits, launches, to_host = list[float](), list[float](), Proposals.to_host
 
@@ -225,10 +193,8 @@ def idle_part(folder: Path, requests: int, context: int, rounds: int, release: R
         del waits[:], launches[:]
         run_blocks(engine)
         idle.append(sum(launch - end for end, launch in zip(waits, launches, strict=True)))
-        if release:
-            theirs.append(release("seconds", requests, prompt, tokens, STEPS_PER_BLOCK))
 
-    tokens, idle, theirs = (rounds + 4) * BLOCK, list[float](), list[float]()
+    tokens, idle = (rounds + 4) * BLOCK, list[float]()
     prompt = max(context - tokens // 2, 1)
     engine = new_engine(folder, requests, context + tokens)
     with (
@@ -239,9 +205,9 @@ def idle_part(folder: Path, requests: int, context: int, rounds: int, release: R
         run_blocks(engine)
         seconds, _ = best_of(rounds, {"whole": idle_in_a_block})
     part, whole = min(idle) / STEPS_PER_BLOCK, seconds["whole"] / STEPS_PER_BLOCK
-    work = f"plain host step, {requests} requests: the part in which a device idles, against"
-    rows = [[*row(f"{work} the whole", part, whole, 1)[:-1], ""]]
-    return [*rows, row(f"{work} the release's whole", part, min(theirs) / STEPS_PER_BLOCK, 0.5)] if release else rows
+    return row(
+        f"plain host step, {requests} requests: the part in which a device idles, against the whole", part, whole
+    )
 
 
 def scored_stream(folder: Path, lengths: tuple[int, int], rounds: int) -> Row:
@@ -266,29 +232,31 @@ def scored_stream(folder: Path, lengths: tuple[int, int], rounds: int) -> Row:
         same = joined == whole["logprobs"] and "".join(part["text"] for part in parts) == whole["text"]
         require(same and len(joined["tokens"]) == tokens, "a plain response with logprobs, and its stream")
     work = f"a streamed answer with logprobs 5, {lengths[1]:,} tokens against {lengths[0]:,}"
-    return row(work, seconds[lengths[1]], seconds[lengths[0]], 11)
+    return row(work, seconds[lengths[1]], seconds[lengths[0]])
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--release", type=Path, help="a built checkout of 11bd2f8, to compare answers and times with")
     parser.add_argument("--rounds", type=int, default=8, help="of all but the whole runs; the best one counts")
     parser.add_argument("--profile", action="store_true", help="show where the streamed and penalised step's time goes")
     parser.add_argument("--tiny", action="store_true", help="toy sizes, to check that this script runs")
     args = parser.parse_args(arguments)
     shrink = 25 if args.tiny else 1
     torch.set_num_threads(1)  # so that this thread's CPU time is all of the work
-    print(f"{hardware()}\nOne thread, blocks of {BLOCK}, 4 tokens a forward{', toy sizes' * args.tiny}\n", flush=True)
-    with TemporaryDirectory() as name, start_release(args.release) if args.release else nullcontext() as release:
+    print(
+        f"{hardware()}\nOne thread, blocks of {BLOCK} unless stated, 4 tokens a forward{', toy sizes' * args.tiny}\n",
+        flush=True,
+    )
+    with TemporaryDirectory() as name, full_collections_postponed():  # as in `LLM`
         folder = write_model(Path(name))
         rows = [
-            *whole_runs(folder, 64 // shrink, 2000 // shrink, release),
+            *whole_runs(folder, 64 // shrink, 2000 // shrink),
             growth(folder, 256 // shrink, (400 // shrink, 4000 // shrink), args.rounds, args.profile),
-            *idle_part(folder, 256 // shrink, 400 // shrink, args.rounds, release),
+            idle_part(folder, 256 // shrink, 400 // shrink, args.rounds),
             scored_stream(folder, (300 // shrink, 3000 // shrink), args.rounds),
         ]
-    print(table(["work", "ms", "against, ms", "ratio", "target"], rows))
-    print(f"\nThe outputs are the same in every mode{', and in the release' * bool(args.release)}.")
+    print(table(["work", "ms", "against, ms", "ratio"], rows))
+    print("\nThe outputs are the same in every mode.")
 
 
 if __name__ == "__main__":

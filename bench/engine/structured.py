@@ -13,7 +13,6 @@ from typing import Any
 
 from jsonschema.validators import validator_for
 
-from bench.engine.targets import verdict
 from bench.timing import hardware
 from bench.workloads import SMOLLM
 from tests.sampler.grammar.support import FAMILIES, closing, models, random_settings
@@ -21,7 +20,6 @@ from unmask import LLM, ParameterError, SamplingParams
 from unmask.cli.bench.results import table
 from unmask.demo.tasks import TASKS
 
-TARGET = 0.85
 # A regex that the task's right answers match, and one that makes the grammar step in at the first token.
 DEMO = {"sort": ("[0-9]( [0-9])+", "[a-z]( [0-9])+"), "reverse": ("[a-z]+", "[0-9][a-z]+")}
 NOTES = {  # too long for its `max_tokens`, so that both sides write as many tokens
@@ -54,7 +52,7 @@ def compare(
     return [
         work,
         *(f"{median(side[1:]):,.0f}" for side in rates),
-        f"{share:.0%}: {verdict(share >= TARGET)}",
+        f"{share:.0%}",
         *(f"{tokens:.2f}" for tokens in per_forward),
         f"{same} of {len(texts)}",
     ]

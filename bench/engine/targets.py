@@ -1,4 +1,4 @@
-"""The engine's CPU targets that need no peer, each beside its baseline: `python -m bench.engine.targets [names]`."""
+"""The engine's CPU figures that need no peer, each beside its baseline: `python -m bench.engine.targets [names]`."""
 
 import argparse
 import inspect
@@ -21,10 +21,6 @@ def static_rule(block: int, new_tokens: int) -> SamplingParams:
     return SamplingParams(
         max_tokens=new_tokens, block_size=block, commit="static", steps=steps, ignore_eos=True, seed=0
     )
-
-
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
 
 
 def small_sdar(args: argparse.Namespace, **options: bool) -> Offline:
@@ -72,10 +68,10 @@ def flops(args: argparse.Namespace) -> None:
         share = useful / run.seconds / ceiling
         speed = f"{64 * len(lengths) / run.seconds:.0f}", f"{run.tokens_per_forward:.2f}"
         rates = f"{useful / run.engine.matmul_flops:.1%}", f"{useful / run.seconds / 1e9:.0f}", f"{ceiling / 1e9:.0f}"
-        rows.append([str(block), *speed, *rates, f"{share:.1%}", f"75%: {verdict(share >= 0.75)}"])
+        rows.append([str(block), *speed, *rates, f"{share:.1%}"])
     best = ", ".join(f"{name} {max(each[name] for each in ceilings) / 1e9:.0f}" for name in ceilings[0])
     print(f"{len(lengths)} prompts of 32 to 256 tokens, 64 new tokens each. Matmuls reach, in GFLOP/s: {best}\n")
-    header = ["block", "tokens/s", "tokens/forward", "useful work", "useful GFLOP/s", "ceiling", "share", "target"]
+    header = ["block", "tokens/s", "tokens/forward", "useful work", "useful GFLOP/s", "ceiling", "share"]
     print(table(header, rows))
 
 
@@ -90,10 +86,9 @@ def prefix(args: argparse.Namespace) -> None:
     for name, run in zip(("off", "on"), runs, strict=True):
         ratio = runs[0].seconds / run.seconds
         speed = f"{run.seconds:.2f}", f"{16 * len(lengths) / run.seconds:.0f}", f"{run.tokens_per_forward:.2f}"
-        target = f"6x: {verdict(ratio >= 6)}" if name == "on" else ""
-        rows.append([name, f"{run.engine.rows:,}", *speed, f"{ratio:.1f}x", target])
+        rows.append([name, f"{run.engine.rows:,}", *speed, f"{ratio:.1f}x"])
     print(f"{len(lengths)} prompts, 16 new tokens each, in blocks of 4\n")
-    print(table(["prefix cache", "rows", "seconds", "tokens/s", "tokens/forward", "ratio", "target"], rows))
+    print(table(["prefix cache", "rows", "seconds", "tokens/s", "tokens/forward", "ratio"], rows))
     if [o.token_ids for o in runs[0].outcomes] != [o.token_ids for o in runs[1].outcomes]:
         raise SystemExit("the prefix cache changed the answers")
     print("\nThe answers are the same token for token.")
@@ -107,33 +102,32 @@ def caches(args: argparse.Namespace) -> None:
     exact = SamplingParams(max_tokens=new, block_size=block, commit="static", ignore_eos=True)
     measure(offline, items, replace(exact, max_tokens=1), False)
     rows, baseline = [], 0.0
-    for cache, target in ((None, 0), ("prefix", 3.5), ("dual", 8)):
+    for cache in (None, "prefix", "dual"):
         before = offline.engine.stats().rows
         seconds = measure(offline, items, replace(exact, approximate_cache=cache), args.profile).seconds
         ratio = (baseline := baseline or seconds) / seconds
-        result = f"{target}x: {verdict(ratio >= target)}" if target else ""
         run_rows = offline.engine.stats().rows - before
-        rows.append([cache or "none", f"{run_rows:,}", f"{seconds:.2f}", f"{ratio:.1f}x", result])
-    print(table(["cache", "rows", "seconds", "speed-up", "target"], rows))
+        rows.append([cache or "none", f"{run_rows:,}", f"{seconds:.2f}", f"{ratio:.1f}x"])
+    print(table(["cache", "rows", "seconds", "speed-up"], rows))
 
 
-TARGETS: dict[str, Callable[[argparse.Namespace], None]] = {"flops": flops, "prefix": prefix, "caches": caches}
+FIGURES: dict[str, Callable[[argparse.Namespace], None]] = {"flops": flops, "prefix": prefix, "caches": caches}
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="|".join(TARGETS), help="by default all")
-    parser.add_argument("--requests", type=int, help="in place of each target's own count")
+    parser.add_argument("names", nargs="*", metavar="|".join(FIGURES), help="by default all")
+    parser.add_argument("--requests", type=int, help="in place of each figure's own count")
     parser.add_argument("--blocks", type=int, nargs="+", choices=PER_STEP, default=list(PER_STEP), help="for flops")
     parser.add_argument("--profile", action="store_true", help="run again, and show where the time goes")
     parser.add_argument("--tiny", action="store_true", help="a toy model, to check that this script runs")
     args = parser.parse_args(arguments)
-    if unknown := set(args.names) - TARGETS.keys():
-        parser.error(f"there is no target {min(unknown)!r}")
+    if unknown := set(args.names) - FIGURES.keys():
+        parser.error(f"there is no figure {min(unknown)!r}")
     print(hardware())
-    for name in args.names or TARGETS:
-        print(f"\n## {name}{' (on a toy model)' * args.tiny}\n\n{inspect.getdoc(TARGETS[name])}\n", flush=True)
-        TARGETS[name](args)
+    for name in args.names or FIGURES:
+        print(f"\n## {name}{' (on a toy model)' * args.tiny}\n\n{inspect.getdoc(FIGURES[name])}\n", flush=True)
+        FIGURES[name](args)
 
 
 if __name__ == "__main__":

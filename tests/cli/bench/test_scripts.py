@@ -81,9 +81,10 @@ def test_a_part_that_crashes_or_hangs_leaves_the_others_to_run(capfd):
     )
 
 
-def test_every_target_runs_on_a_toy_model(capsys):
+def test_every_figure_is_measured_on_a_toy_model(capsys):
     targets.main(["--tiny", "--requests", "2"])
-    assert len(re.findall(r": (met|MISSED) \|", capsys.readouterr().out)) == 5
+    out = capsys.readouterr().out
+    assert len(re.findall(r"\d[x%] +\|$", out, re.MULTILINE)) == 2 + 2 + 3 and "the same token for token" in out
 
 
 def test_the_host_benchmark_runs_at_toy_sizes(capsys):
@@ -92,7 +93,8 @@ def test_the_host_benchmark_runs_at_toy_sizes(capsys):
         host.main(["--tiny", "--rounds", "1"])
     finally:
         torch.set_num_threads(threads)
-    assert len(re.findall(r": (met|MISSED) \|", capsys.readouterr().out)) == 5
+    out = capsys.readouterr().out
+    assert len(re.findall(r"\dx +\|$", out, re.MULTILINE)) == 6 and "the same in every mode" in out
 
 
 def test_the_structured_output_benchmark_runs_at_toy_sizes(capsys, tmp_path):
