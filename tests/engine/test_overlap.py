@@ -40,7 +40,7 @@ def test_every_step_gives_the_same_outputs_from_the_same_rows(family, options):
     assert own_totals == totals
 
 
-def test_a_decoder_that_fails_after_the_launch_ends_alone():
+def test_a_decoder_that_fails_ends_alone():
     llm, params = tiny_llm(num_pages=64), SamplingParams(**STATIC)
     expected, engine = llm.generate(PROMPT, params)[0].outputs, llm.engine
     engine.overlap = True
@@ -51,3 +51,13 @@ def test_a_decoder_that_fails_after_the_launch_ends_alone():
     outputs = drain(engine)
     assert "ZeroDivisionError" in outputs["faulty"].outputs[0].error
     assert outputs["sound"].outputs == expected and engine.stats().held_pages == 0
+
+
+def test_the_next_forward_and_its_head_are_launched_before_any_text_is_made():
+    llm, events = tiny_llm(), []
+    llm.engine.overlap = True
+    for owner, name in (llm.engine.runner.head, "propose"), (llm.engine.output_processor, "process"):
+        method = getattr(owner, name)
+        setattr(owner, name, lambda *given, method=method, name=name: events.append(name) or method(*given))
+    list(llm.stream([PROMPT], SamplingParams(**STATIC, ignore_eos=True, stop=["never said"])))
+    assert len(events) > 8 and events == ["propose", *["propose", "process"] * (len(events) // 2 - 1), "process"]

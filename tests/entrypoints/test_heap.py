@@ -1,11 +1,12 @@
 """Generating never waits for a walk of the whole heap, leaks nothing, and leaves the collector as it found it."""
 
 import gc
+import sys
 import weakref
 
 import pytest
 
-from tests.support import SDAR, tiny_llm
+from tests.support import DATA, SDAR, drain, tiny_llm
 from unmask import AsyncLLM, SamplingParams
 from unmask.heap import frozen_heap
 from unmask.mixins import SamplerMixin
@@ -65,3 +66,18 @@ def test_a_heap_that_the_program_froze_stays_frozen(small_heap):
     with frozen_heap():
         pass
     assert gc.get_freeze_count() > 100_000
+
+
+@pytest.mark.parametrize(("family", "settings"), [("sdar", {"n": 2}), ("llada", {"cfg_scale": 1.0})])
+def test_a_finished_request_is_freed_without_the_collector(family, settings):
+    llm = tiny_llm(DATA / family)
+    parent = llm.engine.input_processor.prepare([1, 2], SamplingParams(max_tokens=8, **settings))
+    tokens = [child.decoder.tokens for child in parent.answers]
+    gc.disable()
+    try:
+        llm.engine.add(parent)
+        drain(llm.engine)
+        del parent
+        assert [sys.getrefcount(tokens[index]) for index in range(len(tokens))] == [2] * len(tokens)
+    finally:
+        gc.enable()

@@ -57,7 +57,7 @@ class Decoder(ABC):
         self.generated = request.generated = generated  # the output's positions, up to its length limit
         self.settled = 0  # how many of them are settled
         self.denoising_steps = 0
-        self.commit_steps: dict[int, int] = {}  # the step that last wrote each position, until the engine reports it
+        self.commit_steps = [0] * len(self.tokens)  # by position: the step that last wrote it
         self.edits: list[int] = []  # the positions whose token the last step replaced
 
     def advance(self, step: Step, first: int) -> None:
@@ -81,14 +81,14 @@ class Decoder(ABC):
         """Writes and settles the next position, which is in no open block."""
         position = self.generated[self.settled]
         self.tokens[position : position + 1] = [token]
-        self.commit_steps[position] = step
+        self.commit_steps[position : position + 1] = [step]
         self.settled += 1
 
-    def settled_tokens(self, start: int, end: int) -> list[int]:
-        """The output's tokens with the numbers [start, end)."""
+    def of_output(self, by_position: list[int], start: int, end: int) -> list[int]:
+        """Takes from `tokens` or `commit_steps` the entries of the output's tokens with the numbers [start, end)."""
         if type(generated := self.generated) is range:
-            return self.tokens[generated.start + start : generated.start + end]
-        return [self.tokens[position] for position in generated[start:end]]
+            return by_position[generated.start + start : generated.start + end]
+        return [by_position[position] for position in generated[start:end]]
 
     @property
     def has_draft(self) -> bool:

@@ -7,6 +7,7 @@ from typing import ClassVar
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, Step, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
+from unmask.decoders.open_blocks import MaskedBlock
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.settings import Lack
 from unmask.sampler.batch import SampleRequest
@@ -53,7 +54,25 @@ class BlockDecoder(MaskedDecoder):
         end = generated.stop if scheme.aligned_to_prompt else self.layout.reach(generated[-1])
         self.max_length = min(end, max_model_len)
         self.min_rows = min(size * self.max_open, self.max_length)
+        self._filling: MaskedBlock | None = None  # the open block, if it is the only one and its tokens never change
         self.plan_next()
+
+    def advance(self, step: Step, first: int) -> None:
+        """Takes a short way through the commonest step, which fills some of a block's masks and keeps the plan."""
+        block, writes = self._filling, step.writes[first]
+        if block is None or len(writes) >= len(masks := block.masks):
+            return super().advance(step, first)
+        tokens, commit_steps, now = self.tokens, self.commit_steps, self.denoising_steps
+        for position, token in writes.items():
+            tokens[position] = token
+            commit_steps[position] = now
+            masks.remove(position)
+        self.denoising_steps = now + 1
+        if (first_mask := masks[0]) != block.first_unsettled:
+            block.first_unsettled = first_mask
+            self.settled = self._count_before(first_mask)
+        block.step += 1
+        block.plan()
 
     def max_tokens_within(self, length: int) -> int:
         return (length if self._cuts_last_block else self.layout.cut(length)) - self.generated[0]
@@ -64,6 +83,8 @@ class BlockDecoder(MaskedDecoder):
             end = min(self.layout.reach(first), self.max_length)
             self.tokens += [self.scheme.mask_id] * (end - first)
             self._open(range(self.layout.cut(first), end), range(first, end))
+            if self.max_open == 1 and type(block := self.open[0]) is MaskedBlock and block.edit_threshold is None:
+                self._filling = block
 
     def _may_open_another(self) -> bool:
         return (

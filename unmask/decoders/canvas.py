@@ -92,7 +92,7 @@ class CanvasDecoder(Decoder):
         self.finished = self.finished and not self._bans_more()
         if self.finished:
             self.tokens[self.positions.start :] = self.best.tolist()
-            self.commit_steps.update(zip(self.positions, self.changed_at.tolist(), strict=True))
+            self.commit_steps[self.positions.start :] = self.changed_at.tolist()
             self.settled = min(self.settled + len(self.positions), len(self.generated))
             self._canvas.vectors = self.block.expected_embedding = None
 

@@ -95,7 +95,7 @@ class _Appended:
         decoder, constraint, kept = self._decoder, self._constraint, self._settled
         if self._guided:  # `review` has read it.
             return
-        for token in decoder.settled_tokens(kept, decoder.settled):
+        for token in decoder.of_output(decoder.tokens, kept, decoder.settled):
             if not constraint.read([token]):
                 break
             kept += 1

@@ -60,7 +60,7 @@ def thinks(params: SamplingParams) -> bool:
 
 
 class _FloatingBlocks(MaskedDecoder):
-    """Each block starts where the token before it ends."""
+    """Masked blocks that lie on no grid: each starts right after the last token."""
 
     def __init__(self, request: SampleRequest, generated: range, scheme: Hybrid, largest: int) -> None:
         super().__init__(request, generated, scheme)

@@ -93,8 +93,9 @@ class ShiftingBlock(MaskedBlock):
 
 
 class ShiftingDecoder(BlockDecoder):
-    """A step that needs a position's next best token runs again, with the same draws and that position's token banned.
+    """Denoises blocks whose edits can shift tokens.
 
+    A step that needs a position's next best token runs again, with the same draws and that position's token banned.
     That is rare, and so costs less than keeping the runners-up of every step.
     """
 
@@ -130,10 +131,9 @@ class ShiftingDecoder(BlockDecoder):
         """Each of `steps` can edit or shift, even with no quota."""
         return super()._repeats + (self.params.steps or 0)
 
-    def _open(self, positions: Sequence[int], writable: Sequence[int]) -> None:
+    def _new_block(self, positions: Sequence[int], writable: Sequence[int]) -> MaskedBlock:
         self._block = ShiftingBlock(self.request, self.opened, positions, writable, self.scheme)
-        self.open.append(self._block)
-        self.opened += 1
+        return self._block
 
     def _draft_of(self, step: Step, first: int) -> dict[int, int] | None:
         """Takes the step's writes, with their deletes and splits. None if the step has to run again."""
@@ -191,7 +191,7 @@ class ShiftingDecoder(BlockDecoder):
             tokens[position] = mask_id
             kept.pop(position, None)
         self._moved = {position: source for position, source in kept.items() if position != source}
-        self.move_with_tokens(self.commit_steps)
+        self.commit_steps[start:] = [self.commit_steps[self._moved.get(position, position)] for position in places]
         block.masks = [position for position in places if position not in kept]
         originals = block.originals & masks
         block.originals = {position for position, source in places.items() if source in originals}

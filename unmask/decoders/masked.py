@@ -122,7 +122,7 @@ class MaskedDecoder(Decoder):
             if not block.done:
                 block.plan(has_quota)
                 blocks.append(block)
-            has_quota = block.progress >= (self.params.semi_complete_threshold or 0)
+            has_quota = self.max_open == 1 or block.progress >= (self.params.semi_complete_threshold or 0)
         if blocks != self._planned:
             self._planned, start = blocks, self._window_start()
             self.plan = Plan(self.tokens, self.layout, start, start, blocks, self.scheme.shift)
@@ -157,9 +157,13 @@ class MaskedDecoder(Decoder):
         return self.open[0].positions[0]
 
     def _open(self, positions: Sequence[int], writable: Sequence[int]) -> None:
-        kind = RefinedBlock if self.params.commit == "refine" else MaskedBlock
-        self.open.append(kind(self.request, self.opened, positions, writable, self.scheme.schedule))
+        self.open.append(self._new_block(positions, writable))
         self.opened += 1
+        self.commit_steps += [0] * (len(self.tokens) - len(self.commit_steps))
+
+    def _new_block(self, positions: Sequence[int], writable: Sequence[int]) -> MaskedBlock:
+        kind = RefinedBlock if self.params.commit == "refine" else MaskedBlock
+        return kind(self.request, self.opened, positions, writable, self.scheme.schedule)
 
     def _count_before(self, position: int) -> int:
         """How many of the output's positions come before this one, which is not before the first."""

@@ -16,7 +16,7 @@ Schedule = Callable[[int, int, int, int], int]
 
 
 class MaskedBlock(OpenBlock):
-    """Its masks are filled step by step. With edits on, it then stays open until a step changes nothing."""
+    """A block whose masks are filled step by step. With edits on, it then stays open until a step changes nothing."""
 
     __slots__ = (
         "_edit_steps",

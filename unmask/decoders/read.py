@@ -41,6 +41,7 @@ class Read(Decoder):
         self.template = template
         self.readings: list[list[float]] = []  # for each slot, its labels' probabilities
         self.max_length = self.start + len(template.token_ids)
+        self.commit_steps = [0] * self.max_length
 
     def write(self, step: Step, first: int) -> None:
         block, output = self.plan.blocks[0], step.output

@@ -118,14 +118,13 @@ class Engine:
     def step(self) -> list[RequestOutput]:
         """Finishes one forward. Returns the requests that ended, and the streaming ones that have news."""
         with torch.inference_mode(), self._on_device():
-            forward = self._in_flight = self._still_wanted(self._in_flight) or self._launch()
-            step = self._commit(forward)  # the one wait for the device
-            self._in_flight = None
+            self._in_flight = self._still_wanted(self._in_flight) or self._launch()  # schedule, forward, propose
+            step = self._commit(self._in_flight)  # the one wait for the device
+            forward, self._in_flight = self._in_flight, None
             self._advance(forward, step)
             if self.overlap:  # The device runs the next forward while the host makes this one's outputs.
                 self._in_flight = self._launch()
-        news, self._news = self._news + [(child, 0, 0) for child in self.pacer.due()], []
-        outputs, stopped = self.output_processor.process(self._deltas(news, step))
+        outputs, stopped = self.output_processor.process(self._deltas(self._take_news(), step))
         self._finish(outputs, stopped)
         return outputs
 
@@ -243,7 +242,13 @@ class Engine:
         self._totals["proposing_forwards"] += proposing
         self._totals["settled_tokens"] += settled
 
+    def _take_news(self) -> list[Share]:
+        """The answers to report in this step."""
+        news, self._news = self._news, []
+        return news + [(child, 0, 0) for child in self.pacer.due()]
+
     def _deltas(self, news: list[Share], step: Step) -> list[Delta]:
+        """Copies what is new in each of these answers out of its decoder."""
         deltas = []
         for child, first, last in news:
             try:
@@ -280,6 +285,7 @@ class Engine:
         self._news.append((child, 0, 0))
 
     def _forget(self, parent: ParentRequest, reasons: list[FinishReason]) -> None:
+        """Drops a request that has ended, and tells the mixins how each of its answers did."""
         self.requests.remove(parent)
         for child, reason in zip(parent.answers, reasons, strict=True):
             self.sampler.finish(child.decoder.request, reason)

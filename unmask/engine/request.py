@@ -68,10 +68,10 @@ class ChildRequest:
 
     def advance(self, step: Step, first: int, last: int, now: float) -> int:
         """Applies a step, in whose batch it has the blocks [first, last). Returns how many tokens the answer gains."""
-        decoder = self.decoder
-        decoder.request.draw_step += 1
+        decoder, sampled = self.decoder, self.decoder.request
+        sampled.draw_step += 1
         self._stepper.advance(step, first)
-        decoder.request.forwards += 1
+        sampled.forwards += 1
         self.request.plan = decoder.plan
         if decoder.settled > self._length:
             self._stalled_steps = 0
@@ -124,15 +124,14 @@ class ChildRequest:
         decoder, start, end = self.decoder, self._reported, self._length
         if start == end and not (self.finish_reason or self._wants_drafts):
             return None
-        positions, self._reported = decoder.generated[start:end], end
         self.may_wait = self.reports_new_tokens and not decoder.request.params.stop  # The first tokens never wait.
-        delta = self.bare_delta()
-        delta.token_ids = decoder.settled_tokens(start, end)
-        delta.commit_steps = list(map(decoder.commit_steps.pop, positions))
+        delta, self._reported = self.bare_delta(), end
+        delta.token_ids = decoder.of_output(decoder.tokens, start, end)
+        delta.commit_steps = decoder.of_output(decoder.commit_steps, start, end)
         delta.times, self._times = self._times, []
         delta.output_fields = decoder.output_fields()
         if self._scores:
-            delta.scores = list(map(self._scores.pop, positions))
+            delta.scores = list(map(self._scores.pop, decoder.generated[start:end]))
         if self.progress.prompt_scores:
             delta.prompt_scores, self.progress.prompt_scores = self.progress.prompt_scores, []
         if self._wants_drafts and not self.finish_reason:
@@ -165,7 +164,7 @@ class ChildRequest:
         stop_ids = decoder.request.stop_ids
         if end == len(decoder.generated):
             self.finish_reason = "length"
-        if not stop_ids.isdisjoint(ids := decoder.settled_tokens(start, end)):
+        if stop_ids and not stop_ids.isdisjoint(ids := decoder.of_output(decoder.tokens, start, end)):
             for number, token in enumerate(ids, start):
                 if token in stop_ids and number >= decoder.thought_tokens:
                     self.finish_reason, self._stop_id, end = "stop", token, number

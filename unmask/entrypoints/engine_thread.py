@@ -129,7 +129,7 @@ class EngineThread:
             return self.failure is None
 
     def _run(self, config: EngineConfig, loaded: Future[None]) -> None:
-        # Loading here too keeps the process to one OpenMP team: with more threads than cores, its barriers sleep.
+        # The model loads on this thread too, since a second set of OpenMP workers would slow down the first.
         try:
             self.engine = Engine(config)
             self.stats = self.engine.stats()
@@ -164,6 +164,7 @@ class EngineThread:
         self._thread.join(STUCK_SECONDS)
 
     def _turn(self) -> None:
+        """Runs the commands that have come, and then one step."""
         for _ in range(self._inbox.qsize() or not self.engine.has_work):  # an idle engine waits for one command
             self._inbox.get()()
         if self.engine.has_work and self.failure is None:

@@ -58,7 +58,7 @@ class LLM:
         **foreign: Any,
     ) -> list[RequestOutput]:
         """Continues each prompt, given as text or token ids, with no chat template."""
-        _refuse_unless_idle(foreign)
+        _refuse_unknown(foreign)
         return self._run(self._plain, as_batch(prompts, Integral), sampling_params, use_tqdm)
 
     def chat(
@@ -79,7 +79,7 @@ class LLM:
 
         `messages` is vLLM's name for `conversations`.
         """
-        _refuse_unless_idle(foreign)
+        _refuse_unknown(foreign)
         if (messages is None) == (conversations is None):
             raise ParameterError("messages", "give messages: a conversation, or a list of conversations")
         batch = as_batch(conversations if messages is None else messages, Mapping)
@@ -214,7 +214,8 @@ class LLM:
                     self.engine.abort(request_id)
 
 
-def _refuse_unless_idle(foreign: Mapping[str, Any]) -> None:
+def _refuse_unknown(foreign: Mapping[str, Any]) -> None:
+    """Lets through only vLLM's keywords with values that ask for nothing."""
     for name in without_foreign(foreign, CALL):
         raise TypeError(f"got an unexpected keyword argument {name!r}")
 

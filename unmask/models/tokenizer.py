@@ -2,9 +2,9 @@
 
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -179,6 +179,23 @@ class Tokenizer:
         tags = set(re.findall(r"<[^<>\s]+>|\[/?[A-Z_]+\]", str(self.pretrained.chat_template))) - INNER_TAGS
         added = self.backend.get_added_tokens_decoder()
         return self.special_tokens | {i: token.content for i, token in added.items() if token.content in tags}
+
+    @cached_property
+    def is_byte_level(self) -> bool:
+        """Whether a text is just the bytes of its tokens, one after another."""
+        return type(self.backend.decoder).__name__ == "ByteLevel"
+
+    @cached_property
+    def token_bytes(self) -> Callable[[int], bytes]:
+        """Looks up a token's bytes, once for each token. An id past the tokenizer's vocabulary has none."""
+        from unmask.sampler.grammar.vocabulary import bytes_of  # `--help` imports this module
+
+        return cache(lambda token: bytes_of(self, token, self.piece(token, False)))
+
+    @cached_property
+    def has_token(self) -> Callable[[int], bool]:
+        """Whether the tokenizer has an id. A model's vocabulary is often padded past it."""
+        return cache(lambda token: self.backend.id_to_token(token) is not None)
 
     @cached_property
     def byte_tokens(self) -> dict[int, bytes]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unmask.config.sampling import SamplingParams
 from unmask.sampler.grammar.constraint import Constraint
-from unmask.sampler.random import Stream, uniform
+from unmask.sampler.random import Stream, as_uniform, mix, step_key
 
 if TYPE_CHECKING:
     from unmask.sampler.processors.bad_words import BadWords
@@ -22,8 +22,8 @@ Flags = NDArray[np.bool_]
 
 
 def int32(values: list[int]) -> NDArray[np.int32]:
-    """Several times as fast as NumPy's own conversion of a list."""
-    return np.frombuffer(struct.pack(f"{len(values)}i", *values), np.int32)
+    """Converts a list, several times as fast as NumPy does."""
+    return np.frombuffer(struct.Struct(f"{len(values)}i").pack(*values), np.int32)
 
 
 @dataclass(slots=True, eq=False)
@@ -91,9 +91,9 @@ class OpenBlock:
     steps: int = 1
     quota: int = 1  # the fewest candidates to accept; 0 while an earlier block has to catch up
     edit_threshold: float | None = None
-    certain: bool = False  # its row becomes final and never runs again, so no rule or mixin can withhold its token
+    certain: bool = False  # no rule or mixin can withhold its tokens, since their rows never run again
     choices: Sequence[Sequence[int]] = ()  # per candidate, tokens whose logits go to `SampleOutput.choice_logits`
-    keeps_best: bool = False  # its output is each position's likeliest token at the last step, not the accepted draw
+    keeps_best: bool = False  # it is a canvas, which ends as each position's likeliest token and not as its draw
     wants_expected_embedding: bool = False  # has the head write `expected_embedding`
     expected_embedding: Tensor | None = None  # [proposals, hidden] on the device, one for each distribution
     banned: frozenset[tuple[int, int]] = frozenset()  # positions, each with a token that it must not be
@@ -101,57 +101,65 @@ class OpenBlock:
 
 
 class SampleBatch:
-    """Arrays are per proposal. Each block's are consecutive: its candidates, then its editable positions."""
+    """Its arrays have an entry for each proposal. A block's are together: its candidates, then its editable ones."""
 
     def __init__(self, blocks: list[OpenBlock]) -> None:
         self.blocks = blocks
         self.params = [block.request.params for block in blocks]
         positions: list[int] = []
-        lengths: list[int] = []
         for block in blocks:
             positions += block.candidates
-            positions += block.editable
-            lengths += len(block.candidates), len(block.editable)
-        sizes = int32(lengths).astype(np.int64)
-        self.counts = sizes[::2] + sizes[1::2]
-        self.starts = np.concatenate([[0], self.counts.cumsum()])  # block b has proposals starts[b] to starts[b + 1]
+            if block.editable:
+                positions += block.editable
         self.positions = int32(positions).astype(np.int64)
-        self.masked: Flags = (np.arange(len(sizes)) % 2 == 0).repeat(sizes)  # it is a candidate
+        self.counts = candidates = int32([len(block.candidates) for block in blocks]).astype(np.int64)
+        if has_edits := candidates.sum() < len(positions):
+            self.counts = candidates + int32([len(block.editable) for block in blocks])
+        self.starts = np.concatenate([[0], self.counts.cumsum()])  # block b has proposals starts[b] to starts[b + 1]
         self.block_of = np.arange(len(blocks)).repeat(self.counts)
+        self._first = self.starts.take(self.block_of)  # the first proposal of the same block
+        self._place = np.arange(len(self)) - self._first
+        self.masked: Flags = self._place < candidates[self.block_of] if has_edits else np.ones(len(self), np.bool_)
         # The batch is made while the forward runs, so it gathers now what every commit needs.
         self.commits = self._by_value([params.commit for params in self.params])
         self.rankings = self._by_value([params.rank_by for params in self.params])
-        self.certain: Flags = self.per_block(lambda block: block.certain)
-        self.raw_confidence: Flags = self.per_block(lambda block: block.request.raw_confidence)
-        self.threshold = self.per_request(lambda params: params.threshold, np.float32)
-        self._place = np.arange(len(self)) - self.starts[self.block_of]
-        self._groups = (self.block_of << 35) | (
-            (~self.masked).astype(np.int64) << 34
-        )  # the high bits of `rank`'s sort key
+        self.certain: Flags = self.spread([block.certain for block in blocks], np.bool_)
+        self.raw_confidence: Flags = self.spread([block.request.raw_confidence for block in blocks], np.bool_)
 
     def __len__(self) -> int:
         return len(self.positions)
 
+    def spread(self, values: list[Any], dtype: DTypeLike | None = None) -> NDArray[Any]:
+        """Repeats a value of each block for each of its proposals. As a float, None is NaN."""
+        if values and dtype and values.count(values[0]) == len(values):
+            return np.full(len(self), np.array(values[0], dtype))  # Most settings are the same in the whole batch.
+        return np.array(values, dtype).take(self.block_of, axis=0)
+
     def per_block(self, value: Callable[[OpenBlock], Any], dtype: DTypeLike | None = None) -> NDArray[Any]:
         """A value of each block, repeated for each of its proposals."""
-        return np.array([value(block) for block in self.blocks], dtype).repeat(self.counts)
+        return self.spread([value(block) for block in self.blocks], dtype)
 
     def per_request(self, value: Callable[[SamplingParams], Any], dtype: DTypeLike | None = None) -> NDArray[Any]:
         """A value of each block's settings, repeated for each of its proposals. As a float, None is NaN."""
-        return np.array([value(params) for params in self.params], dtype).repeat(self.counts)
+        return self.spread([value(params) for params in self.params], dtype)
 
     @cached_property
     def quota(self) -> NDArray[np.int64]:
-        return self.per_block(lambda block: block.quota)
+        return self.spread([block.quota for block in self.blocks], np.int64)
+
+    @cached_property
+    def threshold(self) -> NDArray[np.float32]:
+        return self.spread([params.threshold for params in self.params], np.float32)
 
     @cached_property
     def seeds(self) -> NDArray[np.uint64]:
-        return self.per_block(lambda block: block.request.seed, np.uint64)
+        return self.spread([block.request.seed for block in self.blocks], np.uint64)
 
     def uniform(self, stream: Stream) -> NDArray[np.float32]:
         """A fresh draw for each proposal."""
-        steps = self.per_block(lambda block: block.request.draw_step)
-        return uniform(self.seeds, self.positions, steps, stream)
+        seeds = np.array([block.request.seed for block in self.blocks], np.uint64)
+        keys = step_key(seeds, int32([block.request.draw_step for block in self.blocks]), stream)
+        return as_uniform(mix(keys.take(self.block_of), self.positions))
 
     def count(self, flags: Flags) -> NDArray[np.int64]:
         """For each proposal, how many in its block are flagged."""
@@ -165,13 +173,22 @@ class SampleBatch:
         """
         falling = np.where(np.isfinite(score), 0.0 - score, np.inf).astype(np.float32, copy=False)
         bits = falling.view(np.int32)
-        key = self._groups | (bits ^ (bits >> 31 | -(2**31))).view(np.uint32)  # in the order of the floats
-        if np.any(tier):
-            key |= (self.masked * tier).astype(np.int64) << 32
+        # From the top, a sort key holds the block, whether the position is editable, the tier and the score.
+        key = self.block_of << 35
+        key |= (bits ^ (bits >> 31 | -(2**31))).view(np.uint32)  # in the order of the floats
+        if np.any(tier) or not self.masked.all():
+            key |= np.where(self.masked, tier, 4).astype(np.int64) << 32
+        width = int(self.counts.max(initial=0)).bit_length()
+        if 35 + width + len(self.blocks).bit_length() < 64:  # With the place below it, a far quicker sort will do.
+            order = self._first + (np.sort(key << width | self._place) & (1 << width) - 1)
+        else:
+            order = key.argsort(kind="stable")
         rank = np.empty(len(self), np.int64)
-        rank[key.argsort(kind="stable")] = self._place
+        rank[order] = self._place
         return rank
 
     def _by_value(self, values: list[Any]) -> dict[Any, Flags]:
         """For each value that any block has, the proposals of those blocks."""
-        return {value: np.repeat([own == value for own in values], self.counts) for value in set(values)}
+        if len(distinct := set(values)) == 1:
+            return {values[0]: np.ones(len(self), np.bool_)}
+        return {value: self.spread([own == value for own in values]) for value in distinct}

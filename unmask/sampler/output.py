@@ -26,7 +26,7 @@ class Scores(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Proposals:
-    """Still on the device."""
+    """The head's results for one step, still on the device."""
 
     packed: Tensor  # float32 [proposals, columns]: the stats, then the scores if any request wants them
     stat_columns: int  # len(Stat), and the logits of the blocks' `choices`

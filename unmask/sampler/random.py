@@ -16,17 +16,32 @@ class Stream(IntEnum):
     BLOCK_SIZE = 4
 
 
-def random_bits(seed: ArrayLike, position: ArrayLike, step: ArrayLike, stream: Stream) -> NDArray[np.uint64]:
-    """64 bits for each element of the broadcast arguments: SplitMix64's finalizer, once per counter."""
-    state = np.zeros(1, np.uint64)
-    for counter in (seed, int(stream), step, position):
-        state = state + np.asarray(counter).astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        state ^= state >> np.uint64(31)
+def mix(state: NDArray[np.uint64], counter: ArrayLike) -> NDArray[np.uint64]:
+    """Stirs a counter into 64 bits of state, with SplitMix64's finalizer."""
+    state = state + np.asarray(counter).astype(np.uint64)
+    state += np.uint64(0x9E3779B97F4A7C15)
+    state ^= state >> np.uint64(30)
+    state *= np.uint64(0xBF58476D1CE4E5B9)
+    state ^= state >> np.uint64(27)
+    state *= np.uint64(0x94D049BB133111EB)
+    state ^= state >> np.uint64(31)
     return state
+
+
+def step_key(seed: ArrayLike, step: ArrayLike, stream: Stream) -> NDArray[np.uint64]:
+    """The state that all the positions of one request's step share."""
+    return mix(mix(mix(np.zeros(1, np.uint64), seed), int(stream)), step)
+
+
+def as_uniform(bits: NDArray[np.uint64]) -> NDArray[np.float32]:
+    return (bits >> np.uint64(40)).astype(np.int32).astype(np.float32) * np.float32(2**-24)
+
+
+def random_bits(seed: ArrayLike, position: ArrayLike, step: ArrayLike, stream: Stream) -> NDArray[np.uint64]:
+    """64 bits for each element of the broadcast arguments."""
+    return mix(step_key(seed, step, stream), position)
 
 
 def uniform(seed: ArrayLike, position: ArrayLike, step: ArrayLike, stream: Stream) -> NDArray[np.float32]:
     """Uniform in [0, 1)."""
-    return (random_bits(seed, position, step, stream) >> np.uint64(40)).astype(np.float32) * np.float32(2**-24)
+    return as_uniform(random_bits(seed, position, step, stream))

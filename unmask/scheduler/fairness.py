@@ -45,6 +45,7 @@ class Line:
         self._max_rows = max_rows
         self._arrivals = count()
         self._promoted: Caller | None = None
+        self._in_turn: set[Caller] = set()  # those with steps left of a turn
         self._left_out: list[Caller] = []  # since the last promotion: the oldest one that each step left out
         self._order: list[Request] | None = None  # None when it has to be worked out again
         self._ranks: dict[Request, tuple[int, int]] = {}  # each request's part of `_order`, and its place in that part
@@ -56,6 +57,8 @@ class Line:
             is_short = plan.window_start <= SHORT or request.max_length - len(plan.tokens) <= SHORT
             turn = self._turn_of(request) if is_short else 0
             caller = self.callers[request.caller] = Caller(next(self._arrivals), turn)
+            if turn:
+                self._in_turn.add(caller)
         caller.requests[request] = None
         caller.answer_tokens += request.max_length - plan.window_start
         self._order = None
@@ -95,14 +98,16 @@ class Line:
 
         A lack of pages counts only for the oldest caller, since a promotion then costs others theirs.
         """
+        if not self._in_turn and len(scheduled) == len(self.order()):
+            return
         served = {rows.request: rows for rows in scheduled}
         if not self._promoted:
             short_of_rows = (self.callers[request.caller] for request in without_rows)
             due = [next(iter(self.callers.values())), *(caller for caller in short_of_rows if caller.turn <= 0)]
             if left_out := [caller for caller in due if caller.first not in served]:
                 self._left_out.append(min(left_out, key=attrgetter("arrival")))
-        for request, rows in served.items():
-            if (caller := self.callers[request.caller]).turn > 0 and request is caller.first:
+        for caller in list(self._in_turn):
+            if rows := served.get(caller.first):
                 caller.turn -= 1 if rows.whole else (rows.end - rows.start) / self._max_rows
                 if caller.turn <= 0:
                     self._end_turn(caller)
@@ -121,9 +126,11 @@ class Line:
         self._promoted = min(unfinished, key=attrgetter("arrival"), default=None)
         if self._promoted:
             self._promoted.turn = self._turn_of(self._promoted.first)
+            self._in_turn.add(self._promoted)
         self._left_out, self._order = [], None
 
     def _end_turn(self, caller: Caller) -> None:
+        self._in_turn.discard(caller)
         if caller is self._promoted:
             self._promoted = None
         self._order = None

@@ -28,17 +28,17 @@ class Layout:
 
     def reach(self, position: int) -> int:
         """The end of what `position` sees."""
-        span = self._span_at(position)
+        span = self._span_at(position) if self.spans else None
         return span.end if span else position + self.block - (position + self.offset) % self.block
 
     def cut(self, position: int) -> int:
         """The last place, at or before `position`, that no earlier row looks across."""
-        span = self._span_at(position)
+        span = self._span_at(position) if self.spans else None
         return span.start if span else max(0, position - (position + self.offset) % self.block)
 
     def anchor(self, position: int) -> int:
         """Where the sliding window of `position` ends. No later row's ends earlier."""
-        span = self._span_at(position)
+        span = self._span_at(position) if self.spans else None
         return min(position, span.max_anchor) if span else position
 
     def _span_at(self, position: int) -> Span | None:

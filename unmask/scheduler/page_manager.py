@@ -117,13 +117,13 @@ class PageManager(PagePool):
 
     def _keys(self, request: Request, count: int) -> list[PageKey]:
         """Extends the request's keys to `count` pages, whose tokens must all be final."""
-        keys, layout = request.keys, request.plan.layout
+        keys, layout, tokens = request.keys, request.plan.layout, request.plan.tokens
         for start in range(len(keys) * self.page_size, count * self.page_size, self.page_size):
             parent = keys[-1].digest if keys else ascii((layout.block, layout.offset, request.cache_salt)).encode()
             # A page's KV depends on every token that its rows see, which can be past the page's end.
             end = layout.reach(start + self.page_size - 1)
-            spans = [span for span in layout.spans if span.start < end and span.end > start]
-            content = parent + repr(spans).encode() + array("i", request.plan.tokens[start:end]).tobytes()
+            spans = [span for span in layout.spans if span.start < end and span.end > start] if layout.spans else ()
+            content = parent + (repr(spans).encode() if spans else b"[]") + array("I", tokens[start:end]).tobytes()
             keys.append(PageKey(xxh3_128_digest(content), content))
         return keys
 

@@ -36,7 +36,11 @@ class PagePool:
         return hits
 
     def allocate(self, count: int) -> list[int]:
-        return self.hold([self.free.pop() if self.free else self._evict() for _ in range(count)])
+        pages = []
+        for _ in range(count):
+            pages.append(page := self.free.pop() if self.free else self._evict())
+            self.holders[page] = 1
+        return pages
 
     def share(self, page: int, key: PageKey) -> None:
         """Indexes a page that nothing will write again, unless an equal one is indexed already."""

@@ -49,7 +49,8 @@ class Scheduler:
             waiting = islice(self.waiting.values(), len(self._free_slots))
             return self._fill([*self.running.values(), *waiting], deque(self.running.values()))[0]
         line = self._line.order()
-        scheduled, without_rows = self._fill(line, deque([request for request in line if request.pages]))
+        running = [request for request in line if request.pages] if self.waiting else line
+        scheduled, without_rows = self._fill(line, deque(running))
         self._line.record(scheduled, without_rows)
         return scheduled
 

@@ -59,33 +59,39 @@ class CompletionBuilder:
 
     def output(self, started: float | None, last: bool) -> CompletionOutput:
         """The answer so far. `started` is when its request was first scheduled. The `last` output owns its data."""
-        latest, text = self.latest, self._text
-        output = CompletionOutput(self._index, "", [], self.finish_reason, [], None, self._stop_reason, self._error)
-        output.forwards = latest.forwards
-        output.draft = [] if self.finish_reason else self.draft
+        latest, text, count = self.latest, self._text, len(self._token_ids)
+        ending, draft = self.finish_reason, [] if self.finish_reason else self.draft
+        ids, steps = self._token_ids, self._commit_steps  # These two are replaced below, by copies or by views.
+        output = CompletionOutput(
+            self._index, "", ids, ending, steps, None, self._stop_reason, self._error, latest.forwards, draft
+        )
         if started:
             thinking, turn = self._thought_tokens, self._thought_until or started
             if thinking:
                 output.phases["thinking"] = Phase(thinking, turn - started)
             ended = self._ended or time.perf_counter()
-            output.phases["answer"] = Phase(len(self._token_ids) - thinking, ended - turn)
-        logs: dict[str, Log] = {"token_ids": self._token_ids, "commit_steps": self._commit_steps}
+            output.phases["answer"] = Phase(count - thinking, ended - turn)
+        logs: dict[str, tuple[Log, int]] = {
+            "token_ids": (ids, count),
+            "commit_steps": (steps, count),
+        }
         if text:
-            logs["text"] = text.text
+            logs["text"] = text.text, text.text.length
         if self._top is not None:
-            logs["logprobs"] = self._logprobs
+            logs["logprobs"] = self._logprobs, len(self._logprobs)
         if latest.thinking:
             output.thoughts, output.reasoning = list(self._thoughts), self._reasoning
             output.open_thought = None if self.finish_reason else self._open_thought
-        elif text and text.reasoning:
-            logs["reasoning"] = text.reasoning
+        elif text and text.reasoning.length:
+            logs["reasoning"] = text.reasoning, text.reasoning.length
             if text.thought.closed or self.finish_reason:
                 self._thoughts = self._thoughts or [Thought(self._thought_tokens, text.reasoning[:])]
                 output.thoughts, output.thinking_ended_itself = list(self._thoughts), text.thought.closed
-        for name, value in (latest.output_fields or {}).items():
-            setattr(output, name, value)
+        if latest.output_fields:
+            for name, value in latest.output_fields.items():
+                setattr(output, name, value)
         if last:
-            for name, log in logs.items():
+            for name, (log, _) in logs.items():
                 setattr(output, name, log[:])
         else:
             defer(output, logs)

@@ -2,11 +2,12 @@
 
 from codecs import IncrementalDecoder, getincrementaldecoder
 from collections.abc import Collection, Sequence
+from itertools import filterfalse
 
 from unmask.models.tokenizer import Tokenizer
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
-MAX_CHARACTER_BYTES = 4
+LOOK_BACK = 16  # tokens. The last four are enough to tell whether a text ends in a whole character
 
 
 class Detokenizer:
@@ -25,20 +26,23 @@ class Detokenizer:
         self.waiting: list[int] = []
         self._tokenizer = tokenizer
         self._skip = skip_special_tokens and not kept  # `add` leaves out the hidden ones itself
+        self._token_bytes = tokenizer.token_bytes if tokenizer.is_byte_level else None
         self._bytes = tokenizer.byte_tokens
         self._before, self._before_length = tokenizer.lead_in  # the last token decoded, and its text's length
         self._run: IncrementalDecoder | None = None  # follows the waiting byte tokens, while they are valid
 
     def add(self, ids: Sequence[int]) -> str:
-        """The text that these tokens make certain."""
+        """Takes tokens, and returns the text that has become certain."""
         waiting, old = self.waiting, len(self.waiting)
-        waiting += filter(self._has_text, ids)
+        waiting += filterfalse(self.hidden.__contains__, filter(self._tokenizer.has_token, ids))
         for end in range(len(waiting), old, -1):
             # The last few tokens decide it, so a long wait does not decode all of its tokens again at each one.
-            start = max(end - MAX_CHARACTER_BYTES, 0)
-            if self._is_certain(text := self._decode(waiting[start:end]), waiting[end - 1]):
+            start, last = end - LOOK_BACK if end > LOOK_BACK else 0, waiting[end - 1]
+            text = self._decode(waiting[start:end])
+            if last not in self._bytes if self._bytes else not text.endswith(REPLACEMENT):
                 text = self._decode(waiting[:end]) if start else text
-                self._move_past(waiting[end - 1])
+                if not self._token_bytes:
+                    self._before, self._before_length = [last], len(self._tokenizer.decode([last], self._skip))
                 del waiting[:end]
                 return text
         return ""
@@ -47,7 +51,7 @@ class Detokenizer:
         """The text of the waiting tokens, as it reads if nothing follows them."""
         if not self.waiting:
             return ""
-        text = self._decode(self.waiting)
+        text = self._decode_in_context(self.waiting)
         self._before, self._before_length = self._tokenizer.lead_in
         self.waiting = []
         return text
@@ -64,17 +68,12 @@ class Detokenizer:
             self._run = None
             return ""
 
-    def _has_text(self, token: int) -> bool:
-        """A model's vocabulary is often padded past its tokenizer's."""
-        return token not in self.hidden and self._tokenizer.backend.id_to_token(token) is not None
-
-    def _is_certain(self, text: str, last: int) -> bool:
-        return last not in self._bytes if self._bytes else not text.endswith(REPLACEMENT)
-
     def _decode(self, ids: list[int]) -> str:
-        """A token's spacing can depend on the one before it."""
-        return self._tokenizer.decode(self._before + ids, self._skip)[self._before_length :]
+        """The text of tokens that are not hidden. Joining bytes is several times as fast as calling the tokenizer."""
+        if self._token_bytes:
+            return b"".join(map(self._token_bytes, ids)).decode(errors="replace")
+        return self._decode_in_context(ids)
 
-    def _move_past(self, token: int) -> None:
-        self._before = [token]
-        self._before_length = len(self._tokenizer.decode(self._before, self._skip))
+    def _decode_in_context(self, ids: list[int]) -> str:
+        """Decodes them after the last token decoded, since a token's spacing can depend on the one before it."""
+        return self._tokenizer.decode(self._before + ids, self._skip)[self._before_length :]

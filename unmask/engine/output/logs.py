@@ -10,17 +10,21 @@ class TextLog:
     def __init__(self) -> None:
         self._pieces: list[str] = []
         self._starts = [0]  # of each piece, and then the text's length
+        self.length = 0
 
     def append(self, piece: str) -> None:
         if piece:
             self._pieces.append(piece)
-            self._starts.append(self._starts[-1] + len(piece))
+            self.length += len(piece)
+            self._starts.append(self.length)
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return self.length
 
     def __getitem__(self, part: slice) -> str:
-        start, stop, _ = part.indices(len(self))
+        if self._pieces and part.start == self._starts[-2] and part.stop == self.length:  # a reader that keeps up
+            return self._pieces[-1]
+        start, stop, _ = part.indices(self.length)
         first, last = bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)
         return "".join(self._pieces[first:last])[start - self._starts[first] : stop - self._starts[first]]
 
@@ -50,11 +54,10 @@ class Snapshot:
         return state
 
 
-def defer(snapshot: Snapshot, logs: dict[str, Log]) -> None:
-    """Each of these fields will read as what its log holds now."""
-    snapshot._logs = lengths = {}
-    for name, log in logs.items():
-        lengths[name] = log, len(log)
+def defer(snapshot: Snapshot, logs: dict[str, tuple[Log, int]]) -> None:
+    """Makes each of these fields read as its log does up to the given length."""
+    snapshot._logs = logs
+    for name in logs:
         delattr(snapshot, name)
 
 
@@ -69,8 +72,8 @@ def length_of(snapshot: Snapshot, name: str) -> int:
 
 
 def _source(snapshot: Snapshot, name: str) -> tuple[Any, int]:
-    try:
-        value = object.__getattribute__(snapshot, name) or ""
-    except AttributeError:
+    """Where a field's value lies, and its length."""
+    if hasattr(snapshot, "_logs") and name in snapshot._logs:
         return snapshot._logs[name]
+    value = getattr(snapshot, name) or ""
     return value, len(value)

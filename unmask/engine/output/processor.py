@@ -20,8 +20,9 @@ class RequestState:
     request: Arrival
     arrival_time: float
     builders: list[CompletionBuilder]
+    unfinished: set[str]  # the ids of those answers
     latest: Delta  # of any of its answers
-    prompt_logprobs: list[dict[int, Logprob] | None] | None  # replaced, never changed, since outputs share it
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # never changed in place, since outputs share it
 
 
 class OutputProcessor:
@@ -35,8 +36,9 @@ class OutputProcessor:
 
     def add(self, request: Arrival) -> None:
         builders = [CompletionBuilder(index, request, self._tokenizer) for index in range(len(request.answer_ids))]
-        prompt_logprobs = None if request.params.prompt_logprobs is None else [None]
-        state = RequestState(request, time.perf_counter(), builders, builders[0].latest, prompt_logprobs)
+        state = RequestState(request, time.perf_counter(), builders, set(request.answer_ids), builders[0].latest)
+        if request.params.prompt_logprobs is not None:
+            state.prompt_logprobs = [None]  # Nothing predicts the first token.
         self.answers |= {id: (state, builder) for id, builder in zip(request.answer_ids, builders, strict=True)}
 
     def process(self, deltas: Iterable[Delta]) -> tuple[list[RequestOutput], list[str]]:
@@ -45,7 +47,7 @@ class OutputProcessor:
         Those are the answers that have ended here, with a stop string or an error.
         """
         changed: dict[RequestState, None] = {}
-        stopped = []
+        stopped: list[str] = []
         for delta in deltas:
             if delta.id not in self.answers:  # Ctrl-C came after its last output was made.
                 continue
@@ -55,11 +57,12 @@ class OutputProcessor:
                 self._add(state, builder, delta)
                 if builder.finish_reason and not delta.finish_reason:
                     stopped.append(delta.id)
+            if builder.finish_reason:
+                state.unfinished.discard(delta.id)
         outputs = []
         for state in changed:
-            finished = all(builder.finish_reason for builder in state.builders)
-            if finished or state.request.streaming:
-                outputs.append(self._output(state, finished))
+            if not state.unfinished or state.request.streaming:
+                outputs.append(self._output(state, finished=not state.unfinished))
         return outputs, stopped
 
     def _add(self, state: RequestState, builder: CompletionBuilder, delta: Delta) -> None:

@@ -7,7 +7,10 @@ SURROGATES = range(0xD800, 0xE000)  # code points that decoded text never holds
 
 
 class StopFinder:
-    """A stop string may spell a special token that the text hides. Such a token is fed as its entry of `stand_ins`."""
+    """Cuts a text at its first stop string.
+
+    A stop string may spell a special token that the text hides. Such a token is fed as its character in `stand_ins`.
+    """
 
     def __init__(self, stops: Sequence[str], hidden: Mapping[int, str], keeps_stop: bool = False) -> None:
         self._keeps_stop = keeps_stop

@@ -37,10 +37,10 @@ class TextStream:
         self._min_tokens = params.min_tokens or 0
 
     def add(self, ids: Sequence[int]) -> int:
-        """Returns how many of the tokens it took: fewer than all if one completes a stop string."""
+        """Adds tokens, and returns how many it took: fewer than all if one completes a stop string."""
         if not self._incremental:
             self._detokenizer.waiting += ids
-        elif self.thought.is_over and not self._stops:
+        elif not self._stops and self.thought.is_over:
             self.text.append(self._detokenizer.add(ids))
         else:
             for count, token in enumerate(ids, 1):
@@ -60,7 +60,7 @@ class TextStream:
             self.add([token])
 
     def close(self, cut: bool = False) -> None:
-        """An answer under a grammar that is `cut` inside a character ends before it, and so stays a valid prefix."""
+        """Adds the text that was held back. Under a grammar, an answer that is `cut` drops a partial character."""
         rest = self._detokenizer.flush()
         self._feed(rest.rstrip(REPLACEMENT) if cut and self._structured else rest, last=True)
 
@@ -88,9 +88,9 @@ class TextStream:
             self.text.append(answer)
 
     def _try(self, guess: str, stops: StopFinder) -> None:
-        """A stop string ends the answer at once, even inside a run of byte tokens whose text is not yet certain.
+        """Looks for a stop string inside a run of byte tokens, whose text is not yet certain.
 
-        So copies read ahead. If they find one, nothing will follow the run, which makes the guesses right.
+        Copies of the finders read the guessed text. If they find a stop, the run ends there, so the guess is right.
         """
         thought, stops = self._trial = self._trial or (copy(self.thought), copy(stops))
         stops.feed(thought.feed(guess, False)[1], False)

@@ -28,6 +28,9 @@ class _Phase(IntEnum):
     ANSWER = 4
 
 
+_ANSWER = _Phase.ANSWER  # Looking up an enum's member is slow, and every streamed piece asks for this one.
+
+
 class ThoughtSplitter:
     """Tags are found in the text, so they may be one token or several. Without tags, all is answer."""
 
@@ -44,7 +47,7 @@ class ThoughtSplitter:
 
     @property
     def is_over(self) -> bool:
-        return self._phase == _Phase.ANSWER
+        return self._phase is _ANSWER
 
     def awaits(self, tag: str) -> bool:
         """Whether this tag would now open or close the thought."""

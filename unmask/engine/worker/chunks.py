@@ -69,11 +69,13 @@ def cut(count: int, size: int, breaks: Sequence[int] = ()) -> list[slice]:
     return [slice(start, min(start + size, end)) for first, end in runs for start in range(first, end, size)]
 
 
-def plan_chunks(batch: SampleBatch, settings: NDArray[np.float32], has_cap: bool, size: int, stage: Stage) -> Plan:
+def plan_chunks(
+    batch: SampleBatch, settings: NDArray[np.float32], has_processors: bool, has_cap: bool, size: int, stage: Stage
+) -> Plan:
     """No chunk has more than `size` rows. This follows the planning of the processors, which finds their users."""
     processed = caps_first = np.zeros(len(batch), np.bool_)
     breaks: list[int] = []
-    if any(block.request.processor_states for block in batch.blocks):
+    if has_processors:
         processed = batch.per_block(lambda block: bool(block.request.processor_states))
         if has_cap:  # The kernels take one cap for a chunk, so rows that are capped first get chunks of their own.
             caps_first = batch.per_block(_needs_capped_logits)
@@ -87,7 +89,7 @@ def plan_chunks(batch: SampleBatch, settings: NDArray[np.float32], has_cap: bool
         return Chunk(
             part,
             sent[:, part],
-            processed=bool(processed[part].any()),
+            processed=has_processors and bool(processed[part].any()),
             caps_first=bool(caps_first[part.start]),
             filtered=bool(filtered[part].any()),
             choices=None if choices is None else choices[part],

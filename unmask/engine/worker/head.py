@@ -47,7 +47,7 @@ class Head:
         self._staging = StagingBuffer(kernels.device, STAGED_BYTES * max(max_rows, self.chunk_rows) + masks)
         context = ProcessorContext(kernels, vocab_size, banned, max_requests, self._staging.put, self._runner.top_k)
         self.processors: list[LogitsProcessor] = [kind(context) for kind in all_processors(processors)]
-        self._state = SamplingState(max_requests, vocab_size, self.processors)
+        self._state = SamplingState(vocab_size, self.processors)
 
     def propose(self, hidden: Tensor, rows: NDArray[np.int64], batch: SampleBatch) -> Proposals:
         """`rows` says which row of `hidden` predicts each of the batch's proposals. The host never waits in here."""
@@ -55,7 +55,9 @@ class Head:
         self._staging.clear()
         processors = self._state.plan_processors(batch, faults)
         settings = self._state.settings(batch, rows)
-        plan = plan_chunks(batch, settings, self._model.soft_cap > 0, self.chunk_rows, self._staging.put)
+        plan = plan_chunks(
+            batch, settings, bool(processors), self._model.soft_cap > 0, self.chunk_rows, self._staging.put
+        )
         self._staging.upload()
 
         stat_columns = len(Stat) + plan.choice_columns

@@ -1,5 +1,6 @@
 """Keeps the running requests' page tables, and flattens a step's rows into one int32 buffer."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,7 +13,10 @@ from unmask.kernels.interface import AttentionBatch
 from unmask.sampler.batch import int32
 from unmask.scheduler.request import Request, ScheduledRequest
 
-ROW_FIELDS = 7  # ids, modes, positions, hi, anchors, slots, and the slots of the sliding layers
+# For each row: its token, its mode, its position, the end of what it sees (`hi`), the end of its sliding window (its
+# anchor), and where its KV goes in the full layers and in the sliding ones.
+ROW_FIELDS = 7
+_COLUMNS = struct.Struct("6i")  # what `pack` gathers of each request
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +30,7 @@ class Packed:
     # New entries of the page tables, which stay on the device: their places, and their pages.
     page_updates: NDArray[np.int32] = field(default_factory=lambda: np.zeros((2, 0), np.int32))
     vectors: Sequence[tuple[int, Tensor]] = ()  # a first row, and the vectors from there on, already on the device
+    has_pairs: bool = False  # some of its requests use classifier-free guidance
 
 
 def buffer_length(rows: int, requests: int) -> int:
@@ -33,7 +38,7 @@ def buffer_length(rows: int, requests: int) -> int:
 
 
 def unpack(buffer: Tensor, rows: int, requests: int, tables: Tensor) -> tuple[Tensor, Tensor, AttentionBatch]:
-    """The token ids, row modes and attention metadata in a device's copy of `Packed.buffer` and of the page tables."""
+    """Splits the device's copy of `Packed.buffer` into token ids, row modes and attention metadata."""
     fields = buffer.split_with_sizes([rows] * ROW_FIELDS + [requests + 1, requests])
     ids, modes, positions, hi, anchors, slots, sliding_slots, row_starts, page_starts = fields
     batch = AttentionBatch(positions, slots, hi, anchors, row_starts, page_starts, tables[0])
@@ -43,7 +48,7 @@ def unpack(buffer: Tensor, rows: int, requests: int, tables: Tensor) -> tuple[Te
 
 
 class InputBatch:
-    """A running request has a slot, and with it `width` entries of each table. A step sends only the new entries."""
+    """Packs each step's rows. A running request's slot gives it `width` entries of each page table."""
 
     def __init__(self, max_requests: int, width: int, page_size: int, slides: bool) -> None:
         self.tables = np.zeros((1 + slides, max_requests * width), np.int32)
@@ -56,29 +61,27 @@ class InputBatch:
         padded: tuple[int, int] | None = None,
         inserts: Sequence[tuple[int, Insert]] = (),
     ) -> Packed:
-        """`padded` is a fixed count of rows and of requests, to which one request is added to own the padding rows.
+        """Flattens the scheduled rows, with the page-table entries that the device does not have yet.
 
-        Each of `inserts` comes with the number of the scheduled request whose rows it overlaps. The device waits
-        while this runs.
+        `padded` is a fixed count of rows and of requests. One more request is then added, which owns the padding rows.
+        Each of `inserts` comes with the number of the scheduled request whose rows it overlaps.
         """
-        columns: list[int] = []
         tokens: list[int] = []
         places: list[int] = []
         pages: list[int] = []
-        with_spans = []
+        columns, with_spans = [], []
         for number, rows in enumerate(scheduled):
-            request, start, end = rows.request, rows.start, rows.end
-            layout, own = rows.plan.layout, rows.plan.tokens
-            columns += start, end, len(own), layout.block, layout.offset, request.slot
-            tokens += own[start:end]
-            if len(request.pages) > request.num_sent_pages or request.sliding_pages:
+            request, own, layout = rows.request, rows.plan.tokens, rows.plan.layout
+            tokens += own[rows.start : rows.end]
+            columns.append(_COLUMNS.pack(rows.start, rows.end, len(own), layout.block, layout.offset, request.slot))
+            if not rows.repeated and (len(request.pages) > request.num_sent_pages or request.sliding_pages):
                 self._add_new_pages(request, places, pages)
             if layout.spans:
                 with_spans.append((number, rows))
         updates = int32(places + pages).reshape(2, -1)
         self.tables.put(*updates)
 
-        starts, ends, limits, block, offset, table_slots = int32(columns).reshape(-1, 6).T
+        starts, ends, limits, block, offset, table_slots = np.frombuffer(b"".join(columns), np.int32).reshape(-1, 6).T
         lengths, used, count = ends - starts, len(tokens), len(scheduled)
         total, requests = (padded[0], padded[1] + 1) if padded else (used, count)
         buffer = np.zeros(buffer_length(total, requests), np.int32)
@@ -113,14 +116,16 @@ class InputBatch:
             modes[row : row + last - first] = insert.mode
             if insert.vectors is not None:
                 vectors.append((row, insert.vectors[first - insert.start : last - insert.start]))
-        return Packed(buffer, total, requests, padded is not None, updates, vectors)
+        has_pairs = any(rows.request.follows for _, rows in with_spans)  # A pair's rows are always one span.
+        return Packed(buffer, total, requests, padded is not None, updates, vectors, has_pairs)
 
     def _add_new_pages(self, request: Request, places: list[int], pages: list[int]) -> None:
         base = request.slot * self._width
         places += range(base + request.num_sent_pages, base + len(request.pages))
         pages += request.pages[request.num_sent_pages :]
-        base += self.tables.shape[1]
-        first = max(request.num_sent_sliding_pages, request.first_sliding_page)
-        places += range(base + first, base + len(request.sliding_pages))
-        pages += request.sliding_pages[first:]
+        if request.sliding_pages:
+            base += self.tables.shape[1]
+            first = max(request.num_sent_sliding_pages, request.first_sliding_page)
+            places += range(base + first, base + len(request.sliding_pages))
+            pages += request.sliding_pages[first:]
         request.num_sent_pages, request.num_sent_sliding_pages = len(request.pages), len(request.sliding_pages)

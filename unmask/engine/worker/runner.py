@@ -33,7 +33,10 @@ class Runner:
     tapes: Tapes | None = None
 
     def __init__(self, model: Model, config: EngineConfig, banned: int, head: bool = True) -> None:
-        """A tensor-parallel rank other than the first runs no `head`. `warm_up.make_ready` gives it its KV pages."""
+        """`banned` is the token that is never proposed. Only the first tensor-parallel rank has a `head`.
+
+        The runner has no KV pages until `warm_up.make_ready` gives it some.
+        """
         self.model, self.kernels, self.device = model, model.kernels, model.kernels.device
         self.page_size = config.page_size
         self.budget = budget = KVBudget(model, config, self.device.type)
@@ -47,7 +50,7 @@ class Runner:
         self._staging = StagingBuffer(self.device, staged)
         self._vectors = self._rows_buffer() if model.takes_side_inputs else None
         if isinstance(self.kernels, CpuKernels) and not config.enforce_eager and config.tensor_parallel_size == 1:
-            self.tapes = Tapes(self.kernels)  # they would not see a collective
+            self.tapes = Tapes(self.kernels)  # recorded calls, which would miss an exchange between ranks
 
     def use_pages(self, sizes: PoolSizes) -> None:
         """Replaces the KV pool. A forward's graph holds the pool's addresses, so this comes before any is recorded."""
@@ -77,21 +80,21 @@ class Runner:
         return faults
 
     def forward(self, scheduled: list[ScheduledRequest]) -> Tensor:
-        """The hidden states of the rows, in order, and maybe padding after them. They last until the next forward."""
+        """Runs the rows, and returns their hidden states, with any padding after them. The next forward reuses them."""
         padded = self.bucket(sum(rows.end - rows.start for rows in scheduled), len(scheduled)) if self.graphs else None
         inserts = self._inserts(scheduled)
-        hidden = self.execute(self._batch.pack(scheduled, padded, inserts))
+        hidden = self.execute(packed := self._batch.pack(scheduled, padded, inserts))
         for number, insert in inserts:
             if insert.image and insert.end <= scheduled[number].end:
                 insert.vectors = None  # its KV is final after this forward
-        return _guide(hidden, scheduled) if any(rows.request.follows for rows in scheduled) else hidden
+        return _guide(hidden, scheduled) if packed.has_pairs else hidden
 
     def execute(self, packed: Packed) -> Tensor:
-        """Every input of a step's forward passes through here."""
+        """Runs packed rows. Under tensor parallelism, this is overridden to send them to the other ranks too."""
         return self._execute(packed)
 
     def execute_padding(self, rows: int) -> Tensor:
-        """A forward that writes no KV."""
+        """Runs so many rows of padding, which write no KV."""
         return self.execute(self._batch.pack([], self.bucket(rows, 1)))
 
     def run_padding(self, rows: int) -> Tensor:
@@ -99,7 +102,7 @@ class Runner:
         return self._execute(self._batch.pack([], self.bucket(rows, 1)), eager=True)
 
     def padding_work(self, rows: int, requests: int) -> tuple[Hashable, Callable[[], None]]:
-        """The key and the work of a bucket's graph. Until the next forward, its inputs are all padding."""
+        """The key of a bucket's graph, and the function to capture. Until the next forward, it runs only padding."""
         packed = self._batch.pack([], (rows, requests))
         return self._graph_work(self._upload(packed), packed)
 
@@ -152,7 +155,7 @@ class Runner:
         return self.model.run(ids, batch, self.caches, side)
 
     def _inserts(self, scheduled: list[ScheduledRequest]) -> list[tuple[int, Insert]]:
-        """Those that have rows in this forward, each with its request's number."""
+        """The inserts that have rows in this forward, each with its request's number."""
         return [
             (number, insert)
             for number, rows in enumerate(scheduled if self.model.takes_side_inputs else ())
@@ -165,7 +168,7 @@ class Runner:
 
 
 def _guide(hidden: Tensor, scheduled: list[ScheduledRequest]) -> Tensor:
-    """Classifier-free guidance, in place. The head is linear, so c + w (c - u) is taken before it."""
+    """Applies classifier-free guidance in place. The head is linear, so c + w (c - u) can be taken before it."""
     ends = accumulate(rows.end - rows.start for rows in scheduled)
     own = {rows.request: slice(end - rows.end + rows.start, end) for rows, end in zip(scheduled, ends, strict=True)}
     for request, rows in own.items():

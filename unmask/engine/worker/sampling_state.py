@@ -1,4 +1,4 @@
-"""The running requests' sampling settings and logits processors, kept by slot and updated only when they change."""
+"""Gathers what the head needs from a step's requests: their sampling settings, and their logits processors."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unmask.config.sampling import SamplingParams
 from unmask.sampler.batch import SampleBatch, SampleRequest
 from unmask.sampler.processors.base import ChunkProcessor, LogitsProcessor, RequestRows
 from unmask.sampler.random import Stream
@@ -32,51 +31,51 @@ PLAIN = np.array([0, 1, -1, 0, 1, -1], np.float32)  # the likeliest token, with 
 
 
 def plain_settings(rows: NDArray[np.int64]) -> NDArray[np.float32]:
-    """[len(Setting), len(rows)]."""
-    settings = PLAIN[:, None].repeat(len(rows), axis=1)
+    """The settings that take the likeliest token at each of these rows: [len(Setting), len(rows)]."""
+    settings = np.empty((len(Setting), len(rows)), np.float32)
+    settings[:] = PLAIN[:, None]
     settings.view(np.int32)[Setting.ROW] = rows
     return settings
 
 
 class SamplingState:
-    def __init__(self, max_requests: int, vocab_size: int, processors: Sequence[LogitsProcessor]) -> None:
+    def __init__(self, vocab_size: int, processors: Sequence[LogitsProcessor]) -> None:
         self.processors = processors
         self._vocab_size = vocab_size
-        self._settings = PLAIN[:, None].repeat(max_requests, axis=1)
-        self._params: list[SamplingParams | None] = [None] * max_requests
 
     def settings(self, batch: SampleBatch, rows: NDArray[np.int64]) -> NDArray[np.float32]:
-        """Like `plain_settings`, with those of the batch's requests."""
-        slots = [block.request.slot for block in batch.blocks]
-        for slot, params in zip(slots, batch.params, strict=True):
-            if self._params[slot] is not params:
-                self._params[slot], top = params, params.logprobs
-                self._settings[Setting.TOP_K :, slot] = (
-                    max(params.top_k or 0, 0) or (ALL_TOKENS if params.min_p else 0),
-                    params.top_p,
-                    -1 if top is None else min(top, self._vocab_size),
-                )
-        per_block = self._settings[:, slots]
-        temperature = np.array([block.temperature for block in batch.blocks])
-        per_block[Setting.TEMPERATURE] = np.maximum(temperature, MIN_TEMPERATURE)
-        per_block[: Setting.LOGPROBS, temperature == 0] = PLAIN[: Setting.LOGPROBS, None]
-        settings = plain_settings(rows)
-        settings[Setting.TEMPERATURE :] = per_block[Setting.TEMPERATURE :].repeat(batch.counts, axis=1)
-        if temperature.any():
-            drawn = batch.per_block(lambda block: block.temperature > 0 and not block.greedy)
-            if not batch.masked.all():
-                drawn &= batch.masked | ~batch.per_block(lambda block: block.greedy_edits)
-            settings[Setting.UNIFORM] = np.where(drawn, batch.uniform(Stream.TOKEN), -1)
+        """Like `plain_settings`, with those of the batch's requests. A block at temperature 0 ignores the filters."""
+        settings, blocks, params, spread = plain_settings(rows), batch.blocks, batch.params, batch.spread
+        tops = [-1 if own.logprobs is None else min(own.logprobs, self._vocab_size) for own in params]
+        settings[Setting.LOGPROBS] = spread(tops, np.float32)
+        temperature = spread([block.temperature for block in blocks], np.float64)
+        if not (warm := temperature > 0).any():
+            return settings
+        top_k = [own.top_k if own.top_k and own.top_k > 0 else ALL_TOKENS if own.min_p else 0 for own in params]
+        greedy = spread([block.greedy for block in blocks], np.bool_)
+        if not batch.masked.all():
+            greedy |= ~batch.masked & spread([block.greedy_edits for block in blocks], np.bool_)
+        settings[Setting.TEMPERATURE] = np.maximum(temperature, MIN_TEMPERATURE)
+        settings[Setting.UNIFORM] = batch.uniform(Stream.TOKEN)
+        settings[Setting.UNIFORM, greedy] = -1
+        settings[Setting.TOP_K] = spread(top_k, np.float32)
+        settings[Setting.TOP_P] = spread([own.top_p for own in params], np.float32)
+        if not warm.all():
+            sampling = slice(Setting.TEMPERATURE, Setting.LOGPROBS)
+            np.copyto(settings[sampling], PLAIN[sampling, None], where=~warm)
         return settings
 
     def plan_processors(self, batch: SampleBatch, faults: dict[str, str]) -> list[ChunkProcessor]:
         """One for each processor that any request of the step uses, in the processors' order."""
         users: dict[LogitsProcessor, list[RequestRows]] = defaultdict(list)
         starts = batch.starts.tolist()
-        for block, start, end in zip(batch.blocks, starts, starts[1:], strict=False):
+        for number, block in enumerate(batch.blocks):
             request = block.request
             if request.processors_saw is not request.params:
                 self._start(request, faults)
+            if not request.processor_states:
+                continue
+            start, end = starts[number], starts[number + 1]
             for processor, state in request.processor_states.items():
                 own = users[processor]
                 if own and own[-1].request is request:  # it has several open blocks
@@ -86,7 +85,7 @@ class SamplingState:
         return [_guarded(each, batch, users[each], faults) for each in self.processors if each in users]
 
     def _start(self, request: SampleRequest, faults: dict[str, str]) -> None:
-        """A reasoning decoder changes the settings when its answer begins, so those that declined are asked again."""
+        """Asks each processor whether the request uses it. One that declines is asked again if the settings change."""
         request.processors_saw = request.params
         for processor in self.processors:
             try:
@@ -99,7 +98,7 @@ class SamplingState:
 def _guarded(
     processor: LogitsProcessor, batch: SampleBatch, users: list[RequestRows], faults: dict[str, str]
 ) -> ChunkProcessor:
-    """An error in work that a processor does for all its users at once ends those, and no others."""
+    """Plans a processor's work, so that an error in it ends the requests that use it, and no others."""
 
     def process(logits: Tensor, chunk: slice) -> None:
         try:
