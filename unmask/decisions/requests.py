@@ -9,7 +9,6 @@ from unmask.config.sampling import SamplingParams
 from unmask.decisions.form import GAP, SYSTEM, Form, forms_for, question_ranges, user_text
 from unmask.decisions.schema import DecisionRequest
 from unmask.decoders.canvas import CanvasDiffusion
-from unmask.decoders.hybrid import Hybrid
 from unmask.decoders.prompt import Prompt, Template
 from unmask.engine.engine import Engine
 from unmask.engine.output.records import CompletionOutput
@@ -39,7 +38,7 @@ class RequestBuilder:
         self._has_template = bool(self._tokenizer.pretrained.chat_template)
         self._turn_end = sorted(self._tokenizer.turn_end_ids) if self._has_template else []
         tags = thought_tags(self._tokenizer, "") if self._has_template else None
-        if isinstance(engine.scheme, Hybrid):  # it thinks in blocks, which a read cannot hold
+        if engine.scheme.thinks_in_blocks:  # it thinks in blocks, which a read cannot hold
             tags = None
         self.can_think = tags is not None
         self._closer = tags.closer if tags else ""
@@ -57,7 +56,7 @@ class RequestBuilder:
         """The request that thinks about a group's questions, up to the thought's closing tag."""
         prompt, form, scheme = self._prompt(group, thinking=True), self.forms[group], self._engine.scheme
         ids = prompt.token_ids + self._opening_tags(prompt)
-        longest = min(self._engine.model.context, self._engine.pool.slots)
+        longest = self._engine.input_processor.max_request_len
         room = longest - len(ids) - len(form.token_ids + self._closing) - CANVAS_STEP
         if room < 1:
             message = f"A request can take {longest} tokens, and the state and questions leave none for a thought"

@@ -147,6 +147,7 @@ class Scheme(ABC):
     open_ended_chats: bool = False  # without `max_tokens`, a chat runs until the model stops or there is no room
 
     infills: ClassVar[bool] = False  # its rows see the text after a gap
+    thinks_in_blocks: ClassVar[bool] = False  # its decoder lays out the thoughts, and no chat template does
     settings: ClassVar[frozenset[str]] = frozenset()  # those of `DECODING` that it has
 
     def resolve(self, params: SamplingParams) -> SamplingParams:

@@ -100,12 +100,6 @@ class ShiftedBlockDecoder(BlockDecoder):
     It is the best token at the last row of the forward that stores the block before.
     """
 
-    def write(self, step: Step, first: int) -> None:
-        if self.open:
-            super().write(step, first)
-        else:
-            self._take_next_token(step, first)
-
     def plan_next(self) -> None:
         if self.open or self.layout.cut(len(self.tokens)) < len(self.tokens):
             super().plan_next()

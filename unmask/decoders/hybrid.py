@@ -35,6 +35,8 @@ class Hybrid(MaskedScheme):
     padding_id: int
     bidirectional_prompt: bool
 
+    thinks_in_blocks = True
+
     settings = MaskedScheme.settings | {"block_size_weights"}
 
     def lacks(self, params: SamplingParams) -> Iterator[Lack]:

@@ -97,6 +97,8 @@ class MaskedDecoder(Decoder):
         self._planned: list[MaskedBlock] = []  # the open blocks that are not done
 
     def write(self, step: Step, first: int) -> None:
+        if not self.open:  # Between two blocks, a subclass has planned a single token.
+            return self._take_next_token(step, first)
         tokens, commit_steps, now = self.tokens, self.commit_steps, self.denoising_steps
         self.denoising_steps, self.edits = now + 1, []
         for number, block in enumerate(self._planned, first):

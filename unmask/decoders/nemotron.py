@@ -65,12 +65,6 @@ class SeededBlockDecoder(MaskedDecoder):
         self.min_rows = min(self._size, self.max_length)
         self.plan_next()
 
-    def write(self, step: Step, first: int) -> None:
-        if self.open:
-            super().write(step, first)
-        else:
-            self._take_next_token(step, first)
-
     def plan_next(self) -> None:
         if self._size > 1 and self._seed_at is not None and self._seed_at < len(self.tokens):
             positions, self.layout = _lay_block(self, self._size, self.scheme.mask_id)

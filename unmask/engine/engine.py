@@ -2,12 +2,10 @@
 
 import logging
 import time
-from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import islice
 
 import numpy as np
 import torch
@@ -22,6 +20,7 @@ from unmask.engine.output.processor import OutputProcessor
 from unmask.engine.output.records import EngineStats, FinishReason, RequestOutput
 from unmask.engine.pacing import StreamPacer
 from unmask.engine.request import ChildRequest, ParentRequest, RequestTable
+from unmask.engine.scoring import score_given_tokens
 from unmask.engine.worker.backend import kernels_for
 from unmask.engine.worker.start import new_scheduler, start_runner
 from unmask.kernels.interface import Stat
@@ -193,7 +192,8 @@ class Engine:
                     offsets.append(offset - plan.shift)
             forward.shares.append((child, first, len(blocks)))
         self._totals.update(forwards=1, rows=total)
-        self._score_given_tokens(scoring, hidden)
+        for child in score_given_tokens(scoring, hidden, self.runner.head):
+            self._release_and_report(child)
         if blocks:
             batch = SampleBatch(blocks)
             predicting = batch.positions + int32(offsets).repeat(batch.counts)
@@ -299,21 +299,6 @@ class Engine:
             progress.scheduled_time = time.perf_counter()
             progress.cached_tokens = min(child.request.cached_tokens or 0, progress.prompt_tokens)
             self._totals.update(prompt_tokens=progress.prompt_tokens, cached_prompt_tokens=progress.cached_tokens)
-
-    def _score_given_tokens(self, scoring: list[tuple[ChildRequest, int, int]], hidden: Tensor) -> None:
-        """Takes the log-probabilities of prompts and likelihoods. Each answer has its rows' offset and their end."""
-        by_top = defaultdict(list)
-        for child, offset, end in scoring:
-            count = bisect_left(child.rows_to_score, end)
-            by_top[child.decoder.request.params.prompt_logprobs or 0].append((child, offset, count))
-        for top, group in by_top.items():
-            rows = [offset + row for child, offset, count in group for row in child.rows_to_score[:count]]
-            tokens = [token for child, _, count in group for token in child.tokens_to_score[:count]]
-            scores = iter(self.runner.head.score(hidden, np.array(rows), tokens, top) if rows else ())
-            for child, _, count in group:
-                child.add_given_scores(list(islice(scores, count)))
-                if child.finish_reason:
-                    self._release_and_report(child)
 
     def _still_wanted(self, forward: Forward | None) -> Forward | None:
         """The forward in flight, unless all its answers have ended since the launch."""

@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from unmask.config.sampling import SamplingParams
-from unmask.decoders.hybrid import Hybrid
 from unmask.decoders.prompt import Prompt
 from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.entrypoints.async_llm import AsyncLLM, EngineDeadError
@@ -140,7 +139,7 @@ async def _record(models: Models, frame: Frame, queue: asyncio.Queue[Frame], is_
         frame = replace(
             frame,
             params=llm.engine.input_processor.resolve(params, chat),
-            thinks_in_blocks=isinstance(llm.engine.scheme, Hybrid),
+            thinks_in_blocks=llm.engine.scheme.thinks_in_blocks,
         )
         if is_compared and params.cache_salt is None:  # or the second side would find its prompt in the cache
             params = replace(params, cache_salt=uuid.uuid4().hex)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from unmask.config.sampling import SamplingParams
-from unmask.decoders.hybrid import Hybrid
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
 from unmask.engine.inputs.infill import GappedText
@@ -51,7 +50,7 @@ def parse_completion(fields: Fields, engine: Engine, model_name: str, defaults: 
     stream, stream_options = take_streaming(fields)
     suffix, echo = fields.take("suffix", str, ""), fields.take("echo", bool, False)
     fields.refuse_unless("add_special_tokens", True)
-    if (effort := take_effort(fields)) and isinstance(engine.scheme, Hybrid):  # others think only through a template
+    if (effort := take_effort(fields)) and engine.scheme.thinks_in_blocks:  # others think only through a template
         fields.rest.setdefault("thinking", effort != "none")
     limit_name = merge_token_limits(fields)
     if prompt_only := echo and fields.rest.get("max_tokens") == 0:

@@ -45,7 +45,7 @@ class Offline:
     def run(self, items: Sequence[Item], load: Load) -> Run:
         """Sends the items, starting from an empty prefix cache. Tokenizing and detokenizing are part of the time."""
         engine = self.engine
-        engine.pool.forget()
+        engine.reset_prefix_cache()
         waiting = deque(enumerate(load.arrivals(len(items))))
         in_flight: dict[str, tuple[int, float]] = {}  # request id -> its item's number, and when it arrived
         outcomes: dict[int, Outcome] = {}
