@@ -147,3 +147,10 @@ def test_each_odd_setting_runs_beside_a_request_that_must_finish(undisturbed):
     first, *others = tiny_llm(max_model_len=64).generate([PROMPT] * len(params), params)
     assert first.outputs == undisturbed.outputs
     assert {answer.finish_reason for output in others for answer in output.outputs} == {"stop", "length"}
+
+
+def test_closing_an_engine_aborts_its_requests():
+    with tiny_llm() as llm:
+        stream = llm.stream([PROMPT], SEEDED)
+        next(stream)
+    assert not llm.engine.has_work and llm.engine.stats().held_pages == 0

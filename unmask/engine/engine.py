@@ -153,10 +153,13 @@ class Engine:
         dtype = str(kernels.dtype).removeprefix("torch.") + " with quantized activations" * kernels.quantize_activations
         return f"{self.config.model} on {kernels.device}: {kernels.name} backend, {dtype}, KV for {slots:,} tokens"
 
-    def close(self, reason: FinishReason = "abort") -> None:
-        """Drops any unfinished requests, and ends the other tensor-parallel ranks. Give `reason` after a failure."""
+    def close(self, failed: bool = False) -> None:
+        """Ends any unfinished requests, and the other tensor-parallel ranks."""
         for parent in list(self.requests.parents.values()):
-            self._forget(parent, [reason] * len(parent.answers))
+            if failed:  # The scheduler may be broken, so only the mixins are told.
+                self._forget(parent, ["error"] * len(parent.answers))
+            else:
+                self.abort(parent.id)
         self.runner.close()
 
     def _launch(self) -> Forward:

@@ -148,7 +148,7 @@ class EngineThread:
             self._inbox.get()()
         self._outbox += [(*reader, EngineDeadError(self.failure)) for reader in self._readers.values()]
         self._deliver()
-        self.engine.close("abort" if self.failure == CLOSED else "error")
+        self.engine.close(failed=self.failure != CLOSED)
 
     def _watch(self) -> None:
         """Fails the requests when a rank dies, without the engine's thread, which may be idle or stuck on the GPU."""
