@@ -50,3 +50,11 @@ def frozen_heap(undo: ExitStack) -> None:
     if gc.get_freeze_count() < FROZEN_BY_PYTHON:
         undo.callback(gc.unfreeze)
         gc.freeze()
+
+
+@_Shared
+def no_collection(undo: ExitStack) -> None:
+    """For work that a collection would break: the collector runs only when it is called."""
+    if gc.isenabled():
+        undo.callback(gc.enable)
+        gc.disable()

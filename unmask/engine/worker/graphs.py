@@ -1,10 +1,11 @@
 """CUDA graphs over static buffers, and the sizes that steps are padded to so that a few graphs serve them all."""
 
-import gc
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 import torch
+
+from unmask.heap import no_collection
 
 # A larger forward keeps the GPU busy for longer than Python takes to launch it, so a graph would gain it nothing.
 GRAPH_ROWS = 2048
@@ -80,7 +81,8 @@ class Graphs:
 
     def _capture(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        with _no_collection(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        # Collecting a dropped engine destroys its graphs, and that breaks a capture in progress.
+        with no_collection(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             work()
         return graph.replay
 
@@ -93,15 +95,3 @@ class Graphs:
             yield
         if self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Collecting a dropped engine destroys its graphs, and that breaks a capture in progress."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

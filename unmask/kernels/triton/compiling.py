@@ -4,6 +4,7 @@ Under `triton.AsyncCompileMode`, a launch that finds no binary hands its compila
 that both use, and a launch that finds its binary never meets it.
 """
 
+import gc
 import os
 import threading
 import traceback
@@ -18,6 +19,7 @@ from typing import Any
 import triton
 
 from unmask.errors import ParameterError
+from unmask.heap import no_collection
 
 MAX_THREADS = 16  # Part of each compilation is Python, which runs on one thread at a time.
 
@@ -44,7 +46,9 @@ def compiling_in_parallel() -> Iterator[Callable[..., None]]:
     The context ends when all have been compiled, and raises `CompileError` for the first that failed.
     """
     threads = min(MAX_THREADS, len(os.sched_getaffinity(0)))
-    with _output_kept(), ThreadPoolExecutor(threads, "unmask-compile") as pool:
+    # Triton parses each kernel's source. Up to Python 3.11.7, a parse fails if a collection in the middle of it lets
+    # another thread parse (python/cpython#106905). So garbage is collected only after each compilation.
+    with no_collection(), _output_kept(), ThreadPoolExecutor(threads, "unmask-compile") as pool:
         with _blaming("its driver"):  # which it builds at the first use, with the C compiler
             triton.runtime.driver.active.get_current_target()
         compiler = _OnOtherThreads(pool)
@@ -86,7 +90,9 @@ class _OnOtherThreads(Executor):
     def _build(self, name: str, compile: Callable[[], Any]) -> Any:
         if self.stopped:
             raise CancelledError
-        return _build(name, compile)
+        binary = _build(name, compile)
+        gc.collect(1)  # only the young objects, which is quick
+        return binary
 
 
 def _build(name: str, compile: Callable[[], Any]) -> Any:
