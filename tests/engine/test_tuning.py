@@ -84,6 +84,7 @@ DAMAGE = {
     "cut short": (lambda text: text[:-30], "damaged"),
     "empty": (lambda text: "", "damaged"),
     "a list": (lambda text: "[]", "damaged"),
+    "endless nesting": (lambda text: "[" * 100_000, "damaged"),
     "another tile": (lambda text: text.replace("512", "4096"), "damaged"),
     "no number": (lambda text: text.replace("512", '"wide"'), "damaged"),
     "a later format": (lambda text: json.dumps(json.loads(text) | {"version": 2}), "version 2"),

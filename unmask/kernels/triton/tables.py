@@ -115,7 +115,7 @@ def read_tuned(chip: str) -> Table:
         return ()
     except _StaleError as error:
         fault = str(error)
-    except (OSError, ValueError, LookupError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
         fault = "it is damaged or cannot be read"
     _warn_once(f"Ignoring the tuned tiles in {path}, since {fault}. Run `unmask tune` again, or delete the file")
     return ()
