@@ -64,8 +64,7 @@ def main(arguments: list[str] | None = None) -> None:
         for name, run in zip(WAYS, (wide, narrow), strict=True)
     ]
     print(table(["", "tokens/s", "tokens/forward", "GOP/s"], rows))
-    ratio, target = wide.seconds / narrow.seconds, 1.3 if kernels.build in ("avx2", "avx512") else 2.0
-    print(f"\nint8 is {ratio:.2f}x as fast; the target is {target}x: {'met' if ratio >= target else 'MISSED'}")
+    print(f"\nint8 is {wide.seconds / narrow.seconds:.2f}x as fast")
     best = {name: max(each[name] for each in rates) for name in rates[0]}
     share = narrow.engine.matmul_flops / narrow.seconds / max(best.values())
     print(

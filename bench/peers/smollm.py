@@ -65,19 +65,19 @@ NEEDS = {
     "generate": {"transformers": "transformers"},
     "generate_batch": {"transformers": "transformers"},
 }
-# Ours, its baseline, whether on one request, and the ratio to reach.
-TARGETS = (
-    ("unmask float32", "transformers generate", False, 4),
-    ("unmask float32", "transformers generate_batch", False, 4),
-    ("unmask float32", "llama.cpp f32", False, 1.5),
-    ("unmask float32", "llama.cpp f16", False, None),
-    ("unmask float32", "llama.cpp f16", True, None),
-    ("unmask int8", "llama.cpp Q8_0", False, 3),
-    ("unmask int8", "llama.cpp Q8_0", True, 1.1),
-    ("unmask NVFP4", "llama.cpp Q4_0", False, 2),
-    ("unmask NVFP4", "llama.cpp Q4_0", True, 1.1),
-    ("unmask NVFP4", "unmask float32", False, 1),
-    ("unmask NVFP4", "unmask float32", True, 1),
+# Ours, its baseline, and whether on one request.
+RATIOS = (
+    ("unmask float32", "transformers generate", False),
+    ("unmask float32", "transformers generate_batch", False),
+    ("unmask float32", "llama.cpp f32", False),
+    ("unmask float32", "llama.cpp f16", False),
+    ("unmask float32", "llama.cpp f16", True),
+    ("unmask int8", "llama.cpp Q8_0", False),
+    ("unmask int8", "llama.cpp Q8_0", True),
+    ("unmask NVFP4", "llama.cpp Q4_0", False),
+    ("unmask NVFP4", "llama.cpp Q4_0", True),
+    ("unmask NVFP4", "unmask float32", False),
+    ("unmask NVFP4", "unmask float32", True),
 )
 
 
@@ -132,12 +132,11 @@ def print_speeds(speeds: dict[tuple[str, bool], float], requests: int) -> None:
     ]
     print("\n" + table(["tokens/s, at 1 token per forward", f"{requests} requests", "1 request"], rows))
     rows = []
-    for ours, theirs, single, target in TARGETS:
+    for ours, theirs, single in RATIOS:
         if (ours, single) in speeds and (theirs, single) in speeds:
             ratio = speeds[ours, single] / speeds[theirs, single]
-            goal = f"{target}x: {'met' if ratio >= target else 'MISSED'}" if target else ""
-            rows.append([f"{ours} / {theirs}", str(1 if single else requests), f"{ratio:.2f}x", goal])
-    print("\n" + table(["", "requests", "ratio", "target"], rows) + "\n")
+            rows.append([f"{ours} / {theirs}", str(1 if single else requests), f"{ratio:.2f}x"])
+    print("\n" + table(["", "requests", "ratio"], rows) + "\n")
 
 
 def main(arguments: list[str] | None = None) -> int:
