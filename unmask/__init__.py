@@ -9,9 +9,16 @@ if TYPE_CHECKING:
     from unmask.config.structured import StructuredOutputsParams
     from unmask.engine.output.records import CompletionOutput, RequestOutput
     from unmask.entrypoints.arguments import TextPrompt, TokensPrompt
-    from unmask.entrypoints.async_llm import AsyncLLM, EngineDeadError
+    from unmask.entrypoints.async_llm import AsyncLLM
     from unmask.entrypoints.llm import LLM
-    from unmask.errors import ContextLengthError, GenerationError, ModelError, ParameterError
+    from unmask.errors import (
+        ContextLengthError,
+        EngineDeadError,
+        EngineSleepingError,
+        GenerationError,
+        ModelError,
+        ParameterError,
+    )
 
     EngineArgs = EngineConfig
 
@@ -23,6 +30,7 @@ __all__ = [
     "EngineArgs",
     "EngineConfig",
     "EngineDeadError",
+    "EngineSleepingError",
     "GenerationError",
     "ModelError",
     "ParameterError",
@@ -40,9 +48,16 @@ _MODULES = {
     "config.engine": ["EngineConfig"],
     "engine.output.records": ["CompletionOutput", "RequestOutput"],
     "entrypoints.arguments": ["TextPrompt", "TokensPrompt"],
-    "entrypoints.async_llm": ["AsyncLLM", "EngineDeadError"],
+    "entrypoints.async_llm": ["AsyncLLM"],
     "entrypoints.llm": ["LLM"],
-    "errors": ["ContextLengthError", "GenerationError", "ModelError", "ParameterError"],
+    "errors": [
+        "ContextLengthError",
+        "EngineDeadError",
+        "EngineSleepingError",
+        "GenerationError",
+        "ModelError",
+        "ParameterError",
+    ],
     "config.structured": ["StructuredOutputsParams"],
     "config.sampling": ["SamplingParams"],
 }

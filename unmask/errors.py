@@ -51,5 +51,13 @@ def require_extra(extra: str, *modules: str) -> None:
         )
 
 
+class EngineDeadError(RuntimeError):
+    """The engine has failed or has been closed, and takes no more requests."""
+
+
+class EngineSleepingError(RuntimeError):
+    """The engine takes no requests until it has been woken, and has values for all its weights."""
+
+
 class GenerationError(RuntimeError):
     """A request failed while it ran, in a call that has no partial result to return."""

@@ -34,6 +34,7 @@ def _refused(instead: str, names: str = "", *harmless: Any, **defaults: Any) -> 
 # Of vLLM's `LLM` and `EngineArgs`.
 ENGINE = (
     _ignored("no code from a checkpoint ever runs", "code_revision", "trust_remote_code")
+    | _ignored("an engine can always sleep; a server needs --enable-admin-routes", switches="enable_sleep_mode")
     | _ignored("nothing is logged for each step", switches="disable_log_stats use_tqdm_on_load")
     | _ignored(
         "it tunes a part of vLLM, and changes no answer",
@@ -81,7 +82,6 @@ ENGINE = (
     | _refused(
         "there is nothing like it; leave it out",
         "kv_transfer_config",
-        enable_sleep_mode=False,
         enable_return_routed_experts=False,
         return_sampling_mask=False,
     )

@@ -21,6 +21,7 @@ from unmask.engine.output.records import EngineStats, FinishReason, RequestOutpu
 from unmask.engine.pacing import StreamPacer
 from unmask.engine.request import ChildRequest, ParentRequest, RequestTable
 from unmask.engine.scoring import score_given_tokens
+from unmask.engine.weights import WeightControl
 from unmask.engine.worker.backend import kernels_for
 from unmask.engine.worker.start import new_scheduler, start_runner
 from unmask.kernels.interface import Stat
@@ -73,6 +74,7 @@ class Engine:
         self.input_processor = InputProcessor(self.scheme, self.tokenizer, self.runner, config, defaults)
         self.output_processor = OutputProcessor(self.tokenizer)
         self.requests = RequestTable()
+        self.weights = WeightControl(self.runner, self.pool, self.requests)
         self.pacer = StreamPacer()
         # Whether a step launches the next forward before it makes its outputs. A CPU runs the two in turn anyway.
         self.overlap = self.kernels.device.type == "cuda"
@@ -95,8 +97,9 @@ class Engine:
 
         Requests with the same `caller` run in order, and callers take turns. By default each is its own caller.
         """
+        self.weights.check_ready()
         self.requests.add(parent)
-        self.output_processor.add(parent.arrival())
+        self.output_processor.add(parent.arrival(), self.weights.version)
         caller = object() if caller is None else caller
         for child in parent.answers:
             self.scheduler.add(child.request, caller)
@@ -154,13 +157,16 @@ class Engine:
         return f"{self.config.model} on {kernels.device}: {kernels.name} backend, {dtype}, KV for {slots:,} tokens"
 
     def close(self, failed: bool = False) -> None:
-        """Ends any unfinished requests, and the other tensor-parallel ranks."""
+        """Ends any unfinished requests and the other tensor-parallel ranks, and frees the weights and the pages."""
         for parent in list(self.requests.parents.values()):
             if failed:  # The scheduler may be broken, so only the mixins are told.
                 self._forget(parent, ["error"] * len(parent.answers))
             else:
                 self.abort(parent.id)
+        device_answers = not (failed or self.failure)
         self.runner.close()
+        if device_answers:
+            self.weights.close()
 
     def _launch(self) -> Forward:
         """Schedules rows, and queues their forward and the vocabulary head on the device."""

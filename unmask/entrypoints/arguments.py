@@ -1,13 +1,20 @@
 """Reads the forms in which Python callers give prompts: vLLM's dicts, arrays, pandas Series and any other sequence."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
+from itertools import cycle
+from numbers import Integral
 from typing import Any, NotRequired, TypedDict
 
+from unmask.config.sampling import SamplingParams
 from unmask.decoders.prompt import Prompt
+from unmask.engine.engine import Engine
 from unmask.engine.inputs.prompts import PromptBuilder, PromptInput
-from unmask.errors import ParameterError
+from unmask.engine.request import Rounds
+from unmask.engine.scoring import score
+from unmask.errors import ParameterError, for_each_prompt
 
+MAX_SAMPLES = 2**16
 _INSTEAD = {
     "multi_modal_data": "give images as content parts to chat()",
     "cache_salt": "set it in SamplingParams",
@@ -24,6 +31,7 @@ class TokensPrompt(TypedDict):
 
 
 PromptType = PromptInput | TextPrompt | TokensPrompt
+Params = SamplingParams | Sequence[SamplingParams | None] | None
 
 
 def listed(value: Any) -> Any:
@@ -55,3 +63,23 @@ def plain_prompt(prompts: PromptBuilder, given: Any) -> Prompt:
         return prompts.plain(text)
     message = f"a prompt needs a string as 'prompt' or a list as 'prompt_token_ids'; got {reprlib.repr(given)}"
     raise ParameterError("prompt", message)
+
+
+def one_each(params: Params, count: int) -> Sequence[Any]:
+    """The sampling parameters of each of `count` prompts, given one for all or a list."""
+    each = given if isinstance(given := listed(params), list) else [params] * count
+    if len(each) != count:
+        raise ParameterError("sampling_params", f"got {len(each)} sampling_params for {count} prompts")
+    return each
+
+
+def scoring_rounds(engine: Engine, prompts: Any, continuations: Any, params: Params, samples: int) -> Rounds:
+    """Checks the arguments of `score`, and returns the work whose result is each continuation's log-likelihood."""
+    if type(samples) is not int or not 1 <= samples <= MAX_SAMPLES:
+        raise ParameterError("samples", f"samples must be an integer from 1 to {MAX_SAMPLES}; got {samples!r}")
+    before, after = as_batch(prompts, Integral), as_batch(continuations, Integral)
+    if len(before) not in (1, len(after)):
+        raise ParameterError("continuations", f"got {len(after)} continuations for {len(before)} prompts")
+    work = list(zip(cycle(before), after, one_each(params, len(after)), strict=False))
+    likelihoods = for_each_prompt(lambda each: engine.input_processor.likelihood(*each), work)
+    return score(likelihoods, samples, engine.input_processor)

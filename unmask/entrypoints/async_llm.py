@@ -4,18 +4,22 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any, Self, get_args
 
 from unmask.config.engine import EngineConfig
 from unmask.config.options import construct
 from unmask.config.sampling import SamplingParams
+from unmask.engine.inputs.prompts import PromptInput
 from unmask.engine.output.records import EngineStats, RequestOutput
 from unmask.engine.request import OutputKind, ParentRequest, Rounds
-from unmask.entrypoints.arguments import PromptType, listed, plain_prompt
-from unmask.entrypoints.engine_thread import EngineDeadError, EngineThread, Outputs
+from unmask.engine.worker.residency import Tag
+from unmask.entrypoints.arguments import Params, PromptType, listed, plain_prompt, scoring_rounds
+from unmask.entrypoints.engine_thread import EngineThread, Outputs
 from unmask.entrypoints.rounds import run_rounds
-from unmask.errors import ParameterError
+from unmask.errors import EngineDeadError, ParameterError
+from unmask.models.loading.new_weights import WeightSource, collect
 
 __all__ = ["AsyncLLM", "EngineDeadError", "Outputs"]
 
@@ -71,14 +75,49 @@ class AsyncLLM:
             async for _, output in outputs:
                 yield output
 
-    async def run_rounds(self, rounds: Rounds) -> dict[str, Any]:
-        """Runs work of several rounds, such as `unmask.decisions.decide`, and returns its result."""
-        with ExitStack() as running:
-            return await run_rounds(rounds, lambda parents: running.enter_context(self.submit(parents)))
+    async def score(
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        continuations: PromptInput | Sequence[PromptInput],
+        sampling_params: Params = None,
+        *,
+        samples: int = 128,
+    ) -> list[float]:
+        """The log-likelihood of each continuation after its prompt, as `LLM.score` gives it."""
+        prepare = partial(scoring_rounds, self.engine, prompts, continuations, sampling_params, samples)
+        return await self.run_rounds(await asyncio.get_running_loop().run_in_executor(self._preparer, prepare))
 
-    def submit(self, generations: Sequence[ParentRequest]) -> Outputs:
+    async def run_rounds(self, rounds: Rounds) -> Any:
+        """Runs work of several rounds, such as `unmask.decisions.decide`, and returns its result."""
+        with self.holding_weights() as hold, ExitStack() as running:
+            return await run_rounds(rounds, lambda parents: running.enter_context(self.submit(parents, hold)))
+
+    def submit(self, generations: Sequence[ParentRequest], hold: object = None) -> Outputs:
         """Starts requests from `engine.input_processor.prepare`. Use the result in a `with` block."""
-        return self._thread.submit(generations)
+        return self._thread.submit(generations, hold=hold)
+
+    def holding_weights(self) -> AbstractContextManager[object]:
+        """Gives a `hold` for `submit`. All that is submitted with it inside the block runs on the same weights."""
+        return self._thread.holding()
+
+    async def update_weights(self, source: WeightSource, weight_version: str | None = None) -> str:
+        """As `LLM.update_weights`. Earlier requests finish on the old weights, and later ones wait for the new."""
+        new = await asyncio.to_thread(collect, source)
+        return await self._thread.change(partial(self.engine.weights.update, new, weight_version))
+
+    async def sleep(self, level: int = 1) -> None:
+        """As `LLM.sleep`, once the earlier requests have finished."""
+        await self._thread.change(partial(self.engine.weights.sleep, level))
+
+    async def wake_up(self, tags: Sequence[Tag] | None = None) -> None:
+        await self._thread.change(partial(self.engine.weights.wake_up, tags))
+
+    async def is_sleeping(self) -> bool:
+        return self.engine.weights.is_sleeping
+
+    async def reset_prefix_cache(self) -> None:
+        """Empties the prefix cache, once the earlier requests have finished and let go of their pages."""
+        await self._thread.change(self.engine.reset_prefix_cache)
 
     def abort(self, request_id: str) -> None:
         """Frees a request's pages before the next step. Its last output has the finish reason "abort"."""

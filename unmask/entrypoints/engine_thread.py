@@ -4,19 +4,21 @@ import asyncio
 import logging
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Self
+from typing import Self, TypeVar
 from weakref import WeakSet
 
 from unmask.config.engine import EngineConfig
 from unmask.engine.engine import Engine
 from unmask.engine.output.records import EngineStats, RequestOutput
 from unmask.engine.request import ParentRequest
-from unmask.errors import ParameterError
+from unmask.engine.weights import CLOSED
+from unmask.entrypoints.changes import PendingChanges
+from unmask.errors import EngineDeadError, EngineSleepingError, ParameterError
 from unmask.heap import frozen_heap
 
 logger = logging.getLogger(__name__)
@@ -24,11 +26,8 @@ logger = logging.getLogger(__name__)
 DRAFT_BACKLOG = 1024  # drafts kept for a reader that has fallen behind, over all its answers
 WATCH_SECONDS = 0.1  # between two looks at the tensor-parallel ranks
 STUCK_SECONDS = 10  # after which `close` stops waiting for a step that has lost a rank
-CLOSED = "the engine was closed"
 
-
-class EngineDeadError(RuntimeError):
-    """The engine has failed or has been closed, and takes no more requests."""
+T = TypeVar("T")
 
 
 class Outputs:
@@ -98,6 +97,7 @@ class EngineThread:
         self._readers: dict[str, tuple[Outputs, int]] = {}
         self._outbox: list[Delivery] = []
         self._submitted: WeakSet[Outputs] = WeakSet()  # those still in the inbox too
+        self._changes = PendingChanges()
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(config, loaded), name="unmask-engine", daemon=True)
         self._thread.start()
@@ -106,17 +106,33 @@ class EngineThread:
         if config.tensor_parallel_size > 1:
             self._watcher.start()
 
-    def submit(self, parents: Sequence[ParentRequest], caller: object = None) -> Outputs:
+    def submit(self, parents: Sequence[ParentRequest], caller: object = None, hold: object = None) -> Outputs:
         """Starts requests. The scheduler shares the engine among callers, and by default each submission is one."""
-        outputs = Outputs(parents, lambda outputs: self._send(partial(self._abort_all, outputs)))
+        outputs = Outputs(parents, lambda outputs: self._send_ending(partial(self._abort_all, outputs)))
         with self._inbox_lock:
             self._submitted.add(outputs)
-        if not self._send(partial(self._add, parents, outputs, caller or outputs)):
+        if not self._send(partial(self._changes.start, partial(self._add, parents, outputs, caller or outputs), hold)):
             raise EngineDeadError(self.failure)
         return outputs
 
     def abort(self, request_id: str) -> None:
-        self._send(partial(self._abort, request_id))
+        self._send_ending(partial(self._abort, request_id))
+
+    async def change(self, make: Callable[[], T]) -> T:
+        """Calls `make` on the engine's thread, once the earlier requests have finished and before later ones start."""
+        result: Future[T] = Future()
+        if not self._send(partial(self._changes.add, make, result)):
+            raise EngineDeadError(self.failure)
+        return await asyncio.wrap_future(result)
+
+    @contextmanager
+    def holding(self) -> Iterator[object]:
+        """Gives a hold. No change is made between the requests that are submitted with it inside the block."""
+        self._send(partial(self._changes.take_hold, hold := object()))
+        try:
+            yield hold
+        finally:
+            self._send(partial(self._changes.drop_hold, hold))
 
     def close(self) -> None:
         self._send(partial(self._fail, CLOSED))
@@ -127,6 +143,9 @@ class EngineThread:
             if self.failure is None:
                 self._inbox.put(command)
             return self.failure is None
+
+    def _send_ending(self, command: Callable[[], None]) -> None:
+        self._send(partial(self._changes.end, command))
 
     def _run(self, config: EngineConfig, loaded: Future[None]) -> None:
         # The model loads on this thread too, since a second set of OpenMP workers would slow down the first.
@@ -146,6 +165,7 @@ class EngineThread:
             self._fail(f"the engine has failed: {cause}")
         while not self._inbox.empty():
             self._inbox.get()()
+        self._changes.fail(self.failure)
         self._outbox += [(*reader, EngineDeadError(self.failure)) for reader in self._readers.values()]
         self._deliver()
         self.engine.close(failed=self.failure != CLOSED)
@@ -172,6 +192,8 @@ class EngineThread:
             for output in self.engine.step():
                 self._route(output)
         self._publish()
+        if self.failure is None and self._changes.make_if_idle(self.engine):
+            self._publish()
 
     def _fail(self, reason: str) -> None:
         with self._inbox_lock:
@@ -184,7 +206,7 @@ class EngineThread:
                 if self.failure:
                     raise EngineDeadError(self.failure)
                 self.engine.add(parent, caller=caller)
-            except (ParameterError, EngineDeadError) as error:
+            except (ParameterError, EngineDeadError, EngineSleepingError) as error:
                 self._outbox.append((outputs, number, error))
                 return
             self._readers[parent.id] = outputs, number

@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from copy import deepcopy
 from functools import cached_property, partial
-from itertools import cycle
 from numbers import Integral
 from typing import Any, Self
 
@@ -20,17 +19,16 @@ from unmask.engine.inputs.infill import GappedText, infill_params
 from unmask.engine.inputs.prompts import PromptInput
 from unmask.engine.output.records import RequestOutput
 from unmask.engine.request import OutputKind, ParentRequest
-from unmask.engine.scoring import score
-from unmask.entrypoints.arguments import PromptType, as_batch, listed, plain_prompt
+from unmask.engine.worker.residency import Tag
+from unmask.entrypoints.arguments import Params, PromptType, as_batch, one_each, plain_prompt, scoring_rounds
 from unmask.entrypoints.progress import Progress
 from unmask.entrypoints.rounds import run_all
 from unmask.errors import ParameterError, for_each_prompt
 from unmask.heap import full_collections_postponed
+from unmask.models.loading.new_weights import WeightSource, collect
 from unmask.models.tokenizer import Message
 
-Params = SamplingParams | Sequence[SamplingParams | None] | None
 Conversations = Sequence[Message] | Iterable[Sequence[Message]]
-MAX_SAMPLES = 2**16
 
 
 class LLM:
@@ -48,6 +46,10 @@ class LLM:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the weights and the KV pages, and ends any other ranks. Later calls raise `EngineDeadError`."""
         self.engine.close()
 
     def generate(
@@ -100,7 +102,7 @@ class LLM:
         An answer's `text` is the whole text, and its `token_ids` and `fills` are the gaps'.
         """
         batch = as_batch(texts, Integral)
-        each = [infill_params(params) for params in _one_each(sampling_params, len(batch))]
+        each = [infill_params(params) for params in one_each(sampling_params, len(batch))]
         gapped = []
 
         def build(text: str) -> Prompt:
@@ -127,15 +129,9 @@ class LLM:
         It is exact for an autoregressive model. For a masked one it is a lower bound, estimated from `samples` ways of
         masking each block.
         """
-        if type(samples) is not int or not 1 <= samples <= MAX_SAMPLES:
-            raise ParameterError("samples", f"samples must be an integer from 1 to {MAX_SAMPLES}; got {samples!r}")
-        before, after = as_batch(prompts, Integral), as_batch(continuations, Integral)
-        if len(before) not in (1, len(after)):
-            raise ParameterError("continuations", f"got {len(after)} continuations for {len(before)} prompts")
-        work = list(zip(cycle(before), after, _one_each(sampling_params, len(after)), strict=False))
-        likelihoods = for_each_prompt(lambda each: self.engine.input_processor.likelihood(*each), work)
+        rounds = scoring_rounds(self.engine, prompts, continuations, sampling_params, samples)
         with self._generating():
-            (scores,) = run_all(self.engine, [score(likelihoods, samples, self.engine.input_processor)])
+            (scores,) = run_all(self.engine, [rounds])
         return list(scores)
 
     def decide(self, state: Any, questions: Mapping[str, Mapping[str, Any]], **fields: Any) -> dict[str, Any]:
@@ -175,10 +171,28 @@ class LLM:
     def reset_prefix_cache(self) -> None:
         self.engine.reset_prefix_cache()
 
+    def update_weights(self, source: WeightSource, weight_version: str | None = None) -> str:
+        """Replaces all or some of the weights, from a folder or from (name, tensor) pairs under the checkpoint's names.
+
+        Returns the version that outputs carry from now on. If it refuses a tensor, it has changed nothing.
+        """
+        return self.engine.weights.update(collect(source), weight_version)
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the KV pages and the weights. Level 1 keeps the weights in host memory, and level 2 forgets them."""
+        self.engine.weights.sleep(level)
+
+    def wake_up(self, tags: Sequence[Tag] | None = None) -> None:
+        """Allocates "weights", "kv_cache" or by default both again. After level 2, `update_weights` must follow."""
+        self.engine.weights.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self.engine.weights.is_sleeping
+
     def _prepare(
         self, build: Callable[[Any], PromptInput], inputs: Any, params: Params, report: OutputKind
     ) -> list[ParentRequest]:
-        pairs = list(zip(inputs, _one_each(params, len(inputs)), strict=True))
+        pairs = list(zip(inputs, one_each(params, len(inputs)), strict=True))
         return for_each_prompt(
             lambda pair: self.engine.input_processor.prepare(build(pair[0]), pair[1], report=report), pairs
         )
@@ -218,10 +232,3 @@ def _refuse_unknown(foreign: Mapping[str, Any]) -> None:
     """Lets through only vLLM's keywords with values that ask for nothing."""
     for name in without_foreign(foreign, CALL):
         raise TypeError(f"got an unexpected keyword argument {name!r}")
-
-
-def _one_each(params: Params, count: int) -> Sequence[Any]:
-    each = given if isinstance(given := listed(params), list) else [params] * count
-    if len(each) != count:
-        raise ParameterError("sampling_params", f"got {len(each)} sampling_params for {count} prompts")
-    return each

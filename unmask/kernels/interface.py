@@ -203,6 +203,10 @@ class Kernels(ABC):
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
         """Room for a weight that is stored as `storage`. A quantized one stays packed."""
 
+    def widen(self, weight: Weight, storage: torch.dtype) -> bool:
+        """Gives an unquantized weight the type that `new_weight` would for a wider `storage`. True if it has moved."""
+        return False
+
     @abstractmethod
     def new_kv_cache(self, num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> KVCache:
         """Uninitialized pages: a slot that no row may see can hold anything, NaN included."""

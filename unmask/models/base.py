@@ -14,6 +14,7 @@ from unmask.kernels.interface import AttentionBatch, Kernels, KVCache, Weight
 from unmask.models.loading.adapter import Adapter
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
+from unmask.models.loading.record import LoadRecord
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
@@ -59,6 +60,7 @@ class Model(ABC):
     takes_side_inputs = False
     conditions_itself = False  # each step's `expected_embedding` is a side input of the next step
     vision: Vision | None = None
+    load_record: LoadRecord  # set by the loading code, for updates and sleep
 
     @property
     def sliding_window(self) -> int:

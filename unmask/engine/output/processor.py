@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 @dataclass(slots=True, eq=False)
 class RequestState:
     request: Arrival
+    weight_version: str
     arrival_time: float
     builders: list[CompletionBuilder]
     unfinished: set[str]  # the ids of those answers
@@ -34,9 +35,11 @@ class OutputProcessor:
         self._tokenizer = tokenizer
         self._draft_token = lru_cache(2**16)(partial(_draft_token, tokenizer))
 
-    def add(self, request: Arrival) -> None:
+    def add(self, request: Arrival, weight_version: str) -> None:
         builders = [CompletionBuilder(index, request, self._tokenizer) for index in range(len(request.answer_ids))]
-        state = RequestState(request, time.perf_counter(), builders, set(request.answer_ids), builders[0].latest)
+        state = RequestState(
+            request, weight_version, time.perf_counter(), builders, set(request.answer_ids), builders[0].latest
+        )
         if request.params.prompt_logprobs is not None:
             state.prompt_logprobs = [None]  # Nothing predicts the first token.
         self.answers |= {id: (state, builder) for id, builder in zip(request.answer_ids, builders, strict=True)}
@@ -98,6 +101,7 @@ class OutputProcessor:
             latest.cached_tokens,
             _metrics(state, finished),
             state.prompt_logprobs,
+            state.weight_version,
         )
 
 

@@ -95,6 +95,7 @@ class RequestOutput:
     num_cached_tokens: int
     metrics: RequestMetrics
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # nothing predicts the first token
+    weight_version: str = "0"  # of the weights that wrote all of it, as `update_weights` returned it
 
 
 @dataclass(frozen=True, slots=True)

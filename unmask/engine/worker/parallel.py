@@ -229,6 +229,13 @@ class ParallelRunner(Runner):
                 self._group.broadcast(torch.cat([values for _, values in packed.vectors]).to(self.kernels.dtype))
             return super().execute(packed)
 
+    @contextmanager
+    def with_other_ranks(self, call: Callable[..., object] | None) -> Iterator[None]:
+        with self._in_lockstep(GenerationError):
+            self.ranks.send(call)
+            yield
+            self._group.min(0)
+
     def check(self) -> None:
         with self._in_lockstep(GenerationError):
             pass  # a GPU forward ends after `execute` has returned, and its sums are wrong if a rank died meanwhile

@@ -1,7 +1,7 @@
 """The program of each tensor-parallel rank above 0: it loads a shard, then repeats every forward of rank 0.
 
 On its socket it gets the arguments of `follow`, sends None once loaded, gets None when all ranks have loaded, and then
-gets one message a step. All that it sends after that is the reason for its failure.
+gets one message for each step, update, sleep or waking. All that it sends after that is the reason for its failure.
 """
 
 import os
@@ -18,6 +18,7 @@ from unmask.config.engine import EngineConfig
 from unmask.engine.worker.backend import kernels_for
 from unmask.engine.worker.memory_check import require_room
 from unmask.engine.worker.parallel import Group
+from unmask.engine.worker.residency import Residency
 from unmask.engine.worker.runner import Runner
 from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import GenerationError, ModelError, ParameterError
@@ -39,9 +40,14 @@ def follow(
     group.connect()
     runner = Runner(model, config, banned=-1, head=False)
     make_ready(runner, config, group.min)
+    residency = Residency(runner)
     with torch.inference_mode():
         while True:
-            packed, lengths = link.recv()  # `lengths` has the length of each run of vectors, by its first row
+            if callable(message := link.recv()):
+                message(residency)
+                group.min(0)  # Rank 0 waits for this.
+                continue
+            packed, lengths = message  # `lengths` has the length of each run of vectors, by its first row
             if lengths:
                 room = torch.empty(sum(lengths.values()), model.hidden_size, dtype=kernels.dtype, device=kernels.device)
                 runs = group.broadcast(room).split_with_sizes(list(lengths.values()))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import accumulate
 
@@ -41,7 +42,7 @@ class Runner:
         self.page_size = config.page_size
         self.budget = budget = KVBudget(model, config, self.device.type)
         self.max_rows, self.max_requests = budget.max_rows, budget.max_requests
-        self.has_head = head
+        self.has_head, self.num_ranks = head, config.tensor_parallel_size
         if head:
             self.head = Head(model, banned, self.max_requests, self.max_rows, config.logits_processors)
         self._batch = InputBatch(self.max_requests, budget.pages_per_request, self.page_size, model.sliding_window > 0)
@@ -105,6 +106,10 @@ class Runner:
         """The key of a bucket's graph, and the function to capture. Until the next forward, it runs only padding."""
         packed = self._batch.pack([], (rows, requests))
         return self._graph_work(self._upload(packed), packed)
+
+    def with_other_ranks(self, call: Callable[..., object] | None) -> AbstractContextManager[None]:
+        """While the block runs, each other rank gives its `Residency` to `call`. Leaving the block waits for them."""
+        return nullcontext()
 
     def check(self) -> None:
         """Raises if the results that have just come from the device cannot be trusted."""

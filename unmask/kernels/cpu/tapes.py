@@ -86,6 +86,10 @@ class Tapes:
         self._known: OrderedDict[Hashable, Tape | int] = OrderedDict()  # a tape, or the count of plain runs
         self._replayable = True
 
+    def clear(self) -> None:
+        """Forgets every tape, since a weight or the KV cache has moved."""
+        self._known.clear()
+
     def run(self, key: Hashable, rows: int, work: Callable[[], Tensor]) -> Tensor:
         """Runs `work`, or replays its tape. The result is valid until the next run.
 

@@ -71,6 +71,15 @@ class FloatPanels(PanelWeight):
         if columns > self.inputs:
             self._data.zero_()
 
+    def to_float32(self) -> None:
+        """Moves a 16-bit weight to float32 panels, with the same values."""
+        wide = FloatPanels(self._library, self.shape, torch.float32)
+        lines = self._data.view(self.dtype)
+        if self.format is Format.BFLOAT16:  # its lines interleave their two halves
+            lines = lines.view(-1, self.panel // 2, 2).transpose(1, 2)
+        wide._data.view(torch.float32).view(lines.shape).copy_(lines)
+        vars(self).update(vars(wide))
+
     def _write(self, expert: int, start: int, rows: Tensor) -> None:
         rows = rows.to(self.dtype).contiguous()
         source = address(rows, (len(rows), self.inputs), self.dtype)

@@ -87,6 +87,7 @@ class WeightFormat(ABC):
     group: int = 1  # columns that are stored together: a width, and a shard's, is a multiple of it
     bits: int = 8  # of a code. Under 8, a family may keep the matrices that suffer most as they are
     head: str | None = None  # the format that it gives a model's head, if not itself
+    shares_scale: bool = True  # `quantize` uses `largest`, so matrices that run fused can only be rounded together
     ragged: bool = False  # a whole matrix's last group may be short
     layouts: Mapping[str, CheckpointLayout] = {}  # those that it writes, by `quant_method`. The first is the default
     # By backend, "module:class" of the `Weight` that its kernels multiply. The reference backend needs none.

@@ -139,6 +139,7 @@ def _declares_fp8_activations(method: str, settings: "Config") -> bool:
 
 class FP8(WeightFormat):
     name = "fp8"
+    shares_scale = False
     layouts = MappingProxyType({COMPRESSED_TENSORS: Layout(PER_CHANNEL)})
     weight_types = MappingProxyType(
         {"cpu": "unmask.kernels.cpu.weights:FP8Panels", "triton": "unmask.kernels.triton.packed:PackedFP8"}
@@ -164,6 +165,7 @@ class FP8(WeightFormat):
 
 class BlockFP8(WeightFormat):
     name = "fp8_block"
+    shares_scale = False
     group = GROUP
     ragged = True
     weight_types = MappingProxyType(

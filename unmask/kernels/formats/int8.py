@@ -81,6 +81,7 @@ class Layout(CheckpointLayout):
 
 class Int8(WeightFormat):
     name = "int8"
+    shares_scale = False
     layouts = MappingProxyType({COMPRESSED_TENSORS: Layout(PER_CHANNEL, packed=True)})
     weight_types = MappingProxyType(
         {"cpu": "unmask.kernels.cpu.weights:Int8Panels", "triton": "unmask.kernels.triton.packed:PackedInt8"}

@@ -4,7 +4,7 @@ import glob
 import re
 import reprlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -72,6 +72,11 @@ class Adapter:
         if not self._unused:
             raise ModelError(f"adapter {self.name} holds no tensor")
 
+    def keep_in_memory(self) -> None:
+        """Copies the tensors out of the file, which a trainer may overwrite before they are read again."""
+        for name, entry in self.tensors.entries.items():
+            self.tensors.entries[name] = replace(entry, read=entry.read(...).clone().__getitem__)
+
     def update(self, module: str, shape: tuple[int, int]) -> LowRank | None:
         """The adapter's update to a matrix of the base model, or None if it leaves that matrix alone."""
         a, b = (f"{PREFIX}{module}.lora_{half}" for half in "AB")
@@ -122,7 +127,7 @@ class Merged(Source):
 
     def __init__(self, base: Source, adapter: Adapter, device: torch.device) -> None:
         super().__init__(device)
-        self._base, self._adapter = base, adapter
+        self._base, self.adapter, self.names = base, adapter, base.names
 
     def has(self, name: str) -> bool:
         return self._base.has(name)
@@ -134,16 +139,16 @@ class Merged(Source):
         return self._base.stacked(name, shape, expert, rows)
 
     def matrix(self, module: str, shape: tuple[int, int]) -> StoredMatrix:
-        base, update = self._base.matrix(module, shape), self._adapter.update(module, shape)
+        base, update = self._base.matrix(module, shape), self.adapter.update(module, shape)
         if update is None:
             return base
         if isinstance(base.storage, str):
             raise ModelError(
-                f"adapter {self._adapter.name} cannot be merged into {base.name}, which is stored as {base.storage}; "
+                f"adapter {self.adapter.name} cannot be merged into {base.name}, which is stored as {base.storage}; "
                 "give the unquantized model, and set quantization"
             )
-        a = self._adapter.tensors.matrix(update.a, (update.rank, shape[1]))
-        b = self._adapter.tensors.matrix(update.b, (shape[0], update.rank))
+        a = self.adapter.tensors.matrix(update.a, (update.rank, shape[1]))
+        b = self.adapter.tensors.matrix(update.b, (shape[0], update.rank))
 
         def read(rows: range, columns: range) -> Matrix:
             ranks = range(update.rank)
@@ -154,7 +159,7 @@ class Merged(Source):
 
     def check_all_used(self) -> None:
         self._base.check_all_used()
-        self._adapter.check_all_used("a linear layer that it has")
+        self.adapter.check_all_used("a linear layer that it has")
 
     def _floats(self, pieces: Sequence[Matrix]) -> list[Tensor]:
         return [piece.to(self._device, torch.float32) for piece in pieces if isinstance(piece, Tensor)]

@@ -1,11 +1,12 @@
 """Builds a model twice: on the meta device, to check and weigh it, and then for real."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,12 +22,15 @@ from unmask.models.loading.adapter import Adapter, Merged, find_adapter
 from unmask.models.loading.checkpoint import Checkpoint, declared_layout, open_entries, rounds_the_rest
 from unmask.models.loading.folder import INDEX, WEIGHTS, ModelFolder
 from unmask.models.loading.loader import Loader, Part, Shard, Split
+from unmask.models.loading.record import LoadRecord, RecordingLoader, model_tensors
 from unmask.models.loading.source import DummySource, Source
 from unmask.models.registry import family_of
 from unmask.models.unread_keys import refuse_unread
 
 PUBLISHED_DRAFT_ADAPTER = "linear_spec_lora"  # Nemotron's subfolder. Nothing in its files says what it is for
 META = torch.device("meta")
+
+L = TypeVar("L", bound=Loader)
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +106,7 @@ def outline(folder: ModelFolder, source: Source, options: LoadOptions, kernels: 
     elif kernels and kernels.quantize_activations:
         message = f"quantize_activations needs quantized weights, and {folder.name} has none; set quantization too"
         raise ParameterError("quantize_activations", message)
-    load = _loader(folder, source, _weighing(kernels), options)
+    load = _loader(folder, source, _weighing(kernels), options, Loader)
     model = _build(folder, load, options)
     refuse_unread(folder.config)
     source.check_all_used()
@@ -131,8 +135,27 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
 
 def read_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> Model:
     """Reads the weights, for a caller that has done the `dry_run` itself."""
-    load = _loader(folder, open_source(folder, options, kernels.device), kernels, options)
-    model = _build(folder, load, options)
+    source = open_source(folder, options, kernels.device)
+    adapter = source.adapter if isinstance(source, Merged) else None
+    draft_adapter = Adapter(options.draft_adapter) if options.draft_adapter else None
+    for each in filter(None, (adapter, draft_adapter)):
+        each.keep_in_memory()
+    construct = _constructor(folder, draft_adapter)
+    load = _loader(folder, source, kernels, options, RecordingLoader)
+    model = construct(load)
+    model.load_record = LoadRecord(
+        construct=construct,
+        new_loader=lambda source, kind: _loader(folder, source, kernels, options, kind),
+        folder=folder,
+        kernels=kernels,
+        names=source.names,
+        adapter=adapter,
+        weights=load.weights,
+        values=load.values,
+        tensors=model_tensors(model, load),
+        tied=load.tied_heads,
+        shared_heads=load.shared_heads,
+    )
     if options.quantization and (layout := declared_layout(folder)) and options.quantization not in layout.storage:
         load.warnings.add(f"quantization={options.quantization!r} has no effect: the checkpoint is {layout.storage}")
     if not options.dummy and (folder.path / WEIGHTS).is_file() and (folder.path / INDEX).exists():
@@ -149,10 +172,14 @@ def build_unread(folder: ModelFolder, kernels: Kernels, options: LoadOptions) ->
 
 
 def _build(folder: ModelFolder, load: Loader, options: LoadOptions) -> Model:
+    return _constructor(folder, Adapter(options.draft_adapter) if options.draft_adapter else None)(load)
+
+
+def _constructor(folder: ModelFolder, draft_adapter: Adapter | None) -> Callable[[Loader], Model]:
     family = family_of(folder)
-    if options.draft_adapter and family.build_drafting:
-        return family.build_drafting(folder, load, Adapter(options.draft_adapter))
-    return family.build(folder, load)
+    if draft_adapter and (build_drafting := family.build_drafting):
+        return lambda load: build_drafting(folder, load, draft_adapter)
+    return partial(family.build, folder)
 
 
 def _format(folder: ModelFolder, options: LoadOptions) -> WeightFormat | None:
@@ -162,9 +189,7 @@ def _format(folder: ModelFolder, options: LoadOptions) -> WeightFormat | None:
     return format_named(name) if name else None
 
 
-def _loader(
-    folder: ModelFolder, source: Source, kernels: Kernels, options: LoadOptions, kind: type[Loader] = Loader
-) -> Loader:
+def _loader(folder: ModelFolder, source: Source, kernels: Kernels, options: LoadOptions, kind: type[L]) -> L:
     # Dummy weights follow a quantized checkpoint's config.
     rounds = options.dummy or not declared_layout(folder) or rounds_the_rest(folder)
     return kind(source, kernels, _format(folder, options) if rounds else None, options.max_model_len, options.shard)

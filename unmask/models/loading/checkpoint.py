@@ -60,7 +60,7 @@ def open_entries(folder: ModelFolder) -> dict[str, Entry]:
     entries = open_files(folder, sorted(folder.weight_files()))
     lacking = {name: file for name, file in folder.shard_of().items() if name not in entries}
     if lacking:  # the model may do without them, as without a tied head
-        logger.warning("%s lacks tensors that the index lists: %s", _some({*lacking.values()}), _some({*lacking}))
+        logger.warning("%s lacks tensors that the index lists: %s", some_of({*lacking.values()}), some_of({*lacking}))
     return entries
 
 
@@ -101,7 +101,7 @@ def open_files(folder: ModelFolder, files: list[str]) -> dict[str, Entry]:
 def _why_missing(folder: ModelFolder, file: str) -> str:
     others = {path.name for path in folder.path.glob("*.safetensors") if not path.name.startswith("adapter")}
     if file == WEIGHTS and (others := others - {WEIGHTS}):
-        return f"{folder.name} has {_some(others)}, but no {INDEX} or {WEIGHTS}; download it again"
+        return f"{folder.name} has {some_of(others)}, but no {INDEX} or {WEIGHTS}; download it again"
     # Pickles are never fetched, so a snapshot does not show them.
     pickled = folder.on_hub or any(path.suffix in (".bin", ".pt", ".pth") for path in folder.path.iterdir())
     if pickled and not folder.shard_of():
@@ -114,7 +114,7 @@ class Checkpoint(Source):
         self, name: str, entries: dict[str, Entry], layout: CheckpointLayout | None, device: torch.device
     ) -> None:
         super().__init__(device)
-        self.name = name
+        self.name, self.names = name, frozenset(entries)
         self.entries = entries
         self._layout = layout
         self._unused = set(entries)
@@ -157,12 +157,15 @@ class Checkpoint(Source):
 
         return StoredMatrix(name, (len(rows), shape[2]), whole.storage, read)
 
+    def unknown(self) -> set[str]:
+        """The tensors that nothing has asked for, apart from those that are known to change no result."""
+        return {name for name in self._unused - self._passed_over if not name.endswith(REDUNDANT)}
+
     def check_all_used(self) -> None:
-        redundant = self._passed_over | {name for name in self._unused if name.endswith(REDUNDANT)}
-        if unused := self._unused - redundant:
-            raise ModelError(f"{self.name} has tensors that its config.json does not account for: {_some(unused)}")
-        if redundant:
-            logger.warning("%s has tensors that this engine has no need of: %s", self.name, _some(redundant))
+        if unused := self.unknown():
+            raise ModelError(f"{self.name} has tensors that its config.json does not account for: {some_of(unused)}")
+        if redundant := self._passed_over | self._unused:
+            logger.warning("%s has tensors that this engine has no need of: %s", self.name, some_of(redundant))
 
     def take(self, name: str, shapes: list[tuple[int, ...]], dtypes: Collection[str] = FLOATS) -> Entry:
         """Checks a tensor against the shapes and types that it may have, and marks it as used."""
@@ -181,7 +184,7 @@ class Checkpoint(Source):
         return entry
 
 
-def _some(names: set[str]) -> str:
+def some_of(names: set[str]) -> str:
     return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 

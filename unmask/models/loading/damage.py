@@ -33,14 +33,9 @@ class WeightsFile:
 
     def _fault(self, name: str, tensor: Tensor) -> str | None:
         rows = _rows(tensor)
-        if rows.is_floating_point():
-            summary = rows.sum(1)  # far quicker than `isfinite`, but it can overflow, and be 0 by chance
-            if any(_unusable(name, tensor, rows[row]) for row in _where(~summary.isfinite())):
-                return "holds NaN or an infinity"
-        else:
-            summary = rows.view(torch.uint8).amax(1)
-            if tensor.dtype == torch.float8_e4m3fn and 0x7F in (rows.view(torch.int8).max(), summary.max() ^ 0x80):
-                return "holds NaN"  # the kernels decode by shifting bits, which would make a number of it
+        summary = _summary(rows)
+        if _has_unusable(name, tensor, summary):
+            return "holds NaN or an infinity"
         zero = summary == 0
         if not zero.any():
             return None
@@ -58,6 +53,24 @@ class WeightsFile:
     def _is_weight(self, name: str) -> bool:
         """A matrix or a norm's weight, as opposed to a bias or a quantized matrix's scales."""
         return name.endswith((".weight", ".weight_packed")) or len(self._handle.get_slice(name).get_shape()) == 3
+
+
+def has_unusable_values(name: str, tensor: Tensor) -> bool:
+    """Whether a tensor holds NaN, or an infinity where that is a fault."""
+    return _has_unusable(name, tensor, _summary(_rows(tensor)))
+
+
+def _summary(rows: Tensor) -> Tensor:
+    """A number for each row, which shows quickly whether the row may be all zeros or not finite."""
+    return rows.sum(1) if rows.is_floating_point() else rows.view(torch.uint8).amax(1)
+
+
+def _has_unusable(name: str, tensor: Tensor, summary: Tensor) -> bool:
+    rows = _rows(tensor)
+    if rows.is_floating_point():  # A sum is far quicker than `isfinite`, but it can overflow.
+        return any(_unusable(name, tensor, rows[row]) for row in _where(~summary.isfinite()))
+    # The kernels decode FP8 by shifting bits, which would make a number of NaN.
+    return tensor.dtype == torch.float8_e4m3fn and 0x7F in (rows.view(torch.int8).max(), summary.max() ^ 0x80)
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ class Part:
 
 
 @dataclass(frozen=True, slots=True)
-class _Slice:
+class Slice:
     matrix: StoredMatrix
     rows: range
     columns: range
@@ -128,7 +128,7 @@ class Loader:
         matrices = {module: self.source.matrix(module, shape) for module, shape in modules.items()}
         matrices = self._quantized(matrices, self._format if quantizable else None)
         slices = [
-            _Slice(matrices[part.module], self._rows(part, split), self._columns(matrices[part.module], split))
+            Slice(matrices[part.module], self._rows(part, split), self._columns(matrices[part.module], split))
             for part in parts
         ]
         return self._pack([slices], stack=False)
@@ -138,7 +138,7 @@ class Loader:
         matrix = self.source.matrix(module, (rows, columns))
         if isinstance(matrix.storage, str):
             raise ModelError(f"{matrix.name} is quantized, which is not supported for an embedding table")
-        return self._pack([[_Slice(matrix, range(rows), range(columns))]], stack=False)
+        return self._pack([[Slice(matrix, range(rows), range(columns))]], stack=False)
 
     def head(self, module: str, table_module: str, table: Weight, tied: bool, quantizable: bool = True) -> Weight:
         """The output projection.
@@ -159,9 +159,9 @@ class Loader:
                 matrix = self._quantized({module: matrix}, format)[module]
             else:  # `unmask quantize` must not write this one: other engines would tie it again, or misread its format
                 (matrix,) = self.source.quantized([matrix], format)
-        elif dense and tied and not (stored and self._reads and not _equal(matrix, shared)):
+        elif dense and tied and not (stored and self._reads and not equal(matrix, shared)):
             return table
-        return self._pack([[_Slice(matrix, range(rows), range(columns))]], stack=False)
+        return self._pack([[Slice(matrix, range(rows), range(columns))]], stack=False)
 
     def experts(self, module: str, count: int, hidden: int, width: int) -> tuple[Weight, Weight]:
         """The gate-and-up and down weights of all experts. They may be stored one by one, or stacked in one tensor."""
@@ -170,8 +170,8 @@ class Loader:
         for expert in range(count):
             gate, up = self._expert(module, count, expert, ("gate", "up"), hidden, width)
             (out,) = self._expert(module, count, expert, ("down",), hidden, width)
-            gate_up.append([_Slice(gate, own, range(hidden)), _Slice(up, own, range(hidden))])
-            down.append([_Slice(out, range(hidden), self._columns(out, "columns"))])
+            gate_up.append([Slice(gate, own, range(hidden)), Slice(up, own, range(hidden))])
+            down.append([Slice(out, range(hidden), self._columns(out, "columns"))])
         return self._pack(gate_up, stack=True), self._pack(down, stack=True)
 
     def _expert(
@@ -211,9 +211,9 @@ class Loader:
             raise ParameterError("tensor_parallel_size", f"{message} in runs of {unit}")
         return self.shard.part(width, unit, matrix.name)
 
-    def _pack(self, experts: list[list[_Slice]], stack: bool) -> Weight:
+    def _pack(self, experts: list[list[Slice]], stack: bool) -> Weight:
         shape = (sum(len(piece.rows) for piece in experts[0]), len(experts[0][0].columns))
-        storage = _common_storage([piece.matrix for slices in experts for piece in slices])
+        storage = common_storage([piece.matrix for slices in experts for piece in slices])
         weight = self.kernels.new_weight((len(experts), *shape) if stack else shape, storage)
         self.nbytes += weight.nbytes
         self.formats |= {storage} if isinstance(storage, str) else set()
@@ -226,13 +226,13 @@ class Loader:
         return weight
 
 
-def _common_storage(matrices: list[StoredMatrix]) -> Storage:
+def common_storage(matrices: list[StoredMatrix]) -> Storage:
     dense = {matrix.name: matrix.storage for matrix in matrices if isinstance(matrix.storage, torch.dtype)}
     if dense and any(isinstance(matrix.storage, str) for matrix in matrices):
         raise ModelError(f"{next(iter(dense))} is not quantized, but a matrix that runs fused with it is")
     return reduce(torch.promote_types, set(dense.values())) if dense else matrices[0].storage
 
 
-def _equal(first: StoredMatrix, second: StoredMatrix) -> bool:
+def equal(first: StoredMatrix, second: StoredMatrix) -> bool:
     pairs = zip(first.pieces(), second.pieces(), strict=True)
     return all(isinstance(a, Tensor) and isinstance(b, Tensor) and a.equal(b) for a, b in pairs)

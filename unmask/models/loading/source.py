@@ -37,6 +37,8 @@ class StoredMatrix:
 class Source(ABC):
     """Where a loader gets tensors. Asking for one checks its shape and marks it as used, and reads nothing yet."""
 
+    names: frozenset[str] = frozenset()  # of its tensors
+
     def __init__(self, device: torch.device) -> None:
         self._device = torch.device("cpu") if device.type == "meta" else device  # where it quantizes and draws
 
@@ -84,7 +86,7 @@ class Source(ABC):
             return by_row
 
         def read(matrix: StoredMatrix, rows: range, columns: range) -> Matrix:
-            largest = torch.cat([row_largest(each) for each in fused]).max()
+            largest = torch.cat([row_largest(each) for each in (fused if format.shares_scale else [matrix])]).max()
             piece = dense(matrix.read(rows, columns))
             return format.quantize(piece, row_largest(matrix)[rows.start : rows.stop], largest)
 
