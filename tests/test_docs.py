@@ -62,7 +62,7 @@ def test_every_flag_that_a_page_gives_a_command_is_that_commands():
         assert set(re.findall(r"--[a-z-]+", arguments)) - {"--help"} <= known, (name, arguments)
 
 
-@pytest.mark.parametrize("name", ["README", "api", "decoding", "reasoning", "structured-output"])
+@pytest.mark.parametrize("name", ["README", "api", "decoding", "reasoning", "rl", "structured-output"])
 def test_a_pages_first_python_example_prints_what_it_says(name, capsys):
     (text,) = (text for page, text in PAGES.items() if page.stem == name)
     example = re.search(r"```python\n(.*?)```", text, re.DOTALL)[1]

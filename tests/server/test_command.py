@@ -52,6 +52,7 @@ def test_sigterm_under_load_finishes_every_accepted_request(offline, tmp_path):
         assert texts == [output.outputs[0].text for output in outputs]
         assert process.wait(PATIENCE) == 0
         assert "Traceback" not in log.read_text()
+        assert re.search(r"^\d{4}-\d\d-\d\d [\d:,]+ INFO unmask: serving tiny", log.read_text(), re.MULTILINE)
     finally:
         process.kill()
 

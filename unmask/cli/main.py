@@ -53,5 +53,5 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # the locale's encoding may lack letters
-    logging.basicConfig(format="unmask: %(message)s")
+    logging.basicConfig(format="%(asctime)s %(levelname)s unmask: %(message)s")
     sys.exit(run(sys.argv[1:]))

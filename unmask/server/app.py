@@ -15,8 +15,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from unmask.errors import ParameterError
+from unmask.errors import EngineSleepingError, ParameterError
 from unmask.protocol.errors import error_body
+from unmask.server.admin import ADMIN
 from unmask.server.config import why_foreign
 from unmask.server.http import ServiceError, json_response, status_and_body
 from unmask.server.routes import API, PROBES, Endpoint
@@ -30,7 +31,11 @@ _REQUEST_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)
 
 
 def build_app(service: Service, api_key: str | None = None, api: Sequence[Endpoint] = API) -> Starlette:
-    handlers = dict.fromkeys([ParameterError, ServiceError, HTTPException], _refuse)
+    if service.config.enable_admin_routes:
+        if not api_key:
+            raise ParameterError("api_key", "--enable-admin-routes needs an API key; set UNMASK_API_KEY")
+        api = [*api, *ADMIN]
+    handlers = dict.fromkeys([ParameterError, ServiceError, EngineSleepingError, HTTPException], _refuse)
     app = Starlette(routes=[*api, *PROBES], exception_handlers=handlers)
     app.router.redirect_slashes = False
     app.state.service = service
@@ -68,6 +73,7 @@ class Edge:
             return await app(scope, receive, send)
         arrived, state = time.perf_counter(), scope.setdefault("state", {})
         state["own_id"] = secrets.token_hex(16)  # names the response, since a client's id need not be unique
+        state["tokens"] = (0, 0)  # of its prompts and of its answers
         given = headers.get("x-request-id", "")
         request_id = state["request_id"] = given if _REQUEST_ID.fullmatch(given) else state["own_id"]
 
@@ -88,7 +94,8 @@ class Edge:
         route = scope["route"].path if "route" in scope else "other"
         self._service.metrics.count_response(route, state["status"])
         if self._service.config.log_requests:
-            logger.info("%s %s %d %.3f s", request_id, route, state["status"], time.perf_counter() - arrived)
+            line = "%s %s %d %.3f s, %d prompt tokens, %d completion tokens"
+            logger.info(line, request_id, route, state["status"], time.perf_counter() - arrived, *state["tokens"])
 
     def _refusal(self, path: str, headers: Headers) -> ASGIApp | None:
         """The response to a caller who may not come in. With a key, origins need no check: no web page knows it."""

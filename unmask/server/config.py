@@ -21,13 +21,19 @@ class ServerConfig:
     request_timeout: float = option(600.0, "Seconds from a request's arrival to its last byte.", above=0, high=10**7)
     drain_timeout: float = option(120.0, "Seconds that accepted requests get after SIGTERM.", low=0, high=10**7)
     allowed_origins: Sequence[str] = option((), "The origins whose web pages may call the server; * is all of them.")
-    log_requests: bool = option(False, "Log each request's id, route, status and time, and never its text.")
+    log_requests: bool = option(False, "Log each request's id, route, status, time and tokens, and never its text.")
     trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
+    enable_admin_routes: bool = option(False, "Offer the routes for new weights, sleep and the cache; needs a key.")
+    weights_dir: str | None = option(None, "The folder that holds all that /update_weights_from_disk may load.")
 
     def __post_init__(self) -> None:
         validate(self)
         if not self.host.strip():  # the system would take it for 0.0.0.0
             raise ParameterError("host", "--host is blank; give an address, or leave it out for 127.0.0.1")
+        if self.weights_dir is not None and not self.enable_admin_routes:
+            raise ParameterError("weights_dir", "--weights-dir needs --enable-admin-routes")
+        if self.weights_dir is not None and not os.path.isdir(os.path.expanduser(self.weights_dir)):
+            raise ParameterError("weights_dir", f"--weights-dir {self.weights_dir!r} is not a folder")
         for origin in self.allowed_origins:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin):  # no browser would send it
                 message = f"--allowed-origins takes * or origins such as https://app.example:8443; got {origin!r}"

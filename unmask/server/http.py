@@ -8,8 +8,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from unmask.entrypoints.async_llm import EngineDeadError
-from unmask.errors import ParameterError
+from unmask.errors import EngineDeadError, EngineSleepingError, ParameterError
 from unmask.protocol.errors import Json, error_body, error_response
 from unmask.protocol.parse import RESPONSES
 
@@ -37,6 +36,8 @@ def status_and_body(error: Exception, request_id: str = "") -> tuple[int, Json]:
         return error.status, error.body
     if isinstance(error, EngineDeadError):
         return 503, error_body(503, str(error), code="engine_dead")
+    if isinstance(error, EngineSleepingError):
+        return 503, error_body(503, str(error), code="sleeping")
     logger.error("Request %s failed", request_id, exc_info=error)
     return 500, error_body(500, f"the server failed; its log has the cause, under the id {request_id}")
 

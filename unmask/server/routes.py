@@ -59,7 +59,8 @@ async def _health(request: Request) -> Response:
 
 
 async def _ready(request: Request) -> Response:
-    Service.of(request).ready()
+    if llm := Service.of(request).ready():  # the server in front of replicas has none
+        llm.engine.weights.check_ready()
     return json_response({"status": "ready"})
 
 
@@ -74,12 +75,19 @@ async def _generate(url: str, id_prefix: str, job: Job, raw: bytes) -> Response:
     call, parents = prepared
     outputs, response_id = job.submit(parents), id_prefix + job.id
     if call.stream:
-        return EventStream(_events(url, call, response_id, outputs))
+        return EventStream(_events(url, job, call, response_id, outputs))
     finished = {number: output async for number, output in outputs}
     ordered = [finished[number] for number in range(len(parents))]
-    if _is_large(call):
-        return json_response(await asyncio.to_thread(lambda: encode_large(call.response(response_id, ordered))))
-    return json_response(call.response(response_id, ordered))
+
+    def reply() -> Json:
+        return _with_version(job, ordered[0], call.response(response_id, ordered))
+
+    return json_response(await asyncio.to_thread(lambda: encode_large(reply())) if _is_large(call) else reply())
+
+
+def _with_version(job: Job, output: RequestOutput, body: Json) -> Json:
+    """Adds the version of the weights that wrote the output, on a server whose weights can change."""
+    return {"weight_version": output.weight_version} | body if job.service.config.enable_admin_routes else body
 
 
 def _read(url: str, job: Job, raw: bytes) -> tuple[object, Prepared | None]:
@@ -96,13 +104,13 @@ def _prepare(url: str, job: Job, body: object) -> Prepared:
 
 
 async def _events(
-    url: str, call: Call, response_id: str, outputs: AsyncIterator[tuple[int, RequestOutput]]
+    url: str, job: Job, call: Call, response_id: str, outputs: AsyncIterator[tuple[int, RequestOutput]]
 ) -> AsyncIterator[tuple[bytes, bool]]:
     """The pieces of a stream, each with whether it is the last."""
     chunker, large = call.chunker(response_id), _is_large(call)
     yield events(chunker.opening()), False
     async for number, output in outputs:
-        chunks = chunker.chunks(number, output)
+        chunks = map(partial(_with_version, job, output), chunker.chunks(number, output))
         yield await asyncio.to_thread(events, chunks, large) if large else events(chunks), False
     closing = chunker.closing()
     yield (await asyncio.to_thread(events, closing, large) if large else events(closing)) + ending(url), True
@@ -122,7 +130,9 @@ async def _decide(job: Job, raw: bytes) -> Response:
         return decide(job.llm.engine, DecisionRequest.parse(body), job.service.model_name)
 
     try:
-        return json_response(await run_rounds(await asyncio.to_thread(prepare), job.submit))
+        rounds = await asyncio.to_thread(prepare)
+        with job.llm.holding_weights() as hold:
+            return json_response(await run_rounds(rounds, partial(job.submit, hold=hold)))
     except ParameterError as error:
         return json_response(error_response(error)[1], 422)
 

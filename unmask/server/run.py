@@ -38,13 +38,14 @@ class Server(uvicorn.Server):
     def __init__(self, engine_config: EngineConfig, config: ServerConfig, api_key: str | None = None) -> None:
         self.service = Service(config, engine_config.model)
         self._engine_config = engine_config
+        app = build_app(self.service, api_key)
         self._listener = _listen(config.host, config.port)
         host, port = self._listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._access = "an API key" if api_key else "no API key"
         self._drains: list[asyncio.Task[None]] = []
         settings = uvicorn.Config(
-            build_app(self.service, api_key),
+            app,
             lifespan="off",
             ws="none",
             log_config=None,

@@ -6,8 +6,10 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
+from starlette.datastructures import State
 from starlette.requests import Request
 
+from unmask.engine.output.logs import length_of
 from unmask.engine.output.records import RequestOutput
 from unmask.engine.request import ParentRequest
 from unmask.entrypoints.async_llm import AsyncLLM, Outputs
@@ -71,9 +73,9 @@ class Service:
         return self.llm
 
     @contextmanager
-    def admit(self, job_id: str) -> Iterator["Job"]:
+    def admit(self, state: State) -> Iterator["Job"]:
         """Accepts a request, or raises a 503. Leaving the block aborts whatever it still has in the engine."""
-        job = Job(self, self.ready(), job_id)
+        job = Job(self, self.ready(), state)
         self.reserve(job, 1)
         try:
             with job.cleanup:
@@ -104,13 +106,15 @@ class Service:
 class Job:
     """One accepted HTTP request."""
 
-    def __init__(self, service: Service, llm: AsyncLLM, job_id: str) -> None:
-        self.id = job_id
+    def __init__(self, service: Service, llm: AsyncLLM, state: State) -> None:
+        self.id: str = state.own_id
         self.service = service
         self.llm = llm
         self.cleanup = ExitStack()
         self.deadline = asyncio.timeout(service.config.request_timeout)
         self.interruption: ServiceError | None = None
+        self._state = state  # the HTTP request's, where the log finds its tokens
+        self._counted: dict[str, int] = {}  # the answers' tokens so far, by the id of the engine's request
 
     def interrupt(self, reason: ServiceError) -> None:
         """Ends the request with this error, by bringing its deadline forward to now."""
@@ -118,14 +122,16 @@ class Job:
             self.interruption = reason
             self.deadline.reschedule(0)
 
-    def submit(self, parents: Sequence[ParentRequest]) -> AsyncIterator[tuple[int, RequestOutput]]:
+    def submit(self, parents: Sequence[ParentRequest], hold: object = None) -> AsyncIterator[tuple[int, RequestOutput]]:
         """Starts the requests. If there is no room it raises at once, so a stream is refused before its headers."""
+        self.llm.engine.weights.check_ready()
         if (answers := sum(len(parent.answers) for parent in parents)) > 1:
             self.service.reserve(self, answers)
-        return self._checked(self.cleanup.enter_context(self.llm.submit(parents)))
+        return self._checked(self.cleanup.enter_context(self.llm.submit(parents, hold)))
 
     async def _checked(self, outputs: Outputs) -> AsyncIterator[tuple[int, RequestOutput]]:
         async for number, output in outputs:
+            self._count_tokens(output)
             if output.finished:
                 await self.service.take_turn()
                 self.service.metrics.observe(output)
@@ -134,3 +140,10 @@ class Job:
                     logger.error("Generation failed for request %s: %r", output.request_id, answer.error)
                     raise ServiceError(500, "generation_failed", f"generation failed: {answer.error}")
             yield number, output
+
+    def _count_tokens(self, output: RequestOutput) -> None:
+        prompt, completion = self._state.tokens
+        if (before := self._counted.get(output.request_id)) is None:
+            prompt += len(output.prompt_token_ids)
+        now = self._counted[output.request_id] = sum(length_of(answer, "token_ids") for answer in output.outputs)
+        self._state.tokens = prompt, completion + now - (before or 0)

@@ -7,7 +7,7 @@ import typer
 
 from unmask import EngineConfig
 from unmask.cli.flags import with_flags
-from unmask.errors import require_extra
+from unmask.errors import ParameterError, require_extra
 from unmask.replicas.placement import Placement
 from unmask.server.config import ServerConfig, choose_api_key
 
@@ -33,7 +33,11 @@ def serve(
     """
     api_key = choose_api_key(api_key, no_api_key, server.host)
     require_extra("serve", "starlette", "uvicorn", "prometheus_client", "zstandard")
-    logging.getLogger("unmask.server").setLevel(logging.INFO)
+    for name in ("unmask.server", "unmask.engine.weights"):
+        logging.getLogger(name).setLevel(logging.INFO)
+    if placement.count and server.enable_admin_routes:
+        reason = "Ray restarts a replica on the first weights, so they would come to differ; run one server for each"
+        raise ParameterError("enable_admin_routes", f"--enable-admin-routes cannot go with --replicas: {reason}")
     if placement.count:
         require_extra("ray", "ray")
         from unmask.replicas.serve.front import Front

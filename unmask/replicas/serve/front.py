@@ -209,7 +209,7 @@ class _Relayed(Response):
                 if message["type"] == "http.response.start":
                     await send({**message, "headers": _without(message["headers"], *ID_HEADERS)})
                     continue
-                scope["state"]["status"] = piece.status
+                scope["state"].update(status=piece.status, tokens=piece.tokens)
                 await send(message)
                 if not message.get("more_body"):
                     return

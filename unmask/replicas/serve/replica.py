@@ -43,6 +43,7 @@ class RoutingKey:
 class Piece:
     message: Message  # of an ASGI response
     status: int  # the response's outcome so far, since a stream can fail after its header
+    tokens: tuple[int, int]  # of its prompts and of its answers so far, for the log
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +79,7 @@ class Replica:
         state = scope.setdefault("state", {})
 
         async def send(message: Message) -> None:
-            pieces.put_nowait(Piece(message, state["status"]))
+            pieces.put_nowait(Piece(message, state["status"], state["tokens"]))
 
         self._tasks.add(task := asyncio.create_task(self._app(scope, inbox.get, send)))
         task.add_done_callback(self._tasks.discard)
