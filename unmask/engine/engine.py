@@ -37,7 +37,7 @@ from unmask.scheduler.request import ScheduledRequest
 
 logger = logging.getLogger(__name__)
 
-Share = tuple[ChildRequest, int, int]  # an answer, with its blocks [first, last) of a step's batch. It may have none
+Share = tuple[ChildRequest, int, int]  # (answer, first, last): it owns batch.blocks[first:last], which may be empty
 
 _NO_ROWS = np.zeros((0, len(Stat)), np.float32)
 NO_STEP = Step(SampleOutput(SampleBatch([]), _NO_ROWS), [], _NO_ROWS, {})  # of a forward that proposes nothing
@@ -110,7 +110,8 @@ class Engine:
             return None
         for child in parent.answers:
             self._release(child)
-        self._news = [share for share in self._news if share[0] not in parent.answers]  # left over by Ctrl-C
+        # Ctrl-C can interrupt a step before it has reported its news.
+        self._news = [share for share in self._news if share[0] not in parent.answers]
         outputs, _ = self.output_processor.process(self._deltas([(child, 0, 0) for child in parent.answers], NO_STEP))
         self._finish(outputs)
         if not outputs:  # Ctrl-C came just after its last output was made.
@@ -121,12 +122,12 @@ class Engine:
         """Finishes one forward. Returns the requests that ended, and the streaming ones that have news."""
         with torch.inference_mode(), self._on_device():
             self._in_flight = self._still_wanted(self._in_flight) or self._launch()  # schedule, forward, propose
-            step = self._commit(self._in_flight)  # the one wait for the device
+            committed = self._commit(self._in_flight)  # the one wait for the device
             forward, self._in_flight = self._in_flight, None
-            self._advance(forward, step)
+            self._advance(forward, committed)
             if self.overlap:  # The device runs the next forward while the host makes this one's outputs.
                 self._in_flight = self._launch()
-        outputs, stopped = self.output_processor.process(self._deltas(self._take_news(), step))
+        outputs, stopped = self.output_processor.process(self._deltas(self._take_news(), committed))
         self._finish(outputs, stopped)
         return outputs
 
@@ -176,7 +177,7 @@ class Engine:
             self.requests.children[child_id].fail(reason)
             self._release_and_report(self.requests.children[child_id])
         if faults or not scheduled:  # After a fault, the next step schedules the other requests again.
-            return Forward(-1)
+            return Forward(-1)  # one with no rows
         return self._propose(scheduled, self.runner.forward(scheduled))
 
     def _propose(self, scheduled: list[ScheduledRequest], hidden: Tensor) -> Forward:
@@ -188,14 +189,14 @@ class Engine:
         for rows in scheduled:
             request, plan, offset = rows.request, rows.plan, total - rows.start
             total = offset + rows.end
-            if request.follows:
+            if request.follows:  # the unconditional half of a guided pair, which proposes nothing
                 continue
             child, first = children[request.id], len(blocks)
-            if not rows.repeated:
+            if not rows.repeated:  # If the same rows ran in the last step, there is nothing new to record.
                 self._record_launch(child, rows)
                 if child.rows_to_score:
                     scoring.append((child, offset, rows.end))
-            if rows.whole:
+            if rows.whole:  # and not a chunk of a long prompt
                 for block in plan.blocks:
                     blocks.append(block)
                     offsets.append(offset - plan.shift)
@@ -302,7 +303,7 @@ class Engine:
     def _record_launch(self, child: ChildRequest, rows: ScheduledRequest) -> None:
         """Tells the scheduler which KV the rows will leave, and counts the prompt at a request's first forward."""
         self.scheduler.complete(rows)
-        if rows.whole and not rows.plan.blocks:  # Such a plan only restores KV, and the decoder's own follows it.
+        if rows.whole and not rows.plan.blocks:  # It restored KV after a preemption, so the decoder's plan is next.
             child.request.plan = child.decoder.plan
         if (progress := child.progress).scheduled_time is None:
             progress.scheduled_time = time.perf_counter()

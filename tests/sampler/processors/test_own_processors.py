@@ -9,7 +9,7 @@ from tests.diffusion_gemma import tiny
 from tests.support import DATA, SDAR, tiny_llm, token_ids
 from unmask import ParameterError, SamplingParams
 from unmask.cli.main import run
-from unmask.logits_processors import LogitsProcessor
+from unmask.logits_processors import Filter, LogitsProcessor
 
 PROMPTS = [list(range(20 + n, 29 + 3 * n)) for n in range(4)]
 FREE = SamplingParams(max_tokens=24, ignore_eos=True, temperature=0, logprobs=6, seed=0)
@@ -25,6 +25,25 @@ def test_each_token_is_the_models_best_that_is_not_banned_and_other_requests_do_
     answer, never = outputs[0].outputs[0], [*banned, llm.engine.scheme.mask_id]
     best = [max(top.keys() - never, key=lambda token: top[token].logprob) for top in answer.logprobs]
     assert answer.token_ids == best != free[0][0]
+
+
+class KeepFew(Filter):
+    def start(self, request):
+        return (request.params.extra_args or {}).get("few")
+
+    def count_kept(self, few, logits):
+        return logits.new_full((len(logits),), few).long()
+
+
+@pytest.mark.parametrize("temperature", [0, 1.5])
+def test_a_filter_draws_and_commits_as_top_k_does(temperature):
+    llm = tiny_llm(logits_processors=[KeepFew])
+    params = replace(FREE, temperature=temperature, commit="apd")
+    filtered = llm.generate(PROMPTS, [replace(params, extra_args={"few": 3})] * 3 + [params])
+    expected = llm.generate(PROMPTS, [replace(params, top_k=3)] * 3 + [params])
+    assert token_ids(filtered) == token_ids(expected)
+    assert [out.metrics.denoising_steps for out in filtered] == [out.metrics.denoising_steps for out in expected]
+    assert (token_ids(filtered) == token_ids(llm.generate(PROMPTS, params))) == (temperature == 0)
 
 
 def test_a_soft_cap_does_not_bring_a_banned_token_back(tmp_path):

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unmask.sampler.batch import SampleBatch, SampleRequest
-from unmask.sampler.processors.base import ChunkProcessor, LogitsProcessor, RequestRows
+from unmask.sampler.processors.base import ChunkProcessor, Filter, LogitsProcessor, RequestRows
 from unmask.sampler.random import Stream
 
 MIN_TEMPERATURE = 1e-6  # below this a draw is the argmax anyway, and logits / temperature could overflow
-ALL_TOKENS = 2**31  # a top-k that is on, for min-p to lower
+ALL_TOKENS = 2**31  # a top-k that is on, for a `Filter` to lower
 
 
 class Setting(IntEnum):
@@ -51,7 +51,7 @@ class SamplingState:
         temperature = spread([block.temperature for block in blocks], np.float64)
         if not (warm := temperature > 0).any():
             return settings
-        top_k = [own.top_k if own.top_k and own.top_k > 0 else ALL_TOKENS if own.min_p else 0 for own in params]
+        top_k = [_top_k(block.request) for block in blocks]
         greedy = spread([block.greedy for block in blocks], np.bool_)
         if not batch.masked.all():
             greedy |= ~batch.masked & spread([block.greedy_edits for block in blocks], np.bool_)
@@ -93,6 +93,13 @@ class SamplingState:
                     request.processor_states[processor] = state
             except Exception as error:  # noqa: BLE001 - users' code must not take other requests down
                 processor.fail([request], error, faults)
+
+
+def _top_k(request: SampleRequest) -> int:
+    if (top_k := request.params.top_k) and top_k > 0:
+        return top_k
+    states = request.processor_states
+    return ALL_TOKENS if states and any(isinstance(processor, Filter) for processor in states) else 0
 
 
 def _guarded(

@@ -32,7 +32,7 @@ class ProcessorContext:
     mask_id: int  # -1 if the model has none
     max_requests: int  # every `SampleRequest.slot` is below it
     stage: Callable[[NDArray[Any]], Tensor]  # in `plan`, adds an array to the step's one upload
-    top_k: Tensor  # float32, for each row of the current chunk. 0 is off; a processor may lower any other value
+    top_k: Tensor  # float32, for each row of the current chunk, for a `Filter` to lower. 0 where a row is greedy
 
 
 class RequestRows(NamedTuple):
@@ -67,13 +67,23 @@ class LogitsProcessor:
     def plan(self, batch: SampleBatch, users: list[RequestRows], faults: dict[str, str]) -> ChunkProcessor:
         """Runs once a step. Override it, in place of `process`, to handle all requests in one launch."""
 
+        def process(state: Any, logits: Tensor, rows: slice, proposals: slice) -> None:
+            self.process(state, logits, batch.positions[proposals])
+
+        return self._for_each_user(users, faults, process)
+
+    def _for_each_user(
+        self, users: list[RequestRows], faults: dict[str, str], work: Callable[[Any, Tensor, slice, slice], None]
+    ) -> ChunkProcessor:
+        """Calls `work` with each user's state, its logits in the chunk, their rows there, and their proposals."""
+
         def process_each(logits: Tensor, chunk: slice) -> None:
             for request, state, start, end in users:
                 first, last = max(start, chunk.start), min(end, chunk.stop)
                 if first < last and request.id not in faults:
                     try:
-                        own = logits[first - chunk.start : last - chunk.start]
-                        self.process(state, own, batch.positions[first:last])
+                        rows = slice(first - chunk.start, last - chunk.start)
+                        work(state, logits[rows], rows, slice(first, last))
                     except Exception as error:  # noqa: BLE001 - users' code must not take other requests down
                         self.fail([request], error, faults)
 
@@ -87,6 +97,28 @@ class LogitsProcessor:
         ids, reason = [request.id for request in requests], f"the logits processor {type(self).__name__} raised"
         logger.error("On %s, %s", ", ".join(ids), reason, exc_info=error)
         faults.update(dict.fromkeys(ids, f"{reason} {error!r}"))
+
+
+class Filter(LogitsProcessor):
+    """A processor that limits a draw to the likeliest tokens, as top-k does. Override `start` and `count_kept`.
+
+    It lowers each row's top-k and leaves the logits alone. Setting the others to -inf would raise the raw confidence,
+    and so change what a commit rule keeps, even at temperature 0.
+    """
+
+    order = 200  # last, since it filters what all the others leave
+    needs_capped_logits = True
+
+    def count_kept(self, state: Any, logits: Tensor) -> Tensor:
+        """For each row of one answer's logits, how many of its likeliest tokens may be drawn."""
+        raise NotImplementedError
+
+    def plan(self, batch: SampleBatch, users: list[RequestRows], faults: dict[str, str]) -> ChunkProcessor:
+        def narrow(state: Any, logits: Tensor, rows: slice, proposals: slice) -> None:
+            top_k = self.context.top_k[rows]
+            torch.minimum(top_k, self.count_kept(state, logits).clamp(min=1), out=top_k)
+
+        return self._for_each_user(users, faults, narrow)
 
 
 class Bans(LogitsProcessor):

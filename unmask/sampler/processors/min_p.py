@@ -4,17 +4,11 @@ import numpy as np
 from torch import Tensor
 
 from unmask.sampler.batch import SampleBatch, SampleRequest
-from unmask.sampler.processors.base import ChunkProcessor, LogitsProcessor, RequestRows, UserRows
+from unmask.sampler.processors.base import ChunkProcessor, Filter, RequestRows, UserRows
 
 
-class MinP(LogitsProcessor):
-    """Lowers each row's top-k to the number of tokens that min-p keeps.
-
-    Setting the others to -inf would change the raw confidence, which no filter may do.
-    """
-
-    order = 200  # last, since it filters what all the others leave
-    needs_capped_logits = True
+class MinP(Filter):
+    """It handles all of a step's requests at once, so it overrides `plan` in place of `count_kept`."""
 
     def start(self, request: SampleRequest) -> float | None:
         return request.params.min_p or None
