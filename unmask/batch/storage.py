@@ -1,0 +1,67 @@
+"""Finds the file system behind a URL. Each client takes its credentials and endpoint from its usual places."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from unmask.errors import ParameterError
+
+if TYPE_CHECKING:
+    from pyarrow.fs import FileSystem
+
+SCHEMES = ("s3", "gs", "hf")
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """A file or folder in some file system."""
+
+    fs: "FileSystem"
+    path: str  # as `fs` spells it
+    url: str  # as the user would spell it
+
+    @classmethod
+    def local(cls, path: Path) -> "Location":
+        from pyarrow.fs import LocalFileSystem
+
+        return cls(LocalFileSystem(), str(path.absolute()), str(path))
+
+
+def is_url(text: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", text) is not None
+
+
+def locate(url: str, option: str) -> Location:
+    """The place that a URL names. `option` is the flag that gave it, `input` or `output`."""
+    from pyarrow import fs
+
+    scheme, _, path = url.partition("://")
+    bucket = path.partition("/")[0]
+    if scheme not in SCHEMES:
+        raise ParameterError(option, f"--{option} takes s3://, gs:// and hf:// URLs, and not {scheme}://")
+    if not re.fullmatch(r"[\w.-]+", bucket):  # the URL is not shown, since it may hold a secret key
+        raise ParameterError(
+            option, f"--{option} must be like {scheme}://NAME/PATH. Give credentials and endpoints in the environment"
+        )
+    with reaching(url, option, "reach"):
+        if scheme == "hf":
+            from huggingface_hub import HfFileSystem
+
+            system = fs.PyFileSystem(fs.FSSpecHandler(HfFileSystem()))
+        else:
+            system, _ = fs.FileSystem.from_uri(f"{scheme}://{bucket}")
+    return Location(system, path.rstrip("/"), url)
+
+
+@contextmanager
+def reaching(url: str, option: str, verb: str) -> Iterator[None]:
+    """Turns a storage client's error into a message such as "cannot read URL: access denied"."""
+    try:
+        yield
+    except ParameterError:
+        raise
+    except Exception as error:  # noqa: BLE001 - the clients' errors have no common class
+        raise ParameterError(option, f"cannot {verb} {url}: {error}") from None
