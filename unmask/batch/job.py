@@ -10,22 +10,21 @@ from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from unmask.batch.input.columns import DECISION_SETTINGS
-from unmask.batch.input.files import SUFFIXES, InputOptions, Shard, codec_of, ending_of, find_shards
+from unmask.batch.input.files import InputOptions, Shard, find_shards
 from unmask.batch.input.readers import Record, read_records
 from unmask.batch.input.survey import Survey, by_prefix, survey
 from unmask.batch.options import RowOptions
-from unmask.batch.output.jsonl import Output, Piped, scratch_of
-from unmask.batch.output.lines import Result, new_fingerprints
+from unmask.batch.output.destination import Destination, reach
+from unmask.batch.output.jsonl import Output, Piped, Retry
+from unmask.batch.output.lines import Result
 from unmask.batch.output.manifest import (
-    VERSION,
     Identity,
     Manifest,
     answer_settings,
+    code_digests,
     input_digest,
-    path_of,
     stored_manifest,
 )
-from unmask.batch.output.packed import Packed, journal_of
 from unmask.config.engine import EngineConfig
 from unmask.entrypoints.progress import Progress
 from unmask.errors import ParameterError
@@ -54,7 +53,7 @@ def start_worker(config: EngineConfig, options: RowOptions) -> AbstractContextMa
 @dataclass(frozen=True, kw_only=True)
 class Job:
     input: InputOptions
-    output: Path | BinaryIO
+    output: Path | str | BinaryIO  # a str is a URL
     config: EngineConfig = field(default_factory=EngineConfig)
     options: RowOptions = field(default_factory=RowOptions)
     ordered: bool = False
@@ -69,6 +68,7 @@ class Summary:
     rows: int
     failed: int
     repeated_ids: int
+    cut: int  # rows with an answer that a limit on length ended, failed or not
 
 
 class JobProgress(Progress):
@@ -133,8 +133,9 @@ class _Input:
 
 def run_job(job: Job, start: Start) -> Summary:
     """Answers the rows that the output lacks. It may be interrupted at any point, and run again."""
-    if isinstance(job.output, Path):
-        return _run_to_file(job, job.output, start)
+    if isinstance(job.output, Path | str):
+        with reach(job.output) as destination:
+            return _run_to_file(job, destination, start)
     if job.retry_failed:
         raise ParameterError("retry_failed", "--retry-failed needs an output file, which says what failed")
     with find_shards(job.input) as shards:
@@ -143,56 +144,43 @@ def run_job(job: Job, start: Start) -> Summary:
         with start(job.config, replace(job.options, openai=input.found.openai)) as engines:
             _say(engines.identify().description)
             _answer(input, engines.run(input.missing_from(output)), output)
-    return Summary(input.found.rows, output.failed, input.found.repeats)
+    return Summary(input.found.rows, output.failed, input.found.repeats, output.cut)
 
 
-def _run_to_file(job: Job, name: Path, start: Start) -> Summary:
-    path = name.resolve()
-    own = (path, path_of(path), journal_of(path), scratch_of(path), scratch_of(path_of(path)))
-    version = _version_of(path)
-    _check_output(name, path)
-    is_packed = version > 1 and _is_packed(name)  # version 1 wrote plain JSON Lines under any name
+def _run_to_file(job: Job, destination: Destination, start: Start) -> Summary:
+    own, version = destination.own_files, destination.version
+    job = replace(job, options=replace(job.options, for_table=destination.is_typed_table))
     with find_shards(job.input, own) as shards:
         _check_overlap(shards, own)
         settings = answer_settings(job.config, job.options, shards)
         input = _Input(job, [_as_version_read_it(shard, version) for shard in shards])
-        manifest = Manifest(input=input_digest(shards), model_name=job.config.model, settings=settings)
-        ids, columns = input.found.ids, job.options.columns
-        output = Packed(path, codec_of(name), ids, columns) if is_packed else Output(path, ids, columns)
-        with closing(output):
-            _fill(output, job, input, manifest, path, start)
+        code = code_digests(job.config)
+        manifest = Manifest(input=input_digest(shards), model_name=job.config.model, settings=settings, code=code)
+        with closing(destination.open(input, job.options)) as output:
+            _fill(output, job, input, manifest, start)
             with frozen_heap():
                 output.finish(job.ordered)
-            return Summary(input.found.rows, output.failed, input.found.repeats)
+            return Summary(input.found.rows, output.failed, input.found.repeats, output.cut)
 
 
-def _fill(output: Output, job: Job, input: _Input, manifest: Manifest, path: Path, start: Start) -> None:
+def _fill(output: Output, job: Job, input: _Input, manifest: Manifest, start: Start) -> None:
     """Checks that the rows in the output are this job's, starts the engines, and answers the other rows."""
-    found, saved = input.found, output.saved_rows
-    manifest = manifest.after(path, saved, job.retry_failed)  # what can be checked before the model loads
-    output.read(manifest.fingerprints)
-    if isinstance(output, Packed):
-        output.restore()
-    _say(*found.notes)
+    found, path, saved, digests = input.found, output.target, output.saved_rows, [manifest.input]
+    manifest = manifest.after(path, saved, job.retry_failed, digests)  # what can be checked before the model loads
     resumed = stored_manifest(path) if saved else None
+    has_more_room = resumed is not None and manifest.raises_a_limit_of(resumed)
+    output.read(manifest, Retry(job.retry_failed, has_more_room, job.options.params.max_tokens))
+    _say(*found.notes)
     with start(job.config, replace(job.options, openai=found.openai, resumed=resumed)) as engines:
         model, decoding, description = engines.identify()
-        manifest = replace(manifest, model=model, decoding=decoding).after(path, saved, job.retry_failed)
-        if not saved or (job.retry_failed and output.done - output.failed < found.rows):
-            manifest.save(path)
+        manifest = replace(manifest, model=model, decoding=decoding).after(path, saved, job.retry_failed, digests)
         _say(description)
         if output.torn:
             _say(f"dropping a torn last line of {output.torn:,} bytes")
-        output.begin(job.retry_failed)
+        output.begin(manifest)
         if output.done:
             _say(f"resuming: {output.done:,} of {found.rows:,} rows are done")
-        _answer(input, _recorded(engines.run(input.missing_from(output)), manifest, path), output)
-
-
-def _version_of(path: Path) -> int:
-    """The format version of the job that has saved rows for this output, or today's if none has."""
-    begun = any(file.is_file() and file.stat().st_size for file in (path, journal_of(path)))
-    return stored.version if begun and (stored := stored_manifest(path)) else VERSION
+        _answer(input, engines.run(input.missing_from(output)), output)
 
 
 def _as_version_read_it(shard: Shard, version: int) -> Shard:
@@ -203,15 +191,6 @@ def _as_version_read_it(shard: Shard, version: int) -> Shard:
     if version < 2:
         options = replace(options, input_format=shard.format)
     return replace(shard, options=options)
-
-
-def _recorded(steps: Iterable[list[Result]], manifest: Manifest, path: Path) -> Iterator[list[Result]]:
-    """Passes results on, after saving their fingerprints. In that order, no crash leaves a line without one."""
-    for results in steps:
-        if (known := manifest.fingerprints) is not None and (news := new_fingerprints(known, results)):
-            manifest = replace(manifest, fingerprints=known | news)
-            manifest.save(path)
-        yield results
 
 
 def _answer(input: _Input, steps: Iterable[list[Result]], output: Output | Piped) -> None:
@@ -248,23 +227,6 @@ def _check_model_name(found: Survey, served: str) -> None:
             f"every line asks for the model {reprlib.repr(*found.models)}, and this job runs {served!r}; "
             "to answer them with it, give that name as --served-model-name",
         )
-
-
-def _check_output(name: Path, path: Path) -> None:
-    if path.exists() and not path.is_file():
-        raise ParameterError("output", f"the output must be a regular file, or - for standard output; {name} is not")
-    if not path.parent.is_dir():
-        raise ParameterError("output", f"cannot write {path}: there is no folder {path.parent}")
-
-
-def _is_packed(name: Path) -> bool:
-    """Whether an output's name asks for Parquet or compression. Refuses a name that asks for another format."""
-    format = SUFFIXES.get(ending_of(name) or ".jsonl")
-    if not (format == "jsonl" or (format == "parquet" and not codec_of(name))):
-        raise ParameterError(
-            "output", f"the ending of {name} names no output format; use .parquet, .jsonl, .jsonl.gz, .jsonl.zst or -"
-        )
-    return format == "parquet" or codec_of(name) is not None
 
 
 def _check_overlap(shards: Sequence[Shard], own: Sequence[Path]) -> None:

@@ -18,4 +18,6 @@ class RowOptions:
     openai: bool = False  # whether a line that cannot be read is reported in OpenAI's Batch format
     # `tools`, `tool_choice` and `parallel_tool_calls`, for the rows that do not give their own.
     tool_fields: dict[str, Any] = field(default_factory=dict)
+    # Whether lines are for a typed table, which takes the input's columns from the input and needs each row's schema.
+    for_table: bool = False
     resumed: "Manifest | None" = None  # the record of the job, if an earlier run began it

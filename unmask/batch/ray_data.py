@@ -47,8 +47,8 @@ class Generate:
         import pyarrow
         from ray.data.block import BlockAccessor
 
-        from unmask.batch.output.packed import ANSWER, answer_cells
-        from unmask.batch.rows import free_name
+        from unmask.batch.output.flat import ANSWER, answer_cells
+        from unmask.batch.output.lines import free_name
 
         table = BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
         names = table.column_names

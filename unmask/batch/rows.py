@@ -19,6 +19,7 @@ from unmask.batch.input.columns import (
 )
 from unmask.batch.input.readers import Record
 from unmask.batch.options import RowOptions
+from unmask.batch.output.lines import free_name, json_schema_of
 from unmask.config.sampling import SamplingParams
 from unmask.config.strict_json import read_json
 from unmask.decisions import DecisionRequest, decide
@@ -38,6 +39,11 @@ from unmask.protocol.tools.use import ToolUse
 _ANSWER = ("text", "reasoning", "finish_reason", "token_ids", "logprobs", "prompt_logprobs", "choices")
 WRITTEN = frozenset({"row", *_ANSWER, "usage", "error"})
 _NESTED = frozenset({*TEMPLATE, *FORM, "extra_args", "structured_outputs"})
+_FORMS = ("response_format", "structured_outputs")
+_CUT_FORM = (
+    "the answer was cut short, so it does not have the form that was asked for; "
+    "give --retry-failed with a larger --max-tokens or --max-model-len"
+)
 _NOT_VARIABLES = ("self", "messages", "chat_template")
 
 
@@ -61,16 +67,10 @@ def may_compile(record: Record, options: RowOptions) -> bool:
     return any(is_set(record.fields.get(name)) for name in names) or bool(options.tool_fields)
 
 
-def free_name(name: str, reserved: Collection[str], others: Collection[str]) -> str:
-    """The name under which a column is copied: `input_NAME` if an output field has its own name."""
-    if name in reserved:
-        while (name := f"input_{name}") in others:
-            pass
-    return name
-
-
 def _carried(fields: Json, options: RowOptions, reserved: Collection[str], used: Collection[str] = ()) -> Json:
     """The columns that are copied to the output."""
+    if options.for_table:
+        return {}
     names = (name for name in fields if options.columns.is_carried(name) and name not in used)
     return {free_name(name, reserved, fields): fields[name] for name in names}
 
@@ -96,7 +96,10 @@ def _plain_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
         line["prompt_logprobs"] = by_token_id(output.prompt_logprobs)
     read, written = len(output.prompt_token_ids), sum(len(answer.token_ids) for answer in output.outputs)
     usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    return line | {"usage": usage, "error": _failure(record, [output])}
+    failure = _failure(record, [output]) or _cut_form(record, params, [output])
+    # With tools, the row's own form has become part of a grammar. An answer that is no call still follows the job's.
+    form = options.params if tool_use and not any(is_set(fields.get(name)) for name in _FORMS) else params
+    return line | {"usage": usage, "error": failure} | _schema_field(form, options)
 
 
 def _decision_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
@@ -159,7 +162,8 @@ def _openai_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
     outputs = yield parents
     if failure := _failure(record, outputs):
         return responded(500, error_body(500, failure["message"]))
-    return responded(200, call.response(request_id, outputs))
+    reply = responded(200, call.response(request_id, outputs))
+    return reply | {"error": _cut_form(record, call.params, outputs)} | _schema_field(call.params, options)
 
 
 def _job_settings(record: Record, options: RowOptions) -> Json:
@@ -209,6 +213,19 @@ def _refusal(record: Record, error: ParameterError | GenerationError) -> Json:
 def _failure(record: Record, outputs: list[RequestOutput]) -> Json | None:
     errors = (answer.error for output in outputs for answer in output.outputs if answer.error)
     return next((_error(record, "generation_failed", message) for message in errors), None)
+
+
+def _cut_form(record: Record, params: SamplingParams, outputs: list[RequestOutput]) -> Json | None:
+    """The error of a row whose answer had to follow a schema, a grammar or a forced call, and was cut short."""
+    is_cut = any(answer.finish_reason == "length" for output in outputs for answer in output.outputs)
+    return _error(record, "answer_cut", _CUT_FORM) if is_cut and params.structured_outputs else None
+
+
+def _schema_field(params: SamplingParams, options: RowOptions) -> Json:
+    """Tells a typed table which JSON schema a row's answers follow. True stands for the job's own."""
+    if not (options.for_table and params.structured_outputs and (schema := json_schema_of(params))):
+        return {}
+    return {"schema": schema == json_schema_of(options.params) or schema}
 
 
 def check_flags(engine: Engine, options: RowOptions) -> None:

@@ -10,7 +10,7 @@ from functools import partial
 from unmask.batch.decoding import start_engine
 from unmask.batch.input.readers import Record
 from unmask.batch.options import RowOptions
-from unmask.batch.output.lines import Result, error_of, to_line
+from unmask.batch.output.lines import Outcome, Result, as_plain, to_line
 from unmask.batch.output.manifest import Identity, model_digest
 from unmask.batch.rows import check_flags, may_compile, open_row
 from unmask.config.engine import EngineConfig
@@ -41,9 +41,11 @@ class Task(Work):
             self.warning = EQUAL_ANSWERS
 
     def as_result(self) -> Result:
-        number, error = self.record.number, error_of(self.result)
-        line, error = to_line(self.result | {"row": number}), error and f"{self.record.place}: {error}"
-        return Result(number, line, error, self.tokens, self.forwards, self.warning)
+        line = self.result | {"row": self.record.number}
+        fields = as_plain(line)
+        error = fields["error"] and f"{self.record.place}: {fields['error']['message']}"
+        cut = Outcome.of(fields).cut
+        return Result(self.record.number, to_line(line), error, self.tokens, self.forwards, self.warning, cut)
 
 
 class _BaseWorker:

@@ -115,7 +115,7 @@ def load_named(name: str) -> Any:
         raise ValueError(f"name the class or function too, as in {name}:NAME")
     if not source.endswith(".py"):
         return pkgutil.resolve_name(name)
-    if attribute not in (defined := runpy.run_path(source)):
+    if attribute not in (defined := runpy.run_path(source, run_name=source)):
         raise ValueError(f"{source} does not define {attribute!r}")
     return defined[attribute]
 

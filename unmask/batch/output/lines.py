@@ -8,11 +8,14 @@ import base64
 import datetime
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import xxhash
+
+from unmask.config.sampling import SamplingParams
+from unmask.config.structured import StructuredOutputsParams
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=lambda value: _as_text(value))
 MAX_FINGERPRINTS = 64
@@ -29,6 +32,28 @@ class Result:
     tokens: int = 0
     forwards: int = 0
     warning: str | None = None
+    cut: bool = False
+
+    @property
+    def failed(self) -> bool:
+        return self.error is not None
+
+
+class Outcome(NamedTuple):
+    """How a row ended."""
+
+    row: int
+    failed: bool
+    cut: bool  # a limit on length ended one of its answers
+    tokens: float  # in one of its answers, on average
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> Self:
+        """From a line's fields, as `as_plain` gives them."""
+        answers = fields.get("choices") or [fields]
+        cut = any(answer.get("finish_reason") == "length" for answer in answers)
+        tokens = (fields["usage"] or {}).get("completion_tokens") or 0
+        return cls(fields["row"], bool(fields["error"]), cut, tokens / len(answers))
 
 
 def to_line(fields: dict[str, Any]) -> bytes:
@@ -47,12 +72,64 @@ def is_openai_answer(line: dict[str, Any]) -> bool:
     return "response" in line and "usage" not in line
 
 
-def error_of(line: dict[str, Any]) -> str | None:
-    """Why a row failed. OpenAI's format keeps a refusal in the response, and `error` for lines that got none."""
-    error = line["error"]
-    if not error and is_openai_answer(line) and line["response"]["status_code"] != 200:
-        error = line["response"]["body"]["error"]
-    return error["message"] if error else None
+def as_plain(line: dict[str, Any]) -> dict[str, Any]:
+    """The fields of any kind of line, under the names that a plain row's line has."""
+    if is_openai_answer(line):
+        line = line | _openai_answer(line)
+    if (usage := line["usage"]) and "input_tokens" in usage:  # from a decision, or /v1/responses
+        return line | {"usage": {"prompt_tokens": usage["input_tokens"], "completion_tokens": usage["output_tokens"]}}
+    return line
+
+
+def _openai_answer(line: dict[str, Any]) -> dict[str, Any]:
+    if not line["response"]:
+        return {"usage": None}
+    body = line["response"]["body"]
+    if line["response"]["status_code"] != 200:  # OpenAI's format keeps a refusal in the response
+        error = body["error"]
+        return {"usage": None, "error": {"message": error["message"], "code": error.get("type")}}
+    if body.get("object") == "response":
+        choices = [_responses_choice(body)]
+    else:
+        choices = list(map(_chat_choice, body.get("choices", ())))
+    first = choices[0] if choices else {"answers": body.get("answers")}
+    return first | ({"choices": choices} if len(choices) > 1 else {}) | {"usage": body.get("usage")}
+
+
+def _chat_choice(choice: dict[str, Any]) -> dict[str, Any]:
+    """Reads a choice of a chat or of a completion."""
+    message = choice.get("message", {})
+    return {
+        "text": choice.get("text", message.get("content")),
+        "reasoning": choice.get("reasoning", message.get("reasoning")),
+        "finish_reason": choice["finish_reason"],
+        "tool_calls": [call["function"] for call in message.get("tool_calls") or ()] or None,
+    }
+
+
+def _responses_choice(body: dict[str, Any]) -> dict[str, Any]:
+    parts = [part for item in body["output"] for part in item.get("content") or ()]
+    calls = [item for item in body["output"] if item["type"] == "function_call"]
+    return {
+        "text": "".join(part["text"] for part in parts if part["type"] == "output_text") or None,
+        "reasoning": "".join(part["text"] for part in parts if part["type"] == "reasoning_text") or None,
+        "finish_reason": "length" if body["status"] == "incomplete" else "tool_calls" if calls else "stop",
+        "tool_calls": [{"name": call["name"], "arguments": call["arguments"]} for call in calls] or None,
+    }
+
+
+def json_schema_of(params: SamplingParams) -> str | None:
+    """The text of the JSON schema that answers follow under these settings, if there is one."""
+    form = StructuredOutputsParams.of(params.structured_outputs or {})
+    return form and ('{"type": "object"}' if form.json_object else form.json)
+
+
+def free_name(name: str, reserved: Collection[str], others: Collection[str]) -> str:
+    """The name under which a column is copied: `input_NAME` if an output field has its own name."""
+    if name in reserved:
+        while (name := f"input_{name}") in others:
+            pass
+    return name
 
 
 def id_in(line: dict[str, Any]) -> Any:

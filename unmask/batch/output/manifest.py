@@ -1,6 +1,8 @@
 """OUTPUT.job says which input, model and settings an output belongs to."""
 
 import json
+import math
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -10,7 +12,7 @@ import xxhash
 
 from unmask.batch.input.files import Shard, digest
 from unmask.batch.options import RowOptions
-from unmask.batch.output.jsonl import replacing
+from unmask.batch.output.files import replacing
 from unmask.batch.output.lines import Fingerprints
 from unmask.config.engine import EngineConfig
 from unmask.config.options import flag_of, given_options
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from unmask.models.loading.folder import ModelFolder
 
 # The version covers this file, the output's lines, and how rows are numbered and seeded. In version 1 the output is
-# JSON Lines whatever its name. Version 3 adds `decoding`, and refuses a TSV cell such as "a, b" without --quoting.
+# JSON Lines whatever its name. Version 2 writes Parquet in format 1, and version 3 in format 2.
 VERSION = 3
 
 Decoding = dict[str, Any]  # what the model's name or the device can decide: a `variant`, FP8 activations, a block size
@@ -31,7 +33,8 @@ MAY_CHANGE = (
     *("model", "revision", "device", "backend", "tensor_parallel_size", "enforce_eager", "enable_prefix_caching"),
     *("max_num_seqs", "max_num_batched_tokens", "page_size", "num_pages", "gpu_memory_utilization"),
 )
-LIMITS = ("max_model_len",)  # these may change too with --retry-failed, since they make rows fail
+LIMITS = ("max_model_len", "max_tokens")  # with --retry-failed these may change too, since they cut answers short
+_NOT_THE_USERS = {"unmask", "torch", *sys.stdlib_module_names}  # these may be upgraded between runs
 MODEL_FILES = (
     *("config.json", "generation_config.json", "hf_quant_config.json", "model*.safetensors"),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "vocab.json", "vocab.txt", "merges.txt"),
@@ -56,15 +59,19 @@ class Manifest:
     settings: dict[str, Any]  # only those that were given, so that options added later do not stop a resume
     decoding: Decoding | None = None  # known once the model is loaded, and None in a job that began without it
     fingerprints: Fingerprints | None = field(default_factory=dict)  # None in a job that began without them
+    code: dict[str, str] = field(default_factory=dict)  # digests of the user's mixins and logits processors, by name
+    tables: list[str] = field(default_factory=list)  # digests of the Parquet file as the job last wrote it, and before
+    has_stale_cuts: bool = False  # a limit was raised, and the finished output may still have answers that it cut
 
     def save(self, output: Path) -> None:
         with replacing(path_of(output)) as scratch:
             scratch.write_text(json.dumps(asdict(self), indent=2) + "\n")
 
-    def after(self, output: Path, saved: Path | None, retrying: bool) -> "Manifest":
+    def after(self, output: Path, saved: Path | None, retrying: bool, inputs: Sequence[str]) -> "Manifest":
         """This run's manifest, carried on from the stored one. Refuses to go on from rows that another job wrote.
 
-        `saved` is the file that has the rows of earlier runs, or None if there are none.
+        `saved` is the file that has the rows of earlier runs, or None if there are none. `inputs` has the digests of
+        the input's first file, its first two, and so on, since files may be added after the last one.
         """
         path = path_of(output)
         if saved is None:
@@ -73,7 +80,7 @@ class Manifest:
             return self
         if isinstance(stored := _load(path), str):
             raise _refusal(saved, stored)
-        if stored.input != self.input:
+        if stored.input not in inputs:
             raise _refusal(saved, "it answers another input, or the input has changed since")
         if self.model not in (None, stored.model):
             raise _refusal(saved, f"it comes from another model ({stored.model_name}), or the model's files changed")
@@ -88,7 +95,18 @@ class Manifest:
         if changes:
             hint = ", which only --retry-failed allows" if changes.keys() <= set(LIMITS) else ""
             raise _refusal(saved, f"it was made with other settings ({'; '.join(changes.values())}){hint}")
-        return replace(self, version=stored.version, fingerprints=stored.fingerprints)
+        if edited := [name for name, code in self.code.items() if stored.code.get(name, code) != code]:
+            raise _refusal(saved, f"the code of {edited[0]} has changed since")
+        stale = stored.has_stale_cuts or self.raises_a_limit_of(stored)
+        return replace(
+            self, version=stored.version, fingerprints=stored.fingerprints, tables=stored.tables, has_stale_cuts=stale
+        )
+
+    def raises_a_limit_of(self, earlier: "Manifest") -> bool:
+        """Whether an answer may now be longer. Without a flag, the context is at its longest, and `max_tokens` varies."""
+        (context_was, tokens_were), (context, tokens) = (map(each.settings.get, LIMITS) for each in (earlier, self))
+        longer_context = (context or math.inf) > (context_was or math.inf)
+        return longer_context or (tokens != tokens_were and (tokens or math.inf) > (tokens_were or 0))
 
 
 def stored_manifest(output: Path) -> Manifest | None:
@@ -122,6 +140,22 @@ def answer_settings(config: EngineConfig, options: RowOptions, shards: Sequence[
     return json.loads(json.dumps(settings, default=lambda cls: cls.__name__))
 
 
+def code_digests(config: EngineConfig) -> dict[str, str]:
+    """For each of the user's classes, a digest of the files that define it and its bases, other than unmask's own."""
+    digests = {}
+    for cls in (*config.sampler_mixins, *config.logits_processors):
+        names = dict.fromkeys(base.__module__ for base in cls.__mro__)
+        files = (_source_of(name) for name in names if name.partition(".")[0] not in _NOT_THE_USERS)
+        texts = [file.read_bytes().replace(b"\r\n", b"\n") for file in files if file.is_file()]
+        digests[cls.__name__] = xxhash.xxh3_128_hexdigest(b"\0".join(texts))
+    return digests
+
+
+def _source_of(module: str) -> Path:
+    """A module's file. A class that a flag loaded from FILE.py has that path as the name of its module."""
+    return Path(getattr(sys.modules.get(module), "__file__", None) or module)
+
+
 def model_digest(folder: "ModelFolder", adapter: str | None = None) -> str:
     from unmask.models.loading.adapter import CONFIG, WEIGHTS, find_adapter  # it imports torch
 
@@ -145,7 +179,8 @@ def _load(path: Path) -> Manifest | str:
         known: dict[str, Any] = {name: values[name] for name in names}
         known["settings"] = dict(values["settings"])
         known |= {key: None if values.get(key) is None else dict(values[key]) for key in ("decoding", "fingerprints")}
-        return Manifest(**known)
+        known |= {"code": dict(values.get("code", {})), "tables": list(values.get("tables", []))}
+        return Manifest(**known, has_stale_cuts=bool(values.get("has_stale_cuts")))
     except FileNotFoundError:
         return f"it is not empty, and there is no {path.name} to say which job wrote it"
     except (ValueError, KeyError, TypeError):

@@ -12,6 +12,7 @@ import typer
 from unmask import EngineConfig, SamplingParams
 from unmask.batch.input.columns import Columns
 from unmask.batch.input.files import InputOptions
+from unmask.batch.storage import is_url
 from unmask.cli.flags import AnswerForm, ToolFlags, with_flags
 from unmask.replicas.placement import Placement
 
@@ -37,12 +38,19 @@ def batch(
     tool_flags: ToolFlags,
     placement: Placement,
     output: Annotated[
-        Path,
-        typer.Option(help="A .parquet, .jsonl, .jsonl.gz or .jsonl.zst file, or -. Only its missing rows are done."),
+        str,
+        typer.Option(
+            help="A .parquet, .jsonl, .jsonl.gz or .jsonl.zst file, local or at s3://, gs:// or hf://, or -. "
+            "Only its missing rows are done."
+        ),
     ],
     ordered: Annotated[bool, typer.Option("--ordered", help="Put the finished output in input order.")] = False,
     retry_failed: Annotated[
-        bool, typer.Option("--retry-failed", help="Run the output's failed rows again. --max-model-len may change.")
+        bool,
+        typer.Option(
+            "--retry-failed",
+            help="Run the output's failed rows again, and with a larger --max-tokens or --max-model-len its cut ones.",
+        ),
     ] = False,
     allow_repeated_ids: Annotated[
         bool, typer.Option("--allow-repeated-ids", help="Answer several files although an id is in two rows.")
@@ -58,10 +66,10 @@ def batch(
 
     if not input_options.input:
         raise typer.BadParameter("it is missing", param_hint="'--input'")
-    piped = str(output) == "-"
+    piped = output == "-"
     job = Job(
         input=input_options,
-        output=sys.stdout.buffer if piped else output,
+        output=sys.stdout.buffer if piped else output if is_url(output) else Path(output),
         config=config,
         options=RowOptions(
             form.onto(params), columns.with_files_read(), served_model_name, tool_fields=tool_flags.fields()
@@ -81,6 +89,9 @@ def batch(
     finally:
         signal.signal(signal.SIGTERM, on_sigterm)
     counts = f"{summary.rows - summary.failed:,} answered, {summary.failed:,} failed"
+    counts += f", {summary.cut:,} cut short" if summary.cut else ""
     repeats = f", {summary.repeated_ids:,} with a repeated id" if summary.repeated_ids else ""
     print(f"{'standard output' if piped else output} has all {summary.rows:,} rows: {counts}{repeats}", file=sys.stderr)
+    if summary.cut and not piped:
+        print("to redo the cut rows, add --retry-failed and a larger --max-tokens or --max-model-len", file=sys.stderr)
     return FAILED_ROWS + min(summary.failed, MAX_COUNTED) if summary.failed else 0

@@ -1,0 +1,159 @@
+"""Parquet in format 2: the input's columns as they are, and the answer's fields as typed columns."""
+
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pyarrow
+from pyarrow import parquet
+
+from unmask.batch.input.files import digest
+from unmask.batch.input.survey import windows
+from unmask.batch.output.answers import OF_EACH_ANSWER, Cells, answer_types, cells_of
+from unmask.batch.output.lines import Outcome, free_name, json_schema_of
+from unmask.batch.output.packed import Packed
+from unmask.batch.output.parsed import JSON_TEXT, as_cell, type_of
+
+if TYPE_CHECKING:
+    from unmask.batch.input.data_set import DataSet
+    from unmask.batch.options import RowOptions
+    from unmask.batch.output.remote import Mirror
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = "2"
+_ANSWER_COLUMNS = b"unmask.answer_columns"  # in the file's metadata, since an input's column may have such a name
+
+
+class _Answer(NamedTuple):
+    cells: Cells
+    parsed_type: pyarrow.DataType | None  # what the row's JSON schema describes, if it has one
+
+
+class Table(Packed):
+    """Joins the answers to the input's rows, which it reads again. So the journal's lines copy no columns."""
+
+    def __init__(self, target: Path, data: "DataSet", options: "RowOptions", mirror: "Mirror | None" = None) -> None:
+        super().__init__(target, data.found.ids, options.columns, mirror)
+        self._data, self._job_schema = data, json_schema_of(options.params)
+
+    def _outcomes(self) -> Iterator[Outcome]:
+        if digest(self.target) not in self.manifest.tables:
+            raise ValueError("it has been edited, or is another job's")
+        for cells in self._stored_cells({"row", "error", "finish_reason", "completion_tokens", "choices"}):
+            yield Outcome.of(cells | {"usage": cells})
+
+    def _stored_cells(self, only: set[str] | None = None) -> Iterator[Cells]:
+        with parquet.ParquetFile(self.target) as file:
+            names = json.loads(file.schema_arrow.metadata[_ANSWER_COLUMNS])
+            for batch in file.iter_batches(256, columns=[name for name in names if not only or name in only]):
+                yield from batch.to_pylist()
+
+    def _stored_answers(self) -> Iterator[tuple[int, _Answer]]:
+        schema = parquet.read_schema(self.target)
+        has_parsed = "parsed" in json.loads(schema.metadata[_ANSWER_COLUMNS])
+        parsed_type = schema.field("parsed").type if has_parsed else None
+        for cells in self._stored_cells():
+            for answer in (cells, *(cells.get("choices") or ())):
+                if answer.get("parsed") is not None:
+                    answer["parsed"] = answer["text"]
+            yield cells["row"], _Answer({name: cell for name, cell in cells.items() if cell is not None}, parsed_type)
+
+    def _new_answers(self) -> Iterator[tuple[int, _Answer]]:
+        for row, text in self._journal_lines():
+            line = json.loads(text)
+            schema = self._job_schema if line.get("schema") is True else line.get("schema")
+            yield row, _Answer(cells_of(line), type_of(schema) if schema else None)
+
+    def _answers(self) -> Iterator[_Answer]:
+        return self._merged(self._stored_answers(), self._new_answers())
+
+    def _choose_types(self) -> dict[str, pyarrow.DataType]:
+        """The answer's columns. `parsed` has the type that the rows' schemas agree on, if it holds all their values."""
+        filled: set[str] = set()
+        chosen = None
+        for cells, own in self._answers():
+            answers = [cells, *cells.get("choices", ())]
+            filled.update(*answers)
+            if own is None or chosen == JSON_TEXT:
+                continue
+            try:
+                if chosen is not None and own != chosen:
+                    raise ValueError("its schema differs from an earlier row's")
+                for answer in answers:
+                    _with_parsed(answer, own)
+                chosen = own
+            except ValueError as error:
+                logger.warning("The column `parsed` holds JSON text, because of row %d: %s", cells["row"], error)
+                chosen = JSON_TEXT
+        if chosen is None and self._job_schema:
+            chosen = type_of(self._job_schema)
+        return answer_types(filled | {"parsed"} if chosen is not None else filled, chosen)
+
+    def _pack(self, path: Path) -> None:
+        types = self._choose_types()
+        schema = self._schema(types)
+        answers = (answer.cells for answer in self._answers())
+        with parquet.ParquetWriter(path, schema, compression="zstd") as writer:
+            for rows in self._input_rows():
+                for window in windows(islice(answers, len(rows)), _size):
+                    cells = [_as_stored(each, types) for each in window]
+                    added = pyarrow.Table.from_pylist(cells, pyarrow.schema(types))
+                    own, rows = rows.slice(0, len(window)), rows.slice(len(window))
+                    ids = own[self._id_column] if self._id_column else added["row"]
+                    others = [own[name] for name in own.column_names if name != "id"]
+                    writer.write_table(pyarrow.Table.from_arrays([ids, *others, *added.columns], schema=schema))
+        next(answers, None)  # reading to the journal's end checks that it has not changed
+        # The present target stays on record, since a crash may come before the new one takes its place.
+        present = [digest(self.target)] if self._stamp else []
+        self.record(replace(self.manifest, tables=[*present, digest(path)]))
+
+    @property
+    def _id_column(self) -> str | None:
+        """The input's column of ids. Without one, a row's id is its number."""
+        names = ("id", "custom_id") if self._data.found.openai else ("id",)
+        return next((name for name in names if name in self._data.schema.names), None)
+
+    def _schema(self, types: dict[str, pyarrow.DataType]) -> pyarrow.Schema:
+        given = self._data.schema
+        id = given.field(self._id_column).with_name("id") if self._id_column else pyarrow.field("id", pyarrow.int64())
+        others = [field.with_name(free_name(field.name, types, given.names)) for field in given if field.name != "id"]
+        for name in types.keys() & set(given.names):
+            logger.warning(
+                "The answer has a column %r, so the input's is %r", name, free_name(name, types, given.names)
+            )
+        metadata = {"unmask.format_version": FORMAT_VERSION, _ANSWER_COLUMNS: json.dumps(list(types))}
+        return pyarrow.schema([id, *others, *types.items()], metadata)
+
+    def _input_rows(self) -> Iterator[pyarrow.Table]:
+        """The input's rows that are done, in order."""
+        is_done = self._states[1:] != 0
+        for table in self._data.tables():
+            mask, is_done = np.split(is_done, [len(table)])
+            yield table if mask.all() else table.filter(mask)
+            if not is_done.any():
+                return
+
+
+def _as_stored(cells: Cells, types: dict[str, pyarrow.DataType]) -> Cells:
+    """A row's cells in the table's types. In a table that has `choices`, a single answer is a list of one."""
+    kind = types.get("parsed")
+    if "choices" in types and "text" in cells:
+        choices = cells.get("choices") or [{name: cells[name] for name in cells if name in OF_EACH_ANSWER}]
+        cells = cells | {"choices": [_with_parsed(choice, kind) for choice in choices]}
+    return _with_parsed(cells, kind)
+
+
+def _with_parsed(answer: Cells, kind: Any) -> Cells:
+    return answer if answer.get("parsed") is None else answer | {"parsed": as_cell(answer["parsed"], kind)}
+
+
+def _size(cells: Cells) -> int:
+    """Roughly the bytes that a row's cells take in memory."""
+    scores = len(cells.get("prompt_logprobs", ())) + len(cells.get("logprobs", ()))
+    return 16 * cells.get("completion_tokens", 0) + 1024 * scores
