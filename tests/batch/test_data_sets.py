@@ -59,7 +59,8 @@ def test_rows_without_ids_are_numbered_across_files_and_an_error_names_its_file(
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        ({"a.csv": "prompt,x\na,1", "b.csv": "prompt\na"}, "a.csv has the column 'x', and b.csv does not"),
+        ({"a.jsonl": '{"prompt": "a"}', "b.jsonl.xz": "?"}, "b.jsonl.xz may have rows too"),
+        ({"a.csv": "id,prompt\n7,a\n7,b"}, "'7' on lines 2 and 3. To answer each of these rows anyway"),
         ({"a.jsonl": '{"prompt": "a"}', "b.jsonl": '{"prompt": "a", "id": 5}'}, "b.jsonl has the column 'id'"),
         ({"a.jsonl": '{"prompt": "a"}', "b.jsonl": '{"text": "a"}'}, "b.jsonl: no row has 'prompt'"),
         ({"a.jsonl": '{"prompt": "a"}', "b.jsonl": '{"custom_id": 5, "url": ""}'}, "b.jsonl has OpenAI Batch lines"),

@@ -13,7 +13,8 @@ from pyarrow import parquet
 from unmask import ParameterError
 from unmask.batch.input import files
 from unmask.batch.input.columns import Columns
-from unmask.batch.input.files import InputOptions, find_shards
+from unmask.batch.input.files import InputOptions
+from unmask.batch.input.listing import find_shards
 from unmask.batch.input.readers import read_records
 from unmask.batch.input.survey import survey
 

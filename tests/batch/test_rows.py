@@ -101,7 +101,7 @@ def test_the_exit_status_never_wraps_round_to_success(tmp_path):
 
 def test_repeated_ids_and_unused_columns_are_reported_and_every_row_is_answered(tmp_path, capsys):
     given = [{"id": id, "prompt": "a", "max_token": 1} for id in "abcbaa"]
-    lines = answered(tmp_path, given, "--max-tokens", 1)
+    lines = answered(tmp_path, given, "--max-tokens", 1, "--allow-repeated-ids")
     assert [line["id"] for line in lines] == list("abcbaa")
     log = capsys.readouterr().err
     assert "'b' on lines 2 and 4" in log and "3 with a repeated id" in log

@@ -9,10 +9,12 @@ from datetime import timedelta
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
-from unmask.batch.input.columns import DECISION_SETTINGS
-from unmask.batch.input.files import InputOptions, Shard, find_shards
-from unmask.batch.input.readers import Record, read_records
-from unmask.batch.input.survey import Survey, by_prefix, survey
+from unmask.batch.input.columns import DECISION_SETTINGS, LegacyColumns
+from unmask.batch.input.data_set import DataSet
+from unmask.batch.input.files import InputOptions, Shard
+from unmask.batch.input.listing import find_shards
+from unmask.batch.input.readers import Record
+from unmask.batch.input.survey import Survey
 from unmask.batch.options import RowOptions
 from unmask.batch.output.destination import Destination, reach
 from unmask.batch.output.jsonl import Output, Piped, Retry
@@ -22,10 +24,10 @@ from unmask.batch.output.manifest import (
     Manifest,
     answer_settings,
     code_digests,
-    input_digest,
     stored_manifest,
 )
 from unmask.config.engine import EngineConfig
+from unmask.config.options import given_options
 from unmask.entrypoints.progress import Progress
 from unmask.errors import ParameterError
 from unmask.heap import frozen_heap
@@ -103,32 +105,13 @@ class JobProgress(Progress):
         return f"{self.finished / self.seconds:,.1f} rows/s, {self.tokens / self.seconds:,.0f} tokens/s"
 
 
-class _Input:
-    """A job's input files. It checks them before the run, and stops the job if one changes during it."""
-
-    def __init__(self, job: Job, shards: Sequence[Shard]) -> None:
-        self._shards, self._columns = shards, job.options.columns
-        self._stamps = [_stamp(shard.path) for shard in shards]
-        self.found = survey(shards, self._columns)
-        _check_ids(self.found, len(shards) == 1 or job.allow_repeated_ids)
-        _check_decision_flags(self.found, job.options)
-        _check_model_name(self.found, job.options.model_name or job.config.model)
-
-    def missing_from(self, output: Output | Piped) -> Iterator[Record]:
-        """The rows that the output lacks, with those that share a prefix next to each other."""
-        records = read_records(self._shards, self._columns)
-        missing = (record for record in records if record.number > self.found.rows or not output.has(record.number))
-        for window in by_prefix(missing, self._columns):
-            self._check_unchanged()
-            yield from window
-        self._check_unchanged()
-
-    def _check_unchanged(self) -> None:
-        for shard, stamp in zip(self._shards, self._stamps, strict=True):
-            if _stamp(shard.path) != stamp:
-                raise shard.unreadable(
-                    "it changed while the job ran. Put it back as it was, and the same command resumes"
-                )
+def open_input(job: Job, shards: Sequence[Shard]) -> DataSet:
+    """Reads the input once, and refuses what is wrong with it as a whole."""
+    input = DataSet(shards, job.options.columns)
+    _check_ids(input.found, job.allow_repeated_ids or (job.options.columns.legacy and len(shards) == 1))
+    _check_decision_flags(input.found, job.options)
+    _check_model_name(input.found, job.options.model_name or job.config.model)
+    return input
 
 
 def run_job(job: Job, start: Start) -> Summary:
@@ -139,23 +122,25 @@ def run_job(job: Job, start: Start) -> Summary:
     if job.retry_failed:
         raise ParameterError("retry_failed", "--retry-failed needs an output file, which says what failed")
     with find_shards(job.input) as shards:
-        input, output = _Input(job, shards), Piped(job.output, job.ordered)
+        input, output = open_input(job, shards), Piped(job.output, job.ordered)
         _say(*input.found.notes)
         with start(job.config, replace(job.options, openai=input.found.openai)) as engines:
             _say(engines.identify().description)
-            _answer(input, engines.run(input.missing_from(output)), output)
+            _answer(input, engines.run(input.missing(output.has)), output)
     return Summary(input.found.rows, output.failed, input.found.repeats, output.cut)
 
 
 def _run_to_file(job: Job, destination: Destination, start: Start) -> Summary:
     own, version = destination.own_files, destination.version
     job = replace(job, options=replace(job.options, for_table=destination.is_typed_table))
-    with find_shards(job.input, own) as shards:
+    if version < 3:
+        job = replace(job, options=replace(job.options, columns=LegacyColumns(**given_options(job.options.columns))))
+    with find_shards(job.input, own, job.options.columns.legacy) as shards:
         _check_overlap(shards, own)
         settings = answer_settings(job.config, job.options, shards)
-        input = _Input(job, [_as_version_read_it(shard, version) for shard in shards])
+        input = open_input(job, [_as_version_read_it(shard, version) for shard in shards])
         code = code_digests(job.config)
-        manifest = Manifest(input=input_digest(shards), model_name=job.config.model, settings=settings, code=code)
+        manifest = Manifest(input=input.digests[-1], model_name=job.config.model, settings=settings, code=code)
         with closing(destination.open(input, job.options)) as output:
             _fill(output, job, input, manifest, start)
             with frozen_heap():
@@ -163,9 +148,9 @@ def _run_to_file(job: Job, destination: Destination, start: Start) -> Summary:
             return Summary(input.found.rows, output.failed, input.found.repeats, output.cut)
 
 
-def _fill(output: Output, job: Job, input: _Input, manifest: Manifest, start: Start) -> None:
+def _fill(output: Output, job: Job, input: DataSet, manifest: Manifest, start: Start) -> None:
     """Checks that the rows in the output are this job's, starts the engines, and answers the other rows."""
-    found, path, saved, digests = input.found, output.target, output.saved_rows, [manifest.input]
+    found, path, saved, digests = input.found, output.target, output.saved_rows, input.digests
     manifest = manifest.after(path, saved, job.retry_failed, digests)  # what can be checked before the model loads
     resumed = stored_manifest(path) if saved else None
     has_more_room = resumed is not None and manifest.raises_a_limit_of(resumed)
@@ -180,7 +165,7 @@ def _fill(output: Output, job: Job, input: _Input, manifest: Manifest, start: St
         output.begin(manifest)
         if output.done:
             _say(f"resuming: {output.done:,} of {found.rows:,} rows are done")
-        _answer(input, engines.run(input.missing_from(output)), output)
+        _answer(input, engines.run(input.missing(output.has)), output)
 
 
 def _as_version_read_it(shard: Shard, version: int) -> Shard:
@@ -193,7 +178,7 @@ def _as_version_read_it(shard: Shard, version: int) -> Shard:
     return replace(shard, options=options)
 
 
-def _answer(input: _Input, steps: Iterable[list[Result]], output: Output | Piped) -> None:
+def _answer(input: DataSet, steps: Iterable[list[Result]], output: Output | Piped) -> None:
     with frozen_heap(), JobProgress(input.found.rows, output.done) as progress:
         for results in filter(None, steps):
             output.append(results)
@@ -231,15 +216,8 @@ def _check_model_name(found: Survey, served: str) -> None:
 
 def _check_overlap(shards: Sequence[Shard], own: Sequence[Path]) -> None:
     for path in own:
-        if path.exists() and any(path.samefile(shard.path) for shard in shards):
+        if any(shard.is_at(path) for shard in shards):
             raise ParameterError("output", f"writing {path} would overwrite the input; give another --output")
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    if not path.exists():
-        return None
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 def _say(*lines: str) -> None:

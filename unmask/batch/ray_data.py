@@ -2,9 +2,10 @@
 
 import json
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
-from unmask.batch.input.columns import DECISION, Columns, has_decision_columns, is_openai
+from unmask.batch.input.columns import DECISION, Columns, has_decision_columns, is_openai, is_set
 from unmask.batch.input.readers import Record
 from unmask.batch.options import RowOptions
 from unmask.config.engine import EngineConfig
@@ -30,16 +31,24 @@ class Generate:
         chat: bool = False,
         template: str | None = None,
         system: str | None = None,
-        row_params: bool = True,
+        row_params: bool | None = None,
+        param_columns: Sequence[str] = (),
         **options: Any,
     ) -> None:
         from unmask.batch.worker import SharedWorker  # imports torch, which the driver does without
 
         self._columns = Columns(
-            prompt_column=prompt_column, chat=chat, template=template, system=system, row_params=row_params
+            prompt_column=prompt_column,
+            chat=chat,
+            template=template,
+            system=system,
+            row_params=row_params,
+            param_columns=param_columns,
         )
         row_options = RowOptions(sampling_params or SamplingParams(), self._columns)
-        self._shared = SharedWorker(construct(EngineConfig, {"model": str(model), **options}), row_options)
+        config = construct(EngineConfig, {"model": str(model), **options})
+        self._is_seeded = row_options.params.seed is not None or config.seed is not None
+        self._shared = SharedWorker(config, row_options)
         weakref.finalize(self, self._shared.close)  # Ray Data never says when it is done with a stage
 
     async def __call__(self, batch: Any) -> Any:
@@ -47,14 +56,16 @@ class Generate:
         import pyarrow
         from ray.data.block import BlockAccessor
 
+        from unmask.batch.input.arrow import rows_of, struct_paths
         from unmask.batch.output.flat import ANSWER, answer_cells
         from unmask.batch.output.lines import free_name
 
         table = BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
         names = table.column_names
         read = self._columns_to_read(names)
-        # A dataset's rows have no numbers, and batches fall differently each time, so only `id` varies the seed.
-        records = [Record(0, 0, _plain(fields), from_arrow=True) for fields in table.select(read).to_pylist()]
+        structs = struct_paths(table.schema)
+        records = [Record(0, 0, _plain(fields), structs=structs) for fields in rows_of(table.select(read))]
+        self._check_ids(records)
         answers = [json.loads(result.line) for result in await self._shared.answer(records)]
         for answer in answers:
             del answer["row"]
@@ -64,8 +75,17 @@ class Generate:
             table = table.append_column(name, added[name])
         return table
 
+    def _check_ids(self, records: list[Record]) -> None:
+        """Refuses a seed for rows that have no id. A dataset's rows have no numbers, so they would all draw alike."""
+        for fields in (record.fields for record in records if self._is_seeded):
+            if not (is_set(fields.get("id")) or is_openai(fields) or self._columns.settings_of(fields, ("seed",))):
+                message = "with a seed, each row needs an `id` or its own `seed`, or equal prompts would get one sample"
+                raise ParameterError("seed", message)
+
     def _columns_to_read(self, names: list[str]) -> list[str]:
         columns = self._columns
+        if absent := sorted(set(columns.param_columns) - set(names)):
+            raise ParameterError("param_columns", f"the dataset has {names} and not {absent[0]!r}")
         if columns.template is not None:
             if missing := sorted(columns.jinja.columns - set(names)):
                 raise ParameterError("template", f"the dataset has {names} and not {missing[0]!r}, which template uses")

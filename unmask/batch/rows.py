@@ -38,7 +38,6 @@ from unmask.protocol.tools.use import ToolUse
 
 _ANSWER = ("text", "reasoning", "finish_reason", "token_ids", "logprobs", "prompt_logprobs", "choices")
 WRITTEN = frozenset({"row", *_ANSWER, "usage", "error"})
-_NESTED = frozenset({*TEMPLATE, *FORM, "extra_args", "structured_outputs"})
 _FORMS = ("response_format", "structured_outputs")
 _CUT_FORM = (
     "the answer was cut short, so it does not have the form that was asked for; "
@@ -49,10 +48,6 @@ _NOT_VARIABLES = ("self", "messages", "chat_template")
 
 def open_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
     """The rounds of requests that answer a row. No work is done until the generator is first advanced."""
-    if record.from_arrow:
-        nested = {*options.columns.prompts, *_NESTED & options.columns.params}
-        names = record.fields.keys() & ({"body"} if is_openai(record.fields) else nested)
-        record = replace(record, fields=record.fields | {name: _unpadded(record.fields[name]) for name in names})
     if is_openai(record.fields) or (record.fault and options.openai):
         return _openai_row(record, engine, options)
     kind = _decision_row if options.columns.is_decision(record.fields) else _plain_row
@@ -63,7 +58,7 @@ def may_compile(record: Record, options: RowOptions) -> bool:
     """Whether the row's first step may have to compile a grammar. The job's own is compiled before any row."""
     if is_openai(record.fields):
         return parse.may_compile(record.fields.get("body")) or bool(options.tool_fields)
-    names = ("response_format", "structured_outputs", "tools") if options.columns.row_params else ()
+    names = options.columns.params & {"response_format", "structured_outputs", "tools"}
     return any(is_set(record.fields.get(name)) for name in names) or bool(options.tool_fields)
 
 
@@ -117,7 +112,7 @@ def _decision_row(record: Record, engine: Engine, options: RowOptions) -> Rounds
 
 def _decide(body: Json, record: Record, engine: Engine, options: RowOptions) -> Rounds:
     """Runs a decision. Its timing is left out of the reply, so that two runs of a job write the same output."""
-    if record.from_arrow and not isinstance(body.get("questions"), str):
+    if record.structs & {("questions",), ("body", "questions")}:
         raise ParameterError("questions", "questions must be JSON text here, or rows would get each other's criteria")
     body = {name: value for name, value in _job_settings(record, options).items() if name in DECISION_SETTINGS} | body
     for name in ("questions", "images"):
@@ -175,13 +170,6 @@ def _own_seed(record: Record, options: RowOptions) -> Json:
     if (seed := options.params.seed) is None:
         return {}
     return {"seed": xxhash.xxh3_64_intdigest(str(record.id).encode(errors="surrogatepass"), seed % 2**64)}
-
-
-def _unpadded(value: Any) -> Any:
-    """Drops the nulls inside objects. Arrow pads each object of a column with the keys of all the others."""
-    if isinstance(value, dict):
-        return {key: _unpadded(item) for key, item in value.items() if item is not None}
-    return list(map(_unpadded, value)) if isinstance(value, list) else value
 
 
 def _choice(answer: CompletionOutput, with_ids: bool) -> Json:
@@ -255,7 +243,7 @@ def _read_plain(
     if not isinstance(variables, dict) or any(type(name) is not str or name in _NOT_VARIABLES for name in variables):
         raise ParameterError("chat_template_kwargs", "chat_template_kwargs must be an object of template variables")
     form_name = merge_response_format(own)
-    tool_use = ToolUse(own, inputs) if options.tool_fields or _wants_calls(own.rest) else None
+    tool_use = ToolUse(own, inputs) if options.tool_fields or _wants_calls(own.rest, columns.legacy) else None
     if "tools" in own.rest:  # no `ToolUse` took them, so they go to the template unchecked
         variables = variables | {"tools": own.rest.pop("tools")}
     if tool_use and is_chat:
@@ -273,10 +261,10 @@ def _read_plain(
     return prompt, tool_use.constrain(params) if tool_use else params, tool_use
 
 
-def _wants_calls(fields: Json) -> bool:
-    """Whether a row asks for its calls to be parsed. With only `tools`, they stay in the text."""
+def _wants_calls(fields: Json, legacy: bool) -> bool:
+    """Whether a row's calls are parsed. In a job of version 1 or 2, `tools` alone left them in the text."""
     tools = fields["tools"] if isinstance(fields.get("tools"), list) else []
     functions: list[Any] = [tool.get("function") for tool in tools if isinstance(tool, Mapping)]
     strict = any(isinstance(function, Mapping) and function.get("strict") for function in functions)
     chosen = "tool_choice" in fields or "parallel_tool_calls" in fields
-    return chosen or strict or bool(tools and fields.get("structured_outputs"))
+    return chosen or strict or bool(tools and (not legacy or fields.get("structured_outputs")))

@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args, get_origin
 
+from unmask.batch.input.cells import value_of
 from unmask.config.options import flag_of, option, options_of, validate
 from unmask.config.sampling import SamplingParams
 from unmask.errors import ParameterError
@@ -27,6 +28,7 @@ MODES = get_args(get_args(SamplingParams.__annotations__["mode"])[0])
 TEMPLATE = ("tools", "chat_template_kwargs")  # these go to the model's chat template
 FORM = {"response_format": Mapping[str, Any], "tool_choice": object, "parallel_tool_calls": bool}  # as in a chat's body
 _KINDS = SETTINGS | FORM
+PARAMS = frozenset({*_KINDS, *TEMPLATE})  # the columns that can set a row's parameters
 DECISION = ("state", "questions", "instructions", "images", "preset")
 DECISION_URL = "/v1/systemone"
 DECISION_SETTINGS = ("seed", "thinking", "cache_salt")  # those of SETTINGS that a decision has too
@@ -45,12 +47,32 @@ class Columns:
     template: str | None = option(None, "Jinja that makes the prompt of a row's columns, or @FILE.")
     system: str | None = option(None, "A system message for rows that have none, or @FILE. It implies --chat.")
     chat: bool = option(False, "Send each text prompt as a user's turn.")
-    row_params: bool = option(True, "Let columns such as `temperature`, `n` and `tools` set their row's parameters.")
+    row_params: bool | None = option(
+        None,
+        "Let columns such as `temperature` and `tools` set their row's parameters; by default not with --template.",
+    )
+    param_columns: Sequence[str] = option((), "A column that sets its row's parameter. All others are then data.")
 
     def __post_init__(self) -> None:
         validate(self)
         if self.template is not None and self.prompt_column:
             raise ParameterError("template", "give only one of --template and --prompt-column")
+        if self.param_columns and self.row_params is not None:
+            raise ParameterError("param_columns", "give only one of --param-columns and --row-params or its opposite")
+        if unknown := [name for name in self.param_columns if name not in PARAMS]:
+            message = f"--param-columns takes a setting's name, such as max_tokens; got {reprlib.repr(unknown[0])}"
+            raise ParameterError("param_columns", message)
+        if self.row_params and self._params_by_default:  # so that a job's record is the same with and without the flag
+            object.__setattr__(self, "row_params", None)
+
+    @property
+    def legacy(self) -> bool:
+        """Whether rows are read as by a job of version 1 or 2."""
+        return False
+
+    @property
+    def _params_by_default(self) -> bool:
+        return self.template is None or self.legacy
 
     def with_files_read(self) -> Self:
         """Replaces each @FILE with the file's text."""
@@ -67,7 +89,7 @@ class Columns:
     def jinja(self) -> "Template":
         from unmask.batch.input.template import compiled  # `--help` does without Jinja
 
-        return compiled(self.template or "")
+        return compiled(self.template or "", legacy=self.legacy)
 
     @cached_property
     def prompts(self) -> tuple[str, ...]:
@@ -84,7 +106,8 @@ class Columns:
     @cached_property
     def params(self) -> frozenset[str]:
         """The columns that set their row's parameters."""
-        return frozenset({*_KINDS, *TEMPLATE} - set(self.prompts) if self.row_params else ())
+        every = self._params_by_default if self.row_params is None else self.row_params
+        return frozenset(self.param_columns or (PARAMS if every else ())) - set(self.prompts)
 
     def is_carried(self, name: str) -> bool:
         """Whether a column is copied to the output."""
@@ -100,8 +123,8 @@ class Columns:
         """The template's text for a row. With `markers`, special tokens that a cell spells are escaped to stay text."""
         from unmask.batch.input.template import compiled
 
-        cells = {name: value for name, value in fields.items() if is_set(value)}
-        return compiled(self.template or "", markers).render(cells)
+        cells = {name: value_of(value) for name, value in fields.items() if is_set(value)}
+        return compiled(self.template or "", markers, self.legacy).render(cells)
 
     @property
     def sends_chats(self) -> bool:
@@ -149,6 +172,18 @@ class Columns:
         if (name in self.params and name != "mode") or name in ("id", "messages"):
             return from_cell(text, str if name == "id" else _KINDS.get(name))
         return text or None
+
+
+class LegacyColumns(Columns):
+    """The same flags, with the meaning that they had when a job of version 1 or 2 began.
+
+    Columns set parameters even with a template, a CSV's cells are all text, a template prints values as Python and
+    HTML spell them, and a `tools` column alone leaves its calls in the text.
+    """
+
+    @property
+    def legacy(self) -> bool:
+        return True
 
 
 def has_decision_columns(names: Collection[str]) -> bool:

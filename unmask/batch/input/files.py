@@ -1,38 +1,42 @@
-"""Finds the files that `--input` names, and opens them."""
+"""One file of the input: its format, and how it is opened."""
 
-import glob
 import hashlib
 import io
 import re
-import shutil
-import sys
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import NamedTemporaryFile
-from typing import IO, Literal, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple
 
 import xxhash
 
+from unmask.batch.input.cells import ColumnTypes
+from unmask.batch.storage import reaching
 from unmask.config.options import option, validate
+from unmask.config.strict_json import most_repeated
 from unmask.errors import ParameterError
 
-Format = Literal["jsonl", "parquet", "csv", "text"]
+if TYPE_CHECKING:
+    from pyarrow.fs import FileSystem
+
+Format = Literal["jsonl", "parquet", "arrow", "csv", "text"]
+TABLES = ("parquet", "arrow")  # the formats that store their columns' types
+KeyPath = tuple[str, ...]  # a column's name, and the keys that lead to a value inside it
 SUFFIXES: dict[str, Format] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), "arrow"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
     ".txt": "text",
 }
-CODECS = {".gz": "gzip", ".zst": "zstd"}
+CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4", ".br": "brotli"}
 MAX_LINE = 2**24  # characters
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True, kw_only=True)
 class InputOptions:
-    input: Sequence[str] = option((), "A file, a folder, a glob in quotes, or - for standard input.")
+    input: Sequence[str] = option((), "A file, folder or quoted glob, also at s3://, gs:// or hf://, or -.")
     input_format: Format | None = option(None, "By default from each file's name, and jsonl for standard input.")
     delimiter: str | None = option(None, "A CSV's delimiter, or `tab`; by default the one that its header uses.")
     quoting: bool | None = option(None, "Whether double quotes enclose a CSV's cells, or are part of their text.")
@@ -53,7 +57,7 @@ class Line(NamedTuple):
     fault: str | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Shard:
     """One file of the input."""
 
@@ -61,22 +65,65 @@ class Shard:
     name: str  # for messages
     format: Format
     options: InputOptions
+    fs: "FileSystem | None" = None  # None for a local file
+    partition: Mapping[str, Any] = field(default_factory=dict)  # the columns that its folders give, as in `lang=en`
     notes: list[str] = field(default_factory=list)  # for the user, such as which files beside it were skipped
+    types: ColumnTypes | None = None  # of a CSV's columns, once they are known
+    structs: frozenset[KeyPath] = frozenset()  # where a table has Arrow structs, once it has been opened
 
     def unreadable(self, cause: str) -> ParameterError:
         return unreadable(self.name, cause)
 
+    def check_names(self, names: list[str]) -> None:
+        if len(set(names)) < len(names):
+            raise self.unreadable(f"it has two columns named {most_repeated(names)}")
+
+    def is_at(self, path: Path) -> bool:
+        return not self.fs and path.exists() and path.samefile(self.path)
+
+    def stamp(self) -> tuple[int, int | None] | None:
+        """Its size and the time of its last change, or None if it is gone."""
+        if self.fs:
+            with reaching(self.name, "input", "read"):
+                info = self.fs.get_file_info(str(self.path))
+            return (info.size, info.mtime_ns) if info.is_file else None
+        return (self.path.stat().st_size, self.path.stat().st_mtime_ns) if self.path.exists() else None
+
+    @property
+    def buffer_size(self) -> int:
+        """The bytes to read at a time. Each read of a remote file is a request."""
+        return 2**22 if self.fs else 2**16
+
+    def open(self) -> IO[bytes]:
+        """Its bytes as they are stored."""
+        with reaching(self.name, "input", "read"):
+            return self.fs.open_input_file(str(self.path)) if self.fs else self.path.open("rb")
+
+    def digest(self) -> str:
+        hash = xxhash.xxh3_128()
+        with self.open() as file, reaching(self.name, "input", "read"):
+            while data := file.read(self.buffer_size):
+                hash.update(data)
+        return hash.hexdigest()
+
     def lines(self) -> Iterator[Line]:
+        import pyarrow
+
+        codec = codec_of(self.path)
+        if codec and (stamp := self.stamp()) and not stamp[0]:  # Arrow would take it for an archive of nothing
+            raise self.unreadable("the archive is cut short: it has no bytes")
         try:
-            with io.TextIOWrapper(open_bytes(self.path), encoding="utf-8", errors="surrogateescape") as file:
+            stream = pyarrow.input_stream(self.open(), codec, self.buffer_size)
+            with io.TextIOWrapper(stream, encoding="utf-8", errors="surrogateescape") as file:
                 for number, text in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
                     if number == 1 and ("\0" in text or text.startswith(("\udcff\udcfe", "\udcfe\udcff"))):
                         raise self.unreadable(
-                            "it is UTF-16, binary, or compressed under a name without .gz or .zst; save it as UTF-8"
+                            "it is UTF-16, binary, or compressed without an ending such as .gz; save it as UTF-8"
                         )
                     yield _checked(number, text, file)
         except OSError as error:
-            raise self.unreadable(error.strerror or f"the archive is cut short or damaged ({error})") from None
+            cause = f"the archive is cut short or damaged ({error})" if codec else str(error)
+            raise self.unreadable(error.strerror or cause) from None
 
 
 def _checked(number: int, text: str, file: IO[str]) -> Line:
@@ -93,8 +140,13 @@ def _checked(number: int, text: str, file: IO[str]) -> Line:
     return Line(number, text.removeprefix("\ufeff"), fault)  # joined files have a BOM on later lines too
 
 
+def shown(name: object) -> str:
+    """A name that is safe to print: its line breaks and terminal codes are escaped."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(name))
+
+
 def unreadable(name: object, cause: str) -> ParameterError:
-    return ParameterError("input", f"cannot read {name}: {cause}")
+    return ParameterError("input", f"cannot read {shown(name)}: {cause}")
 
 
 def codec_of(path: Path) -> str | None:
@@ -119,65 +171,3 @@ def open_bytes(path: Path, codec: str | None = None) -> IO[bytes]:
 def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-
-
-@contextmanager
-def find_shards(options: InputOptions, own: Collection[Path] = ()) -> Iterator[list[Shard]]:
-    """The input's files in the order given, and by path within a folder or a glob, which skip the job's `own` files."""
-    shards: dict[object, Shard] = {}
-    with ExitStack() as afterwards:
-        for given in options.input:
-            if given == "-":  # a job reads its input twice, so it keeps a copy
-                copy = afterwards.enter_context(NamedTemporaryFile(prefix="unmask-"))
-                shutil.copyfileobj(sys.stdin.buffer, copy)
-                copy.flush()
-                found = [Shard(Path(copy.name), "standard input", options.input_format or "jsonl", options)]
-            else:
-                found = _shards_of(given, options, own)
-            for shard in found:
-                if shards.setdefault(given if given == "-" else shard.path.resolve(), shard) is not shard:
-                    raise ParameterError("input", f"--input has {shard.name} twice")
-        if (options.delimiter or options.quoting is not None) and all(s.format != "csv" for s in shards.values()):
-            raise ParameterError("input", "--delimiter and --quoting are for CSV; give --input-format csv with them")
-        yield list(shards.values())
-
-
-def _shards_of(given: str, options: InputOptions, own: Collection[Path]) -> list[Shard]:
-    path = Path(given).expanduser()
-    if "://" in given and not path.exists():
-        raise unreadable(given, "only local files are read; mount it, or pipe it to --input -")
-    if not (path.is_dir() or (glob.escape(given) != given and not path.exists())):
-        return [_shard(path, options)]
-    matches = [path] if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
-    files = sorted({file for match in matches for file in _files_in(match) if file.resolve() not in own})
-    # Spark and Hadoop keep their records in files such as _SUCCESS.
-    files = [file for file in files if not file.name.startswith("_")]
-    shards = [_shard(file, options) for file in files if options.input_format or ending_of(file) in SUFFIXES]
-    if not shards:
-        raise unreadable(given, f"no file there ends in {_ENDINGS}" if files else "it matches no file")
-    for other in shards:
-        if other.format != shards[0].format:
-            kinds = f"{shards[0].name} is {shards[0].format} and {other.name} is {other.format}"
-            raise unreadable(given, f"its shards disagree: {kinds}. Choose among them with a glob")
-    if left := sorted(set(files) - {shard.path for shard in shards}):
-        shards[0].notes.append(f"files that are left out for their endings: {len(left):,}, such as {left[0]}")
-    return shards
-
-
-def _files_in(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    below = map(Path, glob.glob("**", root_dir=path, recursive=True))
-    return [path / p for p in below if not (path / p).is_dir() and not any(name[0] == "_" for name in p.parts)]
-
-
-def _shard(path: Path, options: InputOptions) -> Shard:
-    if not path.is_file():
-        why = "it is not a regular file; pipe it to --input -" if path.exists() else "there is no such file"
-        raise unreadable(path, why)
-    if not (format := options.input_format or SUFFIXES.get(ending_of(path))):
-        raise unreadable(path, f"its name does not end in {_ENDINGS}")
-    return Shard(path, str(path), format, options)
-
-
-_ENDINGS = f"{', '.join(SUFFIXES)}, with or without {' or '.join(CODECS)}; say what it is with --input-format"

@@ -1,4 +1,4 @@
-"""Reads a data set, one row at a time: JSON Lines, Parquet, CSV or text."""
+"""Reads a data set, one row at a time: JSON Lines, Parquet, Arrow, CSV or text."""
 
 import csv
 import json
@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from itertools import chain, count, dropwhile, islice
 from typing import Any
 
-from unmask.batch.input.columns import Columns, has_decision_columns, is_openai, is_set
-from unmask.batch.input.files import MAX_LINE, Format, Line, Shard, ending_of
-from unmask.config.strict_json import MAX_NESTING, all_within, most_repeated, unique_keys
+from unmask.batch.input.cells import ColumnTypes
+from unmask.batch.input.columns import DECISION, Columns, has_decision_columns, is_openai, is_set
+from unmask.batch.input.files import MAX_LINE, Format, KeyPath, Line, Shard, ending_of
+from unmask.config.strict_json import MAX_NESTING, all_within, unique_keys
 from unmask.errors import ParameterError
 
 _DOCUMENT = re.compile(r"\s*(\[\s*(\{|$)|\{\s*$)")
@@ -25,11 +26,11 @@ class Record:
     """One row of the input."""
 
     number: int  # counted from 1 over all files, without headers and blank lines
-    line: int  # where it starts in its file; in Parquet, its number there
+    line: int  # where it starts in its file; in Parquet and Arrow, its number there
     fields: dict[str, Any]  # a row that cannot be read has none, or only its id
     fault: str | None = None  # why it cannot be read
-    from_arrow: bool = False  # Arrow pads each object in a column with the others' keys, set to null
     file: str | None = None  # its file's name, if the job has several
+    structs: frozenset[KeyPath] = frozenset()  # its objects that come from Arrow structs
 
     @property
     def id(self) -> Any:
@@ -48,9 +49,11 @@ def read_records(shards: Sequence[Shard], columns: Columns) -> Iterator[Record]:
     """
     numbers = count(1)
     for shard in shards:
-        from_arrow, file = shard.format == "parquet", shard.name if len(shards) > 1 else None
+        file = shard.name if len(shards) > 1 else None
         for line, fields, fault in _READERS[shard.format](shard, columns):
-            yield Record(next(numbers), line, fields, fault, from_arrow, file)
+            if shard.partition and not fault:
+                fields |= {name: value for name, value in shard.partition.items() if name not in fields}
+            yield Record(next(numbers), line, fields, fault, file, shard.structs)
 
 
 def _filled_lines(shard: Shard) -> Iterator[tuple[int, Line]]:
@@ -109,22 +112,28 @@ def _json_object(text: str) -> dict[str, Any] | str:
     return value
 
 
-def _parquet(shard: Shard, columns: Columns) -> Rows:
-    import pyarrow
-    from pyarrow import parquet
+def _table(shard: Shard, columns: Columns) -> Rows:
+    from unmask.batch.input.arrow import open_table, rows_of, struct_paths  # `--help` does without Arrow
 
-    try:
-        # These settings keep one page of each column in memory; the defaults keep a whole row group.
-        with parquet.ParquetFile(shard.path, buffer_size=2**16, pre_buffer=False) as file:
-            _check_names(shard, file.schema_arrow.names)
-            batches = file.iter_batches(batch_size=256, use_threads=False)
-            for number, row in enumerate(chain.from_iterable(b.to_pylist(maps_as_pydicts="strict") for b in batches)):
-                yield number + 1, row, None
-    except ParameterError:
-        raise
-    except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
-        cause = f"it is damaged, is not Parquet, or holds a value that cannot be read: {error}"
-        raise shard.unreadable(cause) from None
+    decoded = {*columns.prompts, *columns.params, "body"} if columns.legacy else None
+    with open_table(shard) as (schema, batches):
+        shard.structs = struct_paths(schema)
+        for number, row in enumerate(chain.from_iterable(rows_of(batch, decoded) for batch in batches), 1):
+            yield number, row, None
+
+
+def _csv(shard: Shard, columns: Columns) -> Rows:
+    """Reads a CSV or TSV. The first time, it makes a pass to learn the types of the columns that hold data."""
+    if shard.types is None:
+        types, others = ColumnTypes(), {*columns.prompts, *columns.params, *(DECISION if columns.prompts else ())}
+        for _, fields, _ in () if columns.legacy else _delimited(shard, columns):
+            for name, cell in fields.items():
+                if isinstance(cell, str) and name not in others:
+                    types.learn(name, cell)
+        shard.types = types
+    read = shard.types.read
+    for line, fields, fault in _delimited(shard, columns):
+        yield line, {name: read(name, cell) if isinstance(cell, str) else cell for name, cell in fields.items()}, fault
 
 
 def _delimited(shard: Shard, columns: Columns) -> Rows:
@@ -139,7 +148,7 @@ def _delimited(shard: Shard, columns: Columns) -> Rows:
     if fault:
         raise shard.unreadable(f"in the header, on line {head[0].number}: {fault}")
     names = [name or f"column_{index}" for index, name in enumerate(_spelled(header, columns), 1)]
-    _check_names(shard, names)
+    shard.check_names(names)
     may_be_unquoted = delimiter == "\t" and shard.options.quoting is None and '"' not in head[0].text
     for taken, cells, fault in rows:
         if may_be_unquoted and not fault:
@@ -163,15 +172,11 @@ def _delimited(shard: Shard, columns: Columns) -> Rows:
         yield taken[0].number, fields, fault
 
 
-def _check_names(shard: Shard, names: list[str]) -> None:
-    if len(set(names)) < len(names):
-        raise shard.unreadable(f"it has two columns named {most_repeated(names)}")
-
-
 def _dialect(shard: Shard, columns: Columns, head: list[Line]) -> dict[str, Any]:
     """The csv module's settings for a file. The delimiter is one under which the header has a needed column."""
-    wanted = columns.needed
+    wanted = [name for name in columns.needed if name not in shard.partition]
     outside_quotes = re.sub(r'"[^"]*("|$)', '""', head[0].text)
+    headers = []
     for delimiter in shard.options.delimiter or ("\t,;|" if ending_of(shard.path) == ".tsv" else ",;\t|"):
         dialect: dict[str, Any] = {
             "delimiter": delimiter,
@@ -179,12 +184,20 @@ def _dialect(shard: Shard, columns: Columns, head: list[Line]) -> dict[str, Any]
             "quoting": csv.QUOTE_NONE if shard.options.quoting is False else csv.QUOTE_MINIMAL,
         }
         found = _spelled(next(csv.reader((line.text[: 2**16] for line in head), **dialect)), columns)
-        if not wanted or set(wanted) & set(found) or has_decision_columns(found):
+        if {*wanted, *_titles(columns)} & set(found) or has_decision_columns(found) or (columns.legacy and not wanted):
             return dialect
+        headers.append((len(found), dialect))
+    if not wanted:  # the template takes the row as a whole
+        return max(headers, key=lambda header: header[0])[1]
     raise shard.unreadable(
         f"the header, on line {head[0].number}, has no column {wanted[0]!r}: it is {head[0].text.strip()[:200]!r}. "
         "Start the file with the header, and see --prompt-column, --template and --delimiter"
     )
+
+
+def _titles(columns: Columns) -> frozenset[str]:
+    """The columns that the template names as in `row["Review Text"]`."""
+    return frozenset() if columns.template is None or columns.legacy else columns.jinja.titles
 
 
 def _spelled(header: list[str], columns: Columns) -> list[str]:
@@ -195,7 +208,10 @@ def _spelled(header: list[str], columns: Columns) -> list[str]:
 
     spellings = {letters(name): name for name in ("id", "prompt", "messages", *columns.params, *columns.needed)}
     names = [cell.strip() for cell in header]
-    return [name if (known := spellings.get(letters(name), name)) in names else known for name in names]
+    titles = _titles(columns)
+    return [
+        name if name in titles or (known := spellings.get(letters(name), name)) in names else known for name in names
+    ]
 
 
 def _split(
@@ -241,7 +257,8 @@ def _check_quotes(shard: Shard, taken: list[Line], width: int) -> None:
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)
 _READERS: dict[Format, Callable[[Shard, Columns], Rows]] = {
     "jsonl": _jsonl,
-    "parquet": _parquet,
-    "csv": _delimited,
+    "parquet": _table,
+    "arrow": _table,
+    "csv": _csv,
     "text": _text,
 }

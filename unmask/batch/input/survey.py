@@ -4,12 +4,13 @@ import reprlib
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
 
-from unmask.batch.input.columns import DECISION, DECISION_URL, TEMPLATE, Columns, is_openai
-from unmask.batch.input.files import Shard, unreadable
+from unmask.batch.input.columns import DECISION, DECISION_URL, PARAMS, TEMPLATE, Columns, is_openai
+from unmask.batch.input.files import KeyPath, Shard, unreadable
 from unmask.batch.input.readers import Record, read_records
 from unmask.batch.output.lines import id_hash
 from unmask.errors import ParameterError
@@ -19,6 +20,7 @@ MAX_COLUMNS = 2**14  # column names kept for a file, since each line of JSON may
 T = TypeVar("T")
 MAX_ROWS = 8192  # in a window
 MAX_CHARACTERS = 2**26  # in a window
+_SCHEMAS = ("response_format", "structured_outputs", "tools")  # the columns that may hold a JSON schema
 MIN_PROMPT = 128  # characters; a shorter prompt has too little to share, and keeps its order
 
 
@@ -42,7 +44,7 @@ class _Seen:
     """What one file holds."""
 
     shard: Shard
-    first: Record
+    first: str  # what to say of its first row, if no row is usable
     names: dict[str, None] = field(default_factory=dict)  # the columns of its plain rows
     openai: bool | None = None  # whether its first usable row is an OpenAI Batch line; None if no row is usable
     failure: str | None = None  # why the template failed on a row before that one
@@ -56,9 +58,13 @@ def survey(shards: Sequence[Shard], columns: Columns) -> Survey:
     models: set[str | None] = set()
     unnamed: list[int] = []  # broken rows, whose number stands in for an id that could not be read
     decisions = faults = 0
+    schemas = [] if columns.legacy else ["body", *(name for name in _SCHEMAS if name in columns.params)]
+    orders: dict[KeyPath, tuple[str, ...]] = {}
     for record in read_records(shards, columns):
-        if not files or files[-1].first.file != record.file:
-            files.append(_Seen(by_name[record.file] if record.file else shards[0], record))
+        shard = by_name[record.file] if record.file else shards[0]
+        if not files or files[-1].shard is not shard:
+            files.append(_Seen(shard, f"On line {record.line}, {record.fault or 'it is empty'}"))
+            orders.clear()
         ids.append(id_hash(record.id))
         if record.fault:
             broken, faults = broken or record, faults + 1
@@ -73,13 +79,18 @@ def survey(shards: Sequence[Shard], columns: Columns) -> Survey:
             models.add(_model_of(record))
         if seen.openai is None and (batch_line or decision or _has_prompt(record, columns, seen)):
             seen.openai = batch_line
-        if not batch_line and len(seen.names) < MAX_COLUMNS:
+        for name in schemas if record.structs else ():
+            if name in record.fields and (batch_line or name != "body"):
+                _check_order(record.fields[name], (name,), orders, shard)
+        if not batch_line and len(seen.names) < MAX_COLUMNS and not seen.names.keys() >= record.fields.keys():
             seen.names |= dict.fromkeys(name for name in record.fields if not (decision and name in DECISION))
     if not files:
         raise unreadable(", ".join(shards[0].options.input), "it has no rows")
     names = {name: None for seen in files for name in seen.names}
     if names and columns.template is not None and (missing := sorted(columns.jinja.columns - names.keys())):
         raise ParameterError("template", f"--template uses {_named(missing)}, and the columns are {_named(names)}")
+    if absent := [name for name in columns.param_columns if name not in names]:
+        raise ParameterError("input", f"--param-columns has {_named(absent)}, and the columns are {_named(names)}")
     for seen in files:
         _check_prompts(seen, columns)
         _check_agreement(files[0], seen)
@@ -90,10 +101,29 @@ def survey(shards: Sequence[Shard], columns: Columns) -> Survey:
         notes.append(f"rows that cannot be read: {faults:,}. On {broken.place}, {broken.fault}")
     if settings := [name for name in names if name in columns.params and name not in TEMPLATE]:
         notes.append(f"columns that set decoding parameters, unless --no-row-params is given: {_named(settings)}")
-    used = columns.jinja.columns if columns.template is not None else ()
+    data = [name for name in names if name in PARAMS - columns.params]
+    if data and columns.row_params is None:
+        notes.append(f"columns that are data, and set no parameter unless --param-columns names them: {_named(data)}")
+    used = columns.jinja.columns | columns.jinja.titles if columns.template is not None else ()
     if carried := [name for name in names if columns.is_carried(name) and name not in used]:
         notes.append(f"columns that are only copied to the output: {_named(carried)}")
     return Survey(ids, bool(files[0].openai), *_repeats(ids, unnamed, shards, columns), decisions, models, notes)
+
+
+def _check_order(value: Any, path: KeyPath, orders: dict[KeyPath, tuple[str, ...]], shard: Shard) -> None:
+    """Refuses schemas that are stored as structs, if one row's properties may have been put in another row's order.
+
+    The model writes the properties in their order. `orders` has the list in which each was first seen, by its path.
+    """
+    for item in value if isinstance(value, list) else ():
+        _check_order(item, path, orders, shard)
+    for key, item in value.items() if isinstance(value, dict) and path in shard.structs else ():
+        if path[-1] == "properties" and orders.setdefault((*path, key), tuple(value)) != tuple(value):
+            raise shard.unreadable(
+                f"the column {path[0]!r} holds different schemas as one struct, which loses the order of each row's "
+                "properties. Store that column as JSON text, as json.dumps gives it"
+            )
+        _check_order(item, (*path, key), orders, shard)
 
 
 def _has_prompt(record: Record, columns: Columns, seen: _Seen) -> bool:
@@ -116,20 +146,16 @@ def _check_prompts(seen: _Seen, columns: Columns) -> None:
         found = f"no row has {' or '.join(map(repr, columns.prompts))}; the columns are {_named(seen.names)}"
         cause = f"{found}. Name the one that holds the prompts with --prompt-column, or give a --template"
     else:
-        first = f"On line {seen.first.line}, {seen.first.fault or 'it is empty'}"
-        cause = f"no row can be read as {seen.shard.format} (see --input-format). {first}"
+        cause = f"no row can be read as {seen.shard.format} (see --input-format). {seen.first}"
     raise seen.shard.unreadable(cause)
 
 
 def _check_agreement(one: _Seen, other: _Seen) -> None:
-    """Refuses two files with different columns. JSON Lines may leave any out, except that both or neither have ids."""
-    differing = one.names.keys() ^ other.names.keys()
-    if "jsonl" in (one.shard.format, other.shard.format):
-        differing &= {"id"}
+    """Refuses two files of which only one has OpenAI Batch lines, or ids. Any other column may be missing from one."""
     if one.openai != other.openai:
         what, has = "OpenAI Batch lines", one.openai
-    elif differing:
-        what, has = f"the column {reprlib.repr(min(differing))}", min(differing) in one.names
+    elif ("id" in one.names) != ("id" in other.names):
+        what, has = "the column 'id'", "id" in one.names
     else:
         return
     having, lacking = (one, other) if has else (other, one)
@@ -140,6 +166,9 @@ def _repeats(
     ids: Sequence[int], unnamed: list[int], shards: Sequence[Shard], columns: Columns
 ) -> tuple[int, str | None]:
     """How many rows repeat an earlier id, and where the first pair is. Rows in `unnamed` have no id."""
+    ordered = np.sort(ids)
+    if not (ordered[1:] == ordered[:-1]).any():  # the usual case, which takes far less memory than the search below
+        return 0, None
     is_repeat = np.ones(len(ids), bool)
     is_repeat[np.array(unnamed, int) - 1] = False
     named = np.flatnonzero(is_repeat)
@@ -148,7 +177,7 @@ def _repeats(
         return 0, None
     earliest = ids[int(is_repeat.argmax())]
     same = (record for record in read_records(shards, columns) if ids[record.number - 1] == earliest)
-    one, other, *_ = (record for record in same if record.fields)
+    one, other = islice((record for record in same if record.fields), 2)
     places = f"{one.place} and {other.place}" if one.file else f"lines {one.line} and {other.line}"
     return int(is_repeat.sum()), f"{reprlib.repr(one.id)} on {places}"
 
@@ -181,7 +210,7 @@ def windows(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
 def by_prefix(records: Iterable[Record], columns: Columns) -> Iterator[list[Record]]:
     """Sorts each window of rows by prompt, so that a shared prefix is still cached when the next row needs it."""
     keyed = ((_key(record.fields, columns), record.number, record) for record in records)
-    for window in windows(keyed, lambda entry: len(entry[0]) + _size(entry[2].fields)):
+    for window in windows(keyed, lambda entry: len(entry[0]) + size_of(entry[2].fields)):
         yield [record for _, _, record in sorted(window)]
 
 
@@ -202,9 +231,10 @@ def _key(fields: dict[str, Any], columns: Columns) -> str:
     return text if len(text) >= MIN_PROMPT else ""
 
 
-def _size(value: Any) -> int:
+def size_of(value: Any) -> int:
+    """Roughly the characters that a value holds."""
     if isinstance(value, str | bytes):
         return len(value)
     if isinstance(value, dict | list):
-        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+        return sum(map(size_of, value.values() if isinstance(value, dict) else value))
     return 32

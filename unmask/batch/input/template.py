@@ -1,16 +1,19 @@
 """Makes a prompt of a row's columns. The template is compiled once, and a cell only ever fills a variable."""
 
 import re
+import reprlib
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
 import jinja2
 from jinja2 import nodes
+from jinja2.filters import make_attrgetter
 from jinja2.meta import find_undeclared_variables
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from unmask.batch.input.printing import FILTERS, for_template, printed
 from unmask.errors import ParameterError
 from unmask.models.markers import Markers
 
@@ -31,22 +34,39 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         """`choices.values` is the cell's own field, if it has one, and not the method of a dict."""
         return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
 
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        """Refuses to multiply text such as "1,5", which Python would repeat."""
+        for operand in (left, right):
+            if isinstance(operand, str) and re.search(r"\d", operand):
+                raise TypeError(f"it multiplies {reprlib.repr(operand)}, from a column that holds text and not numbers")
+        return super().call_binop(context, operator, left, right)
+
 
 class Template:
     """A job's `--template`, compiled.
 
     With `markers`, the special tokens that the template itself spells stay tokens, and those from cells are escaped.
+    With `legacy`, values are printed as in a job of version 1 or 2.
     """
 
-    def __init__(self, text: str, markers: Markers | None = None) -> None:
-        self._markers = markers
+    def __init__(self, text: str, markers: Markers | None = None, legacy: bool = False) -> None:
+        self._markers, self._legacy = markers, legacy
         # Put on both sides of the template's own special tokens, to tell them from a cell's. It is random, so that no
         # cell can spell it, and all digits, so that a filter such as `upper` leaves it alone.
         self._fence = str(secrets.randbits(128))
-        sandbox = _Sandbox(undefined=_Missing, finalize=_not_null, keep_trailing_newline=True)
-        sandbox.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
+        sandbox = _Sandbox(undefined=_Missing, finalize=_not_null if legacy else _text, keep_trailing_newline=True)
+        if legacy:
+            sandbox.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
+        else:
+            sandbox.filters |= FILTERS | {"string": _text, "join": _join}
+            sandbox.intercepted_binops = frozenset("*")
         try:
             tree = sandbox.parse(text)
+            variables = find_undeclared_variables(sandbox.parse(text))
+            self.titles = frozenset(_titles(tree))
+            for joined in list(tree.find_all(nodes.Concat)):  # `a ~ b`
+                joined.nodes = [nodes.Filter(part, "string", [], [], None, None) for part in joined.nodes]
+            tree.set_environment(sandbox)
             if markers:
                 for node, field in _printed_literals(tree):
                     fenced = markers.pattern.sub(rf"{self._fence}\g<0>{self._fence}", getattr(node, field))
@@ -54,12 +74,15 @@ class Template:
             self._compiled = sandbox.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
             raise ParameterError("template", f"--template has a mistake on line {error.lineno}: {error}") from None
-        if not (variables := find_undeclared_variables(sandbox.parse(text))):
+        except (SyntaxError, RecursionError, MemoryError):  # Jinja compiles to Python, which has these limits
+            raise ParameterError("template", "--template nests its loops, tests or brackets too deeply") from None
+        if not variables:
             raise ParameterError("template", "--template uses no column. Write one as {{ name }}, or a file as @FILE")
         self.columns = frozenset(variables - {ROW})
 
     def render(self, cells: Mapping[str, Any]) -> str:
         try:
+            cells = cells if self._legacy else for_template(cells)
             text = self._compiled.render({ROW: cells, **cells})
         except jinja2.UndefinedError as error:
             raise ParameterError("template", f"the template needs a value that the row lacks: {error}") from None
@@ -70,6 +93,14 @@ class Template:
         pieces = text.split(self._fence)
         pieces[::2] = map(self._markers.escape, pieces[::2])
         return "".join(pieces)
+
+
+def _titles(tree: nodes.Template) -> Iterator[str]:
+    """The columns that are named as in `row["first name"]`."""
+    for node in tree.find_all(nodes.Getitem):
+        of_row = isinstance(node.node, nodes.Name) and node.node.name == ROW
+        if of_row and isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str):
+            yield node.arg.value
 
 
 def _printed_literals(node: nodes.Node) -> Iterator[tuple[nodes.Node, str]]:
@@ -95,6 +126,18 @@ def _not_null(value: Any) -> Any:
     if callable(value) and not isinstance(value, jinja2.Undefined):  # an empty cell named like a method or a built-in
         raise jinja2.UndefinedError("it would print a function")
     return value
+
+
+def _text(value: Any) -> str:
+    return printed(_not_null(value))
+
+
+@jinja2.pass_eval_context
+def _join(context: nodes.EvalContext, items: Iterable[Any], d: str = "", attribute: str | int | None = None) -> str:
+    """Jinja's `join`, with each item as it would be printed."""
+    if attribute is not None:
+        items = map(make_attrgetter(context.environment, attribute), items)
+    return str(d).join(map(_text, items))
 
 
 compiled = lru_cache(16)(Template)

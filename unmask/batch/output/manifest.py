@@ -113,11 +113,6 @@ def stored_manifest(output: Path) -> Manifest | None:
     return stored if isinstance(stored := _load(path_of(output)), Manifest) else None
 
 
-def input_digest(shards: Sequence[Shard]) -> str:
-    digests = [digest(shard.path) for shard in shards]
-    return digests[0] if len(digests) == 1 else xxhash.xxh3_128_hexdigest(" ".join(digests).encode())
-
-
 def path_of(output: Path) -> Path:
     return output.with_name(output.name + ".job")
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from unmask.batch.input.columns import Columns
-from unmask.batch.input.files import SUFFIXES, InputOptions, Shard, find_shards
+from unmask.batch.input.files import SUFFIXES, InputOptions, Shard
+from unmask.batch.input.listing import find_shards
 from unmask.batch.input.survey import survey
 from unmask.cli.bench.client import Client
 from unmask.cli.bench.machine import describe_machine, matmul_ceilings
@@ -163,7 +164,7 @@ def _target(options: BenchOptions, config: EngineConfig, model_is_named: bool, a
 
 def _check_inputs_are_safe(options: BenchOptions, shards: Sequence[Shard]) -> None:
     path = Path(options.output or "").expanduser()
-    if options.output and (path.is_dir() or (path.exists() and any(path.samefile(shard.path) for shard in shards))):
+    if options.output and (path.is_dir() or any(shard.is_at(path) for shard in shards)):
         raise ParameterError("output", f"--output cannot be a folder or the input, and {path} is")
 
 

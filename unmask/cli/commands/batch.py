@@ -53,7 +53,7 @@ def batch(
         ),
     ] = False,
     allow_repeated_ids: Annotated[
-        bool, typer.Option("--allow-repeated-ids", help="Answer several files although an id is in two rows.")
+        bool, typer.Option("--allow-repeated-ids", help="Answer every row although an id is in two.")
     ] = False,
     served_model_name: Annotated[
         str | None, typer.Option(help="What OpenAI Batch lines call the model; by default --model.")

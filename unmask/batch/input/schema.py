@@ -1,0 +1,160 @@
+"""The input as one Arrow table: a schema that holds every shard's columns, and the rows in that schema.
+
+Values that have no common type are held as strings: text as it is, and anything else as JSON.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
+from itertools import chain
+from typing import Any
+
+import pyarrow
+from pyarrow import compute, types
+
+from unmask.batch.input.arrow import is_list, open_table, values_of
+from unmask.batch.input.cells import value_of
+from unmask.batch.input.columns import Columns
+from unmask.batch.input.files import TABLES, Shard
+from unmask.batch.input.readers import read_records
+from unmask.batch.input.survey import MAX_COLUMNS, size_of, windows
+
+Type = pyarrow.DataType
+TEXT, NULL = pyarrow.string(), pyarrow.null()
+MAX_FIELDS = 256  # objects with more keys than this between them are held as JSON
+_SCALARS = {str: TEXT, bool: pyarrow.bool_(), int: pyarrow.int64(), float: pyarrow.float64()}
+
+
+def schema_of(shards: Sequence[Shard], columns: Columns) -> pyarrow.Schema:
+    found: dict[str, Type] = {}
+    for shard in shards:
+        for name, kind in _column_types(shard, columns):
+            found[name] = _common(found.get(name, NULL), kind)
+            if len(found) > MAX_COLUMNS:
+                raise shard.unreadable(f"it has more than {MAX_COLUMNS:,} columns, too many for a table")
+    return pyarrow.schema({_valid(name): _storable(kind) for name, kind in found.items()})
+
+
+def tables_of(shard: Shard, columns: Columns, schema: pyarrow.Schema) -> Iterator[pyarrow.Table]:
+    """A shard's rows, in order. The columns that it lacks are null."""
+    if shard.format not in TABLES:
+        for rows in _windows_of(shard, columns):
+            rows = [{_valid(name): value for name, value in row.items()} for row in rows]
+            yield pyarrow.table([_array([row.get(f.name) for row in rows], f.type) for f in schema], schema=schema)
+        return
+    with open_table(shard) as (own, batches):
+        for group in windows(batches, lambda batch: max(batch.nbytes, 2**21)):  # so at most 32 batches
+            table = pyarrow.Table.from_batches(group)
+            arrays = [
+                _cast(table[field.name], field.type)
+                if field.name in own.names
+                else _array([shard.partition.get(field.name)] * len(table), field.type)
+                for field in schema
+            ]
+            yield pyarrow.table(arrays, schema=schema)
+
+
+def _windows_of(shard: Shard, columns: Columns) -> Iterator[list[dict[str, Any]]]:
+    return windows((record.fields for record in read_records([shard], columns)), size_of)
+
+
+def _column_types(shard: Shard, columns: Columns) -> Iterator[tuple[str, Type]]:
+    """The name and type of each column. A text file's come again for each window of its rows."""
+    if shard.format in TABLES:
+        with open_table(shard) as (schema, _):
+            yield from zip(schema.names, schema.types, strict=True)
+        yield from ((name, _type_of([value])) for name, value in shard.partition.items() if name not in schema.names)
+    else:
+        for rows in _windows_of(shard, columns):
+            yield from ((name, _type_of(values)) for name, values in _by_key(rows).items())
+
+
+def _by_key(objects: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    values = defaultdict(list)
+    for name, value in chain.from_iterable(each.items() for each in objects):
+        values[name].append(value)
+    return values
+
+
+def _type_of(values: Iterable[Any]) -> Type:
+    """The type that holds these JSON values. Arrow's own inference fails on a column of mixed types."""
+    by_class = defaultdict(list)
+    for value in map(value_of, values):
+        if value is not None:
+            by_class[float if isinstance(value, float) else type(value)].append(value)
+    return reduce(_common, (_type_of_alike(cls, alike) for cls, alike in by_class.items()), NULL)
+
+
+def _type_of_alike(cls: type, values: list[Any]) -> Type:
+    if cls is list:
+        return pyarrow.list_(_type_of(chain.from_iterable(values)))
+    if cls is dict:
+        fields = _by_key(values)
+        fits = len(fields) <= MAX_FIELDS and all(name == _valid(name) for name in fields)
+        return pyarrow.struct({name: _type_of(each) for name, each in fields.items()}) if fits else TEXT
+    if cls is int and max(map(abs, values)) >= 2**63:
+        return TEXT
+    return _SCALARS.get(cls, TEXT)
+
+
+def _common(one: Type, other: Type) -> Type:
+    """The type that holds the values of both."""
+    if one == other or NULL in (one, other):
+        return other if one == NULL else one
+    if types.is_struct(one) and types.is_struct(other):
+        fields = {field.name: field.type for field in one}
+        fields |= {field.name: _common(fields.get(field.name, NULL), field.type) for field in other}
+        return pyarrow.struct(fields) if len(fields) <= MAX_FIELDS else TEXT
+    if is_list(one) and is_list(other):
+        return pyarrow.list_(_common(one.value_type, other.value_type))
+    plain = [kind.value_type if types.is_dictionary(kind) else kind for kind in (one, other)]
+    with suppress(pyarrow.ArrowException):
+        return pyarrow.unify_schemas([pyarrow.schema({"": kind}) for kind in plain], promote_options="permissive")[
+            0
+        ].type
+    return TEXT
+
+
+def _storable(kind: Type) -> Type:
+    """Replaces the types that Parquet lacks: unions, and objects with no keys."""
+    if types.is_union(kind) or (types.is_struct(kind) and not kind.num_fields):
+        return TEXT
+    if types.is_struct(kind):
+        return pyarrow.struct([field.with_type(_storable(field.type)) for field in kind])
+    if is_list(kind) and (inner := _storable(kind.value_type)) != kind.value_type:
+        return pyarrow.list_(inner)
+    return kind
+
+
+def _cast(column: pyarrow.ChunkedArray, kind: Type) -> pyarrow.ChunkedArray | pyarrow.Array:
+    try:
+        return compute.cast(column, options=compute.CastOptions(kind, allow_float_truncate=True))
+    except (pyarrow.ArrowNotImplementedError, pyarrow.ArrowTypeError):  # such as from an object to its JSON
+        return _array(values_of(column), kind)
+
+
+def _array(values: list[Any], kind: Type) -> pyarrow.Array:
+    if all(value is None for value in values):
+        return pyarrow.nulls(len(values), kind)
+    return pyarrow.array([_fitted(value, kind) for value in values], kind)
+
+
+def _fitted(value: Any, kind: Type) -> Any:
+    """A value as Arrow needs it for a column of this type."""
+    if value is None:
+        return None
+    if types.is_string(kind) or types.is_large_string(kind):
+        return _valid(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+    value = value_of(value)
+    if types.is_struct(kind):
+        return {field.name: _fitted(value.get(field.name), field.type) for field in kind}
+    if is_list(kind):
+        return [_fitted(item, kind.value_type) for item in value]
+    return float(value) if types.is_floating(kind) else value
+
+
+def _valid(text: str) -> str:
+    """Escapes any lone surrogate, which JSON allows and Arrow refuses."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
