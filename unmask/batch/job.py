@@ -61,6 +61,7 @@ class Job:
     ordered: bool = False
     retry_failed: bool = False
     allow_repeated_ids: bool = False
+    limit: int | None = None  # only this many rows, from the first, are answered
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +72,7 @@ class Summary:
     failed: int
     repeated_ids: int
     cut: int  # rows with an answer that a limit on length ended, failed or not
+    left: int  # rows of the input that a limit left unanswered
 
 
 class JobProgress(Progress):
@@ -126,8 +128,8 @@ def run_job(job: Job, start: Start) -> Summary:
         _say(*input.found.notes)
         with start(job.config, replace(job.options, openai=input.found.openai)) as engines:
             _say(engines.identify().description)
-            _answer(input, engines.run(input.missing(output.has)), output)
-    return Summary(input.found.rows, output.failed, input.found.repeats, output.cut)
+            _answer(input, engines, output, job.limit)
+    return _summary(input, output)
 
 
 def _run_to_file(job: Job, destination: Destination, start: Start) -> Summary:
@@ -135,7 +137,7 @@ def _run_to_file(job: Job, destination: Destination, start: Start) -> Summary:
     job = replace(job, options=replace(job.options, for_table=destination.is_typed_table))
     if version < 3:
         job = replace(job, options=replace(job.options, columns=LegacyColumns(**given_options(job.options.columns))))
-    with find_shards(job.input, own, job.options.columns.legacy) as shards:
+    with find_shards(job.input, (*own, str(job.output)), job.options.columns.legacy) as shards:
         _check_overlap(shards, own)
         settings = answer_settings(job.config, job.options, shards)
         input = open_input(job, [_as_version_read_it(shard, version) for shard in shards])
@@ -145,7 +147,7 @@ def _run_to_file(job: Job, destination: Destination, start: Start) -> Summary:
             _fill(output, job, input, manifest, start)
             with frozen_heap():
                 output.finish(job.ordered)
-            return Summary(input.found.rows, output.failed, input.found.repeats, output.cut)
+            return _summary(input, output)
 
 
 def _fill(output: Output, job: Job, input: DataSet, manifest: Manifest, start: Start) -> None:
@@ -165,7 +167,7 @@ def _fill(output: Output, job: Job, input: DataSet, manifest: Manifest, start: S
         output.begin(manifest)
         if output.done:
             _say(f"resuming: {output.done:,} of {found.rows:,} rows are done")
-        _answer(input, engines.run(input.missing(output.has)), output)
+        _answer(input, engines, output, job.limit)
 
 
 def _as_version_read_it(shard: Shard, version: int) -> Shard:
@@ -178,9 +180,16 @@ def _as_version_read_it(shard: Shard, version: int) -> Shard:
     return replace(shard, options=options)
 
 
-def _answer(input: DataSet, steps: Iterable[list[Result]], output: Output | Piped) -> None:
-    with frozen_heap(), JobProgress(input.found.rows, output.done) as progress:
-        for results in filter(None, steps):
+def _summary(input: DataSet, output: Output | Piped) -> Summary:
+    return Summary(output.done, output.failed, input.found.repeats, output.cut, input.found.rows - output.done)
+
+
+def _answer(input: DataSet, engines: Engines, output: Output | Piped, limit: int | None) -> None:
+    total = input.found.rows
+    if limit and limit < total:
+        total = output.done + sum(not output.has(row) for row in range(1, limit + 1))
+    with frozen_heap(), JobProgress(total, output.done) as progress:
+        for results in filter(None, engines.run(input.missing(output.has, limit))):
             output.append(results)
             progress.add_rows(results)
     _say(progress.summary())

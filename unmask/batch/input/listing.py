@@ -17,6 +17,7 @@ from unmask.batch.input.files import CODECS, SUFFIXES, InputOptions, Shard, endi
 from unmask.batch.storage import Location, is_url, locate, reaching
 from unmask.errors import ParameterError
 
+Own = Collection[Path | str]  # the files that a job writes, as resolved paths or URLs
 _ENDINGS = f"{', '.join(SUFFIXES)}, with or without {', '.join(CODECS)}; say what it is with --input-format"
 # A file with one of these endings probably has rows, so a folder that has one is refused and not read in part.
 _UNREAD = {*CODECS, ".xz", ".lzma", ".lzo", ".snappy", ".deflate", ".gzip", ".zstd", ".zip", ".7z", ".orc", ".avro"}
@@ -25,7 +26,7 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 @contextmanager
-def find_shards(options: InputOptions, own: Collection[Path] = (), legacy: bool = False) -> Iterator[list[Shard]]:
+def find_shards(options: InputOptions, own: Own = (), legacy: bool = False) -> Iterator[list[Shard]]:
     """The input's files in the order given, and by path within a folder or a glob, which skip the job's `own` files.
 
     With `legacy`, they are the files that a job of version 1 or 2 found.
@@ -37,7 +38,7 @@ def find_shards(options: InputOptions, own: Collection[Path] = (), legacy: bool 
                 found = [afterwards.enter_context(_standard_input(options))]
             elif is_url(given):
                 with reaching(given, "input", "read"):
-                    found = _remote_shards(locate(given, "input"), options)
+                    found = _remote_shards(locate(given, "input"), options, own)
             else:
                 found = _local_shards(given, options, own, legacy)
             for shard in found:
@@ -63,7 +64,7 @@ def _standard_input(options: InputOptions) -> Iterator[Shard]:
         yield Shard(path, "standard input", options.input_format or "jsonl", options)
 
 
-def _local_shards(given: str, options: InputOptions, own: Collection[Path], legacy: bool) -> list[Shard]:
+def _local_shards(given: str, options: InputOptions, own: Own, legacy: bool) -> list[Shard]:
     path = Path(given).expanduser()
     if path.is_dir():
         base, matches = path, [path]
@@ -88,7 +89,7 @@ def _files_in(path: Path) -> list[Path]:
     return [path / p for p in below if not (path / p).is_dir() and not any(name[0] == "_" for name in p.parts)]
 
 
-def _remote_shards(place: Location, options: InputOptions) -> list[Shard]:
+def _remote_shards(place: Location, options: InputOptions, own: Own) -> list[Shard]:
     from fsspec.utils import glob_translate
     from pyarrow.fs import FileSelector, FileType
 
@@ -100,12 +101,17 @@ def _remote_shards(place: Location, options: InputOptions) -> list[Shard]:
     if kind == FileType.File and base == path:
         return [_shard(path, options, place)]
     listed = place.fs.get_file_info(FileSelector(str(base), recursive=True))
-    files = sorted(Path(each.path) for each in listed if each.is_file)
+    files = sorted(Path(each.path) for each in listed if each.is_file and _url(place, each.path) not in own)
     if base != path:
         pattern = re.compile(glob_translate(place.path))
         files = [file for file in files if any(pattern.match(str(each)) for each in (file, *file.parents))]
     files = [file for file in files if not any(name.startswith(".") for name in file.relative_to(base).parts)]
     return _data_files(place.url, base, files, options, place)
+
+
+def _url(place: Location, path: Path | str) -> str:
+    """The URL of another path in the same file system."""
+    return f"{place.url.partition('://')[0]}://{path}"
 
 
 def _is_glob(text: str) -> bool:
@@ -154,7 +160,7 @@ def _with_partitions(shards: list[Shard], base: Path) -> list[Shard]:
 
 
 def _shard(path: Path, options: InputOptions, remote: Location | None = None) -> Shard:
-    name = shown(f"{remote.url.partition('://')[0]}://{path}" if remote else path)
+    name = shown(_url(remote, path) if remote else path)
     if not remote and not path.is_file():
         why = "it is not a regular file; pipe it to --input -" if path.exists() else "there is no such file"
         raise unreadable(name, why)

@@ -38,12 +38,18 @@ def batch(
     tool_flags: ToolFlags,
     placement: Placement,
     output: Annotated[
-        str,
+        str | None,
         typer.Option(
             help="A .parquet, .jsonl, .jsonl.gz or .jsonl.zst file, local or at s3://, gs:// or hf://, or -. "
             "Only its missing rows are done."
         ),
-    ],
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="Answer only the first N rows. The same command without it goes on.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the first prompts with their token counts, and load no weights.")
+    ] = False,
     ordered: Annotated[bool, typer.Option("--ordered", help="Put the finished output in input order.")] = False,
     retry_failed: Annotated[
         bool,
@@ -66,6 +72,9 @@ def batch(
 
     if not input_options.input:
         raise typer.BadParameter("it is missing", param_hint="'--input'")
+    if output is None and not dry_run:
+        raise typer.BadParameter("it is missing", param_hint="'--output'")
+    output = "-" if output is None else output
     piped = output == "-"
     job = Job(
         input=input_options,
@@ -77,7 +86,12 @@ def batch(
         ordered=ordered,
         retry_failed=retry_failed,
         allow_repeated_ids=allow_repeated_ids,
+        limit=limit,
     )
+    if dry_run:
+        from unmask.batch.preview import preview  # imports torch, which a driver of replicas does without
+
+        return _status(preview(job, sys.stdout, sys.stderr))
     on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with redirect_stdout(sys.stderr):  # Ray prints its news to standard output
@@ -91,7 +105,12 @@ def batch(
     counts = f"{summary.rows - summary.failed:,} answered, {summary.failed:,} failed"
     counts += f", {summary.cut:,} cut short" if summary.cut else ""
     repeats = f", {summary.repeated_ids:,} with a repeated id" if summary.repeated_ids else ""
-    print(f"{'standard output' if piped else output} has all {summary.rows:,} rows: {counts}{repeats}", file=sys.stderr)
+    rows = f"{summary.rows:,} of {summary.rows + summary.left:,}" if summary.left else f"all {summary.rows:,}"
+    print(f"{'standard output' if piped else output} has {rows} rows: {counts}{repeats}", file=sys.stderr)
     if summary.cut and not piped:
         print("to redo the cut rows, add --retry-failed and a larger --max-tokens or --max-model-len", file=sys.stderr)
-    return FAILED_ROWS + min(summary.failed, MAX_COUNTED) if summary.failed else 0
+    return _status(summary.failed)
+
+
+def _status(failed: int) -> int:
+    return FAILED_ROWS + min(failed, MAX_COUNTED) if failed else 0

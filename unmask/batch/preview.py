@@ -1,0 +1,76 @@
+"""`--dry-run`: shows a job's first prompts. They are made by the job's own code, from the model's small files alone."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, TextIO
+
+from unmask.batch.input.files import shown
+from unmask.batch.input.listing import find_shards
+from unmask.batch.input.readers import Record, read_records
+from unmask.batch.job import Job, open_input
+from unmask.batch.output.lines import as_plain
+from unmask.batch.rows import check_flags, open_row
+from unmask.config.engine import EngineConfig
+from unmask.engine.engine import Engine
+from unmask.engine.inputs.defaults import RequestDefaults
+from unmask.engine.inputs.processor import InputProcessor
+from unmask.entrypoints.rounds import Work
+from unmask.models.loading.build import META, LoadOptions, open_source, outline
+from unmask.models.loading.folder import ModelFolder
+from unmask.models.registry import scheme_of, tokenizer_of
+
+ROWS = 5  # unless --limit says otherwise
+_AMPLE = 2**31
+
+
+class _PromptsOnly(Engine):
+    """An engine that prepares requests and cannot run them. Its model has shapes and no weights, and needs no GPU."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        folder = replace(ModelFolder.find(config.model, config.revision), dummy=config.load_format == "dummy")
+        self.folder = folder.with_tokenizer(config.tokenizer, config.tokenizer_revision, config.chat_template)
+        self.scheme = scheme_of(self.folder, config.variant, config.adapter)
+        self.tokenizer = tokenizer_of(self.folder)
+        shapes = LoadOptions(dummy=True, max_model_len=config.max_model_len)
+        self.model, _ = outline(self.folder, open_source(self.folder, shapes, META), shapes, None)
+        # The sizes of the KV pool and of a forward depend on the device, so here they limit nothing.
+        sizes = dict.fromkeys(("num_pages", "page_size", "slots", "max_rows", "max_requests"), _AMPLE)
+        device: Any = SimpleNamespace(model=self.model, head=SimpleNamespace(processors=()), **sizes)
+        self.pool = device
+        defaults = RequestDefaults(config.request_defaults(), self.scheme)
+        self.input_processor = InputProcessor(self.scheme, self.tokenizer, device, config, defaults)
+
+
+def preview(job: Job, out: TextIO, log: TextIO) -> int:
+    """Checks the input and the flags as a run would, and prints the first prompts. Returns how many rows failed."""
+    failed = 0
+    with find_shards(job.input, [job.output.resolve() if isinstance(job.output, Path) else str(job.output)]) as shards:
+        found = open_input(job, shards).found
+        log.writelines(f"{note}\n" for note in found.notes)
+        engine, options = _PromptsOnly(job.config), replace(job.options, openai=found.openai)
+        check_flags(engine, options)
+        for record in islice(read_records(shards, options.columns), job.limit or ROWS):
+            work = Work(open_row(record, engine, options))
+            work.next_round()
+            failed += work.done
+            for line in _described(record, work, engine):
+                print("\t".join(map(shown, line.split("\t"))), file=out)
+    log.write(f"dry run: {min(found.rows, job.limit or ROWS):,} of {found.rows:,} rows shown, and nothing written\n")
+    return failed
+
+
+def _described(record: Record, work: Work, engine: Engine) -> Iterator[str]:
+    """The lines that show a row's prompts, decoded from their tokens, or why it has none."""
+    title = f"--- row {record.number}" + (f", id {record.id}" if record.id != record.number else "")
+    if work.done:
+        yield f"{title} fails: {as_plain(work.result)['error']['message']}"
+    for request in work.requests:
+        ids = request.prompt.token_ids
+        yield f"{title}: {len(ids):,} tokens"
+        yield from (engine.tokenizer.decode(ids, skip_special_tokens=False) if engine.tokenizer else str(ids)).split(
+            "\n"
+        )
