@@ -42,3 +42,12 @@ def test_a_dataset_may_hold_decisions(generate):
     expected = tiny_llm("demo", max_model_len=512).decide("sort 2 1", questions)["answers"]
     table = asyncio.run(generate(pyarrow.table({"state": ["sort 2 1"], "questions": [json.dumps(questions)]})))
     assert json.loads(table["output"][0].as_py())["answers"] == expected
+
+
+def test_a_seed_needs_ids_and_then_equal_prompts_get_different_samples():
+    seeded = Generate("demo", SamplingParams(seed=1, temperature=1.5, max_tokens=8), chat=True, device="cpu")
+    prompts = {"prompt": ["shuffle planet"] * 4}
+    for ids in ({}, {"id": [1, 2, None, None]}):
+        with pytest.raises(ParameterError, match="each row needs an `id`"):
+            asyncio.run(seeded(pyarrow.table(prompts | ids)))
+    assert len(asyncio.run(seeded(pyarrow.table(prompts | {"id": [1, 2, 3, 4]})))["text"].unique()) > 1
