@@ -91,6 +91,12 @@ def test_text_that_only_looks_like_a_list_is_not_taken_letter_by_letter(tmp_path
     assert prompts(path, "{{ words | trim }} {{ words[:2] }}") == [f"{cell} {cell[:2]}"]
 
 
+def test_a_csvs_titles_may_differ_in_case_and_its_nan_is_an_empty_cell(tmp_path):
+    (path := tmp_path / "in.csv").write_text("ID;REVIEW TEXT;price\n7;a;1.5\n8;b;NaN\n")
+    template = "{{ row['ID'] }}{{ row['Review Text'] }}{% if price %}{{ price * 2 }}{% endif %}"
+    assert prompts(path, template) == ["7a3.0", "8b"]
+
+
 def test_fromjson_reads_json_text(tmp_path):
     assert prompts(write(tmp_path / "in.parquet", [{"a": '{"b": [7]}'}]), "{{ (a | fromjson).b[0] }}") == ["7"]
     with pytest.raises(ParameterError, match="a is not valid JSON"):
@@ -103,6 +109,8 @@ def test_fromjson_reads_json_text(tmp_path):
         ("{{ a | join }}", "a null"),
         ("{{ 'x' ~ a[1] }}", "a null"),
         ("{{ b * 2 }}", "multiplies '1,5'"),
+        ("{{ b + 1 }}", "columns hold text: 'b'"),
+        ("{{ row['c'] }}", "it has no attribute 'c'"),
         ("{% for x in a %}" * 25 + "{% endfor %}" * 25, "too deeply"),
         ("{{ " + "(" * 2000 + "a" + ")" * 2000 + " }}", "too deeply"),
     ],

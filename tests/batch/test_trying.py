@@ -22,7 +22,8 @@ def texts(output):
 @pytest.mark.parametrize("name", ["sdar", "llada", "dream", "diffusion_gemma", "nemotron", "llada2"])
 def test_a_dry_run_shows_the_prompts_that_the_model_gets_and_needs_no_weights(tmp_path, capsys, name):
     model = edited_copy(DATA / name, tmp_path / name)
-    (model / "model.safetensors").unlink()
+    for file in model.glob("*.safetensors"):
+        file.unlink()
     input = write_jsonl(tmp_path / "in.jsonl", [{"word": "moon"}] * 7)
     assert (
         batch(

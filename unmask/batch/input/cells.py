@@ -14,7 +14,7 @@ Parser = Callable[[str], Any]  # it returns None for text that is not of its typ
 _BOOLEANS = {"true": True, "True": True, "TRUE": True, "false": False, "False": False, "FALSE": False}
 # A code such as 007 or +44 is not a number, and neither is one with more digits than its type holds.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
-_FLOAT = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+][0-9]{1,2})?")
+_FLOAT = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+][0-9]{1,2})?|nan|NaN|-?inf")
 
 
 class Cell(str):

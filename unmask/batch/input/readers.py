@@ -206,12 +206,12 @@ def _spelled(header: list[str], columns: Columns) -> list[str]:
     def letters(name: str) -> str:
         return re.sub(r"[\s_-]", "", name.casefold())
 
-    spellings = {letters(name): name for name in ("id", "prompt", "messages", *columns.params, *columns.needed)}
-    names = [cell.strip() for cell in header]
     titles = _titles(columns)
-    return [
-        name if name in titles or (known := spellings.get(letters(name), name)) in names else known for name in names
-    ]
+    known = (*titles, "id", "prompt", "messages", *columns.params, *columns.needed)
+    spellings = {letters(name): name for name in known}
+    names = [cell.strip() for cell in header]
+    respelled = [name if name in titles else spellings.get(letters(name), name) for name in names]
+    return [name if other in names else other for name, other in zip(names, respelled, strict=True)]
 
 
 def _split(

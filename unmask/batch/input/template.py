@@ -35,10 +35,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        """Refuses to multiply text such as "1,5", which Python would repeat."""
+        """Refuses to multiply text such as "1,5" or "n/a", which Python would repeat. `"-" * 20` is allowed."""
         for operand in (left, right):
-            if isinstance(operand, str) and re.search(r"\d", operand):
-                raise TypeError(f"it multiplies {reprlib.repr(operand)}, from a column that holds text and not numbers")
+            if isinstance(operand, str) and re.search(r"\d|\w.", operand):
+                raise TypeError(f"it multiplies {reprlib.repr(operand)}, which is text")
         return super().call_binop(context, operator, left, right)
 
 
@@ -85,7 +85,12 @@ class Template:
             cells = cells if self._legacy else for_template(cells)
             text = self._compiled.render({ROW: cells, **cells})
         except jinja2.UndefinedError as error:
-            raise ParameterError("template", f"the template needs a value that the row lacks: {error}") from None
+            cause = re.sub(r"'unmask\.[\w.]+ object'", "it", str(error))
+            raise ParameterError("template", f"the template needs a value that the row lacks: {cause}") from None
+        except TypeError as error:
+            texts = sorted(name for name in self.columns | self.titles if isinstance(cells.get(name), str))
+            hint = f". These columns hold text: {', '.join(map(repr, texts))}" if texts else ""
+            raise ParameterError("template", f"the template fails on this row: {error}{hint}") from None
         except Exception as error:  # noqa: BLE001 - the user's expressions may raise anything
             raise ParameterError("template", f"the template fails on this row: {error}") from None
         if not self._markers:
