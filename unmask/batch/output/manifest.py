@@ -103,7 +103,7 @@ class Manifest:
         )
 
     def raises_a_limit_of(self, earlier: "Manifest") -> bool:
-        """Whether an answer may now be longer. Without a flag, the context is at its longest, and `max_tokens` varies."""
+        """Whether an answer may now be longer. By default the context is at its longest, and `max_tokens` varies."""
         (context_was, tokens_were), (context, tokens) = (map(each.settings.get, LIMITS) for each in (earlier, self))
         longer_context = (context or math.inf) > (context_was or math.inf)
         return longer_context or (tokens != tokens_were and (tokens or math.inf) > (tokens_were or 0))
