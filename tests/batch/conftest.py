@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from bench.batch.common import write_shards
+from tests.batch.s3 import s3_server
 from tests.batch.support import MIXED, SAMPLED, batch, by_row, shuffles
 
 
@@ -29,3 +30,17 @@ def mixed(tmp_path_factory):
     shaped = [line for line in lines if (line["row"] - 1) % 6 >= 3]
     assert all(line["text"].startswith("[") for line in shaped) and len({line["text"] for line in lines}) > 60
     return SimpleNamespace(input=input, lines=lines)
+
+
+@pytest.fixture(scope="module")
+def s3_running():
+    with s3_server() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_running):
+    """An S3 server on loopback. Its `bucket` is the URL of an empty bucket."""
+    s3_running.refuses = lambda method, path: False
+    s3_running.bucket = s3_running.new_bucket()
+    return s3_running

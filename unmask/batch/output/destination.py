@@ -24,7 +24,7 @@ class Destination:
     """Where a job writes. With a `mirror`, `name` is the local copy of a remote output."""
 
     def __init__(self, name: Path, mirror: Mirror | None = None) -> None:
-        self._name, self._mirror = name, mirror
+        self._mirror = mirror
         self.path = path = name.resolve()
         if path.exists() and not path.is_file():
             raise ParameterError(
