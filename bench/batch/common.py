@@ -22,7 +22,7 @@ SCHEMA = {"type": "array", "items": {"enum": [1, 2, 3, True]}, "minItems": 2, "m
 MIX = {
     "repetition_penalty": (None, 1.5),
     "frequency_penalty": (None, 1.0),
-    "structured_outputs": (None, json.dumps({"json": SCHEMA})),
+    "structured_outputs": (None, json.dumps({"json": SCHEMA, "disable_any_whitespace": True})),
     "approximate_cache": (None, "prefix", "dual"),
 }
 

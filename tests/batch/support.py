@@ -1,11 +1,15 @@
 """Inputs for jobs, and ways to run the command."""
 
+import gzip
 import json
 import multiprocessing
 import os
 import resource
 import sys
 import time
+
+import pyarrow
+from pyarrow import parquet
 
 from tests.support import DATA
 from unmask.cli.main import run
@@ -32,6 +36,16 @@ def read_jsonl(path):
 def by_row(path):
     """An output's lines in input order, repeats included."""
     return sorted(read_jsonl(path), key=lambda line: line["row"])
+
+
+def stored(path):
+    """The rows of an output of any format, in input order."""
+    if path.suffix == ".parquet":
+        return parquet.read_table(path).to_pylist()
+    if path.suffix == ".jsonl":
+        return by_row(path)
+    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else pyarrow.input_stream(path).read()
+    return list(map(json.loads, data.splitlines()))
 
 
 def shuffles(path, count):

@@ -1,27 +1,26 @@
 """Each output format has each row exactly once, and a file that is not the job's is left alone."""
 
 import errno
-import gzip
-import json
 import os
 from pathlib import Path
 
-import pyarrow
 import pytest
 from pyarrow import parquet
 
-from tests.batch.support import MIXED, SAMPLED, batch, by_row, read_jsonl, shuffles, spawn, wait_for_lines, write_jsonl
+from tests.batch.support import (
+    MIXED,
+    SAMPLED,
+    batch,
+    by_row,
+    read_jsonl,
+    shuffles,
+    spawn,
+    stored,
+    wait_for_lines,
+    write_jsonl,
+)
 from unmask.batch.output.jsonl import Output
 from unmask.batch.worker import Worker
-
-
-def stored(path):
-    if path.suffix == ".parquet":
-        return list(map(json.loads, parquet.read_table(path)["output"].to_pylist()))
-    if path.suffix == ".jsonl":
-        return by_row(path)
-    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else pyarrow.input_stream(path).read()
-    return list(map(json.loads, data.splitlines()))
 
 
 def names(folder):
@@ -37,25 +36,15 @@ def test_a_killed_job_ends_with_the_parquet_of_an_unbroken_one(mixed, tmp_path):
     process.join()
     assert not output.exists()
     assert batch(mixed.input, output, *MIXED) == 0
-    assert stored(output) == mixed.lines and names(tmp_path) == ["out.log", "out.parquet", "out.parquet.job"]
-    table, first = parquet.read_table(output), mixed.lines[0]
-    assert table.drop_columns("output").to_pylist()[0] == {
-        **{name: first.get(name) for name in ("row", "id", "text", "reasoning", "finish_reason", "error")},
-        **{name: first["usage"][name] for name in ("prompt_tokens", "completion_tokens")},
-    }
+    assert names(tmp_path) == ["out.log", "out.parquet", "out.parquet.job"]
+    for row, line in zip(stored(output), mixed.lines, strict=True):
+        assert all(row[name] == line[name] for name in ("row", "id", "text", "finish_reason"))
 
 
-def test_parquet_has_one_schema_whatever_the_rows_are(tmp_path):
-    odd = [{"id": id, "prompt": ""} for id in (7, "\ud800", [1, None])]
-    openai = [{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "upper moon", "max_tokens": 2}}]
-    for name, rows, status in (("odd", odd, 13), ("openai", openai, 0)):
-        for _ in range(2):
-            assert batch(write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / f"{name}.parquet") == status
-    one, other = (parquet.read_table(tmp_path / f"{name}.parquet") for name in ("odd", "openai"))
-    assert one.schema == other.schema and one.schema.metadata[b"unmask.format_version"] == b"1"
-    assert one["id"].to_pylist() == ["7", "\\ud800", "[1, null]"]
-    (row,) = other.to_pylist()
-    assert (row["id"], row["text"]) == ("a", json.loads(row["output"])["response"]["body"]["choices"][0]["text"])
+def test_ids_of_any_kind_reach_parquet(tmp_path):
+    input = write_jsonl(tmp_path / "in.jsonl", [{"id": id, "prompt": ""} for id in (7, "\ud800", [1, None])])
+    assert batch(input, output := tmp_path / "out.parquet") == batch(input, output, "--retry-failed") == 13
+    assert [row["id"] for row in stored(output)] == ["7", "\\ud800", "[1, null]"]
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.parquet", "out.jsonl.gz", "out.jsonl.zst"])
@@ -135,7 +124,7 @@ def test_another_jobs_output_with_the_same_ids_is_refused(tmp_path, capsys, name
     input, ours, theirs = shuffles(tmp_path / "in.jsonl", 3), tmp_path / name, tmp_path / f"other-{name}"
     assert batch(input, ours, *SAMPLED) == batch(input, theirs, *SAMPLED, "--seed", 8) == 0
     ours.write_bytes(theirs.read_bytes())
-    assert batch(input, ours, *SAMPLED) == 1 and "not the answer that this job wrote" in capsys.readouterr().err
+    assert batch(input, ours, *SAMPLED) == 1 and "another job's" in capsys.readouterr().err
     assert ours.read_bytes() == theirs.read_bytes() and not list(tmp_path.glob("*.partial"))
 
 

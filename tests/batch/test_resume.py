@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 
 import pytest
 
@@ -169,3 +170,26 @@ def test_a_model_is_known_by_shards_of_any_name_and_by_how_it_reads_images(tmp_p
         (tmp_path / name).write_text(content)
         digests.add(model_digest(ModelFolder("mine", tmp_path)))
     assert len(digests) == 2
+
+
+BASE = "from unmask.mixins import SamplerMixin\n\nclass Base(SamplerMixin):\n    floor = 2\n"
+MIXIN = "from base_of_mine import Base\n\nclass Mine(Base):\n    cap = 2\n"
+
+
+@pytest.mark.parametrize("edited", ["mine.py", "base_of_mine.py"])
+@pytest.mark.parametrize("named", ["{}/mine.py:Mine", "mine:Mine"])
+def test_a_job_does_not_resume_once_a_mixins_code_has_changed(tmp_path, monkeypatch, capsys, edited, named):
+    def run_from(name, old="", new=""):
+        (folder := tmp_path / name).mkdir()
+        for file, text in (("base_of_mine.py", BASE), ("mine.py", MIXIN)):
+            (folder / file).write_text(text.replace(old, new) if file == edited else text)
+        monkeypatch.syspath_prepend(folder)
+        try:
+            return batch(input, tmp_path / "out.jsonl", "--sampler-mixins", named.format(folder))
+        finally:
+            for module in ("mine", "base_of_mine"):
+                sys.modules.pop(module, None)
+
+    input = shuffles(tmp_path / "in.jsonl", 1)
+    assert run_from("first") == run_from("moved to windows", "\n", "\r\n") == 0
+    assert run_from("edited", "2", "3") == 1 and "the code of Mine has changed" in capsys.readouterr().err

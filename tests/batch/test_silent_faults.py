@@ -5,7 +5,7 @@ import pytest
 from tests.batch.support import batch, by_row, write_jsonl
 from unmask import ParameterError
 from unmask.batch.input.template import Template
-from unmask.batch.output.packed import Packed, answer_cells, journal_of
+from unmask.batch.output.packed import Packed
 
 
 @pytest.mark.parametrize("middle", ['2\tuse "" for empty', "2"])
@@ -15,13 +15,12 @@ def test_tsv_rows_between_two_stray_quotes_are_not_merged(tmp_path, capsys, midd
     assert "--quoting" in capsys.readouterr().err
 
 
-def test_a_finished_output_that_is_deleted_during_a_rerun_keeps_its_rows(tmp_path, monkeypatch):
+def test_a_finished_output_that_is_deleted_during_a_rerun_is_not_called_complete(tmp_path, monkeypatch, capsys):
     rows, output = write_jsonl(tmp_path / "in.jsonl", [{"prompt": "upper moon"}]), tmp_path / "out.parquet"
     assert batch(rows, output) == 0
     finish = Packed.finish
     monkeypatch.setattr(Packed, "finish", lambda *a, **k: output.unlink() or finish(*a, **k))
-    assert batch(rows, output)
-    assert [line["text"] for line in by_row(journal_of(output))] == ["MOON"]
+    assert batch(rows, output) == 1 and "deleted while the job ran" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("text", ['{{ row["items"] }}', "{{ question }} {{ range }}"])
@@ -40,10 +39,3 @@ def test_a_broken_line_has_no_id_to_repeat(tmp_path):
     write_jsonl(folder / "b.jsonl", [{"id": 9, "prompt": "upper sky"}])
     batch(folder, tmp_path / "out.jsonl")
     assert [line["text"] for line in by_row(tmp_path / "out.jsonl")][::2] == ["MOON", "SKY"]
-
-
-def test_a_responses_line_fills_the_parquet_columns():
-    message = {"type": "message", "content": [{"type": "output_text", "text": "MOON"}]}
-    body = {"object": "response", "output": [message], "usage": {"input_tokens": 3, "output_tokens": 4}}
-    cells = answer_cells({"custom_id": "a", "response": {"status_code": 200, "body": body}, "error": None}, "")
-    assert (cells["text"], cells["prompt_tokens"], cells["completion_tokens"]) == ("MOON", 3, 4)

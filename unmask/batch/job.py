@@ -137,7 +137,7 @@ def _run_to_file(job: Job, destination: Destination, start: Start) -> Summary:
     job = replace(job, options=replace(job.options, for_table=destination.is_typed_table))
     if version < 3:
         job = replace(job, options=replace(job.options, columns=LegacyColumns(**given_options(job.options.columns))))
-    with find_shards(job.input, (*own, str(job.output)), job.options.columns.legacy) as shards:
+    with find_shards(job.input, (*own, str(job.output), f"{job.output}.job"), job.options.columns.legacy) as shards:
         _check_overlap(shards, own)
         settings = answer_settings(job.config, job.options, shards)
         input = open_input(job, [_as_version_read_it(shard, version) for shard in shards])
@@ -156,7 +156,7 @@ def _fill(output: Output, job: Job, input: DataSet, manifest: Manifest, start: S
     manifest = manifest.after(path, saved, job.retry_failed, digests)  # what can be checked before the model loads
     resumed = stored_manifest(path) if saved else None
     has_more_room = resumed is not None and manifest.raises_a_limit_of(resumed)
-    output.read(manifest, Retry(job.retry_failed, has_more_room, job.options.params.max_tokens))
+    output.read(manifest, Retry(job.retry_failed, has_more_room, job.options.params.max_tokens, job.limit))
     _say(*found.notes)
     with start(job.config, replace(job.options, openai=found.openai, resumed=resumed)) as engines:
         model, decoding, description = engines.identify()

@@ -29,11 +29,18 @@ class Retry:
 
     failed: bool = False
     cut: bool = False
-    max_tokens: int | None = None  # a cut answer that is longer than this is kept
+    max_tokens: int | None = None  # a cut answer that is already this long is kept
+    last_row: int | None = None  # the run answers none after this one
 
     def wants(self, outcome: Outcome) -> bool:
-        may_grow = self.max_tokens is None or outcome.tokens <= self.max_tokens
-        return (self.failed and outcome.failed) or (self.cut and outcome.cut and may_grow)
+        may_grow = self.cut and outcome.cut and (self.max_tokens is None or outcome.tokens < self.max_tokens)
+        if self.last_row is None or outcome.row <= self.last_row:
+            return may_grow or (self.failed and outcome.failed)
+        if may_grow:  # dropping it would lose its answer, and keeping it would hide it from a later retry
+            raise ParameterError(
+                "limit", f"row {outcome.row} was cut short too, and is to be redone with the rest; leave out --limit"
+            )
+        return False
 
 
 class Output:
@@ -58,15 +65,15 @@ class Output:
 
     @property
     def done(self) -> int:
-        return np.count_nonzero(self._states)
+        return int(np.count_nonzero(self._states))
 
     @property
     def failed(self) -> int:
-        return np.count_nonzero(self._states & _FAILED)
+        return int(np.count_nonzero(self._states & _FAILED))
 
     @property
     def cut(self) -> int:
-        return np.count_nonzero(self._states & _CUT)
+        return int(np.count_nonzero(self._states & _CUT))
 
     def has(self, row: int) -> bool:
         return bool(self._states[row])
