@@ -4,14 +4,15 @@ import json
 import os
 import random
 import re
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle, islice, product
 from pathlib import Path
 
+import psutil
 import pyarrow
 from pyarrow import parquet
 
@@ -30,6 +31,7 @@ MIX = {
 @dataclass(frozen=True)
 class Run:
     seconds: float  # of the whole process
+    cpu_seconds: float
     answering_seconds: float  # from the first row to the last
     peak_bytes: int
     figures: str  # the command's own line of rates
@@ -68,10 +70,15 @@ def run_command(
     started = time.perf_counter()
     command = [sys.executable, *program, *arguments(input, output, *flags)]
     with (log_path := output.with_suffix(".log")).open("w") as file:
-        _, status, usage = os.wait4(subprocess.Popen(command, stderr=file, cwd=checkout).pid, 0)
+        # Memory is sampled, since on Linux the peak that `wait4` gives is never below this process's own.
+        process, peak = psutil.Popen(command, stderr=file, cwd=checkout), 0
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            with suppress(psutil.ZombieProcess):
+                peak = max(peak, process.memory_info().rss)
+            time.sleep(0.05)
+    _, status, usage = ended
     log = log_path.read_text()
     figures = re.search(r"rows in ([\d.]+) s: (.*)", log)
     if status or not figures:
         sys.exit(log)
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Run(time.perf_counter() - started, float(figures[1]), peak, figures[2])
+    return Run(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, float(figures[1]), peak, figures[2])

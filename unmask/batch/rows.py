@@ -12,6 +12,7 @@ from unmask.batch.input.columns import (
     DECISION_SETTINGS,
     DECISION_URL,
     FORM,
+    SCHEMAS,
     TEMPLATE,
     is_openai,
     is_set,
@@ -58,8 +59,11 @@ def may_compile(record: Record, options: RowOptions) -> bool:
     """Whether the row's first step may have to compile a grammar. The job's own is compiled before any row."""
     if is_openai(record.fields):
         return parse.may_compile(record.fields.get("body")) or bool(options.tool_fields)
-    names = options.columns.params & {"response_format", "structured_outputs", "tools"}
-    return any(is_set(record.fields.get(name)) for name in names) or bool(options.tool_fields)
+    if options.columns.params.isdisjoint(record.fields):
+        return bool(options.tool_fields)
+    return any(is_set(record.fields.get(name)) for name in options.columns.params & SCHEMAS) or bool(
+        options.tool_fields
+    )
 
 
 def _carried(fields: Json, options: RowOptions, reserved: Collection[str], used: Collection[str] = ()) -> Json:
@@ -233,6 +237,9 @@ def _read_plain(
         value, is_chat = inputs.prompts.escaped(columns.rendered(fields, inputs.prompts.tokenizer.markers)), False
     else:
         value, is_chat = columns.prompt_of(fields)
+    if not options.tool_fields and columns.params.isdisjoint(fields):  # most rows set nothing, and skip what follows
+        prompt = inputs.prompts.chat(value) if is_chat else inputs.prompts.plain(value)
+        return prompt, replace(options.params, **seed) if seed else options.params, None
     template = {name: without_nulls(value) for name, value in columns.settings_of(fields, TEMPLATE).items()}
     if isinstance(template.get("tools"), str):  # a table may hold them as JSON text
         template["tools"] = read_json("tools", template["tools"])

@@ -28,6 +28,7 @@ MODES = get_args(get_args(SamplingParams.__annotations__["mode"])[0])
 TEMPLATE = ("tools", "chat_template_kwargs")  # these go to the model's chat template
 FORM = {"response_format": Mapping[str, Any], "tool_choice": object, "parallel_tool_calls": bool}  # as in a chat's body
 _KINDS = SETTINGS | FORM
+SCHEMAS = frozenset({"response_format", "structured_outputs", "tools"})  # the columns that may hold a JSON schema
 PARAMS = frozenset({*_KINDS, *TEMPLATE})  # the columns that can set a row's parameters
 DECISION = ("state", "questions", "instructions", "images", "preset")
 DECISION_URL = "/v1/systemone"
@@ -135,7 +136,7 @@ class Columns:
         """A row's text, token ids or messages, as the row gives them."""
         if self.template is not None:
             return self.rendered(fields)
-        given = [name for name in self.prompts if is_set(fields.get(name))]
+        given = [name for name in self.prompts if name in fields and is_set(fields[name])]
         if len(given) != 1:
             problem = "both a prompt and messages; keep one" if given else f"no {' or '.join(map(repr, self.prompts))}"
             raise ParameterError("prompt", f"the row has {problem}")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from unmask.batch.input.columns import DECISION, DECISION_URL, PARAMS, TEMPLATE, Columns, is_openai
+from unmask.batch.input.columns import DECISION, DECISION_URL, PARAMS, SCHEMAS, TEMPLATE, Columns, is_openai
 from unmask.batch.input.files import KeyPath, Shard, unreadable
 from unmask.batch.input.readers import Record, read_records
 from unmask.batch.output.lines import id_hash
@@ -20,7 +20,6 @@ MAX_COLUMNS = 2**14  # column names kept for a file, since each line of JSON may
 T = TypeVar("T")
 MAX_ROWS = 8192  # in a window
 MAX_CHARACTERS = 2**26  # in a window
-_SCHEMAS = ("response_format", "structured_outputs", "tools")  # the columns that may hold a JSON schema
 MIN_PROMPT = 128  # characters; a shorter prompt has too little to share, and keeps its order
 
 
@@ -58,7 +57,7 @@ def survey(shards: Sequence[Shard], columns: Columns) -> Survey:
     models: set[str | None] = set()
     unnamed: list[int] = []  # broken rows, whose number stands in for an id that could not be read
     decisions = faults = 0
-    schemas = [] if columns.legacy else ["body", *(name for name in _SCHEMAS if name in columns.params)]
+    schemas = [] if columns.legacy else ["body", *sorted(SCHEMAS & columns.params)]
     orders: dict[KeyPath, tuple[str, ...]] = {}
     for record in read_records(shards, columns):
         shard = by_name[record.file] if record.file else shards[0]
