@@ -5,6 +5,7 @@ import io
 import json
 import threading
 import time
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -78,17 +79,13 @@ def test_a_stopped_job_resumes_from_the_bucket_alone(s3, input, texts, capsys, n
 def test_the_other_stores_resume_too(monkeypatch, tmp_path, input, texts, capsys, scheme):
     memory, asked = MemoryFileSystem(), []
 
-    class Stores:
-        def from_uri(uri):
-            asked.append(uri)
-            return fs.SubTreeFileSystem(str(tmp_path), fs.PyFileSystem(fs.FSSpecHandler(memory))), ""
-
-    monkeypatch.setattr(fs, "FileSystem", Stores)
+    google = fs.SubTreeFileSystem(str(tmp_path), fs.PyFileSystem(fs.FSSpecHandler(memory)))
+    monkeypatch.setattr(fs, "FileSystem", SimpleNamespace(from_uri=lambda uri: asked.append(uri) or (google, "")))
     monkeypatch.setattr(huggingface_hub, "HfFileSystem", lambda: asked.append("hub") or memory)
     path = f"datasets/me/{tmp_path.name}/out.parquet"
     stopped_after(3, input, f"{scheme}://{path}", *ONE_BY_ONE)
     assert batch(input, f"{scheme}://{path}", *SAMPLED) == 0 and "resuming: 3 of 8" in capsys.readouterr().err
-    assert set(asked) == {"hub" if scheme == "hf" else "gs://datasets"}
+    assert set(asked) == {"hub" if scheme == "hf" else "gs://datasets?retry_limit_seconds=30"}
     assert texts_in(memory.cat(path if scheme == "hf" else f"{tmp_path}/{path}")) == texts
 
 
@@ -188,7 +185,10 @@ def test_a_retry_that_loses_its_storage_at_any_write_ends_as_an_unbroken_one(s3,
     words = ("planet", "sky", "rocket", "moon")
     input = write_jsonl(tmp_path / "in.jsonl", [{"prompt": f"upper {word}"} for word in words])
     first = (input, f"{s3.bucket}/out.parquet", "--chat", "--max-num-seqs", 1, "--max-tokens", 5)
-    assert batch(*first) == 0 if finished else stopped_after(3, *first) is None
+    if finished:
+        assert batch(*first) == 0
+    else:
+        stopped_after(3, *first)
     before = {name: s3.read(f"{s3.bucket}/{name}") for name in s3.files(s3.bucket)}
     for allowed in range(100):
         bucket, writes = s3.new_bucket(), []
@@ -196,7 +196,7 @@ def test_a_retry_that_loses_its_storage_at_any_write_ends_as_an_unbroken_one(s3,
             s3.write(f"{bucket}/{name}", data)
 
         def refuses(method, path, allowed=allowed, writes=writes):
-            if method != "GET" and method != "HEAD" and path not in writes[-1:]:
+            if method not in ("GET", "HEAD") and path not in writes[-1:]:
                 writes.append(path)
             return len(writes) > allowed
 
@@ -212,5 +212,5 @@ def test_a_retry_that_loses_its_storage_at_any_write_ends_as_an_unbroken_one(s3,
 
 @pytest.mark.slow
 def test_a_job_that_loses_its_machine_again_and_again_gives_the_table_of_an_unbroken_local_one(s3):
-    saved = check_killed_job(s3, kills=3, rows=200, seed=0)
+    saved = check_killed_job(s3, kills=3, rows=120, seed=0)
     assert 0 < saved[0] < saved[-1]

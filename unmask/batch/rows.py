@@ -40,10 +40,7 @@ from unmask.protocol.tools.use import ToolUse
 _ANSWER = ("text", "reasoning", "finish_reason", "token_ids", "logprobs", "prompt_logprobs", "choices")
 WRITTEN = frozenset({"row", *_ANSWER, "usage", "error"})
 _FORMS = ("response_format", "structured_outputs")
-_CUT_FORM = (
-    "the answer was cut short, so it does not have the form that was asked for; "
-    "give --retry-failed with a larger --max-tokens or --max-model-len"
-)
+_CUT_FORM = "the answer was cut short before its form was complete; raise max_tokens or max_model_len"
 _NOT_VARIABLES = ("self", "messages", "chat_template")
 
 

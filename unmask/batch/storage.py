@@ -52,7 +52,9 @@ def locate(url: str, option: str) -> Location:
 
             system = fs.PyFileSystem(fs.FSSpecHandler(HfFileSystem()))
         else:
-            system, _ = fs.FileSystem.from_uri(f"{scheme}://{bucket}")
+            # Google's client would retry for 15 minutes, even if the fault is that it has no credentials.
+            query = "?retry_limit_seconds=30" if scheme == "gs" else ""
+            system, _ = fs.FileSystem.from_uri(f"{scheme}://{bucket}{query}")
     return Location(system, path.rstrip("/"), url)
 
 
