@@ -43,7 +43,8 @@ def test_the_inputs_columns_keep_their_names_and_types_and_join_back(tmp_path):
         }
     )
     parquet.write_table(given, input := tmp_path / "in.parquet")
-    assert batch(input, output := tmp_path / "out.parquet", "--chat") == 0
+    output = tmp_path / "out.parquet"
+    assert batch(input, output, "--chat") == 0
     table = parquet.read_table(output)
     assert table.column_names == given.column_names + ANSWER and table.select(given.column_names).equals(given)
     assert table.schema.metadata[b"unmask.format_version"] == b"2"
@@ -53,7 +54,8 @@ def test_the_inputs_columns_keep_their_names_and_types_and_join_back(tmp_path):
 
 def test_a_column_with_an_answers_name_is_renamed_and_a_broken_row_has_its_place(tmp_path, caplog):
     (input := tmp_path / "in.jsonl").write_text('{"prompt": "upper sky", "text": 1, "input_text": 2}\n\n{"prompt\n')
-    assert batch(input, output := tmp_path / "out.parquet", "--chat") == 11
+    output = tmp_path / "out.parquet"
+    assert batch(input, output, "--chat") == 11
     good, broken = stored(output)
     assert [good[name] for name in ("id", "text", "input_text", "input_input_text")] == [1, "SKY", 2, 1]
     assert (broken["id"], broken["prompt"]) == (2, None) and "not valid JSON" in broken["error"]
@@ -80,7 +82,8 @@ def test_the_answers_columns_hold_what_its_line_holds(tmp_path):
 def test_an_openai_line_has_its_custom_id_its_parsed_answer_and_its_whole_response(tmp_path):
     body = {"messages": [{"role": "user", "content": "hi"}], "structured_outputs": exactly(a=1)}
     lines = [{"custom_id": id, "url": url, "body": body} for id, url in (("a", "/v1/chat/completions"), ("b", "/v1/x"))]
-    assert batch(write_jsonl(tmp_path / "in.jsonl", lines), output := tmp_path / "out.parquet") == 11
+    output = tmp_path / "out.parquet"
+    assert batch(write_jsonl(tmp_path / "in.jsonl", lines), output) == 11
     answered, refused = stored(output)
     assert (answered["id"], answered["parsed"], refused["id"]) == ("a", {"a": 1}, "b") and refused["error"]
     assert json.loads(answered["response"])["body"]["choices"][0]["message"]["content"] == answered["text"]

@@ -212,7 +212,7 @@ def _cut_form(record: Record, params: SamplingParams, outputs: list[RequestOutpu
 
 def _schema_field(params: SamplingParams, options: RowOptions) -> Json:
     """Tells a typed table which JSON schema a row's answers follow. True stands for the job's own."""
-    if not (options.for_table and params.structured_outputs and (schema := json_schema_of(params))):
+    if not (options.for_table and (schema := json_schema_of(params))):
         return {}
     return {"schema": schema == json_schema_of(options.params) or schema}
 

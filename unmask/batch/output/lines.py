@@ -120,8 +120,9 @@ def _responses_choice(body: dict[str, Any]) -> dict[str, Any]:
 
 def json_schema_of(params: SamplingParams) -> str | None:
     """The text of the JSON schema that answers follow under these settings, if there is one."""
-    form = StructuredOutputsParams.of(params.structured_outputs or {})
-    return form and ('{"type": "object"}' if form.json_object else form.json)
+    if not isinstance(form := params.structured_outputs, StructuredOutputsParams):
+        return None
+    return '{"type": "object"}' if form.json_object else form.json
 
 
 def free_name(name: str, reserved: Collection[str], others: Collection[str]) -> str:
