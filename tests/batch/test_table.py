@@ -63,6 +63,12 @@ def test_a_column_with_an_answers_name_is_renamed_and_a_broken_row_has_its_place
     assert "the input's is 'input_input_text'" in caplog.text
 
 
+def test_an_input_that_makes_no_table_is_refused_before_it_is_answered(tmp_path, capsys):
+    input = write_jsonl(tmp_path / "in.jsonl", [{"prompt": "a"} | dict.fromkeys(map(str, range(20_000)))])
+    assert batch(input, tmp_path / "out.parquet") == 1 and "too many for a table" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [input]
+
+
 def test_the_answers_columns_hold_what_its_line_holds(tmp_path):
     tools = [{"type": "function", "function": {"name": "f", "parameters": exactly(a=1)["json"]}}]
     rows = [{"n": 3, "logprobs": 1}, {}, {"tools": json.dumps(tools), "tool_choice": "required", "max_tokens": 80}]

@@ -104,9 +104,11 @@ class Manifest:
 
     def raises_a_limit_of(self, earlier: "Manifest") -> bool:
         """Whether an answer may now be longer. By default the context is at its longest, and `max_tokens` varies."""
-        (context_was, tokens_were), (context, tokens) = (map(each.settings.get, LIMITS) for each in (earlier, self))
-        longer_context = (context or math.inf) > (context_was or math.inf)
-        return longer_context or (tokens != tokens_were and (tokens or math.inf) > (tokens_were or 0))
+        now, before = self.settings, earlier.settings
+        if now.get("max_model_len", math.inf) > before.get("max_model_len", math.inf):
+            return True
+        tokens, tokens_before = now.get("max_tokens"), before.get("max_tokens")
+        return tokens != tokens_before and (tokens is None or tokens_before is None or tokens > tokens_before)
 
 
 def stored_manifest(output: Path) -> Manifest | None:

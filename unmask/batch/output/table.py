@@ -15,7 +15,9 @@ from pyarrow import parquet
 from unmask.batch.input.files import digest
 from unmask.batch.input.survey import windows
 from unmask.batch.output.answers import OF_EACH_ANSWER, Cells, answer_types, cells_of
+from unmask.batch.output.jsonl import Retry
 from unmask.batch.output.lines import Outcome, free_name, json_schema_of
+from unmask.batch.output.manifest import Manifest
 from unmask.batch.output.packed import Packed
 from unmask.batch.output.parsed import JSON_TEXT, as_cell, type_of
 
@@ -41,6 +43,11 @@ class Table(Packed):
     def __init__(self, target: Path, data: "DataSet", options: "RowOptions", mirror: "Mirror | None" = None) -> None:
         super().__init__(target, data.found.ids, options.columns, mirror)
         self._data, self._job_schema = data, json_schema_of(options.params)
+
+    def read(self, manifest: Manifest, retry: Retry) -> None:
+        super().read(manifest, retry)
+        if self.done < self._data.found.rows:
+            _ = self._data.schema  # an input that makes no table is refused now, and not once it is answered
 
     def _outcomes(self) -> Iterator[Outcome]:
         if digest(self.target) not in self.manifest.tables:
