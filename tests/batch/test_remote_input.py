@@ -13,11 +13,6 @@ from tests.batch.test_input_table import put, table_of
 from tests.batch.test_same_prompts import prompts
 
 
-@pytest.fixture
-def bucket(s3):
-    return s3.new_bucket()
-
-
 @pytest.fixture(params=["s3", "gs", "hf"])
 def upload(request, tmp_path, monkeypatch):
     """Makes a folder's files appear below a URL, which it returns."""
@@ -25,17 +20,20 @@ def upload(request, tmp_path, monkeypatch):
         s3 = request.getfixturevalue("s3")
 
         def upload(folder):
-            url = f"{s3.new_bucket()}/my data"
+            url = f"{s3.bucket}/my data"
             for file in filter(lambda path: path.is_file(), folder.rglob("*")):
                 s3.write(f"{url}/{file.relative_to(folder)}", file.read_bytes())
             return url
 
         return upload
 
-    google = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
-    monkeypatch.setattr(fs, "FileSystem", SimpleNamespace(from_uri=lambda uri: (google, "")))
-    monkeypatch.setattr("huggingface_hub.HfFileSystem", lambda: DirFileSystem(str(tmp_path), LocalFileSystem()))
-    return lambda folder: f"{request.param}://{folder.relative_to(tmp_path)}"
+    def stand_in(folder):
+        google = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
+        monkeypatch.setattr(fs, "FileSystem", SimpleNamespace(from_uri=lambda uri: (google, "")))
+        monkeypatch.setattr("huggingface_hub.HfFileSystem", lambda: DirFileSystem(str(tmp_path), LocalFileSystem()))
+        return f"{request.param}://{folder.relative_to(tmp_path)}"
+
+    return stand_in
 
 
 @pytest.mark.parametrize("ending", [".parquet", ".arrow", ".csv"])
@@ -53,12 +51,12 @@ def test_a_remote_folder_glob_and_file_read_as_local_ones(upload, tmp_path, endi
     assert prompts(f"{url}/lang=fr/a{ending}") == ["lang=fr/a"]
 
 
-def test_a_job_that_began_on_local_files_goes_on_from_s3(unbroken, s3, bucket, tmp_path):
+def test_a_job_that_began_on_local_files_goes_on_from_s3(unbroken, s3, tmp_path):
     data = gzip.compress(write_jsonl(tmp_path / "x", read_jsonl(unbroken.input)[:6]).read_bytes())
     (input := tmp_path / "in.jsonl.gz").write_bytes(data)
-    s3.write(f"{bucket}/in.jsonl.gz", data)
+    s3.write(f"{s3.bucket}/in.jsonl.gz", data)
     assert batch(input, output := tmp_path / "out.jsonl", *SAMPLED, "--limit", 2) == 0
-    assert batch(bucket, output, *SAMPLED) == 0 and by_row(output) == unbroken.lines[:6]
+    assert batch(s3.bucket, output, *SAMPLED) == 0 and by_row(output) == unbroken.lines[:6]
 
 
 @pytest.mark.parametrize(
@@ -74,10 +72,10 @@ def test_a_job_that_began_on_local_files_goes_on_from_s3(unbroken, s3, bucket, t
     ],
 )
 def test_a_wrong_url_or_a_refusal_is_one_message_before_the_model_loads(
-    s3, bucket, tmp_path, monkeypatch, capsys, url, denied, cause
+    s3, tmp_path, monkeypatch, capsys, url, denied, cause
 ):
-    s3.write(f"{bucket}/in.jsonl", b'{"prompt": "a"}\n')
+    s3.write(f"{s3.bucket}/in.jsonl", b'{"prompt": "a"}\n' * 20)
     monkeypatch.setattr(s3, "refuses", lambda method, path: method in denied)
-    assert batch(url.replace("BUCKET", bucket), tmp_path / "out.jsonl", "--model", tmp_path) == 1
+    assert batch(url.replace("BUCKET", s3.bucket), tmp_path / "out.jsonl", "--model", tmp_path) == 1
     (message,) = capsys.readouterr().err.splitlines()
     assert cause in message and "secret" not in message and not list(tmp_path.iterdir())

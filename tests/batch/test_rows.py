@@ -251,7 +251,7 @@ def test_a_row_may_take_several_rounds_of_several_requests(narrow, monkeypatch):
             engine.input_processor.prepare("a", SamplingParams(max_tokens=n, ignore_eos=True)) for n in (20, 2)
         ]
         outputs += yield [engine.input_processor.prepare("b", SamplingParams(max_tokens=3, ignore_eos=True))]
-        return {"lengths": [len(output.outputs[0].token_ids) for output in outputs], "error": None}
+        return {"lengths": [len(output.outputs[0].token_ids) for output in outputs], "usage": None, "error": None}
 
     monkeypatch.setattr(worker, "open_row", two_rounds)
     results = [result for results in narrow[0].run(uneven(3)) for result in results]

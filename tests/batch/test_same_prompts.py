@@ -81,7 +81,8 @@ def test_a_csvs_codes_and_numbers_print_as_they_were_written(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "template", ["{{ words[0] }}", "{{ words | join }}", "{% for w in words %}{{ w }}{% endfor %}"]
+    "template",
+    ["{{ words[0] }}", "{{ words | join }}", "{{ words | length }}", "{% for w in words %}{{ w }}{% endfor %}"],
 )
 @pytest.mark.parametrize(("name", "cell"), [("in.csv", "['moon' 'sky']"), ("in.parquet", '["moon", "sky"]')])
 def test_text_that_only_looks_like_a_list_is_not_taken_letter_by_letter(tmp_path, template, name, cell):

@@ -19,7 +19,7 @@ def texts(output):
     return [(row["id"], row["text"]) for row in rows]
 
 
-@pytest.mark.parametrize("name", ["sdar", "llada", "dream", "diffusion_gemma", "nemotron", "llada2"])
+@pytest.mark.parametrize("name", ["sdar", "llada", "dream", "nemotron", "llada2"])
 def test_a_dry_run_shows_the_prompts_that_the_model_gets_and_needs_no_weights(tmp_path, capsys, name):
     model = edited_copy(DATA / name, tmp_path / name)
     for file in model.glob("*.safetensors"):

@@ -124,7 +124,7 @@ class Columns:
         """The template's text for a row. With `markers`, special tokens that a cell spells are escaped to stay text."""
         from unmask.batch.input.template import compiled
 
-        cells = {name: value_of(value) for name, value in fields.items() if is_set(value)}
+        cells = {name: value_of(value) for name, value in fields.items() if is_set(value_of(value))}
         return compiled(self.template or "", markers, self.legacy).render(cells)
 
     @property

@@ -77,4 +77,9 @@ def from_json(value: Any) -> Any:
     return _wrapped(read_json(column, value), column)
 
 
-FILTERS = {"tojson": to_json, "fromjson": from_json}
+def _length(value: Any) -> int:
+    """Refuses to count the letters of text that looks like a list."""
+    return len(list(value) if isinstance(value, _Bracketed) and value.lstrip().startswith("[") else value)
+
+
+FILTERS = {"tojson": to_json, "fromjson": from_json, "length": _length, "count": _length}
