@@ -95,8 +95,8 @@ def test_a_job_does_not_resume_once_its_schemas_file_has_changed_nor_start_with_
 
 
 def test_the_engine_answers_other_rows_while_a_grammar_compiles(monkeypatch):
-    release, compile_ = threading.Event(), compiler._compile
-    monkeypatch.setattr(compiler, "_compile", lambda *arguments: release.wait(60) and compile_(*arguments))
+    release, compile_ = threading.Event(), compiler.try_grammar
+    monkeypatch.setattr(compiler, "try_grammar", lambda *arguments: release.wait(60) and compile_(*arguments))
     worker = Worker(EngineConfig(device="cpu"), RowOptions())
     rows = [{"prompt": SORT, "structured_outputs": {"choice": ["1"]}}, {"prompt": SORT}]
     order = []

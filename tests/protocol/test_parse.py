@@ -12,8 +12,10 @@ from unmask.config.foreign import BODY, SYNONYMS
 from unmask.config.options import options_of
 from unmask.engine.output.records import Logprob
 from unmask.protocol import error_response, parse_request
-from unmask.protocol.fields import ENDPOINT_FIELDS
+from unmask.protocol.fields import ENDPOINT_FIELDS, Fields
+from unmask.protocol.limits import MAX_TOOLS
 from unmask.protocol.logprobs import chat_logprobs
+from unmask.protocol.tools.use import ToolUse
 
 
 @pytest.fixture(scope="module")
@@ -87,3 +89,13 @@ def test_defaults_fill_in_only_what_a_body_leaves_out_in_every_spelling(llm):
     assert chat(llm.engine, usable).params == SamplingParams(**usable)
     call = chat(llm.engine, defaults, max_completion_tokens=3, reasoning_effort="none", logprobs=False)
     assert call.params == SamplingParams(max_tokens=3, thinking=False)
+
+
+def test_descriptions_do_not_count_towards_the_size_of_the_tools_grammar(llm):
+    described = {"type": "string", "description": "An argument. " * 20}
+    parameters = {"type": "object", "properties": dict.fromkeys(["description", *"abcde"], described)}
+    functions = ({"name": f"f{n}", "parameters": parameters, "strict": True} for n in range(MAX_TOOLS))
+    body = {"tools": [{"type": "function", "function": each} for each in functions], "tool_choice": "required"}
+    params = ToolUse(Fields(body), llm.engine.input_processor).constrain(SamplingParams())
+    assert params.structured_outputs.grammar.count('"description":{"type":"string"}') == MAX_TOOLS
+    assert "description" in described  # The model is still shown it.

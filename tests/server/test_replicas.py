@@ -81,6 +81,20 @@ def test_a_shared_prefix_stays_on_one_replica_and_different_ones_use_both(server
         assert all(reply.usage.prompt_tokens_details.cached_tokens >= 32 for reply in replies[1:])
 
 
+def test_grammars_are_enforced_and_refused_on_every_replica(server):
+    form = {"grammar": 'root ::= [a-c]{3} "é" | "(" root ")"'}
+    before = by_replica(server, "vllm:generation_tokens_total")
+    with ThreadPoolExecutor(8) as clients:
+        replies = clients.map(
+            lambda first: server.complete([first] * 20, structured_outputs=form, bad_words=["("]), range(100, 116)
+        )
+        assert all(re.fullmatch("[a-c]{3}é", reply.choices[0].text) for reply in replies)
+    after = by_replica(server, "vllm:generation_tokens_total")
+    assert [after[name] > before.get(name, 0) for name in after] == [True, True]
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        server.chat(structured_outputs={"json": {"uniqueItems": True}})
+
+
 def test_replicas_give_the_offline_answers_plain_and_streamed(server, offline):
     def ask(seed):
         prompt, fields = f"{seed} hello", {"seed": seed, "max_tokens": 24, "temperature": 1.0}

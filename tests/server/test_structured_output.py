@@ -170,7 +170,7 @@ def test_a_template_that_ignores_tools_is_given_them_and_past_calls_as_text():
 
 @pytest.mark.parametrize(
     ("property_", "keyword"),
-    [({"not": {}}, "not"), ({"$ref": "other.json"}, "$ref"), ({"enum": []}, "enum"), ({"const": "x" * 2**17}, "large")],
+    [({"not": {}}, "not"), ({"$ref": "other.json"}, "$ref"), ({"enum": []}, "enum"), ({"const": "x" * 2**18}, "large")],
 )
 def test_a_bad_schema_is_a_400_that_names_its_field_and_the_keyword(server, property_, keyword):
     schema = {"type": "object", "properties": {"a": property_}, "required": ["a"]}
@@ -187,14 +187,14 @@ def test_a_bad_schema_is_a_400_that_names_its_field_and_the_keyword(server, prop
 
 
 def test_other_requests_are_answered_while_many_grammars_compile(server, monkeypatch):
-    release, compile_, entered = threading.Event(), compiler._compile, []
+    release, compile_, entered = threading.Event(), compiler.try_grammar, []
 
     def slow(*arguments):
         entered.append(threading.current_thread().name)
         release.wait(PATIENCE)
         return compile_(*arguments)
 
-    monkeypatch.setattr(compiler, "_compile", slow)
+    monkeypatch.setattr(compiler, "try_grammar", slow)
     with ThreadPoolExecutor(40) as clients:  # more than asyncio's own pool ever has
         try:
             held = [clients.submit(server.chat, structured_outputs={"choice": [f"n{n}"]}) for n in range(40)]

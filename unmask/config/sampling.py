@@ -56,12 +56,8 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = option(
         None, "{token id: a number from -100 to 100 to add to its logit}.", neutral={}, stage="ban"
     )
-    allowed_token_ids: Sequence[int] | None = option(
-        None, "The only tokens that the answer may have.", stage="ban", not_with="grammar"
-    )
-    bad_words: Sequence[str] | None = option(
-        None, "Words that the answer must not contain.", neutral=(), stage="ban", not_with="grammar"
-    )
+    allowed_token_ids: Sequence[int] | None = option(None, "The only tokens that the answer may have.", stage="ban")
+    bad_words: Sequence[str] | None = option(None, "Words that the answer must not contain.", neutral=(), stage="ban")
     min_tokens: int | None = option(
         None, "The fewest tokens to generate before a stop.", low=0, neutral=0, stage="ban", not_with="gaps"
     )

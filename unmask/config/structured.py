@@ -9,7 +9,7 @@ from unmask.config.options import construct, option, options_of
 from unmask.errors import ParameterError
 
 KINDS = ("json", "regex", "choice", "grammar", "json_object")
-MAX_CHARACTERS = 2**17
+MAX_CHARACTERS = 2**18
 
 
 def refusal(kind: str, problem: str) -> ParameterError:

@@ -30,10 +30,11 @@ from unmask.models.defaults import check_special_ids
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.registry import scheme_of, tokenizer_of
 from unmask.sampler.batch import OpenBlock, SampleBatch, int32
+from unmask.sampler.grammar.constraint import Constraint
 from unmask.sampler.output import Proposals, SampleOutput
 from unmask.sampler.processors.bad_words import BadWordsMixin
 from unmask.sampler.sampler import Sampler
-from unmask.scheduler.request import ScheduledRequest
+from unmask.scheduler.request import Request, ScheduledRequest
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +79,7 @@ class Engine:
         self.pacer = StreamPacer()
         # Whether a step launches the next forward before it makes its outputs. A CPU runs the two in turn anyway.
         self.overlap = self.kernels.device.type == "cuda"
+        self._constraints: dict[Request, Constraint] = {}  # of the unfinished answers that have a grammar
         self._in_flight: Forward | None = None
         self._news: list[Share] = []  # the answers that have something to report in this step
         self._totals: Counter[str] = Counter()
@@ -103,6 +105,8 @@ class Engine:
         caller = object() if caller is None else caller
         for child in parent.answers:
             self.scheduler.add(child.request, caller)
+            if constraint := child.decoder.request.constraint:
+                self._constraints[child.request] = constraint
 
     def abort(self, request_id: str) -> RequestOutput | None:
         """Ends a request, frees its pages at once, and returns its last output. None if it has already ended."""
@@ -186,10 +190,13 @@ class Engine:
         blocks: list[OpenBlock] = []
         offsets: list[int] = []  # for each block: its position p is predicted by row offset + p of `hidden`
         scoring, total = [], 0
+        sitting_out = self._make_masks(scheduled) if self._constraints else ()
         for rows in scheduled:
             request, plan, offset = rows.request, rows.plan, total - rows.start
             total = offset + rows.end
             if request.follows:  # the unconditional half of a guided pair, which proposes nothing
+                continue
+            if request in sitting_out:
                 continue
             child, first = children[request.id], len(blocks)
             if not rows.repeated:  # If the same rows ran in the last step, there is nothing new to record.
@@ -209,6 +216,14 @@ class Engine:
             predicting = batch.positions + int32(offsets).repeat(batch.counts)
             forward.sampling = batch, self.runner.head.propose(hidden, predicting, batch)
         return forward
+
+    def _make_masks(self, scheduled: list[ScheduledRequest]) -> set[Request]:
+        """Has the grammars make their masks. Returns the requests that there is no time for, whose rows run again."""
+        running = (rows.request for rows in scheduled if rows.whole and rows.plan.blocks)
+        own = {request: self._constraints[request] for request in running if request in self._constraints}
+        is_alone = len({rows.request.caller for rows in scheduled}) == 1
+        ready = self.runner.head.grammar_mask.prepare([(request.caller, own[request]) for request in own], is_alone)
+        return {request for request, constraint in own.items() if constraint not in ready}
 
     def _commit(self, forward: Forward) -> Step:
         """Waits for the proposals, and lets the commit rules and mixins decide which of them are written."""
@@ -288,6 +303,7 @@ class Engine:
         """Takes an answer out of the scheduler and frees its pages. Its rows in a forward in flight are ignored."""
         self.scheduler.remove(child.request)
         self.pacer.drop(child)
+        self._constraints.pop(child.request, None)
         child.finish_reason = child.finish_reason or "abort"
 
     def _release_and_report(self, child: ChildRequest) -> None:

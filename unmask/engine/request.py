@@ -19,7 +19,7 @@ from unmask.engine.output.delta import Arrival, Delta, Thinking
 from unmask.engine.output.records import FinishReason, RequestOutput
 from unmask.errors import ParameterError
 from unmask.kernels.interface import Score
-from unmask.sampler.grammar.compiler import GrammarError
+from unmask.sampler.grammar.matcher import GrammarError
 from unmask.sampler.output import Scores
 from unmask.scheduler.request import Request
 

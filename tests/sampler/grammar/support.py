@@ -7,6 +7,7 @@ import torch
 from tests.diffusion_gemma import tiny
 from tests.reasoning.test_hybrid import SECTION
 from tests.support import DATA, SDAR, edited_copy, tiny_llm
+from unmask import SamplingParams
 from unmask.logits_processors import LogitsProcessor
 
 BLOCKS = ["sdar", "sdar_moe", "llada2", "llada2_1", "a2d_bd3lm"]
@@ -108,3 +109,8 @@ def random_settings(family, rng):
     if family == "llada" and not settings.get("approximate_cache") and rng.random() < 0.3:
         settings["cfg_scale"] = 0.5
     return settings
+
+
+def constraint_of(llm, form):
+    parent = llm.engine.input_processor.prepare([1], SamplingParams(structured_outputs=form))
+    return parent.answers[0].decoder.request.constraint

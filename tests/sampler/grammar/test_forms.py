@@ -15,7 +15,6 @@ from unmask import LLM, SamplingParams, StructuredOutputsParams
 from unmask.demo.tasks import TASKS
 from unmask.kernels.select import select_kernels
 from unmask.mixins import SampleBatch, SamplerMixin
-from unmask.sampler.processors import grammar
 
 PROMPT = [40, 41, 42, 43]
 LONG = "This sentence is all forced, so no forward is spent on any of its tokens"
@@ -111,11 +110,16 @@ def test_white_space_cannot_go_on_for_ever(llm_of, start):
     assert answer.finish_reason == "stop" and json.loads(answer.text) == {}
 
 
-def test_a_key_that_hides_from_its_schema_in_escapes_is_an_error(llm_of):
-    llm, form = llm_of("sdar"), {"json": {"type": "object", "properties": {"a": {"type": "integer"}}}}
-    hidden, other = (answer_of(llm, form, extra_args=wanting(llm, PROMPT, f'{{"\\u006{n}":"x"}}')) for n in (1, 2))
-    assert hidden.finish_reason == "error" and "escapes" in hidden.error
-    assert other.finish_reason == "stop" and json.loads(other.text) == {"b": "x"}
+@pytest.mark.parametrize("family", ["sdar", "dream", "autoregressive", "diffusion_gemma"])
+def test_a_key_cannot_hide_from_its_schema_in_escapes(llm_of, family):
+    llm, schema = llm_of(family), {"type": "object", "properties": {"a": {"type": "integer"}}}
+    texts = ['{"\\u0061":"x"}', '{"\\u0062":"x"}', '{"b":["x","\\u0061"]}']
+    hidden, *others = (
+        answer_of(llm, {"json": schema}, extra_args=closing(llm, 14.0) | wanting(llm, PROMPT, text)) for text in texts
+    )
+    assert hidden.text.startswith('{"\\u0061') and not hidden.text.startswith('{"\\u0061"'), hidden.error
+    assert hidden.finish_reason == "length" or "a" not in json.loads(hidden.text)
+    assert [answer.text for answer in others] == texts[1:]
 
 
 @pytest.mark.parametrize("keyword", ["properties", "patternProperties"])
@@ -188,26 +192,6 @@ def test_a_processor_that_bans_every_valid_token_ends_only_its_own_request(llm_o
     assert [output.outputs[0].finish_reason for output in llm.generate([PROMPT] * 2, params)] == ["error", "stop"]
 
 
-def test_a_grammar_whose_masks_stay_slow_ends_only_its_own_request(llm_of, monkeypatch):
-    """On this clock, a mask takes 50 ms if it allows a digit."""
-    llm, clock = llm_of("autoregressive"), [0.0]
-    digit, fill = encode(llm, "7")[0], grammar.fill_next_token_bitmask
-
-    def timed(matcher, masks, row):
-        fill(matcher, masks, row)
-        clock[0] += 0.05 * (int(masks[row, digit // 32]) >> digit % 32 & 1)
-
-    monkeypatch.setattr(grammar, "fill_next_token_bitmask", timed)
-    monkeypatch.setattr(grammar, "fill_next_token_bitmask_par", lambda _, rows, to: [timed(m, to, r) for m, r in rows])
-    for name in ("perf_counter", "thread_time"):
-        monkeypatch.setattr(grammar, name, lambda: clock[0])
-    regexes = ["[0-9]{30}", "[#%]{30}", "[0-9]{4}[#%]{26}"]
-    params = [SamplingParams(structured_outputs={"regex": regex}, temperature=0) for regex in regexes]
-    costly, *others = (output.outputs[0] for output in llm.generate([PROMPT] * 3, params))
-    assert "too costly" in costly.error and len(costly.text) < 10
-    assert [answer.finish_reason for answer in others] == ["stop", "stop"]
-
-
 def test_masks_go_up_with_the_steps_one_upload_and_nothing_is_read_back(monkeypatch):
     """Meta tensors have no values, so reading one raises."""
     pytest.importorskip("triton")
@@ -220,6 +204,7 @@ def test_masks_go_up_with_the_steps_one_upload_and_nothing_is_read_back(monkeypa
     decoder.request.constraint.guide()
     engine.add(parent)
     hidden, head = engine.runner.forward(engine.scheduler.schedule()), engine.runner.head
+    head.grammar_mask.prepare([(None, decoder.request.constraint)], is_alone=True)
     proposals = head.propose(hidden, np.array([9, 10, 11]), SampleBatch(decoder.plan.blocks))
     mask = np.zeros(320, np.bool_)
     mask[[engine.tokenizer.id_of(letter) for letter in "abc"]] = True

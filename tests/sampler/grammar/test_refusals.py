@@ -40,7 +40,12 @@ SCHEMAS = [
     (ENDLESS, "unsatisfiable: $ref"),
     ({"$defs": CHAIN, "$ref": "#/$defs/d0"}, "too large: $ref"),
     ({"prefixItems": [{}] * 3000}, "subschemas"),
-    ({"description": "x" * 2**17}, "too large"),
+    ({"description": "x" * 2**18}, "too large"),
+    ({"properties": {f"p{n}": {} for n in range(1001)}}, "properties has more than 1,000"),
+    ({"maxItems": 10**9}, "maxItems is over"),
+    ({"minimum": 1e30}, "minimum cannot be enforced"),
+    ({"maximum": "3"}, "maximum must be a number"),
+    ({"const": 0.9999999999999999}, "const cannot be enforced"),
     ({"const": float("nan")}, "JSON"),
     ({"const": "\ud83d"}, "surrogate"),
 ]
@@ -61,6 +66,19 @@ FORMS = [
     ({"grammar": "start: <|no_such_token|>"}, "no_such_token"),
     ({"grammar": 'start: %json {"not": {}, "x-guidance": {"lenient": true}}'}, '"not"'),
     ({"grammar": "start: a0\n" + "".join(f"a{n}: a{n + 1}\n" for n in range(9000)) + "a9000: <|im_start|>"}, "deeply"),
+    ({"grammar": 'start: "' + '\\"' * 65000}, "grammar is refused"),
+    ({"regex": "a{1000000}"}, "counts in braces"),
+    ({"grammar": "root ::= r0\n" + "".join(f"r{n} ::= r{n + 1}\n" for n in range(6000))}, "rule r512 lies more"),
+    ({"grammar": 'start ::= "a"'}, "a rule named root"),
+    ({"grammar": "root ::= other"}, "rule root uses other"),
+    ({"grammar": 'root ::= "a" | loop\nloop ::= "b" loop'}, "rule loop can never end"),
+    ({"grammar": 'root ::= a\na ::= "\\d"'}, "rule a, on line 2"),
+    ({"grammar": 'root ::= "\\ud83d"'}, "U+D83D is not a character"),
+    ({"grammar": "root ::= [z-a]"}, "holds no character"),
+    ({"grammar": 'root ::= "a"{3,2}'}, "wrong order"),
+    ({"grammar": 'root ::= "a'}, "not closed"),
+    ({"grammar": "root ::= <think>"}, "cannot name a token"),
+    ({"grammar": "root ::= " + "(" * 500}, "nested more than 64"),
     ({"regex": "a?" * 30000}, "to compile"),
     ("json", "mapping"),
 ]
@@ -89,17 +107,17 @@ def test_settings_survive_json_and_pickling():
 
 
 def test_a_grammar_is_compiled_once_and_holds_up_no_other(llm_of, monkeypatch):
-    prepare, compile_, compiled = llm_of("sdar").engine.input_processor.prepare, compiler._compile, []
+    prepare, compile_, compiled = llm_of("sdar").engine.input_processor.prepare, compiler.try_grammar, []
     started, release = threading.Event(), threading.Event()
 
-    def slowly(params, vocabulary):
+    def slowly(params, *rest):
         compiled.append(params.regex)
         if params.regex == "slow":
             started.set()
             assert release.wait(30)
-        return compile_(params, vocabulary)
+        return compile_(params, *rest)
 
-    monkeypatch.setattr(compiler, "_compile", slowly)
+    monkeypatch.setattr(compiler, "try_grammar", slowly)
     with ThreadPoolExecutor(3) as pool:
         slow = [pool.submit(prepare, [1], SamplingParams(structured_outputs={"regex": "slow"}, n=2)) for _ in range(3)]
         assert started.wait(30)

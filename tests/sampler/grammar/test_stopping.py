@@ -57,11 +57,7 @@ def test_a_special_stop_token_ends_only_a_whole_answer(llm_of):
     assert (len(answer.text), answer.stop_reason) == (3, 309)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{"stop_token_ids": [60]}, {"ignore_eos": True}, {"bad_words": ["a"]}, {"allowed_token_ids": [60]}],
-    ids=str,
-)
+@pytest.mark.parametrize("settings", [{"stop_token_ids": [60]}, {"ignore_eos": True}], ids=str)
 def test_a_setting_that_could_break_the_form_is_refused(llm_of, settings):
     with pytest.raises(ParameterError, match="structured_outputs") as caught:
         llm_of("sdar").generate([[1]], SamplingParams(structured_outputs=OBJECT, **settings))

@@ -46,5 +46,5 @@ def test_word_pieces_may_follow_a_forced_space():
     backend = Backend(models.WordPiece({name: i for i, name in enumerate(names)}, unk_token="[UNK]"))
     backend.decoder = decoders.WordPiece()
     compiler = GrammarCompiler(Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend)), len(names), [0])
-    mask = compiler.compile(StructuredOutputsParams(choice=[" yes", " no"])).start.deep_copy().compute_bitmask()
+    mask = compiler.compile(StructuredOutputsParams(choice=[" yes", " no"])).lexer.start.deep_copy().compute_bitmask()
     assert [name for i, name in enumerate(names) if mask[0] >> i & 1] == ["yes", "no"]

@@ -18,6 +18,7 @@ from unmask.decoders.settings import Conflict
 from unmask.engine.inputs.prompts import PromptBuilder
 from unmask.errors import ParameterError
 from unmask.sampler.grammar.compiler import GrammarCompiler
+from unmask.sampler.grammar.matcher import Grammar
 from unmask.sampler.processors.bad_words import BadWords
 from unmask.sampler.processors.base import LogitsProcessor
 
@@ -136,8 +137,15 @@ class Checks:
             )
             yield Conflict.of("extra_args", message)
         yield from self._processors(params)
-        if isinstance(params.structured_outputs, StructuredOutputsParams):
-            yield from self._grammar(params, params.structured_outputs)
+        if params.structured_outputs:
+            yield from self._beside_grammar(params)
+
+    def grammar(self, params: SamplingParams) -> Grammar | None:
+        """Compiles the settings' grammar. Banned tokens may leave only another spelling of the text that it forces."""
+        if not isinstance(params.structured_outputs, StructuredOutputsParams):
+            return None
+        forcing = not (params.bad_words or params.allowed_token_ids)
+        return self.grammars.compile(params.structured_outputs, forcing)
 
     def thinking(self, params: SamplingParams, prompt: Prompt) -> Iterator[Conflict]:
         """For a model whose chat template switches thinking on and off."""
@@ -176,12 +184,12 @@ class Checks:
                 message = f"the logits processor {type(processor).__name__} refused the request: {error}"
                 yield Conflict.of("extra_args", message, *SETTINGS)
 
-    def _grammar(self, params: SamplingParams, form: StructuredOutputsParams) -> Iterator[Conflict]:
+    def _beside_grammar(self, params: SamplingParams) -> Iterator[Conflict]:
         for name, spec in SETTINGS.items():
             if spec.not_with == "grammar" and getattr(params, name):
                 yield Conflict.of(name, f"{name} cannot be honoured with structured_outputs, which decides the text")
-        texts = self.grammars.compile(form).vocabulary.texts
-        if any(texts[token] for token in params.stop_token_ids or ()):
+        grammar = self.grammar(params)
+        if grammar and any(grammar.vocabulary.texts[token] for token in params.stop_token_ids or ()):
             message = (
                 "with structured_outputs, stop_token_ids may hold only special tokens: the answer may need the rest"
             )

@@ -6,7 +6,6 @@ from itertools import count
 
 from unmask.config.engine import EngineConfig
 from unmask.config.sampling import SamplingParams
-from unmask.config.structured import StructuredOutputsParams
 from unmask.decoders.base import Decoder, Scheme
 from unmask.decoders.bidirectional import Bidirectional
 from unmask.decoders.hybrid import Hybrid, thinks
@@ -22,6 +21,7 @@ from unmask.engine.worker.runner import Runner
 from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.tokenizer import Tokenizer
 from unmask.sampler.batch import SampleRequest
+from unmask.sampler.grammar.bans import TokenBans
 from unmask.sampler.grammar.compiler import GrammarCompiler
 from unmask.sampler.grammar.constraint import Constraint
 from unmask.sampler.grammar.parser import Framing
@@ -120,15 +120,17 @@ class InputProcessor:
         request_id = f"request-{next(self._ids)}" if request_id is None else request_id
         stop_ids = self._checks.stop_ids(params, prompt)
         seed = self._seeds.of(prompt.token_ids, params)
-        form = params.structured_outputs
-        grammar = self.grammars.compile(form) if isinstance(form, StructuredOutputsParams) else None
+        grammar = self._checks.grammar(params)
         bad_words = BadWords.spell(params.bad_words, self.prompts.encode)
+        bans = None
+        if grammar and (bad_words or params.allowed_token_ids):
+            bans = TokenBans(grammar.vocabulary, params.allowed_token_ids, bad_words, stop_ids)
         children = []
         for index, own_seed in enumerate(random_bits(seed, range(params.n), 0, Stream.SAMPLE).tolist()):
             own_id = f"{request_id}/{index}" if index else request_id
             request = SampleRequest(own_id, params, own_seed, stop_ids, list(prompt.token_ids))
             if grammar:
-                request.constraint = Constraint(grammar, self._framing(request, prompt), params.logprobs is None)
+                request.constraint = Constraint(grammar, self._framing(request, prompt), params.logprobs is None, bans)
             request.bad_words = bad_words
             decoder = self._decoder(request, prompt)
             children.append((decoder, self.to_schedule(decoder)))

@@ -26,6 +26,7 @@ from unmask.sampler.grammar.vocabulary import mask_bytes
 from unmask.sampler.output import Proposals, Scores, read_scores
 from unmask.sampler.processors import all_processors
 from unmask.sampler.processors.base import LogitsProcessor, ProcessorContext
+from unmask.sampler.processors.grammar import GrammarMask
 
 STAGED_BYTES = 128  # for each row of a forward: its proposal's settings, and what logits processors send
 
@@ -47,6 +48,7 @@ class Head:
         self._staging = StagingBuffer(kernels.device, STAGED_BYTES * max(max_rows, self.chunk_rows) + masks)
         context = ProcessorContext(kernels, vocab_size, banned, max_requests, self._staging.put, self._runner.top_k)
         self.processors: list[LogitsProcessor] = [kind(context) for kind in all_processors(processors)]
+        self.grammar_mask = next(each for each in self.processors if isinstance(each, GrammarMask))
         self._state = SamplingState(vocab_size, self.processors)
 
     def propose(self, hidden: Tensor, rows: NDArray[np.int64], batch: SampleBatch) -> Proposals:

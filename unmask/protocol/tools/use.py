@@ -20,6 +20,7 @@ from unmask.protocol.fields import Fields
 from unmask.protocol.tools.formats import PLAIN, ToolCall, ToolCallReader, tool_format_of
 from unmask.protocol.tools.grammar import ConstrainedCallReader, Otherwise, calls_grammar
 from unmask.protocol.tools.prompt import with_tools_as_text
+from unmask.sampler.grammar.schema import without_annotations
 
 ANY_OBJECT = {"type": "object"}
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
@@ -117,7 +118,7 @@ class ToolUse:
                 parameters = ANY_OBJECT
             if parameters and parameters.get("type", "object") != "object":
                 raise ParameterError(f"{place}.parameters", f"{place}.parameters must have the type 'object'")
-            schemas[name] = _closed(parameters) if parameters else NO_ARGUMENTS
+            schemas[name] = _closed(without_annotations(parameters)) if parameters else NO_ARGUMENTS
         return schemas
 
     def _blame(self, schemas: dict[str, Json]) -> None:

@@ -1,113 +1,90 @@
 """Compiles each grammar once, on the thread that prepares the request, or refuses it."""
 
-import json
 import threading
+from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import TYPE_CHECKING
-
-from llguidance import LLMatcher, LLParserLimits
 
 from unmask.config.structured import StructuredOutputsParams, refusal
 from unmask.errors import ParameterError
-from unmask.sampler.grammar.schema import Keys
-from unmask.sampler.grammar.source import source_of
-from unmask.sampler.grammar.trial import CPU_SECONDS, survives
+from unmask.sampler.grammar.matcher import STATE_BYTES, Grammar
+from unmask.sampler.grammar.trial import try_grammar
 from unmask.sampler.grammar.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from unmask.models.tokenizer import Tokenizer
 
-CACHED_GRAMMARS = 128
-HARMLESS_CHARACTERS = 2048  # a grammar so short cannot be deep or slow enough to need a trial
-LIMITS = LLParserLimits(verbose_errors=False)  # llguidance's own bounds on the work of a compilation and of a mask
-
-# llguidance's complaints that name no keyword, or advise what cannot be done here.
-_PLAINER = {
-    "Default retriever": "$ref and $schema may only name what is in the schema or a standard draft; nothing is fetched",
-    "Pointer '": "$ref leads nowhere: {}",
-    "oneOf constraints": "oneOf cannot be enforced where its branches may overlap; use anyOf",
-    "Unimplemented keys": "these keywords cannot be enforced: {}",
-    "regex parse error": "the pattern is not supported: {}",
-    "Regex is empty": "it is unsatisfiable: no string fits the pattern, format and lengths",
-    "incompatible types": "it is unsatisfiable: no type fits all of type, enum, const and allOf",
-    "multiple of": "multipleOf: {}",
-    "NoExtension": "it is unsatisfiable: no answer can begin",
-}
-
-
-class GrammarError(RuntimeError):
-    """An answer cannot be brought to a valid end."""
-
-
-@dataclass(slots=True, eq=False)
-class Grammar:
-    start: LLMatcher  # it never reads. Its copies share one lexer, which they build as they go
-    vocabulary: Vocabulary
-    keys: Keys
-    padded: bool  # white space may stand before and after it, as around JSON
-    spent: bool = False  # a parser has met a limit, which may have left the lexer unusable
+CACHE_BYTES = 2**29
+ENTRY_BYTES = 2**20  # for the text of a form, and of the grammar that it becomes
+SMALL_SECONDS = 0.01  # A grammar that compiles in less can be compiled again on the engine's thread unnoticed.
 
 
 @dataclass(slots=True, eq=False)
 class _Entry:
     lock: threading.Lock = field(default_factory=threading.Lock)
     result: Grammar | str | None = None  # a string says why it is refused
+    compiled_bytes: int = 0
+
+    @property
+    def bytes(self) -> int:
+        """The memory that it may take, once its lexer is full."""
+        states = self.result.lexer.size if isinstance(self.result, Grammar) else 0
+        return ENTRY_BYTES + self.compiled_bytes + states * STATE_BYTES
 
 
 class GrammarCompiler:
-    """Any thread may call it. A thread waits only for the grammar that it asked for, and llguidance frees the GIL."""
+    """Any thread may call it. A thread waits only for the grammar that it asked for, and holds the GIL little."""
 
     def __init__(self, tokenizer: "Tokenizer | None", vocab_size: int, reserved: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._reserved = reserved
-        self._lock = threading.Lock()
+        self._indexing = threading.Lock()
         self._vocabulary: Vocabulary | None = None
-        self._entry = lru_cache(CACHED_GRAMMARS)(lambda params: _Entry())
+        self._lock = threading.Lock()
+        self._cache: OrderedDict[tuple[StructuredOutputsParams, bool], _Entry] = OrderedDict()  # oldest use first
 
     def vocabulary(self) -> Vocabulary:
         """The first call holds the GIL while it indexes every token."""
         if self._tokenizer is None:
             raise ParameterError("structured_outputs", "structured_outputs needs a tokenizer, and this model has none")
-        with self._lock:
+        with self._indexing:
             self._vocabulary = self._vocabulary or Vocabulary(self._tokenizer, self._vocab_size, self._reserved)
             return self._vocabulary
 
-    def compile(self, params: StructuredOutputsParams) -> Grammar:
+    def compile(self, params: StructuredOutputsParams, forcing: bool = True) -> Grammar:
+        """Without `forcing`, masks allow any tokens that spell forced text, and not just the tokenizer's own."""
         vocabulary = self.vocabulary()
+        forcing &= bool(vocabulary.spell(b" "))  # In WordPiece, forced text could end in a space that no token spells.
         with self._lock:
-            entry = self._entry(params)
+            entry = self._cache.setdefault((params, forcing), _Entry())
+            self._cache.move_to_end((params, forcing))
         with entry.lock:
-            if entry.result is None or (isinstance(entry.result, Grammar) and entry.result.spent):
-                try:
-                    entry.result = _compile(params, vocabulary)
-                except (ValueError, RecursionError) as error:
-                    entry.result = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)[:500]
-            if isinstance(entry.result, str):
-                raise refusal(params.kind, f"is refused: {entry.result}")
-            return entry.result
+            if entry.result is None:
+                entry.result, entry.compiled_bytes = self._compile(params, forcing, vocabulary)
+                self._evict()
+        if isinstance(entry.result, str):
+            raise refusal(params.kind, f"is refused: {entry.result}")
+        return entry.result
 
+    def cached_bytes(self) -> int:
+        return sum(entry.bytes for entry in self._cache.values())
 
-def complaint(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())
+    def _compile(
+        self, params: StructuredOutputsParams, forcing: bool, vocabulary: Vocabulary
+    ) -> tuple[Grammar | str, int]:
+        """The grammar and its bytes, or why it is refused."""
+        verdict = try_grammar(params, forcing, len(vocabulary.texts), tuple(vocabulary.special.items()))
+        if isinstance(verdict.result, str):
+            return verdict.result, 0
+        padded = params.kind in ("json", "json_object") and not params.disable_any_whitespace
+        grammar = Grammar(vocabulary, verdict.result, padded, verdict.seconds < SMALL_SECONDS, self._evict)
+        return (grammar.lexer.problem[:500], 0) if grammar.lexer.problem else (grammar, verdict.bytes)
 
-
-def _compile(params: StructuredOutputsParams, vocabulary: Vocabulary) -> Grammar:
-    keys = Keys()
-    source = source_of(params, keys)
-    if not vocabulary.spell(b" "):  # as in WordPiece: forced text could end in a space, which no token spells
-        top = {"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @form'}
-        source = json.dumps({"grammars": [top, json.loads(source)["grammars"][0] | {"name": "form"}]})
-    if len(source) > HARMLESS_CHARACTERS and not survives(source, len(vocabulary.texts), vocabulary.special):
-        raise ValueError(f"it is too large: it is nested too deeply, or takes over {CPU_SECONDS} s to compile")
-    start = LLMatcher(vocabulary.compiled, source, log_level=0, limits=LIMITS)
-    first = start.deep_copy()
-    first.compute_bitmask()
-    if problem := complaint(first) or "; ".join(start.get_grammar_warnings()):
-        wording = next((plain for sign, plain in _PLAINER.items() if sign in problem), "{}")
-        raise ValueError(wording.format(problem.replace("Unimplemented keys: ", "")))
-    return Grammar(
-        start, vocabulary, keys, params.kind in ("json", "json_object") and not params.disable_any_whitespace
-    )
+    def _evict(self) -> None:
+        """Drops the least recently used grammars until the rest fit. Their answers keep them until they end."""
+        with self._lock:
+            excess = self.cached_bytes() - CACHE_BYTES
+            while excess > 0 and len(self._cache) > 1:
+                excess -= self._cache.popitem(last=False)[1].bytes

@@ -1,9 +1,14 @@
 """One answer's verified frontier: the tokens left of it are valid, and those right of it are tentative."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 
-from unmask.sampler.grammar.compiler import Grammar, GrammarError
+from unmask.sampler.grammar.bans import TokenBans
+from unmask.sampler.grammar.matcher import Grammar, GrammarError, Meter
 from unmask.sampler.grammar.parser import Framing, Parser
+from unmask.sampler.grammar.vocabulary import Mask
+
+MAX_SHARED_TEXT = 32  # bytes of a key, or of a string with a pattern
 
 
 class Constraint:
@@ -12,14 +17,15 @@ class Constraint:
     In a guided step the frontier's row is masked and its token is committed, so every step makes progress.
     """
 
-    def __init__(self, grammar: Grammar, framing: Framing, may_force: bool) -> None:
+    def __init__(self, grammar: Grammar, framing: Framing, may_force: bool, bans: TokenBans | None = None) -> None:
         """Without `may_force`, every token comes from a proposal, and so has log-probabilities."""
-        self.parser = Parser(grammar, framing)
+        self.meter = Meter()
+        self.parser = Parser(grammar, framing, self.meter)
         self.guided = False
         self.frontier = 0  # a position
-        self.overtime = 0.0  # seconds that its masks have taken beyond their allowance
+        self.step_seconds = 0.0  # that its grammar took in the last step that it ran in
         self._grammar, self._framing = grammar, framing
-        self._may_force = may_force
+        self._may_force, self._bans = may_force and bans is None, bans
         self._positions = range(0)
         self._tokens: list[int] = []  # those left of the frontier
         self._forced: list[int] | None = None
@@ -37,7 +43,7 @@ class Constraint:
     def read(self, tokens: list[int]) -> bool:
         """Moves the frontier over the tokens that stand at it. False if it stops at one that the grammar rejects."""
         tokens = tokens[: self._positions.stop - self.frontier]
-        if count := self.parser.read(tokens):
+        if count := self._read(self.parser, self._tokens, tokens):
             self._tokens += tokens[:count]
             self._moved()
         if rejected := count < len(tokens) and not self.parser.ended:
@@ -74,6 +80,28 @@ class Constraint:
         if not self.read(tokens):
             raise GrammarError("this model's tokens cannot spell the text that its grammar forces")
 
+    def mask_key(self) -> Hashable | None:
+        """Answers with equal keys have the same mask, if one of them `shares_mask`. None if no other is likely to."""
+        place = None if self._bans else self.parser.place()
+        if place is None or len(place.text) > MAX_SHARED_TEXT:
+            return None
+        return self._grammar.id, self._framing.stop_ids, place
+
+    def shares_mask(self) -> bool:
+        """Not if the answer may end, which `min_tokens` bears on, or in forced text, which its last token bears on."""
+        try:
+            return not (self.parser.matcher.is_accepting() or self.parser.forced_text())
+        except GrammarError:  # Making its mask will report that.
+            return False
+
+    def restrict(self, mask: Mask, too_short: bool) -> None:
+        """Turns the matcher's mask into that of the tokens that may stand at the frontier."""
+        if self._bans:
+            self._bans.restrict(self.parser, self._tokens, mask)
+        self.parser.restrict(mask, too_short)
+        if self._bans and not mask.any():
+            raise GrammarError("bad_words and allowed_token_ids leave no way to go on that its grammar allows")
+
     def revise(self, settled: int, edits: dict[int, int]) -> bool:
         """Makes edits between the position `settled` and the frontier, if all that was valid stays so."""
         start, done = self._positions.start, self._anchored
@@ -81,7 +109,7 @@ class Constraint:
         kept = self._tokens[: self._anchored]
         tokens = [edits.get(at, token) for at, token in enumerate(self._tokens[len(kept) :], start + len(kept))]
         parser = self._anchor.copy()
-        count = parser.read(tokens)
+        count = self._read(parser, kept, tokens)
         if not parser.ended and (count < len(tokens) or self.parser.ended):
             return False
         self.parser, self._tokens = parser, kept + tokens[:count]
@@ -96,6 +124,9 @@ class Constraint:
         fresh.begin(range(len(tokens) + 1))
         return fresh.read([*tokens, self._framing.stop_id])
 
+    def _read(self, parser: Parser, before: list[int], tokens: list[int]) -> int:
+        return self._bans.read(parser, before, tokens) if self._bans else parser.read(tokens)
+
     def _ends_with(self, tokens: list[int]) -> bool:
         parser = self.parser.copy()
         parser.read(tokens)
@@ -104,7 +135,3 @@ class Constraint:
 
     def _moved(self) -> None:
         self.frontier, self._forced = self._positions.start + len(self._tokens), None
-        if self.parser.ended:
-            texts, answer = self._grammar.vocabulary.texts, self._tokens[self.parser.thought_tokens :]
-            if key := self._grammar.keys.disguised(b"".join(texts[token] for token in answer).decode(errors="replace")):
-                raise GrammarError(f"the model wrote the key {key} with escapes, which hid it from the schema")

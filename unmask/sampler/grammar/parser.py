@@ -6,7 +6,8 @@ from enum import Enum, auto
 from typing import Self
 
 from unmask.config.tags import ThoughtTags
-from unmask.sampler.grammar.compiler import Grammar, GrammarError, complaint
+from unmask.sampler.grammar.matcher import Grammar, Matcher, Meter
+from unmask.sampler.grammar.places import Place
 from unmask.sampler.grammar.schema import MAX_WHITESPACE
 from unmask.sampler.grammar.vocabulary import SPECIAL, Mask
 
@@ -37,9 +38,10 @@ class _Phase(Enum):
 class Parser:
     """It finds a thought in the text, as `ThoughtSplitter` does, so the grammar reads just what becomes the answer."""
 
-    def __init__(self, grammar: Grammar, framing: Framing) -> None:
+    def __init__(self, grammar: Grammar, framing: Framing, meter: Meter) -> None:
         self._grammar, self._framing, self._vocabulary = grammar, framing, grammar.vocabulary
-        self.matcher = grammar.start.deep_copy()
+        self._meter = meter
+        self.matcher = Matcher(grammar, meter)
         tags = framing.tags
         self._opener, self._closer = (tags.opener.encode(), tags.closer.encode()) if tags else (b"", b"")
         self._call = tags.call.encode() if tags else b""
@@ -48,7 +50,7 @@ class Parser:
             self._phase = _Phase.THOUGHT
         self._held = b""  # the text of this phase; of a thought, only its end
         self._opening = False  # only the rest of the opener can follow what is held
-        self._count = self._hidden = self.thought_tokens = 0
+        self._hidden = 0
 
     @property
     def ended(self) -> bool:
@@ -57,7 +59,7 @@ class Parser:
 
     def copy(self) -> Self:
         other = copy(self)
-        other.matcher = self.matcher.deep_copy()
+        other.matcher = self.matcher.copy()
         return other
 
     def read(self, tokens: list[int]) -> int:
@@ -66,16 +68,12 @@ class Parser:
         while count < len(tokens) and not self.ended:
             if self._phase is _Phase.ANSWER:
                 end = next((i for i in range(count, len(tokens)) if tokens[i] in stop_ids), len(tokens))
-                count += self.matcher.try_consume_tokens(tokens[count:end])
+                count += self.matcher.read(tokens[count:end])
                 if count == len(tokens):
                     break
             if not self._read_edge(tokens[count]):
                 break
             count += 1
-            if self._phase in (_Phase.THOUGHT, _Phase.GAP):
-                self.thought_tokens = self._count + count - 1  # the last may also begin the answer
-        self._count += count
-        self._check()
         return count
 
     def forced(self, strict: bool) -> list[int]:
@@ -85,12 +83,18 @@ class Parser:
             written = next(size for size in reversed(range(len(tag))) if text.endswith(tag[:size]))
             whole = None if written else self._vocabulary.named.get(tag)
             return [] if not strict else self._vocabulary.spell(tag[written:]) if whole is None else [whole]
-        if self._phase is _Phase.PADDING or self.matcher.is_stopped():
+        if self._phase is _Phase.PADDING or (tokens := self.matcher.forced()) is None:
             lenient = self._grammar.padded or self._phase is not _Phase.ANSWER
             return [self._framing.stop_id] if strict or not lenient else []
-        tokens = self.matcher.compute_ff_tokens() if strict or self._phase is _Phase.ANSWER else []
-        self._check()
-        return tokens
+        return tokens if strict or self._phase is _Phase.ANSWER else []
+
+    def place(self) -> Place | None:
+        """Where the answer stands in its JSON schema, if that is known."""
+        return self.matcher.place() if self._phase is _Phase.ANSWER else None
+
+    def forced_text(self) -> bytes:
+        """The bytes that must come next. Within a thought there are none."""
+        return self.matcher.forced_text() if self._phase is _Phase.ANSWER else b""
 
     def restrict(self, mask: Mask, too_short: bool) -> None:
         """Turns the matcher's mask into that of the tokens that may come next when there is no thought or padding.
@@ -100,14 +104,13 @@ class Parser:
         if self._opening or self._phase in (_Phase.THOUGHT, _Phase.PADDING):
             mask[:] = self._vocabulary.mask_of(self.forced(True)[:1])
             return
-        self._check()
         if self._phase is not _Phase.ANSWER and not self._held.strip() and self._strips():
             mask &= self._vocabulary.unspaced
-        accepting = self.matcher.is_accepting()
+        accepting, bits = self.matcher.is_accepting(), mask.data  # NumPy is slow for single bytes.
         for token in self._framing.stop_ids:
             byte, bit = token >> 3, 1 << (token & 7)
-            allowed = accepting or (mask[byte] & bit and self._closes(token))
-            mask[byte] = mask[byte] | bit if allowed else mask[byte] & (255 - bit)
+            allowed = accepting or (bits[byte] & bit and self._closes(token))
+            bits[byte] = bits[byte] | bit if allowed else bits[byte] & ~bit
         if too_short:
             others = mask & ~self._vocabulary.mask_of([*self._framing.stop_ids, self._vocabulary.eos_token_id])
             mask[:] = others if others.any() else mask
@@ -136,7 +139,7 @@ class Parser:
         ):
             return self._think(begun[len(self._opener) :])
         if not self._vocabulary.texts[token]:  # a special token, which the grammar may name
-            if self._opening or not self.matcher.try_consume_tokens([token]):
+            if self._opening or not self.matcher.read([token]):
                 return self._skip(token)
             self._phase, self._held = _Phase.ANSWER, b""
             return True
@@ -173,8 +176,8 @@ class Parser:
 
     def _open_call(self, token: int) -> bool:
         """Reads the special token that opens a call in a thought. It is the answer's first."""
-        matcher = self._grammar.start.deep_copy()
-        if opened := bool(matcher.try_consume_tokens([token])):
+        matcher = Matcher(self._grammar, self._meter)
+        if opened := bool(matcher.read([token])):
             self.matcher, self._phase, self._held = matcher, _Phase.ANSWER, b""
         return opened
 
@@ -183,10 +186,10 @@ class Parser:
         stripped = _lstrip(text)
         answer = stripped if phase is _Phase.GAP else text.lstrip(JSON_WHITESPACE) if self._grammar.padded else text
         may_open = phase is _Phase.START and self._opener.startswith(stripped)
-        matcher = self._grammar.start.deep_copy()
+        matcher = Matcher(self._grammar, self._meter)
         vocabulary = self._vocabulary
         tokens = [token] if token is not None and answer == vocabulary.texts[token] else vocabulary.spell_whole(answer)
-        valid = tokens is not None and matcher.try_consume_tokens(tokens) == len(tokens)
+        valid = tokens is not None and matcher.read(tokens) == len(tokens)
         # Where the opener is a token, the model would have written that.
         opening = not valid and may_open and bool(stripped) and self._opener not in self._vocabulary.named
         if not (valid or opening) or len(text) - len(answer) > MAX_WHITESPACE:
@@ -202,8 +205,8 @@ class Parser:
         padding = self._held + text[len(last) :]
         if last == text or len(padding) > MAX_WHITESPACE or (last and self._phase is _Phase.PADDING):
             return False
-        matcher, tokens = self.matcher.deep_copy(), self._vocabulary.spell_whole(last)
-        if tokens is None or matcher.try_consume_tokens(tokens) < len(tokens) or not matcher.is_accepting():
+        matcher, tokens = self.matcher.copy(), self._vocabulary.spell_whole(last)
+        if tokens is None or matcher.read(tokens) < len(tokens) or not matcher.is_accepting():
             return False
         self.matcher, self._phase, self._held = matcher, _Phase.PADDING, padding
         return True
@@ -215,14 +218,8 @@ class Parser:
         """Whether the grammar itself ends with this stop token, as a tool call may."""
         if self._vocabulary.texts[stop_id]:  # the output would lack that text
             return False
-        matcher = self.matcher.deep_copy()
-        return bool(matcher.try_consume_tokens([stop_id])) and matcher.is_accepting()
-
-    def _check(self) -> None:
-        if self.matcher.is_error():
-            self._grammar.spent = True
-            problem = complaint(self.matcher).replace("NoExtensionBias", "no token of this model continues the answer")
-            raise GrammarError(f"its grammar failed: {problem}")
+        matcher = self.matcher.copy()
+        return bool(matcher.read([stop_id])) and matcher.is_accepting()
 
 
 def _lstrip(text: bytes) -> bytes:

@@ -1,44 +1,76 @@
-"""Writes each kind of form as one of llguidance's grammars."""
+"""Writes each kind of form as one of llguidance's grammars. It runs in a trial's process, under its limits."""
 
 import json
 import re
+from dataclasses import dataclass
+from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
 from unmask.config.strict_json import unique_keys
 from unmask.config.structured import StructuredOutputsParams
-from unmask.sampler.grammar.schema import Keys, enforceable
+from unmask.sampler.grammar.gbnf.lark import gbnf_to_lark
+from unmask.sampler.grammar.gbnf.syntax import is_gbnf
+from unmask.sampler.grammar.keys import Keys
+from unmask.sampler.grammar.outline import outline_of
+from unmask.sampler.grammar.places import Outline
+from unmask.sampler.grammar.schema import enforceable
 
-# In Lark, `%json` outside a string, a regex and a comment.
-_INLINE_JSON = re.compile(r'"(?:[^"\\\n]|\\.)*+"|(?://|#).*|/(?:[^/\\]|\\.)*+/|(%json\s*)')
+# In Lark, `%json` outside a string, a regex and a comment. An unclosed string or regex matches too, so that no text is
+# scanned twice.
+_INLINE_JSON = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|(?://|#).*|/(?:[^/\\]|\\.)*+/?|(%json\s*)')
+_START_RULE = re.compile(r"^[ \t]*+[?!]?start\b", re.MULTILINE)
 _JSON = json.JSONDecoder(object_pairs_hook=unique_keys)
 
 
-def source_of(params: StructuredOutputsParams, keys: Keys) -> str:
-    """Adds to `keys`. Raises a `ValueError` for what cannot be enforced."""
+@dataclass(frozen=True, slots=True)
+class Source:
+    text: str
+    keys: Keys
+    outline: Outline | None  # of a JSON schema whose answers can share masks
+
+
+def source_of(params: StructuredOutputsParams, forcing: bool) -> Source:
+    """Raises a `ValueError` for what cannot be enforced.
+
+    With `forcing`, a mask allows only the tokenizer's own tokens for text that the grammar leaves no choice about.
+    """
+    names: set[str] = set()
+    grammars = [_grammar(params, names)]
+    if not forcing:
+        grammars = [{"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @form'}, grammars[0] | {"name": "form"}]
+    return Source(json.dumps({"grammars": grammars}), Keys.of(names), outline_of(_schema(params)))
+
+
+def _grammar(params: StructuredOutputsParams, names: set[str]) -> dict[str, Any]:
+    """Adds the keys that escapes could hide to `names`."""
+    compact = params.disable_any_whitespace
     if params.regex is not None:
         if (len(params.regex) - len(params.regex.rstrip("\\"))) % 2:
             raise ValueError("it ends with a lone backslash")
-        return LLMatcher.grammar_from_regex(regex_to_lark(params.regex, "d") or "(?:)")  # \d is 0 to 9
+        regex = regex_to_lark(params.regex, "d") or "(?:)"  # \d is 0 to 9
+        return dict(json.loads(LLMatcher.grammar_from_regex(regex))["grammars"][0])
     if params.choice:  # one lexeme, however many there are
-        lark = "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in params.choice)
-    elif params.grammar is not None:
-        lark = _with_checked_schemas(_as_lark(params.grammar), params.disable_any_whitespace, keys)
-    else:
-        schema = {"type": "object"} if params.json_object else _JSON.decode(params.json)
-        return json.dumps({"grammars": [{"json_schema": enforceable(schema, params.disable_any_whitespace, keys)}]})
-    return json.dumps({"grammars": [{"lark_grammar": lark}]})
+        choices = " | ".join(json.dumps(text, ensure_ascii=False) for text in params.choice)
+        return {"lark_grammar": f"start: CHOICE\nCHOICE: {choices}"}
+    if params.grammar is not None:
+        grammar = params.grammar.removeprefix("\ufeff")
+        if is_gbnf(grammar):
+            return {"lark_grammar": gbnf_to_lark(grammar)}
+        if not _START_RULE.search(grammar):
+            raise ValueError("it has no Lark rule `start`, and does not begin with a GBNF rule such as `root ::=`")
+        return {"lark_grammar": _with_checked_schemas(grammar, compact, names)}
+    return {"json_schema": enforceable(_schema(params), compact, names)}
 
 
-def _as_lark(grammar: str) -> str:
-    try:
-        return any_to_lark(grammar)
-    except Exception as error:  # the converter raises plain Exception
-        raise ValueError(f"it has no Lark rule `start`, and is not GBNF with a rule `root`: {error}") from error
+def _schema(params: StructuredOutputsParams) -> Any:
+    """A new copy of the form's schema, or None."""
+    if params.json is not None:
+        return _JSON.decode(params.json)
+    return {"type": "object"} if params.json_object else None
 
 
-def _with_checked_schemas(lark: str, compact: bool, keys: Keys) -> str:
+def _with_checked_schemas(lark: str, compact: bool, names: set[str]) -> str:
     """Each `%json` schema gets the checks and the spacing of one that is given alone."""
     pieces: list[str] = []
     copied = position = 0
@@ -46,6 +78,6 @@ def _with_checked_schemas(lark: str, compact: bool, keys: Keys) -> str:
         position = match.end()
         if match[1]:
             schema, end = _JSON.raw_decode(lark, position)
-            pieces += lark[copied:position], json.dumps(enforceable(schema, compact, keys))
+            pieces += lark[copied:position], json.dumps(enforceable(schema, compact, names))
             copied = position = end
     return "".join(pieces) + lark[copied:]

@@ -1,56 +1,143 @@
-"""Compiles a grammar in a process of its own, which dies if that takes too much stack or time.
+"""Converts and compiles each new grammar in a worker process, which dies if that takes too much time, memory or stack.
 
-llguidance bounds neither, and a thread can be neither stopped nor saved from an overflow. This file imports nothing of
-unmask's, so that it starts quickly.
+llguidance bounds none of those, and a thread can be neither stopped nor saved from an overflow. A worker also has a GIL
+of its own. It tries one grammar after another, and ends when its parent does.
 """
 
-import json
+import atexit
 import os
+import pickle
 import resource
 import signal
 import subprocess
 import sys
 import threading
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
 
-from llguidance import LLMatcher, LLTokenizer
+import psutil
 
-CPU_SECONDS = 2
+from unmask.config.structured import StructuredOutputsParams
+from unmask.sampler.grammar.limits import Bytes, complaint, new_matcher, rehearse
+from unmask.sampler.grammar.source import Source, source_of
+
+CPU_SECONDS = 1.5  # so that a refusal takes under 2 s, with the start of a worker
+MEMORY_BYTES = 2**29
 STACK_BYTES = 2**21  # a quarter of a usual thread's
+RETIRING_BYTES = 2**23  # A worker that has grown by more is replaced, so that its growth measures one grammar.
+
+_OUT_OF_MEMORY = f"it is too large: it takes over {MEMORY_BYTES >> 20} MB to compile"
+_TOO_DEEP = "it is nested too deeply"
+_DEATHS = {
+    -signal.SIGPROF: f"it is too large: it takes over {CPU_SECONDS} s to compile",
+    -signal.SIGABRT: _OUT_OF_MEMORY,
+    -signal.SIGSEGV: _TOO_DEEP,
+    -signal.SIGBUS: _TOO_DEEP,
+}
+
+SpecialTokens = tuple[tuple[int, str], ...]
+_idle: deque[subprocess.Popen[bytes]] = deque()  # There are as many workers as threads that have compiled at once.
 
 
-def survives(source: str, vocab_size: int, special_tokens: dict[int, str]) -> bool:
-    """A grammar that is merely wrong survives."""
-    job = json.dumps([source, vocab_size, list(special_tokens.items())]).encode()
-    trial = subprocess.run([sys.executable, "-P", __file__], input=job, capture_output=True)
-    if trial.returncode > 0:
-        raise RuntimeError(f"a grammar's trial could not run: {trial.stderr.decode(errors='replace')}")
-    return trial.returncode == 0
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    result: Source | str  # a string says why the grammar is refused
+    bytes: int = 0  # at least the memory that the compiled grammar takes
+    seconds: float = 0.0  # that compiling it takes
 
 
-class _Bytes:
-    """A tokenizer with the model's special tokens in their places, and after them one token for each byte."""
+def try_grammar(params: StructuredOutputsParams, forcing: bool, vocab_size: int, special: SpecialTokens) -> Verdict:
+    worker = _idle_worker() or _new_worker()
+    assert worker.stdin and worker.stdout
+    verdict = None
+    try:
+        with suppress(EOFError, BrokenPipeError):
+            pickle.dump((params, forcing, vocab_size, special), worker.stdin)
+            worker.stdin.flush()
+            verdict = pickle.load(worker.stdout)
+        if verdict is None and worker.wait() not in _DEATHS:
+            raise RuntimeError(f"the process that compiles grammars ended with status {worker.returncode}")
+    finally:
+        if verdict and verdict.bytes <= RETIRING_BYTES:
+            _idle.append(worker)
+        else:
+            _end(worker)
+    return verdict or Verdict(_DEATHS[worker.returncode])
 
-    is_tokenizer_wrapper = True
-    bos_token_id = eos_token_id = None
 
-    def __init__(self, size: int, special: dict[int, str]) -> None:
-        self.tokens = [special.get(token, "").encode() for token in range(size)] + [bytes([i]) for i in range(256)]
-        self.special_token_ids = list(special)
-        self._size = size
-
-    def __call__(self, text: str) -> list[int]:
-        return [self._size + byte for byte in text.encode()]
+def _idle_worker() -> subprocess.Popen[bytes] | None:
+    with suppress(IndexError):
+        while (worker := _idle.pop()).poll() is not None:
+            _end(worker)
+        return worker
+    return None
 
 
-def _main() -> None:
-    source, size, special = json.load(sys.stdin)
-    tokenizer = LLTokenizer(_Bytes(size, dict(special)), slices=[])  # type: ignore[arg-type]
-    os.nice(10)  # the engine's threads come first
+def _new_worker() -> subprocess.Popen[bytes]:
+    """It has a session of its own, so that Ctrl-C reaches only its parent."""
+    command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env, start_new_session=True)
+
+
+def _end(worker: subprocess.Popen[bytes]) -> None:
+    with suppress(BrokenPipeError), worker:
+        worker.kill()
+
+
+@atexit.register
+def _end_all() -> None:
+    while worker := _idle_worker():
+        _end(worker)
+
+
+def serve() -> None:
+    """The worker's main function."""
+    os.nice(10)  # The engine's threads come first.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    with suppress(ValueError):  # The limit is lower already.
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     threading.stack_size(STACK_BYTES)
-    threading.Thread(target=lambda: LLMatcher(tokenizer, source, log_level=0).compute_bitmask()).start()
+    threading.Thread(target=_answer_jobs).start()
 
 
-if __name__ == "__main__":
-    _main()
+def _answer_jobs() -> None:
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            params, forcing, vocab_size, special = pickle.load(sys.stdin.buffer)
+            tokenizer, memory_before = _stand_in(vocab_size, special)
+            signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+            verdict = _judge(params, forcing, tokenizer, memory_before)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            pickle.dump(verdict, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+
+
+@lru_cache(1)
+def _stand_in(vocab_size: int, special: SpecialTokens) -> tuple[Bytes, int]:
+    """A tokenizer, and the worker's memory once it has that."""
+    return Bytes(vocab_size, dict(special)), _memory()
+
+
+def _judge(params: StructuredOutputsParams, forcing: bool, tokenizer: Bytes, memory_before: int) -> Verdict:
+    result: Source | str
+    seconds = 0.0
+    try:
+        source = source_of(params, forcing)
+        started = time.process_time()
+        matcher = rehearse(new_matcher(tokenizer.compiled, source.text))
+        result, seconds = complaint(matcher)[:500] or source, time.process_time() - started
+    except RecursionError:
+        result = _TOO_DEEP
+    except MemoryError:
+        result = _OUT_OF_MEMORY
+    except ValueError as error:
+        result = str(error)[:500]
+    return Verdict(result, max(_memory() - memory_before, 0), seconds)
+
+
+def _memory() -> int:
+    return int(psutil.Process().memory_info().rss)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 Mask = NDArray[np.uint8]  # token t is bit t % 8 of byte t // 8
 
+CACHED_BYTES = 512  # the longest text whose tokens are remembered
 SPECIAL = b"\xff"  # llguidance's prefix for a token that only its own name or id matches
 # A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -22,6 +23,10 @@ _BYTE_OF = dict(enumerate(sorted(set(range(256)).difference(_PRINTABLE)), 0x100)
 def mask_bytes(vocab_size: int) -> int:
     """Whole 32-bit words, with room for llguidance's end-of-text token."""
     return (vocab_size // 32 + 1) * 4
+
+
+def has_token(mask: Mask, token: int) -> bool:
+    return bool(mask[token >> 3] >> (token & 7) & 1)
 
 
 class Vocabulary:
@@ -50,7 +55,8 @@ class Vocabulary:
         self._longest = max(map(len, self.texts))
         firsts = (text.decode(errors="replace")[:1] for text in self.texts)
         self.unspaced = self.mask_of(token for token, first in enumerate(firsts) if not first.isspace())
-        self.spell = lru_cache(4096)(self._spell)
+        self.quoted = [token for token, text in enumerate(self.texts) if b'"' in text]
+        self._spell_short = lru_cache(4096)(self._spell)
         self.compiled = LLTokenizer(self)  # type: ignore[arg-type]
 
     def __call__(self, text: str | bytes) -> list[int]:
@@ -60,6 +66,10 @@ class Vocabulary:
         flags = np.zeros(8 * mask_bytes(len(self.texts)), np.bool_)
         flags[list(tokens)] = True
         return np.packbits(flags, bitorder="little")
+
+    def spell(self, text: bytes) -> list[int]:
+        """Tokens for the text, or for as much of it as tokens can spell."""
+        return self._spell_short(text) if len(text) <= CACHED_BYTES else self._spell(text)
 
     def spell_whole(self, text: bytes) -> list[int] | None:
         """None if the tokens cannot spell all of it."""

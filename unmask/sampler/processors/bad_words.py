@@ -80,12 +80,14 @@ class BadWordEndings(Bans):
     def bans(self, batch: SampleBatch, user: RequestRows) -> Iterator[tuple[int, int]]:
         request, words, first, end = user
         positions, block = batch.positions[first:end].tolist(), batch.blocks[batch.block_of[first]]
+        # At its frontier a grammar bans the words itself, since the tokens after that may be taken back.
+        frontier = request.num_verified_tokens if request.guided else None
         if block.keeps_best:  # a canvas holds noise, so its decoder finds the words
-            yield from ((first + position - positions[0], token) for position, token in block.banned)
+            yield from ((first + at - positions[0], token) for at, token in block.banned if at != frontier)
             return
         start, tokens = words.near(positions, request.tokens, request.answer)
         for proposal, position in enumerate(positions, first):
-            if position < request.answer.stop:
+            if position < request.answer.stop and position != frontier:
                 yield from ((proposal, token) for token in words.completing(tokens, position - start))
 
 

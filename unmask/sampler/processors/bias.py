@@ -60,6 +60,8 @@ class TokenBias(LogitsProcessor):
         """The places in the table that differ from the rest of the request's row, and their values."""
         params = request.params
         entries = dict.fromkeys(params.allowed_token_ids or (), 0.0)
+        if entries and request.constraint:  # An answer under a grammar has to be able to end.
+            entries |= dict.fromkeys((token for token in request.stop_ids if 0 <= token < self.context.vocab_size), 0.0)
         entries |= {
             t: bias for t, bias in (params.logit_bias or {}).items() if t in entries or not params.allowed_token_ids
         }

@@ -1,0 +1,129 @@
+"""What grammars cost the host with a vocabulary of 150,000 tokens: `python -m bench.engine.grammar_masks`.
+
+The vocabulary is SmolLM2's, filled up with pairs of its tokens. The model is a tiny random one, which is made to want
+answers that differ from each other. Every answer gets a mask in every step, as when the model resists its grammar.
+"""
+
+import argparse
+import json
+import random
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from pathlib import Path
+from statistics import mean
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+
+from bench.timing import hardware
+from bench.workloads import SMOLLM
+from tests.sampler.grammar.support import Bias, encode, wanting
+from tests.support import SDAR
+from unmask import LLM, SamplingParams
+from unmask.cli.bench.results import table
+
+SENTENCE = "the quick study of rivers shows how early towns grew along trade routes in dry years"
+JSON_GBNF = r"""
+root   ::= "{" ws (string ws ":" ws value ws ("," ws string ws ":" ws value ws)*)? "}"
+value  ::= root | string | [0-9]+ | "[" ws (value ws ("," ws value ws)*)? "]"
+string ::= "\"" ([^"\\\x00-\x1f] | "\\" ["\\nt])* "\""
+ws     ::= [ \n]{0,8}
+"""
+
+
+def record_schema(text: dict[str, Any]) -> dict[str, Any]:
+    properties = {"title": text, "year": {"type": "integer"}, "summary": text}
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+FORMS = {
+    "a schema with free strings": {"json": record_schema({"type": "string"})},
+    "a schema with `maxLength`": {"json": record_schema({"type": "string", "maxLength": 400})},
+    "JSON in GBNF": {"grammar": JSON_GBNF},
+}
+
+
+def large_model(folder: Path, size: int) -> LLM:
+    tokenizer = json.loads(Path(hf_hub_download(SMOLLM, "tokenizer.json")).read_text())
+    vocabulary, rng = tokenizer["model"]["vocab"], random.Random(0)
+    common = list(vocabulary)[17:8000]
+    while len(vocabulary) < size:
+        vocabulary.setdefault(rng.choice(common) + rng.choice(common).lstrip("Ġ"), len(vocabulary))
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text(Path(hf_hub_download(SMOLLM, "tokenizer_config.json")).read_text())
+    config = json.loads((Path(SDAR) / "config.json").read_text())
+    config |= {"model_type": "qwen3", "architectures": None, "vocab_size": len(vocabulary), "eos_token_id": 2}
+    (folder / "config.json").write_text(json.dumps(config))
+    return LLM(str(folder), load_format="dummy", logits_processors=[Bias], max_model_len=256, max_num_seqs=256)
+
+
+def timed(method: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        started = time.process_time()
+        result = method(*arguments)
+        seconds.append(time.process_time() - started)
+        return result
+
+    return call
+
+
+def mask_seconds(llm: LLM, form: dict[str, Any], requests: int, steps: int) -> list[float]:
+    """The CPU time of each step's masks: making them, and putting them where the device gets them from."""
+    engine, rng, processor = llm.engine, random.Random(0), llm.engine.runner.head.grammar_mask
+    for number in range(requests):
+        title, summary = (" ".join(rng.choices(SENTENCE.split(), k=count)) for count in (rng.randint(2, 9), 50))
+        text = json.dumps({"title": title, "year": rng.randrange(2000), "summary": summary})
+        wish = wanting(llm, [1], text)
+        wish["bias"], wish["wants"][0] = {wish["wants"][0]: 50.0}, encode(llm, "Sure")[0]  # The grammar steps in.
+        params = SamplingParams(structured_outputs=form, temperature=0, extra_args=wish)
+        engine.add(engine.input_processor.prepare([1], params, str(number)), "one caller")
+    engine.step()
+    making: list[float] = []
+    sending: list[float] = []
+    processor.prepare, processor.plan = timed(processor.prepare, making), timed(processor.plan, sending)
+    for _ in range(steps):
+        if ended := engine.step():
+            raise SystemExit(f"an answer ended early: {ended[0].outputs[0]}")
+    del processor.prepare, processor.plan
+    for number in range(requests):
+        engine.abort(str(number))
+    return [one + other for one, other in zip(making, sending, strict=True)]
+
+
+def longest_pause(work: Callable[[], object]) -> tuple[float, float]:
+    """How long the work takes on another thread, and the longest that this thread cannot run meanwhile."""
+    with ThreadPoolExecutor(1) as pool:
+        ticks = [time.perf_counter()]
+        future = pool.submit(work)
+        while not future.done():
+            time.sleep(0.0005)
+            ticks.append(time.perf_counter())
+        future.result()
+    return ticks[-1] - ticks[0], max(later - earlier for earlier, later in pairwise(ticks))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=256)
+    parser.add_argument("--steps", type=int, default=40, help="at most 50, which is as long as the answers are")
+    args = parser.parse_args(arguments)
+    print(f"{hardware()}\n", flush=True)
+    with TemporaryDirectory() as name:
+        llm, rows = large_model(Path(name), 150_000), []
+        inputs = llm.engine.input_processor
+        seconds, pause = longest_pause(inputs.grammars.vocabulary)
+        print(f"Indexing the vocabulary, which a server does as it starts: {seconds:.2f} s, pause {pause:.2f} s\n")
+        for work, form in FORMS.items():
+            first_use = longest_pause(lambda form=form: inputs.resolve(SamplingParams(structured_outputs=form)))
+            steps = mask_seconds(llm, form, args.requests, args.steps)
+            figures = (f"{1e3 * each:.1f}" for each in (*first_use, min(steps), max(steps), mean(steps)))
+            rows.append([work, *figures])
+    header = ["grammar", "compiling, ms", "longest pause", "masks, ms a step: least", "most", "mean"]
+    print(table(header, rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,219 @@
+"""Follows one answer with llguidance, so that nothing which other answers do can change its result.
+
+The answers of a grammar share a lexer, which they build as they go, since most of a mask's cost lies in that. A lexer
+that reaches its limit stops working for them all. Each then moves to a new one, and reads its tokens again. An answer
+fails only if it breaks a new lexer of the largest size by itself.
+"""
+
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass
+from time import perf_counter, thread_time
+from typing import Self, TypeVar
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher
+from llguidance.numpy import fill_next_token_bitmask_par
+
+from unmask.sampler.grammar.limits import LEXER_SIZES, complaint, new_matcher, rehearse
+from unmask.sampler.grammar.places import Place
+from unmask.sampler.grammar.source import Source
+from unmask.sampler.grammar.vocabulary import SPECIAL, Mask, Vocabulary, has_token
+
+MAX_SECONDS = 0.25  # of CPU for one call, which cannot be interrupted and for which the whole batch waits
+STATE_BYTES = 1024  # about the most that one state of a lexer takes
+
+T = TypeVar("T")
+
+
+class GrammarError(RuntimeError):
+    """An answer cannot be brought to a valid end."""
+
+
+@dataclass(slots=True)
+class Meter:
+    """The time that an answer's grammar has taken on the engine's thread, and that is not charged to its caller yet."""
+
+    seconds: float = 0.0  # of CPU, which a busy machine does not stretch
+    elapsed: float = 0.0  # on the clock
+
+
+class Lexer:
+    """One compilation of a grammar."""
+
+    def __init__(self, vocabulary: Vocabulary, source: Source, size: int) -> None:
+        self.size = size
+        self.start = new_matcher(vocabulary.compiled, source.text, size)  # It never reads.
+        self.replayed = 0  # the bytes that answers have read again when they moved here
+        first = self.start.deep_copy()
+        mask = np.frombuffer(first.compute_bitmask(), np.uint8)
+        self._first_token = int(np.unpackbits(mask, bitorder="little").argmax())
+        self.problem = complaint(first) or complaint(rehearse(self.start))
+        self.is_broken = bool(self.problem)
+
+    def check(self) -> bool:
+        """Whether it still works. A broken lexer rejects all text, and llguidance does not always report that."""
+        self.is_broken = self.is_broken or not self.start.deep_copy().consume_token(self._first_token)
+        return not self.is_broken
+
+
+class Grammar:
+    """A compiled grammar. Once it is made, only the engine's thread uses its lexers."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, source: Source, padded: bool, is_small: bool, on_growth: Callable[[], None]
+    ) -> None:
+        """A grammar that is not small is slow to compile, so it starts with a lexer that it will seldom outgrow."""
+        self.vocabulary, self.keys, self.outline = vocabulary, source.keys, source.outline
+        self.id = object()  # names it without keeping it alive
+        self.padded = padded  # white space may stand before and after it, as around JSON
+        self._source, self._on_growth = source, on_growth
+        self.lexer = Lexer(vocabulary, source, LEXER_SIZES[0 if is_small else -1])
+        if self.lexer.is_broken and is_small:
+            self.lexer = Lexer(vocabulary, source, LEXER_SIZES[-1])
+
+    def lexer_for(self, replayed: int) -> tuple[Lexer, bool]:
+        """A lexer with room for an answer that has read so many bytes, and whether it is new."""
+        lexer = self.lexer
+        if is_new := lexer.is_broken or bool(replayed and lexer.replayed + replayed > lexer.size // 4):
+            size = next((size for size in LEXER_SIZES if size > lexer.size), lexer.size)
+            self.lexer = Lexer(self.vocabulary, self._source, size)
+            self._on_growth()
+        self.lexer.replayed += replayed
+        return self.lexer, is_new
+
+
+class Matcher:
+    """It takes a lexer when it is first used, so a waiting answer holds none. Any call may raise `GrammarError`."""
+
+    def __init__(self, grammar: Grammar, meter: Meter) -> None:
+        self._grammar, self._meter = grammar, meter
+        self._lexer: Lexer | None = None
+        self._inner: LLMatcher
+        self._tokens: list[int] = []
+        self._tail = b""  # the end of the text, if the grammar has keys to watch
+        self._is_accepting: bool | None = None  # None until it is asked
+        self._place, self._placed = Place(grammar.outline.top) if grammar.outline else None, 0  # after so many tokens
+
+    def copy(self) -> Self:
+        other = copy(self)
+        other._tokens = self._tokens.copy()
+        if self._lexer:
+            other._inner = self._inner.deep_copy()
+        return other
+
+    def read(self, tokens: list[int]) -> int:
+        """Reads tokens up to the first that the grammar rejects, and returns how many it took."""
+        keys, texts = self._grammar.keys, self._grammar.vocabulary.texts
+        if not keys.names:
+            return self._consume(tokens)
+        tail = self._tail + b"".join([texts[token] for token in tokens])
+        if b"\\u" not in tail:
+            count = self._consume(tokens)
+            self._tail = (self._tail + b"".join([texts[token] for token in tokens[:count]]))[-keys.reach :]
+            return count
+        for count, token in enumerate(tokens):
+            if self._hides_key(token) or not self._consume([token]):
+                return count
+            self._tail = (self._tail + texts[token])[-keys.reach :]
+        return len(tokens)
+
+    def is_accepting(self) -> bool:
+        """Whether the text so far is a whole answer."""
+        if self._is_accepting is None:
+            self._is_accepting = self._call(LLMatcher.is_accepting)
+        return self._is_accepting
+
+    def place(self) -> Place | None:
+        """What decides the tokens that may come next, if that is known."""
+        if (place := self._place) is None or (outline := self._grammar.outline) is None:
+            return None
+        for token in self._tokens[self._placed :]:
+            place = place.after(self._grammar.vocabulary.texts[token], outline)
+        self._place, self._placed = place, len(self._tokens)
+        return place
+
+    def forced(self) -> list[int] | None:
+        """The tokens that must come next. None if the answer has to end here."""
+        return self._call(lambda inner: None if inner.is_stopped() else inner.compute_ff_tokens())
+
+    def forced_text(self) -> bytes:
+        """The bytes that must come next, up to any special token."""
+        return self._call(lambda inner: inner.deep_copy().compute_ff_bytes()).partition(SPECIAL)[0]
+
+    def fill(self, mask: Mask) -> None:
+        """Sets the bits of the tokens that may come next."""
+        self._call(lambda inner: inner.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes))
+        self._ban_hidden_keys(mask)
+
+    @staticmethod
+    def fill_together(executor: LLExecutor, matchers: dict[int, "Matcher"], masks: Mask) -> list[int]:
+        """Fills these rows of `masks` in one call, so that the engine's thread gives up the GIL only once.
+
+        Returns the rows that `fill` still has to do, since something went wrong with them. It charges no meter.
+        """
+        ready = {row: each for row, each in matchers.items() if each._lexer and not each._lexer.is_broken}
+        if ready:
+            inners = [(each._inner, row) for row, each in ready.items()]
+            fill_next_token_bitmask_par(executor, inners, masks.view(np.int32))
+        working = {lexer for lexer in {each._lexer for each in ready.values()} if lexer and lexer.check()}
+        left = []
+        for row, each in matchers.items():
+            if each._lexer in working and not each._inner.is_error() and b"\\u" not in each._tail:
+                each._is_accepting = each._inner.is_accepting()
+            else:
+                left.append(row)
+        return left
+
+    def _consume(self, tokens: list[int]) -> int:
+        if count := len(tokens) and self._call(lambda inner: inner.try_consume_tokens(tokens)):
+            self._tokens += tokens[:count]
+            self._is_accepting = None
+        return count
+
+    def _hides_key(self, token: int) -> bool:
+        """Whether the token ends a disguised name where a colon may follow, and so as a key."""
+        vocabulary = self._grammar.vocabulary
+        text = vocabulary.texts[token]
+        for end in self._grammar.keys.disguise_ends(self._tail, text):
+            tokens = vocabulary.spell(text[:end] + b":")
+            if self.copy()._consume(tokens) == len(tokens):
+                return True
+        return False
+
+    def _ban_hidden_keys(self, mask: Mask) -> None:
+        vocabulary = self._grammar.vocabulary
+        if self._grammar.keys.may_hide(self._tail):
+            allowed = (token for token in vocabulary.quoted if has_token(mask, token))
+            mask &= ~vocabulary.mask_of(filter(self._hides_key, allowed))
+
+    def _call(self, operation: Callable[[LLMatcher], T]) -> T:
+        """Runs an operation on a lexer that works both before and after it, and charges the time."""
+        clock = perf_counter()
+        began = started = thread_time()
+        lexer = self._lexer
+        while True:
+            is_new = False
+            if lexer is None or lexer.is_broken:
+                lexer, is_new = self._move()
+                started = thread_time()
+            result = operation(self._inner)
+            if lexer.check() or (is_new and lexer.size == LEXER_SIZES[-1]):
+                break
+        ended = thread_time()
+        self._meter.seconds += ended - began
+        self._meter.elapsed += perf_counter() - clock
+        if lexer.is_broken:
+            raise GrammarError(f"its grammar is too large: its patterns need over {lexer.size:,} states for this text")
+        if self._inner.is_error():
+            raise GrammarError(f"its grammar cannot go on: {complaint(self._inner)}")
+        if ended - started > MAX_SECONDS:
+            raise GrammarError(f"its grammar is too costly: one step of its parser took over {MAX_SECONDS} s")
+        return result
+
+    def _move(self) -> tuple[Lexer, bool]:
+        texts = self._grammar.vocabulary.texts
+        lexer, is_new = self._grammar.lexer_for(sum(len(texts[token]) for token in self._tokens))
+        self._lexer, self._inner = lexer, lexer.start.deep_copy()
+        self._inner.try_consume_tokens(self._tokens)
+        return lexer, is_new

@@ -1,0 +1,96 @@
+"""Finds an answer's place in its JSON schema, so that answers at the same place can share a mask.
+
+llguidance does not say which state it is in. But under most schemas, what may come next depends only on the keys and
+brackets so far, and on the value that is being written. Of a string with no pattern, at most its length matters.
+"""
+
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+_CHARACTER = re.compile(
+    rb'[^"\\\x80-\xff]|[\xc0-\xdf].|[\xe0-\xef]..|[\xf0-\xff]...'  # in UTF-8
+    rb"|\\[^u]|\\u(?![dD][89abAB])....|\\u....\\u....",  # escaped
+    re.DOTALL,
+)
+_CHARACTERS = re.compile(rb"(?:" + _CHARACTER.pattern + rb")*+", re.DOTALL)
+_PLAIN = re.compile(rb'[^"\\\x80-\xff]*+')
+_PIECE = re.compile(rb'(\s++)|([^\s"{}\[\],:]++)|.', re.DOTALL)  # white space, a number or a literal, or a mark
+_VALUE = b"#"  # stands for any value that has ended
+
+
+class Matters(IntEnum):
+    """What a schema may ask of a string."""
+
+    NOTHING = 0
+    LENGTH = 1
+    TEXT = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    """What matters about a schema's strings, by the last key before them."""
+
+    listed: dict[bytes, Matters]
+    unlisted: Matters
+    top: Matters  # outside any object
+
+    def after(self, key: bytes) -> Matters:
+        return Matters.TEXT if b"\\" in key else self.listed.get(key, self.unlisted)
+
+
+class Place(NamedTuple):
+    """Valid beginnings of JSON that have equal places have the same continuations."""
+
+    matters: Matters  # about a string that would be a value here
+    skeleton: bytes = b""  # the text without white space, and without what values have ended
+    brackets: tuple[tuple[int, Matters], ...] = ()  # where each open one is in `skeleton`, and what mattered before it
+    string: Matters | None = None  # about the open string, if there is one
+    length: int = 0  # of the open string, if that matters
+    text: bytes = b""  # likewise
+    unfinished: bytes = b""  # white space, a number or a literal that may go on, or a part of a character
+
+    def after(self, more: bytes, outline: Outline) -> "Place":
+        matters, skeleton, brackets, string, length, text, rest = self
+        if string is not None and string is not Matters.TEXT and not rest and _PLAIN.fullmatch(more):  # the usual case
+            return Place(matters, skeleton, brackets, string, length + len(more)) if string is Matters.LENGTH else self
+        rest += more
+        while rest:
+            if string is not None:
+                characters = _match(_CHARACTERS, rest)[0]
+                rest = rest[len(characters) :]
+                length += len(_CHARACTER.findall(characters)) if string is Matters.LENGTH else 0
+                text += characters if string is Matters.TEXT else b""
+                if not rest.startswith(b'"'):
+                    break
+                if _wants_key(skeleton, brackets):
+                    matters, skeleton = outline.after(text), b'%s"%s"' % (skeleton, text)
+                else:
+                    skeleton += _VALUE
+                string, length, text, rest = None, 0, b"", rest[1:]
+                continue
+            piece, blank, scalar = _match(_PIECE, rest).group(0, 1, 2)
+            if (blank or scalar) and piece == rest:
+                break
+            rest = rest[len(piece) :]
+            if piece == b'"':
+                string = Matters.TEXT if _wants_key(skeleton, brackets) else matters
+            elif piece in (b"{", b"["):
+                brackets, skeleton = (*brackets, (len(skeleton), matters)), skeleton + piece
+            elif piece in (b"}", b"]"):
+                (start, matters), brackets = brackets[-1], brackets[:-1]
+                skeleton = skeleton[:start] + _VALUE
+            elif not blank:
+                skeleton += _VALUE if scalar else piece
+        return Place(matters, skeleton, brackets, string, length, text, rest)
+
+
+def _wants_key(skeleton: bytes, brackets: tuple[tuple[int, Matters], ...]) -> bool:
+    return skeleton.endswith((b"{", b",")) and skeleton.startswith(b"{", brackets[-1][0])
+
+
+def _match(pattern: re.Pattern[bytes], text: bytes) -> re.Match[bytes]:
+    found = pattern.match(text)
+    assert found
+    return found

@@ -1,0 +1,52 @@
+"""Walks the subschemas of a JSON schema."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+_NAMED = ("properties", "patternProperties", "$defs", "definitions")
+_LISTED = ("allOf", "anyOf", "oneOf", "prefixItems", "items", "additionalItems", "additionalProperties")
+
+Schema = dict[str, Any]
+
+
+def subschemas(root: Schema) -> Iterator[Schema]:
+    """Each one once, and before those that it holds."""
+    nodes, seen = [root], {id(root)}
+    for node in nodes:
+        yield node
+        for keyword, child in children(node, root):
+            if not isinstance(child, dict | bool):
+                raise ValueError(f"{keyword} holds something that is not a schema")
+            if isinstance(child, dict) and id(child) not in seen:
+                seen.add(id(child))
+                nodes.append(child)
+
+
+def children(node: Schema, root: Schema) -> Iterator[tuple[str, Any]]:
+    for keyword, value in node.items():
+        if keyword in _NAMED:
+            if not isinstance(value, dict):
+                raise ValueError(f"{keyword} must be an object")
+            yield from ((keyword, child) for child in value.values())
+        elif keyword in _LISTED:
+            yield from ((keyword, child) for child in as_list(value))
+        elif keyword == "$ref":
+            yield keyword, target(value, root)
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def target(reference: Any, root: Schema) -> Any:
+    """True unless it is a pointer from the root. llguidance resolves or refuses any other, and fetches none."""
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return True
+    node: Any = root
+    for part in unquote(reference).split("/")[1:]:
+        try:
+            node = node[int(part) if isinstance(node, list) else part.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            return True
+    return node
