@@ -98,6 +98,11 @@ def test_a_csvs_titles_may_differ_in_case_and_its_nan_is_an_empty_cell(tmp_path)
     assert prompts(path, template) == ["7a3.0", "8b"]
 
 
+def test_with_a_template_a_csvs_titles_and_cells_mean_nothing_by_their_names(tmp_path):
+    (path := tmp_path / "in.csv").write_text("Prompt;messages;Max Tokens\na;null;x\n")
+    assert prompts(path, "{{ row }}") == ['{"Prompt": "a", "messages": "null", "Max Tokens": "x"}']
+
+
 def test_fromjson_reads_json_text(tmp_path):
     assert prompts(write(tmp_path / "in.parquet", [{"a": '{"b": [7]}'}]), "{{ (a | fromjson).b[0] }}") == ["7"]
     with pytest.raises(ParameterError, match="a is not valid JSON"):

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from unmask.errors import ParameterError
@@ -22,12 +21,6 @@ class Location:
     fs: "FileSystem"
     path: str  # as `fs` spells it
     url: str  # as the user would spell it
-
-    @classmethod
-    def local(cls, path: Path) -> "Location":
-        from pyarrow.fs import LocalFileSystem
-
-        return cls(LocalFileSystem(), str(path.absolute()), str(path))
 
 
 def is_url(text: str) -> bool:

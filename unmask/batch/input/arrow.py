@@ -96,10 +96,10 @@ def _decoder(kind: pyarrow.DataType) -> Decode | None:
         def decode(value: Any) -> Any:
             return {key: inner(item) for key, item in value.items()}
 
-    elif is_list(kind) and (inner := _decoder(kind.value_type)):
+    elif is_list(kind) and (each := _decoder(kind.value_type)):
 
         def decode(value: Any) -> Any:
-            return list(map(inner, value))
+            return list(map(each, value))
 
     else:
         return None

@@ -63,7 +63,7 @@ class Columns:
         if unknown := [name for name in self.param_columns if name not in PARAMS]:
             message = f"--param-columns takes a setting's name, such as max_tokens; got {reprlib.repr(unknown[0])}"
             raise ParameterError("param_columns", message)
-        if self.row_params and self._params_by_default:  # so that a job's record is the same with and without the flag
+        if self.row_params and self.knows_names:  # so that a job's record is the same with and without the flag
             object.__setattr__(self, "row_params", None)
 
     @property
@@ -72,7 +72,8 @@ class Columns:
         return False
 
     @property
-    def _params_by_default(self) -> bool:
+    def knows_names(self) -> bool:
+        """Whether columns such as `messages` and `temperature` mean something by their names. With a template, not."""
         return self.template is None or self.legacy
 
     def with_files_read(self) -> Self:
@@ -107,7 +108,7 @@ class Columns:
     @cached_property
     def params(self) -> frozenset[str]:
         """The columns that set their row's parameters."""
-        every = self._params_by_default if self.row_params is None else self.row_params
+        every = self.knows_names if self.row_params is None else self.row_params
         return frozenset(self.param_columns or (PARAMS if every else ())) - set(self.prompts)
 
     def is_carried(self, name: str) -> bool:
@@ -170,7 +171,7 @@ class Columns:
         """A CSV cell's value."""
         if name in self.prompts and name != "messages":
             return prompt_from_cell(name, text)
-        if (name in self.params and name != "mode") or name in ("id", "messages"):
+        if (name in self.params and name != "mode") or name == "id" or (name == "messages" and self.knows_names):
             return from_cell(text, str if name == "id" else _KINDS.get(name))
         return text or None
 

@@ -207,7 +207,7 @@ def _spelled(header: list[str], columns: Columns) -> list[str]:
         return re.sub(r"[\s_-]", "", name.casefold())
 
     titles = _titles(columns)
-    known = (*titles, "id", "prompt", "messages", *columns.params, *columns.needed)
+    known = (*titles, "id", *(("prompt", "messages") if columns.knows_names else ()), *columns.params, *columns.needed)
     spellings = {letters(name): name for name in known}
     names = [cell.strip() for cell in header]
     respelled = [name if name in titles else spellings.get(letters(name), name) for name in names]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow
 from pyarrow import compute, types
@@ -21,7 +21,7 @@ from unmask.batch.input.files import TABLES, Shard
 from unmask.batch.input.readers import read_records
 from unmask.batch.input.survey import MAX_COLUMNS, size_of, windows
 
-Type = pyarrow.DataType
+Type: TypeAlias = pyarrow.DataType
 TEXT, NULL = pyarrow.string(), pyarrow.null()
 MAX_FIELDS = 256  # objects with more keys than this between them are held as JSON
 _SCALARS = {str: TEXT, bool: pyarrow.bool_(), int: pyarrow.int64(), float: pyarrow.float64()}
