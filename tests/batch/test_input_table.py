@@ -3,6 +3,8 @@
 import bz2
 import io
 import tracemalloc
+from datetime import datetime
+from decimal import Decimal
 from types import SimpleNamespace
 
 import pyarrow
@@ -59,6 +61,30 @@ def test_shards_that_differ_harmlessly_make_one_table(tmp_path, ending):
         "late": [None, [1]],
         "new": [None, 3],
     }
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ([2**60 + 1], [1.5], str(2**60 + 1)),
+        ([2**60], [1.5], 2.0**60),
+        ([{"n": 2**60 + 1}], [{"n": 1.5}], f'{{"n": {2**60 + 1}}}'),
+        (pyarrow.array([2**63 + 1], "uint64"), [-1], str(2**63 + 1)),
+        ([Decimal("0.12345678901234567890123")], [1.5], "0.12345678901234567890123"),
+        ([datetime(9999, 1, 1)], pyarrow.array([1], "timestamp[ns]"), "9999-01-01 00:00:00.000000"),
+    ],
+)
+def test_shards_get_a_common_type_only_if_it_holds_every_value(tmp_path, first, second, expected):
+    for name, column in (("a", first), ("b", second)):
+        write(tmp_path / f"{name}.parquet", pyarrow.table({"prompt": [name], "x": column}))
+    assert table_of(tmp_path)["x"][0].as_py() == expected
+
+
+def test_a_long_integer_among_a_text_files_floats_is_not_rounded(tmp_path, caplog):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"prompt": "a", "x": x, "y": [x]} for x in (2**60 + 1, 0.5)])
+    table = table_of(path).to_pydict()
+    assert (table["x"], table["y"]) == ([str(2**60 + 1), "0.5"], [f"[{2**60 + 1}]", "[0.5]"])
+    assert "The column 'x' is text" in caplog.text
 
 
 def test_json_that_arrow_cannot_hold_becomes_text_and_a_broken_row_is_null(tmp_path):

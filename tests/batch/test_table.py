@@ -10,7 +10,7 @@ import pandas
 import pyarrow
 import pydantic
 import pytest
-from pyarrow import bool_, float64, int64, list_, parquet, string, struct
+from pyarrow import bool_, feather, float64, int64, list_, parquet, string, struct
 
 from tests.batch.support import SAMPLED, batch, by_row, shuffles, stored, write_jsonl
 from tests.support import SDAR
@@ -60,7 +60,37 @@ def test_a_column_with_an_answers_name_is_renamed_and_a_broken_row_has_its_place
     assert [good[name] for name in ("id", "text", "input_text", "input_input_text")] == [1, "SKY", 2, 1]
     assert (broken["id"], broken["prompt"]) == (2, None) and "not valid JSON" in broken["error"]
     assert broken["error_details"] == {"code": "invalid_row", "line": 3, "file": None}
-    assert "the input's is 'input_input_text'" in caplog.text
+    assert "the input's 'text' is 'input_input_text'" in caplog.text
+
+
+def test_no_two_columns_differ_by_case_alone(tmp_path):
+    """DuckDB ignores case, so `select ID, text` would give the row's number and the input's text."""
+    input = write_jsonl(tmp_path / "in.jsonl", [{"ID": 40, "prompt": "upper sky", "Text": "given"}])
+    assert batch(input, tmp_path / "out.parquet", "--chat") == 0
+    (row,) = stored(tmp_path / "out.parquet")
+    assert list(row) == ["ID", "prompt", "input_Text", *ANSWER]
+    assert (row["ID"], row["input_Text"], row["text"]) == (40, "given", "SKY")
+
+
+def test_arrow_types_that_parquet_cannot_store_keep_their_values(tmp_path):
+    view, words = pyarrow.string_view(), ["a", "b", "a"]
+    given = pyarrow.table(
+        {
+            "prompt": pyarrow.array(["upper sky"] * 3, view),  # Polars writes its text, lists and categories so
+            "chat": pyarrow.array([[{"role": "user"}], [], None], pyarrow.large_list(struct({"role": view}))),
+            "kind": pyarrow.DictionaryArray.from_arrays(pyarrow.array([0, 1, 0], "uint32"), pyarrow.array(words, view)),
+            "blob": pyarrow.array([b"\xff"] * 3, pyarrow.binary_view()),
+            "tags": pyarrow.array([[("k", "v")], [], None], pyarrow.map_(string(), view)),
+            "runs": pyarrow.RunEndEncodedArray.from_arrays([1, 2, 3], words),
+            "span": pyarrow.array([(1, 2, 3)] * 3, pyarrow.month_day_nano_interval()),
+        }
+    )
+    feather.write_feather(given, input := tmp_path / "in.arrow")
+    output = tmp_path / "out.parquet"
+    expected = [row | {"span": "[1, 2, 3]"} for row in given.to_pylist()]
+    for limit in (2, 3):
+        assert batch(input, output, "--chat", "--limit", limit) == 0
+        assert parquet.read_table(output).select(given.column_names).to_pylist() == expected[:limit]
 
 
 def test_an_input_that_makes_no_table_is_refused_before_it_is_answered(tmp_path, capsys):

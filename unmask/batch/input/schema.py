@@ -4,15 +4,16 @@ Values that have no common type are held as strings: text as it is, and anything
 """
 
 import json
+import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain
 from typing import Any, TypeAlias
 
 import pyarrow
-from pyarrow import compute, types
+from pyarrow import types
 
 from unmask.batch.input.arrow import is_list, open_table, values_of
 from unmask.batch.input.cells import value_of
@@ -21,39 +22,70 @@ from unmask.batch.input.files import TABLES, Shard
 from unmask.batch.input.readers import read_records
 from unmask.batch.input.survey import MAX_COLUMNS, size_of, windows
 
+logger = logging.getLogger(__name__)
+
 Type: TypeAlias = pyarrow.DataType
+Column: TypeAlias = pyarrow.Array | pyarrow.ChunkedArray
 TEXT, NULL = pyarrow.string(), pyarrow.null()
 MAX_FIELDS = 256  # objects with more keys than this between them are held as JSON
+FLOAT_DIGITS = 15  # a float holds any decimal number of this many digits
 _SCALARS = {str: TEXT, bool: pyarrow.bool_(), int: pyarrow.int64(), float: pyarrow.float64()}
+_WITHOUT_VIEWS = {pyarrow.string_view(): pyarrow.large_string(), pyarrow.binary_view(): pyarrow.large_binary()}
 
 
 def schema_of(shards: Sequence[Shard], columns: Columns) -> pyarrow.Schema:
     found: dict[str, Type] = {}
+    doubtful: set[str] = set()  # columns with values that are converted, and so may not fit
     for shard in shards:
         for name, kind in _column_types(shard, columns):
-            found[name] = _common(found.get(name, NULL), kind)
+            name = _valid(name)
+            before = found.get(name, NULL)
+            found[name] = _common(before, kind)
+            may_hide_integers = shard.format not in TABLES and _has_floats(kind)
+            if may_hide_integers or (kind != NULL and before not in (NULL, kind)) or _storable(kind) != kind:
+                doubtful.add(name)
             if len(found) > MAX_COLUMNS:
                 raise shard.unreadable(f"it has more than {MAX_COLUMNS:,} columns, too many for a table")
-    return pyarrow.schema({_valid(name): _storable(kind) for name, kind in found.items()})
+    found = {name: _storable(kind) for name, kind in found.items()}
+    doubtful = {name for name in doubtful if found[name] != TEXT}
+    for shard in shards if doubtful else ():
+        for column_of in _pieces(shard, columns):
+            for name in sorted(doubtful):
+                try:
+                    column_of(name, found[name])
+                except (pyarrow.ArrowException, ValueError, TypeError, OverflowError) as error:
+                    logger.warning(
+                        "The column %r is text, since %s cannot hold all of it: %s", name, found[name], error
+                    )
+                    found[name] = TEXT
+                    doubtful.remove(name)
+    return pyarrow.schema(found)
 
 
 def tables_of(shard: Shard, columns: Columns, schema: pyarrow.Schema) -> Iterator[pyarrow.Table]:
     """A shard's rows, in order. The columns that it lacks are null."""
-    if shard.format not in TABLES:
+    for column_of in _pieces(shard, columns):
+        yield pyarrow.table([column_of(field.name, field.type) for field in schema], schema=schema)
+
+
+def _pieces(shard: Shard, columns: Columns) -> Iterator[Callable[[str, Type], Column]]:
+    """For each few thousand rows, a function that gives one of their columns in a type. It raises if that is lossy."""
+
+    def of_rows(rows: list[dict[str, Any]], name: str, kind: Type) -> Column:
+        return _array([row.get(name) for row in rows], kind)
+
+    def of_table(table: pyarrow.Table, name: str, kind: Type) -> Column:
+        if name in table.schema.names:
+            return _cast(table[name], kind)
+        return _array([shard.partition.get(name)] * len(table), kind)
+
+    if shard.format in TABLES:
+        with open_table(shard) as (_, batches):
+            for group in windows(batches, lambda batch: max(batch.nbytes, 2**21)):  # so at most 32 batches
+                yield partial(of_table, pyarrow.Table.from_batches(group))
+    else:
         for rows in _windows_of(shard, columns):
-            rows = [{_valid(name): value for name, value in row.items()} for row in rows]
-            yield pyarrow.table([_array([row.get(f.name) for row in rows], f.type) for f in schema], schema=schema)
-        return
-    with open_table(shard) as (own, batches):
-        for group in windows(batches, lambda batch: max(batch.nbytes, 2**21)):  # so at most 32 batches
-            table = pyarrow.Table.from_batches(group)
-            arrays = [
-                _cast(table[field.name], field.type)
-                if field.name in own.names
-                else _array([shard.partition.get(field.name)] * len(table), field.type)
-                for field in schema
-            ]
-            yield pyarrow.table(arrays, schema=schema)
+            yield partial(of_rows, [{_valid(name): value for name, value in row.items()} for row in rows])
 
 
 def _windows_of(shard: Shard, columns: Columns) -> Iterator[list[dict[str, Any]]]:
@@ -110,6 +142,9 @@ def _common(one: Type, other: Type) -> Type:
     if is_list(one) and is_list(other):
         return pyarrow.list_(_common(one.value_type, other.value_type))
     plain = [kind.value_type if types.is_dictionary(kind) else kind for kind in (one, other)]
+    has_long_decimals = any(types.is_decimal(kind) and kind.precision > FLOAT_DIGITS for kind in plain)
+    if has_long_decimals and any(map(types.is_floating, plain)):
+        return TEXT
     with suppress(pyarrow.ArrowException):
         return pyarrow.unify_schemas([pyarrow.schema({"": kind}) for kind in plain], promote_options="permissive")[
             0
@@ -117,21 +152,31 @@ def _common(one: Type, other: Type) -> Type:
     return TEXT
 
 
+def _has_floats(kind: Type) -> bool:
+    return types.is_floating(kind) or any(_has_floats(kind.field(index).type) for index in range(kind.num_fields))
+
+
 def _storable(kind: Type) -> Type:
-    """Replaces the types that Parquet lacks: unions, and objects with no keys."""
-    if types.is_union(kind) or (types.is_struct(kind) and not kind.num_fields):
+    """Replaces the types that Parquet lacks, and the views that Polars writes, which Arrow cannot filter or store."""
+    if types.is_union(kind) or types.is_interval(kind) or (types.is_struct(kind) and not kind.num_fields):
         return TEXT
+    if types.is_run_end_encoded(kind):
+        return _storable(kind.value_type)
+    if types.is_dictionary(kind) and kind.value_type == pyarrow.string_view():
+        return pyarrow.dictionary(kind.index_type, TEXT, kind.ordered)
+    if types.is_map(kind):
+        return pyarrow.map_(_storable(kind.key_type), _storable(kind.item_type), kind.keys_sorted)
     if types.is_struct(kind):
         return pyarrow.struct([field.with_type(_storable(field.type)) for field in kind])
     if is_list(kind) and (inner := _storable(kind.value_type)) != kind.value_type:
         return pyarrow.list_(inner)
-    return kind
+    return next((plain for view, plain in _WITHOUT_VIEWS.items() if kind == view), kind)
 
 
-def _cast(column: pyarrow.ChunkedArray, kind: Type) -> pyarrow.ChunkedArray | pyarrow.Array:
+def _cast(column: pyarrow.ChunkedArray, kind: Type) -> Column:
     try:
-        return compute.cast(column, options=compute.CastOptions(kind, allow_float_truncate=True))
-    except (pyarrow.ArrowNotImplementedError, pyarrow.ArrowTypeError):  # such as from an object to its JSON
+        return column.cast(kind)
+    except pyarrow.ArrowException:  # such as from an object to its JSON
         return _array(values_of(column), kind)
 
 
@@ -152,6 +197,8 @@ def _fitted(value: Any, kind: Type) -> Any:
         return {field.name: _fitted(value.get(field.name), field.type) for field in kind}
     if is_list(kind):
         return [_fitted(item, kind.value_type) for item in value]
+    if types.is_floating(kind) and isinstance(value, int) and float(value) != value:
+        raise ValueError(f"{value} would be rounded")
     return float(value) if types.is_floating(kind) else value
 
 

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -16,7 +16,7 @@ from unmask.batch.input.files import digest
 from unmask.batch.input.survey import windows
 from unmask.batch.output.answers import OF_EACH_ANSWER, Cells, answer_types, cells_of
 from unmask.batch.output.jsonl import Retry
-from unmask.batch.output.lines import Outcome, free_name, json_schema_of
+from unmask.batch.output.lines import Outcome, json_schema_of
 from unmask.batch.output.manifest import Manifest
 from unmask.batch.output.packed import Packed
 from unmask.batch.output.parsed import JSON_TEXT, as_cell, type_of
@@ -104,7 +104,8 @@ class Table(Packed):
 
     def _pack(self, path: Path) -> None:
         types = self._choose_types()
-        schema = self._schema(types)
+        sources = self._sources(types)
+        schema = self._schema(sources, types)
         answers = (answer.cells for answer in self._answers())
         with parquet.ParquetWriter(path, schema, compression="zstd") as writer:
             for rows in self._input_rows():
@@ -112,30 +113,40 @@ class Table(Packed):
                     cells = [_as_stored(each, types) for each in window]
                     added = pyarrow.Table.from_pylist(cells, pyarrow.schema(types))
                     own, rows = rows.slice(0, len(window)), rows.slice(len(window))
-                    ids = own[self._id_column] if self._id_column else added["row"]
-                    others = [own[name] for name in own.column_names if name != "id"]
-                    writer.write_table(pyarrow.Table.from_arrays([ids, *others, *added.columns], schema=schema))
+                    given = [added["row"] if source is None else own[source] for source in sources.values()]
+                    writer.write_table(pyarrow.Table.from_arrays([*given, *added.columns], schema=schema))
         next(answers, None)  # reading to the journal's end checks that it has not changed
         # The present target stays on record, since a crash may come before the new one takes its place.
         present = [digest(self.target)] if self._stamp else []
         self.record(replace(self.manifest, tables=[*present, digest(path)]))
 
-    @property
-    def _id_column(self) -> str | None:
-        """The input's column of ids. Without one, a row's id is its number."""
-        names = ("id", "custom_id") if self._data.found.openai else ("id",)
-        return next((name for name in names if name in self._data.schema.names), None)
+    def _sources(self, answer: Collection[str]) -> dict[str, str | None]:
+        """The columns before the answer's, each with its name in the input. None stands for the row's number.
 
-    def _schema(self, types: dict[str, pyarrow.DataType]) -> pyarrow.Schema:
+        No name may differ from an added one by case alone, since DuckDB would take one column for the other.
+        """
+        names = self._data.schema.names
+        sources: dict[str, str | None] = {}
+        if "id" in names:
+            sources["id"] = "id"
+        elif "id" not in map(str.lower, names):
+            sources["id"] = "custom_id" if self._data.found.openai and "custom_id" in names else None
+        taken = {name.lower() for name in (*names, *answer)}
+        for name in names:
+            own = name
+            if name.lower() in answer:
+                while own.lower() in taken:
+                    own = f"input_{own}"
+                taken.add(own.lower())
+                logger.warning("The answer has a column %r, so the input's %r is %r", name.lower(), name, own)
+            sources[own] = name
+        return sources
+
+    def _schema(self, sources: dict[str, str | None], types: dict[str, pyarrow.DataType]) -> pyarrow.Schema:
         given = self._data.schema
-        id = given.field(self._id_column).with_name("id") if self._id_column else pyarrow.field("id", pyarrow.int64())
-        others = [field.with_name(free_name(field.name, types, given.names)) for field in given if field.name != "id"]
-        for name in types.keys() & set(given.names):
-            logger.warning(
-                "The answer has a column %r, so the input's is %r", name, free_name(name, types, given.names)
-            )
+        fields = {name: pyarrow.int64() if own is None else given.field(own).type for name, own in sources.items()}
         metadata = {"unmask.format_version": FORMAT_VERSION, _ANSWER_COLUMNS: json.dumps(list(types))}
-        return pyarrow.schema([id, *others, *types.items()], metadata)
+        return pyarrow.schema(fields | types, metadata)
 
     def _input_rows(self) -> Iterator[pyarrow.Table]:
         """The input's rows that are done, in order."""
