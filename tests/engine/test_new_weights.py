@@ -263,6 +263,11 @@ def test_diffusion_gemma_with_its_stacked_scalars_and_its_vision_tower(tmp_path)
     assert raw_logits(model, list(range(20))).equal(raw_logits(fresh, list(range(20))))
     image = fresh.vision.largest()
     assert model.vision.embed(image).equal(fresh.vision.embed(image))
+    plan_update(model.load_record, dict([weights_of(new).popitem()])).apply()  # the others keep their new values
+    assert model.vision.embed(image).equal(fresh.vision.embed(image))
+    for each in (model, fresh):  # the record of the load has no second copy of the tower
+        tower = {tensor.data_ptr() for tensor in each.vision._tower.state_dict().values()}
+        assert tower == {kept.value.data_ptr() for kept in each.load_record.values if "vision_tower" in kept.name}
 
 
 def test_a_family_may_compute_with_what_it_loads(tmp_path):
@@ -369,6 +374,40 @@ def test_an_interrupted_update_serves_nothing_until_it_is_repeated(new, monkeypa
     with pytest.raises(EngineSleepingError, match="unfinished update"):
         answers(llm)
     llm.update_weights(new)
+    assert_like_fresh(llm, new)
+
+
+def test_an_update_that_runs_out_of_memory_while_widening_serves_nothing_until_it_is_repeated(tmp_path, monkeypatch):
+    base = edited_copy(SDAR, tmp_path / "half", tensors=lambda w: w.update({n: t.bfloat16() for n, t in w.items()}))
+    new, llm, widen = trained(base, tmp_path / "new", [K]), engine(base), FloatPanels.to_float32
+
+    def widen_and_fail(weight):
+        widen(weight)
+        raise MemoryError
+
+    answers(llm)  # which records tapes
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(FloatPanels, "to_float32", widen_and_fail)
+        llm.update_weights({K: weights_of(new)[K]})
+    with pytest.raises(EngineSleepingError, match=f"{K} has no values"):
+        answers(llm)
+    llm.update_weights({K: weights_of(new)[K]})
+    assert_like_fresh(llm, new)
+
+
+def test_an_interrupted_update_must_be_repeated_for_its_norms_too(new, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    llm, weights = engine(), weights_of(new)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch.UntypedStorage, "copy_", interrupt)
+        llm.update_weights(new)
+    norm = weights.pop(NORM)
+    llm.update_weights(weights)
+    with pytest.raises(EngineSleepingError, match=f"{NORM} has no values"):
+        answers(llm)
+    llm.update_weights({NORM: norm})
     assert_like_fresh(llm, new)
 
 

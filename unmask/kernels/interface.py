@@ -203,9 +203,9 @@ class Kernels(ABC):
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
         """Room for a weight that is stored as `storage`. A quantized one stays packed."""
 
-    def widen(self, weight: Weight, storage: torch.dtype) -> bool:
-        """Gives an unquantized weight the type that `new_weight` would for a wider `storage`. True if it has moved."""
-        return False
+    def widen(self, weight: Weight, storage: torch.dtype) -> None:
+        """Gives an unquantized weight the type that `new_weight` would for a wider `storage`, which may move it."""
+        return
 
     @abstractmethod
     def new_kv_cache(self, num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> KVCache:

@@ -19,7 +19,7 @@ class Residency:
 
     def __init__(self, runner: Runner) -> None:
         self.asleep: frozenset[Tag] = frozenset()
-        self.unwritten: str | None = None  # the name of a matrix that holds no values, if there is one
+        self.unwritten: str | None = None  # the name of a tensor that holds no values, if there is one
         self._runner, self._record = runner, runner.model.load_record
 
     def update_from_folder(self, folder: Path) -> None:
@@ -31,9 +31,7 @@ class Residency:
 
     def apply(self, update: Update) -> None:
         try:
-            if update.widen() and self._runner.tapes:
-                self._runner.tapes.clear()
-            update.apply()
+            update.apply(self._forget_tapes)
         finally:
             self.unwritten = self._record.first_unwritten()
         self._record_graphs()
@@ -68,6 +66,10 @@ class Residency:
             runner.use_pages(PoolSizes(runner.num_pages, runner.num_sliding_pages))
             self.asleep -= {"kv_cache"}
         self._record_graphs()
+
+    def _forget_tapes(self) -> None:
+        if self._runner.tapes:
+            self._runner.tapes.clear()
 
     def _record_graphs(self) -> None:
         """Records them again after a sleep. That runs the model, so it waits until every weight has its values."""

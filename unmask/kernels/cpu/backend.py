@@ -63,11 +63,10 @@ class CpuKernels(Kernels):
             return format_named(storage).weight_type(self.name)(self._c, shape, self.quantize_activations)
         return FloatPanels(self._c, shape, storage)
 
-    def widen(self, weight: Weight, storage: torch.dtype) -> bool:
+    def widen(self, weight: Weight, storage: torch.dtype) -> None:
         assert isinstance(weight, FloatPanels)
-        if moves := self.dtype == storage == torch.float32 and weight.dtype != storage:
+        if self.dtype == storage == torch.float32 and weight.dtype != storage:
             weight.to_float32()
-        return moves
 
     def new_kv_cache(self, num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> KVCache:
         return new_cache(num_pages, page_size, kv_heads, head_dim, self._panel, self.kv_dtype)

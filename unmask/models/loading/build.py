@@ -143,6 +143,7 @@ def read_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
     construct = _constructor(folder, draft_adapter)
     load = _loader(folder, source, kernels, options, RecordingLoader)
     model = construct(load)
+    tensors = model_tensors(model, load)
     model.load_record = LoadRecord(
         construct=construct,
         new_loader=lambda source, kind: _loader(folder, source, kernels, options, kind),
@@ -151,8 +152,8 @@ def read_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
         names=source.names,
         adapter=adapter,
         weights=load.weights,
-        values=load.values,
-        tensors=model_tensors(model, load),
+        values=load.values(tensors),
+        tensors=tensors,
         tied=load.tied_heads,
         shared_heads=load.shared_heads,
     )

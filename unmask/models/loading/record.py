@@ -48,6 +48,16 @@ class LoadedWeight:
         self.backup = None
 
 
+@dataclass(slots=True, eq=False)
+class LoadedTensor:
+    """A plain tensor, such as a norm's, with the values that the constructor was given."""
+
+    name: str
+    value: Tensor
+    is_in_model: bool  # the model holds this very tensor, unchanged. Otherwise `value` is a copy on the host
+    unwritten: bool = False
+
+
 @dataclass(slots=True, kw_only=True)
 class LoadRecord:
     """One rank's weights, and all that it takes to run the model's constructor again."""
@@ -59,14 +69,16 @@ class LoadRecord:
     names: frozenset[str]  # of the checkpoint's tensors
     adapter: Adapter | None  # the one that is merged
     weights: list[LoadedWeight]  # in the order in which the constructor asks for them
-    values: list[Tensor]  # likewise: a host copy of each plain tensor, such as a norm's, as it was given
+    values: list[LoadedTensor]  # likewise
     tensors: list[Tensor]  # those that the model holds, which it may have computed from `values`
     tied: dict[str, str]  # for each head that has its embedding table's values: the two modules' names
     shared_heads: set[str]  # those of them that are the table itself, and not a quantized copy
 
     def first_unwritten(self) -> str | None:
-        """The name of a matrix that holds no values, if there is one."""
-        return next((each.parts[min(each.unwritten)] for each in self.weights if each.unwritten), None)
+        """The name of a tensor that holds no values, if there is one."""
+        names = [each.parts[min(each.unwritten)] for each in self.weights if each.unwritten]
+        names += [each.name for each in self.values if each.unwritten]
+        return names[0] if names else None
 
 
 class RecordingLoader(Loader):
@@ -75,14 +87,25 @@ class RecordingLoader(Loader):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.weights: list[LoadedWeight] = []
-        self.values: list[Tensor] = []
         self.tied_heads: dict[str, str] = {}
         self.shared_heads: set[str] = set()
+        self._given: list[tuple[str, Tensor, int, Callable[[], Tensor]]] = []
 
-    def tensor(self, name: str, *shape: int, **options: Any) -> Tensor:
-        tensor = super().tensor(name, *shape, **options)
-        self.values.append(tensor if tensor.is_meta else tensor.to("cpu", copy=True))
+    def tensor(self, name: str, *shape: int, dummy: float | None = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+        with torch.inference_mode(False):  # so that the tensor's version counts the writes to it
+            tensor = super().tensor(name, *shape, dummy=dummy, dtype=dtype)
+        self._given.append((name, tensor, tensor._version, self.source.tensor(name, shape, dummy)))
         return tensor
+
+    def values(self, held: list[Tensor]) -> list[LoadedTensor]:
+        """The plain tensors that it gave out. Only those that the model does not hold as they were take more memory."""
+        storages, values = {tensor.untyped_storage().data_ptr() for tensor in held}, []
+        for name, tensor, version, read in self._given:
+            is_in_model = tensor._version == version and tensor.untyped_storage().data_ptr() in storages
+            value = tensor if is_in_model or tensor.is_meta else torch.empty_like(tensor, device="cpu").copy_(read())
+            values.append(LoadedTensor(name, value, is_in_model))
+        self._given.clear()  # the readers keep the checkpoint's files open
+        return values
 
     def head(self, module: str, table_module: str, table: Weight, tied: bool, quantizable: bool = True) -> Weight:
         head = super().head(module, table_module, table, tied, quantizable)

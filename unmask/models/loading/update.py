@@ -19,7 +19,7 @@ from unmask.models.loading.adapter import Merged
 from unmask.models.loading.checkpoint import FLOATS, Checkpoint, Entry, some_of
 from unmask.models.loading.loader import Loader, Slice
 from unmask.models.loading.new_weights import NewWeights, open_new
-from unmask.models.loading.record import LoadedWeight, LoadRecord, model_tensors
+from unmask.models.loading.record import LoadedTensor, LoadedWeight, LoadRecord, model_tensors
 from unmask.models.loading.source import Source, StoredMatrix
 
 T = TypeVar("T")
@@ -89,7 +89,7 @@ class Update(Loader):
         self._record, self._new = record, new
         self._targets, self._old_values = iter(record.weights), iter(record.values)
         self._writes: list[Write] = []
-        self._values: list[Tensor] = []
+        self._values: dict[LoadedTensor, Tensor] = {}  # the new values of the plain tensors that are given
         self._tensors = model_tensors(record.construct(self), self)
         new.check_all_used()
         if [*self._targets, *self._old_values] or _sizes(self._tensors) != _sizes(record.tensors):
@@ -104,24 +104,21 @@ class Update(Loader):
                 for _ in write.values.matrix.pieces():
                     pass
 
-    def widen(self) -> bool:
-        """Widens the weights that would round their new values more than a fresh load does. True if any has moved."""
-        moved = False
-        for write in self._writes:
-            target, given = write.target, write.values.matrix.storage
-            if isinstance(target.storage, torch.dtype) and isinstance(given, torch.dtype):
-                target.storage = torch.promote_types(target.storage, given)
-                moved |= self.kernels.widen(target.weight, target.storage)
-        return moved
+    def apply(self, before_moving: Callable[[], object] = lambda: None) -> None:
+        """Writes the new values. If it is interrupted, the tensors that it has not finished count as unwritten.
 
-    def apply(self) -> None:
-        """Writes the new values. If it is interrupted, the matrices that it has not finished count as unwritten."""
+        A weight moves if it is too narrow for its new values. `before_moving` is called if one may.
+        """
         for write in self._writes:
             write.target.unwritten.add(write.part)
+        for loaded in self._values:
+            loaded.unwritten = True
+        self._widen(before_moving)
         for own, new in zip(self._record.tensors, self._tensors, strict=True):
-            if not own.is_meta:
+            if not own.is_meta and own.data_ptr() != new.data_ptr():
                 own.untyped_storage().copy_(new.untyped_storage())  # whole, since a tensor may be any kind of view
-        self._record.values = self._values
+        for loaded, value in self._values.items():
+            loaded.value, loaded.unwritten = loaded.value if loaded.is_in_model else value, False
         for write in self._writes:
             start, values = write.start, write.values
             for rows in values.matrix.pieces(values.rows, values.columns):
@@ -129,14 +126,24 @@ class Update(Loader):
                 start += rows.shape[0]
             write.target.unwritten.discard(write.part)
 
+    def _widen(self, before_moving: Callable[[], object]) -> None:
+        """Widens the weights that would round their new values more than a fresh load does."""
+        for write in self._writes:
+            target, given = write.target, write.values.matrix.storage
+            if not (isinstance(target.storage, torch.dtype) and isinstance(given, torch.dtype)):
+                continue
+            if (wider := torch.promote_types(target.storage, given)) != target.storage:
+                before_moving()
+                self.kernels.widen(target.weight, wider)
+                target.storage = wider
+
     def tensor(self, name: str, *shape: int, dummy: float | None = 1.0, dtype: torch.dtype | None = None) -> Tensor:
-        read, value = self.source.tensor(name, shape, dummy), _next(self._old_values)
-        if value.shape != shape:
+        read, loaded = self.source.tensor(name, shape, dummy), _next(self._old_values)
+        if (value := loaded.value).shape != shape:
             raise ModelError(ANOTHER_NETWORK)
         if name not in self._new.lacking:
-            value = torch.empty_like(value).copy_(read())
-        self._values.append(value)
-        return value.to(self.kernels.device, copy=True)
+            value = self._values[loaded] = torch.empty_like(value).copy_(read())
+        return value if loaded.is_in_model else value.to(self.kernels.device, copy=True)
 
     def head(self, module: str, table_module: str, table: Weight, tied: bool, quantizable: bool = True) -> Weight:
         if module in self._record.shared_heads:
