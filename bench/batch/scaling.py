@@ -23,7 +23,7 @@ MOST_TURNS = 25  # of `LLM.generate`, spread over the job's rows
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--rows", type=int, nargs=2, default=(10_000, 20_000), help="It takes about 10,000 to fill the KV pool."
+        "--rows", type=int, nargs=2, default=(10_000, 20_000), help="Below 100,000, the KV pool is still filling."
     )
     parser.add_argument("--max-tokens", type=int, default=1, help="With 1, the job's own work weighs the most.")
     given = parser.parse_args()
