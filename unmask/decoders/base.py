@@ -29,6 +29,7 @@ class Step:
     writes: list[dict[int, int]]  # for each block of the batch: {position: token}
     scores: NDArray[np.float32]  # for each proposal, the head's log-probabilities, if any request asks for them
     faults: dict[str, str]  # the reason for each request that has to end
+    spares: dict[int, int]  # by block: a token for an answer's first position, should its grammar reject the step's
 
     def proposals(self, first: int, last: int) -> slice:
         """The part of the output's arrays that belongs to the blocks [first, last)."""

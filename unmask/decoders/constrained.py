@@ -2,6 +2,9 @@
 
 The *frontier* is the first position that the grammar has not accepted yet. An answer runs exactly as a free one until
 the grammar has to step in. From then on it is *guided*: each step masks the frontier's logits, and writes there.
+
+If the grammar steps in at the very first token, that step is not lost. It has also drawn a *spare* for the position,
+under the grammar's mask (engine/worker/spares.py), and with that it goes on as if it had been guided.
 """
 
 from dataclasses import dataclass
@@ -13,7 +16,8 @@ from unmask.decoders.canvas import CanvasDecoder, likeliest
 from unmask.decoders.masked import MaskedDecoder
 from unmask.decoders.open_blocks import MaskedBlock
 from unmask.kernels.interface import Stat
-from unmask.sampler.grammar.constraint import Constraint
+from unmask.sampler.grammar.constraint import NO_VALID_PROPOSAL, Constraint
+from unmask.sampler.grammar.matcher import GrammarError
 
 
 class Constrained:
@@ -35,6 +39,8 @@ class Constrained:
         if self._constraint.guided:
             check.review(step, first)
         decoder.write(step, first)
+        if self._constraint.wants_spare:
+            self._check_first_token(step, first)
         check.verify(now)
         decoder.settle()
         if not decoder.has_draft:
@@ -46,7 +52,7 @@ class Constrained:
     def _prepare(self) -> None:
         """Chooses the check that suits the step which the decoder has planned."""
         decoder, constraint = self._decoder, self._constraint
-        if self._check is None:
+        if is_first := self._check is None:
             if (answer := decoder.answer) is None:
                 return
             constraint.begin(answer)
@@ -57,6 +63,25 @@ class Constrained:
         else:
             self._check = _Appended(decoder, constraint, decoder.settled, constraint.guided)
             self._check.keep_rows_open()
+        constraint.wants_spare = is_first and self._may_use_spare()
+
+    def _may_use_spare(self) -> bool:
+        """Whether the first token is final once it is written, and a spare is what a guided step would propose."""
+        request, blocks = self._decoder.request, self._decoder.plan.blocks
+        params = request.params
+        if params.logprobs is not None or params.min_p or params.bad_words or params.allowed_token_ids:
+            return False
+        return bool(blocks) and blocks[0].edit_threshold is None and not (blocks[0].keeps_best or request.bans_tokens)
+
+    def _check_first_token(self, step: Step, first: int) -> None:
+        """Puts the spare in the place of the answer's first token, if the grammar rejects that."""
+        decoder, constraint = self._decoder, self._constraint
+        position, spare = constraint.frontier, step.spares.get(first)
+        if spare is None or (written := step.writes[first].get(position, spare)) == spare:
+            return
+        if not constraint.read([written]):
+            decoder.tokens[position] = spare
+            decoder.request.draw_step += 1  # The spare has taken the next step's draw.
 
     def _append_forced(self, now: int) -> None:
         """Settles the text that the grammar leaves no choice about. The next forward stores it, as it does a prompt."""
@@ -96,7 +121,8 @@ class _Appended:
         if self._guided:  # `review` has read it.
             return
         for token in decoder.of_output(decoder.tokens, kept, decoder.settled):
-            if not constraint.read([token]):
+            is_read = decoder.generated[kept] < constraint.frontier  # by `_check_first_token`
+            if not (is_read or constraint.read([token])):
                 break
             kept += 1
             if constraint.forced() or constraint.guided:
@@ -144,6 +170,7 @@ class _Blocks:
 
     _decoder: MaskedDecoder
     _constraint: Constraint
+    _proposed_at: int = -1  # the last position that took a masked proposal, which the grammar has to accept
 
     def review(self, step: Step, first: int) -> None:
         """Adds the frontier's token to the step's writes, and drops the edits that the grammar rejects."""
@@ -157,7 +184,11 @@ class _Blocks:
             if constraint.parser.ended:
                 writes.clear()
             elif constraint.is_open and position in block.candidates[:1]:
-                writes[position] = constraint.commit(writes.get(position), step.proposed(number))
+                proposed = step.proposed(number)
+                if block.edit_threshold is None and writes.setdefault(position, proposed) == proposed:
+                    self._proposed_at = position  # It costs less to read it with the tokens after it.
+                else:
+                    writes[position] = constraint.commit(writes.get(position), proposed)
         if edits:
             settled = self._decoder.open[0].first_unsettled
             if not constraint.revise(settled, edits):
@@ -173,15 +204,19 @@ class _Blocks:
         constraint, end = self._constraint, self._decoder.open[-1].positions[-1] + 1
         while constraint.is_open and constraint.frontier < end:
             if not constraint.read(self._decoder.tokens[constraint.frontier : self._readable(end)]):
+                if constraint.frontier == self._proposed_at:
+                    raise GrammarError(NO_VALID_PROPOSAL)
                 self._mask_from(constraint.frontier)
-            forced = list(zip(range(constraint.frontier, end), constraint.forced(), strict=False))
+            if not (tokens := constraint.forced()[: end - constraint.frontier]):
+                break
+            forced = list(enumerate(tokens, constraint.frontier))
             if not constraint.guided and self._contradicts(forced):
                 constraint.guide()
-            if not (forced and constraint.guided):
+            if not constraint.guided:
                 break
             for position, token in forced:
                 self._write(position, token, now)
-            constraint.read_forced([token for _, token in forced])
+            constraint.read_forced(tokens)
         if constraint.guided and constraint.parser.ended:  # edits may go on, but nothing is left to fill
             for position in [position for block in self._decoder.open for position in block.masks]:
                 self._write(position, self._decoder.tokens[constraint.frontier - 1], now)

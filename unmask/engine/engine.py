@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 Share = tuple[ChildRequest, int, int]  # (answer, first, last): it owns batch.blocks[first:last], which may be empty
 
 _NO_ROWS = np.zeros((0, len(Stat)), np.float32)
-NO_STEP = Step(SampleOutput(SampleBatch([]), _NO_ROWS), [], _NO_ROWS, {})  # of a forward that proposes nothing
+NO_STEP = Step(SampleOutput(SampleBatch([]), _NO_ROWS), [], _NO_ROWS, {}, {})  # of a forward that proposes nothing
 
 
 @dataclass(slots=True)
@@ -232,8 +232,8 @@ class Engine:
         batch, proposals = forward.sampling
         stats, scores = proposals.to_host()
         self.runner.check()
-        output, faults = self.sampler.commit(batch, stats)
-        return Step(output, output.writes(), scores, faults | proposals.faults)
+        output, faults = self.sampler.commit(batch, stats[: len(batch)])
+        return Step(output, output.writes(), scores, faults | proposals.faults, proposals.spare_tokens(stats))
 
     def _advance(self, forward: Forward, step: Step) -> None:
         """Gives each decoder its writes, so that it plans its next step, and releases the answers that end."""

@@ -1,6 +1,6 @@
 """The sampler's result: proposals and flags as flat arrays, with per-request views of them."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -31,11 +31,17 @@ class Proposals:
     packed: Tensor  # float32 [proposals, columns]: the stats, then the scores if any request wants them
     stat_columns: int  # len(Stat), and the logits of the blocks' `choices`
     faults: dict[str, str]  # the reason for each request that has to end
+    spare_blocks: Sequence[int] = ()  # the blocks with a spare first token. Their rows follow the proposals' rows
 
     def to_host(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The step's one wait for the device: the stats, and the scores to read with `read_scores`."""
         packed = self.packed.cpu().numpy()
         return packed[:, : self.stat_columns], packed[:, self.stat_columns :]
+
+    def spare_tokens(self, stats: NDArray[np.float32]) -> dict[int, int]:
+        """Each block's spare, from the stats that `to_host` gave. It has none if processors left no allowed token."""
+        rows = zip(self.spare_blocks, stats[len(stats) - len(self.spare_blocks) :].tolist(), strict=True)
+        return {block: int(row[Stat.TOKEN]) for block, row in rows if row[Stat.RAW_PROBABILITY] > 0}
 
 
 def read_scores(row: NDArray[np.float32], top: int) -> Scores:

@@ -23,6 +23,7 @@ from unmask.sampler.processors.bad_words import BadWords
 from unmask.sampler.processors.base import LogitsProcessor
 
 NOT_FOR_GAPS = [name for name, spec in SETTINGS.items() if spec.not_with == "gaps"]
+NOT_WITH_GRAMMAR = [name for name, spec in SETTINGS.items() if spec.not_with == "grammar"]
 
 Check = Callable[["Resolution"], Iterable[Conflict]]
 
@@ -185,8 +186,8 @@ class Checks:
                 yield Conflict.of("extra_args", message, *SETTINGS)
 
     def _beside_grammar(self, params: SamplingParams) -> Iterator[Conflict]:
-        for name, spec in SETTINGS.items():
-            if spec.not_with == "grammar" and getattr(params, name):
+        for name in NOT_WITH_GRAMMAR:
+            if getattr(params, name):
                 yield Conflict.of(name, f"{name} cannot be honoured with structured_outputs, which decides the text")
         grammar = self.grammar(params)
         if grammar and any(grammar.vocabulary.texts[token] for token in params.stop_token_ids or ()):

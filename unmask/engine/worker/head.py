@@ -18,6 +18,7 @@ from unmask.engine.worker.chunk_runner import ChunkRunner
 from unmask.engine.worker.chunks import Chunk, Scoring, cut, plan_chunks
 from unmask.engine.worker.graphs import row_buckets
 from unmask.engine.worker.sampling_state import SamplingState, plain_settings
+from unmask.engine.worker.spares import Spares, wanting_spares
 from unmask.kernels.interface import Stat
 from unmask.kernels.staging import StagingBuffer
 from unmask.models.base import Model
@@ -60,10 +61,15 @@ class Head:
         plan = plan_chunks(
             batch, settings, bool(processors), self._model.soft_cap > 0, self.chunk_rows, self._staging.put
         )
+        # Only canvas models have a soft cap, and their first token is never final after one step.
+        wanted, masks = wanting_spares(batch) if processors and not self._model.soft_cap else ([], [])
+        spares = Spares(wanted, masks, batch, settings, self.grammar_mask) if wanted else None
         self._staging.upload()
 
         stat_columns = len(Stat) + plan.choice_columns
-        packed = self._runner.logits.new_empty(len(batch), stat_columns + plan.score_columns)
+        packed = self._runner.logits.new_empty(len(batch) + len(wanted), stat_columns + plan.score_columns)
+        if spares:
+            processors.append(partial(spares.draw, packed[len(batch) :, : len(Stat)]))
         for chunk in plan.chunks:
             result, own = self._runner.run(hidden, chunk, processors), packed[chunk.proposals]
             own[:, : len(Stat)] = result.stats
@@ -73,7 +79,7 @@ class Head:
                 own[chunk.scoring.rows, stat_columns:] = result.scores
             if result.embeddings is not None:
                 _hand_out(result.embeddings, chunk)
-        return Proposals(packed, stat_columns, faults)
+        return Proposals(packed, stat_columns, faults, [each.number for each in wanted])
 
     def score(self, hidden: Tensor, rows: NDArray[np.int64], tokens: list[int], top: int) -> list[Scores]:
         """The log-probabilities of given tokens, each under the logits of its row. It waits for the device."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import cached_property
 
 from unmask.sampler.grammar.bans import TokenBans
 from unmask.sampler.grammar.matcher import Grammar, GrammarError, Meter
@@ -9,6 +10,7 @@ from unmask.sampler.grammar.parser import Framing, Parser
 from unmask.sampler.grammar.vocabulary import Mask
 
 MAX_SHARED_TEXT = 32  # bytes of a key, or of a string with a pattern
+NO_VALID_PROPOSAL = "no token that its grammar allows could be proposed"
 
 
 class Constraint:
@@ -22,6 +24,7 @@ class Constraint:
         self.meter = Meter()
         self.parser = Parser(grammar, framing, self.meter)
         self.guided = False
+        self.wants_spare = False  # the planned step is its first, and is to draw a spare token that the grammar allows
         self.frontier = 0  # a position
         self.step_seconds = 0.0  # that its grammar took in the last step that it ran in
         self._grammar, self._framing = grammar, framing
@@ -29,7 +32,7 @@ class Constraint:
         self._positions = range(0)
         self._tokens: list[int] = []  # those left of the frontier
         self._forced: list[int] | None = None
-        self._anchor, self._anchored = self.parser.copy(), 0  # a parser that stays behind any edit, and its tokens
+        self._anchored = 0  # how many tokens `_anchor` has read
 
     def begin(self, positions: range) -> None:
         """The decoder says where the answer lies."""
@@ -55,7 +58,7 @@ class Constraint:
         for token in (written, proposed):
             if token is not None and self.read([token]):
                 return token
-        raise GrammarError("no token that its grammar allows could be proposed")
+        raise GrammarError(NO_VALID_PROPOSAL)
 
     def guide(self) -> None:
         if not self.guided:
@@ -79,6 +82,20 @@ class Constraint:
     def read_forced(self, tokens: list[int]) -> None:
         if not self.read(tokens):
             raise GrammarError("this model's tokens cannot spell the text that its grammar forces")
+
+    @property
+    def form(self) -> Hashable:
+        """Answers of the same form have the same `first_mask`."""
+        return self._grammar.id, self._framing
+
+    def first_mask(self, too_short: bool) -> Mask:
+        """The tokens that the answer may start with, apart from its bans. It asks for no work on the vocabulary."""
+        mask = self._grammar.lexer.first_mask.copy()
+        try:
+            self.parser.restrict(mask, too_short)
+        except GrammarError:  # Reading the first token reports it, and ends only this answer.
+            mask[:] = 0
+        return mask
 
     def mask_key(self) -> Hashable | None:
         """Answers with equal keys have the same mask, if one of them `shares_mask`. None if no other is likely to."""
@@ -123,6 +140,11 @@ class Constraint:
         fresh = Constraint(self._grammar, replace(self._framing, tags=None), may_force=False)
         fresh.begin(range(len(tokens) + 1))
         return fresh.read([*tokens, self._framing.stop_id])
+
+    @cached_property
+    def _anchor(self) -> Parser:
+        """A parser that stays behind any edit."""
+        return Parser(self._grammar, self._framing, self.meter)
 
     def _read(self, parser: Parser, before: list[int], tokens: list[int]) -> int:
         return self._bans.read(parser, before, tokens) if self._bans else parser.read(tokens)

@@ -46,8 +46,8 @@ class Lexer:
         self.start = new_matcher(vocabulary.compiled, source.text, size)  # It never reads.
         self.replayed = 0  # the bytes that answers have read again when they moved here
         first = self.start.deep_copy()
-        mask = np.frombuffer(first.compute_bitmask(), np.uint8)
-        self._first_token = int(np.unpackbits(mask, bitorder="little").argmax())
+        self.first_mask = np.frombuffer(first.compute_bitmask(), np.uint8)
+        self._first_token = int(np.unpackbits(self.first_mask, bitorder="little").argmax())
         self.problem = complaint(first) or complaint(rehearse(self.start))
         self.is_broken = bool(self.problem)
 

@@ -103,6 +103,11 @@ class GrammarMask(LogitsProcessor):
         rows = torch.arange(min(len(logits), self.context.max_requests), device=logits.device)
         self._apply(logits, rows, rows.new_full((len(rows), mask_bytes(logits.shape[1]) // 4), -1, dtype=torch.int32))
 
+    def bias(self, masks: Tensor) -> Tensor:
+        """[masks, vocabulary]: 0 for each token that a mask allows, and -inf for the others."""
+        bias = self._bias_of_byte.index_select(0, masks.view(torch.uint8).flatten().int())
+        return bias.view(len(masks), -1)[:, : self.context.vocab_size]
+
     @cached_property
     def _executor(self) -> LLExecutor:
         return LLExecutor()
@@ -164,8 +169,7 @@ class GrammarMask(LogitsProcessor):
         self._step.used += len(group)
 
     def _apply(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
-        bias = self._bias_of_byte.index_select(0, masks.view(torch.uint8).flatten().int()).view(len(rows), -1)
-        logits.index_add_(0, rows, bias[:, : logits.shape[1]])
+        logits.index_add_(0, rows, self.bias(masks))
 
 
 def _groups(constraints: list[Constraint]) -> Iterator[list[Constraint]]:
