@@ -511,6 +511,22 @@ def test_an_update_comes_after_the_running_requests_and_before_later_ones(new):
     assert aborted.outputs[0].finish_reason == "abort"
 
 
+def test_a_request_between_two_waiting_changes_runs_between_them(new):
+    async def main(llm, gate, fields):
+        held = SamplingParams(extra_args=fields["extra_args"]).over(PARAMS)
+        tasks = [asyncio.ensure_future(last(llm.generate(PROMPTS[0], held)))]
+        await asyncio.to_thread(until, lambda: gate.arrivals)
+        for change in (llm.update_weights(new), llm.update_weights(SDAR)):
+            tasks += [await started(llm, change), await started(llm, last(llm.generate(PROMPTS[0], PARAMS)))]
+        tasks += [await started(llm, change) for change in (llm.reset_prefix_cache(), llm.sleep())]
+        gate.allow()
+        return await asyncio.gather(*tasks)
+
+    with async_llm() as llm, gated() as (gate, fields):
+        results = asyncio.run(main(llm, gate, fields))
+        assert [output.weight_version for output in results[:5:2]] == ["0", "1", "2"] and llm.engine.weights.is_sleeping
+
+
 def test_no_update_comes_between_the_rounds_of_one_call(new):
     async def main(llm):
         loop, updates = asyncio.get_running_loop(), []
@@ -522,7 +538,7 @@ def test_no_update_comes_between_the_rounds_of_one_call(new):
                 versions.append(output.weight_version)
                 if not updates:
                     updates.append(asyncio.run_coroutine_threadsafe(llm.update_weights(new), loop))
-                    until(lambda: llm._thread._changes._changes or updates[0].done())
+                    until(lambda: llm._thread._changes._next or updates[0].done())
             return versions
 
         return await llm.run_rounds(rounds()), await asyncio.wrap_future(updates[0])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from unmask.engine.engine import Engine
@@ -16,25 +17,28 @@ class PendingChanges:
     """
 
     def __init__(self) -> None:
-        self._changes: list[tuple[Callable[[], Any], Future[Any]]] = []
-        self._postponed: list[Callable[[], object]] = []
+        self._next: tuple[Callable[[], Any], Future[Any]] | None = None
+        self._postponed: list[Callable[[], object]] = []  # all that came after it, later changes included
         self._holds: set[object] = set()
 
     def add(self, change: Callable[[], Any], result: Future[Any]) -> None:
-        self._changes.append((change, result))
+        def make_next() -> None:
+            self._next = change, result
+
+        self.start(make_next)
 
     def start(self, command: Callable[[], object], hold: object = None) -> None:
         """Runs a command that starts work: now if it is part of a hold, and otherwise after the pending changes."""
-        if self._changes and hold not in self._holds:
-            self._postponed.append(command)
+        if self._next and hold not in self._holds:
+            self._postponed.append(partial(self.start, command, hold))
         else:
             command()
 
     def end(self, command: Callable[[], object]) -> None:
         """Runs a command that ends work. The work's start may have been postponed, so it runs after that too."""
         command()
-        if self._changes:
-            self._postponed.append(command)
+        if self._next:
+            self._postponed.append(partial(self.end, command))
 
     def take_hold(self, hold: object) -> None:
         self.start(lambda: self._holds.add(hold))
@@ -44,24 +48,26 @@ class PendingChanges:
 
     def make_if_idle(self, engine: Engine) -> bool:
         """Makes the pending changes if nothing stands in their way, and says whether it has made any."""
-        if due := bool(self._changes) and not (engine.has_work or self._holds):
-            self._settle(lambda change: change())
-        return due
+        made = False
+        while self._next and not (engine.has_work or self._holds):
+            self._settle(*self._next)
+            made = True
+        return made
 
     def fail(self, reason: str | None) -> None:
-        def refuse(_: object) -> None:
+        def refuse() -> None:
             raise EngineDeadError(reason)
 
-        self._settle(refuse)
+        while self._next:
+            self._settle(refuse, self._next[1])
 
-    def _settle(self, make: Callable[[Callable[[], Any]], Any]) -> None:
-        while self._changes:
-            change, result = self._changes.pop(0)
-            if result.set_running_or_notify_cancel():
-                try:
-                    result.set_result(make(change))
-                except Exception as error:  # noqa: BLE001 - its caller raises it
-                    result.set_exception(error)
+    def _settle(self, change: Callable[[], Any], result: Future[Any]) -> None:
+        self._next = None
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(change())
+            except Exception as error:  # noqa: BLE001 - its caller raises it
+                result.set_exception(error)
         postponed, self._postponed = self._postponed, []
         for command in postponed:
             command()
