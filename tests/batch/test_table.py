@@ -72,6 +72,18 @@ def test_no_two_columns_differ_by_case_alone(tmp_path):
     assert (row["ID"], row["input_Text"], row["text"]) == (40, "given", "SKY")
 
 
+def test_datasets_gets_its_labels_names_back_unless_the_shards_disagree_on_them(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    tone, text = datasets.ClassLabel(names=["sad", "glad"]), datasets.Value("string")
+    for name, topics in (("a", ["moon", "sky"]), ("b", ["sky", "moon"])):
+        features = datasets.Features(prompt=text, tone=tone, topic=datasets.ClassLabel(names=topics))
+        rows = datasets.Dataset.from_dict({"prompt": ["upper sky"], "tone": [1], "topic": [0]}, features)
+        rows.to_parquet(tmp_path / f"{name}.parquet")
+    assert batch(tmp_path, tmp_path / "out.parquet", "--chat") == 0
+    found = datasets.Features.from_arrow_schema(parquet.read_schema(tmp_path / "out.parquet"))
+    assert (found["tone"], found["topic"], found["text"]) == (tone, datasets.Value("int64"), text)
+
+
 def test_arrow_types_that_parquet_cannot_store_keep_their_values(tmp_path):
     view, words = pyarrow.string_view(), ["a", "b", "a"]
     given = pyarrow.table(

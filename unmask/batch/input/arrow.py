@@ -1,15 +1,15 @@
 """Reads Parquet and Arrow files, and turns their values into those that the same table has in JSON Lines."""
 
 import json
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import pyarrow
 from pyarrow import ipc, parquet, types
 
-from unmask.batch.input.files import KeyPath, Shard
+from unmask.batch.input.files import TABLES, KeyPath, Shard
 from unmask.errors import ParameterError
 
 BATCH_ROWS = 256
@@ -44,6 +44,20 @@ def _open_ipc(file: Any) -> tuple[pyarrow.Schema, Iterator[pyarrow.RecordBatch]]
     stored = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
     batches = (batch.slice(start, BATCH_ROWS) for batch in stored for start in range(0, len(batch), BATCH_ROWS))
     return reader.schema, batches
+
+
+def common_features(shards: Sequence[Shard]) -> dict[str, Any]:
+    """What `datasets` has noted about each column, such as a label's names, if every shard has the same note."""
+    common: dict[str, Any] = {}
+    for shard in shards:
+        own = {}
+        if shard.format in TABLES:
+            with open_table(shard) as (schema, _), suppress(ValueError, LookupError, TypeError):
+                own = dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+        common = own if shard is shards[0] else {name: note for name, note in own.items() if common.get(name) == note}
+        if not common:
+            break
+    return common
 
 
 def rows_of(table: pyarrow.Table | pyarrow.RecordBatch, decoded: Collection[str] | None = None) -> list[dict[str, Any]]:

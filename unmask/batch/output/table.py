@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow
 from pyarrow import parquet
 
+from unmask.batch.input.arrow import common_features
 from unmask.batch.input.files import digest
 from unmask.batch.input.survey import windows
 from unmask.batch.output.answers import OF_EACH_ANSWER, Cells, answer_types, cells_of
@@ -146,6 +147,9 @@ class Table(Packed):
         given = self._data.schema
         fields = {name: pyarrow.int64() if own is None else given.field(own).type for name, own in sources.items()}
         metadata = {"unmask.format_version": FORMAT_VERSION, _ANSWER_COLUMNS: json.dumps(list(types))}
+        if noted := common_features(self._data.shards):
+            features = {name: noted[own] for name, own in sources.items() if own in noted}
+            metadata["huggingface"] = json.dumps({"info": {"features": features}})
         return pyarrow.schema(fields | types, metadata)
 
     def _input_rows(self) -> Iterator[pyarrow.Table]:
