@@ -2,14 +2,15 @@
 
 import math
 import re
+from itertools import dropwhile
 
 import pytest
 
 from tests.batch.support import batch, by_row, write_jsonl
 from tests.decoders.support import answer, requests_of, run
-from tests.families.support import llm_of, random_prompt
+from tests.families.support import folder_of, llm_of, random_prompt
 from tests.server.support import joined, serving
-from tests.support import DATA, assert_conforms, load_cases, tiny_llm
+from tests.support import assert_conforms, load_cases, tiny_llm
 from unmask import ParameterError, SamplingParams
 
 # By checkpoint, the folders of cases.
@@ -18,6 +19,7 @@ FOLDERS = {
     "dream": ["dream_prefix_cache", "dream_dual_cache"],
     "llada2_2": ["llada2_2"],
     "nemotron": ["nemotron", "nemotron_ar", "nemotron_self_speculation"],
+    "stable_diffcoder": ["stable_diffcoder"],
 }
 METHODS = [(family, folder) for family, folders in FOLDERS.items() for folder in folders]
 each_method = pytest.mark.parametrize(("family", "folder"), METHODS, ids=[folder for _, folder in METHODS])
@@ -50,7 +52,7 @@ def test_all_cases_match_in_one_batch(family, overlap):
 @pytest.mark.parametrize("family", FOLDERS)
 def test_all_cases_match_under_preemption_and_tight_budgets(family, overlap):
     rows = 210 if family in ("llada", "dream") else 45
-    llm = tiny_llm(DATA / family, page_size=6, num_pages=60, max_num_batched_tokens=rows, max_num_seqs=7)
+    llm = tiny_llm(folder_of(family), page_size=6, num_pages=60, max_num_batched_tokens=rows, max_num_seqs=7)
     cases = mixed_cases(family)
     outputs = run(llm, requests_of(cases), overlap, preempt_every=4)
     assert_conforms(cases, outputs)
@@ -60,7 +62,7 @@ def test_all_cases_match_under_preemption_and_tight_budgets(family, overlap):
 
 @pytest.mark.parametrize("family", FOLDERS)
 def test_the_cases_match_in_padded_steps_on_the_reference_backend(family):
-    llm, cases = tiny_llm(DATA / family, backend="reference", num_pages=64), mixed_cases(family)[:4]
+    llm, cases = tiny_llm(folder_of(family), backend="reference", num_pages=64), mixed_cases(family)[:4]
     llm.engine.runner.use_static_buffers()
     assert_conforms(cases, run(llm, requests_of(cases)))
 
@@ -75,6 +77,10 @@ def test_sampled_answers_and_their_logprobs_survive_preemption(family, folder):
         assert first.token_ids != second.token_ids and math.isfinite(first.cumulative_logprob)
 
 
+def written_part(row, mask):
+    return list(dropwhile(mask.__eq__, reversed(row)))[::-1]
+
+
 @each_method
 def test_the_drafts_follow_the_reference_step_by_step(family, folder):
     llm = llm_of(family)
@@ -86,7 +92,8 @@ def test_the_drafts_follow_the_reference_step_by_step(family, folder):
             assert own.token_ids == case["output_token_ids"][: len(own.token_ids)]
             draft = [mask if token.token_id is None else token.token_id for token in own.draft]
             shown.append(own.token_ids + draft * ("speculation" not in folder))  # whose trace has only the output
-        assert all(row[:length] in shown for row in case["trace"])
+        shown = [written_part(row, mask) for row in shown]  # a finished block is shown with the next one's masks
+        assert all(written_part(row[:length], mask) in shown for row in case["trace"])
 
 
 @each_method
@@ -126,7 +133,7 @@ def test_the_controls_hold(family, folder):
 @pytest.mark.parametrize("family", FOLDERS)
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_the_server_streams_each_method(family):
-    with serving(DATA / family) as server:
+    with serving(folder_of(family)) as server:
         for folder in FOLDERS[family]:
             case = load_cases(folder)[0]
             chunks = server.complete(case["prompt_token_ids"], stream=True, **case["params"])
@@ -137,7 +144,7 @@ def test_the_server_streams_each_method(family):
 def test_the_rows_of_a_batch_file_each_name_their_method(tmp_path, family):
     cases = [load_cases(folder)[0] for folder in FOLDERS[family]]
     rows = write_jsonl(tmp_path / "in.jsonl", [{"prompt": case["prompt_token_ids"]} | case["params"] for case in cases])
-    assert batch(rows, tmp_path / "out.jsonl", "--model", DATA / family, "--num-pages", 64) == 0
+    assert batch(rows, tmp_path / "out.jsonl", "--model", folder_of(family), "--num-pages", 64) == 0
     assert [line["text"] for line in by_row(tmp_path / "out.jsonl")] == [case["output_text"] for case in cases]
 
 

@@ -1,10 +1,12 @@
 """The tiny checkpoints of the masked families, and a raw forward through a model."""
 
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
-from tests.support import DATA, tiny_llm
+from tests.support import DATA, edited_copy, tiny_llm
 from unmask.kernels.interface import AttentionBatch
 from unmask.kernels.select import select_kernels
 from unmask.models.base import SideInputs
@@ -17,12 +19,36 @@ FOLDERS = sorted({file.parent.name for file in DATA.glob("*/first_step.safetenso
 MASKED = [*FOLDERS, "a2d_mdlm"]
 
 
+def drop_biases(weights):
+    for name in [name for name in weights if name.endswith(".bias")]:
+        del weights[name]
+
+
+# The families that borrow another's weights: its folder, the changes to its config, and those to its tensors.
+BORROWED = {
+    "stable_diffcoder": (
+        "fast_dllm_v2",
+        {"model_type": "llama", "architectures": ["StableDiffcoderForCausalLM"], "mask_token_id": 311},
+        drop_biases,
+    ),
+}
+COPIES = TemporaryDirectory()
+
+
+@cache
+def folder_of(family):
+    if family not in BORROWED:
+        return DATA / family
+    source, config, tensors = BORROWED[family]
+    return edited_copy(DATA / source, Path(COPIES.name) / family, config, tensors)
+
+
 @cache
 def llm_of(family):
     """One engine per family, for the tests that leave it as they found it."""
     if family == "a2d_mdlm":
         return tiny_llm(DATA / "a2d_bd3lm", variant="mdlm", num_pages=512)
-    return tiny_llm(DATA / family, num_pages=512)
+    return tiny_llm(folder_of(family), num_pages=512)
 
 
 def model_of(path, kernels=("cpu", "float32", "cpu"), **options):
