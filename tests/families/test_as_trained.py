@@ -46,6 +46,11 @@ def test_sdars_block_size_is_the_configs_or_else_the_names(root, family, name, c
     assert (answer(DATA / family, block_size=size) == answer(DATA / family)) == (size == 4)
 
 
+def test_dream_reasoner_is_refused_by_name(root):
+    with pytest.raises(ModelError, match=r"as DreamReasoner is\. That is not supported"):
+        tiny_llm(edited_copy(DATA / "dream", root / "model", {"architectures": ["DreamForCausalLM"]}))
+
+
 def test_a_name_with_two_block_sizes_is_refused(root):
     with pytest.raises(ModelError, match=r'block sizes \[4, 32\]; add "block_size"'):
         tiny_llm(edited_copy(SDAR, root / "sdar-b4-to-b32"))
