@@ -45,9 +45,13 @@ def megabytes(pid: int | None = None) -> float:
     return total / 2**20
 
 
+def cpu_seconds(pid: int) -> float:
+    return sum(psutil.Process(pid).cpu_times()[:2])
+
+
 def rows(args: argparse.Namespace) -> None:
     """Rows of up to 600 tokens under one schema: a string of at most 1,000 characters and 100 words."""
-    llm, counts, memory = tiny_llm(SDAR, max_model_len=1024, num_pages=None), Counter[str](), []
+    llm, counts = tiny_llm(SDAR, max_model_len=1024, num_pages=None), Counter[str]()
     validator, started = Draft202012Validator(WORDS), time.perf_counter()
     for first in range(0, args.rows, 500):
         seeds = range(first, min(first + 500, args.rows))
@@ -56,11 +60,10 @@ def rows(args: argparse.Namespace) -> None:
             answer = output.outputs[0]
             is_invalid = answer.finish_reason == "stop" and not validator.is_valid(json.loads(answer.text))
             counts["invalid" if is_invalid else answer.finish_reason] += 1
-        memory.append(megabytes())
-    print(
-        table(["valid", "invalid", "cut", "errors"], [[str(counts[n]) for n in ("stop", "invalid", "length", "error")]])
-    )
-    print(f"\n{time.perf_counter() - started:.0f} s. MB after each 500 rows: {' '.join(f'{mb:.0f}' for mb in memory)}")
+        print(
+            f"{seeds.stop:,} rows: {megabytes():.0f} MB, {time.perf_counter() - started:.0f} s, {dict(counts)}",
+            flush=True,
+        )
 
 
 def schemas(args: argparse.Namespace) -> None:
@@ -92,22 +95,23 @@ async def beside(url: str, pid: int, bodies: list[dict[str, Any]], seconds: floa
         hostile = [asyncio.create_task(timed(client, body)) for body in bodies]
         deadline, waits, memory = time.perf_counter() + seconds, [], 0.0
         while time.perf_counter() < deadline and not all(task.done() for task in hostile):
+            used = cpu_seconds(pid)
             replies = await asyncio.gather(timed(client, {"max_tokens": 16, "ignore_eos": True}), timed(client, None))
             if any(status != 200 for status, _ in replies):
                 raise SystemExit(f"a small request failed: {replies}")
-            waits.append([wait for _, wait in replies])
+            waits.append([*(wait for _, wait in replies), cpu_seconds(pid) - used])
             memory = max(memory, megabytes(pid))
         done = [task.result() for task in hostile if not task.cancel()]
     outcome = f"{done[0][0]}, first after {min(wait for _, wait in done):.2f} s" if done else "still running"
-    request, health = map(max, zip(*waits, strict=True))
-    return [outcome, f"{request:.2f}", f"{health:.2f}", f"{memory:.0f}"]
+    longest = map(max, zip(*waits, strict=True))
+    return [outcome, *(f"{wait:.2f}" for wait in longest), f"{memory:.0f}"]
 
 
 def hostile(args: argparse.Namespace) -> None:
     """The longest waits beside each hostile grammar, and the most memory that the server and its workers take."""
     with served(str(SDAR), "--max-model-len", "1024", "--device", "cpu") as (url, pid):
         results = [[name, *asyncio.run(beside(url, pid, bodies, args.seconds))] for name, bodies in HOSTILE.items()]
-    print(table(["grammar", "its reply", "16 tokens, s", "/health, s", "MB"], results))
+    print(table(["grammar", "its reply", "16 tokens, s", "/health, s", "server's CPU meanwhile, s", "MB"], results))
 
 
 CHECKS: dict[str, Callable[[argparse.Namespace], None]] = {"rows": rows, "schemas": schemas, "hostile": hostile}

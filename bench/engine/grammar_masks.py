@@ -70,9 +70,9 @@ def timed(method: Callable[..., Any], seconds: list[float]) -> Callable[..., Any
     return call
 
 
-def mask_seconds(llm: LLM, form: dict[str, Any], requests: int, steps: int) -> list[float]:
+def mask_seconds(llm: LLM, form: dict[str, Any], requests: int, steps: int, seed: int) -> list[float]:
     """The CPU time of each step's masks: making them, and putting them where the device gets them from."""
-    engine, rng, processor = llm.engine, random.Random(0), llm.engine.runner.head.grammar_mask
+    engine, rng, processor = llm.engine, random.Random(seed), llm.engine.runner.head.grammar_mask
     for number in range(requests):
         title, summary = (" ".join(rng.choices(SENTENCE.split(), k=count)) for count in (rng.randint(2, 9), 50))
         text = json.dumps({"title": title, "year": rng.randrange(2000), "summary": summary})
@@ -118,10 +118,9 @@ def main(arguments: list[str] | None = None) -> None:
         print(f"Indexing the vocabulary, which a server does as it starts: {seconds:.2f} s, pause {pause:.2f} s\n")
         for work, form in FORMS.items():
             first_use = longest_pause(lambda form=form: inputs.resolve(SamplingParams(structured_outputs=form)))
-            steps = mask_seconds(llm, form, args.requests, args.steps)
-            figures = (f"{1e3 * each:.1f}" for each in (*first_use, min(steps), max(steps), mean(steps)))
-            rows.append([work, *figures])
-    header = ["grammar", "compiling, ms", "longest pause", "masks, ms a step: least", "most", "mean"]
+            first, later = (mask_seconds(llm, form, args.requests, args.steps, seed) for seed in range(2))
+            rows.append([work, *(f"{1e3 * each:.1f}" for each in (*first_use, mean(first), mean(later), max(first)))])
+    header = ["grammar", "compiling, ms", "longest pause", "masks, ms a step: first use", "later", "slowest step"]
     print(table(header, rows))
 
 

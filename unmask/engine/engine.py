@@ -303,7 +303,8 @@ class Engine:
         """Takes an answer out of the scheduler and frees its pages. Its rows in a forward in flight are ignored."""
         self.scheduler.remove(child.request)
         self.pacer.drop(child)
-        self._constraints.pop(child.request, None)
+        if constraint := self._constraints.pop(child.request, None):
+            constraint.release()
         child.finish_reason = child.finish_reason or "abort"
 
     def _release_and_report(self, child: ChildRequest) -> None:

@@ -55,6 +55,19 @@ def test_an_answer_that_no_lexer_can_hold_fails_alone(llm_of, monkeypatch):
     assert (short.finish_reason, len(short.text)) == ("length", 160)
 
 
+def test_an_ended_answer_keeps_no_full_lexer_alive(llm_of, monkeypatch):
+    monkeypatch.setattr(matcher, "LEXER_SIZES", (100, 200))
+    monkeypatch.setattr(compiler, "SMALL_SECONDS", 10)
+    engine, form = llm_of("sdar").engine, StructuredOutputsParams(regex="[ef]{180}")
+    first = weakref.ref(engine.input_processor.grammars.compile(form).lexer)
+    params = [SamplingParams(structured_outputs=form, max_tokens=length, seed=0) for length in (4, 150)]
+    kept = [engine.input_processor.prepare([1], own) for own in params]
+    for parent in kept:
+        engine.add(parent)
+    drain(engine)
+    assert first() is None
+
+
 def test_a_call_that_takes_too_long_ends_its_answer(llm_of, monkeypatch):
     monkeypatch.setattr(matcher, "MAX_SECONDS", -1)
     params = [SamplingParams(structured_outputs=form, max_tokens=4) for form in ({"regex": "[a-z]+"}, None)]

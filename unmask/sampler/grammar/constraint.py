@@ -133,6 +133,11 @@ class Constraint:
         self._moved()
         return True
 
+    def release(self) -> None:
+        """Frees what only a running answer needs, since a caller may keep an ended one for long."""
+        self.parser.matcher.leave_lexer()
+        self._anchor.matcher.leave_lexer()
+
     def accepts(self, text: str) -> bool:
         """Whether this text, which a stop string may have cut inside a token, is a whole answer."""
         if (tokens := self._grammar.vocabulary.spell_whole(text.encode())) is None:

@@ -3,7 +3,7 @@
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 # The states that a lexer may build. A grammar starts with the smallest size, and gets the next if it outgrows that.
-LEXER_SIZES = (2**12, 2**15, 2**17)
+LEXER_SIZES = (2**12, 2**14, 2**16)
 
 # llguidance's complaints that name no keyword, or advise what cannot be done here.
 _PLAINER = {

@@ -21,7 +21,7 @@ from unmask.sampler.grammar.source import Source
 from unmask.sampler.grammar.vocabulary import SPECIAL, Mask, Vocabulary, has_token
 
 MAX_SECONDS = 0.25  # of CPU for one call, which cannot be interrupted and for which the whole batch waits
-STATE_BYTES = 1024  # about the most that one state of a lexer takes
+STATE_BYTES = 2048  # about the most that one state of a lexer takes
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ class Grammar:
     def lexer_for(self, replayed: int) -> tuple[Lexer, bool]:
         """A lexer with room for an answer that has read so many bytes, and whether it is new."""
         lexer = self.lexer
-        if is_new := lexer.is_broken or bool(replayed and lexer.replayed + replayed > lexer.size // 4):
+        if is_new := lexer.is_broken or bool(replayed and lexer.replayed + replayed > lexer.size // 2):
             size = next((size for size in LEXER_SIZES if size > lexer.size), lexer.size)
             self.lexer = Lexer(self.vocabulary, self._source, size)
             self._on_growth()
@@ -101,6 +101,12 @@ class Matcher:
         if self._lexer:
             other._inner = self._inner.deep_copy()
         return other
+
+    def leave_lexer(self) -> None:
+        """Lets its lexer be freed. It would take another if it were used again."""
+        if self._lexer:
+            self._lexer = None
+            del self._inner
 
     def read(self, tokens: list[int]) -> int:
         """Reads tokens up to the first that the grammar rejects, and returns how many it took."""

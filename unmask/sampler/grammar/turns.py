@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from unmask.sampler.grammar.constraint import Constraint
+from unmask.sampler.grammar.matcher import Meter
 
 # A step's allowance is as long as the rest of the last step took, within these bounds.
 # A caller that is alone gets the most.
@@ -39,8 +40,9 @@ class Turns:
             by_caller[caller].append(constraint)
         self._step += 1
         self._accounts = {caller: self._accounts.get(caller) or _Account() for caller in by_caller}
-        elapsed = sum(self._charge(self._accounts[caller], own) for caller, own in by_caller.items())
-        rest, self._step_began = perf_counter() - self._step_began - elapsed, perf_counter()
+        rest = self._rest_of_step([constraint.meter for _, constraint in answers])
+        for caller, own in by_caller.items():
+            self._charge(self._accounts[caller], own)
         self.allowance = MOST_SECONDS if is_alone else min(max(rest, LEAST_SECONDS), MOST_SECONDS)
         order = sorted(self._accounts.items(), key=lambda item: (item[1].served_at, item[1].debt))
         self._repay()
@@ -54,15 +56,19 @@ class Turns:
                 spent, account.served_at = spent + constraint.step_seconds, self._step
         return chosen
 
-    def _charge(self, account: _Account, constraints: list[Constraint]) -> float:
-        """Moves what the answers' meters show to their caller's debt. Returns the time that passed on them."""
-        elapsed = 0.0
+    def _rest_of_step(self, meters: list[Meter]) -> float:
+        """How long the last step took without its grammars, as the CPU time that they would have got in as long."""
+        seconds, elapsed = sum(meter.seconds for meter in meters), sum(meter.elapsed for meter in meters)
+        began, self._step_began = self._step_began, perf_counter()
+        return (self._step_began - began - elapsed) * (seconds / elapsed if elapsed else 1)
+
+    def _charge(self, account: _Account, constraints: list[Constraint]) -> None:
+        """Moves what the answers' meters show to their caller's debt."""
         for constraint in constraints:
             if (meter := constraint.meter).seconds:
                 constraint.step_seconds = meter.seconds
-                account.debt, elapsed = account.debt + meter.seconds, elapsed + meter.elapsed
+                account.debt += meter.seconds
                 meter.seconds = meter.elapsed = 0.0
-        return elapsed
 
     def _repay(self) -> None:
         """Takes one allowance off the debts, in equal shares. What a small debt leaves goes to the larger ones."""

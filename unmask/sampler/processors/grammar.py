@@ -88,8 +88,8 @@ class GrammarMask(LogitsProcessor):
         masks, rows = self._masks[: step.used], np.flatnonzero(batch.positions == frontiers)
         if not len(rows):
             return lambda logits, chunk: None
-        order = np.take(mask_rows, rows)
-        sent_masks, sent_rows, sent_order = map(self.context.stage, (masks.view(np.int32), rows, order))
+        stage = self.context.stage
+        sent_masks, sent_rows, sent_order = stage(masks.view(np.int32)), stage(rows), stage(np.take(mask_rows, rows))
 
         def apply(logits: Tensor, chunk: slice) -> None:
             first, last = np.searchsorted(rows, [chunk.start, chunk.stop])
