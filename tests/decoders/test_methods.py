@@ -19,8 +19,10 @@ FOLDERS = {
     "dream": ["dream_prefix_cache", "dream_dual_cache"],
     "llada2_2": ["llada2_2"],
     "nemotron": ["nemotron", "nemotron_ar", "nemotron_self_speculation"],
+    "idlm": ["idlm"],
     "stable_diffcoder": ["stable_diffcoder"],
 }
+DRAFTING = ("nemotron_self_speculation", "idlm")  # their traces have only the output
 METHODS = [(family, folder) for family, folders in FOLDERS.items() for folder in folders]
 each_method = pytest.mark.parametrize(("family", "folder"), METHODS, ids=[folder for _, folder in METHODS])
 
@@ -91,7 +93,7 @@ def test_the_drafts_follow_the_reference_step_by_step(family, folder):
             own = output.outputs[0]
             assert own.token_ids == case["output_token_ids"][: len(own.token_ids)]
             draft = [mask if token.token_id is None else token.token_id for token in own.draft]
-            shown.append(own.token_ids + draft * ("speculation" not in folder))  # whose trace has only the output
+            shown.append(own.token_ids + draft * (folder not in DRAFTING))
         shown = [written_part(row, mask) for row in shown]  # a finished block is shown with the next one's masks
         assert all(written_part(row[:length], mask) in shown for row in case["trace"])
 
@@ -160,6 +162,7 @@ def test_the_rows_of_a_batch_file_each_name_their_method(tmp_path, family):
         ("llada2_2", {"block_size": 12}, "8 positions at once"),
         ("llada2_2", {"max_open_blocks": 2}, "deletes and inserts"),
         ("llada2_2", {"commit": "refine"}, "deletes and inserts"),
+        ("idlm", {"threshold": 0.5}, "autoregressive tokens"),
         ("nemotron", {"approximate_cache": "dual"}, "fully bidirectional"),
         ("nemotron", {"max_open_blocks": 2}, "first token"),
         ("nemotron", {"block_size": 4, "mode": "autoregressive"}, "no use for it"),

@@ -59,15 +59,14 @@ def test_a_name_with_two_block_sizes_is_refused(root):
 @pytest.mark.parametrize(
     ("config", "code"),
     [
-        ({"use_regular_causal": True, "block_size": 8}, ""),
         *[({"block_size": size}, "") for size in (1, 3, 7)],
         ({"block_size": 4}, "causal = getattr(config, 'use_regular_causal', True)"),
     ],
 )
-def test_idlm_is_refused_by_name(root, config, code):
+def test_a_model_that_may_be_idlm_or_sdar_is_refused(root, config, code):
     folder = edited_copy(SDAR, root / "model", config)
     (folder / "modeling_sdar.py").write_text(code)
-    with pytest.raises(ModelError, match="I-DLM, a causal model that is not supported"):
+    with pytest.raises(ModelError, match="true for I-DLM, or false for SDAR"):
         tiny_llm(folder)
 
 

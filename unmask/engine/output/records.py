@@ -57,7 +57,7 @@ class CompletionOutput(Snapshot):
     thinking_ended_itself: bool | None = None  # False if a limit ended it; None before that, or with no thinking
     phases: dict[str, Phase] = field(default_factory=dict, compare=False)  # "thinking", if any, and "answer"
     readings: list[list[float]] = field(default_factory=list)  # of a decision: per slot, its labels' probabilities
-    accepted_drafts: int = 0  # in self-speculation, the drafted tokens that verification agreed with
+    accepted_drafts: int = 0  # in self-speculation and I-DLM, the drafted tokens that verification agreed with
     rejected_drafts: int = 0
 
     def finished(self) -> bool:

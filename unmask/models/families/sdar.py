@@ -1,4 +1,4 @@
-"""SDAR: Qwen3's layers, trained for block diffusion."""
+"""SDAR: Qwen3's layers, trained for block diffusion. I-DLM has the same model type."""
 
 import logging
 import re
@@ -10,6 +10,7 @@ from unmask.decoders.block import BlockDiffusion
 from unmask.errors import ModelError
 from unmask.models.base import Family
 from unmask.models.defaults import decoding_defaults, mask_id
+from unmask.models.families import idlm
 from unmask.models.families.llama import qwen3
 from unmask.models.loading.folder import ModelFolder
 
@@ -18,11 +19,11 @@ logger = logging.getLogger(__name__)
 DEFAULTS = SamplingParams(commit="threshold", threshold=0.85, temperature=1.0)
 BLOCK_SIZE = 4  # of the published models whose names give none
 SIZE_IN_NAME = re.compile(r"[-_]b(4|8|16|32|64)(?![a-z0-9])")  # as in SDAR-8B-Chat-b32
-CAUSAL_KEY = "use_regular_causal"
 
 
 def scheme(folder: ModelFolder) -> Scheme:
-    _refuse_idlm(folder)
+    if idlm.is_idlm(folder):
+        return idlm.scheme(folder)
     if named := named_block_size(folder):
         logger.warning("The default block_size of %s is %d, from its name", folder.name, named)
     defaults = replace(DEFAULTS, block_size=folder.config.size("block_size", named or BLOCK_SIZE))
@@ -39,28 +40,6 @@ def named_block_size(folder: ModelFolder) -> int | None:
     if len(sizes) > 1:
         raise ModelError(f'{folder.name} is named for the block sizes {sizes}; add "block_size" to its config.json')
     return sizes[0] if sizes else None
-
-
-def _refuse_idlm(folder: ModelFolder) -> None:
-    """I-DLM has SDAR's model type and tensors, but its attention is causal and its logits are for the next token.
-
-    Its published configs have `use_regular_causal`. Its training configs leave it to the model's code, where it is on.
-    """
-    config, code = folder.config, folder.path / "modeling_sdar.py"
-    refusal = "I-DLM, a causal model that is not supported"
-    if config.get(CAUSAL_KEY, False):
-        raise ModelError(f"{CAUSAL_KEY}=True in {config.name} makes it {refusal}")
-    if CAUSAL_KEY in config:
-        return
-    if (size := config.size("block_size", BLOCK_SIZE)) < 8 and size != BLOCK_SIZE:
-        sign = f"block_size={size} in {config.name}"
-    elif code.is_file() and CAUSAL_KEY.encode() in code.read_bytes():
-        sign = f"{CAUSAL_KEY} in {code}"
-    else:
-        return
-    raise ModelError(
-        f'{sign} is a sign of {refusal}. If it was trained as SDAR, add "{CAUSAL_KEY}": false to config.json'
-    )
 
 
 FAMILIES = [Family("sdar", ("SDARForCausalLM",), qwen3, scheme, named_block_size=named_block_size)]
