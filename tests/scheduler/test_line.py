@@ -19,7 +19,7 @@ IDS = count()
 class Steps:
     """A prompt, and then a window that runs so many times. It claims room for one more token at each."""
 
-    window_end, reusable, if_preempted = None, 0, None
+    window_end, reusable, if_preempted, rows = None, 0, None, ()
 
     def __init__(self, prompt, window, steps):
         self.tokens = [next(IDS)] * (prompt + window)

@@ -25,7 +25,7 @@ class RandomPlan:
             spans = (Span(2, rng.choice([5, 8]), rng.choice([2, 4, 8]), content=rng.choice([b"", b"cat", b"dog"])),)
         self.layout = Layout(block, rng.choice([0, 0, block - 1]), spans)
         self.max_length = self.sees(len(self.tokens) + rng.randint(0, 14))
-        self.window_end, self.reusable, self.if_preempted = None, 0, None
+        self.window_end, self.reusable, self.if_preempted, self.rows = None, 0, None, ()
         self.open_block()
 
     def sees(self, position):

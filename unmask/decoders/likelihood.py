@@ -36,7 +36,7 @@ class Term(Decoder):
 
     def __init__(self, request: SampleRequest, plan: Plan, rows: list[int], targets: list[int], weight: float) -> None:
         super().__init__(request, ())
-        self.plan, self.rows, self.targets, self.weight = plan, rows, targets, weight
+        self.plan, self.rows, self.targets, self.weight = plan._replace(scored=rows), rows, targets, weight
         self.max_length, layout, start = len(self.tokens), plan.layout, plan.window_start
         spans = (span.end - span.start for span in layout.spans)
         self.min_rows = max(self.max_length - layout.cut(start), min(layout.block, start), *spans)

@@ -42,10 +42,15 @@ class Plan(NamedTuple):
     layout: Layout  # which positions see which
     window_start: int  # the window's rows run in one forward, and never come from a cache
     shareable: int  # tokens before this never change and see nothing past it, so their KV can serve other requests
-    blocks: Sequence[OpenBlock] = ()  # with none, the window runs only for its KV or its hidden states
+    blocks: Sequence[OpenBlock] = ()  # with none, the window runs only for its KV or for `scored`
     shift: int = 0  # 1 when the row before a position predicts it
     inserts: Sequence[Insert] = ()
     window_end: int | None = None  # None is len(tokens). The rows past it must have `reusable` KV
     reusable: int = 0  # KV before this is kept for the request's own next step, even if it is only approximate
-    if_preempted: "Plan | None" = None  # runs first, to compute the `reusable` KV again, if the request has lost it
+    # Runs first if the request has lost its pages, to compute again the KV that this plan reuses. It may have its own.
+    if_preempted: "Plan | None" = None
     guidance: float = 0.0  # set in the unconditional branch of classifier-free guidance: the scale
+    # If set, only these positions of the window run, in ascending order. The others keep the KV that an earlier step
+    # left in the request's own pages, which is never shared. Such a plan has no spans or inserts.
+    rows: Sequence[int] = ()
+    scored: Sequence[int] = ()  # positions of the window whose hidden states score given tokens

@@ -189,11 +189,11 @@ class Engine:
         forward, children = Forward(self._totals["forwards"]), self.requests.children
         blocks: list[OpenBlock] = []
         offsets: list[int] = []  # for each block: its position p is predicted by row offset + p of `hidden`
-        scoring, total = [], 0
+        scoring, with_gaps, total = [], [], 0
         sitting_out = self._make_masks(scheduled) if self._constraints else ()
         for rows in scheduled:
             request, plan, offset = rows.request, rows.plan, total - rows.start
-            total = offset + rows.end
+            total += rows.count
             if request.follows:  # the unconditional half of a guided pair, which proposes nothing
                 continue
             if request in sitting_out:
@@ -207,6 +207,8 @@ class Engine:
                 for block in plan.blocks:
                     blocks.append(block)
                     offsets.append(offset - plan.shift)
+                if plan.rows:
+                    with_gaps.append((first, len(blocks), total - rows.count, plan))
             forward.shares.append((child, first, len(blocks)))
         self._totals.update(forwards=1, rows=total)
         for child in score_given_tokens(scoring, hidden, self.runner.head):
@@ -214,6 +216,9 @@ class Engine:
         if blocks:
             batch = SampleBatch(blocks)
             predicting = batch.positions + int32(offsets).repeat(batch.counts)
+            for first, last, first_row, plan in with_gaps:  # No one offset fits a window that has left rows out.
+                own = slice(batch.starts[first], batch.starts[last])
+                predicting[own] = first_row + int32(plan.rows).searchsorted(batch.positions[own] - plan.shift)
             forward.sampling = batch, self.runner.head.propose(hidden, predicting, batch)
         return forward
 
@@ -320,8 +325,6 @@ class Engine:
     def _record_launch(self, child: ChildRequest, rows: ScheduledRequest) -> None:
         """Tells the scheduler which KV the rows will leave, and counts the prompt at a request's first forward."""
         self.scheduler.complete(rows)
-        if rows.whole and not rows.plan.blocks:  # It restored KV after a preemption, so the decoder's plan is next.
-            child.request.plan = child.decoder.plan
         if (progress := child.progress).scheduled_time is None:
             progress.scheduled_time = time.perf_counter()
             progress.cached_tokens = min(child.request.cached_tokens or 0, progress.prompt_tokens)

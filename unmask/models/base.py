@@ -28,6 +28,14 @@ class SideInputs:
     vectors: Tensor  # [rows, hidden]
 
 
+@dataclass(frozen=True, slots=True)
+class ReadRows:
+    """The rows of a forward whose hidden states are read. There may be none."""
+
+    numbers: Tensor  # int32 [read], their places in the forward. Padding names a row that is not read
+    batch: AttentionBatch  # of these rows alone
+
+
 class Vision(ABC):
     """The part of a model that reads images."""
 
@@ -74,6 +82,15 @@ class Model(ABC):
     def run(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], side: SideInputs | None) -> Tensor:
         """`forward`, as the runner calls it. A model that `takes_side_inputs` gets them, and overrides this."""
         return self.forward(ids, batch, caches)
+
+    @property
+    def skips_unread_rows(self) -> bool:
+        """Whether it has `forward_for`."""
+        return False
+
+    def forward_for(self, read: ReadRows, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
+        """Like `forward`, with every row's KV written, but only the `read` rows of the result mean anything."""
+        raise NotImplementedError
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
         """The embeddings' mean under each row's probabilities: [rows, vocabulary] -> [rows, hidden].

@@ -119,11 +119,19 @@ class Attention:
 
     def attend(self, x: Rows, batch: AttentionBatch, cache: KVCache) -> Tensor:
         """This rank's heads, before the output projection."""
-        if self.window:
-            batch = batch.sliding or batch
+        return self.attend_with(self.store(x, batch, cache), batch, cache)
+
+    def store(self, x: Rows, batch: AttentionBatch, cache: KVCache) -> Tensor:
+        """The first half of `attend`: writes the rows' keys and values to the cache, and returns their queries."""
         q, *kv = self.qkv(x).view(x.shape[0], -1, self.head_dim).split_with_sizes(self.heads, 1)
-        q = self.kernels.store_kv(q, kv[0], kv[-1], self.transform, cache, batch)
-        return self.kernels.attend(q, cache, batch, self.scale, self.window)
+        return self.kernels.store_kv(q, kv[0], kv[-1], self.transform, cache, self._own_pages(batch))
+
+    def attend_with(self, q: Tensor, batch: AttentionBatch, cache: KVCache) -> Tensor:
+        """The second half, which may be for fewer rows."""
+        return self.kernels.attend(q, cache, self._own_pages(batch), self.scale, self.window)
+
+    def _own_pages(self, batch: AttentionBatch) -> AttentionBatch:
+        return batch.sliding if self.window and batch.sliding else batch
 
 
 class GatedMLP:
@@ -228,3 +236,10 @@ class MixtureOfExperts:
     def __call__(self, x: Tensor, batch: AttentionBatch) -> Tensor:
         routed = self.experts.run(self.experts.route(x, x, batch))
         return routed.add_(self.shared(x)) if self.shared else routed
+
+
+def treats_rows_alone(mlp: FeedForward) -> bool:
+    """Whether a row's result is known not to depend on the other rows. A family's own feed-forward part might."""
+    if type(mlp) is MixtureOfExperts:
+        return not isinstance(mlp.experts.routing, BlockRouting)
+    return type(mlp) is GatedMLP

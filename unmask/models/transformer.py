@@ -8,8 +8,8 @@ from torch import Tensor
 
 from unmask.errors import ModelError
 from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache, Rows
-from unmask.models.base import Model
-from unmask.models.layers import FULL, SLIDING, Attention, FeedForward, GatedMLP, activation_named
+from unmask.models.base import Model, ReadRows
+from unmask.models.layers import FULL, SLIDING, Attention, FeedForward, GatedMLP, activation_named, treats_rows_alone
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
 from unmask.models.rotary import frequencies, query_scales, rope_parameters, rotary_table
@@ -176,19 +176,46 @@ class Transformer(Model):
     def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
         return self.through([layer.attention for layer in self.layers], ids, batch, caches)
 
+    @property
+    def skips_unread_rows(self) -> bool:
+        """False for a subclass that runs its layers in its own way, since `forward_for` would pass that by."""
+        last, kind = self.layers[-1], type(self)
+        is_plain = (kind.run, kind.forward, kind.through) == (Model.run, Transformer.forward, Transformer.through)
+        return is_plain and type(last.attention) is Attention and treats_rows_alone(last.mlp)
+
+    def forward_for(self, read: ReadRows, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
+        """In the last layer, the rows that are not read stop once their keys and values are stored."""
+        last, cache = self.layers[-1], caches[-1]
+        x, residual = self._first_layers([layer.attention for layer in self.layers[:-1]], ids, batch, caches)
+        q = last.attention.store(x, batch, cache)
+        if len(read.numbers):
+            heads = last.attention.attend_with(q.index_select(0, read.numbers), read.batch, cache)
+            own_residual = residual.index_select(0, read.numbers)
+            hidden = self._after_attention(len(self.layers) - 1, last.attention.out(heads), own_residual, read.batch)
+            residual.index_copy_(0, read.numbers.long(), hidden)  # Its memory serves for the result.
+        return residual
+
     def through(
         self, attentions: Sequence[Attend], ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]
     ) -> Tensor:
         """Runs the forward with `attentions` in place of the layers' own."""
-        kernels = self.kernels
-        residual = kernels.embed(ids, self.embedding)
-        x = kernels.rms_norm(residual, self.layers[0].attention_norm, self.eps)
-        following = [
-            *((layer.attention_norm, layer.attention.qkv.weight) for layer in self.layers[1:]),
-            (self.final_norm, None),
-        ]
-        for layer, attention, cache, (norm, consumer) in zip(self.layers, attentions, caches, following, strict=True):
-            attended = attention(x, batch, cache)
-            x = kernels.add_rms_norm_for(attended, residual, layer.mlp_norm, self.eps, layer.mlp_consumer)
-            x = kernels.add_rms_norm_for(layer.mlp(x, batch), residual, norm, self.eps, consumer)
-        return x
+        return self._first_layers(attentions, ids, batch, caches)[0]
+
+    def _first_layers(
+        self, attentions: Sequence[Attend], ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]
+    ) -> tuple[Rows, Tensor]:
+        """Runs a layer for each of `attentions`. Returns the normed input of what comes next, and the residual."""
+        residual = self.kernels.embed(ids, self.embedding)
+        x = self.kernels.rms_norm(residual, self.layers[0].attention_norm, self.eps)
+        for index, attention in enumerate(attentions):
+            x = self._after_attention(index, attention(x, batch, caches[index]), residual, batch)
+        return x, residual
+
+    def _after_attention(self, index: int, attended: Tensor, residual: Tensor, batch: AttentionBatch) -> Rows:
+        """The rest of a layer, which adds to `residual` in place. It ends with the next layer's norm, or the last."""
+        layer, add_and_norm = self.layers[index], self.kernels.add_rms_norm_for
+        x = layer.mlp(add_and_norm(attended, residual, layer.mlp_norm, self.eps, layer.mlp_consumer), batch)
+        if index + 1 == len(self.layers):
+            return add_and_norm(x, residual, self.final_norm, self.eps, None)
+        following = self.layers[index + 1]
+        return add_and_norm(x, residual, following.attention_norm, self.eps, following.attention.qkv.weight)

@@ -108,7 +108,7 @@ class Line:
                 self._left_out.append(min(left_out, key=attrgetter("arrival")))
         for caller in list(self._in_turn):
             if rows := served.get(caller.first):
-                caller.turn -= 1 if rows.whole else (rows.end - rows.start) / self._max_rows
+                caller.turn -= 1 if rows.whole else rows.count / self._max_rows
                 if caller.turn <= 0:
                     self._end_turn(caller)
         if len(self._left_out) == TURN:

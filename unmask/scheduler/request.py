@@ -38,6 +38,7 @@ class Request:
     num_cached_pages: int = 0  # those that came from the prefix cache or have been offered to it
     num_computed_tokens: int = 0
     has_run_window: bool = False  # since it was last admitted, so its prompt is done
+    postponed: "list[Plan]" = field(default_factory=list)  # plans that wait while lost KV is restored; the next is last
     repeat: "ScheduledRequest | None" = None  # its next rows, as long as its plan stays the same
     cached_tokens: int | None = None  # the hit at its first admission
     preemptions: int = 0
@@ -50,7 +51,7 @@ def pair(leader: Request, plan: "Plan") -> None:
 
 @dataclass(slots=True)
 class ScheduledRequest:
-    """The rows [start, end) that one request runs in one step."""
+    """The rows that one request runs in one step: the positions [start, end), or its plan's `rows` among them."""
 
     request: Request
     plan: "Plan"
@@ -58,3 +59,7 @@ class ScheduledRequest:
     end: int
     whole: bool  # it reaches the end of the plan, so the step makes proposals; otherwise it is a prefill chunk
     repeated: bool = False  # the same window has just run, so these rows change no page
+    count: int = field(init=False)  # of the rows
+
+    def __post_init__(self) -> None:
+        self.count = len(self.plan.rows) or self.end - self.start

@@ -65,12 +65,17 @@ class Scheduler:
             request.has_run_window = True
             if request.num_computed_tokens >= plan.window_start:
                 request.repeat = ScheduledRequest(request, plan, plan.window_start, rows.end, True, True)
+            if request.postponed:
+                request.plan = request.postponed.pop()
 
     def preempt(self, request: Request | None = None) -> Request:
         """Takes a running request's pages, by default the newest's, and puts it first in the queue."""
         request = request or next(reversed(self.running.values()))
         self._release(request)
-        request.plan, request.has_run_window = request.plan.if_preempted or request.plan, False
+        while earlier := request.plan.if_preempted:
+            request.postponed.append(request.plan)
+            request.plan = earlier
+        request.has_run_window = False
         request.preemptions += 1
         self.preemptions += 1
         self.waiting[request.id] = request
@@ -88,10 +93,10 @@ class Scheduler:
         budget, admitting = self.max_rows, len(behind) < len(line)
         page_size, slides = self.pool.page_size, self.pool.window
         for request in line:
-            if (rows := request.repeat) and rows.plan is request.plan and rows.end - rows.start <= budget:
+            if (rows := request.repeat) and rows.plan is request.plan and rows.count <= budget:
                 behind.popleft()  # Most steps run the same window again, on the pages that the request has.
                 scheduled.append(rows)
-                budget -= rows.end - rows.start
+                budget -= rows.count
                 continue
             if request.pages:
                 behind.popleft()
@@ -109,7 +114,7 @@ class Scheduler:
                 continue
             if rows and runs:
                 scheduled.append(rows)
-                budget -= rows.end - rows.start
+                budget -= rows.count
                 if admitting and len(request.keys) > request.num_cached_pages:
                     computing.update(key.digest for key in request.keys[request.num_cached_pages :])
             else:
@@ -121,7 +126,7 @@ class Scheduler:
         """The rows from `start` that fit the budget: up to the window's end, or else a chunk of the prompt."""
         plan = request.plan
         end = plan.window_end or len(plan.tokens)
-        if end - start <= budget:
+        if (len(plan.rows) or end - start) <= budget:
             return ScheduledRequest(request, plan, start, end, True)
         if request.has_run_window and end - start <= self.max_rows:
             return None  # cutting it would spend a forward on storing a block alone
@@ -175,7 +180,8 @@ def _with_partner(request: Request) -> tuple[Request, ...]:
 
 def _window_rows(request: Request) -> int:
     plan = request.plan
-    return (plan.window_end or len(plan.tokens)) - min(request.num_computed_tokens, plan.window_start)
+    end = plan.window_end or len(plan.tokens)
+    return len(plan.rows) or end - min(request.num_computed_tokens, plan.window_start)
 
 
 def _without_half_pairs(scheduled: list[ScheduledRequest]) -> list[ScheduledRequest]:

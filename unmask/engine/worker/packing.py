@@ -1,7 +1,7 @@
 """Keeps the running requests' page tables, and flattens a step's rows into one int32 buffer."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -31,6 +31,7 @@ class Packed:
     page_updates: NDArray[np.int32] = field(default_factory=lambda: np.zeros((2, 0), np.int32))
     vectors: Sequence[tuple[int, Tensor]] = ()  # a first row, and the vectors from there on, already on the device
     has_pairs: bool = False  # some of its requests use classifier-free guidance
+    read: "Packed | None" = None  # from `select`: the rows whose hidden states are read, if others can stop early
 
 
 def buffer_length(rows: int, requests: int) -> int:
@@ -45,6 +46,35 @@ def unpack(buffer: Tensor, rows: int, requests: int, tables: Tensor) -> tuple[Te
     if len(tables) > 1:
         batch = replace(batch, sliding=replace(batch, slots=sliding_slots, pages=tables[1]))
     return ids, modes, batch
+
+
+def select(packed: Packed, chosen: NDArray[np.bool_], pad: Callable[[int, int], tuple[int, int]] | None) -> Packed:
+    """Some of a forward's rows, but not all, as a batch of their own. In place of its token, each has its row's number.
+
+    `pad` gives the rows and requests to pad to. A padding row sees nothing, and has the number of a row not chosen.
+    """
+    fields, row_starts, page_starts = _split(packed.buffer, packed.rows, packed.requests)
+    numbers = np.flatnonzero(chosen)
+    starts = numbers.searchsorted(row_starts)
+    owners = np.flatnonzero(np.diff(starts))  # the requests that have a chosen row
+    used, count = len(numbers), len(owners)
+    padded = pad(used, count) if pad and used else None
+    total, requests = (padded[0], padded[1] + 1) if padded else (used, count)
+    buffer = np.zeros(buffer_length(total, requests), np.int32)
+    own_fields, own_row_starts, own_page_starts = _split(buffer, total, requests)
+    own_fields[:, :used] = fields[:, numbers]
+    own_fields[0, :used], own_fields[0, used:] = numbers, chosen.argmin()
+    own_fields[-2:, used:] = -1
+    own_row_starts[:count], own_row_starts[count:-1], own_row_starts[-1] = starts[owners], used, total
+    own_page_starts[:count] = page_starts[owners]
+    return Packed(buffer, total, requests, padded is not None)
+
+
+def _split(buffer: NDArray[np.int32], rows: int, requests: int) -> tuple[NDArray[np.int32], ...]:
+    """Views of a buffer on the host: its row fields [ROW_FIELDS, rows], its row starts and its page starts."""
+    fields_end = ROW_FIELDS * rows
+    starts_end = fields_end + requests + 1
+    return buffer[:fields_end].reshape(ROW_FIELDS, rows), buffer[fields_end:starts_end], buffer[starts_end:]
 
 
 class InputBatch:
@@ -69,11 +99,16 @@ class InputBatch:
         tokens: list[int] = []
         places: list[int] = []
         pages: list[int] = []
-        columns, with_spans = [], []
+        columns, with_spans, with_gaps = [], [], []
         for number, rows in enumerate(scheduled):
-            request, own, layout = rows.request, rows.plan.tokens, rows.plan.layout
-            tokens += own[rows.start : rows.end]
-            columns.append(_COLUMNS.pack(rows.start, rows.end, len(own), layout.block, layout.offset, request.slot))
+            request, plan = rows.request, rows.plan
+            own, layout = plan.tokens, plan.layout
+            if plan.rows:
+                tokens += [own[position] for position in plan.rows]
+                with_gaps.append((number, plan.rows))
+            else:
+                tokens += own[rows.start : rows.end]
+            columns.append(_COLUMNS.pack(rows.start, rows.count, len(own), layout.block, layout.offset, request.slot))
             if not rows.repeated and (len(request.pages) > request.num_sent_pages or request.sliding_pages):
                 self._add_new_pages(request, places, pages)
             if layout.spans:
@@ -81,12 +116,12 @@ class InputBatch:
         updates = int32(places + pages).reshape(2, -1)
         self.tables.put(*updates)
 
-        starts, ends, limits, block, offset, table_slots = np.frombuffer(b"".join(columns), np.int32).reshape(-1, 6).T
-        lengths, used, count = ends - starts, len(tokens), len(scheduled)
+        gathered = np.frombuffer(b"".join(columns), np.int32).reshape(-1, 6)
+        starts, lengths, limits, block, offset, table_slots = gathered.T
+        used, count = len(tokens), len(scheduled)
         total, requests = (padded[0], padded[1] + 1) if padded else (used, count)
         buffer = np.zeros(buffer_length(total, requests), np.int32)
-        fields = buffer[: ROW_FIELDS * total].reshape(ROW_FIELDS, total)
-        row_starts, page_starts = buffer[fields.size : -requests], buffer[-requests:]
+        fields, row_starts, page_starts = _split(buffer, total, requests)
         row_starts[1:] = used
         row_starts[1 : count + 1] = lengths.cumsum()
         row_starts[-1] = total
@@ -96,7 +131,10 @@ class InputBatch:
         ids, modes, positions, hi, anchors, *slots = fields[:, :used]
         ids[:] = int32(tokens)
         origins = row_starts[:count] - starts  # the row that each request's position 0 would have
-        anchors[:] = positions[:] = np.arange(used, dtype=np.int32) - origins.repeat(lengths)
+        positions[:] = np.arange(used, dtype=np.int32) - origins.repeat(lengths)
+        for number, chosen in with_gaps:
+            positions[row_starts[number] : row_starts[number + 1]] = chosen
+        anchors[:] = positions
         page = positions // self._page_size
         entries, within = page_starts[:count].repeat(lengths) + page, positions - page * self._page_size
         for table, own in zip(self.tables, slots, strict=False):

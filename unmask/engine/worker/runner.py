@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -15,12 +16,14 @@ from unmask.decoders.plan import Insert
 from unmask.engine.worker.graphs import GRAPH_ROWS, Graphs, request_bucket, row_bucket
 from unmask.engine.worker.head import Head
 from unmask.engine.worker.kv_pools import KVBudget, PoolSizes
-from unmask.engine.worker.packing import InputBatch, Packed, buffer_length, unpack
+from unmask.engine.worker.packing import InputBatch, Packed, buffer_length, select, unpack
+from unmask.engine.worker.read_rows import read_rows
 from unmask.kernels.cpu import CpuKernels
+from unmask.kernels.cpu.tapes import MAX_ROWS as TAPE_ROWS
 from unmask.kernels.cpu.tapes import Tapes
 from unmask.kernels.interface import KVCache
 from unmask.kernels.staging import StagingBuffer
-from unmask.models.base import Model, SideInputs
+from unmask.models.base import Model, ReadRows, SideInputs
 from unmask.scheduler.request import ScheduledRequest
 
 logger = logging.getLogger(__name__)
@@ -47,7 +50,8 @@ class Runner:
             self.head = Head(model, banned, self.max_requests, self.max_rows, config.logits_processors)
         self._batch = InputBatch(self.max_requests, budget.pages_per_request, self.page_size, model.sliding_window > 0)
         self._tables = torch.from_numpy(np.zeros(self._batch.tables.shape, np.int32)).to(self.device)
-        staged = 4 * buffer_length(self.max_rows, self.max_requests + 1) + PAGE_UPDATE_BYTES
+        row_bytes = 4 * buffer_length(self.max_rows, self.max_requests + 1)
+        staged = 2 * row_bytes + PAGE_UPDATE_BYTES  # all the rows, and those that are read
         self._staging = StagingBuffer(self.device, staged)
         self._vectors = self._rows_buffer() if model.takes_side_inputs else None
         if isinstance(self.kernels, CpuKernels) and not config.enforce_eager and config.tensor_parallel_size == 1:
@@ -81,10 +85,17 @@ class Runner:
         return faults
 
     def forward(self, scheduled: list[ScheduledRequest]) -> Tensor:
-        """Runs the rows, and returns their hidden states, with any padding after them. The next forward reuses them."""
-        padded = self.bucket(sum(rows.end - rows.start for rows in scheduled), len(scheduled)) if self.graphs else None
+        """Runs the rows, and returns their hidden states, with any padding after them. The next forward reuses them.
+
+        A row that no plan reads may hold anything.
+        """
+        padded = self.bucket(sum(rows.count for rows in scheduled), len(scheduled)) if self.graphs else None
         inserts = self._inserts(scheduled)
-        hidden = self.execute(packed := self._batch.pack(scheduled, padded, inserts))
+        packed = self._batch.pack(scheduled, padded, inserts)
+        # A graph or a tape is for a fixed count of rows in every layer, so only larger forwards leave rows out.
+        if packed.rows > (GRAPH_ROWS if self.graphs else TAPE_ROWS) and self.model.skips_unread_rows:
+            packed = self._with_read_rows(packed, scheduled)
+        hidden = self.execute(packed)
         for number, insert in inserts:
             if insert.image and insert.end <= scheduled[number].end:
                 insert.vectors = None  # its KV is final after this forward
@@ -105,7 +116,7 @@ class Runner:
     def padding_work(self, rows: int, requests: int) -> tuple[Hashable, Callable[[], None]]:
         """The key of a bucket's graph, and the function to capture. Until the next forward, it runs only padding."""
         packed = self._batch.pack([], (rows, requests))
-        return self._graph_work(self._upload(packed), packed)
+        return self._graph_work(self._upload(packed)[0], packed)
 
     def with_other_ranks(self, call: Callable[..., object] | None) -> AbstractContextManager[None]:
         """While the block runs, each other rank gives its `Residency` to `call`. Leaving the block waits for them."""
@@ -122,8 +133,19 @@ class Runner:
         rows = row_bucket(rows, self.max_rows)
         return rows, request_bucket(requests, rows, self.max_requests)
 
+    def _with_read_rows(self, packed: Packed, scheduled: list[ScheduledRequest]) -> Packed:
+        """Adds which rows are read, if that saves any. They are padded to a bucket that the warm-up has met."""
+        is_read = read_rows(scheduled, packed.rows)
+        if is_read.all():
+            return packed
+        read = select(packed, is_read, self.bucket if self.graphs else None)
+        return replace(packed, read=read) if read.rows < packed.rows else packed
+
     def _execute(self, packed: Packed, eager: bool = False) -> Tensor:
-        buffer = self._upload(packed)
+        buffer, read = self._upload(packed)
+        if read:
+            ids, _, batch = unpack(buffer, packed.rows, packed.requests, self._tables)
+            return self.model.forward_for(read, ids, batch, self.caches)
         if not self.graphs:
             run = partial(self._run, buffer, packed.rows, packed.requests)
             return self.tapes.run((buffer.data_ptr(), packed.requests), packed.rows, run) if self.tapes else run()
@@ -142,9 +164,13 @@ class Runner:
 
         return ("forward", rows, requests), forward
 
-    def _upload(self, packed: Packed) -> Tensor:
+    def _upload(self, packed: Packed) -> tuple[Tensor, ReadRows | None]:
         self._staging.clear()
         buffer, updates = self._staging.put(packed.buffer), self._staging.put(packed.page_updates)
+        read = None
+        if part := packed.read:
+            numbers, _, batch = unpack(self._staging.put(part.buffer), part.rows, part.requests, self._tables)
+            read = ReadRows(numbers, batch)
         self._staging.upload()
         if packed.page_updates.size:
             self._tables.view(-1)[updates[0]] = updates[1]
@@ -152,7 +178,7 @@ class Runner:
             self._vectors[: packed.rows].zero_()
             for row, values in packed.vectors:
                 self._vectors[row : row + len(values)] = values
-        return buffer
+        return buffer, read
 
     def _run(self, buffer: Tensor, rows: int, requests: int) -> Tensor:
         ids, modes, batch = unpack(buffer, rows, requests, self._tables)
@@ -174,8 +200,8 @@ class Runner:
 
 def _guide(hidden: Tensor, scheduled: list[ScheduledRequest]) -> Tensor:
     """Applies classifier-free guidance in place. The head is linear, so c + w (c - u) can be taken before it."""
-    ends = accumulate(rows.end - rows.start for rows in scheduled)
-    own = {rows.request: slice(end - rows.end + rows.start, end) for rows, end in zip(scheduled, ends, strict=True)}
+    ends = accumulate(rows.count for rows in scheduled)
+    own = {rows.request: slice(end - rows.count, end) for rows, end in zip(scheduled, ends, strict=True)}
     for request, rows in own.items():
         if request.follows and request.partner:
             hidden[own[request.partner]].lerp_(hidden[rows], -request.plan.guidance)
