@@ -363,10 +363,11 @@ def test_bad_arguments_are_refused(new):
     assert_like_fresh(llm, SDAR)
 
 
-def test_an_interrupted_update_serves_nothing_until_it_is_repeated(new, monkeypatch):
-    def interrupt(*arguments):
-        raise KeyboardInterrupt
+def interrupt(*arguments):
+    raise KeyboardInterrupt
 
+
+def test_an_interrupted_update_serves_nothing_until_it_is_repeated(new, monkeypatch):
     llm = engine()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(FloatPanels, "_write", interrupt)
@@ -396,9 +397,6 @@ def test_an_update_that_runs_out_of_memory_while_widening_serves_nothing_until_i
 
 
 def test_an_interrupted_update_must_be_repeated_for_its_norms_too(new, monkeypatch):
-    def interrupt(*arguments):
-        raise KeyboardInterrupt
-
     llm, weights = engine(), weights_of(new)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(torch.UntypedStorage, "copy_", interrupt)
