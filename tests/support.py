@@ -19,8 +19,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def load_cases(family):
     """Every case of a family: what its authors' code generates from tests/data/<family>."""
-    files = sorted((DATA / family).glob("*cases.json"))
-    return [case for file in files for case in json.loads(file.read_text())["cases"]]
+    files = [json.loads(file.read_text()) for file in sorted((DATA / family).glob("*cases.json"))]
+    return [case | {"eos_token_ids": file.get("eos_token_ids")} for file in files for case in file["cases"]]
 
 
 def tiny_llm(folder=SDAR, **options):
@@ -33,10 +33,17 @@ def run_cases(llm, cases, **overrides):
     return llm.generate([case["prompt_token_ids"] for case in cases], params)
 
 
+def assert_same_tokens(cases, outputs):
+    """The data leaves the stop token out, so an answer that stops must have one of the model's after it."""
+    for case, output in zip(cases, outputs, strict=True):
+        endings = [[token] for token in case["eos_token_ids"]] if case["ended_by"] == "eos" else [[]]
+        assert output.outputs[0].token_ids in [case["output_token_ids"] + ending for ending in endings], case["name"]
+
+
 def assert_conforms(cases, outputs):
+    assert_same_tokens(cases, outputs)
     for case, output in zip(cases, outputs, strict=True):
         answer = output.outputs[0]
-        assert answer.token_ids == case["output_token_ids"], case["name"]
         assert answer.finish_reason == {"eos": "stop", "length": "length"}[case["ended_by"]], case["name"]
         fewest, most = case.get("min_denoising_steps", 0), case["denoising_steps"]
         assert fewest <= output.metrics.denoising_steps <= most, case["name"]

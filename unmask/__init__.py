@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from unmask.config.engine import EngineConfig
     from unmask.config.sampling import SamplingParams
     from unmask.config.structured import StructuredOutputsParams
-    from unmask.engine.output.records import CompletionOutput, RequestOutput
+    from unmask.engine.output.records import CompletionOutput, RequestOutput, Trajectory
     from unmask.entrypoints.arguments import TextPrompt, TokensPrompt
     from unmask.entrypoints.async_llm import AsyncLLM
     from unmask.entrypoints.llm import LLM
@@ -39,6 +39,7 @@ __all__ = [
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "Trajectory",
 ]
 
 __version__ = "0.1.0"
@@ -46,7 +47,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that a command handles Ctrl-C from its start, and `unmask --help` does without torch.
 _MODULES = {
     "config.engine": ["EngineConfig"],
-    "engine.output.records": ["CompletionOutput", "RequestOutput"],
+    "engine.output.records": ["CompletionOutput", "RequestOutput", "Trajectory"],
     "entrypoints.arguments": ["TextPrompt", "TokensPrompt"],
     "entrypoints.async_llm": ["AsyncLLM"],
     "entrypoints.llm": ["LLM"],

@@ -151,7 +151,8 @@ def test_an_empty_thought_goes_on_the_canvas_when_the_template_has_none(gemma, t
 
 def think(llm, prompt, limit):
     params = SamplingParams(seed=42, max_tokens=limit, steps=8, stop_token_ids=[tiny.ID[CLOSE]])
-    return llm.generate(prompt, params)[0].outputs[0].token_ids
+    answer = llm.generate(prompt, params)[0].outputs[0]
+    return [token for token in answer.token_ids if token != answer.stop_reason]
 
 
 def test_always_reads_after_a_thought(llm, dense, monkeypatch):

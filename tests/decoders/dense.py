@@ -101,7 +101,7 @@ class DenseLoop:
             self.x += [traits.mask] * request.max_tokens
         self._run()
         tokens = [self.x[position] for position in self.wanted if position < len(self.x)]
-        self.tokens = tokens[: next((i for i, token in enumerate(tokens) if token in self.stops), None)]
+        self.tokens = tokens[: next((i for i, token in enumerate(tokens, 1) if token in self.stops), None)]
         self.commit_steps = [self.written_at[position] for position in self.wanted[: len(self.tokens)]]
 
     def _run(self):

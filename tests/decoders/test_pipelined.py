@@ -53,7 +53,7 @@ def plain_loop(llm, shift, prompt, settings):
             for at in chosen:
                 x[at], written[at] = int(best[at]), step
         step += 1
-    end = next((at for at in range(len(prompt), len(x)) if x[at] in stops), len(x))
+    end = next((at + 1 for at in range(len(prompt), len(x)) if x[at] in stops), len(x))
     return x[len(prompt) : end], [written[at] for at in range(len(prompt), end)], most
 
 

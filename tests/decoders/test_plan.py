@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import DATA, drain, load_cases, tiny_llm
+from tests.support import DATA, assert_same_tokens, drain, load_cases, tiny_llm
 from unmask import SamplingParams
 from unmask.decoders import bidirectional
 from unmask.decoders.plan import Plan
@@ -49,6 +49,6 @@ def test_a_window_sees_the_reused_kv_on_both_of_its_sides(monkeypatch, backend, 
 
     engine.scheduler.schedule = watched
     finished = drain(engine)
-    assert [finished[parent.id].outputs[0].token_ids for parent in parents] == [c["output_token_ids"] for c in CASES]
+    assert_same_tokens(CASES, [finished[parent.id] for parent in parents])
     assert inner and bool(engine.stats().preemptions) == preempting
     assert not engine.pool.index and not engine.stats().cached_prompt_tokens

@@ -29,7 +29,7 @@ def test_a_chat_runs_to_the_end_of_the_context_or_to_a_stop(gemma):
     ids = output.outputs[0].token_ids
     last_new = max(map(ids.index, ids))
     (stopped,) = llm.chat(HELLO, SamplingParams(**ENDLESS, stop_token_ids=[ids[last_new]]))
-    assert last_new > 256 and stopped.outputs[0].token_ids == ids[:last_new]
+    assert last_new > 256 and stopped.outputs[0].token_ids == ids[: last_new + 1]
     assert len(llm.generate("hello", SamplingParams(**ENDLESS))[0].outputs[0].token_ids) == 2 * CANVAS
 
 

@@ -136,7 +136,7 @@ def test_limits_and_stop_ids_cut_a_canvas(gemma, llm):
         answer = llm.generate([PROMPT], replace(BASE, max_tokens=limit))[0].outputs[0]
         assert (answer.token_ids, answer.finish_reason, len(answer.logprobs)) == (whole[:limit], "length", limit)
     answer = llm.generate([PROMPT], replace(BASE, stop_token_ids=[whole[10]]))[0].outputs[0]
-    assert (answer.token_ids, answer.finish_reason) == (whole[: whole.index(whole[10])], "stop")
+    assert (answer.token_ids, answer.finish_reason) == (whole[: whole.index(whole[10]) + 1], "stop")
     answer = tiny_llm(gemma, max_model_len=len(PROMPT) + CANVAS + 3).generate([PROMPT], BASE)[0].outputs[0]
     assert answer.token_ids[:CANVAS] == whole[:CANVAS] and len(answer.token_ids) == CANVAS + 3
     assert llm.engine.scheme.stop_ids == set(tiny.STOP_IDS)

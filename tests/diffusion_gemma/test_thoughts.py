@@ -75,7 +75,7 @@ def test_chat_returns_the_thought_apart_and_plain_generation_does_not(gemma):
     said = llm.prompts.encode("<|channel>thought\nAdd them.<channel|>It is 4.<turn|>", add_special_tokens=False)
     params = SamplingParams(max_tokens=64, steps=1, temperature=0, extra_args={"ids": prompt.token_ids + said})
     answer = llm.chat(messages, params, chat_template_kwargs={"enable_thinking": True})[0].outputs[0]
-    assert (answer.reasoning, answer.text, answer.token_ids) == ("Add them.", "It is 4.", said[:-1])
+    assert (answer.reasoning, answer.text, answer.token_ids) == ("Add them.", "It is 4.", said)
     streamed = [(out.outputs[0].reasoning, out.outputs[0].text) for _, out in llm.stream([prompt], params)]
     assert streamed == [(None, ""), ("Add the", ""), ("Add them.", "It is"), ("Add them.", "It is 4.")]
     plain = llm.generate([prompt.token_ids], params)[0].outputs[0]

@@ -136,5 +136,5 @@ def test_edits_on_top_of_any_rule_leave_the_pool_whole(uncached):
             )
         )
     edited = token_ids(drain(engine).values())
-    assert sorted(edited) != sorted([case["output_token_ids"]] for case in CASES)
+    assert sorted(edited) != sorted(token_ids(run_cases(uncached, CASES)))
     assert engine.stats().held_pages == 0

@@ -26,10 +26,12 @@ def test_a_stop_id_at_every_offset_with_the_limit_before_at_and_after_it(llm):
     plans = [
         (i, limit) for i, token in enumerate(FULL) if FULL.index(token) == i for limit in (i, i + 1, i + 2) if limit
     ]
-    outputs = llm.generate([PROMPT] * len(plans), [params(stop_token_ids=[FULL[i]], max_tokens=n) for i, n in plans])
+    each = [params(stop_token_ids=[FULL[i]], max_tokens=n, logprobs=0) for i, n in plans]
+    outputs = llm.generate([PROMPT] * len(plans), each)
     for (offset, limit), output in zip(plans, outputs, strict=True):
         answer = output.outputs[0]
-        assert answer.token_ids == FULL[:offset]
+        assert answer.token_ids == FULL[: min(offset + 1, limit)]
+        assert len(answer.logprobs) == len(answer.commit_steps) == len(answer.token_ids)
         assert (answer.finish_reason, answer.stop_reason) == (
             ("stop", FULL[offset]) if limit > offset else ("length", None)
         )

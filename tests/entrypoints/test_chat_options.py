@@ -65,4 +65,4 @@ def test_a_stop_can_stay_in_the_text(demo, report):
     assert text() == whole.text
     assert text(stop="na") == whole.text[:cut] != whole.text
     assert text(stop_token_ids=whole.token_ids[3]) == decode(whole.token_ids[:4])
-    assert text(skip_special_tokens=False) == decode([*whole.token_ids, whole.stop_reason], False)
+    assert text(skip_special_tokens=False) == decode(whole.token_ids, False)

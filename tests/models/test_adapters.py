@@ -10,7 +10,16 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from tests.families.support import model_of, random_prompt, raw_logits
-from tests.support import DATA, edited_copy, load_cases, run_cases, thread_shards, tiny_llm, token_ids
+from tests.support import (
+    DATA,
+    assert_same_tokens,
+    edited_copy,
+    load_cases,
+    run_cases,
+    thread_shards,
+    tiny_llm,
+    token_ids,
+)
 from unmask import ModelError, ParameterError, SamplingParams
 from unmask.batch.output.manifest import model_digest
 from unmask.decoders.plan import RowMode
@@ -178,7 +187,7 @@ def test_self_speculation_on_two_ranks_drafts_otherwise_with_it_and_gives_the_sa
     folder, cases = make(tmp_path, NEMOTRON, ("o_proj",), lora_alpha=200)[0], load_cases("nemotron_self_speculation")
     with tiny_llm(NEMOTRON, draft_adapter=folder, tensor_parallel_size=2) as llm:
         outputs = run_cases(llm, cases)
-    assert token_ids(outputs) == [[case["output_token_ids"]] for case in cases]
+    assert_same_tokens(cases, outputs)
     plain = run_cases(tiny_llm(NEMOTRON), cases)
     assert [output.outputs[0].accepted_drafts for output in outputs] != [
         output.outputs[0].accepted_drafts for output in plain

@@ -101,8 +101,11 @@ def test_a_checkpoint_in_format_1_answers_as_it_did(tmp_path, family):
         shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     then = json.loads((tmp_path / "answers.json").read_text())
     outputs = run_cases(tiny_llm(tmp_path), load_cases(family)[:3], logprobs=0)
-    assert token_ids(outputs) == then["token_ids"]
-    assert [output.outputs[0].cumulative_logprob for output in outputs] == pytest.approx(then["logprobs"], abs=1e-3)
+    for output, (ids,), logprob in zip(outputs, then["token_ids"], then["logprobs"], strict=True):
+        answer = output.outputs[0]  # That release left the stop token out.
+        assert answer.token_ids == ids + [answer.stop_reason] * (answer.finish_reason == "stop")
+        scored = zip(ids, answer.logprobs, strict=False)
+        assert sum(entry[token].logprob for token, entry in scored) == pytest.approx(logprob, abs=1e-3)
 
 
 def test_a_released_copy_loads_with_a_trainers_switch_but_not_with_one_for_other_arithmetic(tmp_path):

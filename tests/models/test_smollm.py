@@ -19,7 +19,6 @@ def test_smollm2_gives_transformers_greedy_tokens(hub_model):
         inputs = tokenizer.apply_chat_template(conversation, add_generation_prompt=True, return_tensors="pt")
         expected = model.generate(**inputs, max_new_tokens=24, do_sample=False)[0].tolist()
         answer = output.outputs[0]
-        ending = [tokenizer.eos_token_id] if answer.finish_reason == "stop" else []
-        assert output.prompt_token_ids + answer.token_ids + ending == expected
-        assert answer.text == tokenizer.decode(answer.token_ids)
+        assert output.prompt_token_ids + answer.token_ids == expected
+        assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True)
     assert "Paris" in outputs[0].outputs[0].text and outputs[0].outputs[0].finish_reason == "stop"

@@ -234,6 +234,10 @@ def test_an_export_is_as_the_release_wrote_it_and_a_stored_turn_gives_it_back(mo
     for export in (today, released):
         for phase in export["phases"].values():
             assert phase.pop("seconds") > 0
+    assert (today.pop("version"), released.pop("version")) == (2, 1)
+    assert today["token_ids"].pop() in models["demo-reasoning"].engine.scheme.stop_ids  # which version 1 left out
+    today["commit_steps"].pop()
+    today["phases"]["answer"]["tokens"] -= 1
     assert today == released
 
 

@@ -89,10 +89,10 @@ class Dense:
             logits = self.logits()[-1].index_fill(0, torch.tensor(MASK), -torch.inf)
             for token in set(answer):
                 logits[token] *= penalty if logits[token] < 0 else 1 / penalty
-            if (token := logits.argmax().item()) in STOPS:
+            self.ids.append(token := logits.argmax().item())
+            if token in STOPS:
                 break
             answer.append(token)
-            self.ids.append(token)
         return answer
 
 
@@ -115,7 +115,7 @@ def compare(network, folder, think, attention="causal", context=48, prompts=PROM
         texts = [decode([token for token in ids if token != PADDING]) for ids in cut]
         assert [(t.size, t.text) for t in answer.thoughts] == list(zip(map(len, dense.thoughts), texts, strict=True))
         assert answer.thinking_ended_itself == dense.ended_itself
-        assert [phase.tokens for phase in answer.phases.values()] == [thinking, len(expected)]
+        assert [phase.tokens for phase in answer.phases.values()] == [thinking, len(answer.token_ids) - thinking]
         assert cached.outputs == output.outputs
     return runs
 

@@ -17,7 +17,7 @@ def test_the_thought_its_ending_and_the_phases(tmp_path, tags_are_tokens, opener
         (thought,) = answer.thoughts
         assert (thought.size, thought.text, answer.thinking_ended_itself, answer.text) == expected
         tokens = {name: phase.tokens for name, phase in answer.phases.items()}
-        assert tokens == {"thinking": thought.size, "answer": len(answer.text)}
+        assert tokens == {"thinking": thought.size, "answer": len(answer.text) + (answer.finish_reason == "stop")}
 
 
 def test_the_setting_switches_the_template(tmp_path):

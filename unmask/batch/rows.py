@@ -34,11 +34,13 @@ from unmask.protocol.common import known_as, merge_response_format
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
 from unmask.protocol.logprobs import prompt_logprobs as by_token_id
+from unmask.protocol.logprobs import trajectory_lists
 from unmask.protocol.parse import CHAT, RESPONSES
 from unmask.protocol.tools.use import ToolUse
 
 _ANSWER = ("text", "reasoning", "finish_reason", "token_ids", "logprobs", "prompt_logprobs", "choices")
 WRITTEN = frozenset({"row", *_ANSWER, "usage", "error"})
+_WRITTEN_ON_REQUEST = ("tool_calls", "trajectory", "prompt_token_ids")
 _FORMS = ("response_format", "structured_outputs")
 _CUT_FORM = "the answer was cut short before its form was complete; raise max_tokens or max_model_len"
 _NOT_VARIABLES = ("self", "messages", "chat_template")
@@ -82,12 +84,17 @@ def _plain_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
         parent = engine.input_processor.prepare(prompt, params)
     except ParameterError as error:
         return line | {"error": _refusal(record, error)}
-    (output,) = yield [parent]
+    (output,) = _as_the_job_began((yield [parent]), options)
     choices = [_choice(answer, with_ids=output.prompt is None) for answer in output.outputs]
     if tool_use:
-        line |= {free_name("tool_calls", line, fields): line["tool_calls"]} if "tool_calls" in line else {}
         choices = [choice | _with_calls(choice, tool_use) for choice in choices]
-    line |= choices[0] | ({"choices": choices} if len(choices) > 1 else {})
+    answered = choices[0] | ({"choices": choices} if len(choices) > 1 else {})
+    if params.return_trajectory:
+        answered["prompt_token_ids"] = output.prompt_token_ids
+    for name in _WRITTEN_ON_REQUEST:  # A copied column gives way only to a field that the row has.
+        if name in answered and name in line:
+            line[free_name(name, line, fields)] = line[name]
+    line |= answered
     if output.prompt_logprobs:
         line["prompt_logprobs"] = by_token_id(output.prompt_logprobs)
     read, written = len(output.prompt_token_ids), sum(len(answer.token_ids) for answer in output.outputs)
@@ -155,11 +162,19 @@ def _openai_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
         return responded(422 if fields.get("url") == DECISION_URL else status, refusal)
     except GenerationError as error:
         return responded(500, error_body(500, str(error)))
-    outputs = yield parents
+    outputs = _as_the_job_began((yield parents), options)
     if failure := _failure(record, outputs):
         return responded(500, error_body(500, failure["message"]))
     reply = responded(200, call.response(request_id, outputs))
     return reply | {"error": _cut_form(record, call.params, outputs)} | _schema_field(call.params, options)
+
+
+def _as_the_job_began(outputs: list[RequestOutput], options: RowOptions) -> list[RequestOutput]:
+    """Drops each answer's stop token in a job of version 1 or 2, whose earlier rows neither list nor count it."""
+    for answer in (answer for output in outputs for answer in output.outputs) if options.columns.legacy else ():
+        if isinstance(answer.stop_reason, int):
+            answer.token_ids, answer.logprobs = answer.token_ids[:-1], answer.logprobs and answer.logprobs[:-1]
+    return outputs
 
 
 def _job_settings(record: Record, options: RowOptions) -> Json:
@@ -177,10 +192,12 @@ def _choice(answer: CompletionOutput, with_ids: bool) -> Json:
     choice: Json = {"text": answer.text, "finish_reason": answer.finish_reason}
     if answer.reasoning is not None:
         choice["reasoning"] = answer.reasoning
-    if with_ids or answer.logprobs is not None:
+    if with_ids or answer.logprobs is not None or answer.trajectory:
         choice["token_ids"] = answer.token_ids
     if answer.logprobs is not None:
         choice["logprobs"] = by_token_id(answer.logprobs)
+    if answer.trajectory:
+        choice["trajectory"] = trajectory_lists(answer.trajectory)
     return choice
 
 

@@ -171,7 +171,7 @@ BODY = (
     | _refused("", "num_beams length_penalty typical_p", 1)
     | _refused("", "top_a mirostat no_repeat_ngram_size", 0)
     | _refused("", "use_beam_search background enable_response_messages", False)
-    | _refused("", "return_token_ids return_tokens_as_token_ids return_token_offsets return_token_strs", False)
+    | _refused("", "return_tokens_as_token_ids return_token_offsets return_token_strs", False)
     | _refused("", "return_prompt_text return_weight_versions return_mm_kwargs", False)
     | _refused("", include_reasoning=True, modalities=["text"], verbosity="medium", truncation="disabled", documents=[])
     | _refused("", "mm_processor_kwargs media_io_kwargs kv_transfer_params ec_transfer_params", {})

@@ -93,6 +93,13 @@ class SamplingParams:
         in_seed=False,
         per_request=True,
     )
+    return_trajectory: bool = option(
+        False,
+        "Report every token that a step writes, with its position, step and log-probability.",
+        not_with="grammar",
+        in_seed=False,
+        per_request=True,
+    )
     cache_salt: str | None = option(
         None, "Requests share the prefix cache only if their salts are equal.", in_seed=False, per_request=True
     )

@@ -68,9 +68,9 @@ class RequestBuilder:
         return self._prepare(replace(prompt, token_ids=ids, thought=None), group, **settings)
 
     def tokens_of(self, thought: CompletionOutput) -> list[int]:
-        """A thought's tokens, without its closing tag."""
+        """A thought's tokens, without its closing tag or other stop token."""
         if thought.stop_reason != self._closer:
-            return thought.token_ids
+            return thought.token_ids[:-1] if thought.finish_reason == "stop" else thought.token_ids
         return self._encode(self._tokenizer.markers.escape(thought.text))
 
     def read(self, group: int, thought: Sequence[int] | None = None) -> ParentRequest:

@@ -43,6 +43,8 @@ class Bidirectional(MaskedScheme):
         if params.approximate_cache:
             reason = "guidance runs the whole sequence, so it has no approximate_cache"
             yield Lack(["cfg_scale"], reason, ("approximate_cache",))
+            reason = "approximate_cache reuses stale KV, so a plain forward would not replay its steps"
+            yield Lack(["return_trajectory"], reason, ("approximate_cache",))
         yield from super().lacks(params)
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:

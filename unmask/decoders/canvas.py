@@ -35,6 +35,7 @@ class CanvasDiffusion(Scheme):
         if params.commit != "entropy_bound":
             yield Lack(["commit"], "a model with no mask token needs 'entropy_bound'")
         yield Lack(settings_in("penalty"), "this model's canvas starts as random tokens, which a penalty would count")
+        yield Lack(["return_trajectory"], "this model's steps also see noise and the last step's distributions")
         yield from super().lacks(params)
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:

@@ -47,6 +47,7 @@ class Hybrid(MaskedScheme):
             yield Lack(["logprobs"], "some tokens of a thinking turn are not proposed by the model", ("thinking",))
             if self.size_ids:
                 yield Lack(["block_size"], "this model picks the size of each thought", ("thinking",))
+        yield Lack(["return_trajectory"], "this model lays out its own blocks, which writes do not show")
         reason = "in this model a row that is not masked predicts the next token, so blocks only fill, one at a time"
         yield Lack(["edit_threshold", "max_open_blocks"], reason)
         if params.commit == "refine":

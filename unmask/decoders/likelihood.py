@@ -61,7 +61,7 @@ class Likelihood:
         self._params, self._mask_id = replace(params, prompt_logprobs=0), scheme.mask_id
         start = len(prompt) - (isinstance(scheme, Bidirectional) and prompt[-1] == scheme.closing_id)
         self._tokens = prompt[:start] + continuation + prompt[start:]
-        self._start = start
+        self._start, self.length = start, len(self._tokens)
         self._pieces = self._cut(scheme, range(start, start + len(continuation)), context, rows)
 
     def largest(self) -> Iterator[Term]:

@@ -33,6 +33,7 @@ class ShiftingEdits(BlockDiffusion):
     def lacks(self, params: SamplingParams) -> Iterator[Lack]:
         reason = "this model deletes and inserts tokens, within one whole block at a time"
         yield Lack(["max_open_blocks", "sub_block_size"], reason)
+        yield Lack(["return_trajectory"], "this model deletes and inserts tokens, which writes do not show")
         if params.commit == "refine":
             yield Lack(["commit"], reason)
         yield from super().lacks(params)

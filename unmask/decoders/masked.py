@@ -70,6 +70,9 @@ class MaskedScheme(Scheme):
         if params.commit == "refine":
             reason = "commit='refine' rewrites one whole block in every step"
             yield Lack(["sub_block_size", "edit_threshold", "max_open_blocks"], reason, ("commit",))
+            yield Lack(
+                ["return_trajectory"], "commit='refine' masks tokens again, which writes do not show", ("commit",)
+            )
         if params.edit_threshold is None:
             yield Lack(["max_edit_steps"], "edits are off; set edit_threshold", ("commit",))
         if params.max_open_blocks == 1:

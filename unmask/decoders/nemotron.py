@@ -34,6 +34,9 @@ class ThreeModes(MaskedScheme):
             # These depend on the tokens around a position, which differ for each of the positions verified together.
             reason = "self-speculation verifies several positions at once; use mode='autoregressive'"
             yield Lack(settings_in("penalty") | {"bad_words"}, reason, ("mode",))
+            yield Lack(
+                ["return_trajectory"], "self-speculation takes drafts back; use mode='autoregressive'", ("mode",)
+            )
         yield Lack(unused, f"mode={params.mode!r} has no use for it", ("mode",))
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:

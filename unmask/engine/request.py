@@ -17,6 +17,7 @@ from unmask.decoders.likelihood import Term
 from unmask.decoders.prompt import Prompt
 from unmask.engine.output.delta import Arrival, Delta, Thinking
 from unmask.engine.output.records import FinishReason, RequestOutput
+from unmask.engine.trajectory import TrajectoryRecorder
 from unmask.errors import ParameterError
 from unmask.kernels.interface import Score
 from unmask.sampler.grammar.matcher import GrammarError
@@ -58,7 +59,8 @@ class ChildRequest:
         self.may_wait = False  # whether `StreamPacer` may hold its new tokens back
         self._wants_drafts = report == "drafts"
         constraint = decoder.request.constraint
-        self._stepper = Constrained(decoder, constraint) if constraint else decoder
+        self._recorder = TrajectoryRecorder(decoder) if decoder.request.params.return_trajectory else None
+        self._stepper = Constrained(decoder, constraint) if constraint else self._recorder or decoder
         request.plan = decoder.plan
         self._length = self._reported = 0  # of the answer so far, and of the part that deltas have carried
         self._times: list[float] = []  # of the steps that settled the tokens in between
@@ -130,6 +132,8 @@ class ChildRequest:
         delta.commit_steps = decoder.of_output(decoder.commit_steps, start, end)
         delta.times, self._times = self._times, []
         delta.output_fields = decoder.output_fields()
+        if self._recorder:
+            delta.trajectory = self._recorder.trajectory
         if self._scores:
             delta.scores = list(map(self._scores.pop, decoder.generated[start:end]))
         if self.progress.prompt_scores:
@@ -159,7 +163,7 @@ class ChildRequest:
         )
 
     def _take_settled(self, now: float) -> int:
-        """Adds the newly settled tokens to the answer, up to a stop id. Returns how many it added."""
+        """Adds the newly settled tokens to the answer, through the first stop id. Returns how many it added."""
         decoder, start, end = self.decoder, self._length, self.decoder.settled
         stop_ids = decoder.request.stop_ids
         if end == len(decoder.generated):
@@ -167,7 +171,7 @@ class ChildRequest:
         if stop_ids and not stop_ids.isdisjoint(ids := decoder.of_output(decoder.tokens, start, end)):
             for number, token in enumerate(ids, start):
                 if token in stop_ids and number >= decoder.thought_tokens:
-                    self.finish_reason, self._stop_id, end = "stop", token, number
+                    self.finish_reason, self._stop_id, end = "stop", token, number + 1
                     break
         if end > start:
             self._length = end

@@ -131,6 +131,7 @@ class Stat(IntEnum):
     RAW_PROBABILITY = 3  # of the pick, at temperature 1 and with no floor
     ENTROPY = 4  # of the row's distribution, in nats
     MARGIN = 5  # in the row's distribution: BEST's probability minus the highest among all other tokens
+    DRAW_PROBABILITY = 6  # of the pick, in the row's distribution without the banned token. 1 if that leaves no mass
 
 
 class Sampled(NamedTuple):

@@ -188,12 +188,14 @@ class ReferenceKernels(Kernels):
         drawn = (cdf <= sampling.uniform[:, None] * cdf[:, -1:]).sum(dim=-1, keepdim=True)
         token = torch.where((sampling.uniform[:, None] >= 0) & (cdf[:, -1:] > 0), drawn, best)
 
+        drawable = cdf[:, -1:].to(distribution.dtype)
         runner_up = distribution.masked_fill(ids == best, 0).amax(dim=-1, keepdim=True)
         stats = [
             distribution.gather(1, token),
             capped.softmax(dim=-1).gather(1, token),
             torch.special.entr(distribution).sum(dim=-1, keepdim=True),
             distribution.gather(1, best) - runner_up,
+            torch.where(drawable > 0, distribution.gather(1, token) / drawable, 1),
         ]
         valid = (logits < torch.inf).all(dim=-1, keepdim=True) & best_logit.isfinite()
         if keep_probabilities:

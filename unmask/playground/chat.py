@@ -120,7 +120,7 @@ def _unchanged(frame: Frame, problem: str) -> str:
 class Export(BaseModel):
     """What `Frame.export` gives."""
 
-    version: Literal[1]
+    version: Literal[1, 2]  # Version 1 leaves the stop token out.
     model: str
     messages: list[dict[str, str]] | None
     prompt: str | None

@@ -17,7 +17,7 @@ from unmask.playground.settings import Typed, read_settings
 from unmask.playground.toys import TOYS
 from unmask.reasoning import boxed_answer
 
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2
 FRAME_SECONDS = 0.05  # between frames, without slow motion
 HEAD_START_SECONDS = 0.3  # a built-in model finishes in this time, before drawing can slow it down
 

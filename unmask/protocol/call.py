@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -10,12 +11,12 @@ from unmask.config.sampling import SamplingParams
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
 from unmask.engine.inputs.processor import ResolvedRequest
-from unmask.engine.output.logs import length_of
+from unmask.engine.output.logs import length_of, tail
 from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.engine.request import OutputKind, ParentRequest
 from unmask.protocol import limits
 from unmask.protocol.errors import Json
-from unmask.protocol.logprobs import prompt_logprobs
+from unmask.protocol.logprobs import prompt_logprobs, trajectory_lists
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +68,7 @@ class Call(ABC):
     stream: bool
     stream_options: StreamOptions
     lists_prompt_logprobs: bool  # whether the request asked for `prompt_logprobs` itself, and not through `echo`
+    return_token_ids: bool
     created: int = field(default_factory=lambda: int(time.time()))
 
     response_object: ClassVar[str]
@@ -97,8 +99,9 @@ class Call(ABC):
             for answer in output.outputs:
                 reader = self.reader(request_id, len(choices))
                 choice = reader.whole(reader.read(output, answer) or reader.nothing())
-                choices.append({"index": len(choices)} | choice | self.opening(output))
-        return self.envelope(request_id, self.response_object, choices) | {"usage": self.usage(outputs)}
+                choices.append({"index": len(choices)} | choice | self.opening(output) | self.tokens(answer, 0))
+        body = self.envelope(request_id, self.response_object, choices)
+        return body | {"usage": self.usage(outputs)} | self.heading()
 
     def envelope(self, request_id: str, kind: str, choices: list[Json]) -> Json:
         return {"id": request_id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
@@ -107,6 +110,15 @@ class Call(ABC):
         """The fields that only a choice's first chunk carries."""
         listed = self.lists_prompt_logprobs and output.prompt_logprobs
         return {"prompt_logprobs": prompt_logprobs(listed)} if listed else {}
+
+    def heading(self) -> Json:
+        """The fields that a response has beside its choices. In a stream, only the first chunk carries them."""
+        return {}
+
+    def tokens(self, answer: CompletionOutput, start: int) -> Json:
+        """A choice's token ids from `start` on, and its trajectory once it has finished, if they were asked for."""
+        fields: Json = {"token_ids": list(tail(answer, "token_ids", start))} if self.return_token_ids else {}
+        return fields | {"trajectory": trajectory_lists(answer.trajectory)} if answer.trajectory else fields
 
     def completion_tokens(self, output: RequestOutput) -> int:
         return sum(length_of(answer, "token_ids") for answer in output.outputs)
@@ -139,6 +151,8 @@ class Chunker(Stream):
         self._ended: set[int] = set()
         self._unseen: dict[int, int] = {}  # for each prompt, its first choice that no chunk has had
         self._outputs: dict[int, RequestOutput] = {}
+        self._sent_ids: Counter[int] = Counter()  # by choice
+        self._heading = call.heading()  # until a chunk has carried it
 
     def chunks(self, number: int, output: RequestOutput) -> Iterator[Json]:
         call, options = self._call, self._call.stream_options
@@ -157,6 +171,11 @@ class Chunker(Stream):
                 choice = (choice or reader.nothing()) | {"draft": draft}
             if first and (opening := call.opening(output)):
                 choice = (choice or reader.nothing()) | opening
+            if call.return_token_ids or answer.trajectory:
+                tokens = call.tokens(answer, self._sent_ids[index])
+                self._sent_ids[index] = length_of(answer, "token_ids")
+                if choice or any(tokens.values()):
+                    choice = (choice or reader.nothing()) | tokens
             if choice:
                 # OpenAI's client puts choices in a list as they first appear, so those before this one go first.
                 for earlier in range(self._unseen.get(number, number * call.params.n), index):
@@ -170,6 +189,8 @@ class Chunker(Stream):
 
     def _chunk(self, index: int, choice: Json) -> Json:
         chunk = self._call.envelope(self._id, self._call.chunk_object, [{"index": index} | choice])
+        if self._heading:
+            chunk, self._heading = chunk | self._heading, {}
         options = self._call.stream_options
         if options.continuous_usage_stats:
             return chunk | self._usage()

@@ -32,11 +32,15 @@ class ChatCall(Call):
     def reader(self, request_id: str, index: int) -> ChoiceReader:
         return _Reader(self, xxh3_64_hexdigest(f"{request_id}/{index}".encode()))
 
+    def heading(self) -> Json:
+        return {"prompt_token_ids": self.prompts[0].token_ids} if self.return_token_ids else {}
+
 
 def parse_chat(fields: Fields, engine: Engine, model_name: str, defaults: Json) -> ChatCall:
     conversation = Conversation(fields, engine)
     stream, stream_options = take_streaming(fields)
     fields.refuse_unless("echo", False)
+    return_token_ids = fields.take("return_token_ids", bool, False)
     limit_name = merge_token_limits(fields)
     _merge_logprobs(fields)
     if conversation.thinking is not None:
@@ -62,6 +66,7 @@ def parse_chat(fields: Fields, engine: Engine, model_name: str, defaults: Json) 
         stream=stream,
         stream_options=stream_options,
         lists_prompt_logprobs=params.prompt_logprobs is not None,
+        return_token_ids=return_token_ids,
         tokenizer=inputs.prompts.tokenizer,
         tool_use=conversation.tool_use,
     )

@@ -40,13 +40,19 @@ class CompletionCall(Call):
     def reader(self, request_id: str, index: int) -> ChoiceReader:
         return _Reader(self, self.prompts[index // self.params.n])
 
+    def opening(self, output: RequestOutput) -> Json:
+        ids = {"prompt_token_ids": output.prompt_token_ids} if self.return_token_ids else {}
+        return super().opening(output) | ids
+
+    def tokens(self, answer: CompletionOutput, start: int) -> Json:
+        return super().tokens(replace(answer, token_ids=[], trajectory=None) if self.prompt_only else answer, start)
+
     def completion_tokens(self, output: RequestOutput) -> int:
         return 0 if self.prompt_only else super().completion_tokens(output)
 
 
 def parse_completion(fields: Fields, engine: Engine, model_name: str, defaults: Json) -> CompletionCall:
-    given = fields.require("prompt", object)
-    inputs = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
+    inputs, return_token_ids = fields.texts_or_ids("prompt"), fields.take("return_token_ids", bool, False)
     stream, stream_options = take_streaming(fields)
     suffix, echo = fields.take("suffix", str, ""), fields.take("echo", bool, False)
     fields.refuse_unless("add_special_tokens", True)
@@ -81,6 +87,7 @@ def parse_completion(fields: Fields, engine: Engine, model_name: str, defaults: 
         stream=stream,
         stream_options=stream_options,
         lists_prompt_logprobs=asked.prompt_logprobs is not None,
+        return_token_ids=return_token_ids,
         tokenizer=engine.tokenizer,
         echo=echo,
         prompt_only=prompt_only,
@@ -94,10 +101,7 @@ def _echoing(params: SamplingParams, engine: Engine, suffix: str) -> SamplingPar
         return params
     if "prompt_logprobs" not in engine.scheme.settings:
         raise ParameterError("echo", "echo with logprobs scores the prompt, which only autoregressive models can do")
-    # Evaluation harnesses ask for one token and drop the last entry unseen, so a stop token must count as that one.
-    scoring = params.max_tokens == 1
-    top = max(params.logprobs, params.prompt_logprobs or 0)
-    return replace(params, prompt_logprobs=top, ignore_eos=params.ignore_eos or scoring)
+    return replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
 
 
 def _gapped(prompt: Any, suffix: str, length: int, engine: Engine) -> Prompt:

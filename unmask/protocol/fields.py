@@ -22,7 +22,7 @@ ENDPOINT_FIELDS = frozenset(
     {"prompt", "suffix", "echo", "messages", "input", "instructions", "stream", "stream_options", "top_logprobs"}
     | {"max_completion_tokens", "max_output_tokens", "response_format", "reasoning_effort", "add_special_tokens"}
     | {"tools", "tool_choice", "parallel_tool_calls", "chat_template", "chat_template_kwargs"}
-    | {"add_generation_prompt", "continue_final_message"}
+    | {"add_generation_prompt", "continue_final_message", "return_token_ids"}
 )
 SETTINGS = frozenset(spec.name for spec in options_of(SamplingParams))
 _WORDS = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}
@@ -72,6 +72,11 @@ class Fields:
         if (value := self.require(name, str) if default is None else self.take(name, str, default)) not in choices:
             raise self.error(name, f"must be one of {', '.join(choices)}; got {reprlib.repr(value)}")
         return value
+
+    def texts_or_ids(self, name: str) -> list[Any]:
+        """Takes a text, a list of token ids, or a list of either, and returns a list of either."""
+        given = self.require(name, object)
+        return given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
 
     def inner(self, name: str) -> "Fields":
         return Fields(self.require(name, dict), self._prefix + name)

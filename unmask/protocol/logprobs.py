@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 from unmask.decoders.prompt import Prompt
 from unmask.engine.output.detokenizer import REPLACEMENT, Detokenizer
-from unmask.engine.output.records import Logprob
+from unmask.engine.output.records import Logprob, Trajectory
 from unmask.models.tokenizer import Tokenizer
 from unmask.protocol.errors import Json
 from unmask.sampler.grammar.vocabulary import bytes_of
@@ -50,8 +50,21 @@ def sampled(entry: Entry) -> Logprob:
     return next(iter(entry.values()))
 
 
+def trajectory_lists(trajectory: Trajectory) -> Json:
+    return {
+        "positions": trajectory.positions,
+        "token_ids": trajectory.token_ids,
+        "steps": trajectory.steps,
+        "logprobs": list(map(finite, trajectory.logprobs)),
+    }
+
+
+def finite(logprob: float) -> float:
+    return logprob if math.isfinite(logprob) else UNLIKELY
+
+
 def _number(score: Logprob) -> float:
-    return score.logprob if math.isfinite(score.logprob) else UNLIKELY
+    return finite(score.logprob)
 
 
 def _ranked(entry: Entry) -> list[tuple[int, Logprob]]:

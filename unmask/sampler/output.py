@@ -81,6 +81,17 @@ class SampleOutput:
     def written(self) -> Flags:
         return np.where(self.batch.masked, self.accepted, self.edited)
 
+    @cached_property
+    def written_logprobs(self) -> tuple[list[float], list[int]]:
+        """The log-probability with which each write was drawn, and where each block's writes start among those.
+
+        It is NaN for a token that a mixin put in place of the proposal.
+        """
+        written = np.flatnonzero(self.written())
+        stats = self.stats[written]
+        chances = np.where(self.tokens[written] == stats[:, Stat.TOKEN], stats[:, Stat.DRAW_PROBABILITY], np.nan)
+        return np.log(np.minimum(chances, 1)).tolist(), written.searchsorted(self.batch.starts).tolist()
+
     def writes(self) -> list[dict[int, int]]:
         """Each block's entry of `edit_writes_map`, as a plain dict."""
         written = np.flatnonzero(self.written())

@@ -21,6 +21,7 @@ from unmask.errors import ParameterError
 from unmask.protocol import Call, error_response, limits, parse_request, tokens
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
+from unmask.protocol.likelihoods import score_request
 from unmask.protocol.parse import CHAT, COMPLETIONS, RESPONSES, may_compile
 from unmask.server.http import EventStream, encode_large, ending, events, json_response
 from unmask.server.service import Job, Service
@@ -82,7 +83,8 @@ async def _generate(url: str, id_prefix: str, job: Job, raw: bytes) -> Response:
     def reply() -> Json:
         return _with_version(job, ordered[0], call.response(response_id, ordered))
 
-    return json_response(await asyncio.to_thread(lambda: encode_large(reply())) if _is_large(call) else reply())
+    is_large = _is_large(call) or call.params.return_trajectory
+    return json_response(await asyncio.to_thread(lambda: encode_large(reply())) if is_large else reply())
 
 
 def _with_version(job: Job, output: RequestOutput, body: Json) -> Json:
@@ -130,11 +132,20 @@ async def _decide(job: Job, raw: bytes) -> Response:
         return decide(job.llm.engine, DecisionRequest.parse(body), job.service.model_name)
 
     try:
-        rounds = await asyncio.to_thread(prepare)
-        with job.llm.holding_weights() as hold:
-            return json_response(await run_rounds(rounds, partial(job.submit, hold=hold)))
+        return await _answer_in_rounds(job, await asyncio.to_thread(prepare))
     except ParameterError as error:
         return json_response(error_response(error)[1], 422)
+
+
+async def _score(job: Job, raw: bytes) -> Response:
+    body = await asyncio.to_thread(limits.read_json, raw)
+    return await _answer_in_rounds(job, score_request(body, job.llm.engine, job.service.model_name))
+
+
+async def _answer_in_rounds(job: Job, rounds: Rounds) -> Response:
+    """Runs rounds whose result is the reply, all on the same weights."""
+    with job.llm.holding_weights() as hold:
+        return json_response(await run_rounds(rounds, partial(job.submit, hold=hold)))
 
 
 async def _list_models(request: Request) -> Response:
@@ -182,6 +193,7 @@ API = [
     _post(CHAT, partial(_generate, CHAT, "chatcmpl-")),
     _post(COMPLETIONS, partial(_generate, COMPLETIONS, "cmpl-")),
     _post(RESPONSES, partial(_generate, RESPONSES, "resp_")),
+    _post("/v1/likelihoods", _score),
     _post("/v1/systemone", _decide),
     _post("/tokenize", partial(_convert, tokens.tokenize)),
     _post("/detokenize", partial(_convert, tokens.detokenize)),

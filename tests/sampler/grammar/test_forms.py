@@ -139,7 +139,8 @@ def test_a_token_that_the_text_hides_does_not_make_an_answer_invalid(regex, seed
     llm, settings = tiny_llm("demo", max_model_len=None), {"commit": "ancestral", "temperature": 0, "seed": seed}
     free, held = (answer_of(llm, form, "sort 7 3 9 1", max_tokens=16, **settings) for form in (None, {"regex": regex}))
     assert len(free.token_ids) > len(free.text)
-    assert (held.text, held.token_ids) == ("1 3 7 9", free.token_ids) and held.forwards <= free.forwards
+    assert (held.text, held.token_ids[:-1]) == ("1 3 7 9", free.token_ids[:-1])  # either stop token may end it
+    assert held.forwards <= free.forwards
 
 
 def test_the_demo_keeps_its_right_answers_and_their_forwards():

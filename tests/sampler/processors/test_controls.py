@@ -110,7 +110,7 @@ def test_every_proposal_comes_from_the_distribution_that_a_plain_loop_gives(way)
     outputs = llm.generate(PROMPTS, each)
     head.propose = propose
     assert len(checked) == 4 and set(outputs[2].outputs[0].token_ids) <= set(each[2].allowed_token_ids)
-    assert (len(outputs[3].outputs[0].token_ids), outputs[3].outputs[0].finish_reason) == (9, "stop")
+    assert (len(outputs[3].outputs[0].token_ids), outputs[3].outputs[0].finish_reason) == (10, "stop")
     assert token_ids(outputs) == [token_ids(llm.generate(*pair))[0] for pair in zip(PROMPTS, each, strict=True)]
 
 

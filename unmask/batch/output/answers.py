@@ -51,8 +51,12 @@ OF_EACH_ANSWER = {
     ),
     "token_ids": Column(list_(int64())),
     "logprobs": Column(list_(list_(_SCORE)), _listed),
+    "trajectory": Column(
+        struct({**dict.fromkeys(("positions", "token_ids", "steps"), list_(int64())), "logprobs": list_(float64())})
+    ),
 }
 OF_THE_ROW = {
+    "prompt_token_ids": Column(list_(int64())),
     "prompt_logprobs": Column(list_(list_(_SCORE)), _listed),
     "answers": Column(string(), json_text),  # a decision's, whose keys differ from row to row
     "response": Column(string(), json_text),  # an OpenAI Batch line's

@@ -87,6 +87,8 @@ class CompletionBuilder:
             if text.thought.closed or self.finish_reason:
                 self._thoughts = self._thoughts or [Thought(self._thought_tokens, text.reasoning[:])]
                 output.thoughts, output.thinking_ended_itself = list(self._thoughts), text.thought.closed
+        if ending:
+            output.trajectory = latest.trajectory
         if latest.output_fields:
             for name, value in latest.output_fields.items():
                 setattr(output, name, value)
@@ -98,7 +100,8 @@ class CompletionBuilder:
         return output
 
     def _add_tokens(self, delta: Delta) -> int:
-        ids, text, thought_tokens = delta.token_ids, self._text, self._thought_tokens
+        text, thought_tokens = self._text, self._thought_tokens
+        ids = delta.token_ids if delta.stop_id is None else delta.token_ids[:-1]  # `add` gives the text a stop token.
         if delta.thinking:  # The text, and so the stop strings, start after the thinking.
             thinking = min(delta.thinking.tokens - thought_tokens, len(ids))
             count = thinking + text.add(ids[thinking:]) if text else len(ids)
@@ -107,6 +110,8 @@ class CompletionBuilder:
             count, self._thought_tokens = text.add(ids), text.thought_tokens
         else:
             count = len(ids)
+        if not (text and text.stop):
+            count = len(ids := delta.token_ids)
         if self._thought_tokens > thought_tokens:
             self._thought_until = time.perf_counter()
         if self._top is not None:

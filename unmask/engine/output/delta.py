@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from unmask.config.sampling import SamplingParams
 from unmask.config.tags import ThoughtTags
-from unmask.engine.output.records import FinishReason
+from unmask.engine.output.records import FinishReason, Trajectory
 from unmask.sampler.output import Scores
 
 
@@ -51,13 +51,14 @@ class Delta:
     scheduled_time: float | None = None
     cached_tokens: int = 0
 
-    token_ids: Sequence[int] = ()  # newly settled, and cut before any stop id
+    token_ids: Sequence[int] = ()  # newly settled, and cut after any stop id
     commit_steps: Sequence[int] = ()
     times: Sequence[float] = ()  # of the steps that settled them
     output_fields: Mapping[str, Any] | None = None  # those of `CompletionOutput` that only its kind of decoder has
     thinking: Thinking | None = None
     # The rest is there only if the request asks for it.
     scores: Sequence[NDArray[np.float32]] = ()  # for each token, the head's row of log-probabilities
+    trajectory: Trajectory | None = None  # all of it so far. The engine goes on adding to it
     prompt_scores: Sequence[Scores] = ()
     draft: Sequence[int | None] = ()  # the tokens after the settled ones, with None for a mask
     edits: Sequence[int] = ()  # the indices in `draft` of the tokens that this step replaced

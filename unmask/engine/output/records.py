@@ -37,12 +37,22 @@ class Phase:
 
 
 @dataclass(slots=True)
+class Trajectory:
+    """Every write of an answer in order, as parallel lists. It includes edits, and tokens past the answer's end."""
+
+    positions: list[int]  # from the answer's start
+    token_ids: list[int]
+    steps: list[int]  # the answer's forward, from 0. It saw the writes of all earlier ones
+    logprobs: list[float]  # under the distribution that the token was drawn from
+
+
+@dataclass(slots=True)
 class CompletionOutput(Snapshot):
     """One answer. While it streams, it holds only what is settled: later outputs add to it and never change it."""
 
     index: int
     text: str
-    token_ids: list[int]  # they end before a stop id, or with the token that completes a stop string
+    token_ids: list[int]  # they end with the stop token, or with the token that completes a stop string
     finish_reason: FinishReason | None
     commit_steps: list[int]  # the denoising step, from 0, that last wrote each token
     logprobs: list[dict[int, Logprob]] | None = None  # per token: the token itself first, then the likeliest
@@ -59,6 +69,7 @@ class CompletionOutput(Snapshot):
     readings: list[list[float]] = field(default_factory=list)  # of a decision: per slot, its labels' probabilities
     accepted_drafts: int = 0  # in self-speculation and I-DLM, the drafted tokens that verification agreed with
     rejected_drafts: int = 0
+    trajectory: Trajectory | None = None  # if it was asked for, once the answer has finished
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -10,7 +10,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-ABI = 4
+ABI = 5
 MAX_HEAD_DIM = 512
 MAX_ARGUMENTS = 18  # of a replayed call
 REPLAYED = ("embed", "linear", "gated_linear", "rms_norm", "store_kv", "attend", "widen_rows", "narrow")

@@ -207,6 +207,9 @@ def _pick(
     tl.store(stats + 3, tl.where(valid, pick_raw / raw_mass, float("nan")), real)
     tl.store(stats + 4, tl.where(entropy < 0, 0.0, entropy), real)
     tl.store(stats + 5, (best_weight - second_weight) / mass, real)
+    has_mass = drawable > 0
+    chance = tl.where(has_mass, pick_weight / tl.where(has_mass, drawable, 1.0).to(tl.float32), 1.0)
+    tl.store(stats + 6, tl.where(valid, chance, float("nan")), real)
     norms += row * NORMS
     tl.store(norms, top, real)
     tl.store(norms + 1, floor, real)

@@ -33,6 +33,7 @@ REPEATED: Json = {
     "top_logprobs": 0,
     "metadata": {},
 }
+_NOT_OFFERED = ("n", "prompt_logprobs", "return_trajectory")  # settings for which a response has no place
 _TOOL_FIELDS = ("name", "description", "parameters", "strict")
 ITEMS = ("message", "reasoning", "function_call", "function_call_output")
 
@@ -57,6 +58,8 @@ def parse_responses(fields: Fields, engine: Engine, model_name: str, defaults: J
         fields.refuse_unless(name, instead=f"this endpoint takes {own}")
     fields.refuse_unless("n", 1)
     fields.refuse_unless("prompt_logprobs")
+    for name in ("return_token_ids", "return_trajectory"):
+        fields.refuse_unless(name, False, instead="use /v1/chat/completions")
     settings = {name: fields.rest.get(name, default) for name, default in REPEATED.items()}
     _check_metadata(fields)
     chat = {"messages": take_messages(fields), "max_completion_tokens": fields.take("max_output_tokens", int)}
@@ -65,7 +68,7 @@ def parse_responses(fields: Fields, engine: Engine, model_name: str, defaults: J
     if "message.output_text.logprobs" in fields.take("include", list, []) or fields.rest.get("top_logprobs"):
         chat["logprobs"] = True
     Fields(fields.take("stream_options", dict, {}), "stream_options").ignore_rest(["include_drafts"])
-    defaults = {name: value for name, value in defaults.items() if name not in ("n", "prompt_logprobs")}
+    defaults = {name: value for name, value in defaults.items() if name not in _NOT_OFFERED}
     try:
         call = parse_chat(Fields(fields.rest | chat), engine, model_name, defaults)
     except ParameterError as error:

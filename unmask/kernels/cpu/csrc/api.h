@@ -7,7 +7,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#define ABI 4
+#define ABI 5
 #define EXPORT __attribute__((visibility("default")))
 
 typedef int64_t i64;
@@ -15,7 +15,7 @@ typedef int64_t i64;
 // The DOT formats are laid out for dot instructions, and their products round the activations.
 enum { FLOAT32, BFLOAT16, FLOAT16, NVFP4, INT8, FP8, FP8_BLOCK, BFLOAT16_DOT, INT8_DOT, NVFP4_DOT };
 enum { SILU, GELU, GELU_TANH, SIGMOID };
-enum { TOKEN, BEST, PROBABILITY, RAW_PROBABILITY, ENTROPY, MARGIN, STATS };
+enum { TOKEN, BEST, PROBABILITY, RAW_PROBABILITY, ENTROPY, MARGIN, DRAW_PROBABILITY, STATS };
 enum { MAX_HEAD_DIM = 512 };
 enum { PORTABLE, NEON_DOT, AVX2, AVX_VNNI, AVX512, AVX512_VNNI, AVX512_BF16 };
 enum { EMBED, LINEAR, GATED_LINEAR, RMS_NORM, STORE_KV, ATTEND, WIDEN_ROWS, NARROW };  // what `replay` can call

@@ -59,19 +59,25 @@ INLINE Sums weigh(Distribution d, bool plain, const float *logits, i64 count, fl
     return sums;
 }
 
-// The inverse CDF at `uniform`, or `fallback` if nothing has mass. Rounding never lands it on a token without mass.
-static i64 draw(const float *masses, float *runs, i64 count, i64 banned, float uniform, i64 fallback) {
+// Takes the banned token out of `runs`, and returns the mass that is left.
+static double drop_banned(const float *masses, float *runs, i64 count, i64 banned) {
     if (banned >= 0) {
         double rest = 0;
         for (i64 i = banned / RUN * RUN; i < min((banned / RUN + 1) * RUN, count); i++)
             rest += i == banned ? 0 : masses[i];
         runs[banned / RUN] = rest;
     }
-    double total = 0, below = 0;
-    i64 run = 0, last = -1, token = fallback;
-    for (i64 i = 0; i * RUN < count; i++)
-        if (runs[i] > 0) total += runs[i], last = i;
-    double target = uniform * total;
+    double total = 0;
+    for (i64 i = 0; i * RUN < count; i++) total += runs[i];
+    return total;
+}
+
+// The token at which the running mass passes `target`, or `fallback` if nothing has mass. Rounding never lands it on a
+// token without mass.
+static i64 draw(const float *masses, const float *runs, i64 count, i64 banned, double target, i64 fallback) {
+    double below = 0;
+    i64 run = 0, last = ceil_div(count, RUN) - 1, token = fallback;
+    while (last > 0 && !(runs[last] > 0)) last--;
     while (run < last && below + runs[run] <= target) below += runs[run++];
     for (i64 i = run * RUN; i < min((run + 1) * RUN, count) && below <= target; i++)
         if (i != banned && masses[i] > 0) below += masses[i], token = i;
@@ -87,7 +93,7 @@ static void reduce_row(float *logits, i64 count, float temperature, float soft_c
     if (banned >= 0) logits[banned] = banned_logit;
     out[TOKEN] = out[BEST] = best;
     if (leaders.has_nan || !isfinite(leaders.first) || !(banned_logit < INFINITY)) {
-        out[PROBABILITY] = out[RAW_PROBABILITY] = out[ENTROPY] = out[MARGIN] = NAN;
+        out[PROBABILITY] = out[RAW_PROBABILITY] = out[ENTROPY] = out[MARGIN] = out[DRAW_PROBABILITY] = NAN;
         for (i64 i = 0; keep && i < count; i++) logits[i] = NAN;
         return;
     }
@@ -97,13 +103,17 @@ static void reduce_row(float *logits, i64 count, float temperature, float soft_c
     float *runs = masses + whole_runs(count);
     Sums sums = temperature == 1 && floor == -INFINITY ? weigh(d, true, logits, count, masses, runs)
                                                        : weigh(d, false, logits, count, masses, runs);
-    i64 token = uniform >= 0 ? draw(masses, runs, count, banned, uniform, best) : best;
+    // Subtracting is precise enough for a greedy row, unless the banned token has most of the mass.
+    double drawable = sums.mass - (banned >= 0 ? masses[banned] : 0);
+    if (uniform >= 0 || drawable < sums.mass / 2) drawable = drop_banned(masses, runs, count, banned);
+    i64 token = uniform >= 0 ? draw(masses, runs, count, banned, uniform * drawable, best) : best;
     float runner_up = count > 1 ? mass(&d, splat(fmaxf(leaders.second, banned_logit)))[0] : 0;
     out[TOKEN] = token;
     out[PROBABILITY] = masses[token] / sums.mass;
     out[RAW_PROBABILITY] = vexp(raw_log_mass(&d, splat(logits[token])))[0] / sums.raw_mass;
     out[ENTROPY] = log(sums.mass) - sums.mass_times_log / sums.mass;
     out[MARGIN] = (masses[best] - runner_up) / sums.mass;
+    out[DRAW_PROBABILITY] = drawable > 0 ? masses[token] / drawable : 1;
     float inverse = 1 / sums.mass;
     if (keep)
         for (i64 i = 0; i < count; i++) logits[i] = masses[i] * inverse;
