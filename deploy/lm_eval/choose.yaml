@@ -1,4 +1,4 @@
-# A check of the connection, not a benchmark. It scores prompts, so it needs an autoregressive model.
+# A check of the connection, not a benchmark: multiple choice.
 task: unmask_choose
 dataset_path: json
 dataset_kwargs: {data_files: {test: deploy/lm_eval/questions.jsonl}}

@@ -1,11 +1,4 @@
-# A check of the connection, not a benchmark. It generates, so it works with any model.
-# The eight questions are model-written. With lm-eval 0.4.13, SmolLM2 gets 6 of them here, and all in choose.yaml.
-#
-#   export UNMASK_API_KEY=$(openssl rand -hex 16)
-#   unmask serve HuggingFaceTB/SmolLM2-135M-Instruct --served-model-name unmask &
-#   OPENAI_API_KEY=$UNMASK_API_KEY HF_HUB_OFFLINE=1 lm_eval --model local-completions --batch_size 8 \
-#     --include_path deploy/lm_eval --tasks unmask_choose,unmask_write \
-#     --model_args model=unmask,base_url=http://127.0.0.1:8000/v1/completions,auth_token=$UNMASK_API_KEY
+# A check of the connection, not a benchmark: generation. The eight questions are model-written.
 task: unmask_write
 dataset_path: json
 dataset_kwargs: {data_files: {test: deploy/lm_eval/questions.jsonl}}
