@@ -137,16 +137,25 @@ def test_drafts_show_every_step_with_masks_and_edits(server, offline):
 def test_a_suffix_is_infilled_as_offline(prompt):
     fill = tiny_llm(DATA / "llada").infill(f"{prompt}<gap:6> the mat", SamplingParams(seed=1))[0].outputs[0].fills[0]
     with serving(DATA / "llada") as server:
-        fields = {"suffix": " the mat", "max_tokens": 6, "seed": 1}
+        fields = {"suffix": " the mat", "min_tokens": 6, "max_tokens": 6, "seed": 1}
         reply = server.complete(prompt, **fields)
         assert fill and reply.choices[0].text == fill and reply.usage.completion_tokens == 6
         assert joined(server.complete(prompt, stream=True, **fields), lambda choice: choice.text) == [fill]
-        with pytest.raises(openai.BadRequestError, match=r"maximum context length.* exactly max_tokens.* set max"):
+        with pytest.raises(openai.BadRequestError, match=r"maximum context length.* up to max_tokens.* lower max"):
             server.complete(prompt, suffix="x", max_tokens=255)
 
 
+def test_a_gap_of_unknown_length_streams_each_answer():
+    with serving(DATA / "llada") as server:
+        fields = {"suffix": " the mat", "max_tokens": 9, "n": 2, "temperature": 1, "seed": 1}
+        reply = server.complete("the cat", **fields)
+        assert {choice.finish_reason for choice in reply.choices} == {"stop"} and reply.usage.completion_tokens < 18
+        chunks = server.complete("the cat", stream=True, stream_options={"include_drafts": True}, **fields)
+        assert joined(chunks, lambda choice: choice.text) == [choice.text for choice in reply.choices]
+
+
 def test_a_model_that_cannot_infill_says_what_a_suffix_does_and_what_to_do(server):
-    with pytest.raises(openai.BadRequestError, match=r"exactly max_tokens.* LLaDA.* leave suffix out"):
+    with pytest.raises(openai.BadRequestError, match=r"up to max_tokens.* LLaDA.* leave suffix out"):
         server.complete(suffix="x")
 
 

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from unmask.config.sampling import SamplingParams
-from unmask.decoders.base import Decoder, output_positions
+from unmask.decoders.base import Decoder, Step, output_positions
+from unmask.decoders.gap_length import LengthSearch
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.plan import Plan
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.settings import Lack
 from unmask.errors import ParameterError
-from unmask.sampler.batch import SampleRequest
+from unmask.sampler.batch import OpenBlock, SampleRequest
 from unmask.scheduler.layout import Layout, Span
 
 CACHED_BLOCK_SIZE = 32  # Fast-dLLM's, for a family that has no blocks of its own
@@ -58,9 +59,10 @@ class Bidirectional(MaskedScheme):
             raise ParameterError(
                 "prompt", "this model predicts each token from the one before, so a gap cannot be first"
             )
+        search = LengthSearch(prompt.shortest_gap or len(generated), len(generated))
         if request.params.approximate_cache:
-            return CachedDecoder(request, generated, self)
-        return (GuidedDecoder if request.params.cfg_scale else BidirectionalDecoder)(request, generated, self)
+            return CachedDecoder(request, generated, self, search)
+        return (GuidedDecoder if request.params.cfg_scale else BidirectionalDecoder)(request, generated, self, search)
 
 
 def seen_whole(length: int) -> Layout:
@@ -76,13 +78,40 @@ def unconditional(plan: Plan, kept: Sequence[int], mask_id: int, scale: float) -
 
 
 class BidirectionalDecoder(MaskedDecoder):
-    """All masks are there from the first step. Blocks only limit the candidates; by default there is one."""
+    """All masks are there from the first step. Blocks only limit the candidates; by default there is one.
 
-    def __init__(self, request: SampleRequest, generated: Sequence[int], scheme: Bidirectional) -> None:
+    If the gap's length is open, the first steps only serve the search for it, and write nothing.
+    """
+
+    def __init__(
+        self, request: SampleRequest, generated: Sequence[int], scheme: Bidirectional, search: LengthSearch
+    ) -> None:
         super().__init__(request, generated, scheme)
         self.max_length = self.min_rows = len(self.tokens)
+        self._search = search
+        self._plan_first()
+
+    def advance(self, step: Step, first: int) -> None:
+        if self._search.done:
+            return super().advance(step, first)
+        self._search.record(step.output.entropy[step.proposals(first, first + 1)])
+        start, length = self.generated[0], self._search.length
+        self.tokens[start : start + len(self.generated)] = [self.scheme.mask_id] * length
+        self.generated = self.request.generated = range(start, start + length)
+        self.request.draw_step = 0  # so that the fill is that of a gap whose length was given
+        self._plan_first()
+
+    @property
+    def most_steps(self) -> int:
+        return self._search.trials + super().most_steps
+
+    def _plan_first(self) -> None:
+        """Plans the first step at the sequence's present length."""
         self.layout = seen_whole(len(self.tokens))
-        self.plan_next()
+        if self._search.done:
+            return self.plan_next()
+        trial = OpenBlock(self.request, 0, temperature=0.0, candidates=list(self.generated), certain=True)
+        self.plan = Plan(self.tokens, self.layout, 0, 0, [trial], self.scheme.shift)
 
     def _open_next(self) -> None:
         if not self.open:
@@ -100,12 +129,17 @@ class GuidedDecoder(BidirectionalDecoder):
 
     def plan_next(self) -> None:
         super().plan_next()
-        if self.unconditional is None:
-            scale = self.params.cfg_scale or 0.0
-            self.unconditional = unconditional(self.plan, self.generated, self.scheme.mask_id, scale)
-        for position in self.generated[self._copied :]:
-            self.unconditional.tokens[position] = self.tokens[position]
-        self._copied = self.settled
+        if self.unconditional:
+            for position in self.generated[self._copied :]:
+                self.unconditional.tokens[position] = self.tokens[position]
+            self._copied = self.settled
+
+    def _plan_first(self) -> None:
+        self.unconditional = None
+        super()._plan_first()
+        self.unconditional = unconditional(self.plan, self.generated, self.scheme.mask_id, self.params.cfg_scale or 0.0)
+        if (sequence := self.request.sequence) and sequence.partner:  # The pair is running, and its length has changed.
+            sequence.partner.plan = self.unconditional
 
 
 class CachedDecoder(BidirectionalDecoder):

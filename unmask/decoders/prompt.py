@@ -34,6 +34,7 @@ class Prompt:
     text: str | None = None
     turn_end_ids: frozenset[int] = frozenset()  # a chat turn also stops at these
     gaps: tuple[int, ...] = ()  # for infilling: the positions to generate, ascending
+    shortest_gap: int | None = None  # if set, `gaps` is one gap at its longest, and the decoder finds its length
     images: tuple[Image, ...] = ()
     is_chat: bool = False  # it came through the chat template
     thought: ThoughtTags | None = None  # set if the answer's thought is to be returned apart

@@ -7,7 +7,7 @@ from unmask.config.sampling import SamplingParams
 from unmask.decoders.prompt import Prompt
 from unmask.engine.engine import Engine
 from unmask.engine.inputs.infill import GappedText
-from unmask.engine.output.logs import tail
+from unmask.engine.output.logs import length_of, tail
 from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.errors import ContextLengthError, ParameterError
 from unmask.models.tokenizer import Tokenizer
@@ -25,8 +25,8 @@ from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
 from unmask.protocol.logprobs import Entry, TextOffsets, completion_logprobs, echoed, prompt_offsets, sampled
 
-DEFAULT_GAP = 16  # tokens between a prompt and its suffix
-SUFFIX = f"suffix makes the answer fill a gap of exactly max_tokens tokens (by default {DEFAULT_GAP})"
+DEFAULT_GAP = 16  # the most tokens between a prompt and its suffix
+SUFFIX = f"suffix makes the answer fill a gap of up to max_tokens tokens (by default {DEFAULT_GAP})"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,9 +69,9 @@ def parse_completion(fields: Fields, engine: Engine, model_name: str, defaults: 
     if suffix and params.structured_outputs:
         raise ParameterError("suffix", f"{SUFFIX}, so it cannot be given a form")
     if suffix:
-        length = params.max_tokens or DEFAULT_GAP
-        prompts = limits.affordable("prompt", (_gapped(prompt, suffix, length, engine) for prompt in inputs), params)
-        params = replace(params, max_tokens=None, ignore_eos=True)  # as offline, a gap is filled to its length
+        prompts = limits.affordable("prompt", (_gapped(prompt, suffix, params, engine) for prompt in inputs), params)
+        # As offline, a gap is filled to its length.
+        params = replace(params, max_tokens=None, min_tokens=None, ignore_eos=True)
     else:
         prompts = limits.affordable("prompt", map(engine.input_processor.prompts.plain, inputs), params)
     with known_as(form_name):
@@ -104,7 +104,7 @@ def _echoing(params: SamplingParams, engine: Engine, suffix: str) -> SamplingPar
     return replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
 
 
-def _gapped(prompt: Any, suffix: str, length: int, engine: Engine) -> Prompt:
+def _gapped(prompt: Any, suffix: str, params: SamplingParams, engine: Engine) -> Prompt:
     if not engine.scheme.infills:
         raise ParameterError(
             "suffix",
@@ -113,13 +113,20 @@ def _gapped(prompt: Any, suffix: str, length: int, engine: Engine) -> Prompt:
         )
     if not isinstance(prompt, str):
         raise ParameterError("prompt", "with suffix, a prompt is a string")
-    gapped = GappedText([prompt, suffix], [length])
+    shortest, longest = params.min_tokens or 1, params.max_tokens or DEFAULT_GAP
+    if shortest > longest:
+        raise ParameterError("min_tokens", f"min_tokens must be at most max_tokens, {longest}; got {shortest}")
+    if shortest < longest and params.return_trajectory:
+        message = "return_trajectory cannot replay the search for a gap's length; set min_tokens equal to max_tokens"
+        raise ParameterError("return_trajectory", message)
+    gapped = GappedText([prompt, suffix], [longest])
     inputs = engine.input_processor
     try:
-        return gapped.prompt(inputs.prompts, engine.scheme.mask_id, inputs.max_model_len, prompt)
+        widest = gapped.prompt(inputs.prompts, engine.scheme.mask_id, inputs.max_model_len, prompt)
     except ContextLengthError as error:
-        message = f"{error}. {SUFFIX}, so set max_tokens to the length of the missing text"
+        message = f"{error}. {SUFFIX}, so lower max_tokens or send less text"
         raise ContextLengthError(error.param, message) from None
+    return replace(widest, shortest_gap=shortest)
 
 
 class _Reader(ChoiceReader):
@@ -140,6 +147,8 @@ class _Reader(ChoiceReader):
         if call.prompt_only:
             ending = answer.finish_reason and "length"
             answer = replace(answer, text="", reasoning=None, logprobs=[], finish_reason=ending)
+        if answer.finish_reason == "length" and length_of(answer, "token_ids") < len(prompt.gaps):
+            answer = replace(answer, finish_reason="stop")  # the gap was found to be shorter than `max_tokens`
         thought, text = tail(answer, "reasoning", self._thought), tail(answer, "text", self._characters)
         scored = tail(answer, "logprobs", self._tokens)
         self._thought += len(thought)
