@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import gguf
 import llama_cpp
@@ -59,7 +60,8 @@ def quantized(source: Path, kind: str) -> Path:
 
 
 @contextmanager
-def open_peer(folder: Path, kind: str, flash_attention: bool) -> Iterator[Generate]:
+def open_context(folder: Path, kind: str, flash_attention: bool, sequences: int) -> Iterator[tuple[Any, Any, int]]:
+    """Loads the checkpoint. Gives llama.cpp's context, an empty batch, and the size of the vocabulary."""
     logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     llama_cpp.llama_backend_init()
     features = llama_cpp.llama_print_system_info().decode()
@@ -74,7 +76,7 @@ def open_peer(folder: Path, kind: str, flash_attention: bool) -> Iterator[Genera
             raise SystemExit(f"llama.cpp could not load the {kind} model")
         stack.callback(llama_cpp.llama_model_free, model)
         options = llama_cpp.llama_context_default_params()
-        options.n_ctx, options.n_seq_max, options.n_batch = SEQUENCES * CONTEXT, SEQUENCES, BATCH
+        options.n_ctx, options.n_seq_max, options.n_batch = sequences * CONTEXT, sequences, BATCH
         options.n_threads = options.n_threads_batch = torch.get_num_threads()
         options.flash_attn_type = int(flash_attention)
         if not (context := llama_cpp.llama_init_from_model(model, options)):
@@ -82,7 +84,12 @@ def open_peer(folder: Path, kind: str, flash_attention: bool) -> Iterator[Genera
         stack.callback(llama_cpp.llama_free, context)
         batch = llama_cpp.llama_batch_init(BATCH, 0, 1)
         stack.callback(llama_cpp.llama_batch_free, batch)
-        vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        yield context, batch, llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+
+
+@contextmanager
+def open_peer(folder: Path, kind: str, flash_attention: bool) -> Iterator[Generate]:
+    with open_context(folder, kind, flash_attention, SEQUENCES) as (context, batch, vocabulary):
 
         def step(sequences: Tokens, starts: list[int]) -> list[int]:
             """Runs each sequence from its start, all in one batch, and returns their next tokens."""
