@@ -30,7 +30,7 @@ def test_solve_shows_masks_then_thoughts_figures_and_an_export(page):
         [re.compile(f"{name}: .* tokens/s") for name in ("thinking", "answer")]
     )
     turn = exported(solve)
-    assert (turn["version"], turn["boxed_answer"], turn["thoughts"][0]) == (1, "13", {"size": 6, "text": "4*6=24"})
+    assert (turn["version"], turn["boxed_answer"], turn["thoughts"][0]) == (2, "13", {"size": 6, "text": "4*6=24"})
 
     page.evaluate("window.masks.clear()")
     press(solve, "sort 7 3 9 1")
