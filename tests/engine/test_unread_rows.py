@@ -13,7 +13,7 @@ PLAIN = {"max_tokens": 10, "ignore_eos": True, "logprobs": 2, "seed": 1, "temper
 MASKED = PLAIN | {"block_size": 8, "commit": "static", "steps": 4}
 SETTINGS = {
     "sdar": [MASKED, MASKED | {"edit_threshold": 0.2}, MASKED | {"max_open_blocks": 2}],
-    "sdar_moe": [MASKED],
+    "sdar_moe": [MASKED, MASKED | {"approximate_cache": "delayed"}],
     "llada2": [MASKED],
     "fast_dllm_v2": [MASKED],
     "llada": [MASKED, MASKED | {"cfg_scale": 1.5}, MASKED | {"approximate_cache": "dual"}],

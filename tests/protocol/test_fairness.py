@@ -103,7 +103,7 @@ EXTREMES = {
     "max_open_blocks": [2, 1024],
     "open_block_threshold": [0, 1],
     "semi_complete_threshold": [0, 1],
-    "approximate_cache": ["prefix", "dual"],
+    "approximate_cache": ["prefix", "dual", "delayed"],
     "cfg_scale": [100],
     "entropy_bound": [0, 1e9],
     "confidence_threshold": [0, 1e9],

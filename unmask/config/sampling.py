@@ -159,8 +159,10 @@ class SamplingParams:
         high=1,
         stage="decoder",
     )
-    approximate_cache: Literal["prefix", "dual"] | None = option(
-        None, "A bidirectional model reuses stale KV in a block. It is faster, and changes the answer.", stage="decoder"
+    approximate_cache: Literal["prefix", "dual", "delayed"] | None = option(
+        None,
+        "Reuses stale KV in a block, which is faster and changes the answer. `delayed` is for block models.",
+        stage="decoder",
     )
     cfg_scale: float | None = option(
         None, "The strength of classifier-free guidance; 0 is none.", low=0, high=100, neutral=0.0, stage="decoder"

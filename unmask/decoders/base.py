@@ -151,6 +151,11 @@ class Scheme(ABC):
     thinks_in_blocks: ClassVar[bool] = False  # its decoder lays out the thoughts, and no chat template does
     settings: ClassVar[frozenset[str]] = frozenset()  # those of `DECODING` that it has
 
+    @property
+    def delays_cache(self) -> bool:
+        """Whether it offers approximate_cache="delayed"."""
+        return False
+
     def resolve(self, params: SamplingParams) -> SamplingParams:
         """The settings with every default filled in. Refuses those that would have no effect."""
         params = params.checked()
@@ -172,6 +177,12 @@ class Scheme(ABC):
 
     def conflicts(self, given: SamplingParams, resolved: SamplingParams) -> Iterator[Conflict]:
         """One for each given setting that asks for something that this scheme lacks."""
+        if given.approximate_cache == "delayed" and not self.delays_cache:
+            message = (
+                "approximate_cache='delayed' is for block models whose masks are each predicted by their own row "
+                "alone: SDAR, SDAR-MoE, LLaDA2.0, Stable-DiffCoder and Tiny-A2D bd3lm"
+            )
+            yield Conflict.of("approximate_cache", message)
         lacking = self.lacking(resolved)
         for name, value in given.given().items():
             if (lack := lacking.get(name)) and value != getattr(NEUTRAL, name):

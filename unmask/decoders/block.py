@@ -8,10 +8,15 @@ from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, Step, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.open_blocks import MaskedBlock
+from unmask.decoders.plan import Plan
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.settings import Lack
 from unmask.sampler.batch import SampleRequest
 from unmask.scheduler.layout import Layout, Span
+
+# The delayed cache runs its whole block in every so many steps, as dKV-Cache does. This also bounds the steps that a
+# preempted request has to run again.
+REFRESH_STEPS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +28,11 @@ class BlockDiffusion(MaskedScheme):
 
     pipelines: ClassVar[bool] = False  # a block can start before the one before it is finished, even with a shift
 
+    @property
+    def delays_cache(self) -> bool:
+        """A subclass with a decoder of its own has no delayed cache. Nor has a model whose masks need other rows."""
+        return type(self).start is BlockDiffusion.start and not self.shift and self.routing_block == 1
+
     def layout_after(self, prompt_length: int, params: SamplingParams) -> Layout:
         size = params.block_size or 1
         return Layout(size, -prompt_length % size if self.aligned_to_prompt else 0, grain=self.routing_block)
@@ -32,9 +42,23 @@ class BlockDiffusion(MaskedScheme):
             yield Lack(
                 ["max_open_blocks"], "this model takes each block's first token from the finished block before it"
             )
-        yield from super().lacks(params)
+        if not (params.approximate_cache and self.delays_cache):
+            yield from super().lacks(params)
+            return
+        if params.approximate_cache != "delayed":
+            yield Lack(["approximate_cache"], "that one is for fully bidirectional models; this model has 'delayed'")
+        if params.commit == "refine" or params.edit_threshold is not None:
+            reason = "edits and 'refine' need the written rows in every step, which the delayed cache leaves out"
+            yield Lack(["approximate_cache"], reason, ("commit", "edit_threshold"))
+        if (params.max_open_blocks or 1) > 1:
+            yield Lack(["approximate_cache"], "the delayed cache fills one block at a time", ("max_open_blocks",))
+        reason = "approximate_cache reuses stale KV, so a plain forward would not replay its steps"
+        yield Lack(["return_trajectory"], reason, ("approximate_cache",))
+        yield from (lack.without("approximate_cache") for lack in super().lacks(params))
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
+        if request.params.approximate_cache == "delayed":
+            return DelayedCacheDecoder(request, self, max_model_len)
         return (ShiftedBlockDecoder if self.shift else BlockDecoder)(request, self, max_model_len)
 
 
@@ -92,6 +116,36 @@ class BlockDecoder(MaskedDecoder):
             and self.open[-1].progress >= (self.params.open_block_threshold or 0)
             and self.request.stop_ids.isdisjoint(self.draft())
         )
+
+
+class DelayedCacheDecoder(BlockDecoder):
+    """dKV-Cache's delayed cache. A written row runs in one more step, and then keeps that KV and leaves the forward.
+
+    The stale KV lasts only while its block is open, since a finished block runs once more like any other.
+    """
+
+    _block: MaskedBlock | None = None  # the one that `_steps` counts for
+    _steps = 0  # those that it had before the planned one
+    _last_step: Plan  # the step before the next to be planned, with its own copy of the tokens and no proposals
+
+    def advance(self, step: Step, first: int) -> None:
+        """Never takes the short way, since every step has other rows."""
+        MaskedDecoder.advance(self, step, first)
+
+    def plan_next(self) -> None:
+        super().plan_next()
+        block = self.open[0]
+        self._steps = self._steps + 1 if block is self._block else 0
+        self._block = block
+        start = block.positions[0]
+        plan = Plan(self.tokens, self.layout, start, start, [block])
+        if self._steps > 1 and self._steps % REFRESH_STEPS:
+            before = self._last_step.tokens
+            changed = [position for position in block.writable if self.tokens[position] != before[position]]
+            # The stale KV depends on every step since the last refresh, so only running those again restores it.
+            plan = plan._replace(rows=sorted({*block.masks, *changed}), if_preempted=self._last_step)
+        self.plan = plan
+        self._last_step = plan._replace(tokens=self.tokens.copy(), blocks=())
 
 
 class ShiftedBlockDecoder(BlockDecoder):

@@ -16,6 +16,10 @@ class Lack(NamedTuple):
     reason: str
     because: tuple[str, ...] = ()  # the other settings whose values make it so
 
+    def without(self, name: str) -> "Lack":
+        """The same for the other names, for a scheme that has a setting which its base class lacks."""
+        return self._replace(names=[each for each in self.names if each != name])
+
 
 class Conflict(NamedTuple):
     """A reason to refuse a request. If one of `settings` is only a server's default, that is dropped instead."""
