@@ -172,4 +172,5 @@ def test_any_request_is_refused_on_arrival_or_ends_within_its_bound(llm_of, fami
 def test_the_draws_cover_every_setting_that_can_change_the_work():
     drawn_anyway = {"max_tokens", "seed"}
     only_the_output = {"include_stop_str_in_output", "skip_special_tokens", "cache_salt", "extra_args"}
+    only_the_output.add("return_trajectory")
     assert {option.name for option in options_of(SamplingParams)} == EXTREMES.keys() | drawn_anyway | only_the_output
