@@ -19,6 +19,7 @@ FOLDERS = {
     "dream": ["dream_prefix_cache", "dream_dual_cache"],
     "llada2_2": ["llada2_2"],
     "nemotron": ["nemotron", "nemotron_ar", "nemotron_self_speculation"],
+    "dmax": ["dmax"],
     "idlm": ["idlm"],
     "stable_diffcoder": ["stable_diffcoder"],
 }
@@ -162,6 +163,10 @@ def test_the_rows_of_a_batch_file_each_name_their_method(tmp_path, family):
         ("llada2_2", {"block_size": 12}, "8 positions at once"),
         ("llada2_2", {"max_open_blocks": 2}, "deletes and inserts"),
         ("llada2_2", {"commit": "refine"}, "deletes and inserts"),
+        ("dmax", {"edit_threshold": 0.5}, "rewrites every token"),
+        ("dmax", {"return_trajectory": True}, "confidences"),
+        ("dmax", {"commit": "refine"}, "rewrites every token"),
+        ("dmax", {"max_open_blocks": 2}, "rewrites every token"),
         ("idlm", {"threshold": 0.5}, "autoregressive tokens"),
         ("nemotron", {"approximate_cache": "dual"}, "fully bidirectional"),
         ("nemotron", {"max_open_blocks": 2}, "first token"),

@@ -72,6 +72,7 @@ def _guessed_variant(folder: ModelFolder, model_name: str, adapter: str | None) 
     """The variant that those releases chose: the last match in the adapter's or model's path, or else the first."""
     path = model_name if folder.on_hub else str(Path(model_name).expanduser().absolute())
     variants, found = variants_of(folder), []
+    variants.pop("dmax", None)  # they did not have it
     for name, variant in variants.items():
         for pattern, text in ((variant.adapter_pattern, adapter), (variant.pattern, path)):
             if pattern and text:

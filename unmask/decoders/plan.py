@@ -17,6 +17,7 @@ class RowMode(IntEnum):
     EMBEDDING = 1  # the vector takes the place of the token's embedding
     CANVAS = 2  # the row is being denoised, and the vector is what the last step expected there
     DRAFT = 3  # the row is drafting, so a draft adapter applies to it. The vector is not read
+    SOFT = 4  # the token is mixed with the mask, and every element of the vector is the mask's share
 
 
 @dataclass(slots=True, eq=False)
@@ -26,7 +27,7 @@ class Insert:
     start: int
     end: int
     mode: RowMode
-    vectors: Tensor | None = None  # [end - start, hidden] on the device; None is zeros
+    vectors: Tensor | None = None  # [end - start, hidden] on the device, or one column for all; None is zeros
     image: Image | None = None  # the runner makes `vectors` from it, and only if the rows are not in the cache
 
 

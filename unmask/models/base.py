@@ -118,6 +118,7 @@ class Variant:
     scheme: Callable[[ModelFolder], Scheme]
     config_key: str = ""  # in place of the name: a model is this variant if, and only if, its config has this key
     adapter_pattern: str = ""  # like `pattern`, for the name of an adapter that makes a model this variant
+    build: Callable[[ModelFolder, Loader], Model] | None = None  # in place of the family's, if it needs other inputs
 
 
 @dataclass(frozen=True, slots=True)

@@ -97,6 +97,9 @@ def variant_of(folder: ModelFolder, asked: str | None = None, adapter: str | Non
     name = name or _named(folder, {variant.name: variant.pattern for variant in variants.values() if variant.pattern})
     if name and name not in variants:
         known = f"it has {' and '.join(map(repr, variants))}" if variants else "it has none"
+        owners = [family.model_type for family in _built_in() if any(name == each.name for each in family.variants)]
+        if owners and folder.config["model_type"] not in owners:
+            known += f". That is a variant of the model_type {' or '.join(owners)}"
         raise ParameterError("variant", f"{folder.name} has no variant {name!r}; {known}")
     return variants[name] if name else None
 

@@ -174,7 +174,10 @@ class Transformer(Model):
         self.kv_windows = [layer.attention.window for layer in self.layers]
 
     def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
-        return self.through([layer.attention for layer in self.layers], ids, batch, caches)
+        return self.through([layer.attention for layer in self.layers], self.embed(ids), batch, caches)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.kernels.embed(ids, self.embedding)
 
     @property
     def skips_unread_rows(self) -> bool:
@@ -186,7 +189,8 @@ class Transformer(Model):
     def forward_for(self, read: ReadRows, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
         """In the last layer, the rows that are not read stop once their keys and values are stored."""
         last, cache = self.layers[-1], caches[-1]
-        x, residual = self._first_layers([layer.attention for layer in self.layers[:-1]], ids, batch, caches)
+        residual = self.embed(ids)
+        x = self.through([layer.attention for layer in self.layers[:-1]], residual, batch, caches)
         q = last.attention.store(x, batch, cache)
         if len(read.numbers):
             heads = last.attention.attend_with(q.index_select(0, read.numbers), read.batch, cache)
@@ -196,20 +200,16 @@ class Transformer(Model):
         return residual
 
     def through(
-        self, attentions: Sequence[Attend], ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]
-    ) -> Tensor:
-        """Runs the forward with `attentions` in place of the layers' own."""
-        return self._first_layers(attentions, ids, batch, caches)[0]
+        self, attentions: Sequence[Attend], residual: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]
+    ) -> Rows:
+        """Runs a layer for each of `attentions`, which replace the layers' own. Returns the last one's normed output.
 
-    def _first_layers(
-        self, attentions: Sequence[Attend], ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]
-    ) -> tuple[Rows, Tensor]:
-        """Runs a layer for each of `attentions`. Returns the normed input of what comes next, and the residual."""
-        residual = self.kernels.embed(ids, self.embedding)
+        `residual` starts as the embeddings, and each layer adds to it in place.
+        """
         x = self.kernels.rms_norm(residual, self.layers[0].attention_norm, self.eps)
         for index, attention in enumerate(attentions):
             x = self._after_attention(index, attention(x, batch, caches[index]), residual, batch)
-        return x, residual
+        return x
 
     def _after_attention(self, index: int, attended: Tensor, residual: Tensor, batch: AttentionBatch) -> Rows:
         """The rest of a layer, which adds to `residual` in place. It ends with the next layer's norm, or the last."""

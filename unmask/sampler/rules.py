@@ -62,6 +62,14 @@ def left_to_right(batch: SampleBatch, output: SampleOutput) -> Flags:
     return np.arange(len(batch)) - batch.starts[batch.block_of] < batch.quota
 
 
+@commit_rule(reads=[*QUOTA, "threshold"])
+def leading(batch: SampleBatch, output: SampleOutput) -> Flags:
+    """The leftmost candidates, up to the first that is not above the threshold, and at least as many as the quota."""
+    doubtful = output.confidence <= batch.threshold
+    so_far, first = doubtful.cumsum(), batch.starts[batch.block_of]
+    return (so_far == (so_far - doubtful)[first]) | left_to_right(batch, output)
+
+
 @commit_rule(reads=["steps"])
 def ancestral(batch: SampleBatch, output: SampleOutput) -> Flags:
     """Each candidate with probability 1 / (steps left).

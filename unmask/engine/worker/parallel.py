@@ -226,7 +226,8 @@ class ParallelRunner(Runner):
         with self._in_lockstep(GenerationError):
             self.ranks.send((replace(packed, vectors=()), {row: len(values) for row, values in packed.vectors}))
             if packed.vectors:
-                self._group.broadcast(torch.cat([values for _, values in packed.vectors]).to(self.kernels.dtype))
+                whole = [values.expand(-1, self.model.hidden_size) for _, values in packed.vectors]
+                self._group.broadcast(torch.cat(whole).to(self.device, self.kernels.dtype))
             return super().execute(packed)
 
     @contextmanager

@@ -39,7 +39,14 @@ def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, ba
 def load_options(config: EngineConfig, folder: ModelFolder) -> LoadOptions:
     adapter, draft_adapter = find_adapters(folder, config.adapter, config.draft_adapter)
     dummy = config.load_format == "dummy"
-    return LoadOptions(dummy, config.quantization, config.max_model_len, adapter=adapter, draft_adapter=draft_adapter)
+    return LoadOptions(
+        dummy,
+        config.quantization,
+        config.max_model_len,
+        adapter=adapter,
+        draft_adapter=draft_adapter,
+        variant=config.variant,
+    )
 
 
 def new_scheduler(config: EngineConfig, runner: Runner) -> Scheduler:

@@ -1,18 +1,28 @@
-"""LLaDA2: a mixture of experts. 2.1 also edits what it has written, and 2.2 routes by block, deletes and inserts."""
+"""LLaDA2: a mixture of experts.
 
+2.1 also edits what it has written, 2.2 routes by block, deletes and inserts, and DMax is 2.0 tuned for soft tokens.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import DEFAULT_MAX_TOKENS, Scheme
 from unmask.decoders.block import BlockDiffusion
+from unmask.decoders.dmax import SoftTokens
 from unmask.decoders.llada2_edits import ShiftingEdits
+from unmask.decoders.plan import RowMode
 from unmask.errors import ModelError
-from unmask.models.base import Family, Model, Variant
+from unmask.kernels.interface import AttentionBatch, KVCache
+from unmask.models.base import Family, Model, SideInputs, Variant
 from unmask.models.defaults import decoding_defaults, mask_id, tokenizer_stop_ids
 from unmask.models.layers import FeedForward, MixtureOfExperts, block_routing, grouped_routing
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
-from unmask.models.transformer import Names, Shape, Transformer
+from unmask.models.transformer import MakeFeedForward, Names, Shape, Transformer
 
 NAMES = Names(
     embedding="model.word_embeddings",
@@ -23,9 +33,10 @@ NAMES = Names(
 DEFAULTS = SamplingParams(block_size=32, commit="threshold", threshold=0.95, temperature=0.0)
 EDITING = replace(DEFAULTS, edit_threshold=0.9, max_edit_steps=16)
 SHIFTING = replace(EDITING, threshold=0.5, edit_threshold=0.0)
+DMAX = replace(DEFAULTS, commit="leading", threshold=0.5)  # as in its authors' evaluation on mathematics
 
 
-def build(folder: ModelFolder, load: Loader) -> Model:
+def _network(folder: ModelFolder) -> tuple[Shape, MakeFeedForward]:
     config = folder.config
     config.require(score_function="sigmoid", norm_topk_prob=True, norm_head=False)
     config.require(use_rmsnorm=True, moe_router_enable_expert_bias=True)
@@ -48,7 +59,35 @@ def build(folder: ModelFolder, load: Loader) -> Model:
         routing, shared = make_routing(load, f"{layer}.mlp", config), config.get("num_shared_experts", 0)
         return MixtureOfExperts(load, f"{layer}.mlp", config, shape.activation, routing, shared)
 
-    return Transformer(load, shape, experts)
+    return shape, experts
+
+
+def build(folder: ModelFolder, load: Loader) -> Model:
+    return Transformer(load, *_network(folder))
+
+
+class SoftTokenTransformer(Transformer):
+    """DMax's network. A soft row's input is a mix of two embeddings, scaled to the same mix of their lengths."""
+
+    takes_side_inputs = True
+
+    def __init__(self, folder: ModelFolder, load: Loader) -> None:
+        super().__init__(load, *_network(folder))
+        self._mask_id = mask_id(folder, "<|mask|>")
+
+    def run(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], side: SideInputs | None) -> Tensor:
+        assert side is not None
+        plain, share = self.embed(ids), side.vectors[:, :1].float()
+        token, mask = plain.float(), self.embed(torch.full_like(ids[:1], self._mask_id)).float()
+        mixed = (1 - share) * token + share * mask
+        length = (1 - share) * _length(token) + share * _length(mask)
+        soft = mixed * (length / (_length(mixed) + 1e-6))
+        inputs = torch.where((side.modes[:, None] == RowMode.SOFT) & (share > 0), soft.to(plain.dtype), plain)
+        return self.through([layer.attention for layer in self.layers], inputs, batch, caches)
+
+
+def _length(rows: Tensor) -> Tensor:
+    return rows.square().sum(1, keepdim=True).sqrt()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,9 +100,13 @@ class StepsWithinLength(BlockDiffusion):
         return replace(resolved, steps=length) if resolved.commit == "threshold" and length < steps else resolved
 
 
-def _scheme(folder: ModelFolder, kind: type[BlockDiffusion], defaults: SamplingParams) -> Scheme:
+def _scheme(folder: ModelFolder, kind: type[BlockDiffusion], defaults: SamplingParams) -> BlockDiffusion:
     stop_ids, mask = tokenizer_stop_ids(folder), mask_id(folder, "<|mask|>")
     return kind(defaults=decoding_defaults(folder, defaults), stop_ids=stop_ids, mask_id=mask)
+
+
+def _dmax_scheme(folder: ModelFolder) -> Scheme:
+    return replace(_scheme(folder, SoftTokens, DMAX), raw_confidence=True)
 
 
 def _shifting_scheme(folder: ModelFolder) -> Scheme:
@@ -86,6 +129,7 @@ def _shifting_scheme(folder: ModelFolder) -> Scheme:
 VARIANTS = (
     Variant("2.0", r"llada[-_ ]?2[._]+0", lambda folder: _scheme(folder, StepsWithinLength, DEFAULTS)),
     Variant("2.1", r"llada[-_ ]?2[._]+1(?!\d)", lambda folder: _scheme(folder, BlockDiffusion, EDITING)),
+    Variant("dmax", r"(?<![a-z0-9])dmax(?![a-z])", _dmax_scheme, build=SoftTokenTransformer),
     Variant("2.2", "", _shifting_scheme, config_key="expert_capacity"),
 )
 FAMILIES = [Family("llada2_moe", ("LLaDA2MoeModelLM",), build, VARIANTS[0].scheme, VARIANTS)]

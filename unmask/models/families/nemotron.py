@@ -71,7 +71,8 @@ class DraftingTransformer(Transformer):
         drafting = side.modes[:, None] == RowMode.DRAFT
         if drafting.is_cpu and not drafting.any():  # on a GPU, asking would be a wait, and a graph cannot branch
             return self.forward(ids, batch, caches)
-        return self.through([partial(attention, drafting) for attention in self.adapted], ids, batch, caches)
+        attentions = [partial(attention, drafting) for attention in self.adapted]
+        return self.through(attentions, self.embed(ids), batch, caches)
 
 
 def build(folder: ModelFolder, load: Loader, draft_adapter: Adapter | None = None) -> Model:

@@ -24,7 +24,7 @@ from unmask.models.loading.folder import INDEX, WEIGHTS, ModelFolder
 from unmask.models.loading.loader import Loader, Part, Shard, Split
 from unmask.models.loading.record import LoadRecord, RecordingLoader, model_tensors
 from unmask.models.loading.source import DummySource, Source
-from unmask.models.registry import family_of
+from unmask.models.registry import family_of, variant_of
 from unmask.models.unread_keys import refuse_unread
 
 PUBLISHED_DRAFT_ADAPTER = "linear_spec_lora"  # Nemotron's subfolder. Nothing in its files says what it is for
@@ -43,6 +43,7 @@ class LoadOptions:
     shard: Shard = field(default_factory=Shard)
     adapter: ModelFolder | None = None  # merged into the weights
     draft_adapter: ModelFolder | None = None  # kept beside them
+    variant: str | None = None  # the one that was asked for
 
 
 def find_adapters(folder: ModelFolder, merged: str | None, draft: str | None) -> list[ModelFolder | None]:
@@ -140,7 +141,7 @@ def read_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
     draft_adapter = Adapter(options.draft_adapter) if options.draft_adapter else None
     for each in filter(None, (adapter, draft_adapter)):
         each.keep_in_memory()
-    construct = _constructor(folder, draft_adapter)
+    construct = _constructor(folder, options.variant, draft_adapter)
     load = _loader(folder, source, kernels, options, RecordingLoader)
     model = construct(load)
     tensors = model_tensors(model, load)
@@ -173,14 +174,16 @@ def build_unread(folder: ModelFolder, kernels: Kernels, options: LoadOptions) ->
 
 
 def _build(folder: ModelFolder, load: Loader, options: LoadOptions) -> Model:
-    return _constructor(folder, Adapter(options.draft_adapter) if options.draft_adapter else None)(load)
+    draft_adapter = Adapter(options.draft_adapter) if options.draft_adapter else None
+    return _constructor(folder, options.variant, draft_adapter)(load)
 
 
-def _constructor(folder: ModelFolder, draft_adapter: Adapter | None) -> Callable[[Loader], Model]:
+def _constructor(folder: ModelFolder, variant: str | None, draft_adapter: Adapter | None) -> Callable[[Loader], Model]:
     family = family_of(folder)
     if draft_adapter and (build_drafting := family.build_drafting):
         return lambda load: build_drafting(folder, load, draft_adapter)
-    return partial(family.build, folder)
+    chosen = variant_of(folder, variant)
+    return partial(chosen.build if chosen and chosen.build else family.build, folder)
 
 
 def _format(folder: ModelFolder, options: LoadOptions) -> WeightFormat | None:
