@@ -55,3 +55,9 @@ def test_a_grammar_that_steps_in_gives_the_same_answer_at_every_stride():
     settings = {"structured_outputs": {"regex": "[gh]{9}hgg[gh]{12}"}, "logit_bias": {70: 30, 71: 30}, "seed": 2}
     answers = [answer(llm_of("idlm"), random_prompt(6), block_size=stride, **settings) for stride in (1, 2, 4)]
     assert len({own.text for own in answers}) == 1 and answers[1].accepted_drafts
+
+
+def test_a_trajectory_has_the_answer_and_no_drafts():
+    own = answer(llm_of("idlm"), random_prompt(7), **FEW, return_trajectory=True)
+    assert own.trajectory.token_ids == own.token_ids == answer(llm_of("idlm"), random_prompt(7), **FEW).token_ids
+    assert own.trajectory.positions == list(range(len(own.token_ids)))

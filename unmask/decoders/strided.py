@@ -11,8 +11,9 @@ from unmask.decoders.prompt import Prompt
 from unmask.decoders.settings import Lack
 from unmask.sampler.batch import SampleRequest
 
-# These depend on the tokens before a position, which differ for each of the positions that are verified together.
-ONE_AT_A_TIME = settings_in("penalty") | {"bad_words"}
+# Penalties and bad words depend on the tokens before a position, which differ for each of the positions that are
+# verified together. A trajectory cannot show a draft that is taken back.
+ONE_AT_A_TIME = settings_in("penalty") | {"bad_words", "return_trajectory"}
 
 
 @dataclass(frozen=True, kw_only=True)
