@@ -218,7 +218,7 @@ class Engine:
             predicting = batch.positions + int32(offsets).repeat(batch.counts)
             for first, last, first_row, plan in with_gaps:  # No one offset fits a window that has left rows out.
                 own = slice(batch.starts[first], batch.starts[last])
-                predicting[own] = first_row + int32(plan.rows).searchsorted(batch.positions[own] - plan.shift)
+                predicting[own] = first_row + np.searchsorted(plan.rows, batch.positions[own] - plan.shift)
             forward.sampling = batch, self.runner.head.propose(hidden, predicting, batch)
         return forward
 

@@ -28,7 +28,8 @@ def read_rows(scheduled: list[ScheduledRequest], total: int) -> NDArray[np.bool_
 def _read_positions(rows: ScheduledRequest) -> Sequence[int]:
     request, plan = rows.request, rows.plan
     if request.follows and request.partner:  # Guidance mixes its rows into the same ones of its partner.
-        request, plan = request.partner, request.partner.plan
+        request = request.partner
+        plan = request.plan
     if not request.reads_prefix_cache:  # Its prompt is being scored.
         return range(rows.start, rows.end)
     if not rows.whole:  # It only stores a chunk of its prompt.
