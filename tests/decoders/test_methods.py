@@ -19,6 +19,7 @@ FOLDERS = {
     "dream": ["dream_prefix_cache", "dream_dual_cache"],
     "llada2_2": ["llada2_2"],
     "nemotron": ["nemotron", "nemotron_ar", "nemotron_self_speculation"],
+    "fast_dllm_v2": ["fast_dllm_v2_block_cache"],
     "dmax": ["dmax"],
     "idlm": ["idlm"],
     "stable_diffcoder": ["stable_diffcoder"],
@@ -61,6 +62,25 @@ def test_all_cases_match_under_preemption_and_tight_budgets(family, overlap):
     assert_conforms(cases, outputs)
     assert sum(output.metrics.preemptions > 0 for output in outputs) > len(cases) / 2
     assert bool(llm.engine.pool.index) == (family not in ("llada", "dream")), "stale KV must never be shared"
+
+
+def test_the_block_cache_runs_fewer_rows_and_leaves_only_exact_kv_to_share():
+    llm, case = tiny_llm(folder_of("fast_dllm_v2"), page_size=4), load_cases("fast_dllm_v2_block_cache")[0]
+    schedule, counts = llm.engine.scheduler.schedule, set()
+
+    def watched():
+        scheduled = schedule()
+        counts.update(rows.count for rows in scheduled)
+        return scheduled
+
+    llm.engine.scheduler.schedule = watched
+    prompt = case["prompt_token_ids"] + answer(llm, case["prompt_token_ids"], **case["params"]).token_ids
+    assert min(counts) == case["params"]["sub_block_size"]
+    params = SamplingParams(block_size=case["params"]["block_size"], max_tokens=8, logprobs=1)
+    (warm,) = llm.generate(prompt, params)
+    llm.reset_prefix_cache()
+    assert warm.num_cached_tokens > len(case["prompt_token_ids"])
+    assert warm.outputs == llm.generate(prompt, params)[0].outputs
 
 
 @pytest.mark.parametrize("family", FOLDERS)
@@ -167,8 +187,11 @@ def test_the_rows_of_a_batch_file_each_name_their_method(tmp_path, family):
         ("dmax", {"return_trajectory": True}, "confidences"),
         ("dmax", {"commit": "refine"}, "rewrites every token"),
         ("dmax", {"max_open_blocks": 2}, "rewrites every token"),
+        ("fast_dllm_v2", {"approximate_cache": "prefix"}, "this model has 'dual'"),
+        ("fast_dllm_v2", {"approximate_cache": "dual", "edit_threshold": 0.5}, "one sub-block"),
+        ("fast_dllm_v2", {"return_trajectory": True, "approximate_cache": "dual"}, "stale KV"),
         ("idlm", {"threshold": 0.5}, "autoregressive tokens"),
-        ("nemotron", {"approximate_cache": "dual"}, "fully bidirectional"),
+        ("nemotron", {"approximate_cache": "dual"}, "fully bidirectional models, and 'dual' also for Fast-dLLM v2"),
         ("nemotron", {"max_open_blocks": 2}, "first token"),
         ("nemotron", {"block_size": 4, "mode": "autoregressive"}, "no use for it"),
         ("nemotron", {"threshold": 0.5, "mode": "self_speculation"}, "no use for it"),

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, Step, output_positions
-from unmask.decoders.masked import MaskedDecoder, MaskedScheme
+from unmask.decoders.masked import WHO_HAS_CACHES, MaskedDecoder, MaskedScheme
 from unmask.decoders.open_blocks import MaskedBlock
 from unmask.decoders.plan import Plan
 from unmask.decoders.prompt import Prompt
@@ -46,7 +46,7 @@ class BlockDiffusion(MaskedScheme):
             yield from super().lacks(params)
             return
         if params.approximate_cache != "delayed":
-            yield Lack(["approximate_cache"], "that one is for fully bidirectional models; this model has 'delayed'")
+            yield Lack(["approximate_cache"], f"{WHO_HAS_CACHES}; this model has 'delayed'")
         if params.commit == "refine" or params.edit_threshold is not None:
             reason = "edits and 'refine' need the written rows in every step, which the delayed cache leaves out"
             yield Lack(["approximate_cache"], reason, ("commit", "edit_threshold"))

@@ -106,6 +106,8 @@ def random_settings(family, rng):
         settings["max_open_blocks"] = 3
     if family in ("llada", "dream") and "edit_threshold" not in settings:
         settings["approximate_cache"] = rng.choice([None, "prefix", "dual"])
+    if family == "fast_dllm_v2" and "edit_threshold" not in settings:
+        settings |= {"approximate_cache": rng.choice([None, "dual"]), "sub_block_size": rng.choice([2, 4])}
     if family == "llada" and not settings.get("approximate_cache") and rng.random() < 0.3:
         settings["cfg_scale"] = 0.5
     return settings

@@ -2,7 +2,7 @@
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
-from unmask.decoders.block import BlockDiffusion
+from unmask.decoders.sub_blocks import CachedSubBlocks
 from unmask.models.base import Family
 from unmask.models.defaults import decoding_defaults, mask_id, tokenizer_stop_ids
 from unmask.models.families.llama import qwen2
@@ -12,12 +12,11 @@ DEFAULTS = SamplingParams(sub_block_size=8, commit="threshold", threshold=1.0, t
 
 
 def scheme(folder: ModelFolder) -> Scheme:
-    return BlockDiffusion(
+    return CachedSubBlocks(
         defaults=decoding_defaults(folder, SamplingParams(block_size=folder.config.size("bd_size", 32)).over(DEFAULTS)),
         # Its authors ignore the second id, which is in generation_config.json.
         stop_ids=folder.config.ids("eos_token_id") or tokenizer_stop_ids(folder),
         mask_id=mask_id(folder, "|<MASK>|"),
-        shift=1,
     )
 
 
