@@ -5,14 +5,15 @@ from functools import cache
 import torch
 
 from tests.diffusion_gemma import tiny
+from tests.families.support import folder_of
 from tests.reasoning.test_hybrid import SECTION
-from tests.support import DATA, SDAR, edited_copy, tiny_llm
+from tests.support import SDAR, edited_copy, tiny_llm
 from unmask import SamplingParams
 from unmask.logits_processors import LogitsProcessor
 
 BLOCKS = ["sdar", "sdar_moe", "llada2", "llada2_1", "a2d_bd3lm"]
 MASKED = [*BLOCKS, "llada2_2", "nemotron", "fast_dllm_v2", "llada", "dream", "a2d_mdlm"]
-FAMILIES = [*MASKED, "autoregressive", "hybrid", "diffusion_gemma"]
+FAMILIES = [*MASKED, "autoregressive", "hybrid", "diffusion_gemma", "dmax", "idlm"]
 RULES = [
     {"commit": "threshold", "threshold": 0.05},
     {"commit": "static", "steps": 2},
@@ -56,7 +57,7 @@ def models(folder):
             return edited_copy(SDAR, folder / family, {"model_type": "qwen3", "architectures": None})
         if family == "hybrid":
             return edited_copy(SDAR, folder / family, {"reasoning": SECTION})
-        return DATA / family.replace("mdlm", "bd3lm")
+        return folder_of(family.replace("mdlm", "bd3lm"))
 
     def new(family, **options):
         variant = {"variant": "mdlm"} if family == "a2d_mdlm" else {}
@@ -88,6 +89,10 @@ def random_settings(family, rng):
         return settings | {"steps": rng.choice([1, 4]), "entropy_bound": rng.choice([0.1, 8.0])}
     if family == "autoregressive":
         return settings
+    if family == "idlm":
+        return settings | {"block_size": rng.choice([2, 4])}
+    if family == "dmax":
+        return settings | {"block_size": rng.choice([4, 8]), "threshold": rng.choice([0.0, 0.5])}
     if family == "nemotron" and rng.random() < 0.4:
         return settings | {"mode": rng.choice(["autoregressive", "self_speculation"])}
     settings |= rng.choice(RULES)

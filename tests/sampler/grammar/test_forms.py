@@ -69,6 +69,7 @@ def test_a_grammar_may_hold_schemas_and_special_tokens_and_end_with_a_stop_token
 def test_forced_text_costs_no_forward(llm_of, family):
     llm = llm_of(family)
     edits = {
+        "dmax": {"block_size": 2},
         "llada2_1": {"block_size": 4, "max_edit_steps": 1},
         "llada2_2": {"block_size": 8, "steps": 1, "max_edit_steps": 1},
     }
