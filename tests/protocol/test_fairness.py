@@ -164,7 +164,9 @@ def test_any_request_is_refused_on_arrival_or_ends_within_its_bound(llm_of, fami
     finished = drain(engine, limit=20_000)
     for parent in admitted:
         for answer in finished[parent.id].outputs:
-            assert answer.finish_reason in ("stop", "length"), (answer.error, parent.params.given())
+            # A draw may allow only tokens that its grammar forbids.
+            is_stuck = parent.params.allowed_token_ids and "no way to go on" in (answer.error or "")
+            assert answer.finish_reason in ("stop", "length") or is_stuck, (answer.error, parent.params.given())
             assert answer.forwards <= most_forwards(family, parent.params, context), parent.params.given()
     assert refused and engine.stats().held_pages == engine.pool.usage == 0
 
