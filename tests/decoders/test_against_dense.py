@@ -52,9 +52,8 @@ def compare(llm, forward, traits, requests):
     return runs
 
 
-@pytest.fixture(scope="module")
-def check():
-    """Compares on SDAR, with transformers' Qwen3 as the dense loop's model."""
+def sdar_in_transformers():
+    """The tiny SDAR's forward, run by transformers' Qwen3."""
     from transformers import Qwen3Config, Qwen3ForCausalLM
 
     config = json.loads((SDAR / "config.json").read_text())
@@ -65,7 +64,12 @@ def check():
     def forward(ids, visible):
         return model(torch.tensor([ids]), attention_mask=visible[None, None], use_cache=False).logits[0]
 
-    return partial(compare, llm_of("sdar"), forward, TRAITS["sdar"])
+    return forward
+
+
+@pytest.fixture(scope="module")
+def check():
+    return partial(compare, llm_of("sdar"), sdar_in_transformers(), TRAITS["sdar"])
 
 
 def test_every_rule_greedy_and_sampled(check):

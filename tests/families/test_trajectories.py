@@ -1,17 +1,15 @@
 """A trajectory holds all that another implementation needs to compute its log-probabilities again."""
 
-import json
 import math
 from functools import partial
 from itertools import groupby
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from examples import grpo
 from tests.decoders.support import run
-from tests.decoders.test_against_dense import COMMON_TOKENS, TRAITS
+from tests.decoders.test_against_dense import COMMON_TOKENS, TRAITS, sdar_in_transformers
 from tests.families.support import llm_of, model_of, random_prompt, raw_logits
 from tests.support import DATA, SDAR, tiny_llm
 from unmask import ParameterError, SamplingParams
@@ -84,18 +82,7 @@ def in_transformers(model):
 
 @pytest.fixture(scope="module")
 def qwen():
-    """SDAR's forward, in transformers."""
-    from transformers import Qwen3Config, Qwen3ForCausalLM
-
-    config = json.loads((SDAR / "config.json").read_text())
-    model = Qwen3ForCausalLM(Qwen3Config(**config | {"model_type": "qwen3", "attn_implementation": "sdpa"})).eval()
-    model.load_state_dict(load_file(SDAR / "model.safetensors"))
-
-    @torch.inference_mode()
-    def forward(ids, visible):
-        return model(torch.tensor([ids]), attention_mask=visible[None, None], use_cache=False).logits[0]
-
-    return forward
+    return sdar_in_transformers()
 
 
 @pytest.mark.parametrize("family", ["sdar", "llada", "llada2_1", "a2d_bd3lm", "dream", "fast_dllm_v2"])

@@ -67,7 +67,7 @@ def test_of_openais_chat_fields_only_the_labels_are_ignored():
         ("guided_json", "use structured_outputs"),
         ("repetition_detection", "repetition_penalty"),
         ("extra_body", "in the body itself"),
-        ("return_token_ids", "not offered"),
+        ("return_token_offsets", "not offered"),
     ],
 )
 def test_a_misspelling_or_a_feature_that_we_lack_is_refused_with_its_cure(server, name, cure):
