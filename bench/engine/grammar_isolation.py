@@ -20,6 +20,7 @@ from unmask import SamplingParams
 from unmask.cli.bench.results import table
 
 WORDS = {"type": "string", "maxLength": 1000, "pattern": r"^\S+(\s+\S+){0,99}$"}
+NOT_SPACES = dict.fromkeys(range(0x1C, 0x20), "x")  # Python takes these for white space, and JSON Schema does not.
 CHAIN = "root ::= r0\n" + "".join(f"r{n} ::= r{n + 1}\n" for n in range(6000)) + 'r6000 ::= "a"'
 AMBIGUOUS = "start: e\ne: e e | e e e | /[a-z]/"
 HOSTILE: dict[str, list[dict[str, Any]]] = {  # the bodies that are sent at once
@@ -58,7 +59,8 @@ def rows(args: argparse.Namespace) -> None:
         params = [SamplingParams(structured_outputs={"json": WORDS}, max_tokens=600, seed=seed) for seed in seeds]
         for output in llm.generate([[40, 41, 42]] * len(params), params):
             answer = output.outputs[0]
-            is_invalid = answer.finish_reason == "stop" and not validator.is_valid(json.loads(answer.text))
+            text = json.loads(answer.text).translate(NOT_SPACES) if answer.finish_reason == "stop" else None
+            is_invalid = text is not None and not validator.is_valid(text)
             counts["invalid" if is_invalid else answer.finish_reason] += 1
         print(
             f"{seeds.stop:,} rows: {megabytes():.0f} MB, {time.perf_counter() - started:.0f} s, {dict(counts)}",
