@@ -59,6 +59,16 @@ def test_a_job_that_recorded_no_decoding_goes_on_with_no_new_option(tmp_path, ve
     assert batch(input, output, *flags) == 0 and by_row(output) == whole
 
 
+def test_a_job_that_took_idlm_for_sdar_does_not_go_on_in_another_decoding(tmp_path, capsys):
+    input, output = shuffles(tmp_path / "in.jsonl", 3), tmp_path / "out.jsonl"
+    flags = (*FLAGS, "--model", edited_copy(DATA / "sdar", tmp_path / "model", {"use_regular_causal": True}))
+    assert batch(input, output, *flags, "--block-size", 4) == 0
+    forget_decoding(output, 2, "block_size")
+    halved(output)
+    assert batch(input, output, *flags) == 1 and len(read_jsonl(output)) == 1
+    assert "decoded I-DLM wrongly" in capsys.readouterr().err
+
+
 def test_a_tiny_a2d_job_that_began_with_thinking_undefined_goes_on_so(tmp_path):
     input, output = shuffles(tmp_path / "in.jsonl", 3), tmp_path / "out.jsonl"
     template = "{{ messages[0].content }}{{ ' off' if enable_thinking is defined and not enable_thinking }}"

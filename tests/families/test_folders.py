@@ -27,7 +27,7 @@ def test_chat_stops_at_a_turn_end_that_no_config_lists_and_generate_does_not(fam
 
     llm, params = tiny_llm(DATA / family, sampler_mixins=[EndsEveryTurn]), SamplingParams(max_tokens=4)
     (chat,) = llm.chat([{"role": "user", "content": "hi"}], params)
-    assert (chat.outputs[0].token_ids, chat.outputs[0].stop_reason) == ([], turn_end)
+    assert (chat.outputs[0].token_ids, chat.outputs[0].stop_reason) == ([turn_end], turn_end)
     assert token_ids(llm.generate(chat.prompt_token_ids, params)) == [[[turn_end] * 4]]
 
 

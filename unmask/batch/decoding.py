@@ -9,6 +9,8 @@ from pathlib import Path
 from unmask.batch.output.manifest import Decoding, Manifest
 from unmask.config.engine import EngineConfig
 from unmask.engine.engine import Engine
+from unmask.errors import ParameterError
+from unmask.models.families.idlm import is_idlm
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.registry import VARIANT_KEY, family_of, variant_of, variants_of
 
@@ -58,6 +60,9 @@ def _resolved(engine: Engine) -> Decoding:
 def _before_version_3(folder: ModelFolder, config: EngineConfig, model_name: str) -> Decoding:
     """The decoding of a job that recorded none: what its release chose for a model named `model_name`."""
     model_type, own_defaults = family_of(folder).model_type, folder.config.section("decoding_defaults")
+    if model_type == "sdar" and is_idlm(folder):
+        cause = "an earlier release began this job, and decoded I-DLM wrongly, as SDAR"
+        raise ParameterError("output", f"{cause}. Give another --output, or delete it to start over")
     decoding: Decoding = {}
     if model_type in ("sdar", "sdar_moe") and "block_size" not in own_defaults:
         decoding["block_size"] = 4
