@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from pydantic import create_model
 
-from tests.sampler.grammar.support import wanting
+from tests.sampler.grammar.support import constraint_of, wanting
 from unmask import ParameterError, SamplingParams, StructuredOutputsParams
 from unmask.sampler.grammar import compiler
 
@@ -38,6 +38,11 @@ SCHEMAS = [
     ({"type": "integer", "minimum": 5, "maximum": 3}, "minimum"),
     ({"type": "string", "enum": [1]}, "unsatisfiable"),
     (ENDLESS, "unsatisfiable: $ref"),
+    (ENDLESS | {"type": ["object"]}, "unsatisfiable: $ref"),
+    ({"type": "object", "required": ["a"], "additionalProperties": {"$ref": "#"}}, "unsatisfiable: $ref"),
+    ({"type": "array", "minItems": 1, "prefixItems": [{"$ref": "#"}]}, "unsatisfiable: $ref"),
+    ({"type": "array", "minItems": 2, "prefixItems": [{}], "items": {"$ref": "#"}}, "unsatisfiable: $ref"),
+    ({"type": "array", "minItems": 1, "items": [{"$ref": "#"}]}, "unsatisfiable: $ref"),
     ({"$defs": CHAIN, "$ref": "#/$defs/d0"}, "too large: $ref"),
     ({"prefixItems": [{}] * 3000}, "subschemas"),
     ({"description": "x" * 2**18}, "too large"),
@@ -63,6 +68,8 @@ FORMS = [
     ({"choice": "yes"}, "list"),
     ({"grammar": "yes or no"}, "GBNF"),
     ({"grammar": "start: missing"}, "missing"),
+    ({"grammar": "start: 'a'"}, "syntax error at line(column) 1(8)"),
+    ({"grammar": 'start: a\na: "b'}, "syntax error at line(column) 2("),
     ({"grammar": "start: <|no_such_token|>"}, "no_such_token"),
     ({"grammar": 'start: %json {"not": {}, "x-guidance": {"lenient": true}}'}, '"not"'),
     ({"grammar": "start: a0\n" + "".join(f"a{n}: a{n + 1}\n" for n in range(9000)) + "a9000: <|im_start|>"}, "deeply"),
@@ -89,6 +96,20 @@ def test_a_form_that_cannot_be_enforced_is_refused(llm_of, form, words):
     with pytest.raises(ParameterError) as caught:
         llm_of("sdar").generate([[1]], SamplingParams(structured_outputs=form))
     assert caught.value.param == "structured_outputs" and words in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ({"json": ENDLESS | {"type": ["object", "null"]}}, '{"next":null}'),
+        ({"json": {"type": "array", "minItems": 1, "prefixItems": [{"type": "null"}, {"$ref": "#"}]}}, "[null,[null]]"),
+        ({"json": {"type": "array", "minItems": 1, "prefixItems": [{}], "items": {"$ref": "#"}}}, "[1,[2]]"),
+        ({"choice": ["a", "\x7f\0é😀"]}, "\x7f\0é😀"),
+    ],
+)
+def test_a_form_that_only_looks_like_a_refused_one_is_enforced(llm_of, form, text):
+    constraint = constraint_of(llm_of("sdar"), form)
+    assert constraint.accepts(text) and not constraint.accepts(text[:-1])
 
 
 def test_a_bound_that_a_double_cannot_hold_is_not_overstepped(llm_of):

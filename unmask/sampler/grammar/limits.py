@@ -7,6 +7,7 @@ LEXER_SIZES = (2**12, 2**14, 2**16)
 
 # llguidance's complaints that name no keyword, or advise what cannot be done here.
 _PLAINER = {
+    "): lexer error": "its Lark has a syntax error at line(column) {}",  # not the lexer that reads an answer
     "Default retriever": "$ref and $schema may only name what is in the schema or a standard draft; nothing is fetched",
     "Pointer '": "$ref leads nowhere: {}",
     "oneOf constraints": "oneOf cannot be enforced where its branches may overlap; use anyOf",

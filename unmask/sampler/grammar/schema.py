@@ -139,12 +139,23 @@ def _endless(root: Schema, nodes: list[Schema]) -> list[Schema]:
 
     def may_end(node: Schema) -> bool:
         needed = [target(node.get("$ref"), root), *as_list(node.get("allOf"))]
-        if node.get("type") == "object":
-            needed += [node.get("properties", {}).get(name) for name in _required(node)]
-        if node.get("type") == "array" and node.get("minItems") and "prefixItems" not in node:
-            needed.append(node.get("items"))
+        if not any(all(map(ends, _needed_within(node, kind))) for kind in as_list(node.get("type"))):
+            return False
         return all(map(ends, needed)) and all(any(map(ends, as_list(node.get(way)))) for way in ("anyOf", "oneOf"))
 
     while [endless.pop(key) for key, node in list(endless.items()) if may_end(node)]:
         pass
     return list(endless.values())
+
+
+def _needed_within(node: Schema, kind: Any) -> list[Any]:
+    """The subschemas of the values that a value of this type has to hold."""
+    if kind == "object":
+        unlisted = None if node.get("patternProperties") else node.get("additionalProperties")
+        return [node.get("properties", {}).get(name, unlisted) for name in _required(node)]
+    if kind == "array" and isinstance(least := node.get("minItems"), int | float):
+        first, rest = as_list(node.get("prefixItems", [])), node.get("items")
+        if isinstance(rest, list):  # as drafts before 2020 write it
+            first, rest = rest, node.get("additionalItems")
+        return [child for index, child in enumerate([*first, rest]) if index < least]
+    return []

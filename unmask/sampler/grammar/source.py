@@ -51,7 +51,7 @@ def _grammar(params: StructuredOutputsParams, names: set[str]) -> dict[str, Any]
         regex = regex_to_lark(params.regex, "d") or "(?:)"  # \d is 0 to 9
         return dict(json.loads(LLMatcher.grammar_from_regex(regex))["grammars"][0])
     if params.choice:  # one lexeme, however many there are
-        choices = " | ".join(json.dumps(text, ensure_ascii=False) for text in params.choice)
+        choices = " | ".join(map(json.dumps, params.choice))
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {choices}"}
     if params.grammar is not None:
         grammar = params.grammar.removeprefix("\ufeff")
