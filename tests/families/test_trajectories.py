@@ -41,10 +41,12 @@ def replay(forward, prompt, trajectory, settings, mask, grid="none", shift=0, cl
         logits = forward(seen, block[None, :] <= block[:, None]).double()
         for position, token in step:
             row = logits[position - shift].clone()
-            if top_k := settings["top_k"]:
+            is_greedy = shift and grid == "absolute" and position % size == 0  # a block's first, in Fast-dLLM v2
+            temperature, top_k = (0, 0) if is_greedy else (settings["temperature"], settings["top_k"])
+            if top_k:
                 row[row < row.topk(top_k).values[-1]] = -math.inf
             row[mask] = -math.inf
-            logprobs.append(float((row / (settings["temperature"] or 1)).log_softmax(0)[token]))
+            logprobs.append(float((row / (temperature or 1)).log_softmax(0)[token]))
             tokens[position] = token
     return logprobs, tokens[start:]
 
@@ -87,12 +89,10 @@ def qwen():
 
 @pytest.mark.parametrize("family", ["sdar", "llada", "llada2_1", "a2d_bd3lm", "dream", "fast_dllm_v2"])
 def test_answers_that_stop_overhang_and_are_edited_replay(family, qwen):
-    traits, settings = TRAITS[family], SETTINGS
+    traits = TRAITS[family]
     plain = partial(raw_logits, model_of(DATA / family, ("cpu", "float32", "reference")))
-    if family == "fast_dllm_v2":  # A block's first token is always greedy.
-        settings = [each | {"temperature": 0.0, "top_k": 0} for each in settings]
     forward = qwen if family == "sdar" else plain
-    answers = check(llm_of(family), forward, settings, mask=traits.mask, grid=traits.grid, shift=traits.shift)
+    answers = check(llm_of(family), forward, SETTINGS, mask=traits.mask, grid=traits.grid, shift=traits.shift)
     assert any(map(goes_past_a_stop, answers)) and any(map(has_edits, answers))
     overhangs = any(max(answer.trajectory.positions) >= TRACED["max_tokens"] for answer in answers)
     assert overhangs == (traits.grid == "absolute")
