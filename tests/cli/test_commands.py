@@ -95,6 +95,8 @@ def test_quantize_records_the_variant_that_it_is_given(unmask, tmp_path):
         (["generate", "a", "--max-tokens", "many"], b"", "--max-tokens"),
         (["generate", "a", "--bogus"], b"", "No such option"),
         (["generate", "a", "--logprobs", "1"], b"", "only with --json"),
+        (["generate", "a", "--return-trajectory"], b"", "only with --json"),
+        (["chat", "--return-trajectory"], b"", "needs `unmask generate --json`"),
         (["generate", "a", "--model", "./no/such/folder"], b"", "is not a folder"),
         (["generate", "a", "--sampler-mixins", "nowhere:Mixin"], b"", "--sampler-mixins cannot be read"),
         (["generate", "a", "--sampler-mixins", "mine.py"], b"", "name the class or function too"),

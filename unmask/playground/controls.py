@@ -19,7 +19,7 @@ Values = Mapping[Any, Any]  # what Gradio passes for a set of inputs: each one's
 PRIVATE: Mapping[str, Any] = {"api_visibility": "private", "show_progress": "hidden"}  # for every event
 
 _COMMON = ("max_tokens", "temperature", "seed", "thinking", "block_size", "steps", "commit", "threshold")
-_NOT_SHOWN = ("n", "logprobs", "prompt_logprobs")  # a card holds one answer's text
+_NOT_SHOWN = ("n", "logprobs", "prompt_logprobs", "return_trajectory")  # a card holds one answer's text
 
 
 def html_box(html: str = "", js_on_load: str | None = None) -> gr.HTML:

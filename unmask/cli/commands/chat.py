@@ -29,7 +29,7 @@ def chat(
     delay: DelayFlag = 0,
 ) -> int:
     """Talk to a model. Ctrl-C stops an answer; /clear forgets the conversation; /exit or Ctrl-D ends it."""
-    for name in sorted(params.given().keys() & {"n", "logprobs", "prompt_logprobs"}):
+    for name in sorted(params.given().keys() & {"n", "logprobs", "prompt_logprobs", "return_trajectory"}):
         raise ParameterError(name, f"chat shows one answer's text, so {name} needs `unmask generate --json`")
     from unmask.cli.console import answer_all, print_answer, start_llm
 

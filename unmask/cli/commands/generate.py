@@ -30,6 +30,8 @@ def generate(
     texts = prompts or _lines_of_standard_input()
     if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
         raise ParameterError("logprobs", "log-probabilities are printed only with --json")
+    if not as_json and params.return_trajectory:
+        raise ParameterError("return_trajectory", "a trajectory is printed only with --json")
     if infill and (chat or delay):
         raise ParameterError("infill", "--infill cannot be combined with --chat or --delay")
     if (tool_fields := tool_flags.fields()) and not chat:
