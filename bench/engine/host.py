@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from bench.engine.targets import static_rule
+from bench.engine.figures import static_rule
 from bench.shapes import TINY_SDAR, model_folder
 from bench.timing import hardware
 from unmask import EngineConfig, SamplingParams

@@ -17,8 +17,8 @@ from typing import Any
 import psutil
 import torch
 
+from bench.engine.figures import static_rule
 from bench.engine.host import BLOCK, PROMPT, options_for, prompts_of, write_model
-from bench.engine.targets import static_rule
 from bench.serving.common import chunks, served, session
 from bench.timing import hardware
 from unmask import LLM, SamplingParams

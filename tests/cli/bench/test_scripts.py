@@ -11,7 +11,7 @@ import torch
 
 from bench import gpu_check
 from bench.cpu_kernels import int8_sdar
-from bench.engine import host, structured, targets
+from bench.engine import figures, host, structured
 from bench.gpu import kernels, models, starts
 from bench.gpu.tests import TESTS, gpu_tests
 from bench.gpu.workloads import WORKLOADS
@@ -82,7 +82,7 @@ def test_a_part_that_crashes_or_hangs_leaves_the_others_to_run(capfd):
 
 
 def test_every_figure_is_measured_on_a_toy_model(capsys):
-    targets.main(["--tiny", "--requests", "2"])
+    figures.main(["--tiny", "--requests", "2"])
     out = capsys.readouterr().out
     assert len(re.findall(r"\d[x%] +\|$", out, re.MULTILINE)) == 2 + 2 + 3 and "the same token for token" in out
 
@@ -112,7 +112,7 @@ def test_the_int8_race_runs_on_a_toy_model(capsys):
 
 def test_the_rows_that_count_as_useful():
     # 6 prompt tokens and 6 new: [4, 8) has 2 masks and takes a step, [8, 12) takes two, and 8 rows are stored.
-    assert targets.needed_rows(6, 6, 4) == (8 + 3 * 4, 2 + 4 + 2)
+    assert figures.needed_rows(6, 6, 4) == (8 + 3 * 4, 2 + 4 + 2)
 
 
 def test_a_peer_that_is_not_installed_is_named_and_left_out(capsys, monkeypatch):

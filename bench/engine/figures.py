@@ -1,4 +1,4 @@
-"""The engine's CPU figures that need no peer, each beside its baseline: `python -m bench.engine.targets [names]`."""
+"""The engine's CPU figures that need no peer, each beside its baseline: `python -m bench.engine.figures [names]`."""
 
 import argparse
 import inspect
