@@ -324,6 +324,11 @@ class Kernels(ABC):
         values, ids = logprobs.topk(top, dim=-1)
         return torch.cat([tokens[:, None].float(), own, rank.float(), ids.float(), values], dim=1)
 
+    def cap_logits(self, logits: Tensor, cap: float) -> None:
+        """Applies the soft cap in place, to contiguous float32 [rows, vocabulary]."""
+        for part in logits if logits.is_cpu else [logits]:  # By rows, a CPU's tanh rounds alike in any batch.
+            part.div_(cap).tanh_().mul_(cap)
+
     def select_experts(self, x: Tensor, router: Weight, routing: Routing) -> tuple[Tensor, Tensor]:
         """The ids and weights for `experts`, best first, from the float32 logits x @ router.T. Ties go either way."""
         logits = x.new_empty(len(x), router.shape[0], dtype=torch.float32)

@@ -63,8 +63,7 @@ class ChunkRunner:
         """Lets the processors change the logits, and returns how to sample from those."""
         top_k, top_p = chunk.settings[Setting.TOP_K], chunk.settings[Setting.TOP_P]
         if chunk.caps_first:
-            for part in logits if logits.is_cpu else [logits]:  # By rows, a CPU's tanh rounds alike in any batch.
-                part.div_(sampling.soft_cap).tanh_().mul_(sampling.soft_cap)
+            self._kernels.cap_logits(logits, sampling.soft_cap)
             sampling = replace(sampling, soft_cap=0.0)
         if chunk.processed:
             top_k = self.top_k[: chunk.rows].copy_(top_k)

@@ -22,6 +22,7 @@ from unmask.kernels.interface import (
     Kernels,
     KVCache,
     SamplingMetadata,
+    Score,
     Stat,
     Storage,
     Weight,
@@ -214,6 +215,18 @@ class CpuKernels(Kernels):
         inputs = address(logits, (rows, vocabulary)), rows, vocabulary, address(temperature, (rows,)), sampling.soft_cap
         picks = address(uniform, (rows,)), address(floor, (rows,)), sampling.banned
         self._c.reduce_vocab(*inputs, *picks, keep_probabilities, scratch.data_ptr(), out.data_ptr(), threads)
+        return out
+
+    def cap_logits(self, logits: Tensor, cap: float) -> None:
+        self._c.cap_logits(address(logits, logits.shape), *logits.shape, cap, get_num_threads())
+
+    def score_tokens(self, logits: Tensor, rows: Tensor | None, tokens: Tensor, top: int, cap: float) -> Tensor:
+        logits, tokens = logits.contiguous() if rows is None else logits[rows], tokens.contiguous()
+        count, vocabulary = logits.shape
+        inputs = address(logits, (count, vocabulary)), count, vocabulary, address(tokens, (count,), torch.int64)
+        out = self._empty(count, len(Score) + 2 * top)
+        if not self._c.score_tokens(*inputs, top, cap, out.data_ptr(), get_num_threads()):
+            raise IndexError(f"a token, or the number of likeliest ones, is outside the vocabulary of {vocabulary}")
         return out
 
 

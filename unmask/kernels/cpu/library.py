@@ -10,7 +10,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-ABI = 5
+ABI = 6
 MAX_HEAD_DIM = 512
 MAX_ARGUMENTS = 18  # of a replayed call
 REPLAYED = ("embed", "linear", "gated_linear", "rms_norm", "store_kv", "attend", "widen_rows", "narrow")
@@ -48,6 +48,8 @@ SIGNATURES = {
     "store_kv": "b pppipipiipiippifpi",
     "attend": "b pppifipi",
     "penalize": "b piipippi",
+    "cap_logits": "v piifi",
+    "score_tokens": "b piipifpi",
     "vocabulary_scratch": "i i",
     "logit_floor": "v piipfppppi",
     "reduce_vocab": "v piipfppiippi",

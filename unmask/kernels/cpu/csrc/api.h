@@ -7,7 +7,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#define ABI 5
+#define ABI 6
 #define EXPORT __attribute__((visibility("default")))
 
 typedef int64_t i64;
@@ -16,6 +16,7 @@ typedef int64_t i64;
 enum { FLOAT32, BFLOAT16, FLOAT16, NVFP4, INT8, FP8, FP8_BLOCK, BFLOAT16_DOT, INT8_DOT, NVFP4_DOT };
 enum { SILU, GELU, GELU_TANH, SIGMOID };
 enum { TOKEN, BEST, PROBABILITY, RAW_PROBABILITY, ENTROPY, MARGIN, DRAW_PROBABILITY, STATS };
+enum { SCORED_TOKEN, LOGPROB, RANK, SCORES };
 enum { MAX_HEAD_DIM = 512 };
 enum { PORTABLE, NEON_DOT, AVX2, AVX_VNNI, AVX512, AVX512_VNNI, AVX512_BF16 };
 enum { EMBED, LINEAR, GATED_LINEAR, RMS_NORM, STORE_KV, ATTEND, WIDEN_ROWS, NARROW };  // what `replay` can call
@@ -88,6 +89,11 @@ EXPORT bool attend(const Cache *cache, const Batch *batch, const float *q, i64 h
 
 EXPORT bool penalize(float *logits, i64 rows, i64 vocabulary, const int32_t *counts, i64 slot_count,
                      const int32_t *slots, const float *repetition, i64 threads);
+
+EXPORT void cap_logits(float *logits, i64 rows, i64 vocabulary, float soft_cap, i64 threads);
+// `out` is [rows, SCORES + 2 * top]: the scores, the ids of the `top` likeliest tokens, and their log-probabilities.
+EXPORT bool score_tokens(const float *logits, i64 rows, i64 vocabulary, const i64 *tokens, i64 top, float soft_cap,
+                         float *out, i64 threads);
 
 // Both take `scratch` of [threads, vocabulary_scratch(vocabulary)].
 EXPORT i64 vocabulary_scratch(i64 vocabulary);
