@@ -60,6 +60,9 @@ INLINE void add_step(int format, const uint8_t *stored, const Group *x, i64 rows
         if (NARROW_SUMS) a = widen_sums(a, x->factors), b = widen_sums(b, x->factors);
         if (is_bounded(format)) {
             *total = (Line){(vec)((uvec)total->low + a), (vec)((uvec)total->high + b)};
+        } else if (is_biased(format)) {
+            total->low = fmadd((vec)a - x->bias, scales.low, total->low);
+            total->high = fmadd((vec)b - x->bias, scales.high, total->high);
         } else {
             vec factor = splat(NARROW_SUMS ? 1 : x->factor);
             total->low = fmadd(to_floats(a), factor * scales.low, total->low);

@@ -3,6 +3,10 @@
 // Factors are integers, so that with NARROW_SUMS the instruction that widens the sums applies them too. There each of
 // a lane's two sums has a factor of its own, for its 8 inputs. With int8 weights those inputs are *bounded*: their
 // positive codes add up to at most 128, and so do their negative ones. So no weights can overflow a 16-bit sum.
+//
+// Without NARROW_SUMS, the groups for NVFP4 weights are *biased*, which saves a multiplication for each sum. A factor
+// is then a power of two, and the group's bias is the float whose last bit is worth that factor. A sum that starts from
+// the bits of the bias can be read as a float, and is then the bias plus the factor times the sum.
 #pragma once
 
 #include "dot_int8.h"
@@ -17,6 +21,7 @@ typedef struct {
     union {
         uint32_t factors;  // with NARROW_SUMS
         float factor;
+        float bias;  // if the group is biased
     };
     uint32_t start;  // sums that begin here come out without the weights' offset. Bounded groups do without
 } Group;
@@ -28,10 +33,16 @@ typedef struct {
 
 INLINE bool is_bounded(int format) { return NARROW_SUMS && format == INT8_DOT; }
 
+INLINE bool is_biased(int format) { return !NARROW_SUMS && format == NVFP4_DOT; }
+
 // How many groups share a factor, and so are multiplied in one step.
 INLINE int step_groups(int format) { return !NARROW_SUMS && format == INT8_DOT ? 2 : 1; }
 
 INLINE vec to_floats(uvec x) { return __builtin_convertvector((ivec)x, vec); }
+
+INLINE uvec up_to_power_of_two(uvec x) {
+    return (uvec) __builtin_convertvector((vec)(((uvec)to_floats(x) + 0x7fffff) & 0x7f800000), ivec);
+}
 
 static inline vec load_or_zero(const float *x, i64 left) { return left > 0 ? load_part(x, left, 0) : splat(0); }
 
@@ -62,6 +73,7 @@ INLINE uvec round_groups(int format, const vec inputs[GROUP], float gain, float 
         vec reach = vmax(above[s], -below[s]);
         if (step_groups(format) == 2) reach = vmax(reach, (vec)((pairs)reach << 32 | (pairs)reach >> 32));
         factors[s] = (uvec) __builtin_convertvector(reach * gain, ivec) + 1;
+        if (is_biased(format)) factors[s] = up_to_power_of_two(factors[s]);
         multipliers[s] = gain * top_code / to_floats(factors[s]);
     }
     UNROLL for (int i = 0; i < GROUP; i++) {
@@ -75,6 +87,10 @@ INLINE uvec round_groups(int format, const vec inputs[GROUP], float gain, float 
         fields[i] = (vec)codes[i % 4];  // those past a Group's end are never stored
     fields[4] = NARROW_SUMS ? (vec)(factors[0] | factors[1] << 16) : to_floats(factors[0]);
     fields[5] = (vec)(NARROW_SUMS ? (sums[0] * -offset & 0xffff) | sums[1] * -offset << 16 : sums[0] * -offset);
+    if (is_biased(format)) {
+        fields[4] *= 0x1.8p23f;
+        fields[5] = (vec)((uvec)fields[5] + (uvec)fields[4]);
+    }
     return sums[0] * factors[0] + sums[1] * factors[1];
 }
 
