@@ -87,7 +87,7 @@ def theirs(folder: Path, kind: str, flash_attention: bool, clock: Clock) -> Iter
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", choices=PAIRS, default=list(PAIRS))
-    parser.add_argument("--rounds", type=int, default=1, help="timed runs of each, of which the fastest counts")
+    parser.add_argument("--rounds", type=int, default=2, help="timed runs of each, of which the fastest counts")
     parser.add_argument("--cpu-time", action="store_true", help="one thread's CPU time, for a busy machine")
     args = parser.parse_args()
     clock = time.process_time if args.cpu_time else time.perf_counter
