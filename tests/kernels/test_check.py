@@ -60,6 +60,7 @@ FAULTS = [
     ("sample_logits", lambda f, logits, sampling, keep: f(logits, sampling, keep)._replace(probabilities=logits * 0)),
     ("sample_hidden", lambda f, x, *a: f(x.tril(), *a)),
     ("score_tokens", lambda f, logits, rows, *a: f(logits, rows.sort().values, *a)),
+    ("cap_logits", lambda f, logits, cap: f(logits[:-1], cap)),
     ("select_experts", lambda f, x, router, routing: f(x, router, replace(routing, expert_scales=None))),
     ("select_experts", lambda f, x, *a: f(x.roll(1, 1), *a)),
     ("sandwich_norm", lambda f, *a: f(*a)[::-1]),

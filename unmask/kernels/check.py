@@ -29,7 +29,7 @@ from unmask.kernels.routing import GroupedRouting, SoftmaxRouting
 
 # Of a result's largest magnitude.
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_IN_FLOAT32 = ("penalize", "logit_floor", "reduce_vocab", "score_tokens")  # whatever the backend's type
+_IN_FLOAT32 = ("penalize", "logit_floor", "reduce_vocab", "score_tokens", "cap_logits")  # in any backend
 # The reference rounds neither activations nor KV, and a faulty kernel is off by about 1.
 ROUNDED_ACTIVATIONS_TOLERANCE, ROUNDED_KV_TOLERANCE = 0.35, 0.15
 
@@ -79,6 +79,8 @@ def _vocabulary_cases(kernels: Kernels, vocabulary: int, soft_cap: float) -> lis
         cases += [("reduce_vocab", size | {"soft_cap": cap, "floored": floored}) for floored in (False, True)]
     cases += [("sample_logits", size | {"soft_cap": cap}) for cap in {soft_cap, 0.0}]
     cases.append(("score_tokens", size | {"soft_cap": soft_cap}))
+    if soft_cap:
+        cases.append(("cap_logits", size | {"soft_cap": soft_cap}))
     for keep in (False, True):  # On a GPU, a product that writes no logits starts at 65 rows.
         rows = 4 if kernels.device.type == "cpu" else 72
         cases.append(("sample_hidden", size | {"soft_cap": soft_cap, "rows": rows, "keep_probabilities": keep}))
@@ -332,6 +334,12 @@ def _score_tokens(side: _Side, vocabulary: int, soft_cap: float) -> list[Tensor]
     return [scores[:, exact].long(), scores[:, Score.LOGPROB], scores[:, -top:]]
 
 
+def _cap_logits(side: _Side, vocabulary: int, soft_cap: float) -> list[Tensor]:
+    logits = soft_cap * side.floats(4, vocabulary)
+    side.kernels.cap_logits(logits, soft_cap)
+    return [logits]
+
+
 _Settings = list[dict[str, object]]
 _DENSE = (torch.bfloat16, torch.float16, torch.float32)
 _TABLES: _Settings = [{"storage": storage} for storage in _DENSE]
@@ -373,6 +381,7 @@ _CASES: dict[str, tuple[Callable[..., list[Tensor]], _Settings]] = {
         [size | {"rows": rows, "keep_probabilities": True} for size in _VOCABULARIES for rows in (4, 136)],
     ),
     "score_tokens": (_score_tokens, _VOCABULARIES),
+    "cap_logits": (_cap_logits, [{"vocabulary": 4173, "soft_cap": 30.0}]),
     "select_experts": (_select_experts, [{"experts": 128, "groups": 0}, {"experts": 24, "groups": 4}]),
     "sandwich_norm": (_sandwich_norm, [{"width": 576}, {"width": 2816}]),
     "merge_branches": (_merge_branches, _QUANTIZED),
