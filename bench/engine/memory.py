@@ -21,7 +21,7 @@ from unmask import EngineConfig
 from unmask.config.sampling import NEUTRAL
 from unmask.engine.worker.head import Head
 from unmask.engine.worker.kv_pools import KVBudget, PoolSizes
-from unmask.kernels.reference import ReferenceKernels
+from unmask.kernels.interface import Kernels
 from unmask.kernels.select import select_kernels
 from unmask.models.base import Model
 from unmask.models.loading.build import LoadOptions, dry_run, load_model, open_source
@@ -46,7 +46,7 @@ def with_peak(run: Callable[[], T]) -> tuple[T, int]:
     return run(), resident("VmHWM") - before
 
 
-def weigh(folder: ModelFolder, kernels: ReferenceKernels | None = None, context: int | None = None) -> int:
+def weigh(folder: ModelFolder, kernels: Kernels | None = None, context: int | None = None) -> int:
     options = LoadOptions(dummy=True, max_model_len=context)
     return dry_run(folder, open_source(folder, options, META), options, kernels).nbytes
 
@@ -85,7 +85,7 @@ def main() -> None:
         peak = head_peak(model, requests, args.canvas)
         print(f"the head, {requests} x {args.canvas} rows: peaks at {peak / 2**20:.1f} MiB")
 
-    full, gpu = ModelFolder.find(str(PUBLISHED)), ReferenceKernels(META, torch.bfloat16)
+    full, gpu = ModelFolder.find(str(PUBLISHED)), select_kernels("meta", "bfloat16", "triton")
     budget = KVBudget(load_model(full, gpu, LoadOptions(dummy=True)), EngineConfig(page_size=1), "cuda")
     window = model.sliding_window + args.canvas
     sizes = PoolSizes(1, 0), PoolSizes(0, 1), PoolSizes(32_000, window)
