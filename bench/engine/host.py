@@ -25,6 +25,7 @@ from unmask.cli.bench.workload import random_items
 from unmask.engine.engine import Engine
 from unmask.engine.output.logs import tail
 from unmask.engine.request import OutputKind
+from unmask.engine.worker.runner import GPU_ROWS_A_REQUEST
 from unmask.heap import full_collections_postponed
 from unmask.kernels.interface import Sampled, Stat
 from unmask.protocol import parse_request
@@ -141,9 +142,10 @@ def without_device(engine: Engine, rows: int, on_launch: Callable[[], object] = 
     def sample(rows: torch.Tensor, *_: object) -> Sampled:
         return Sampled(stats[: len(rows)], None)
 
-    engine.overlap = True
+    engine.overlap, engine.runner.rows_a_request = True, GPU_ROWS_A_REQUEST
     with (
         patch.object(engine.model, "run", run),
+        patch.object(engine.model, "forward_for", lambda read, ids, *_: run(ids)),
         patch.object(engine.model, "logits", lambda *_: None),
         patch.object(engine.kernels, "penalize", lambda *_, **__: None),
         patch.object(engine.kernels, "sample_hidden", sample),

@@ -215,13 +215,15 @@ def test_the_profile_run_has_the_largest_step_the_log_probabilities_and_an_image
     runner = tiny_llm(tiny.build(tmp_path), max_num_batched_tokens=128, num_pages=64).engine.runner
     for kv in runner.caches:
         kv.keys.fill_(7)
+    scored, score = [], runner.kernels.score_tokens
+    runner.kernels.score_tokens = lambda logits, *rest: scored.append(logits.shape) or score(logits, *rest)
     with torch.profiler.profile(record_shapes=True) as profile:
         rows, run = [], runner.model.run
         runner.model.run = lambda ids, *rest: rows.append(len(ids)) or run(ids, *rest)
         profile_run(runner)
     first_shapes = {(event.name, tuple(event.input_shapes[0])) for event in profile.events() if event.input_shapes}
     assert rows == [128]
-    assert ("aten::log_softmax", (runner.head.chunk_rows, tiny.VOCABULARY)) in first_shapes
+    assert scored == [(runner.head.chunk_rows, tiny.VOCABULARY)]
     patches = 70 * 3 * 3  # the most tokens of an image, each pooled from 3 x 3
     assert any(name == "aten::scaled_dot_product_attention" and patches in shape for name, shape in first_shapes)
     assert all((kv.keys == 7).all() for kv in runner.caches)

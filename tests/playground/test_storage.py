@@ -1,7 +1,7 @@
 """What the browser keeps, in headless Chromium."""
 
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -139,10 +139,26 @@ def test_damaged_state_is_named_and_kept_and_the_rest_works(browser, url):
         expect(field(tab(page, "Compare"), "Prompt")).to_have_value("1+1")
 
 
+@contextmanager
+def calls_finished(page):
+    """Afterwards, waits for a whole second in which the page asks its server for nothing."""
+    pending, begun = set(), []
+    page.on("request", lambda request: (pending.add(request), begun.append(request)))
+    for event in ("requestfinished", "requestfailed"):
+        page.on(event, lambda request: pending.discard(request))
+    yield
+    for _ in range(30):
+        begun.clear()
+        page.wait_for_timeout(1000)
+        if not (pending or begun):
+            return
+
+
 def test_a_page_from_before_a_restart_says_which_models_there_are_now(browser, models):
     with ExitStack() as server, visiting(browser, (site := server.enter_context(serving(models))).url) as page:
-        press(solve := tab(page, "Solve", delay=0), "sort 7 3 9 1")  # it chooses demo, and one token per step
-        expect(radio(solve, "demo")).to_be_checked()
+        with calls_finished(page):  # If the restart cut one, Gradio would reload the page itself.
+            press(solve := tab(page, "Solve", delay=0), "sort 7 3 9 1")  # it chooses demo, and one token per step
+            expect(radio(solve, "demo")).to_be_checked()
         server.close()
         server.enter_context(serving({"gemma": models["gemma"]}, site.port))
         press(solve, "Solve")

@@ -115,7 +115,7 @@ def test_a_forced_call_is_valid_and_in_the_templates_form(server):
     fields |= {"temperature": 3, "seed": 0, "max_tokens": 900, "logprobs": True}
     for choice in server.chat(n=2, **fields).choices:
         validate(json.loads(choice.message.tool_calls[0].function.arguments), schema)
-        text = "".join(entry.token for entry in choice.logprobs.content)
+        text = "".join(entry.token for entry in choice.logprobs.content[:-1])  # less the stop token
         assert "<tool_call>\n<function=trip>\n<parameter=note>\n" in text and text.endswith("</function>\n</tool_call>")
 
 

@@ -29,6 +29,8 @@ from unmask.scheduler.request import ScheduledRequest
 logger = logging.getLogger(__name__)
 
 PAGE_UPDATE_BYTES = 2**20  # staged beside a forward's rows
+# A GPU idles while the host finds the rows that are read. With fewer rows for each request, that costs what it saves.
+GPU_ROWS_A_REQUEST = 64
 
 
 class Runner:
@@ -43,6 +45,7 @@ class Runner:
         """
         self.model, self.kernels, self.device = model, model.kernels, model.kernels.device
         self.page_size = config.page_size
+        self.rows_a_request = GPU_ROWS_A_REQUEST if self.device.type == "cuda" else 0  # for unread rows to be left out
         self.budget = budget = KVBudget(model, config, self.device.type)
         self.max_rows, self.max_requests = budget.max_rows, budget.max_requests
         self.has_head, self.num_ranks = head, config.tensor_parallel_size
@@ -93,7 +96,8 @@ class Runner:
         inserts = self._inserts(scheduled)
         packed = self._batch.pack(scheduled, padded, inserts)
         # A graph or a tape is for a fixed count of rows in every layer, so only larger forwards leave rows out.
-        if packed.rows > (GRAPH_ROWS if self.graphs else TAPE_ROWS) and self.model.skips_unread_rows:
+        is_large = packed.rows > max(GRAPH_ROWS if self.graphs else TAPE_ROWS, self.rows_a_request * len(scheduled))
+        if is_large and self.model.skips_unread_rows:
             packed = self._with_read_rows(packed, scheduled)
         hidden = self.execute(packed)
         for number, insert in inserts:
