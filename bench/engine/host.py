@@ -53,11 +53,15 @@ def write_model(folder: Path) -> Path:
     return folder
 
 
-def new_engine(folder: Path, requests: int, tokens: int) -> Engine:
-    """It holds this many requests of this length at once, and runs them all in each forward."""
+def options_for(requests: int, tokens: int) -> dict[str, Any]:
+    """Those of an engine that holds this many requests of this length at once, and runs them all in each forward."""
     pages = requests * (tokens + 4 * BLOCK) // 16
-    sizes: dict[str, Any] = {"num_pages": pages, "page_size": 16, "max_num_batched_tokens": requests * 2 * tokens}
-    return Engine(EngineConfig(model=str(folder), device="cpu", load_format="dummy", **sizes))
+    sizes = {"num_pages": pages, "page_size": 16, "max_num_batched_tokens": requests * 2 * tokens}
+    return {"device": "cpu", "load_format": "dummy", **sizes}
+
+
+def new_engine(folder: Path, requests: int, tokens: int) -> Engine:
+    return Engine(EngineConfig(model=str(folder), **options_for(requests, tokens)))
 
 
 def prompts_of(count: int, length: int) -> list[Any]:

@@ -53,9 +53,10 @@ def main() -> None:
     print(f"{hardware()}\n{args.clients} clients, {args.requests} answers of {args.max_tokens} tokens, 4 a forward")
     by_clock, by_cpu = [], []
     with TemporaryDirectory() as folder:
-        options = options_for(write_model(Path(folder)), args.clients, args.max_tokens) | {"max_num_seqs": args.clients}
-        llm = LLM(**options)
-        flags = [f"{flag_of(name)}={value}" for name, value in options.items() if name != "model"]
+        write_model(Path(folder))
+        options = options_for(args.clients, args.max_tokens) | {"max_num_seqs": args.clients}
+        llm = LLM(folder, **options)
+        flags = [f"{flag_of(name)}={value}" for name, value in options.items()]
         with served(folder, *flags, threads=1) as (url, pid):
             server = psutil.Process(pid)
             for turn in range(args.rounds):  # the two take turns, so that a slow spell touches both

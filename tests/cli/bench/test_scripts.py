@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from functools import partial
+from importlib import import_module
 
 import pytest
 import torch
@@ -119,3 +120,13 @@ def test_a_peer_that_is_not_installed_is_named_and_left_out(capsys, monkeypatch)
     monkeypatch.setitem(peers.NEEDS, "llama.cpp", {"no_such_module": "llama-cpp-python"})
     assert {contender.peer for contender in peers.installed(["llama.cpp", "generate"])} == {None, "generate"}
     assert "llama.cpp is left out: pip install llama-cpp-python" in capsys.readouterr().out
+
+
+def test_every_script_imports(pytestconfig):
+    """Most never run in tests, and they import from each other."""
+    root = pytestconfig.rootpath
+    for path in sorted([*root.glob("bench/**/*.py"), *root.glob("tests/stress/*.py")]):
+        try:
+            import_module(".".join(path.relative_to(root).with_suffix("").parts))
+        except ModuleNotFoundError as error:
+            assert error.name in ("gguf", "llama_cpp", "lm_eval"), path  # peers that are installed by hand
