@@ -1,20 +1,15 @@
 """Generating never waits for a walk of the whole heap, leaks nothing, and leaves the collector as it found it."""
 
 import gc
+import subprocess
 import sys
-import weakref
 
 import pytest
 
 from tests.support import DATA, SDAR, drain, tiny_llm
-from unmask import AsyncLLM, SamplingParams
+from unmask import SamplingParams
 from unmask.heap import frozen_heap
 from unmask.mixins import SamplerMixin
-
-
-class Cycle:
-    def __init__(self):
-        self.itself = self
 
 
 @pytest.fixture
@@ -53,13 +48,25 @@ def test_streams_of_two_llms_may_end_in_any_order():
     assert gc.get_threshold() == thresholds
 
 
+@pytest.mark.slow
 def test_async_llm_hides_the_heap_until_it_is_closed_and_still_frees_new_garbage():
-    with AsyncLLM(SDAR, device="cpu", max_model_len=64):
-        assert gc.get_freeze_count() > 10 * len(gc.get_objects())
-        garbage = weakref.ref(Cycle())
-        gc.collect()
-        assert garbage() is None
-    assert gc.get_freeze_count() == 0
+    """In a process of its own, since other tests' engines may still be open and keep this one's heap frozen."""
+    program = f"""
+import gc, weakref
+from unmask import AsyncLLM
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+with AsyncLLM({str(SDAR)!r}, device="cpu", max_model_len=64):
+    assert gc.get_freeze_count() > 10 * len(gc.get_objects())
+    garbage = weakref.ref(Cycle())
+    gc.collect()
+    assert garbage() is None
+assert gc.get_freeze_count() == 0
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_a_heap_that_the_program_froze_stays_frozen(small_heap):
