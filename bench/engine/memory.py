@@ -24,7 +24,7 @@ from unmask.engine.worker.kv_pools import KVBudget, PoolSizes
 from unmask.kernels.interface import Kernels
 from unmask.kernels.select import select_kernels
 from unmask.models.base import Model
-from unmask.models.loading.build import LoadOptions, dry_run, load_model, open_source
+from unmask.models.loading.build import LoadOptions, load_model, outline
 from unmask.models.loading.folder import ModelFolder
 from unmask.sampler.batch import OpenBlock, SampleBatch, SampleRequest
 
@@ -48,7 +48,7 @@ def with_peak(run: Callable[[], T]) -> tuple[T, int]:
 
 def weigh(folder: ModelFolder, kernels: Kernels | None = None, context: int | None = None) -> int:
     options = LoadOptions(dummy=True, max_model_len=context)
-    return dry_run(folder, open_source(folder, options, META), options, kernels).nbytes
+    return outline(folder, options, kernels)[1].nbytes
 
 
 def head_peak(model: Model, requests: int, canvas: int) -> int:

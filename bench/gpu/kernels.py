@@ -20,7 +20,7 @@ from unmask.kernels.check import check_kernels
 from unmask.kernels.formats import format_named
 from unmask.kernels.interface import AttentionBatch, HeadTransform, Kernels, KVCache, SamplingMetadata, Weight
 from unmask.kernels.select import select_kernels
-from unmask.models.loading.source import DummySource
+from unmask.models.loading.checkpoint import DummyCheckpoint
 
 PAGE = 16
 
@@ -52,7 +52,7 @@ def random(kernels: Kernels, *shape: int) -> Tensor:
 
 def dummy_weight(kernels: Kernels, nvfp4: bool, *shape: int) -> Weight:
     weight = kernels.new_weight(shape, "nvfp4" if nvfp4 else kernels.dtype)
-    source = DummySource(kernels.dtype, kernels.device)
+    source = DummyCheckpoint(kernels.dtype, kernels.device)
     matrix = source.matrix("weight", shape[-2:])
     matrix = source.quantized([matrix], format_named("nvfp4"))[0] if nvfp4 else matrix
     rows = matrix.read(range(shape[-2]), range(shape[-1]))

@@ -14,8 +14,9 @@ from tests.support import edited_copy, thread_shards, tiny_llm, token_ids
 from unmask import SamplingParams
 from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import ModelError
-from unmask.models.loading.build import LoadOptions, dry_run, load_model
-from unmask.models.loading.checkpoint import Checkpoint, Entry, declared_layout
+from unmask.models.loading.build import LoadOptions, load_model, outline
+from unmask.models.loading.checkpoint import Checkpoint
+from unmask.models.loading.files import Entry, declared_layout
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.quantize import quantize_checkpoint
 from unmask.models.registry import scheme_of
@@ -63,13 +64,14 @@ def published_folder(path, layout):
 
 
 @pytest.mark.parametrize(("layout", "gigabytes"), [(None, 51.6), ("modelopt", 18.8), ("compressed-tensors", 18.1)])
-def test_the_26b_model_uses_every_published_tensor(tmp_path, layout, gigabytes):
+def test_the_26b_model_uses_every_published_tensor(tmp_path, monkeypatch, layout, gigabytes):
     folder, entries = published_folder(tmp_path, layout), published_entries(layout)
     stored = sum(prod(e.shape) * {"BF16": 2, "F32": 4}.get(e.dtype, 1) for e in entries.values())
     assert stored / 1e9 == pytest.approx(gigabytes, abs=0.06)
     source = Checkpoint("26B", entries, declared_layout(folder), torch.device("cpu"))
-    held = dry_run(folder, source, LoadOptions(max_model_len=1024)).nbytes  # it refuses a missing or unused tensor
-    assert all("input_" in name for name in source._unused)
+    monkeypatch.setattr("unmask.models.loading.build.open_source", lambda *_: source)
+    held = outline(folder, LoadOptions(max_model_len=1024))[1].nbytes  # it refuses a missing or unused tensor
+    assert all("input_" in name for name in source.unused)
     assert stored < held < stored + 1.3e9  # the CPU holds the vision tower in float32
 
 

@@ -468,10 +468,9 @@ def test_weights_come_back_from_the_backup_that_level_1_makes_on_a_gpu(backend, 
     model = model_of(MOE, ("cpu", "float32", backend), quantization=format)
     expected = raw_logits(model, PROMPTS[1])
     for _ in range(2):
-        for weight in model.load_record.weights:
-            weight.free(back_up=True)
-            assert not tensors_in(weight.weight)
-            weight.allocate(model.kernels)
+        model.load_record.free(back_up=True)
+        assert not tensors_in(model.load_record.weights)
+        model.load_record.allocate()
     assert raw_logits(model, PROMPTS[1]).equal(expected)
 
 

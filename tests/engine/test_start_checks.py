@@ -16,7 +16,7 @@ from unmask.engine.worker.kernel_check import check_at_real_shapes
 from unmask.kernels.check import require_sound_at_vocabulary
 from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.select import select_kernels
-from unmask.models.loading import source
+from unmask.models.loading import build, checkpoint
 from unmask.models.loading.build import LoadOptions
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Shard
@@ -31,7 +31,7 @@ def gemma(tmp_path_factory):
 
 @pytest.fixture
 def unreadable(monkeypatch):
-    monkeypatch.setattr(source.StoredMatrix, "pieces", lambda *_: pytest.fail("a weight was read"))
+    monkeypatch.setattr(checkpoint.StoredMatrix, "pieces", lambda *_: pytest.fail("a weight was read"))
 
 
 def check(folder, kernels, **options):
@@ -125,7 +125,9 @@ def test_a_faulty_triton_kernel_stops_the_start_before_the_weights_load(device, 
 def refusal_on_a_gpu(tmp_path, monkeypatch, shape, gigabytes, **options):
     """None if the model fits."""
     monkeypatch.setattr(memory_check, "free_memory", lambda device, share: gigabytes * 1e9 * share)
-    monkeypatch.setattr(memory_check, "open_source", lambda *_: source.DummySource(torch.bfloat16, torch.device("cpu")))
+    monkeypatch.setattr(
+        build, "open_source", lambda *_: checkpoint.DummyCheckpoint(torch.bfloat16, checkpoint.CPU)
+    )
     config, kernels = EngineConfig(**options), ReferenceKernels(torch.device("cuda", 0), torch.bfloat16)
     load = LoadOptions(True, config.quantization, shard=Shard(0, config.tensor_parallel_size))
     try:

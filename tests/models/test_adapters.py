@@ -23,7 +23,7 @@ from tests.support import (
 from unmask import ModelError, ParameterError, SamplingParams
 from unmask.batch.output.manifest import model_digest
 from unmask.decoders.plan import RowMode
-from unmask.models.loading import source
+from unmask.models.loading import checkpoint
 from unmask.models.loading.adapter import find_adapter
 from unmask.models.loading.folder import ModelFolder
 
@@ -70,7 +70,7 @@ def in_two_shards(run):
     [("llada", ("q_proj", "attn_out", "ff_out")), ("llada2", ("query_key_value", "down_proj", "gate"))],
 )
 def test_merged_in_pieces_whole_in_shards_and_before_quantization(tmp_path, monkeypatch, family, targets):
-    monkeypatch.setattr(source, "PIECE", 1)
+    monkeypatch.setattr(checkpoint, "PIECE", 1)
     base, (folder, merged) = DATA / family, make(tmp_path, DATA / family, targets)
     adapter, expected = find_adapter(str(folder)), raw_logits(model_of(merged), IDS)
     assert not expected.allclose(raw_logits(model_of(base), IDS), atol=0.01)
@@ -144,7 +144,7 @@ def test_a_variant_or_a_misfit_is_refused_before_any_weight_is_read(tmp_path, mo
     if damage:
         damage(factors := {name: t.clone() for name, t in load_file(folder / "adapter_model.safetensors").items()})
         save_file(factors, folder / "adapter_model.safetensors")
-    monkeypatch.setattr(source.StoredMatrix, "pieces", lambda *_: pytest.fail("a weight was read"))
+    monkeypatch.setattr(checkpoint.StoredMatrix, "pieces", lambda *_: pytest.fail("a weight was read"))
     with pytest.raises(ModelError, match=cause):
         tiny_llm(DREAM, adapter=folder, variant="plain")
 

@@ -18,7 +18,7 @@ from unmask.engine.engine import Engine
 from unmask.engine.inputs.checks import RequestDefaults
 from unmask.engine.inputs.processor import InputProcessor
 from unmask.entrypoints.rounds import Work
-from unmask.models.loading.build import META, LoadOptions, open_source, outline
+from unmask.models.loading.build import LoadOptions, outline
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.registry import scheme_of, tokenizer_of
 
@@ -36,7 +36,7 @@ class _PromptsOnly(Engine):
         self.scheme = scheme_of(self.folder, config.variant, config.adapter)
         self.tokenizer = tokenizer_of(self.folder)
         shapes = LoadOptions(dummy=True, max_model_len=config.max_model_len)
-        self.model, _ = outline(self.folder, open_source(self.folder, shapes, META), shapes, None)
+        self.model, _ = outline(self.folder, shapes)
         # The sizes of the KV pool and of a forward depend on the device, so here they limit nothing.
         sizes = dict.fromkeys(("num_pages", "page_size", "slots", "max_rows", "max_requests"), _AMPLE)
         device: Any = SimpleNamespace(model=self.model, head=SimpleNamespace(processors=()), **sizes)

@@ -5,6 +5,7 @@ reads a tensor's values on the host, so a forward never waits for the device and
 """
 
 from abc import ABC, abstractmethod
+from copy import copy
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, ClassVar, Literal, NamedTuple, Self
@@ -181,6 +182,12 @@ class Kernels(ABC):
                     option, f"backend {self.name!r} cannot run {option}={vars(self)[option]!r}: {reason}"
                 )
         return self
+
+    def on_meta(self) -> Self:
+        """A backend with the same options, which holds no memory and launches nothing."""
+        twin = copy(self)
+        twin.device = torch.device("meta")
+        return twin
 
     def obstacle(self, option: KernelOption) -> str | None:
         """Why this backend, on this hardware, cannot run with the option on. None if it can."""

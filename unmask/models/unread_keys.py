@@ -8,7 +8,7 @@ import re
 import reprlib
 
 from unmask.errors import ModelError
-from unmask.models.loading.checkpoint import FORMAT_KEY
+from unmask.models.loading.files import FORMAT_KEY
 from unmask.models.loading.folder import Config
 
 ARITHMETIC = re.compile(

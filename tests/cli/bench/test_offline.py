@@ -5,7 +5,6 @@ from dataclasses import replace
 from importlib.metadata import version
 
 import pytest
-import torch
 from matplotlib.figure import Figure
 from PIL import Image
 from safetensors.torch import load_file
@@ -16,7 +15,7 @@ from unmask.cli.bench.offline import Offline
 from unmask.cli.bench.shapes import SHAPES, model_folder
 from unmask.cli.bench.workload import Item, Load, Point, points_of, random_items
 from unmask.demo.tasks import TASKS
-from unmask.models.loading.build import LoadOptions, dry_run, open_source
+from unmask.models.loading.build import LoadOptions, outline
 from unmask.models.loading.folder import ModelFolder
 
 TINY = ("--model", SDAR, "--device", "cpu", "--max-model-len", 256)
@@ -156,7 +155,7 @@ def test_the_26b_shape_is_the_published_one():
 )
 def test_the_shapes_have_their_models_count_of_weights(tmp_path, name, billions):
     folder, options = ModelFolder.find(str(model_folder(SHAPES[name], tmp_path))), LoadOptions(True, max_model_len=8)
-    held = dry_run(folder, open_source(folder, options, torch.device("meta")), options).nbytes
+    held = outline(folder, options)[1].nbytes
     assert held / 2e9 == pytest.approx(billions, abs=0.005)
 
 

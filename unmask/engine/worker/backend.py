@@ -3,7 +3,7 @@
 from unmask.config.engine import EngineConfig
 from unmask.kernels.interface import Kernels
 from unmask.kernels.select import select_kernels
-from unmask.models.loading.checkpoint import declared_layout
+from unmask.models.loading.files import declared_layout
 from unmask.models.loading.folder import ModelFolder
 
 

@@ -5,7 +5,6 @@ To see what a model will launch, its warm-up is rehearsed on the meta device, wh
 
 import gc
 import logging
-from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
@@ -75,7 +74,7 @@ def check_at_real_shapes(
     """Runs the model on random weights, at each power of two of rows. Raises at the first kernel that disagrees."""
     lockstep, device = lockstep or Lockstep(kernels), kernels.device
     alone = Shard(options.shard.rank, options.shard.size)  # a shard's shapes, with no sum over the ranks
-    model = build_unread(folder, lockstep.kernels, replace(options, shard=alone))
+    model, _ = build_unread(folder, lockstep.kernels, replace(options, shard=alone))
     budget, page_size = KVBudget(model, config, device.type), config.page_size
     max_rows, pages = budget.max_rows, -(-budget.max_rows // page_size)
     kinds = zip(model.kv_windows, model.kv_shapes, strict=True)
@@ -117,7 +116,7 @@ def _inputs(
 def compile_ahead(folder: ModelFolder, kernels: "TritonKernels", options: LoadOptions, config: EngineConfig) -> None:
     """Compiles every kernel variant that the engine will launch, on several threads."""
     Console(stderr=True).print("Compiling and checking the GPU kernels. Later starts skip this.")
-    twin = on_meta(kernels)
+    twin = kernels.on_meta()
     with kernels.launch.ahead() as twin.launch:
         try:
             rehearse(folder, twin, options, config)
@@ -127,7 +126,7 @@ def compile_ahead(folder: ModelFolder, kernels: "TritonKernels", options: LoadOp
 
 def rehearse(folder: ModelFolder, kernels: "TritonKernels", options: LoadOptions, config: EngineConfig) -> None:
     """Builds one rank's runner with `kernels`, which are on the meta device, and launches all that it can."""
-    model = build_unread(folder, kernels, replace(options, shard=Shard(options.shard.rank, options.shard.size)))
+    model, _ = build_unread(folder, kernels, replace(options, shard=Shard(options.shard.rank, options.shard.size)))
     model.vision = None  # it is transformers' own, which reads values and launches none of our kernels
     runner = Runner(model, replace(config, logits_processors=()), banned=0)  # users' classes are built only once
     runner.use_pages(PoolSizes(1, 1))
@@ -140,11 +139,3 @@ def launch_everything(runner: Runner) -> None:
     warm_up(runner, show_progress=False)
     profile_run(runner)
     launch_at_vocabulary(runner.kernels, runner.model.vocab_size, runner.model.soft_cap)
-
-
-def on_meta(kernels: "TritonKernels") -> "TritonKernels":
-    """A backend with the same options and tiles, which holds no memory and launches nothing."""
-    twin = copy(kernels)
-    twin.device = torch.device("meta")
-    twin.launch = replace(kernels.launch, device=twin.device)
-    return twin

@@ -13,8 +13,8 @@ from unmask.engine.worker.kv_pools import KVBudget
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.interface import Kernels
 from unmask.kernels.memory import free_memory
-from unmask.models.loading.build import LoadOptions, open_source, outline
-from unmask.models.loading.checkpoint import declared_layout
+from unmask.models.loading.build import LoadOptions, outline
+from unmask.models.loading.files import declared_layout
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Shard
 
@@ -45,7 +45,7 @@ class Needs:
 
 def weigh(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> Needs:
     """Also checks the name and shape of every tensor."""
-    model, load = outline(folder, open_source(folder, options, kernels.device), options, kernels)
+    model, load = outline(folder, options, kernels)
     budget = KVBudget(model, config, kernels.device.type)
     activations = budget.max_rows * HIDDEN_STATES_A_ROW * model.hidden_size * kernels.dtype.itemsize
     logits = LOGITS_CHUNKS * chunk_rows(model.vocab_size, kernels.device) * model.vocab_size * 4

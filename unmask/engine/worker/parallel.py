@@ -30,7 +30,7 @@ from unmask.engine.worker.runner import Runner
 from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import GenerationError, ModelError
 from unmask.kernels.interface import Kernels
-from unmask.models.loading.build import LoadOptions, read_model
+from unmask.models.loading.build import LoadOptions, load_model
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Shard
 
@@ -211,7 +211,7 @@ class ParallelRunner(Runner):
         self._restore_threads = weakref.finalize(self, torch.set_num_threads, threads)
         with self._in_lockstep(ModelError):
             self.ranks.start(config, folder, options, share)
-            model = read_model(folder, kernels, own)
+            model = load_model(folder, kernels, own)
             self.ranks.connect()
             super().__init__(model, config, banned)
             make_ready(self, config, self._group.min)

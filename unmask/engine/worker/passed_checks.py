@@ -12,12 +12,10 @@ import triton
 import xxhash
 
 from unmask.config.engine import EngineConfig
-from unmask.engine.worker.kernel_check import on_meta
 from unmask.engine.worker.kv_pools import KVBudget
-from unmask.kernels.interface import Storage, Weight
 from unmask.kernels.triton import TritonKernels
 from unmask.kernels.triton.tables import cache_folder
-from unmask.models.loading.build import LoadOptions, build_unread
+from unmask.models.loading.build import LoadOptions, outline
 from unmask.models.loading.folder import ModelFolder
 
 VERSION = 1  # of the records' format
@@ -64,20 +62,12 @@ def _workload(
     folder: ModelFolder, kernels: TritonKernels, options: LoadOptions, config: EngineConfig
 ) -> dict[str, object]:
     """Only building the model tells how a checkpoint's weights are stored, and what a shard or an adapter changes."""
-    twin, weights = on_meta(kernels), set[str]()
-    new_weight = twin.new_weight
-
-    def noted(shape: tuple[int, ...], storage: Storage) -> Weight:
-        weights.add(f"{shape} {storage}")
-        return new_weight(shape, storage)
-
-    vars(twin)["new_weight"] = noted
-    model = build_unread(folder, twin, options)
+    model, load = outline(folder, options, kernels)
     budget = KVBudget(model, config, kernels.device.type)
     return {
         "backend": {name: value for name, value in vars(kernels).items() if name not in ("device", "launch")},
         "config": xxhash.xxh3_64_hexdigest(json.dumps(folder.config, sort_keys=True).encode()),
-        "weights": sorted(weights),
+        "weights": sorted({f"{each.shape} {each.storage}" for each in load.weights}),
         "kv": sorted(set(zip(model.kv_shapes, model.kv_windows, strict=True))),
         "limits": [budget.max_rows, budget.max_requests, model.context, config.page_size],
     }

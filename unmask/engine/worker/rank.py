@@ -22,7 +22,7 @@ from unmask.engine.worker.residency import Residency
 from unmask.engine.worker.runner import Runner
 from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import GenerationError, ModelError, ParameterError
-from unmask.models.loading.build import LoadOptions, read_model
+from unmask.models.loading.build import LoadOptions, load_model
 from unmask.models.loading.folder import ModelFolder
 
 
@@ -34,7 +34,7 @@ def follow(
     if kernels.device.type == "cuda":
         torch.cuda.set_device(kernels.device)
     require_room(folder, kernels, options, config)
-    model = read_model(folder, kernels, options)
+    model = load_model(folder, kernels, options)
     link.send(None)
     link.recv()
     group.connect()

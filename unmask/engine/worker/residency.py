@@ -19,7 +19,7 @@ class Residency:
 
     def __init__(self, runner: Runner) -> None:
         self.asleep: frozenset[Tag] = frozenset()
-        self.unwritten: str | None = None  # the name of a tensor that holds no values, if there is one
+        self.unwritten: str | None = None  # the name of a tensor that the last change left without values
         self._runner, self._record = runner, runner.model.load_record
 
     def update_from_folder(self, folder: Path) -> None:
@@ -33,7 +33,7 @@ class Residency:
         try:
             update.apply(self._forget_tapes)
         finally:
-            self.unwritten = self._record.first_unwritten()
+            self.unwritten = min(self._record.unwritten.values(), default=None)
         self._record_graphs()
         self._wait_for_device()  # The caller may now change its tensors.
 
@@ -48,10 +48,9 @@ class Residency:
         runner.caches = []
         try:
             if level == 2 or runner.device.type != "cpu":
-                for weight in self._record.weights:
-                    weight.free(back_up=level == 1)
+                self._record.free(back_up=level == 1)
         finally:
-            self.unwritten = self._record.first_unwritten()
+            self.unwritten = min(self._record.unwritten.values(), default=None)
         if runner.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -59,8 +58,7 @@ class Residency:
         """If memory runs out, what has not been allocated stays asleep, and a later call goes on from there."""
         runner = self._runner
         if "weights" in tags:
-            for weight in self._record.weights:
-                weight.allocate(runner.kernels)
+            self._record.allocate()
             self.asleep -= {"weights"}
         if "kv_cache" in tags and "kv_cache" in self.asleep:
             runner.use_pages(PoolSizes(runner.num_pages, runner.num_sliding_pages))

@@ -12,7 +12,7 @@ from unmask.engine.worker.runner import Runner
 from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import ParameterError
 from unmask.kernels.interface import Kernels
-from unmask.models.loading.build import LoadOptions, find_adapters, read_model
+from unmask.models.loading.build import LoadOptions, find_adapters, load_model
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Shard
 from unmask.scheduler.page_manager import PageManager
@@ -31,7 +31,7 @@ def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, ba
     require_sound_kernels(folder, kernels, first_shard, config)
     if size > 1:
         return ParallelRunner(folder, kernels, options, config, banned)
-    runner = Runner(read_model(folder, kernels, options), config, banned)
+    runner = Runner(load_model(folder, kernels, options), config, banned)
     make_ready(runner, config)
     return runner
 

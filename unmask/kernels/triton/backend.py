@@ -1,5 +1,8 @@
 """The kernel interface on Triton. Most unquantized linear layers and the lookups stay with PyTorch."""
 
+from dataclasses import replace
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -44,6 +47,11 @@ class TritonKernels(ReferenceKernels):
             )
         super().__init__(device, dtype)
         self.launch = Launcher(device, target_of(device))
+
+    def on_meta(self) -> Self:
+        twin = super().on_meta()
+        twin.launch = replace(self.launch, device=twin.device)
+        return twin
 
     def obstacle(self, option: KernelOption) -> str | None:
         return None  # Whether activations can be quantized depends on the weights' format, which `require` sees.

@@ -3,7 +3,6 @@
 import glob
 import re
 import reprlib
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,11 +10,10 @@ import torch
 from torch import Tensor
 
 from unmask.errors import ModelError
-from unmask.kernels.interface import Matrix
-from unmask.models.loading.checkpoint import Checkpoint, open_files
+from unmask.models.loading.checkpoint import Checkpoint, StoredMatrix
+from unmask.models.loading.files import open_files
 from unmask.models.loading.folder import Config, ModelFolder
 from unmask.models.loading.hub import fetch_large, fetch_small
-from unmask.models.loading.source import Source, StoredMatrix
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
@@ -65,16 +63,13 @@ class LowRank:
 
 
 class Adapter:
-    def __init__(self, folder: ModelFolder) -> None:
+    def __init__(self, folder: ModelFolder, in_memory: bool) -> None:
+        """`in_memory` copies the tensors out of the file, which a trainer may overwrite before they are read again."""
         self.name, self.config = folder.name, _checked_config(folder)
-        self.tensors = Checkpoint(folder.name, open_files(folder, [WEIGHTS]), None, torch.device("cpu"))
-        self._unused = set(self.tensors.entries)
-        if not self._unused:
+        self.tensors = Checkpoint(folder.name, open_files(folder, [WEIGHTS]))
+        if not self.tensors.entries:
             raise ModelError(f"adapter {self.name} holds no tensor")
-
-    def keep_in_memory(self) -> None:
-        """Copies the tensors out of the file, which a trainer may overwrite before they are read again."""
-        for name, entry in self.tensors.entries.items():
+        for name, entry in self.tensors.entries.items() if in_memory else ():
             self.tensors.entries[name] = replace(entry, read=entry.read(...).clone().__getitem__)
 
     def update(self, module: str, shape: tuple[int, int]) -> LowRank | None:
@@ -93,13 +88,31 @@ class Adapter:
             if entry is None or entry.shape != needed:
                 found = f"{name} is {list(entry.shape)}" if entry else f"it has no {name}"
                 raise self._misfit(f"{found}, and at rank {rank} the model's {module} needs {list(needed)}")
-            self._unused.discard(name)
+            self.tensors.take(name, [needed])
         return LowRank(a, b, rank, alpha / (rank**0.5 if config.get("use_rslora", False) else rank))
 
+    def merged(self, module: str, base: StoredMatrix, device: torch.device) -> StoredMatrix:
+        """A matrix with its update added. The sums are float32, since rounding to bfloat16 loses small updates."""
+        if (update := self.update(module, base.shape)) is None:
+            return base
+        if base.is_quantized:
+            raise ModelError(
+                f"adapter {self.name} cannot be merged into {base.name}, which is stored as {base.storage}; "
+                "give the unquantized model, and set quantization"
+            )
+        a, b = (self.tensors.entries[f"{half}.weight"] for half in (update.a, update.b))
+
+        def read(rows: range, columns: range) -> Tensor:
+            pieces = base.read(rows, columns), b.piece(rows, range(update.rank)), a.piece(range(update.rank), columns)
+            floats = [piece.to(device, torch.float32) for piece in pieces if isinstance(piece, Tensor)]
+            return torch.addmm(*floats, alpha=update.scale)
+
+        return replace(base, storage=torch.float32, read=read)
+
     def check_all_used(self, adaptable: str) -> None:
-        if self._unused:
-            others = f" (nor are {len(self._unused) - 1} more)" if len(self._unused) > 1 else ""
-            raise self._misfit(f"{min(self._unused)} is not a LoRA factor of {adaptable}{others}")
+        if unused := self.tensors.unused:
+            others = f" (nor are {len(unused) - 1} more)" if len(unused) > 1 else ""
+            raise self._misfit(f"{min(unused)} is not a LoRA factor of {adaptable}{others}")
 
     def _targets(self, module: str) -> bool:
         """Whether the config clearly names this module. If the file then lacks it, the adapter is for another model."""
@@ -120,46 +133,3 @@ class Adapter:
 
     def _misfit(self, reason: str) -> ModelError:
         return ModelError(f"adapter {self.name} does not fit the model: {reason}")
-
-
-class Merged(Source):
-    """A base with an adapter's updates added. The sums are float32, since rounding to bfloat16 loses small ones."""
-
-    def __init__(self, base: Source, adapter: Adapter, device: torch.device) -> None:
-        super().__init__(device)
-        self._base, self.adapter, self.names = base, adapter, base.names
-
-    def has(self, name: str) -> bool:
-        return self._base.has(name)
-
-    def tensor(self, name: str, shape: tuple[int, ...], dummy: float | None) -> Callable[[], Tensor]:
-        return self._base.tensor(name, shape, dummy)
-
-    def stacked(self, name: str, shape: tuple[int, int, int], expert: int, rows: range) -> StoredMatrix:
-        return self._base.stacked(name, shape, expert, rows)
-
-    def matrix(self, module: str, shape: tuple[int, int]) -> StoredMatrix:
-        base, update = self._base.matrix(module, shape), self.adapter.update(module, shape)
-        if update is None:
-            return base
-        if isinstance(base.storage, str):
-            raise ModelError(
-                f"adapter {self.adapter.name} cannot be merged into {base.name}, which is stored as {base.storage}; "
-                "give the unquantized model, and set quantization"
-            )
-        a = self.adapter.tensors.matrix(update.a, (update.rank, shape[1]))
-        b = self.adapter.tensors.matrix(update.b, (shape[0], update.rank))
-
-        def read(rows: range, columns: range) -> Matrix:
-            ranks = range(update.rank)
-            pieces = self._floats([base.read(rows, columns), b.read(rows, ranks), a.read(ranks, columns)])
-            return torch.addmm(*pieces, alpha=update.scale)
-
-        return StoredMatrix(base.name, shape, torch.float32, read)
-
-    def check_all_used(self) -> None:
-        self._base.check_all_used()
-        self.adapter.check_all_used("a linear layer that it has")
-
-    def _floats(self, pieces: Sequence[Matrix]) -> list[Tensor]:
-        return [piece.to(self._device, torch.float32) for piece in pieces if isinstance(piece, Tensor)]

@@ -1,25 +1,17 @@
-"""Reads safetensors checkpoints, sharded or not and quantized or not, and accounts for every tensor in them."""
+"""Where a loader gets tensors: a checkpoint, which accounts for every one that it has, or dummy weights."""
 
-import logging
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from xxhash import xxh32_intdigest
 
 from unmask.errors import ModelError
-from unmask.kernels.formats import all_formats
-from unmask.kernels.formats.base import CheckpointLayout, QuantizedTensor
-from unmask.kernels.formats.layouts import COMPRESSED_TENSORS, weight_schemes
-from unmask.kernels.interface import Matrix
-from unmask.models.loading.damage import WeightsFile
-from unmask.models.loading.folder import INDEX, WEIGHTS, Config, ModelFolder
-from unmask.models.loading.source import Source, StoredMatrix
-
-logger = logging.getLogger(__name__)
+from unmask.kernels.formats.base import CheckpointLayout, QuantizedTensor, WeightFormat
+from unmask.kernels.interface import Matrix, Storage
+from unmask.models.loading.files import Entry
 
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 QUANTIZED = ("F8_E4M3", "F8_E5M2", "I8", "U8")
@@ -31,102 +23,53 @@ REDUNDANT = (
 )
 # What transformers appends to the name of a stack of FP8 experts, and the suffix of the same tensor in a lone module.
 STACKED = {"": "weight", "_scale_inv": "weight_scale_inv", "_activation_scale": "activation_scale"}
-LFS_POINTER = b"version https://git-lfs"
-FORMAT_KEY = "unmask_format"
-# Of the checkpoints that `unmask quantize` writes. From 2 on, loading rounds a head that had to be stored unquantized.
-FORMAT_VERSION = 2
+PIECE = 2**21  # elements read at once
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
-    """A tensor in a weights file, which has not been read yet."""
+class StoredMatrix:
+    """A matrix that has not been read yet."""
 
-    shape: tuple[int, ...]
-    dtype: str  # in safetensors' spelling
-    read: Callable[[Any], Tensor]  # takes an index
+    name: str
+    shape: tuple[int, int]
+    storage: Storage
+    read: Callable[[range, range], Matrix]  # takes rows and columns
 
-    def at(self, first: int) -> "Entry":
-        return Entry(self.shape[1:], self.dtype, lambda index: self.read(first)[index])
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.storage, str)
 
-    def piece(self, rows: range, columns: range, columns_per_element: int = 1) -> Tensor:
-        first, end = columns.start // columns_per_element, columns.stop // columns_per_element
-        return self.read((slice(rows.start, rows.stop), slice(first, end)))
-
-
-def open_entries(folder: ModelFolder) -> dict[str, Entry]:
-    """Every tensor of the folder's weight files. Only their headers are read."""
-    folder.fetch_weights()
-    _refuse_two_sets(folder)
-    entries = open_files(folder, sorted(folder.weight_files()))
-    lacking = {name: file for name, file in folder.shard_of().items() if name not in entries}
-    if lacking:  # the model may do without them, as without a tied head
-        logger.warning("%s lacks tensors that the index lists: %s", some_of({*lacking.values()}), some_of({*lacking}))
-    return entries
+    def pieces(self, rows: range | None = None, columns: range | None = None) -> Iterator[Matrix]:
+        """Reads these rows and columns, by default all, a few rows at a time."""
+        rows, columns = rows or range(self.shape[0]), columns or range(self.shape[1])
+        height = max(1, PIECE // len(columns) // 64) * 64
+        return (self.read(rows[start : start + height], columns) for start in range(0, len(rows), height))
 
 
-def _refuse_two_sets(folder: ModelFolder) -> None:
-    """Refuses a folder with both one weights file and shards, since nothing says which of them are the newer."""
-    if folder.on_hub or not (folder.path / WEIGHTS).is_file():
-        return
-    shards = set(map(str, folder.read(INDEX).section("weight_map").values())) - {WEIGHTS}
-    if shards and all((folder.path / file).is_file() for file in shards):
-        raise ModelError(
-            f"{folder.name} has two sets of weights: {WEIGHTS}, and the shards that {INDEX} lists. "
-            f"Remove {WEIGHTS} to use the shards, or the index to use {WEIGHTS}"
-        )
+class Checkpoint:
+    """Asking for a tensor checks its shape and marks it as used, and reads nothing yet."""
 
-
-def open_files(folder: ModelFolder, files: list[str]) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
-    for file in files:
-        path = folder.path / file
-        if not path.is_file():
-            raise ModelError(_why_missing(folder, file))
-        try:
-            handle = safe_open(path, "pt")
-        except SafetensorError as error:
-            with path.open("rb") as stream:
-                if stream.read(len(LFS_POINTER)) == LFS_POINTER:
-                    raise ModelError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`") from None
-            raise ModelError(f"{path} is truncated or damaged ({error}); download it again") from None
-        weights = WeightsFile(path, handle)
-        for name in handle.keys():  # noqa: SIM118 - a handle is not iterable
-            if name in entries:
-                raise ModelError(f"tensor {name} is in more than one file of {folder.name}")
-            part = handle.get_slice(name)
-            entries[name] = Entry(tuple(part.get_shape()), part.get_dtype(), partial(weights.read, name))
-    return entries
-
-
-def _why_missing(folder: ModelFolder, file: str) -> str:
-    others = {path.name for path in folder.path.glob("*.safetensors") if not path.name.startswith("adapter")}
-    if file == WEIGHTS and (others := others - {WEIGHTS}):
-        return f"{folder.name} has {some_of(others)}, but no {INDEX} or {WEIGHTS}; download it again"
-    # Pickles are never fetched, so a snapshot does not show them.
-    pickled = folder.on_hub or any(path.suffix in (".bin", ".pt", ".pth") for path in folder.path.iterdir())
-    if pickled and not folder.shard_of():
-        return f"{folder.name} has no {file}; weights must be safetensors, as nothing is unpickled"
-    return f"{folder.name} has no {file}; download it again"
-
-
-class Checkpoint(Source):
     def __init__(
-        self, name: str, entries: dict[str, Entry], layout: CheckpointLayout | None, device: torch.device
+        self, name: str, entries: dict[str, Entry], layout: CheckpointLayout | None = None, device: torch.device = CPU
     ) -> None:
-        super().__init__(device)
-        self.name, self.names = name, frozenset(entries)
-        self.entries = entries
-        self._layout = layout
-        self._unused = set(entries)
-        self._passed_over: set[str] = set()
+        self.name, self.entries, self._layout = name, entries, layout
+        self.device = CPU if device.type == "meta" else device  # where it computes, as when it quantizes
+        self.unused = set(entries)
+        self._passed_over: set[str] = set()  # quantized modules' tensors that change no result
 
     def has(self, name: str) -> bool:
         return name in self.entries
+
+    def has_any_form(self, name: str) -> bool:
+        """Like `has`, but a weight also counts under the name that compressed-tensors gives its packed codes."""
+        return self.has(name) or self.has(f"{name}_packed")
 
     def stored_as(self, name: str, *dtypes: str) -> bool:
         return self.has(name) and self.entries[name].dtype in dtypes
 
     def tensor(self, name: str, shape: tuple[int, ...], dummy: float | None) -> Callable[[], Tensor]:
+        """A tensor that is read whole. `dummy` is its value among dummy weights, where None is random."""
         module = name.removesuffix(".weight")
         if len(shape) == 2 and module != name and self._layout and self._layout.holds(self, module):
             matrix = self.matrix(module, shape)  # the scheme covers a module that runs unquantized here
@@ -135,14 +78,16 @@ class Checkpoint(Source):
         return lambda: entry.read(...)
 
     def matrix(self, module: str, shape: tuple[int, int]) -> StoredMatrix:
+        """A module's weight, as it is stored."""
         name, layout = f"{module}.weight", self._layout
         if layout and layout.holds(self, module):
-            self._passed_over |= {f"{module}.{suffix}" for suffix in layout.unused} & self._unused
+            self._passed_over |= {f"{module}.{suffix}" for suffix in layout.unused}
             return StoredMatrix(name, shape, layout.storage, layout.open(self, module, shape))
         entry = self.take(name, [shape])
         return StoredMatrix(name, shape, FLOATS[entry.dtype], entry.piece)
 
     def stacked(self, name: str, shape: tuple[int, int, int], expert: int, rows: range) -> StoredMatrix:
+        """Some rows of one expert's matrix, in a tensor that holds all the experts."""
         module, entries = f"{name}[{expert}]", {}
         for ending, suffix in STACKED.items():
             if not ending or (self._layout and self.has(name + ending)):
@@ -150,7 +95,7 @@ class Checkpoint(Source):
                 one = stack.shape[1:] if stack and ending else shape[1:]  # the layout checks a scale's shape
                 stack = self.take(name + ending, [(shape[0], *one)], [stack.dtype] if stack else FLOATS)
                 entries[f"{module}.{suffix}"] = stack.at(expert)
-        whole = Checkpoint(self.name, entries, self._layout, self._device).matrix(module, shape[1:])
+        whole = Checkpoint(self.name, entries, self._layout, self.device).matrix(module, shape[1:])
 
         def read(own: range, columns: range) -> Matrix:
             return whole.read(rows[own.start : own.stop], columns)
@@ -159,13 +104,7 @@ class Checkpoint(Source):
 
     def unknown(self) -> set[str]:
         """The tensors that nothing has asked for, apart from those that are known to change no result."""
-        return {name for name in self._unused - self._passed_over if not name.endswith(REDUNDANT)}
-
-    def check_all_used(self) -> None:
-        if unused := self.unknown():
-            raise ModelError(f"{self.name} has tensors that its config.json does not account for: {some_of(unused)}")
-        if redundant := self._passed_over | self._unused:
-            logger.warning("%s has tensors that this engine has no need of: %s", self.name, some_of(redundant))
+        return {name for name in self.unused - self._passed_over if not name.endswith(REDUNDANT)}
 
     def take(self, name: str, shapes: list[tuple[int, ...]], dtypes: Collection[str] = FLOATS) -> Entry:
         """Checks a tensor against the shapes and types that it may have, and marks it as used."""
@@ -180,47 +119,64 @@ class Checkpoint(Source):
             raise ModelError(f"tensor {name} is stored as {entry.dtype}, but its config implies {' or '.join(dtypes)}")
         if entry.shape not in shapes:
             raise ModelError(f"tensor {name} has shape {list(entry.shape)}, but its config implies {list(shapes[0])}")
-        self._unused.discard(name)
+        self.unused.discard(name)
         return entry
 
+    def quantized(self, fused: Sequence[StoredMatrix], format: WeightFormat) -> list[StoredMatrix]:
+        """Quantizes matrices that are joined into one weight. They are rounded only as they are read."""
+        if (width := fused[0].shape[1]) % format.group and not format.ragged:
+            name = fused[0].name
+            raise ModelError(f"{name} has {width} columns, and {format.name} needs a multiple of {format.group}")
+        read = self._rounding(fused, format)
+        return [replace(matrix, storage=format.name, read=partial(read, matrix)) for matrix in fused]
 
-def some_of(names: set[str]) -> str:
-    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    def _rounding(self, fused: Sequence[StoredMatrix], format: WeightFormat) -> Callable[..., Matrix]:
+        """A function that reads rows and columns of one of the matrices, and rounds them."""
 
+        def dense(piece: Matrix) -> Tensor:
+            assert isinstance(piece, Tensor)
+            return piece.to(self.device)
 
-def rounds_the_rest(folder: ModelFolder) -> bool:
-    """Whether loading must quantize what `unmask quantize` had to store unquantized, such as a tied head."""
-    return folder.config.section("quantization_config").get(FORMAT_KEY) == FORMAT_VERSION
+        @cache
+        def row_largest(matrix: StoredMatrix) -> Tensor:
+            by_row = torch.cat([dense(piece).abs().amax(1) for piece in matrix.pieces()])
+            if not by_row.isfinite().all():
+                raise ModelError(f"{matrix.name} holds values that are not finite, so it cannot be quantized")
+            return by_row
 
+        def read(matrix: StoredMatrix, rows: range, columns: range) -> Matrix:
+            largest = torch.cat([row_largest(each) for each in (fused if format.shares_scale else [matrix])]).max()
+            piece = dense(matrix.read(rows, columns))
+            return format.quantize(piece, row_largest(matrix)[rows.start : rows.stop], largest)
 
-def declared_layout(folder: ModelFolder) -> CheckpointLayout | None:
-    """How the folder stores its quantized weights, or None if it has none. An unknown scheme is refused."""
-    declared = _declaration(folder.config)
-    modelopt = folder.read("hf_quant_config.json").section("quantization")
-    if not declared and not modelopt:
-        return None
-    if (version := declared.get(FORMAT_KEY, FORMAT_VERSION)) not in (1, FORMAT_VERSION):
-        raise ModelError(
-            f"{folder.name} is in quantized format {version}; upgrade unmask, which reads up to {FORMAT_VERSION}"
-        )
-    method = declared.get("quant_method", "modelopt" if modelopt or "quant_algo" in declared else "unnamed")
-    if method == COMPRESSED_TENSORS and declared.get("format", "dense") == "dense" and not weight_schemes(declared):
-        return None  # it is only about the KV cache, or about zeros that are stored like any other value
-    settings = (modelopt or declared.section("quantization") or declared) if method == "modelopt" else declared
-    for format in all_formats().values():
-        if layout := format.detect(method, settings):
-            return layout
-    name = f"{method} {settings.get('quant_algo') or settings.get('format') or ''}".rstrip()
-    raise ModelError(
-        f"{folder.name} is quantized as {name}, which is not supported; use an unquantized checkpoint, or one in "
-        + " or ".join(all_formats())
-    )
+        return read
 
 
-def _declaration(config: Config) -> Config:
-    """The config's quantization settings, wherever vLLM would find them. `compression_config` is an older key."""
-    older = config.section("compression_config")
-    if "config_groups" in older:
-        older.setdefault("quant_method", COMPRESSED_TENSORS)
-    places = config.section("quantization_config"), config.section("text_config").section("quantization_config")
-    return next(filter(None, places), older if "quant_method" in older else places[0])
+class DummyCheckpoint(Checkpoint):
+    """Random weights that depend only on their names."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__("the dummy weights", {}, None, device)
+        self._dtype = dtype
+
+    def tensor(self, name: str, shape: tuple[int, ...], dummy: float | None) -> Callable[[], Tensor]:
+        return lambda: self._dense(shape, self._generator(name)) if dummy is None else torch.full(shape, dummy)
+
+    def matrix(self, module: str, shape: tuple[int, int]) -> StoredMatrix:
+        def read(rows: range, columns: range) -> Matrix:
+            return self._dense((len(rows), len(columns)), self._generator(module, rows, columns))
+
+        return StoredMatrix(module, shape, self._dtype, read)
+
+    def _rounding(self, fused: Sequence[StoredMatrix], format: WeightFormat) -> Callable[..., Matrix]:
+        def read(matrix: StoredMatrix, rows: range, columns: range) -> Matrix:
+            return format.random(len(rows), len(columns), self._generator(matrix.name, rows, columns))
+
+        return read
+
+    def _generator(self, *words: object) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(xxh32_intdigest(" ".join(map(str, words)).encode()))
+
+    def _dense(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        values = torch.empty(shape, device=self.device).uniform_(-0.035, 0.035, generator=generator)
+        return values.to(self._dtype)  # a standard deviation of 0.02

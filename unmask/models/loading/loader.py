@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import Literal
 
 import torch
@@ -13,7 +13,9 @@ from unmask.errors import ModelError, ParameterError
 from unmask.kernels.formats import format_named
 from unmask.kernels.formats.base import WeightFormat
 from unmask.kernels.interface import Kernels, Storage, Weight
-from unmask.models.loading.source import Source, StoredMatrix
+from unmask.models.loading.adapter import Adapter
+from unmask.models.loading.checkpoint import Checkpoint, StoredMatrix
+from unmask.models.loading.folder import ModelFolder
 
 Split = Literal["rows", "columns"] | None
 MAX_CONTEXT = 2**30  # positions are int32, and a window is added to them
@@ -43,6 +45,17 @@ class Shard:
 
 
 @dataclass(frozen=True, slots=True)
+class LoadOptions:
+    dummy: bool = False
+    quantization: str | None = None  # the format to quantize to while loading
+    max_model_len: int | None = None
+    shard: Shard = field(default_factory=Shard)
+    adapter: ModelFolder | None = None  # merged into the weights
+    draft_adapter: ModelFolder | None = None  # kept beside them
+    variant: str | None = None  # the one that was asked for
+
+
+@dataclass(frozen=True, slots=True)
 class Part:
     """One module's matrix, as some of the rows of a weight that joins several."""
 
@@ -55,48 +68,70 @@ class Part:
 
 @dataclass(frozen=True, slots=True)
 class Slice:
+    """The rows and columns of a stored matrix that this rank holds."""
+
     matrix: StoredMatrix
     rows: range
     columns: range
 
+    def write(self, weight: Weight, start: int, expert: int) -> None:
+        for piece in self.matrix.pieces(self.rows, self.columns):
+            weight.write(start, piece, expert)
+            start += piece.shape[0]
+
+
+@dataclass(slots=True, eq=False)
+class LoadedWeight:
+    """A weight that the model holds. The object stays the same while its memory is freed and allocated again."""
+
+    weight: Weight
+    shape: tuple[int, ...]
+    storage: Storage
+    parts: list[str]  # the checkpoint's name for each matrix that it joins, one expert after another
+
 
 class Loader:
-    """Reads a model's weights as its constructor asks for them.
-
-    On the meta device it reads nothing, and only checks names and shapes and adds up sizes.
-    """
+    """Reads a model's weights as its constructor asks for them."""
 
     def __init__(
-        self, source: Source, kernels: Kernels, format: WeightFormat | None, max_model_len: int | None, shard: Shard
+        self,
+        source: Checkpoint,
+        kernels: Kernels,
+        format: WeightFormat | None,
+        options: LoadOptions,
+        adapter: Adapter | None,
+        reads: bool,
     ) -> None:
-        """With a `format`, it quantizes the quantizable matrices that are not stored quantized already."""
-        self.source = source
-        self.kernels = kernels
-        self.shard = shard
-        self.nbytes = 0
-        self.rounded: dict[str, StoredMatrix] = {}  # on the meta device: the matrices that it quantizes, by module
-        self.tied: dict[str, str] = {}  # a shared module's second name, which `unmask quantize` must list too
-        self.warnings: set[str] = set()  # for the user, once the model has loaded
-        self.formats: set[str] = set()  # of the quantized weights
+        """With a `format`, it quantizes the quantizable matrices that are not stored quantized already.
+
+        Unless it `reads`, it only checks names and shapes, and makes room. `adapter` is the one to merge.
+        """
+        self.source, self.kernels, self.format, self.options, self.adapter = source, kernels, format, options, adapter
+        self.shard = options.shard
         self.coarse = format is not None and format.bits < 8  # a family may then spare its sensitive matrices
-        self._format = format
-        self._max_model_len = max_model_len
-        self._reads = kernels.device.type != "meta"
+        self.nbytes = 0
+        self.weights: list[LoadedWeight] = []  # in the order in which the constructor asked for them
+        self.rounded: dict[str, StoredMatrix] = {}  # unless it reads: the matrices that it would quantize, by module
+        self.tied: dict[str, str] = {}  # a shared module's second name, which `unmask quantize` must list too
+        self.tied_heads: dict[str, str] = {}  # for each head that has an embedding table's values, that table's module
+        self.shared_heads: set[str] = set()  # those of them that are the table itself, and not a quantized copy
+        self.warnings: set[str] = set()  # for the user, once the model has loaded
+        self._reads = reads and kernels.device.type != "meta"
 
     @contextmanager
-    def reading(self, source: Source) -> Iterator[None]:
-        """Inside the block, loads from another source, such as an adapter's file."""
-        own, self.source = self.source, source
+    def reading(self, source: Checkpoint) -> Iterator[None]:
+        """Inside the block, loads from another source, such as a draft adapter's file."""
+        own, self.source, self.adapter = (self.source, self.adapter), source, None
         try:
             yield
         finally:
-            self.source = own
+            self.source, self.adapter = own
 
     def context(self, trained: int) -> int:
         """The model's context: `max_model_len`, or by default the `trained` one."""
-        if self._max_model_len and self._max_model_len > trained:
+        if (context := self.options.max_model_len or trained) > trained:
             raise ParameterError("max_model_len", f"max_model_len is past the model's context of {trained} tokens")
-        if (context := self._max_model_len or trained) > MAX_CONTEXT:
+        if context > MAX_CONTEXT:
             message = f"a context of {context} tokens is past the limit of {MAX_CONTEXT}"
             raise ParameterError("max_model_len", f"{message}; set a shorter one with max_model_len (--max-model-len)")
         return context
@@ -110,35 +145,38 @@ class Loader:
         read = self.source.tensor(name, shape, dummy)
         tensor = torch.empty(shape, dtype=dtype or self.kernels.dtype, device=self.kernels.device)
         self.nbytes += tensor.nbytes
-        return tensor.copy_(read()) if self._reads else tensor
+        if self._reads:
+            tensor.copy_(read())
+        elif not tensor.is_meta:  # Large norm weights would magnify rounding errors in the kernels' check.
+            tensor.uniform_(0.2, 0.5, generator=torch.Generator(tensor.device).manual_seed(0))
+        return tensor
 
     def bias(self, parts: Sequence[Part], split: Split = None) -> Tensor:
         biases = []
         for part in parts:
+            whole = self.tensor(f"{part.module}.bias", part.stored_rows or part.rows, dummy=0.0)
             rows = self._rows(part, split)
-            biases.append(
-                self.tensor(f"{part.module}.bias", part.stored_rows or part.rows, dummy=0.0)[rows.start : rows.stop]
-            )
+            biases.append(whole[rows.start : rows.stop])
         # On the meta device `cat` would import torch's compiler, which takes seconds.
-        return torch.cat(biases) if self._reads else biases[0].new_empty(sum(map(len, biases)))
+        return biases[0].new_empty(sum(map(len, biases))) if biases[0].is_meta else torch.cat(biases)
 
     def weight(self, parts: Sequence[Part], columns: int, split: Split = None, quantizable: bool = True) -> Weight:
         """One weight that has the parts' rows, one part after another."""
         modules = {part.module: (part.stored_rows or part.rows, columns) for part in parts}
-        matrices = {module: self.source.matrix(module, shape) for module, shape in modules.items()}
-        matrices = self._quantized(matrices, self._format if quantizable else None)
+        matrices = {module: self._matrix(module, shape) for module, shape in modules.items()}
+        matrices = self._quantized(matrices, self.format if quantizable else None)
         slices = [
             Slice(matrices[part.module], self._rows(part, split), self._columns(matrices[part.module], split))
             for part in parts
         ]
-        return self._pack([slices], stack=False)
+        return self._pack([slices])
 
     def table(self, module: str, rows: int, columns: int) -> Weight:
         """An embedding table."""
-        matrix = self.source.matrix(module, (rows, columns))
-        if isinstance(matrix.storage, str):
+        matrix = self._matrix(module, (rows, columns))
+        if matrix.is_quantized:
             raise ModelError(f"{matrix.name} is quantized, which is not supported for an embedding table")
-        return self._pack([[Slice(matrix, range(rows), range(columns))]], stack=False)
+        return self._whole(matrix)
 
     def head(self, module: str, table_module: str, table: Weight, tied: bool, quantizable: bool = True) -> Weight:
         """The output projection.
@@ -147,51 +185,54 @@ class Loader:
         a second copy, so that lookups keep the exact table.
         """
         rows, columns = table.shape
-        shared = self.source.matrix(table_module, (rows, columns))
+        shared = self._matrix(table_module, (rows, columns))
         stored = not tied or self.source.has_any_form(f"{module}.weight")
-        matrix = self.source.matrix(module, (rows, columns)) if stored else shared
-        dense = not isinstance(matrix.storage, str)
+        matrix = self._matrix(module, (rows, columns)) if stored else shared
         if tied:
             self.tied[table_module] = module
-        if dense and quantizable and self._format:
-            format = format_named(self._format.head or self._format.name)
-            if not tied and format is self._format:
+            if not (stored and self._reads) or matrix.is_quantized or _equal(matrix, shared):
+                self.tied_heads[module] = table_module
+        if matrix.is_quantized:
+            return self._whole(matrix)
+        if quantizable and self.format:
+            format = format_named(self.format.head or self.format.name)
+            if not tied and format is self.format:
                 matrix = self._quantized({module: matrix}, format)[module]
             else:  # `unmask quantize` must not write this one: other engines would tie it again, or misread its format
                 (matrix,) = self.source.quantized([matrix], format)
-        elif dense and tied and not (stored and self._reads and not equal(matrix, shared)):
+        elif module in self.tied_heads:
+            self.shared_heads.add(module)
             return table
-        return self._pack([[Slice(matrix, range(rows), range(columns))]], stack=False)
+        return self._whole(matrix)
 
     def experts(self, module: str, count: int, hidden: int, width: int) -> tuple[Weight, Weight]:
         """The gate-and-up and down weights of all experts. They may be stored one by one, or stacked in one tensor."""
-        own = self.shard.part(width, 1, module)
-        gate_up, down = [], []
+        own, is_stacked = self.shard.part(width, 1, module), self.has(f"{module}.gate_up_proj")
+        gate_ups, downs = [], []
         for expert in range(count):
-            gate, up = self._expert(module, count, expert, ("gate", "up"), hidden, width)
-            (out,) = self._expert(module, count, expert, ("down",), hidden, width)
-            gate_up.append([Slice(gate, own, range(hidden)), Slice(up, own, range(hidden))])
-            down.append([Slice(out, range(hidden), self._columns(out, "columns"))])
-        return self._pack(gate_up, stack=True), self._pack(down, stack=True)
-
-    def _expert(
-        self, module: str, count: int, expert: int, names: Sequence[str], hidden: int, width: int
-    ) -> list[StoredMatrix]:
-        fused = {}
-        for name in names:
-            alone = f"{module}.{expert}.{name}_proj"
-            if not self.source.has(f"{module}.gate_up_proj"):
-                fused[alone] = self.source.matrix(alone, (hidden, width) if name == "down" else (width, hidden))
-            elif name == "down":
-                fused[alone] = self.source.stacked(f"{module}.down_proj", (count, hidden, width), expert, range(hidden))
+            gate, up, down = (f"{module}.{expert}.{name}_proj" for name in ("gate", "up", "down"))
+            if is_stacked:
+                both = partial(self._stacked, f"{module}.gate_up_proj", (count, 2 * width, hidden), expert)
+                fused = {gate: both(range(width)), up: both(range(width, 2 * width))}
+                out = self._stacked(f"{module}.down_proj", (count, hidden, width), expert, range(hidden))
             else:
-                rows = range(width) if name == "gate" else range(width, 2 * width)
-                fused[alone] = self.source.stacked(f"{module}.gate_up_proj", (count, 2 * width, hidden), expert, rows)
-        return list(self._quantized(fused, self._format).values())
+                fused = {name: self._matrix(name, (width, hidden)) for name in (gate, up)}
+                out = self._matrix(down, (hidden, width))
+            fused, out = self._quantized(fused, self.format), self._quantized({down: out}, self.format)[down]
+            gate_ups.append([Slice(matrix, own, range(hidden)) for matrix in fused.values()])
+            downs.append([Slice(out, range(hidden), self._columns(out, "columns"))])
+        return self._pack(gate_ups, count), self._pack(downs, count)
+
+    def _matrix(self, module: str, shape: tuple[int, int]) -> StoredMatrix:
+        matrix = self.source.matrix(module, shape)
+        return self.adapter.merged(module, matrix, self.source.device) if self.adapter else matrix
+
+    def _stacked(self, name: str, shape: tuple[int, int, int], expert: int, rows: range) -> StoredMatrix:
+        return self.source.stacked(name, shape, expert, rows)
 
     def _quantized(self, fused: dict[str, StoredMatrix], format: WeightFormat | None) -> dict[str, StoredMatrix]:
         """Quantizes matrices that are joined into one weight, together, unless one is stored quantized."""
-        if format and not any(isinstance(matrix.storage, str) for matrix in fused.values()):
+        if format and not any(matrix.is_quantized for matrix in fused.values()):
             fused = dict(zip(fused, self.source.quantized(list(fused.values()), format), strict=True))
             if not self._reads:
                 self.rounded |= fused
@@ -211,28 +252,38 @@ class Loader:
             raise ParameterError("tensor_parallel_size", f"{message} in runs of {unit}")
         return self.shard.part(width, unit, matrix.name)
 
-    def _pack(self, experts: list[list[Slice]], stack: bool) -> Weight:
-        shape = (sum(len(piece.rows) for piece in experts[0]), len(experts[0][0].columns))
-        storage = common_storage([piece.matrix for slices in experts for piece in slices])
-        weight = self.kernels.new_weight((len(experts), *shape) if stack else shape, storage)
+    def _whole(self, matrix: StoredMatrix) -> Weight:
+        return self._pack([[Slice(matrix, *map(range, matrix.shape))]])
+
+    def _pack(self, experts: list[list[Slice]], *stack: int) -> Weight:
+        """Joins each expert's slices by rows. A weight with no `stack` dimension has one such list."""
+        shape = (*stack, sum(len(piece.rows) for piece in experts[0]), len(experts[0][0].columns))
+        matrices = [piece.matrix for slices in experts for piece in slices]
+        target = self._weight_for(shape, matrices)
+        for expert, slices in enumerate(experts):
+            self._fill(target, expert, slices)
+        return target.weight
+
+    def _weight_for(self, shape: tuple[int, ...], matrices: list[StoredMatrix]) -> LoadedWeight:
+        weight = self.kernels.new_weight(shape, storage := _common_storage(matrices))
         self.nbytes += weight.nbytes
-        self.formats |= {storage} if isinstance(storage, str) else set()
-        for expert, slices in enumerate(experts if self._reads else []):
-            start = 0
-            for piece in slices:
-                for rows in piece.matrix.pieces(piece.rows, piece.columns):
-                    weight.write(start, rows, expert)
-                    start += rows.shape[0]
-        return weight
+        self.weights.append(LoadedWeight(weight, shape, storage, [matrix.name for matrix in matrices]))
+        return self.weights[-1]
+
+    def _fill(self, target: LoadedWeight, expert: int, slices: list[Slice]) -> None:
+        start = 0
+        for piece in slices if self._reads else ():
+            piece.write(target.weight, start, expert)
+            start += len(piece.rows)
 
 
-def common_storage(matrices: list[StoredMatrix]) -> Storage:
+def _common_storage(matrices: list[StoredMatrix]) -> Storage:
     dense = {matrix.name: matrix.storage for matrix in matrices if isinstance(matrix.storage, torch.dtype)}
-    if dense and any(isinstance(matrix.storage, str) for matrix in matrices):
+    if dense and any(matrix.is_quantized for matrix in matrices):
         raise ModelError(f"{next(iter(dense))} is not quantized, but a matrix that runs fused with it is")
     return reduce(torch.promote_types, set(dense.values())) if dense else matrices[0].storage
 
 
-def equal(first: StoredMatrix, second: StoredMatrix) -> bool:
+def _equal(first: StoredMatrix, second: StoredMatrix) -> bool:
     pairs = zip(first.pieces(), second.pieces(), strict=True)
     return all(isinstance(a, Tensor) and isinstance(b, Tensor) and a.equal(b) for a, b in pairs)

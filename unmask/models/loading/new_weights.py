@@ -9,8 +9,9 @@ from torch import Tensor
 
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.formats.base import CheckpointLayout
-from unmask.models.loading.checkpoint import FLOATS, Entry, declared_layout, open_entries
+from unmask.models.loading.checkpoint import FLOATS
 from unmask.models.loading.damage import has_unusable_values
+from unmask.models.loading.files import Entry, declared_layout, open_entries
 from unmask.models.loading.folder import ModelFolder
 
 WeightSource = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]

@@ -6,16 +6,16 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.formats import DEFAULT_FORMAT, format_named
 from unmask.kernels.formats.base import QuantizedTensor
-from unmask.models.loading.build import LoadOptions, dry_run
-from unmask.models.loading.checkpoint import FORMAT_KEY, FORMAT_VERSION, Checkpoint, declared_layout, open_entries
+from unmask.models.loading.build import outline
+from unmask.models.loading.files import FORMAT_KEY, FORMAT_VERSION, declared_layout
 from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.loader import LoadOptions
 from unmask.models.registry import VARIANT_KEY, family_of, variant_of
 
 SHARD_BYTES = 2 * 10**9  # one shard is in memory at a time
@@ -50,9 +50,8 @@ def quantize_checkpoint(
     told = _told_by_name(folder, variant)
     if declared_layout(folder):
         raise ModelError(f"{model} is already quantized")
-    source = Checkpoint(folder.name, open_entries(folder), None, torch.device("cpu"))
-    load = dry_run(folder, source, LoadOptions(quantization=quantization))
-    rounded = load.rounded
+    _, load = outline(folder, LoadOptions(quantization=quantization))
+    source, rounded = load.source, load.rounded
     kept = sorted(source.entries.keys() - {matrix.name for matrix in rounded.values()})
 
     def tensors() -> Iterator[dict[str, Tensor]]:

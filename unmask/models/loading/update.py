@@ -4,8 +4,9 @@ It runs the model's constructor again, with a loader that hands out the weights 
 what to write into them. So a family needs no code for this. Nothing is written until everything has been checked.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NoReturn, TypeVar
 
 import torch
@@ -13,60 +14,16 @@ from torch import Tensor
 
 from unmask.errors import ModelError
 from unmask.kernels.formats import format_named
-from unmask.kernels.formats.base import CheckpointLayout, WeightFormat
 from unmask.kernels.interface import Weight
-from unmask.models.loading.adapter import Merged
-from unmask.models.loading.checkpoint import FLOATS, Checkpoint, Entry, some_of
-from unmask.models.loading.loader import Loader, Slice
+from unmask.models.loading.checkpoint import FLOATS, Checkpoint, StoredMatrix
+from unmask.models.loading.files import Entry, some_of
+from unmask.models.loading.loader import LoadedWeight, Loader, Slice
 from unmask.models.loading.new_weights import NewWeights, open_new
-from unmask.models.loading.record import LoadedTensor, LoadedWeight, LoadRecord, model_tensors
-from unmask.models.loading.source import Source, StoredMatrix
+from unmask.models.loading.record import LoadedTensor, LoadRecord, model_tensors
 
 T = TypeVar("T")
 
 ANOTHER_NETWORK = "the update's tensors would make another network than the one that is loaded"
-
-
-class PartialSource(Source):
-    """Some of a model's tensors. It notes which others are asked for, and cannot read those."""
-
-    def __init__(
-        self, entries: dict[str, Entry], layout: CheckpointLayout | None, others: frozenset[str], device: torch.device
-    ) -> None:
-        """`has` is true for `others` too."""
-        super().__init__(device)
-        self.given = Checkpoint("the update", entries, layout, device)
-        self.lacking: set[str] = set()
-        self._others = others
-
-    def has(self, name: str) -> bool:
-        return self.given.has(name) or name in self._others
-
-    def tensor(self, name: str, shape: tuple[int, ...], dummy: float | None) -> Callable[[], Tensor]:
-        return _unreadable if self._lacks(name) else self.given.tensor(name, shape, dummy)
-
-    def matrix(self, module: str, shape: tuple[int, int]) -> StoredMatrix:
-        if self._lacks(name := f"{module}.weight"):
-            return StoredMatrix(name, shape, torch.float32, _unreadable)
-        return self.given.matrix(module, shape)
-
-    def stacked(self, name: str, shape: tuple[int, int, int], expert: int, rows: range) -> StoredMatrix:
-        if self._lacks(name):
-            return StoredMatrix(name, (len(rows), shape[2]), torch.float32, _unreadable)
-        return self.given.stacked(name, shape, expert, rows)
-
-    def check_all_used(self) -> None:
-        if unknown := self.given.unknown():
-            raise ModelError(f"the model has no tensor named {some_of(unknown)}")
-
-    def _lacks(self, name: str) -> bool:
-        if not self.given.has_any_form(name):
-            self.lacking.add(name)
-        return name in self.lacking
-
-
-def _unreadable(*_: object) -> NoReturn:
-    raise ModelError("this model's constructor reads its source directly, so an update must give every tensor")
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,53 +35,53 @@ class Write:
     expert: int
     start: int  # the first row in the weight
     values: Slice
-    is_stored_quantized: bool
 
 
 class Update(Loader):
     """A loader that makes no weight. It collects the writes to the recorded ones, which `apply` carries out."""
 
-    def plan(self, record: LoadRecord, new: PartialSource) -> None:
-        """Runs the constructor. Raises `ModelError` if the new tensors do not fit the model."""
-        self._record, self._new = record, new
+    def __init__(self, record: LoadRecord, new: Checkpoint, others: Collection[str]) -> None:
+        """Runs the constructor, which is told that `new` has the `others` too. It raises if `new` does not fit."""
+        # It gets no format, since `_fill` quantizes each matrix to whatever format its weight has.
+        super().__init__(new, record.kernels, None, record.options, record.adapter, True)
+        self._record, self._others = record, others
         self._targets, self._old_values = iter(record.weights), iter(record.values)
         self._writes: list[Write] = []
+        self._given_quantized: set[StoredMatrix] = set()
         self._values: dict[LoadedTensor, Tensor] = {}  # the new values of the plain tensors that are given
+        self.coarse = record.coarse
         self._tensors = model_tensors(record.construct(self), self)
-        new.check_all_used()
+        if unknown := new.unknown():
+            raise ModelError(f"the model has no tensor named {some_of(unknown)}")
         if [*self._targets, *self._old_values] or _sizes(self._tensors) != _sizes(record.tensors):
             raise ModelError(ANOTHER_NETWORK)
 
     def check_values(self) -> None:
         """Reads what is given, which raises `ModelError` for a damaged tensor, a NaN or an unusable scale."""
-        for entry in self._new.given.entries.values():
+        for entry in self.source.entries.values():
             entry.read(slice(0) if entry.shape else ...)  # the first read checks the whole tensor
-        for write in self._writes:
-            if write.is_stored_quantized:
-                for _ in write.values.matrix.pieces():
-                    pass
+        for matrix in self._given_quantized:
+            for _ in matrix.pieces():
+                pass
 
     def apply(self, before_moving: Callable[[], object] = lambda: None) -> None:
         """Writes the new values. If it is interrupted, the tensors that it has not finished count as unwritten.
 
         A weight moves if it is too narrow for its new values. `before_moving` is called if one may.
         """
-        for write in self._writes:
-            write.target.unwritten.add(write.part)
-        for loaded in self._values:
-            loaded.unwritten = True
+        unwritten = self._record.unwritten
+        unwritten |= {(write.target, write.part): write.target.parts[write.part] for write in self._writes}
+        unwritten |= {loaded: loaded.name for loaded in self._values}
         self._widen(before_moving)
         for own, new in zip(self._record.tensors, self._tensors, strict=True):
             if not own.is_meta and own.data_ptr() != new.data_ptr():
                 own.untyped_storage().copy_(new.untyped_storage())  # whole, since a tensor may be any kind of view
         for loaded, value in self._values.items():
-            loaded.value, loaded.unwritten = loaded.value if loaded.is_in_model else value, False
+            loaded.value = loaded.value if loaded.is_in_model else value
+            del unwritten[loaded]
         for write in self._writes:
-            start, values = write.start, write.values
-            for rows in values.matrix.pieces(values.rows, values.columns):
-                write.target.weight.write(start, rows, write.expert)
-                start += rows.shape[0]
-            write.target.unwritten.discard(write.part)
+            write.values.write(write.target.weight, write.start, write.expert)
+            del unwritten[write.target, write.part]
 
     def _widen(self, before_moving: Callable[[], object]) -> None:
         """Widens the weights that would round their new values more than a fresh load does."""
@@ -137,46 +94,55 @@ class Update(Loader):
                 self.kernels.widen(target.weight, wider)
                 target.storage = wider
 
+    def has(self, name: str) -> bool:
+        return super().has(name) or name in self._others
+
     def tensor(self, name: str, *shape: int, dummy: float | None = 1.0, dtype: torch.dtype | None = None) -> Tensor:
-        read, loaded = self.source.tensor(name, shape, dummy), _next(self._old_values)
+        read = self.source.tensor(name, shape, dummy) if self.source.has_any_form(name) else None
+        loaded = _next(self._old_values)
         if (value := loaded.value).shape != shape:
             raise ModelError(ANOTHER_NETWORK)
-        if name not in self._new.lacking:
+        if read:
             value = self._values[loaded] = torch.empty_like(value).copy_(read())
         return value if loaded.is_in_model else value.to(self.kernels.device, copy=True)
 
     def head(self, module: str, table_module: str, table: Weight, tied: bool, quantizable: bool = True) -> Weight:
         if module in self._record.shared_heads:
             return table
-        follows_table = module in self._record.tied and not self._new.given.has_any_form(f"{module}.weight")
+        follows_table = module in self._record.tied_heads and not self.source.has_any_form(f"{module}.weight")
         rows, columns = table.shape
-        matrix = self.source.matrix(table_module if follows_table else module, (rows, columns))
-        return self._pack([[Slice(matrix, range(rows), range(columns))]], stack=False)
+        return self._whole(self._matrix(table_module if follows_table else module, (rows, columns)))
 
-    def _quantized(self, fused: dict[str, StoredMatrix], format: WeightFormat | None) -> dict[str, StoredMatrix]:
-        return fused  # `_pack` quantizes them, to whatever format their weight has.
+    def _matrix(self, module: str, shape: tuple[int, int]) -> StoredMatrix:
+        if self.source.has_any_form(name := f"{module}.weight"):
+            return super()._matrix(module, shape)
+        return StoredMatrix(name, shape, torch.float32, _not_given)
 
-    def _pack(self, experts: list[list[Slice]], stack: bool) -> Weight:
-        target = _next(self._targets)
-        shape = (sum(len(piece.rows) for piece in experts[0]), len(experts[0][0].columns))
-        if target.shape != ((len(experts), *shape) if stack else shape):
+    def _stacked(self, name: str, shape: tuple[int, int, int], expert: int, rows: range) -> StoredMatrix:
+        if self.source.has(name):
+            return super()._stacked(name, shape, expert, rows)
+        return StoredMatrix(name, (len(rows), shape[2]), torch.float32, _not_given)
+
+    def _weight_for(self, shape: tuple[int, ...], matrices: list[StoredMatrix]) -> LoadedWeight:
+        if (target := _next(self._targets)).shape != shape:
             raise ModelError(ANOTHER_NETWORK)
-        for expert, slices in enumerate(experts):
-            start, matrices = 0, self._in_format_of(target, [piece.matrix for piece in slices])
-            for part, piece in enumerate(slices, expert * len(slices)):
-                if piece.matrix in matrices:
-                    values, is_quantized = replace(piece, matrix=matrices[piece.matrix]), _is_quantized(piece.matrix)
-                    self._writes.append(Write(target, part, expert, start, values, is_quantized))
-                start += len(piece.rows)
-        return target.weight
+        return target
 
-    def _in_format_of(self, target: LoadedWeight, fused: Sequence[StoredMatrix]) -> dict[StoredMatrix, StoredMatrix]:
+    def _fill(self, target: LoadedWeight, expert: int, slices: list[Slice]) -> None:
+        start, given = 0, self._in_format_of(target, [piece.matrix for piece in slices])
+        for part, piece in enumerate(slices, expert * len(slices)):
+            if piece.matrix in given:
+                self._writes.append(Write(target, part, expert, start, replace(piece, matrix=given[piece.matrix])))
+            start += len(piece.rows)
+
+    def _in_format_of(self, target: LoadedWeight, fused: list[StoredMatrix]) -> dict[StoredMatrix, StoredMatrix]:
         """Each of the fused matrices that is given, with what to write for it."""
-        given = {matrix: matrix for matrix in fused if matrix.name not in self._new.lacking}
-        for matrix in filter(_is_quantized, given):
+        given = {matrix: matrix for matrix in fused if matrix.read is not _not_given}
+        dense = [matrix for matrix in given if not matrix.is_quantized]
+        for matrix in (matrix for matrix in given if matrix.is_quantized):
             if matrix.storage != target.storage:
                 raise ModelError(f"tensor {matrix.name} is {matrix.storage}, but it was loaded as {target.storage}")
-        dense = [matrix for matrix in given if not _is_quantized(matrix)]
+            self._given_quantized.add(matrix)
         if not (dense and isinstance(target.storage, str)):
             return given
         format = format_named(target.storage)
@@ -191,25 +157,21 @@ def plan_update(record: LoadRecord, new: NewWeights) -> Update:
     entries, layout = open_new(new, record.folder, record.kernels.device)
     if not entries:
         raise ModelError("the update holds no tensor")
-    _merge_tied(entries, record.tied)
+    _merge_tied(entries, record.tied_heads)
+    given = partial(Checkpoint, "the update", entries, layout, record.kernels.device)
     # A family may know a tensor by two names, and asks which one the checkpoint has. The update's own choice comes
     # first. If it is too small to show one, or leaves out a tensor that the family can do without, the load's holds.
     try:
-        update = _planned(record, entries, layout, frozenset())
+        update = Update(record, given(), ())
     except ModelError:
-        update = _planned(record, entries, layout, record.names)
+        update = Update(record, given(), record.names)
     update.check_values()
     return update
 
 
-def _planned(
-    record: LoadRecord, entries: dict[str, Entry], layout: CheckpointLayout | None, others: frozenset[str]
-) -> Update:
-    device = record.kernels.device
-    new = PartialSource(entries, layout, others, device)
-    update = record.new_loader(Merged(new, record.adapter, device) if record.adapter else new, Update)
-    update.plan(record, new)
-    return update
+def _not_given(rows: range, columns: range) -> NoReturn:
+    """The `read` of a matrix that an update leaves as it is."""
+    raise AssertionError
 
 
 def _merge_tied(entries: dict[str, Entry], tied: dict[str, str]) -> None:
@@ -219,10 +181,6 @@ def _merge_tied(entries: dict[str, Entry], tied: dict[str, str]) -> None:
             own = entries.pop(head)
             if entries.setdefault(table, own) is not own and not own.read(...).equal(entries[table].read(...)):
                 raise ModelError(f"tensor {head} differs from {table}, but the model ties them")
-
-
-def _is_quantized(matrix: StoredMatrix) -> bool:
-    return isinstance(matrix.storage, str)
 
 
 def _sizes(tensors: list[Tensor]) -> list[tuple[torch.Size, int]]:
