@@ -15,8 +15,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from unmask.config.sampling import SamplingParams
-from unmask.engine.inputs.processor import SCORING_SETTINGS
+from unmask.config.sampling import SCORING_SETTINGS, SamplingParams
 from unmask.entrypoints.llm import LLM
 from unmask.errors import GenerationError, ParameterError
 from unmask.models.loading.folder import ModelFolder

@@ -1,10 +1,13 @@
 """`override_generation_config`: a request gets what it would get by sending those of the defaults that go with it."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.support import DATA, SDAR, tiny_llm, token_ids
 from unmask import LLM, ParameterError, SamplingParams
-from unmask.engine.inputs.checks import Resolution
+from unmask.decoders.base import Scheme
+from unmask.engine.inputs.defaults import RequestDefaults
 from unmask.protocol.chat import parse_chat
 from unmask.protocol.fields import Fields
 
@@ -90,9 +93,36 @@ def test_a_default_that_makes_a_request_too_large_gives_way():
 )
 def test_a_chat_request_is_resolved_once(own, monkeypatch):
     defaults = {"commit": "threshold", "threshold": 0.5, "temperature": 0.3, "top_k": 4, "top_p": 0.9}
-    engine, made, init = tiny_llm(override_generation_config=defaults).engine, [], Resolution.__init__
-    monkeypatch.setattr(Resolution, "__init__", lambda self, *given: made.append(init(self, *given)))
+    engine, made, apply = tiny_llm(override_generation_config=defaults).engine, [], RequestDefaults.apply
+    monkeypatch.setattr(RequestDefaults, "apply", lambda *given: made.append(1) or apply(*given))
     body = {"messages": [{"role": "user", "content": "hi"}], **own}
     (parent,) = parse_chat(Fields(body), engine, "tiny", {}).prepare(engine)
     assert len(made) == 1
     assert (parent.params.top_k, parent.params.max_tokens) == (4, 256 - len(parent.prompt.token_ids))
+
+
+def test_equal_settings_are_resolved_once_and_no_request_sees_anothers(monkeypatch):
+    inputs, made = tiny_llm().engine.input_processor, []
+    conflicts = Scheme.conflicts
+    monkeypatch.setattr(Scheme, "conflicts", lambda *given: made.append(1) or conflicts(*given))
+    sent = SamplingParams(max_tokens=4, stop=["a"], commit="static", steps=2, seed=1, cache_salt="mine")
+    first = inputs.prepare([1], sent).params
+    assert first.stop == ("a",)  # which nobody can edit
+    first.temperature = 7
+    second = inputs.prepare([2], replace(sent, seed=2, cache_salt=None)).params
+    assert len(made) == 1
+    assert (first.seed, first.cache_salt, second.seed, second.cache_salt) == (1, "mine", 2, None)
+    assert second.temperature != 7
+    sent.stop.append("b")
+    assert inputs.prepare([1], sent).params.stop == ("a", "b")
+    biased = [inputs.prepare([1], SamplingParams(logit_bias={5: 1})).params for _ in range(2)]
+    assert biased[0].logit_bias is not biased[1].logit_bias
+
+
+def test_a_refusal_that_is_remembered_keeps_no_request_alive():
+    inputs, errors = tiny_llm().engine.input_processor, []
+    for _ in range(2):
+        with pytest.raises(ParameterError, match=r"^cfg_scale cannot be honoured") as refusal:
+            inputs.prepare([1], SamplingParams(cfg_scale=1))
+        errors.append(refusal.value)
+    assert errors[0] is not errors[1] and errors[1].param == "cfg_scale"

@@ -15,7 +15,7 @@ from unmask.batch.output.lines import as_plain
 from unmask.batch.rows import check_flags, open_row
 from unmask.config.engine import EngineConfig
 from unmask.engine.engine import Engine
-from unmask.engine.inputs.checks import RequestDefaults
+from unmask.engine.inputs.defaults import RequestDefaults
 from unmask.engine.inputs.processor import InputProcessor
 from unmask.entrypoints.rounds import Work
 from unmask.models.loading.build import LoadOptions, outline

@@ -1,19 +1,20 @@
 """The engine's options."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from unmask.config.foreign import ENGINE, Foreign
-from unmask.config.options import also_takes, assignable, construct, option, options_of, validate
+from unmask.config.options import construct, option, used_as_in_vllm, validate
 from unmask.config.registered import REGISTERED, USER_RULES, CommitRule
 from unmask.config.sampling import SETTINGS, SamplingParams
 from unmask.errors import ParameterError
 
 _OF_A_REQUEST = Foreign("it is a setting of each request; for a default, use `override_generation_config`")
-FOREIGN = {spec.name: _OF_A_REQUEST for spec in options_of(SamplingParams) if spec.name != "seed"} | ENGINE
+FOREIGN = {name: _OF_A_REQUEST for name in SETTINGS if name != "seed"} | ENGINE
 # Values as vLLM spells them.
 _SPELLINGS: dict[str, dict[Any, Any]] = {
     "dtype": {"half": "float16", "float": "float32"},
@@ -24,8 +25,7 @@ _SPELLINGS: dict[str, dict[Any, Any]] = {
 _NONE_IS_DEFAULT = ("gpu_memory_utilization", "enable_prefix_caching", "max_num_seqs", "enforce_eager")
 
 
-@assignable
-@also_takes(FOREIGN)
+@used_as_in_vllm(FOREIGN)
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     model: str = option("demo", "A Hub id, a folder, or a built-in model.")
@@ -100,15 +100,13 @@ class EngineConfig:
     def request_defaults(self) -> SamplingParams:
         """Reads `override_generation_config`. As in generation_config.json, `max_new_tokens` means `max_tokens`."""
         given = self.override_generation_config or {}
-        try:
+        with blaming_defaults():
             values = {"max_tokens" if name == "max_new_tokens" else name: value for name, value in given.items()}
             defaults = construct(SamplingParams, values)
             if defaults.seed is not None:
                 raise ParameterError("seed", "seed would give every request the same draws; use the engine's seed")
             for name in sorted(name for name in defaults.given() if SETTINGS[name].per_request):
                 raise ParameterError(name, f"{name} is for each request to set")
-        except ParameterError as error:
-            raise ParameterError("override_generation_config", f"override_generation_config: {error}") from None
         return defaults
 
     # Every rank and replica starts from a pickled config, so registered families and rules travel with it.
@@ -119,6 +117,15 @@ class EngineConfig:
     def __setstate__(self, state: tuple[dict[Any, Any], ...]) -> None:
         for own, sent in zip(self.__getstate__(), state, strict=True):
             own.update(sent)
+
+
+@contextmanager
+def blaming_defaults() -> Iterator[None]:
+    """A refusal inside names `override_generation_config`."""
+    try:
+        yield
+    except ParameterError as error:
+        raise ParameterError("override_generation_config", f"override_generation_config: {error}") from None
 
 
 def _respelled(name: str, value: Any) -> Any:

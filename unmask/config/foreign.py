@@ -5,8 +5,9 @@ docs/vllm.md's table is generated from this file.
 
 import difflib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from unmask.errors import ParameterError
@@ -212,10 +213,13 @@ def without_foreign(values: Mapping[str, Any], foreign: Mapping[str, Foreign]) -
     return {name: value for name, value in values.items() if name not in foreign}
 
 
-def meant_by(name: str, known: Collection[str]) -> str | None:
+def meant_by(name: str, known: frozenset[str]) -> str | None:
     """The known name that this one most likely stands for. `team` is not `stream`, nor `prompt_id` `prompt`."""
-    if len(name) > 64:
-        return None
+    return _nearest(name, known) if len(name) <= 64 else None
+
+
+@lru_cache(maxsize=1024)  # the search is slow, and a gateway adds the same fields to every request
+def _nearest(name: str, known: frozenset[str]) -> str | None:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[ -]", "_", name.strip()).lower()
     if SYNONYMS.get(name) in known:
         return SYNONYMS[name]

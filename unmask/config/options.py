@@ -17,7 +17,8 @@ from unmask.errors import ParameterError
 
 T = TypeVar("T")
 _WORDS: dict[Any, str] = {int: "an integer", float: "a finite number", bool: "true or false", str: "a string"}
-_WORDS |= {type: "a class", Callable: "a function", Mapping: "a mapping"}
+_WORDS |= {type: "a class", Callable: "a function", Mapping[str, Any]: "a mapping"}
+_WORDS |= {Mapping[int, float]: "a mapping from whole numbers to finite numbers"}
 _MAX_FLOAT = 1e38  # so that it fits float32
 
 # Where a request's setting acts. That decides which models have it.
@@ -49,6 +50,8 @@ class Option:
     in_seed: bool = True  # it goes into the seed that an engine with a seed gives to a request without one
     not_with: Literal["gaps", "grammar"] | None = None  # infilling, or structured_outputs, refuses it
     per_request: bool = False  # `override_generation_config` may not set it
+    in_score: bool = False  # a likelihood depends on it. `LLM.score` refuses the others
+    sizes: bool = False  # it can make a request too large for the KV pool or for one forward
 
     @property
     def values(self) -> tuple[str, ...]:
@@ -82,36 +85,28 @@ class Option:
 _FOREIGN: dict[type, Mapping[str, Foreign]] = {}
 
 
-def also_takes(foreign: Mapping[str, Foreign]) -> Callable[[type[T]], type[T]]:
-    """Lets a dataclass of options be called with another engine's arguments."""
+def used_as_in_vllm(foreign: Mapping[str, Foreign]) -> Callable[[type[T]], type[T]]:
+    """Lets users' scripts pass these other arguments to a frozen dataclass of options, and assign to its fields.
+
+    The type checker still forbids both in our own code.
+    """
 
     def decorate(cls: Any) -> Any:
-        own_init, _FOREIGN[cls] = cls.__init__, foreign
+        own_init = cls.__init__
 
         @wraps(own_init)
         def init(self: Any, **values: Any) -> None:
             own_init(self, **(values if foreign.keys().isdisjoint(values) else without_foreign(values, foreign)))
 
-        cls.__init__ = init
+        def assign(self: Any, name: str, value: Any) -> None:
+            checked = vars(construct(type(self), vars(self) | {name: value}))
+            if name in checked:  # the other fields keep their own lists, which the script may be holding
+                vars(self)[name] = checked[name]
+
+        cls.__init__, cls.__setattr__, _FOREIGN[cls] = init, assign, foreign
         return cls
 
     return decorate
-
-
-def assignable(cls: type[T]) -> type[T]:
-    """Lets users assign to a frozen dataclass's fields, as vLLM's scripts do. The type checker still forbids us to."""
-
-    def assign(self: Any, name: str, value: Any) -> None:
-        checked = vars(construct(type(self), vars(self) | {name: value}))
-        if name in checked:  # the other fields keep their own lists, which the script may be holding
-            vars(self)[name] = checked[name]
-
-    cls.__setattr__ = assign  # type: ignore[method-assign]
-    return cls
-
-
-class UnsetList(list[Any]):
-    """The value of a list option that was not given, so that scripts can append to it. Empty, it counts as unset."""
 
 
 def option(default: Any, help: str, **traits: Any) -> Any:
@@ -133,17 +128,18 @@ def options_of(cls: type) -> tuple[Option, ...]:
 
 def validate(options: Any) -> None:
     """Checks and normalizes every field of a frozen dataclass of options."""
+    values = vars(options)
     for spec in options_of(options.__class__):
-        if (value := getattr(options, spec.name)) is not spec.default and not isinstance(value, spec.objects):
-            object.__setattr__(options, spec.name, spec.check(value))
+        if (value := values[spec.name]) is not spec.default and not isinstance(value, spec.objects):
+            values[spec.name] = spec.check(value)
 
 
 def construct(cls: type[T], values: Mapping[str, Any]) -> T:
     """Like `cls(**values)`, but an unknown name raises a `ParameterError` that suggests the nearest one."""
-    names = [spec.name for spec in options_of(cast(Any, cls))]
+    names = cast(Any, cls).__dataclass_fields__.keys()
     values = without_foreign(values, _FOREIGN.get(cls, {}))
     for name in values.keys() - names:
-        hint = f"; did you mean {meant!r}?" if (meant := meant_by(str(name), names)) else ""
+        hint = f"; did you mean {meant!r}?" if (meant := meant_by(str(name), frozenset(names))) else ""
         raise ParameterError(name, f"there is no option {reprlib.repr(name)}{hint}")
     return cls(**values)
 
@@ -151,8 +147,7 @@ def construct(cls: type[T], values: Mapping[str, Any]) -> T:
 def given_options(options: Any) -> dict[str, Any]:
     """The fields that differ from their defaults."""
     values = vars(options)
-    given = {o.name: values[o.name] for o in options_of(options.__class__) if values[o.name] != o.default}
-    return {name: value for name, value in given.items() if type(value) is not UnsetList or value}
+    return {o.name: values[o.name] for o in options_of(options.__class__) if values[o.name] != o.default}
 
 
 def flag_of(name: str) -> str:
@@ -162,7 +157,7 @@ def flag_of(name: str) -> str:
 def _describe(kind: Any) -> str:
     if get_origin(kind) is Sequence:
         return f"a list in which each item is {_describe(get_args(kind)[0])}"
-    return _WORDS[get_origin(kind) or kind]
+    return _WORDS.get(kind) or _WORDS[get_origin(kind)]
 
 
 def _schema(kind: Any, low: Any = None, above: Any = None, high: Any = None) -> CoreSchema:
@@ -171,6 +166,8 @@ def _schema(kind: Any, low: Any = None, above: Any = None, high: Any = None) -> 
         return core_schema.literal_schema(list(get_args(kind)))
     if origin is Sequence:
         return converted(_as_list, core_schema.tuple_variable_schema(_schema(get_args(kind)[0])))
+    if kind == Mapping[int, float]:
+        return converted(_as_numbered, core_schema.dict_schema(_schema(int, 0), _schema(float, low, above, high)))
     if kind is int:
         return converted(_as_number, core_schema.int_schema(strict=True, ge=low, gt=above, le=high))
     if kind is float:
@@ -183,8 +180,15 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple | set | frozenset | range) else [value]
 
 
+def _as_numbered(value: Any) -> Any:
+    """JSON gives a mapping's keys as text, and Arrow adds the keys of other rows, with no value."""
+    if not isinstance(value, Mapping):
+        raise ValueError
+    return {int(key) if str(key).isdecimal() else key: item for key, item in value.items() if item is not None}
+
+
 def _as_number(value: Any) -> Any:
     """Accepts NumPy's numbers and refuses tensors. Strict pydantic alone would do the opposite."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise ValueError
-    return int(value) if isinstance(value, Integral) else value
+    return int(value) if isinstance(value, Integral) else value + 0  # -0.0 becomes 0.0, which it equals

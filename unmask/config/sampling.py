@@ -1,28 +1,26 @@
 """A request's decoding settings."""
 
-import re
-import reprlib
 from collections.abc import Mapping, Sequence
-from copy import copy, deepcopy
-from dataclasses import dataclass, replace
-from numbers import Real
+from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from unmask.config.foreign import SAMPLING
-from unmask.config.options import Stage, UnsetList, also_takes, assignable, given_options, option, options_of, validate
+from unmask.config.options import Stage, option, options_of, used_as_in_vllm, validate
 from unmask.config.registered import commit_rules
 from unmask.config.structured import StructuredOutputsParams
 from unmask.errors import ParameterError
 
 MAX_LOGPROBS = 64
-# As in vLLM, scripts may edit these in place. The first three are lists even when they are not set.
-ALWAYS_LISTS = ("stop", "stop_token_ids", "bad_words")
-LISTS = (*ALWAYS_LISTS, "allowed_token_ids", "canvas_token_ids")
-EDITABLE = (*LISTS, "logit_bias", "block_size_weights", "extra_args")
+MAX_WEIGHTED_SIZE = 999_999  # in `block_size_weights`
+ALWAYS_LISTS = ("stop", "stop_token_ids", "bad_words")  # as in vLLM, these are lists even when they are not set
 
 
-@assignable
-@also_takes(SAMPLING)
+class UnsetList(list[Any]):
+    """The value of a list that was not given, so that scripts can append to it. While empty, it counts as unset."""
+
+
+@used_as_in_vllm(SAMPLING)
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to generate an answer. None means the model's default. A setting that would have no effect is refused."""
@@ -33,6 +31,7 @@ class SamplingParams:
         low=1,
         in_seed=False,
         not_with="gaps",
+        sizes=True,
     )  # not in the seed, because a chat's default can depend on the free memory
     temperature: float | None = option(None, "Higher is more random; 0 is greedy.", low=0, stage="draw")
     top_p: float | None = option(
@@ -54,14 +53,14 @@ class SamplingParams:
         None, "Subtracted from a logit for each use in the answer.", low=-2, high=2, neutral=0.0, stage="penalty"
     )
     logit_bias: Mapping[int, float] | None = option(
-        None, "{token id: a number from -100 to 100 to add to its logit}.", neutral={}, stage="ban"
+        None, "{token id: a number from -100 to 100 to add to its logit}.", low=-100, high=100, neutral={}, stage="ban"
     )
     allowed_token_ids: Sequence[int] | None = option(None, "The only tokens that the answer may have.", stage="ban")
     bad_words: Sequence[str] | None = option(None, "Words that the answer must not contain.", neutral=(), stage="ban")
     min_tokens: int | None = option(
         None, "The fewest tokens to generate before a stop.", low=0, neutral=0, stage="ban", not_with="gaps"
     )
-    seed: int | None = option(None, "Makes the draws repeatable.", low=-(2**63), high=2**64 - 1)
+    seed: int | None = option(None, "Makes the draws repeatable.", low=-(2**63), high=2**64 - 1, in_score=True)
     n: int = option(1, "Answers per prompt.", low=1, high=4096, per_request=True)
     stop: Sequence[str] | None = option(
         None, "Strings that end the answer, and are left out of it.", neutral=(), not_with="gaps"
@@ -101,7 +100,11 @@ class SamplingParams:
         per_request=True,
     )
     cache_salt: str | None = option(
-        None, "Requests share the prefix cache only if their salts are equal.", in_seed=False, per_request=True
+        None,
+        "Requests share the prefix cache only if their salts are equal.",
+        in_seed=False,
+        per_request=True,
+        in_score=True,
     )
     structured_outputs: Mapping[str, Any] | StructuredOutputsParams | None = option(
         None,
@@ -110,9 +113,11 @@ class SamplingParams:
     )
 
     mode: Literal["diffusion", "autoregressive", "self_speculation"] | None = option(
-        None, "How Nemotron-Labs-Diffusion decodes.", stage="decoder"
+        None, "How Nemotron-Labs-Diffusion decodes.", stage="decoder", in_score=True, sizes=True
     )
-    block_size: int | None = option(None, "Tokens that are denoised together.", low=1, high=2**20, stage="decoder")
+    block_size: int | None = option(
+        None, "Tokens that are denoised together.", low=1, high=2**20, stage="decoder", in_score=True, sizes=True
+    )
     sub_block_size: int | None = option(
         None, "Finish each block in pieces of this size, left to right.", low=1, stage="decoder"
     )
@@ -147,7 +152,7 @@ class SamplingParams:
         None, "The most steps spent on editing a full block.", low=0, high=4096, stage="decoder"
     )
     max_open_blocks: int | None = option(
-        None, "Consecutive blocks to denoise at once.", low=1, high=1024, neutral=1, stage="decoder"
+        None, "Consecutive blocks to denoise at once.", low=1, high=1024, neutral=1, stage="decoder", sizes=True
     )
     open_block_threshold: float | None = option(
         None, "Another block opens once this share of the newest one is filled.", low=0, high=1, stage="decoder"
@@ -165,7 +170,13 @@ class SamplingParams:
         stage="decoder",
     )
     cfg_scale: float | None = option(
-        None, "The strength of classifier-free guidance; 0 is none.", low=0, high=100, neutral=0.0, stage="decoder"
+        None,
+        "The strength of classifier-free guidance; 0 is none.",
+        low=0,
+        high=100,
+        neutral=0.0,
+        stage="decoder",
+        in_score=True,
     )
     entropy_bound: float | None = option(
         None, "The total entropy, in nats, that the `entropy_bound` rule keeps in a step.", low=0, stage="commit"
@@ -181,7 +192,11 @@ class SamplingParams:
     )
     thinking: bool | None = option(None, "Whether a model that can think does so before it answers.")
     block_size_weights: Mapping[int, float] | None = option(
-        None, "{size: weight}: a reasoning model skips thinking, and draws its block sizes from these.", stage="decoder"
+        None,
+        "{size: weight}: a reasoning model skips thinking, and draws its block sizes from these.",
+        low=0,
+        stage="decoder",
+        sizes=True,
     )
 
     # Not in the seed, because the text of an object can differ between runs.
@@ -190,77 +205,68 @@ class SamplingParams:
     )
 
     def __post_init__(self) -> None:
+        values = vars(self)
         if isinstance(self.stop, str) and not self.stop:  # clients send it for none
-            object.__setattr__(self, "stop", ())
-        unset = [name for name in ALWAYS_LISTS if _is_unset(getattr(self, name))]
-        vars(self).update(dict.fromkeys(unset))
+            values["stop"] = ()
+        values.update({name: None for name in ALWAYS_LISTS if _is_unset(values[name])})
         validate(self)
         if self.structured_outputs is not None:
-            object.__setattr__(self, "structured_outputs", StructuredOutputsParams.of(self.structured_outputs))
+            values["structured_outputs"] = StructuredOutputsParams.of(self.structured_outputs)
         if "" in (self.stop or ()):
             raise ParameterError("stop", "stop must not hold an empty string")
         if not all(word.strip() for word in self.bad_words or ()):
             raise ParameterError("bad_words", "bad_words must not hold a blank string")
         if self.allowed_token_ids == ():
             raise ParameterError("allowed_token_ids", "allowed_token_ids must hold at least one token")
-        if self.logit_bias is not None:
-            object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
-        if self.block_size_weights is not None:
-            object.__setattr__(self, "block_size_weights", _size_weights(self.block_size_weights))
-        vars(self).update({name: list(items) for name in LISTS if (items := getattr(self, name)) is not None})
-        vars(self).update({name: UnsetList() for name in unset})
+        weights = self.block_size_weights
+        if weights is not None and not (
+            any(weights.values()) and 0 < min(weights) <= max(weights) <= MAX_WEIGHTED_SIZE
+        ):
+            message = f"block_size_weights must have sizes from 1 to {MAX_WEIGHTED_SIZE:,}, and a weight above 0"
+            raise ParameterError("block_size_weights", message)
+        values.update({name: list(value) for name, value in values.items() if type(value) is tuple})
+        values.update({name: UnsetList() for name in ALWAYS_LISTS if values[name] is None})
 
     def checked(self) -> "SamplingParams":
         """Checks any edits made to the lists and dicts, and returns settings that later edits do not change."""
-        return self if all(_is_unset(getattr(self, name)) for name in EDITABLE) else replace(self)
+        own = self.having()
+        own.__post_init__()
+        return own
 
     def clone(self) -> "SamplingParams":
         return deepcopy(self)
 
+    def having(self, **values: Any) -> "SamplingParams":
+        """A copy with these values, which must be valid already. Unlike `dataclasses.replace`, it checks nothing."""
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **values)
+        return changed
+
     def given(self) -> dict[str, Any]:
         """The fields that are set, as values that JSON can hold."""
-        given = self._set_fields()
+        given = self.set_fields()
         if isinstance(self.structured_outputs, StructuredOutputsParams):
             given["structured_outputs"] = self.structured_outputs.given()
         return given
 
-    def _set_fields(self) -> dict[str, Any]:
+    def set_fields(self) -> dict[str, Any]:
         """The fields that are set. Lists come as tuples, so that the result shares none with these settings."""
-        return {name: tuple(value) if name in LISTS else value for name, value in given_options(self).items()}
+        return {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in vars(self).items()
+            if value is not None and value != SETTINGS[name].default and not _is_unset(value)
+        }
 
     def over(self, *defaults: "SamplingParams") -> "SamplingParams":
         """These settings, with each unset one taken from the first of `defaults` that has it."""
-        merged = copy(self)  # both have been checked already
+        values: dict[str, Any] = {}
         for params in (*reversed(defaults), self):
-            vars(merged).update(params._set_fields())
-        return merged
+            values |= params.set_fields()
+        return self.having(**values)
 
 
-def _is_unset(items: Any) -> bool:
-    return items is None or (isinstance(items, UnsetList) and not items)
-
-
-def _size_weights(given: Mapping[Any, Any]) -> dict[int, float]:
-    """Checks `block_size_weights`. JSON gives the sizes as text, and Arrow adds other rows' sizes with no weight."""
-    sizes = {str(size): weight for size, weight in given.items() if weight is not None}
-    if not any(sizes.values()) or not all(
-        re.fullmatch("[1-9][0-9]{0,5}", size) and isinstance(weight, int | float) and 0 <= weight < 1e30
-        for size, weight in sizes.items()
-    ):
-        message = "block_size_weights must map positive sizes to weights of at least 0, not all of them 0"
-        raise ParameterError("block_size_weights", message)
-    return {int(size): float(weight) for size, weight in sizes.items()}
-
-
-def _biases(given: Mapping[Any, Any]) -> dict[int, float]:
-    """Checks `logit_bias`. As in `_size_weights`, an id may be text, and a bias may be missing."""
-    biases = {str(token): bias for token, bias in given.items() if bias is not None}
-    for token, bias in biases.items():
-        is_number = isinstance(bias, Real) and not isinstance(bias, bool)
-        if not (re.fullmatch("[0-9]{1,10}", token) and is_number and -100 <= bias <= 100):
-            message = f"logit_bias must map token ids to numbers from -100 to 100; got {reprlib.repr({token: bias})}"
-            raise ParameterError("logit_bias", message)
-    return {int(token): float(bias) for token, bias in biases.items()}
+def _is_unset(value: Any) -> bool:
+    return type(value) is UnsetList and not value
 
 
 def settings_in(*stages: Stage) -> frozenset[str]:
@@ -269,5 +275,6 @@ def settings_in(*stages: Stage) -> frozenset[str]:
 
 
 SETTINGS = {spec.name: spec for spec in options_of(SamplingParams)}
+SCORING_SETTINGS = tuple(name for name, spec in SETTINGS.items() if spec.in_score)
 # `over` turns its lists into tuples, like those of `given`.
 NEUTRAL = SamplingParams(**{name: spec.neutral for name, spec in SETTINGS.items() if spec.neutral is not None}).over()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from unmask.config.engine import EngineConfig
 from unmask.decoders.base import Step
-from unmask.engine.inputs.checks import RequestDefaults
+from unmask.engine.inputs.defaults import RequestDefaults
 from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.delta import Delta
 from unmask.engine.output.processor import OutputProcessor

@@ -25,6 +25,7 @@ ENDPOINT_FIELDS = frozenset(
     | {"add_generation_prompt", "continue_final_message", "return_token_ids"}
 )
 SETTINGS = frozenset(spec.name for spec in options_of(SamplingParams))
+_KNOWN = SETTINGS | ENDPOINT_FIELDS
 _WORDS = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}
 
 
@@ -105,7 +106,7 @@ class Fields:
             if name in known:
                 if value:
                     raise self.error(name, "is not a field of this endpoint")
-            elif meant := meant_by(name, known):
+            elif meant := meant_by(name, frozenset(known)):
                 raise self.error(name, f"is not a field that this server knows; did you mean {meant!r}?")
         log_ignored(self._prefix + name for name in self.rest)
         self.rest.clear()
@@ -115,7 +116,7 @@ class Fields:
         for name in [name for name in self.rest if name in BODY]:
             self.refuse_unless(name, *BODY[name].harmless, instead=BODY[name].note)
         without_foreign(self.rest, SAMPLING)  # for its refusals; what it would drop is logged below
-        self.ignore_rest(SETTINGS | ENDPOINT_FIELDS)
+        self.ignore_rest(_KNOWN)
 
     def error(self, name: str, problem: str) -> ParameterError:
         return ParameterError(self._prefix + name, f"{self._prefix}{name} {problem}")

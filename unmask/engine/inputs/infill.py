@@ -7,7 +7,8 @@ from itertools import accumulate, pairwise
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.prompt import Prompt
-from unmask.engine.inputs.checks import NOT_FOR_GAPS, checked_params
+from unmask.engine.inputs.checks import checked_params
+from unmask.engine.inputs.defaults import NOT_FOR_GAPS
 from unmask.engine.inputs.prompts import PromptBuilder
 from unmask.engine.output.records import RequestOutput
 from unmask.errors import ContextLengthError, ParameterError

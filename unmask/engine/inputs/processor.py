@@ -1,19 +1,22 @@
 """Checks a request and sets up its decoders. It changes no engine state, so any thread may call it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from itertools import count
+from typing import TypeVar
 
-from unmask.config.engine import EngineConfig
-from unmask.config.sampling import SamplingParams
+from unmask.config.engine import EngineConfig, blaming_defaults
+from unmask.config.sampling import SCORING_SETTINGS, SETTINGS, SamplingParams
 from unmask.decoders.base import Decoder, Scheme
 from unmask.decoders.bidirectional import Bidirectional
-from unmask.decoders.hybrid import Hybrid, thinks
+from unmask.decoders.hybrid import thinks
 from unmask.decoders.likelihood import Likelihood
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.read import start_read
 from unmask.decoders.settings import Conflict
-from unmask.engine.inputs.checks import Checks, RequestDefaults, Resolution, blaming_defaults, checked_params
+from unmask.engine.inputs.checks import Checks, checked_params
+from unmask.engine.inputs.defaults import Layers, RequestDefaults, Values
 from unmask.engine.inputs.prompts import PromptBuilder, PromptInput
 from unmask.engine.inputs.seeds import Seeds
 from unmask.engine.request import OutputKind, ParentRequest
@@ -26,12 +29,11 @@ from unmask.sampler.grammar.compiler import GrammarCompiler
 from unmask.sampler.grammar.constraint import Constraint
 from unmask.sampler.grammar.parser import Framing
 from unmask.sampler.processors.bad_words import BadWords
-from unmask.sampler.random import Stream, random_bits
 from unmask.scheduler.request import Request, pair
 
-SCORING_SETTINGS = ("seed", "block_size", "cfg_scale", "mode", "cache_salt")  # all that a likelihood depends on
-# The settings that can make a request too large for the engine. A default among them is dropped in this order.
-SIZES = ("max_open_blocks", "block_size_weights", "block_size", "mode", "max_tokens")
+T = TypeVar("T")
+# A default among these is dropped from a request that is too large. `max_tokens` is declared first, and goes last.
+SIZES = tuple(name for name, spec in reversed(SETTINGS.items()) if spec.sizes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +63,7 @@ class InputProcessor:
         self._seeds = Seeds(config.seed)
         self._defaults = defaults
         with blaming_defaults():  # the checks that need the vocabulary
-            params = self._resolve(defaults.params, None, use_defaults=False).params
+            params = self.resolve(defaults.params, use_defaults=False)
             BadWords.spell(params.bad_words, self.prompts.encode)
 
     @property
@@ -84,12 +86,14 @@ class InputProcessor:
         """A request that is ready for `Engine.add`, or a `ParameterError`."""
         return self.start(self.resolve_request(self.prompts.plain(prompt), params), request_id, report)
 
-    def resolve(self, params: SamplingParams | None, prompt: Prompt | None = None) -> SamplingParams:
+    def resolve(
+        self, params: SamplingParams | None, prompt: Prompt | None = None, *, use_defaults: bool = True
+    ) -> SamplingParams:
         """The settings with their defaults, to check or show them. An open-ended chat has no `max_tokens` yet."""
-        resolution = self._resolve(params, prompt)
+        layers = self._with_defaults(params, prompt, use_defaults, lambda layers: layers)
         if prompt and self._is_open_ended(prompt):
-            return replace(resolution.params, max_tokens=resolution.asked.max_tokens)
-        return resolution.params
+            return layers.params.having(max_tokens=layers.asked.max_tokens)
+        return layers.params
 
     def resolve_request(
         self, prompt: Prompt, params: SamplingParams | None, *, fill_up_to: int | None = None, use_defaults: bool = True
@@ -99,18 +103,7 @@ class InputProcessor:
         With `fill_up_to`, an answer for which nobody sets `max_tokens` may take all the room there is, up to that many
         tokens. Without `use_defaults`, `override_generation_config` is left out.
         """
-        resolution = self._resolve(params, prompt, use_defaults)
-        if not isinstance(self._scheme, Hybrid):  # its decoder switches thinking; any other model's template does
-            prompt = self._with_thinking(prompt, resolution)
-        if prompt.gaps and not self._scheme.infills:
-            message = "this model cannot infill: it does not see past a gap. LLaDA, Dream and masked LMs do"
-            raise ParameterError("infill", message)
-        if self._is_open_ended(prompt) or (fill_up_to and resolution.params.max_tokens is None):
-            most = fill_up_to or self.max_model_len
-            resolution.leave_length_to(lambda params: min(self._longest_answer(prompt, params), most))
-        resolution.require(lambda each: self._checks.answer(each.params, prompt))
-        resolution.require(lambda each: self._oversized_defaults(each, prompt))
-        return ResolvedRequest(prompt, resolution.params)
+        return self._with_defaults(params, prompt, use_defaults, partial(self._for_prompt, prompt, fill_up_to))
 
     def start(
         self, resolved: ResolvedRequest, request_id: str | None = None, report: OutputKind = "final"
@@ -119,14 +112,13 @@ class InputProcessor:
         prompt, params = resolved.prompt, resolved.params
         request_id = f"request-{next(self._ids)}" if request_id is None else request_id
         stop_ids = self._checks.stop_ids(params, prompt)
-        seed = self._seeds.of(prompt.token_ids, params)
         grammar = self._checks.grammar(params)
         bad_words = BadWords.spell(params.bad_words, self.prompts.encode)
         bans = None
         if grammar and (bad_words or params.allowed_token_ids):
             bans = TokenBans(grammar.vocabulary, params.allowed_token_ids, bad_words, stop_ids)
         children = []
-        for index, own_seed in enumerate(random_bits(seed, range(params.n), 0, Stream.SAMPLE).tolist()):
+        for index, own_seed in enumerate(self._seeds.of_answers(prompt.token_ids, params)):
             own_id = f"{request_id}/{index}" if index else request_id
             request = SampleRequest(own_id, params, own_seed, stop_ids, list(prompt.token_ids))
             if grammar:
@@ -138,7 +130,7 @@ class InputProcessor:
 
     def likelihood(self, prompt: PromptInput, continuation: PromptInput, params: SamplingParams | None) -> Likelihood:
         """Work for `scoring.score`, or a `ParameterError`. A text continuation is tokenized on its own."""
-        resolved = self._resolve(params, None, use_defaults=False).params
+        resolved = self.resolve(params, use_defaults=False)
         whole = isinstance(self._scheme, Bidirectional)
         for name in params.given() if params else ():
             if name not in SCORING_SETTINGS or (name == "block_size" and whole):
@@ -164,32 +156,52 @@ class InputProcessor:
             pair(request, decoder.unconditional)
         return request
 
-    def _resolve(self, params: SamplingParams | None, prompt: Prompt | None, use_defaults: bool = True) -> Resolution:
-        given = checked_params(params)
-        if prompt and isinstance(self._scheme, Hybrid) and self._scheme.defaults.thinking is None:
-            given = given.over(SamplingParams(thinking=prompt.thinking))  # the chat's `enable_thinking`
-        resolution = Resolution(given, self._defaults.under(given, prompt) if use_defaults else {}, self._scheme)
-        resolution.require(self._checks.settings)
-        return resolution
+    def _with_defaults(
+        self,
+        params: SamplingParams | None,
+        prompt: Prompt | None,
+        use_defaults: bool,
+        finish: Callable[[Layers], T | Conflict],
+    ) -> T:
+        """Fills in the defaults, checks what does not depend on the prompt, and leaves the rest to `finish`."""
+        given = checked_params(params).set_fields()
+        scheme = self._scheme
+        if prompt and prompt.thinking is not None and scheme.thinks_in_blocks and scheme.defaults.thinking is None:
+            given.setdefault("thinking", prompt.thinking)  # the chat's `enable_thinking`
+        defaults = self._defaults.under(given, prompt) if use_defaults else {}
+        return self._defaults.apply(
+            given, defaults, lambda layers: next(self._checks.settings(layers.params), None) or finish(layers)
+        )
 
-    def _with_thinking(self, prompt: Prompt, resolution: Resolution) -> Prompt:
-        """The chat, rendered again if the settings switch its thinking."""
-        resolution.require(lambda each: self._checks.thinking(each.params, prompt))
-        thinking = resolution.params.thinking
-        if prompt.with_thinking and thinking is not None and thinking != prompt.thinking:
-            return prompt.with_thinking(thinking)
-        return prompt
+    def _for_prompt(self, prompt: Prompt, fill_up_to: int | None, layers: Layers) -> ResolvedRequest | Conflict:
+        """Fits the prompt and the settings to each other: whether the model thinks, and how long its answer may be."""
+        params = layers.params
+        if not self._scheme.thinks_in_blocks and params.thinking not in (None, prompt.thinking):
+            if prompt.with_thinking:
+                prompt = prompt.with_thinking(bool(params.thinking))
+            elif params.thinking or prompt.thought:
+                message = "thinking cannot be honoured: it needs a chat whose template can switch it"
+                return Conflict.of("thinking", message)
+        if prompt.gaps and not self._scheme.infills:
+            message = "this model cannot infill: it does not see past a gap. LLaDA, Dream and masked LMs do"
+            raise ParameterError("infill", message)
+        if layers.asked.max_tokens is None and (self._is_open_ended(prompt) or (fill_up_to and not params.max_tokens)):
+            longest = min(self._longest_answer(prompt, params), fill_up_to or self.max_model_len)
+            params = self._scheme.with_defaults(layers.asked.having(max_tokens=longest))
+        conflict = next(self._checks.answer(params, prompt), None) or self._too_large(prompt, params, layers.defaults)
+        return conflict or ResolvedRequest(prompt, params)
 
-    def _oversized_defaults(self, resolution: Resolution, prompt: Prompt) -> Iterator[Conflict]:
+    def _too_large(self, prompt: Prompt, params: SamplingParams, defaults: Values) -> Conflict | None:
         """A conflict if the request is too large and a default may be why. Otherwise it is for `start` to refuse."""
-        sizes = (*SIZES, "thinking") if isinstance(self._scheme, Hybrid) else SIZES
-        if resolution.defaults.keys().isdisjoint((*sizes, "cfg_scale")):
-            return
+        sizes = (*SIZES, "thinking") if self._scheme.thinks_in_blocks else SIZES
+        if defaults.keys().isdisjoint((*sizes, "cfg_scale")):
+            return None
         try:
-            self.to_schedule(self._sample_decoder(prompt, resolution.params))
+            self.to_schedule(self._sample_decoder(prompt, params))
         except ParameterError as error:
-            if not resolution.defaults.keys().isdisjoint(causes := (error.param, *sizes)):
-                yield Conflict(error, causes)
+            if not defaults.keys().isdisjoint(causes := (error.param, *sizes)):
+                return Conflict(error, causes)
+        return None
 
     def _framing(self, request: SampleRequest, prompt: Prompt) -> Framing:
         """What a grammar must allow around the answer itself: a thought before it, and a stop token after it."""
@@ -197,7 +209,7 @@ class InputProcessor:
             raise ParameterError("structured_outputs", "structured_outputs needs an answer in one piece, not in gaps")
         if not request.stop_ids:
             raise ParameterError("structured_outputs", "structured_outputs needs a stop token; set stop_token_ids")
-        tags = None if isinstance(self._scheme, Hybrid) and thinks(request.params) else prompt.thought
+        tags = None if self._scheme.thinks_in_blocks and thinks(request.params) else prompt.thought
         stop_id = min(prompt.turn_end_ids or self._scheme.stop_ids or request.stop_ids)
         stop_ids = frozenset(token for token in request.stop_ids if 0 <= token < self._runner.model.vocab_size)
         return Framing(stop_ids, stop_id, tags, request.params.skip_special_tokens, prompt.call_tags)
@@ -209,7 +221,7 @@ class InputProcessor:
         """The largest `max_tokens` that the context and the KV pool allow, and at least 1."""
         if self.max_request_len == self.max_model_len:  # every decoder stops at the context's end
             return self.max_model_len - len(prompt.token_ids)
-        shortest = self._sample_decoder(prompt, replace(params, max_tokens=1))
+        shortest = self._sample_decoder(prompt, params.having(max_tokens=1))
         return max(shortest.max_tokens_within(self.max_request_len), 1)
 
     def _sample_decoder(self, prompt: Prompt, params: SamplingParams) -> Decoder:
