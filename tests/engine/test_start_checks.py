@@ -81,9 +81,9 @@ def test_a_kernel_that_is_wrong_at_the_models_shapes_is_named(gemma, kernel):
 @pytest.mark.parametrize("cap", [0.0, 30.0])
 def test_each_variant_of_the_sampling_kernel_is_checked(cap, floored):
     class Broken(ReferenceKernels):
-        def reduce_vocab(self, logits, sampling, **options):
+        def reduce_vocab(self, logits, sampling, keep):
             wrong = (sampling.soft_cap, sampling.floor is not None) == (cap, floored)
-            return super().reduce_vocab(logits, sampling, **options) + wrong
+            return super().reduce_vocab(logits, sampling, keep) + wrong
 
     with pytest.raises(ParameterError, match="reduce_vocab failed"):
         require_sound_at_vocabulary(Broken(torch.device("cpu"), torch.float32), 100, 30.0)
@@ -125,9 +125,7 @@ def test_a_faulty_triton_kernel_stops_the_start_before_the_weights_load(device, 
 def refusal_on_a_gpu(tmp_path, monkeypatch, shape, gigabytes, **options):
     """None if the model fits."""
     monkeypatch.setattr(memory_check, "free_memory", lambda device, share: gigabytes * 1e9 * share)
-    monkeypatch.setattr(
-        build, "open_source", lambda *_: checkpoint.DummyCheckpoint(torch.bfloat16, checkpoint.CPU)
-    )
+    monkeypatch.setattr(build, "open_source", lambda *_: checkpoint.DummyCheckpoint(torch.bfloat16, checkpoint.CPU))
     config, kernels = EngineConfig(**options), ReferenceKernels(torch.device("cuda", 0), torch.bfloat16)
     load = LoadOptions(True, config.quantization, shard=Shard(0, config.tensor_parallel_size))
     try:

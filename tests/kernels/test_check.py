@@ -48,17 +48,17 @@ FAULTS = [
     ("activate", lambda f, x, activation: f(x, activation).nan_to_num() * torch.nan),
     ("rms_norm", lambda f, x, weight, eps: f(x, None, eps)),
     ("add_rms_norm", lambda f, x, residual, *a: f(x, residual.clone(), *a)),
-    ("store_kv", lambda f, q, k, v, transform, *a: f(q, k, v, replace(transform, k_norm=None), *a)),
-    ("store_kv", lambda f, q, k, v, *a: f(q, k, k, *a)),
+    ("store_kv", lambda f, q, k, v, transform, *a: f(q, k, v, replace(transform, q_norm=None), *a)),
     ("attend", lambda f, q, cache, batch, scale, window: f(q, cache, batch, scale, window + 1)),
     ("attend", lambda f, q, cache, batch, *a: f(q, cache, replace(batch, hi=batch.hi + (batch.hi > 0)), *a)),
     ("penalize", lambda f, logits, counts, slots, factors: f(logits, counts, slots.clamp(min=0), factors)),
     ("logit_floor", lambda f, logits, sampling, top_k, top_p: f(logits, sampling, top_k, torch.ones_like(top_p))),
-    ("reduce_vocab", lambda f, logits, sampling, **k: f(logits, replace(sampling, banned=-1), **k)),
-    ("reduce_vocab", lambda f, *a, **k: next_token(f(*a, **k))),
-    ("reduce_vocab", lambda f, logits, sampling, **k: f(logits, sampling)),
+    ("reduce_vocab", lambda f, logits, sampling, keep: f(logits, replace(sampling, banned=-1), keep)),
+    ("reduce_vocab", lambda f, *a: next_token(f(*a))),
+    ("reduce_vocab", lambda f, logits, sampling, keep: f(logits, sampling)),
     ("sample_logits", lambda f, logits, sampling, keep: f(logits, sampling, keep)._replace(probabilities=logits * 0)),
     ("sample_hidden", lambda f, x, *a: f(x.tril(), *a)),
+    ("sample_hidden", lambda f, *a: (sampled := f(*a))._replace(stats=next_token(sampled.stats))),
     ("score_tokens", lambda f, logits, rows, *a: f(logits, rows.sort().values, *a)),
     ("cap_logits", lambda f, logits, cap: f(logits[:-1], cap)),
     ("select_experts", lambda f, x, router, routing: f(x, router, replace(routing, expert_scales=None))),
@@ -79,9 +79,9 @@ def failures(kernels, quick):
     return {finding.kernel: finding.fault for finding in check_kernels(kernels, quick) if finding.fault}
 
 
-def test_the_quick_form_has_one_case_of_every_kernel_and_each_has_a_fault_here():
-    checked = [finding.kernel for finding in check_kernels(ReferenceKernels(CPU, torch.float32), quick=True)]
-    assert sorted(checked) == sorted(KERNELS) == sorted({name for name, _ in FAULTS})
+def test_the_quick_form_checks_every_kernel_and_each_has_a_fault_here():
+    checked = {finding.kernel for finding in check_kernels(ReferenceKernels(CPU, torch.float32), quick=True)}
+    assert checked == KERNELS == {name for name, _ in FAULTS}
 
 
 @pytest.mark.parametrize(("name", "fault"), FAULTS)
@@ -94,7 +94,11 @@ def test_the_quick_form_catches_a_broken_kernel(name, fault):
 def test_a_kernel_that_raises_is_reported_and_the_rest_are_still_checked():
     findings = list(check_kernels(broken("embed", lambda *_: 1 / 0), quick=True))
     assert "ZeroDivisionError" in findings[0].fault
-    assert [finding.fault for finding in findings[1:]] == [None] * (len(KERNELS) - 1)
+    assert {finding.kernel for finding in findings if not finding.fault} == KERNELS - {"embed"}
+
+
+def test_attention_shows_what_was_stored_wrongly():
+    assert "attend" in failures(broken("store_kv", lambda f, q, k, v, *a: f(q, k, k, *a)), quick=True)
 
 
 def test_the_full_form_catches_a_fault_that_needs_many_rows():
@@ -137,4 +141,4 @@ def test_doctor_fails_and_names_a_broken_kernel(capsys, monkeypatch):
     monkeypatch.setattr(cpu.CpuKernels, "rms_norm", lambda self, x, weight, eps: x)
     assert run(["doctor", "--device", "cpu", "--quick"]) == 1
     out, err = capsys.readouterr()
-    assert re.search("^ *rms_norm +FAILED", out, re.M) and err.startswith("unmask: rms_norm, ")
+    assert re.search("^ *rms_norm +FAILED", out, re.M) and " rms_norm, " in err

@@ -71,7 +71,7 @@ class Tuner:
         self._kernels = kernels
         # For each set of problems, with rows rounded up to a power of two, the first call that had it.
         self.work: dict[tuple[Problem, ...], Call] = {}
-        self.lockstep = Lockstep(kernels, self._observe)
+        self.lockstep = Lockstep(kernels, observe=self._observe)
 
     @contextmanager
     def using(self, table: Table) -> Iterator[None]:
@@ -90,20 +90,18 @@ class Tuner:
         times = {tile: self._seconds(call, table) for tile, table in tables.items()}
         faster = sorted((tile for tile in times if times[tile] <= MARGIN * untuned), key=times.__getitem__)
         for refused, tile in enumerate(faster):
-            with self.using(tables[tile]), suppress(ParameterError):
-                self.lockstep.check(*call.copy())
+            with self.using(tables[tile]):
+                _, finding = self.lockstep.compare(call.copy())
+            if not finding.fault:
                 return Outcome(problems, tile, untuned, times[tile], refused)
         return Outcome(problems, None, untuned, untuned, len(faster))
 
     def _observe(self, call: Call) -> None:
         with self.using(()):
-            self._run(call.copy())
+            call.copy().on(self._kernels)
             asked = self._kernels.launch.target.asked
         if asked and candidates(asked[0]):
             self.work.setdefault(tuple(replace(each, rows=power_of_two(each.rows)) for each in asked), call.copy())
-
-    def _run(self, call: Call) -> None:
-        getattr(self._kernels, call.name)(*call.arguments)
 
     def _compile(self, call: Call, tables: list[Table]) -> None:
         """Compiles the candidates side by side. After one that fails, the rest are compiled as they are timed."""
@@ -114,14 +112,14 @@ class Tuner:
                     self._kernels.launch = replace(ahead, device=own.device)
                     for table in tables:
                         with self.using(table):
-                            self._run(call)
+                            call.on(self._kernels)
                 finally:
                     self._kernels.launch = own
 
     def _seconds(self, call: Call, table: Table) -> float:
         """Infinite for a tile that does not fit the chip, or does not compile."""
         with self.using(table), suppress(OutOfResources, CompileError):
-            return seconds_of(partial(self._run, call.copy()), self._kernels.device)
+            return seconds_of(partial(call.copy().on, self._kernels), self._kernels.device)
         return float("inf")
 
 
