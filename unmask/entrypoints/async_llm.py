@@ -38,6 +38,8 @@ class AsyncLLM:
         self.engine = self._thread.engine  # only its own thread may step it
         self.prompts = self.engine.input_processor.prompts
         self._starting: dict[str | None, bool] = {}  # requests that the engine has yet to get: whether each is aborted
+        if self.engine.tokenizer:  # This holds the GIL, so at the first grammar it would pause every running request.
+            self.engine.input_processor.grammars.vocabulary()
 
     def __enter__(self) -> Self:
         return self

@@ -112,8 +112,6 @@ async def start_engine(config: EngineConfig) -> AsyncLLM:
     if fault := await _first_request_fault(llm):
         llm.close()
         raise ModelError(f"{config.model} cannot answer a request with default settings: {fault}")
-    if llm.engine.tokenizer:  # This holds the GIL, so at the first grammar it would pause every running request.
-        await asyncio.to_thread(llm.engine.input_processor.grammars.vocabulary)
     return llm
 
 

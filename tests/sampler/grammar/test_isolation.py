@@ -1,6 +1,7 @@
 """An answer depends only on its own request, and a grammar's time and memory are its own caller's to bear."""
 
 import gc
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -8,8 +9,8 @@ import pytest
 
 from tests.sampler.grammar.support import FAMILIES, encode
 from tests.sampler.grammar.test_properties import random_requests
-from tests.support import drain
-from unmask import SamplingParams, StructuredOutputsParams
+from tests.support import SDAR, drain
+from unmask import AsyncLLM, SamplingParams, StructuredOutputsParams
 from unmask.sampler.grammar import compiler, matcher, trial, turns
 from unmask.sampler.grammar.matcher import Meter
 
@@ -44,6 +45,26 @@ def test_answers_are_the_same_however_often_their_lexer_fills_up(llm_of, monkeyp
     assert results(llm.generate([[1]], params)) == expected
     assert len(lexers) > 2
     llm.engine.input_processor.grammars._cache.clear()
+
+
+def test_a_grammar_that_is_slow_to_compile_is_never_compiled_between_steps(llm_of, monkeypatch):
+    engine, new_matcher, threads = llm_of("sdar").engine, matcher.new_matcher, []
+    monkeypatch.setattr(matcher, "LEXER_SIZES", (400,))
+    monkeypatch.setattr(compiler, "SMALL_SECONDS", 0)
+    form = {"regex": "[g-p]*[g-k][g-p]{14}!"}
+    params = SamplingParams(structured_outputs=form, n=16, max_tokens=40, temperature=50.0, seed=0)
+    engine.add(engine.input_processor.prepare([1], params, "many"))
+    monkeypatch.setattr(
+        matcher, "new_matcher", lambda *args: threads.append(threading.get_ident()) or new_matcher(*args)
+    )
+    assert not any(answer.error for answer in drain(engine)["many"].outputs)
+    assert len(threads) > 1 and threading.get_ident() not in threads
+
+
+def test_an_async_llm_has_indexed_its_vocabulary_before_any_request_runs(monkeypatch):
+    with AsyncLLM(SDAR, device="cpu", max_model_len=64) as llm:
+        monkeypatch.delattr(compiler, "Vocabulary")
+        assert llm.engine.input_processor.grammars.compile(StructuredOutputsParams(regex="a"))
 
 
 def test_an_answer_that_no_lexer_can_hold_fails_alone(llm_of, monkeypatch):

@@ -28,9 +28,9 @@ class _Entry:
 
     @property
     def bytes(self) -> int:
-        """The memory that it may take, once its lexer is full."""
+        """The memory that it may take, once its lexer is full and it has a spare."""
         states = self.result.lexer.size if isinstance(self.result, Grammar) else 0
-        return ENTRY_BYTES + self.compiled_bytes + states * STATE_BYTES
+        return ENTRY_BYTES + 2 * self.compiled_bytes + states * STATE_BYTES
 
 
 class GrammarCompiler:

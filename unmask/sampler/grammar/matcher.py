@@ -6,6 +6,7 @@ fails only if it breaks a new lexer of the largest size by itself.
 """
 
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy
 from dataclasses import dataclass
 from time import perf_counter, thread_time
@@ -63,7 +64,7 @@ class Grammar:
     def __init__(
         self, vocabulary: Vocabulary, source: Source, padded: bool, is_small: bool, on_growth: Callable[[], None]
     ) -> None:
-        """A grammar that is not small is slow to compile, so it starts with a lexer that it will seldom outgrow."""
+        """A grammar that is not small is slow to compile, so it has lexers of the largest size, and a spare one."""
         self.vocabulary, self.keys, self.outline = vocabulary, source.keys, source.outline
         self.id = object()  # names it without keeping it alive
         self.padded = padded  # white space may stand before and after it, as around JSON
@@ -71,16 +72,27 @@ class Grammar:
         self.lexer = Lexer(vocabulary, source, LEXER_SIZES[0 if is_small else -1])
         if self.lexer.is_broken and is_small:
             self.lexer = Lexer(vocabulary, source, LEXER_SIZES[-1])
+        self._spare = None if is_small or self.lexer.is_broken else self._compile_spare()
 
     def lexer_for(self, replayed: int) -> tuple[Lexer, bool]:
         """A lexer with room for an answer that has read so many bytes, and whether it is new."""
         lexer = self.lexer
         if is_new := lexer.is_broken or bool(replayed and lexer.replayed + replayed > lexer.size // 2):
-            size = next((size for size in LEXER_SIZES if size > lexer.size), lexer.size)
-            self.lexer = Lexer(self.vocabulary, self._source, size)
-            self._on_growth()
+            if self._spare:
+                self.lexer, self._spare = self._spare.result(), self._compile_spare()
+            else:
+                size = next((size for size in LEXER_SIZES if size > lexer.size), lexer.size)
+                self.lexer = Lexer(self.vocabulary, self._source, size)
+                self._on_growth()
         self.lexer.replayed += replayed
         return self.lexer, is_new
+
+    def _compile_spare(self) -> Future[Lexer]:
+        """Starts on the next lexer in another thread, so that the engine need not wait when this one is full."""
+        pool = ThreadPoolExecutor(1, "unmask-lexer")
+        spare = pool.submit(Lexer, self.vocabulary, self._source, LEXER_SIZES[-1])
+        pool.shutdown(wait=False)
+        return spare
 
 
 class Matcher:
