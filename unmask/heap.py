@@ -7,9 +7,14 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from threading import RLock
+from time import monotonic
+
+import psutil
 
 NEVER = 2**31 - 1  # as a threshold
 FROZEN_BY_PYTHON = 10_000  # Python 3.12 starts with a few hundred frozen objects. More than this are the program's.
+GROWTH_BYTES = 256 * 2**20
+LOOK_SECONDS = 1.0  # between two looks at the memory
 
 
 class _Shared:
@@ -35,7 +40,7 @@ class _Shared:
 
 @_Shared
 def full_collections_postponed(undo: ExitStack) -> None:
-    """For one call of `LLM`: only young objects are collected, and the collector catches up after the call."""
+    """While an engine has requests: only young objects are collected, and the collector catches up afterwards."""
     young, middle, _ = thresholds = gc.get_threshold()
     undo.callback(gc.set_threshold, *thresholds)
     gc.set_threshold(young, middle, NEVER)
@@ -43,7 +48,7 @@ def full_collections_postponed(undo: ExitStack) -> None:
 
 @_Shared
 def frozen_heap(undo: ExitStack) -> None:
-    """For a front end that may never be idle: collections skip the objects that exist now, and free all later garbage.
+    """For a front end that lives long: collections skip the objects that exist now, so catching up is quick.
 
     A program that freezes its heap itself is left alone, since unfreezing would undo that too.
     """
@@ -58,3 +63,23 @@ def no_collection(undo: ExitStack) -> None:
     if gc.isenabled():
         undo.callback(gc.enable)
         gc.disable()
+
+
+class GarbageLimit:
+    """Bounds the garbage of a front end that may never be idle, and whose full collections are thus always postponed.
+
+    Finished requests leave none, but errors and users' code can.
+    """
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._next_look, self._least = 0.0, self._process.memory_info().rss
+
+    def check(self) -> None:
+        """Collects if the process has grown by `GROWTH_BYTES` since the last time."""
+        if (now := monotonic()) >= self._next_look:
+            self._next_look, used = now + LOOK_SECONDS, self._process.memory_info().rss
+            self._least = min(self._least, used)
+            if used > self._least + GROWTH_BYTES:
+                gc.collect()
+                self._least = self._process.memory_info().rss

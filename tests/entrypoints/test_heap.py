@@ -1,13 +1,15 @@
 """Generating never waits for a walk of the whole heap, leaks nothing, and leaves the collector as it found it."""
 
+import asyncio
 import gc
 import subprocess
 import sys
+import weakref
 
 import pytest
 
 from tests.support import DATA, SDAR, drain, tiny_llm
-from unmask import SamplingParams
+from unmask import AsyncLLM, SamplingParams, heap
 from unmask.heap import frozen_heap
 from unmask.mixins import SamplerMixin
 
@@ -35,6 +37,45 @@ def test_llm_postpones_full_collections_until_its_call_ends(small_heap):
     assert len(counts) == 4 and len(set(counts)) == 1 and gc.get_threshold() == thresholds
     kept.extend([] for _ in range(10_000))
     assert gc.get_stats()[2]["collections"] > counts[0]
+
+
+def run_async(mixin, tokens):
+    async def generate(llm):
+        params = SamplingParams(max_tokens=tokens, block_size=1, ignore_eos=True)
+        return [output async for output in llm.generate([1, 2], params, report="final")]
+
+    with AsyncLLM(SDAR, device="cpu", max_model_len=64, sampler_mixins=[mixin]) as llm:
+        asyncio.run(generate(llm))
+
+
+def test_async_llm_postpones_full_collections_while_it_has_requests(small_heap):
+    kept, counts, thresholds = [], [], gc.get_threshold()
+
+    class Hoards(SamplerMixin):
+        def postprocess(self, batch, output):
+            super().postprocess(batch, output)
+            kept.extend([] for _ in range(100_000))
+            counts.append(gc.get_stats()[2]["collections"])
+
+    run_async(Hoards, 4)
+    assert len(counts) == 4 and len(set(counts)) == 1 and gc.get_threshold() == thresholds
+
+
+def test_an_engine_that_is_never_idle_frees_its_garbage_once_that_has_grown(small_heap, monkeypatch):
+    monkeypatch.setattr(heap, "LOOK_SECONDS", 0)
+    monkeypatch.setattr(heap, "GROWTH_BYTES", 100 * 2**20)
+    alive, most = weakref.WeakSet(), []
+
+    class Litters(SamplerMixin):
+        def postprocess(self, batch, output):
+            super().postprocess(batch, output)
+            alive.add(cycle := Litters())
+            cycle.itself, cycle.ballast = cycle, b"x" * 40 * 2**20
+            gc.collect(1)  # This makes it old, so only a full collection frees it.
+            most.append(len(alive))
+
+    run_async(Litters, 12)
+    assert len(most) == 12 and 2 <= max(most) <= 4
 
 
 def test_streams_of_two_llms_may_end_in_any_order():

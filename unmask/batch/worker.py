@@ -1,7 +1,6 @@
 """Keeps one engine's batch full of rows."""
 
 import asyncio
-import gc
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,9 +19,8 @@ from unmask.engine.request import Rounds
 from unmask.entrypoints.engine_thread import EngineDeadError, EngineThread
 from unmask.entrypoints.rounds import RoundDriver, Work, run_work
 from unmask.errors import GenerationError, ParameterError
-from unmask.heap import full_collections_postponed
+from unmask.heap import GarbageLimit, full_collections_postponed
 
-COLLECT_ROWS = 8192  # between two full garbage collections. Python's own pace takes 2% of a small model's time
 EQUAL_ANSWERS = "n is above 1 at temperature 0, so a row's answers will be equal; raise the temperature to vary them"
 
 
@@ -86,13 +84,13 @@ class Worker(_BaseWorker):
 
     def run(self, records: Iterable[Record]) -> Iterator[list[Result]]:
         """Yields the rows that each step finishes. It reads a batch ahead of the engine, and no further."""
+        garbage = GarbageLimit()
         with full_collections_postponed():
-            for count, record in enumerate(records, 1):
+            for record in records:
                 self.add(record)
                 while len(self._ready) + len(self._compiling) >= self.engine.config.max_num_seqs:
                     yield self.step()
-                if count % COLLECT_ROWS == 0:
-                    gc.collect()
+                garbage.check()
             while self._ready or self._compiling or self._driver.running:
                 yield self.step()
 

@@ -4,7 +4,7 @@ from time import monotonic
 
 from unmask.engine.request import ChildRequest
 
-MAX_WAIT_SECONDS = 0.1  # A reader hardly notices this much.
+MAX_WAIT_SECONDS = 0.25  # Four pieces a second still read as a stream.
 
 
 class StreamPacer:

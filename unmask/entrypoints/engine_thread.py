@@ -19,7 +19,7 @@ from unmask.engine.request import ParentRequest
 from unmask.engine.weights import CLOSED
 from unmask.entrypoints.changes import PendingChanges
 from unmask.errors import EngineDeadError, EngineSleepingError, ParameterError
-from unmask.heap import frozen_heap
+from unmask.heap import GarbageLimit, frozen_heap, full_collections_postponed
 
 logger = logging.getLogger(__name__)
 
@@ -157,8 +157,7 @@ class EngineThread:
         try:
             with frozen_heap():
                 loaded.set_result(None)
-                while self.failure is None:
-                    self._turn()
+                self._serve()
         except BaseException as error:  # whatever it is, the callers must not wait for ever
             logger.exception("The engine has failed")
             cause = self.engine.failure or f"{type(error).__name__}, whose cause is in the log"
@@ -183,9 +182,19 @@ class EngineThread:
                         outputs.loop.call_soon_threadsafe(outputs.put, 0, EngineDeadError(self.failure))
         self._thread.join(STUCK_SECONDS)
 
+    def _serve(self) -> None:
+        garbage = GarbageLimit()
+        while self.failure is None:
+            self._inbox.get()()  # An idle engine waits here.
+            with full_collections_postponed():
+                self._turn()
+                while self.engine.has_work and self.failure is None:
+                    self._turn()
+                    garbage.check()
+
     def _turn(self) -> None:
         """Runs the commands that have come, and then one step."""
-        for _ in range(self._inbox.qsize() or not self.engine.has_work):  # an idle engine waits for one command
+        for _ in range(self._inbox.qsize()):
             self._inbox.get()()
         if self.engine.has_work and self.failure is None:
             self._publish()  # requests that have come or gone show before a long forward
