@@ -17,7 +17,6 @@ from unmask.batch.input import survey
 from unmask.batch.input.columns import Columns
 from unmask.batch.input.readers import Record
 from unmask.batch.worker import Worker
-from unmask.cli.main import run
 from unmask.errors import ParameterError
 
 
@@ -168,11 +167,3 @@ def test_rows_are_ordered_only_within_a_bounded_window(monkeypatch, limit, value
     records = (Record(n, n, row) for n, row in enumerate(fields, 1))
     found = survey.by_prefix(records, Columns())
     assert [record.number for record in next(found)] == [2, 1, 3] and next(records).number == 4
-
-
-def test_ctrl_c_during_the_imports_is_no_traceback(monkeypatch):
-    def interrupted(name):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("unmask.cli.main.import_module", interrupted)
-    assert run(["batch"]) == 130

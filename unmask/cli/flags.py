@@ -6,7 +6,7 @@ import pkgutil
 import re
 import runpy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from decimal import Decimal
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -25,34 +25,30 @@ CODE: dict[Any, str] = {Sequence[type]: "FILE.py:CLASS", Sequence[Callable[..., 
 UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 Command = Callable[..., Any]
-LiveFlag = Annotated[bool, typer.Option(help="Show the denoising, if standard error is a terminal.")]
-DelayFlag = Annotated[float, typer.Option(min=0, max=10, help="Slow motion: seconds to hold each live step.")]
 
 
-def with_flags(**groups: type) -> Callable[[Command], Command]:
-    """`@with_flags(config=EngineConfig)` gives a command one flag per option, and passes it `config`."""
+def with_flags(command: Command) -> Command:
+    """Replaces each parameter that is a dataclass of options, such as `config: EngineConfig`, by a flag per option."""
+    parameters = signature(command).parameters
+    groups: dict[str, Any] = {name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)}
+    own = {name: parameter for name, parameter in parameters.items() if name not in groups}
+    # If several have an option of one name, the command's own wins, and then the last group's.
+    flags = {
+        spec.name: (name, spec) for name, cls in groups.items() for spec in options_of(cls) if spec.name not in own
+    }
 
-    def decorate(command: Command) -> Command:
-        own = [p for p in signature(command).parameters.values() if p.name not in groups]
-        # If several have an option of one name, the command's own wins, and then the last group's.
-        flags = {spec.name: (name, spec) for name, cls in groups.items() for spec in options_of(cls)}
-        for parameter in own:
-            flags.pop(parameter.name, None)
+    @functools.wraps(command)
+    def run(**values: Any) -> Any:
+        # The engine's options go first, since they register the commit rules that the others may name.
+        for name, cls in sorted(groups.items(), key=lambda group: group[1] is not EngineConfig):
+            given = {spec: values.pop(spec.name) for group, spec in flags.values() if group == name}
+            values[name] = cls(**{spec.name: _parse(spec, v) for spec, v in given.items() if v is not None})
+        return command(**values)
 
-        @functools.wraps(command)
-        def run(**values: Any) -> Any:
-            # The engine's options go first, since they register the commit rules that the others may name.
-            for name, cls in sorted(groups.items(), key=lambda group: group[1] is not EngineConfig):
-                given = {spec: values.pop(spec.name) for group, spec in flags.values() if group == name}
-                values[name] = cls(**{spec.name: _parse(spec, v) for spec, v in given.items() if v is not None})
-            return command(**values)
-
-        parameters = own + [_flag(spec) for _, spec in flags.values()]
-        run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return run
-
-    return decorate
+    shown = [*own.values(), *(_flag(spec) for _, spec in flags.values())]
+    run.__signature__ = Signature(shown)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
+    return run
 
 
 def _flag(spec: Option) -> Parameter:
@@ -80,9 +76,8 @@ def _flag(spec: Option) -> Parameter:
 def json_flag(name: str, value: str) -> Any:
     """Reads a flag's JSON. A value such as `@file.json` names a file that holds it."""
     try:
-        return json.loads(
-            Path(value[1:]).read_bytes() if value.startswith("@") else value, object_pairs_hook=unique_keys
-        )
+        text = Path(value[1:]).read_bytes() if value.startswith("@") else value
+        return json.loads(text, object_pairs_hook=unique_keys)
     except (ValueError, OSError, RecursionError) as error:
         raise ParameterError(name, f"{flag_of(name)} cannot be read: {error}") from None
 

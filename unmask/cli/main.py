@@ -2,14 +2,17 @@
 
 import logging
 import sys
-from importlib import import_module
-from pkgutil import iter_modules
 from typing import Annotated
 
 import typer
 
 import unmask
-from unmask.cli import commands
+from unmask.cli.commands.answer import chat, decide, generate
+from unmask.cli.commands.batch import batch
+from unmask.cli.commands.bench import bench
+from unmask.cli.commands.prepare import doctor, quantize, tune
+from unmask.cli.commands.serve import playground, serve
+from unmask.cli.flags import with_flags
 from unmask.cli.serve_line import own_flags
 from unmask.errors import GenerationError, MissingExtraError, ModelError, ParameterError
 
@@ -30,8 +33,8 @@ def build_app() -> typer.Typer:
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.info.help = "A serving engine for diffusion language models."
     app.callback()(_common_flags)
-    for module in iter_modules(commands.__path__):
-        app.command()(getattr(import_module(f"{commands.__name__}.{module.name}"), module.name))
+    for command in (generate, chat, decide, batch, serve, playground, bench, doctor, tune, quantize):
+        app.command()(with_flags(command))
     return app
 
 
@@ -45,7 +48,7 @@ def run(arguments: list[str]) -> int:
         message, status = f"{error.format_message().rstrip('.')}; see --help", 2
     except (ParameterError, ModelError, MissingExtraError, GenerationError, OSError) as error:
         message, status = str(error), 1
-    except (typer.Abort, KeyboardInterrupt):  # the latter while the commands are imported
+    except (typer.Abort, KeyboardInterrupt):
         return 130
     print("unmask: " + " ".join(message.split()), file=sys.stderr)
     return status

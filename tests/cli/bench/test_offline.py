@@ -212,11 +212,14 @@ def test_bad_input_gets_one_line_and_no_figures(bench, tmp_path, rows, arguments
     assert message in printed.err and printed.err.count("\n") == 1 and "tokens/s" not in printed.out
 
 
-def test_the_results_never_overwrite_the_input(bench, tmp_path):
-    path = tmp_path / "rows.jsonl"
-    path.write_text('{"prompt": "a"}\n')
-    assert bench("--input", path, "--output", path)[0] == 1
-    assert path.read_text() == '{"prompt": "a"}\n'
+@pytest.mark.parametrize(
+    ("flag", "given", "name"),
+    [("--output", "a.json", "a.json"), ("--answers", "a.jsonl", "a.jsonl"), ("--plots", "", "accuracy.png")],
+)
+def test_no_file_is_overwritten(bench, tmp_path, flag, given, name):
+    (path := tmp_path / name).write_text("mine")
+    status, _, printed = bench("--requests", 1, flag, tmp_path / given)
+    assert (status, path.read_text()) == (1, "mine") and f"{flag} would replace {path}" in printed.err
 
 
 def test_demo_reasoning_gets_its_own_task_and_a_boxed_answer_counts(bench, tmp_path):

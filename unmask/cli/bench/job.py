@@ -1,19 +1,16 @@
 """A whole `unmask bench`: sets up the requests and their target, measures, and prints and saves the results."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from unmask.batch.input.columns import Columns
-from unmask.batch.input.files import SUFFIXES, InputOptions, Shard
+from unmask.batch.input.files import SUFFIXES, InputOptions
 from unmask.batch.input.listing import find_shards
 from unmask.batch.input.survey import survey
 from unmask.cli.bench.client import Client
 from unmask.cli.bench.machine import describe_machine, matmul_ceilings
 from unmask.cli.bench.offline import Offline, Profile, dummy_engine
-from unmask.cli.bench.options import DEFAULT_REQUESTS, BenchOptions
-from unmask.cli.bench.results import Report, Result, Run, answer_lines, scores_of, summarize
+from unmask.cli.bench.results import Report, Result, answer_lines, score_of
 from unmask.cli.bench.scoring import ANSWER, Scorer
 from unmask.cli.bench.shapes import SHAPES
 from unmask.cli.bench.workload import (
@@ -28,6 +25,7 @@ from unmask.cli.bench.workload import (
     task_items,
     words,
 )
+from unmask.cli.commands.bench import DEFAULT_REQUESTS, BenchOptions
 from unmask.config.engine import EngineConfig
 from unmask.config.sampling import SamplingParams
 from unmask.engine.engine import Engine
@@ -36,7 +34,6 @@ from unmask.errors import ParameterError, require_extra
 RANDOM_PROMPT_DEFAULTS = SamplingParams(max_tokens=64, ignore_eos=True)
 SERVER_VOCABULARY = 256  # a server does not report its vocabulary size, and every model has these ids
 MAX_REASONS = 5
-NOTHING_TO_SEND = "say what to send: --input FILE, --tasks all or --prompt-tokens 32-256"
 
 
 def run_benchmark(
@@ -49,52 +46,48 @@ def run_benchmark(
     api_key: str | None,
 ) -> Report:
     """Runs every point of the sweep. The checks that need no model are made before it loads."""
-    options.check_source(input, columns)
-    options.check_engine_options(config)
+    options.check_with(input, columns, config)
     points = points_of(options.concurrency, options.rate, options.sweep)
     most = max(point.load.concurrency or 0 for point in points)
-    if not (options.requests or input.input):
-        options = replace(options, requests=max(DEFAULT_REQUESTS, most))
-    count, lengths = options.requests or 0, options.random_lengths(input)
-    items = task_items(words(options.tasks), count) if options.tasks else []
-    with find_shards(input) as shards:
-        items = _row_items(options, shards, columns) if shards else items
-        _check_inputs_are_safe(options, shards)
-    if not (items or lengths or options.url or config.model in OWN_TASKS):
-        raise ParameterError("input", NOTHING_TO_SEND)
+    count, lengths = options.requests or max(DEFAULT_REQUESTS, most), options.random_lengths(input)
     _prepare_outputs(options)
+    target: Offline | Client | None = None
+    model = f"{options.shape} (dummy)" if options.shape else config.model
+    if options.url:
+        target = Client(options.url, model if model_is_named else None, api_key, options.timeout or 300)
+        model = target.model
 
-    target = _target(options, config, model_is_named, api_key)
-    engine = target.engine if isinstance(target, Offline) else None
-    model = target.model if isinstance(target, Client) else config.model
-    engine_options = vars(config)
-    if options.shape:
-        model = f"{options.shape} (dummy)"
-        engine_options = vars(config) | {"model": options.shape, "load_format": "dummy"}
-    if not (items or lengths):  # a server's model is not known until here
-        if model not in OWN_TASKS:
-            raise ParameterError("input", NOTHING_TO_SEND)
-        options = replace(options, tasks=OWN_TASKS[model])
-        items = task_items(words(OWN_TASKS[model]), count)
-    if lengths:
+    if input.input:
+        items, source = _row_items(options, input, columns), ", ".join(input.input)
+    elif not lengths:
+        if not (tasks := options.tasks or OWN_TASKS.get(model)):
+            raise ParameterError("input", "say what to send: --input FILE, --tasks all or --prompt-tokens 32-256")
+        items, source = task_items(words(tasks), count), f"the demo's tasks ({tasks})"
+    engine = None
+    if target is None:
+        engine = dummy_engine(SHAPES[options.shape], config) if options.shape else Engine(config)
+        target = Offline(engine)
+    if lengths:  # these come after the engine, since they need its vocabulary
         vocabulary = engine.model.vocab_size if engine else SERVER_VOCABULARY
         items = random_items(spread(*lengths, count), vocabulary, options.shared_tokens)
+        source = f"{' to '.join(map(str, dict.fromkeys(lengths)))} random tokens"
+        source += f" after {options.shared_tokens} shared" if options.shared_tokens else ""
         params = params.over(RANDOM_PROMPT_DEFAULTS)
         _note("On random tokens, a rule that goes by confidence misstates real speed: compare tokens/forward.")
     elif engine and not engine.tokenizer and any(item.check or item.chat for item in items):
         raise ParameterError("input", "chats and answers need a tokenizer, and this model has none")
     if most > len(items):
         _note(f"With {len(items):,} requests, a concurrency of {most:,} is never reached.")
-    ceilings = matmul_ceilings(engine.kernels) if engine else {}
+
+    shape = {"model": options.shape, "load_format": "dummy"} if options.shape else {}
     report = Report(
         model=model,
         url=options.url,
-        workload=f"{len(items):,} requests: {_source(options, input)}",
+        workload=f"{len(items):,} requests: {source}",
         machine=describe_machine(engine.kernels if engine else None),
-        engine=engine_options if engine else None,
+        engine=vars(config) | shape if engine else None,
         sampling_params=params.given(),
-        matmul_flops_per_second=ceilings,
-        results=[],
+        matmul_flops_per_second=matmul_ceilings(engine.kernels) if engine else {},
     )
     print(report.heading() + "\n", flush=True)
     for point in points:  # settings that the model refuses are found before the first run
@@ -103,18 +96,7 @@ def run_benchmark(
             engine.input_processor.resolve(first.params)
     try:
         for number, point in enumerate(points, 1):
-            sent = point.apply(items, params)
-            run = _measure(target, point, sent, options)
-            scores = scores_of(sent, run)
-            if options.answers:
-                with Path(options.answers).expanduser().open("ab" if number > 1 else "xb") as file:
-                    file.writelines(answer_lines(number, point, sent, run, scores))
-            result = summarize(point, run, scores, max(ceilings.values(), default=None))
-            if engine and options.profile and result.failed < result.requests:
-                with Profile(engine).recording() as profile:  # in a second run, since timing each kernel slows it down
-                    target.run(sent, point.load)
-                result = replace(result, profile=profile.shares())
-            report = replace(report, results=[*report.results, result])
+            report.results.append(result := _measure(target, point, point.apply(items, params), options, report))
             _note(f"run {number} of {len(points)}: {result.seconds:.1f} s", *_failures(result))
     finally:  # after Ctrl-C, the finished runs are still shown and saved
         if report.results:
@@ -125,21 +107,34 @@ def run_benchmark(
     return report
 
 
-def _measure(target: Offline | Client, point: Point, items: list[Item], options: BenchOptions) -> Run:
-    engine, warmup = target.engine if isinstance(target, Offline) else None, options.warmup
+def _measure(
+    target: Offline | Client, point: Point, items: list[Item], options: BenchOptions, report: Report
+) -> Result:
+    """Makes the report's next run, after its warm-up."""
+    warmup = options.warmup
     if warmup is None:  # a GPU compiles kernels and captures graphs when it first meets each batch size
-        warmup = len(items) if engine and engine.kernels.device.type == "cuda" else 1
+        warmup = len(items) if report.machine.gpu else 1
     if warmup:
         target.run(items[:warmup], Load(point.load.concurrency))
-    return target.run(items, point.load)
+    run = target.run(items, point.load)
+    scores = list(map(score_of, items, run.outcomes))
+    if options.answers:
+        with Path(options.answers).expanduser().open("ab" if report.results else "xb") as file:
+            file.writelines(answer_lines(len(report.results) + 1, point, items, run, scores))
+    result = Result(point, run, scores, max(report.matmul_flops_per_second.values(), default=None))
+    if isinstance(target, Offline) and options.profile and result.failed < result.requests:
+        with Profile(target.engine).recording() as profile:  # in a second run, since timing each kernel slows it down
+            target.run(items, point.load)
+        result.profile = profile.shares()
+    return result
 
 
-def _row_items(options: BenchOptions, shards: Sequence[Shard], columns: Columns) -> list[Item]:
+def _row_items(options: BenchOptions, input: InputOptions, columns: Columns) -> list[Item]:
     scorer = Scorer(options.score, options.extract, options.answer_column)
-    rows = survey(shards, columns).rows
-    if rows < (options.requests or 0):
-        raise ParameterError("requests", f"--requests is past the {rows:,} rows of the input")
-    items = row_items(shards, columns, scorer, options.requests)
+    with find_shards(input) as shards:
+        if (rows := survey(shards, columns).rows) < (options.requests or 0):
+            raise ParameterError("requests", f"--requests is past the {rows:,} rows of the input")
+        items = row_items(shards, columns, scorer, options.requests)
     scored = sum(item.check is not None for item in items)
     if not scored and (options.answer_column or options.score or options.extract):
         raise ParameterError("answer_column", f"no row has an answer in {options.answer_column or ANSWER!r}")
@@ -149,35 +144,21 @@ def _row_items(options: BenchOptions, shards: Sequence[Shard], columns: Columns)
     return items
 
 
-def _source(options: BenchOptions, input: InputOptions) -> str:
-    if lengths := options.random_lengths(input):
-        shared = f" after {options.shared_tokens} shared" if options.shared_tokens else ""
-        return f"{' to '.join(map(str, dict.fromkeys(lengths)))} random tokens{shared}"
-    return ", ".join(input.input) or f"the demo's tasks ({options.tasks})"
-
-
-def _target(options: BenchOptions, config: EngineConfig, model_is_named: bool, api_key: str | None) -> Offline | Client:
-    if options.url:
-        return Client(options.url, config.model if model_is_named else None, api_key, options.timeout or 300)
-    return Offline(dummy_engine(SHAPES[options.shape], config) if options.shape else Engine(config))
-
-
-def _check_inputs_are_safe(options: BenchOptions, shards: Sequence[Shard]) -> None:
-    path = Path(options.output or "").expanduser()
-    if options.output and (path.is_dir() or any(shard.is_at(path) for shard in shards)):
-        raise ParameterError("output", f"--output cannot be a folder or the input, and {path} is")
-
-
 def _prepare_outputs(options: BenchOptions) -> None:
+    """Refuses, before any run, a file that cannot be written or that would replace another."""
+    if options.answers and SUFFIXES.get(Path(options.answers).suffix) != "jsonl":
+        raise ParameterError("answers", f"--answers must be a new .jsonl file of its own, and {options.answers} is not")
+    files = [("output", options.output), ("answers", options.answers)]
     if options.plots:
         require_extra("plot", "matplotlib")
-        Path(options.plots).expanduser().mkdir(parents=True, exist_ok=True)
-    paths = [Path(name).expanduser() for name in (options.answers, options.output) if name]
-    if options.answers and (SUFFIXES.get(paths[0].suffix) != "jsonl" or paths[0].exists() or paths[0] in paths[1:]):
-        raise ParameterError("answers", f"--answers must be a new .jsonl file of its own, and {paths[0]} is not")
-    for path in paths:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if not path.exists():  # fail before the runs if it cannot be written
+        files += [("plots", f"{options.plots}/{name}.png") for name in ("throughput", "accuracy")]
+    taken = set()
+    for flag, path in ((flag, Path(name).expanduser()) for flag, name in files if name):
+        if path.is_file() or path.is_dir() or path.resolve() in taken:
+            raise ParameterError(flag, f"--{flag} would replace {path}; give a new name, or delete it first")
+        taken.add(path.resolve())
+        if not path.exists():  # as opposed to a pipe, or a device such as /dev/stdout
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
             path.resolve().unlink()
 

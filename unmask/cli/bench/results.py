@@ -6,7 +6,7 @@ A failed request never counts as throughput.
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,17 +54,6 @@ class Run:
 
 
 @dataclass(frozen=True, slots=True)
-class Percentiles:
-    p50: float
-    p90: float
-    p99: float
-
-    @classmethod
-    def of(cls, values: list[float]) -> "Percentiles | None":
-        return cls(*np.percentile(values, [50, 90, 99]).tolist()) if values else None
-
-
-@dataclass(frozen=True, slots=True)
 class Share:
     """The time that a profile found in one stage of a step, or in one kernel within that stage."""
 
@@ -75,62 +64,43 @@ class Share:
     flops: int
 
 
-@dataclass(frozen=True, slots=True)
 class Result:
-    """The figures of one run. A figure that could not be measured is None."""
+    """The figures of one run, under the names that the JSON has. A figure that could not be measured is None."""
 
-    point: Point
-    requests: int
-    failed: int
-    errors: dict[str, int]  # how many requests failed for each reason
-    seconds: float
-    prompt_tokens: int
-    output_tokens: int
-    tokens_per_second: float | None
-    requests_per_second: float | None
-    tokens_per_forward: float | None
-    first_token_seconds: Percentiles | None
-    latency_seconds: Percentiles | None
-    cache_hit_share: float | None  # of prompt tokens
-    ceiling_share: float | None
-    accuracy: float | None  # over the rows that have answers; one that failed is wrong
-    accuracy_interval: tuple[float, float] | None  # at 95% confidence
-    engine: EngineFigures | None
-    profile: list[Share] = field(default_factory=list)
-
-
-def scores_of(items: Sequence[Item], run: Run) -> list[float | None]:
-    """For each item that can be scored, the mean over its `n` answers."""
-    return [
-        (0.0 if outcome.error else sum(map(item.check, outcome.texts)) / len(outcome.texts)) if item.check else None
-        for item, outcome in zip(items, run.outcomes, strict=True)
-    ]
+    def __init__(self, point: Point, run: Run, scores: Sequence[float | None], ceiling: float | None) -> None:
+        served = [outcome for outcome in run.outcomes if outcome.error is None]
+        cached = [o.cached_tokens for o in served if o.cached_tokens is not None]
+        known = [score for score in scores if score is not None] if served else []
+        flops = run.engine.matmul_flops if served and run.engine else None
+        self.point = point
+        self.requests = len(run.outcomes)
+        self.failed = len(run.outcomes) - len(served)
+        self.errors = dict(Counter(outcome.error for outcome in run.outcomes if outcome.error).most_common())
+        self.seconds = run.seconds
+        self.prompt_tokens = sum(o.prompt_tokens for o in served)
+        self.output_tokens = sum(o.tokens for o in served)
+        self.tokens_per_second = self.output_tokens / run.seconds if served else None
+        self.requests_per_second = len(served) / run.seconds if served else None
+        self.tokens_per_forward = run.tokens_per_forward if served else None
+        self.first_token_seconds = _percentiles([o.first_token for o in served if o.first_token is not None])
+        self.latency_seconds = _percentiles([o.latency for o in served])
+        self.cache_hit_share = sum(cached) / self.prompt_tokens if cached and self.prompt_tokens else None
+        self.ceiling_share = flops / run.seconds / ceiling if flops and ceiling else None
+        self.accuracy = sum(known) / len(known) if known else None
+        self.accuracy_interval = interval(known) if known else None
+        self.engine = run.engine
+        self.profile: list[Share] = []
 
 
-def summarize(point: Point, run: Run, all_scores: Sequence[float | None], ceiling: float | None = None) -> Result:
-    served = [outcome for outcome in run.outcomes if outcome.error is None]
-    tokens, prompt_tokens = sum(o.tokens for o in served), sum(o.prompt_tokens for o in served)
-    cached = [o.cached_tokens for o in served if o.cached_tokens is not None]
-    scores = [score for score in all_scores if score is not None]
-    return Result(
-        point=point,
-        requests=len(run.outcomes),
-        failed=len(run.outcomes) - len(served),
-        errors=dict(Counter(outcome.error for outcome in run.outcomes if outcome.error).most_common()),
-        seconds=run.seconds,
-        prompt_tokens=prompt_tokens,
-        output_tokens=tokens,
-        tokens_per_second=tokens / run.seconds if served else None,
-        requests_per_second=len(served) / run.seconds if served else None,
-        tokens_per_forward=run.tokens_per_forward if served else None,
-        first_token_seconds=Percentiles.of([o.first_token for o in served if o.first_token is not None]),
-        latency_seconds=Percentiles.of([o.latency for o in served]),
-        cache_hit_share=sum(cached) / prompt_tokens if cached and prompt_tokens else None,
-        ceiling_share=run.engine.matmul_flops / run.seconds / ceiling if served and run.engine and ceiling else None,
-        accuracy=sum(scores) / len(scores) if served and scores else None,
-        accuracy_interval=interval(scores) if served and scores else None,
-        engine=run.engine,
-    )
+def score_of(item: Item, outcome: Outcome) -> float | None:
+    """The mean score of a request's `n` answers, or None if it has no right answer. A failed request is wrong."""
+    if item.check is None:
+        return None
+    return 0.0 if outcome.error else sum(map(item.check, outcome.texts)) / len(outcome.texts)
+
+
+def _percentiles(values: list[float]) -> dict[str, float] | None:
+    return {f"p{rank}": float(np.percentile(values, rank)) for rank in (50, 90, 99)} if values else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,7 +112,7 @@ class Report:
     engine: dict[str, Any] | None  # its options
     sampling_params: dict[str, Any]
     matmul_flops_per_second: dict[str, float]  # the highest is the ceiling
-    results: list[Result]
+    results: list[Result] = field(default_factory=list)
 
     def heading(self) -> str:
         where = f"at {self.url}" if self.url else f"on {self.machine}"
@@ -161,7 +131,8 @@ class Report:
                 print(f"\nProfile of run {number}\n\n{profile_table(result.profile)}")
 
     def write(self, path: Path) -> None:
-        path.write_text(json.dumps({"format_version": FORMAT_VERSION} | asdict(self), indent=2, default=repr) + "\n")
+        report = replace(self, results=list(map(vars, self.results)))  # type: ignore[arg-type]
+        path.write_text(json.dumps({"format_version": FORMAT_VERSION} | asdict(report), indent=2, default=repr) + "\n")
 
 
 def answer_lines(
@@ -212,8 +183,8 @@ def _figure(value: float | None, form: str) -> str | None:
     return None if value is None else format(value, form)
 
 
-def _milliseconds(seconds: Percentiles | None) -> str | None:
-    return " / ".join(f"{value * 1e3:,.0f}" for value in (seconds.p50, seconds.p90, seconds.p99)) if seconds else None
+def _milliseconds(seconds: dict[str, float] | None) -> str | None:
+    return " / ".join(f"{value * 1e3:,.0f}" for value in seconds.values()) if seconds else None
 
 
 _COLUMNS: dict[str, Callable[[Result], str | None]] = {

@@ -1,1 +1,1 @@
-"""One module per subcommand, each with a function of its own name. They import torch and rich only when run."""
+"""The subcommands. Each is a function whose parameters are its flags, and imports torch only when it runs."""

@@ -13,22 +13,13 @@ from unmask import EngineConfig, SamplingParams
 from unmask.batch.input.columns import Columns
 from unmask.batch.input.files import InputOptions
 from unmask.batch.storage import is_url
-from unmask.cli.flags import AnswerForm, ToolFlags, with_flags
+from unmask.cli.flags import AnswerForm, ToolFlags
 from unmask.replicas.placement import Placement
 
 # With failed rows, the exit status is 10 plus their number, up to 110: clear of 1, 2 and the shell's own.
 FAILED_ROWS, MAX_COUNTED = 10, 100
 
 
-@with_flags(
-    input_options=InputOptions,
-    columns=Columns,
-    config=EngineConfig,
-    params=SamplingParams,
-    form=AnswerForm,
-    tool_flags=ToolFlags,
-    placement=Placement,
-)
 def batch(
     input_options: InputOptions,
     columns: Columns,

@@ -1,12 +1,14 @@
-"""`unmask serve`: an OpenAI-compatible HTTP server."""
+"""The commands that listen on a port: `serve` and `playground`."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated
 
 import typer
 
 from unmask import EngineConfig
-from unmask.cli.flags import with_flags
+from unmask.config.options import option
 from unmask.errors import ParameterError, require_extra
 from unmask.replicas.placement import Placement
 from unmask.server.config import ServerConfig, choose_api_key
@@ -18,7 +20,6 @@ ApiKeyFlag = Annotated[
 NoApiKeyFlag = Annotated[bool, typer.Option("--no-api-key", help="Serve without a key, even beyond loopback.")]
 
 
-@with_flags(server=ServerConfig, placement=Placement, config=EngineConfig)
 def serve(
     server: ServerConfig,
     placement: Placement,
@@ -46,3 +47,18 @@ def serve(
     from unmask.server.run import Server
 
     return Server(config, server, api_key).run_until_stopped()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlaygroundConfig(EngineConfig):
+    model: Sequence[str] = option(("demo-reasoning", "demo"), "A Hub id, a folder, or a built-in model.")  # type: ignore[assignment]
+    port: int = option(7860, "The port to listen on, at 127.0.0.1; 0 takes a free one.", low=0, high=65535)
+
+
+def playground(config: PlaygroundConfig) -> None:
+    """Watch models denoise, reason and decide, on a local web page."""
+    require_extra("playground", "gradio")
+    from unmask.playground import run
+
+    options = dict(vars(config))
+    run.serve(options.pop("model"), options.pop("port"), options)
