@@ -75,7 +75,7 @@ def test_other_software_is_checked_again(checks, monkeypatch, tmp_path):
         ("torch.__version__", "9.9.0"),
         ("triton.__version__", "9.9"),
         ("unmask.engine.worker.passed_checks.VERSION", 0),
-        ("unmask.engine.worker.passed_checks._source_digest", lambda: "edited"),
+        ("unmask.engine.worker.passed_checks.source_digest", lambda folder: "edited"),
     ):
         monkeypatch.setattr(name, value)
         assert checks(), name

@@ -7,7 +7,6 @@ from tests.kernels.triton_pair import BF16, DTYPES, F16, F32, Pair
 from unmask.kernels.formats.fp8 import BlockFP8Tensor, FP8Tensor
 from unmask.kernels.formats.int8 import Int8Tensor
 from unmask.kernels.formats.nvfp4 import NVFP4Tensor
-from unmask.kernels.triton import TritonKernels
 from unmask.kernels.triton.experts import route
 from unmask.kernels.triton.tables import LIBRARY
 
@@ -167,8 +166,3 @@ def test_no_rows_give_no_rows(device):
     x, (weight, _) = pair.activations(torch.empty(0, 512)), pair.weights((32, 512), "nvfp4")
     assert pair.triton.linear(x, weight).shape == (0, 32)
     assert pair.triton.rms_norm(x, None, 1e-6).shape == (0, 512)
-
-
-def test_other_types_are_refused(device):
-    with pytest.raises(ValueError, match="float64"):
-        TritonKernels(torch.device(device), torch.float64)

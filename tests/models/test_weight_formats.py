@@ -23,33 +23,25 @@ MODEL, IDS = DATA / "sdar_moe", random_prompt(12)
 
 @dataclass(frozen=True)
 class Sevenths(QuantizedTensor):
-    counts: torch.Tensor
     steps: torch.Tensor
 
-    @property
-    def shape(self):
-        return tuple(self.counts.shape)
-
     def dequantize(self):
-        return self.counts * self.steps[..., None]
+        return self.codes * self.steps[..., None]
 
 
 class ToyLayout(CheckpointLayout):
     storage, unused = "toy", ("comment",)
-
-    def holds(self, checkpoint, module):
-        return checkpoint.has(f"{module}.counts")
+    declaration = {"levels": 7}  # noqa: RUF012
 
     def open(self, checkpoint, module, shape):
+        if not checkpoint.has(f"{module}.counts"):
+            return None
         counts = checkpoint.take(f"{module}.counts", [shape], ["I8"])
         steps = checkpoint.take(f"{module}.steps", [shape[:1]])
         return lambda rows, columns: Sevenths(counts.piece(rows, columns), steps.read(slice(rows.start, rows.stop)))
 
     def tensors(self, matrix):
-        return {"counts": matrix.counts, "steps": matrix.steps, "comment": torch.zeros(1)}
-
-    def declaration(self):
-        return {"levels": 7}
+        return {"counts": matrix.codes, "steps": matrix.steps, "comment": torch.zeros(1)}
 
 
 class Toy(WeightFormat):

@@ -13,7 +13,6 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from unmask.errors import ParameterError
 from unmask.kernels.formats.base import QuantizedTensor, WeightFormat
 from unmask.kernels.routing import Routing, SoftmaxRouting
 
@@ -170,17 +169,8 @@ class Kernels(ABC):
         self.dtype = dtype
 
     def configure(self, quantize_activations: bool = False, kv_cache_dtype: KVCacheDtype = "auto") -> Self:
-        """Sets the options, before any weight or cache is made. One that cannot run here is refused."""
+        """Sets the options, before any weight or cache is made."""
         self.quantize_activations, self.kv_cache_dtype = quantize_activations, kv_cache_dtype
-        asked: dict[KernelOption, bool] = {
-            "quantize_activations": quantize_activations,
-            "kv_cache_dtype": kv_cache_dtype != "auto",
-        }
-        for option, on in asked.items():
-            if on and (reason := self.obstacle(option)):
-                raise ParameterError(
-                    option, f"backend {self.name!r} cannot run {option}={vars(self)[option]!r}: {reason}"
-                )
         return self
 
     def on_meta(self) -> Self:
@@ -188,10 +178,6 @@ class Kernels(ABC):
         twin = copy(self)
         twin.device = torch.device("meta")
         return twin
-
-    def obstacle(self, option: KernelOption) -> str | None:
-        """Why this backend, on this hardware, cannot run with the option on. None if it can."""
-        return "it has no kernels for that"
 
     @property
     def multiplies_fp8(self) -> bool:

@@ -20,7 +20,6 @@ from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
     HeadTransform,
-    KernelOption,
     Kernels,
     KVCache,
     Matrix,
@@ -65,9 +64,6 @@ def plain(weight: Weight) -> Matrix:
 
 class ReferenceKernels(Kernels):
     name = "reference"
-
-    def obstacle(self, option: KernelOption) -> str | None:
-        return None if self.name == "reference" else super().obstacle(option)  # a subclass has kernels of its own
 
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
         return PlainWeight(shape, storage if isinstance(storage, str) else self.dtype, self.device)

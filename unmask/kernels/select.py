@@ -30,15 +30,11 @@ def select_kernels(device: str = "auto", dtype: str = "auto", backend: str = "au
             raise ParameterError("backend", f"backend {name!r} cannot run: {obstacle}")
         logger.warning("Using the slow reference backend, since backend %r cannot run: %s", name, obstacle)
         name = "reference"
-    return _backend(name, precision)(where, precision)
-
-
-def _backend(name: str, dtype: torch.dtype) -> type[Kernels]:
     if name == "triton":
         from unmask.kernels.triton import TritonKernels  # triton exists on Linux only, and is slow to import
 
-        return TritonKernels
-    return cpu.BY_DTYPE[dtype] if name == "cpu" else ReferenceKernels
+        return TritonKernels(where, precision)
+    return (cpu.BY_DTYPE[precision] if name == "cpu" else ReferenceKernels)(where, precision)
 
 
 def _device(name: str) -> torch.device:

@@ -4,7 +4,6 @@ import json
 import os
 import re
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ import xxhash
 from unmask.config.engine import EngineConfig
 from unmask.engine.worker.kv_pools import KVBudget
 from unmask.kernels.triton import TritonKernels
-from unmask.kernels.triton.tables import cache_folder
+from unmask.kernels.triton.tables import cache_folder, source_digest
 from unmask.models.loading.build import LoadOptions, outline
 from unmask.models.loading.folder import ModelFolder
 
@@ -54,7 +53,7 @@ def _machine(kernels: TritonKernels) -> dict[str, object]:
         "torch": [torch.__version__, torch.version.cuda, torch.backends.cuda.matmul.fp32_precision],
         "triton": triton.__version__,
         "variables": xxhash.xxh3_64_hexdigest(ascii(variables).encode()),  # hashed, since one might hold a secret
-        "source": _source_digest(),
+        "source": source_digest(Path(__file__).parents[2]),  # the models and the check itself bear on the verdict too
     }
 
 
@@ -71,11 +70,3 @@ def _workload(
         "kv": sorted(set(zip(model.kv_shapes, model.kv_windows, strict=True))),
         "limits": [budget.max_rows, budget.max_requests, model.context, config.page_size],
     }
-
-
-@cache
-def _source_digest() -> str:
-    """Of the whole package with its shipped tiles, since the models and the check itself also bear on the verdict."""
-    package = Path(__file__).parents[2]
-    files = sorted([*package.rglob("*.py"), *(package / "kernels").rglob("*.json")])
-    return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files))

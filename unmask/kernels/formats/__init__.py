@@ -1,20 +1,17 @@
-"""The formats of quantized weights: a file each, found by the `FORMATS` that it lists."""
-
-from functools import cache
-from importlib import import_module
-from pkgutil import iter_modules
+"""The formats of quantized weights, each in a file of its own."""
 
 from unmask.errors import ParameterError
 from unmask.kernels.formats.base import WeightFormat
+from unmask.kernels.formats.fp8 import FP8, BlockFP8
+from unmask.kernels.formats.int8 import Int8
+from unmask.kernels.formats.nvfp4 import NVFP4
 
 DEFAULT_FORMAT = "nvfp4"
+_FORMATS = {format.name: format for format in (FP8(), BlockFP8(), Int8(), NVFP4())}
 
 
-@cache
 def all_formats() -> dict[str, WeightFormat]:
-    names = (module.name for module in iter_modules(__path__) if module.name not in ("base", "layouts"))
-    modules = (import_module(f"{__name__}.{name}") for name in names)
-    return {format.name: format for module in modules for format in module.FORMATS}
+    return _FORMATS
 
 
 def format_named(name: str) -> WeightFormat:

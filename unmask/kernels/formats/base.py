@@ -25,10 +25,12 @@ def scale_for(largest: Tensor, top: float) -> Tensor:
 class QuantizedTensor(ABC):
     """A matrix [out, in], or a stack [experts, out, in]. Every field is a tensor that starts with [..., out]."""
 
+    codes: Tensor
+
     @property
-    @abstractmethod
     def shape(self) -> tuple[int, ...]:
         """The shape of the dequantized values."""
+        return tuple(self.codes.shape)
 
     @abstractmethod
     def dequantize(self) -> Tensor:
@@ -54,30 +56,24 @@ class QuantizedTensor(ABC):
         return cls(*(torch.cat(parts) for parts in zip(*(piece.tensors for piece in pieces), strict=True)))
 
 
+Reader = Callable[[range, range], QuantizedTensor]  # reads these rows and columns of a matrix
+
+
 class CheckpointLayout(ABC):
     """The names, shapes and declaration under which one tool's checkpoints hold a format."""
 
     storage: str  # the format's name
+    declaration: dict[str, Any]  # what to write in `quantization_config`, beside its `quant_method`
     unused: tuple[str, ...] = ()  # suffixes of a module's tensors that change no result here
     fp8_activations: bool = False  # the checkpoint declares that its products take FP8 inputs
 
     @abstractmethod
-    def holds(self, checkpoint: "Checkpoint", module: str) -> bool:
-        """Whether this module is stored quantized."""
-
-    @abstractmethod
-    def open(
-        self, checkpoint: "Checkpoint", module: str, shape: tuple[int, int]
-    ) -> Callable[[range, range], QuantizedTensor]:
-        """Takes the module's tensors from the checkpoint, and returns what reads given rows and columns of them."""
+    def open(self, checkpoint: "Checkpoint", module: str, shape: tuple[int, int]) -> Reader | None:
+        """Takes the module's tensors from the checkpoint. None if the module is not stored quantized."""
 
     @abstractmethod
     def tensors(self, matrix: Any) -> dict[str, Tensor]:
         """What to write for a whole quantized matrix, by suffix."""
-
-    @abstractmethod
-    def declaration(self) -> dict[str, Any]:
-        """What to write in `quantization_config`, beside its `quant_method`."""
 
 
 class WeightFormat(ABC):
@@ -113,11 +109,8 @@ class WeightFormat(ABC):
         values = torch.randn(rows, columns, generator=generator, device=generator.device) * 0.02
         return self.quantize(values, values.abs().amax(1), values.abs().max())
 
-    def runs_on(self, backend: str) -> bool:
-        return backend == "reference" or backend in self.weight_types
-
     def require(self, backend: str) -> None:
-        if not self.runs_on(backend):
+        if backend != "reference" and backend not in self.weight_types:
             others = " or ".join(map(repr, [*self.weight_types, "reference"]))
             raise ParameterError("backend", f"backend {backend!r} has no kernels for {self.name} weights; use {others}")
 

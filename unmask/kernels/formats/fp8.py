@@ -1,16 +1,15 @@
 """The FP8 weight formats: a float8 E4M3 for each weight, and a float32 scale for each row or group of columns."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from unmask.errors import ModelError
-from unmask.kernels.formats.base import CheckpointLayout, QuantizedTensor, WeightFormat, scale_for
+from unmask.kernels.formats.base import CheckpointLayout, QuantizedTensor, Reader, WeightFormat, scale_for
 from unmask.kernels.formats.layouts import (
     COMPRESSED_TENSORS,
     PER_CHANNEL,
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
 
 GROUP = 128
 MAX_VALUE = 448.0
+_BYTES = {"num_bits": 8, "type": "float", "symmetric": True}
 _MODELOPT = {
     "FP8": PER_TENSOR,
     "W8A16_FP8": PER_TENSOR,
@@ -47,10 +47,6 @@ class FP8Tensor(QuantizedTensor):
     codes: Tensor  # uint8 [..., out, in], the bits of a float8 E4M3 that is not NaN
     row_scales: Tensor  # float32 [..., out]
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.codes.shape)
-
     def dequantize(self) -> Tensor:
         return self.codes.view(torch.float8_e4m3fn).float().mul_(self.row_scales[..., None])
 
@@ -61,10 +57,6 @@ class BlockFP8Tensor(QuantizedTensor):
 
     codes: Tensor  # uint8 [..., out, in], the bits of a float8 E4M3 that is not NaN
     group_scales: Tensor  # float32 [..., out, ceil(in / 128)]: per row, since a shard or a fusion may cut a block
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.codes.shape)
 
     def dequantize(self) -> Tensor:
         return self.codes.view(torch.float8_e4m3fn).float().mul_(_by_column(self.group_scales, self.shape[-1]))
@@ -78,6 +70,10 @@ class Layout(CheckpointLayout):
     """The codes are `weight`. The scales are `weight_scale` or `weight_scale_inv`, and multiply under either name."""
 
     unused = ("input_scale", "activation_scale", "act_scale", "output_scale")
+    # It declares dynamically scaled FP8 activations too, since vLLM cannot run FP8 experts without them.
+    declaration = compressed_tensors(
+        "float-quantized", _BYTES | {"strategy": "channel"}, _BYTES | {"strategy": "token", "dynamic": True}
+    )
 
     def __init__(self, scaling: Scaling, usual: str = "weight_scale", fp8_activations: bool = True) -> None:
         self.fp8_activations = fp8_activations
@@ -85,18 +81,13 @@ class Layout(CheckpointLayout):
         self._scaling = scaling
         self._suffixes = usual, "weight_scale", "weight_scale_inv"
 
-    def _scales(self, checkpoint: "Checkpoint", module: str) -> str:
+    def open(self, checkpoint: "Checkpoint", module: str, shape: tuple[int, int]) -> Reader | None:
         names = [f"{module}.{suffix}" for suffix in self._suffixes]
-        return next(filter(checkpoint.has, names), names[0])
-
-    def holds(self, checkpoint: "Checkpoint", module: str) -> bool:
-        return checkpoint.stored_as(f"{module}.weight", "F8_E4M3") or checkpoint.has(self._scales(checkpoint, module))
-
-    def open(
-        self, checkpoint: "Checkpoint", module: str, shape: tuple[int, int]
-    ) -> Callable[[range, range], QuantizedTensor]:
+        scales_name = next(filter(checkpoint.has, names), names[0])
+        if not (checkpoint.stored_as(f"{module}.weight", "F8_E4M3") or checkpoint.has(scales_name)):
+            return None
         stored = checkpoint.take(f"{module}.weight", [shape], ["F8_E4M3"])
-        scales = self._scaling.open(checkpoint, self._scales(checkpoint, module), shape)
+        scales = self._scaling.open(checkpoint, scales_name, shape)
 
         def read(rows: range, columns: range) -> QuantizedTensor:
             codes = stored.piece(rows, columns).view(torch.uint8)
@@ -108,12 +99,6 @@ class Layout(CheckpointLayout):
 
     def tensors(self, matrix: FP8Tensor) -> dict[str, Tensor]:
         return {"weight": matrix.codes.view(torch.float8_e4m3fn), "weight_scale": matrix.row_scales[:, None]}
-
-    def declaration(self) -> dict[str, Any]:
-        """Declares dynamically scaled FP8 activations too, since vLLM cannot run FP8 experts without them."""
-        fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
-        weights, inputs = fp8 | {"strategy": "channel"}, fp8 | {"strategy": "token", "dynamic": True}
-        return compressed_tensors("float-quantized", weights, inputs)
 
 
 def _declared_scaling(method: str, settings: "Config") -> Scaling | None:
@@ -142,7 +127,7 @@ class FP8(WeightFormat):
     shares_scale = False
     layouts = MappingProxyType({COMPRESSED_TENSORS: Layout(PER_CHANNEL)})
     weight_types = MappingProxyType(
-        {"cpu": "unmask.kernels.cpu.weights:FP8Panels", "triton": "unmask.kernels.triton.packed:PackedFP8"}
+        {"cpu": "unmask.kernels.cpu.weights:FP8Panels", "triton": "unmask.kernels.triton.packed:PackedBytes"}
     )
 
     def detect(self, method: str, settings: "Config") -> CheckpointLayout | None:
@@ -169,7 +154,7 @@ class BlockFP8(WeightFormat):
     group = GROUP
     ragged = True
     weight_types = MappingProxyType(
-        {"cpu": "unmask.kernels.cpu.weights:BlockFP8Panels", "triton": "unmask.kernels.triton.packed:PackedBlockFP8"}
+        {"cpu": "unmask.kernels.cpu.weights:BlockFP8Panels", "triton": "unmask.kernels.triton.packed:PackedBytes"}
     )
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> BlockFP8Tensor:
@@ -180,6 +165,3 @@ class BlockFP8(WeightFormat):
         width = piece.shape[1]
         scales = scale_for(F.pad(piece.abs(), (0, -width % GROUP)).unflatten(1, (-1, GROUP)).amax(2), MAX_VALUE)
         return BlockFP8Tensor(to_fp8(piece / _by_column(scales, width)).view(torch.uint8), scales)
-
-
-FORMATS = [FP8(), BlockFP8()]

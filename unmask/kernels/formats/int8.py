@@ -1,16 +1,15 @@
 """The int8 weight format: a signed byte for each weight and a float32 scale for each row."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from unmask.errors import ModelError
-from unmask.kernels.formats.base import CheckpointLayout, QuantizedTensor, WeightFormat, scale_for
+from unmask.kernels.formats.base import CheckpointLayout, QuantizedTensor, Reader, WeightFormat, scale_for
 from unmask.kernels.formats.layouts import COMPRESSED_TENSORS, PER_CHANNEL, Scaling, byte_scaling, compressed_tensors
 
 if TYPE_CHECKING:
@@ -27,10 +26,6 @@ class Int8Tensor(QuantizedTensor):
     codes: Tensor  # int8 [..., out, in]. Rounding here gives no -128, but a checkpoint may hold it
     row_scales: Tensor  # float32 [..., out]
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.codes.shape)
-
     def dequantize(self) -> Tensor:
         return self.codes * self.row_scales[..., None]
 
@@ -41,23 +36,22 @@ class Layout(CheckpointLayout):
 
     scaling: Scaling
     packed: bool
-    storage: str = "int8"
-    unused: tuple[str, ...] = ("input_scale", "input_zero_point", "output_scale")
+    storage = "int8"
+    unused = ("input_scale", "input_zero_point", "output_scale")
+    # vLLM takes the plain layout only with int8 activations, which need smoothing.
+    declaration = compressed_tensors(
+        "pack-quantized", {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
+    )
 
-    def holds(self, checkpoint: "Checkpoint", module: str) -> bool:
-        return checkpoint.has(f"{module}.weight_scale") or checkpoint.stored_as(self._codes(module), "I8", "I32")
-
-    def _codes(self, module: str) -> str:
-        return f"{module}.weight_packed" if self.packed else f"{module}.weight"
-
-    def open(
-        self, checkpoint: "Checkpoint", module: str, shape: tuple[int, int]
-    ) -> Callable[[range, range], Int8Tensor]:
+    def open(self, checkpoint: "Checkpoint", module: str, shape: tuple[int, int]) -> Reader | None:
+        name = f"{module}.weight_packed" if self.packed else f"{module}.weight"
+        if not (checkpoint.has(f"{module}.weight_scale") or checkpoint.stored_as(name, "I8", "I32")):
+            return None
         scales = self.scaling.open(checkpoint, f"{module}.weight_scale", shape)
         if not self.packed:
-            codes = checkpoint.take(self._codes(module), [shape], ["I8"])
+            codes = checkpoint.take(name, [shape], ["I8"])
             return lambda rows, columns: Int8Tensor(codes.piece(rows, columns), scales(rows)[:, 0])
-        words = checkpoint.take(self._codes(module), [(shape[0], -(-shape[1] // 4))], ["I32"])
+        words = checkpoint.take(name, [(shape[0], -(-shape[1] // 4))], ["I32"])
         checkpoint.take(f"{module}.weight_shape", [(2,)], ["I64", "I32"])
 
         def read(rows: range, columns: range) -> Int8Tensor:
@@ -73,18 +67,13 @@ class Layout(CheckpointLayout):
             "weight_shape": torch.tensor(matrix.shape),
         }
 
-    def declaration(self) -> dict[str, Any]:
-        """Declares the packed layout. vLLM takes the plain one only with int8 activations, which need smoothing."""
-        weights = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
-        return compressed_tensors("pack-quantized", weights)
-
 
 class Int8(WeightFormat):
     name = "int8"
     shares_scale = False
     layouts = MappingProxyType({COMPRESSED_TENSORS: Layout(PER_CHANNEL, packed=True)})
     weight_types = MappingProxyType(
-        {"cpu": "unmask.kernels.cpu.weights:Int8Panels", "triton": "unmask.kernels.triton.packed:PackedInt8"}
+        {"cpu": "unmask.kernels.cpu.weights:Int8Panels", "triton": "unmask.kernels.triton.packed:PackedBytes"}
     )
 
     def detect(self, method: str, settings: "Config") -> CheckpointLayout | None:
@@ -103,6 +92,3 @@ class Int8(WeightFormat):
     def quantize(self, piece: Tensor, row_largest: Tensor, largest: Tensor) -> Int8Tensor:
         scales = scale_for(row_largest, MAX_CODE)
         return Int8Tensor((piece / scales[:, None]).round_().to(torch.int8), scales)
-
-
-FORMATS = [Int8()]

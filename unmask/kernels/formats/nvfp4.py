@@ -1,6 +1,5 @@
 """The NVFP4 weight format: 4-bit codes, a float8 scale per 16 columns and a float32 scale per matrix."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unmask.errors import ModelError
-from unmask.kernels.formats.base import CheckpointLayout, QuantizedTensor, WeightFormat
+from unmask.kernels.formats.base import CheckpointLayout, QuantizedTensor, Reader, WeightFormat
 from unmask.kernels.formats.layouts import COMPRESSED_TENSORS, compressed_tensors, weight_schemes
 
 if TYPE_CHECKING:
@@ -95,17 +94,14 @@ class Layout(CheckpointLayout):
     codes: str
     matrix_scale: str
     divides: bool  # the matrix scale is stored as its reciprocal
-    declared: dict[str, Any]
+    declaration: dict[str, Any]
     unused: tuple[str, ...] = ()  # the scale for quantized activations
     storage: str = "nvfp4"
 
-    def holds(self, checkpoint: "Checkpoint", module: str) -> bool:
-        return checkpoint.stored_as(f"{module}.{self.codes}", "U8") or checkpoint.has(f"{module}.{self.matrix_scale}")
-
-    def open(
-        self, checkpoint: "Checkpoint", module: str, shape: tuple[int, int]
-    ) -> Callable[[range, range], NVFP4Tensor]:
+    def open(self, checkpoint: "Checkpoint", module: str, shape: tuple[int, int]) -> Reader | None:
         (height, width), scale_name = shape, f"{module}.{self.matrix_scale}"
+        if not (checkpoint.stored_as(f"{module}.{self.codes}", "U8") or checkpoint.has(scale_name)):
+            return None
         codes = checkpoint.take(f"{module}.{self.codes}", [(height, width // 2)], ["U8"])
         groups = checkpoint.take(f"{module}.weight_scale", [(height, -(-width // GROUP))], ["F8_E4M3"])
         scale = checkpoint.take(scale_name, [(), (1,)])
@@ -127,9 +123,6 @@ class Layout(CheckpointLayout):
             "weight_scale": matrix.group_scales.view(torch.float8_e4m3fn),
             self.matrix_scale: (1 / scale).reshape(1) if self.divides else scale,
         }
-
-    def declaration(self) -> dict[str, Any]:
-        return self.declared
 
 
 _WEIGHTS = {"num_bits": 4, "type": "float", "symmetric": True, "group_size": GROUP, "strategy": "tensor_group"}
@@ -174,6 +167,3 @@ class NVFP4(WeightFormat):
         codes = words.random_(-(2**63), None, generator=generator).view(torch.uint8)
         ones = torch.full_like(words, 0x38, dtype=torch.uint8)  # 1.0 in E4M3
         return NVFP4Tensor(codes, ones, torch.full((rows,), 0.007, device=words.device))
-
-
-FORMATS = [NVFP4()]

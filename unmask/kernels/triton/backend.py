@@ -1,6 +1,5 @@
 """The kernel interface on Triton. Most unquantized linear layers and the lookups stay with PyTorch."""
 
-from dataclasses import replace
 from typing import Self
 
 import torch
@@ -14,7 +13,6 @@ from unmask.kernels.interface import (
     AttentionBatch,
     BranchNorms,
     HeadTransform,
-    KernelOption,
     KVCache,
     RoutedRows,
     Rows,
@@ -27,11 +25,11 @@ from unmask.kernels.reference import PlainWeight, ReferenceKernels, plain
 from unmask.kernels.routing import BlockRouting, Routing
 from unmask.kernels.triton import attention, epilogue, experts, floor, kv, matmul, norm, penalty, sandwich, vocab
 from unmask.kernels.triton.head import head_tile, sample_hidden
-from unmask.kernels.triton.launch import INTERPRETED, TYPES, Launcher
+from unmask.kernels.triton.launch import Launcher
 from unmask.kernels.triton.logprobs import score_tokens
-from unmask.kernels.triton.native import NATIVE_FORMATS, NativeWeight
 from unmask.kernels.triton.router import select_experts, select_in_blocks
 from unmask.kernels.triton.tiles import target_of
+from unmask.kernels.triton.weights import NATIVE_FORMATS, NativeWeight
 
 
 class TritonKernels(ReferenceKernels):
@@ -39,22 +37,13 @@ class TritonKernels(ReferenceKernels):
     keeps_logits = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        if dtype not in TYPES:
-            raise ValueError(f"The triton backend computes in float32, bfloat16 or float16, not in {dtype}.")
-        if device.type not in ("cuda", "meta") and not (device.type == "cpu" and INTERPRETED):
-            raise ValueError(
-                f"The triton backend needs a CUDA device, or the CPU and TRITON_INTERPRET=1; got {device}."
-            )
         super().__init__(device, dtype)
         self.launch = Launcher(device, target_of(device))
 
     def on_meta(self) -> Self:
         twin = super().on_meta()
-        twin.launch = replace(self.launch, device=twin.device)
+        twin.launch = Launcher(twin.device, self.launch.target)
         return twin
-
-    def obstacle(self, option: KernelOption) -> str | None:
-        return None  # Whether activations can be quantized depends on the weights' format, which `require` sees.
 
     @property
     def multiplies_fp8(self) -> bool:
@@ -76,7 +65,7 @@ class TritonKernels(ReferenceKernels):
         self.require(format := format_named(storage))
         if self.quantize_activations:
             return NativeWeight(shape, self.device, self.dtype, storage)
-        return format.weight_type(self.name)(shape, self.device, self.dtype, self.launch.target.run)
+        return format.weight_type(self.name)(shape, self.device, self.dtype, storage, self.launch.target.run)
 
     def linear(self, x: Rows, weight: Weight, bias: Tensor | None = None) -> Tensor:
         return matmul.linear(self.launch, x, weight, bias)
@@ -98,7 +87,7 @@ class TritonKernels(ReferenceKernels):
     def experts(
         self, x: Rows, gate_up: Weight, down: Weight, topk_ids: Tensor, topk_weights: Tensor, activation: Activation
     ) -> Tensor:
-        parts = experts.expert_outputs(self.launch, x, gate_up, down, topk_ids, topk_weights, activation)
+        parts = experts.expert_outputs(self.launch, RoutedRows(x, gate_up, down, topk_ids, topk_weights, activation))
         out = parts.new_empty(len(parts), down.shape[1])
         epilogue.finish(self.launch, parts, out)
         return out
@@ -180,7 +169,7 @@ class TritonKernels(ReferenceKernels):
         consumer: Weight | None = None,
     ) -> Rows:
         if isinstance(routed, RoutedRows):
-            parts = experts.expert_outputs(self.launch, *routed.arguments)
+            parts = experts.expert_outputs(self.launch, routed)
         else:
             parts = routed.contiguous()[:, None]
         second = parts, norms, row_scales.contiguous()

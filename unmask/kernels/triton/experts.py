@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from unmask.kernels.interface import Activation, Matrix, Weight
+from unmask.kernels.interface import RoutedRows
 from unmask.kernels.triton.launch import Launcher, ceil_div
 from unmask.kernels.triton.matmul import Routes, dtype_of, multiply, tile_for
 from unmask.kernels.triton.tiles import power_of_two
@@ -66,16 +66,9 @@ def route(launch: Launcher, topk_ids: Tensor, num_experts: int, tile_rows: int) 
     return Routes(choices, experts.flatten(), counts.flatten())
 
 
-def expert_outputs(
-    launch: Launcher,
-    x: Matrix,
-    gate_up: Weight,
-    down: Weight,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    activation: Activation,
-) -> Tensor:
+def expert_outputs(launch: Launcher, routed: RoutedRows) -> Tensor:
     """[rows, k, features]: each choice's weighted result, for the caller to sum in the order of choice."""
+    x, gate_up, down, topk_ids, topk_weights, activation = routed.arguments
     (rows, k), (num_experts, features, inner) = topk_ids.shape, down.shape
     mean = ceil_div(rows * k, num_experts)
     first = tile_for(launch.target, "experts", gate_up, mean)

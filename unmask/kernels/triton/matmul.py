@@ -8,22 +8,22 @@ depth and little arithmetic for its addresses.
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from unmask.kernels.formats.fp8 import FP8Tensor
 from unmask.kernels.interface import Activation, Matrix, Rows, Weight
 from unmask.kernels.reference import plain
-from unmask.kernels.triton import library
 from unmask.kernels.triton.epilogue import WIDEST_QUANTIZED, activate, finish
 from unmask.kernels.triton.launch import INTERPRETED, Launcher, ceil_div, operand_type
-from unmask.kernels.triton.native import NativeWeight
-from unmask.kernels.triton.packed import PackedWeight
+from unmask.kernels.triton.packed import PackedWeight, unpack
 from unmask.kernels.triton.products import decoded_product, native_product
 from unmask.kernels.triton.quantize import new_rows, operands, quantize
 from unmask.kernels.triton.tables import Problem, Tile, type_name
 from unmask.kernels.triton.tiles import Target
-from unmask.kernels.triton.weights import QuantizedWeight
+from unmask.kernels.triton.weights import NativeWeight, QuantizedWeight
 
 BAND = tl.constexpr(8)  # row tiles that run side by side, so that both they and the weight tiles hit in the L2 cache
 # Before 3.9, Triton lets the next panel's decoding overwrite registers that a running wgmma still reads
@@ -129,7 +129,7 @@ def tile_for(target: Target, operation: str, weight: Weight, rows: int) -> Tile:
         operation, stored, stored if isinstance(weight, NativeWeight) else activations, weight.shape, rows
     )
     tile = target.measured(problem)
-    return target.matmul(problem) if tile is None or (tile.library and not library.can_multiply(weight)) else tile
+    return target.matmul(problem) if tile is None or (tile.library and not _library_can_multiply(weight)) else tile
 
 
 def multiply(
@@ -172,7 +172,7 @@ def linear(launch: Launcher, x: Matrix, weight: Weight, bias: Tensor | None = No
     """x @ weight.T + bias."""
     tile = tile_for(launch.target, "linear", weight, x.shape[0])
     if tile.library:
-        return library.linear(launch, x, weight, bias)
+        return _library_linear(launch, x, weight, bias)
     out = torch.empty(x.shape[0], weight.shape[0], dtype=dtype_of(weight), device=launch.device)
     _dense(launch, x, weight, out, tile, bias=bias)
     return out
@@ -184,7 +184,7 @@ def gated_linear(launch: Launcher, x: Matrix, gate_up: Weight, activation: Activ
     out = new_rows(consumer if width <= WIDEST_QUANTIZED else None, rows, width, dtype_of(gate_up), launch.device)
     tile = tile_for(launch.target, "gated", gate_up, rows)
     if tile.library:
-        finish(launch, library.linear(launch, x, gate_up)[:, None], out, activation=activation)
+        finish(launch, _library_linear(launch, x, gate_up)[:, None], out, activation=activation)
     else:
         _dense(launch, x, gate_up, out, tile, activation=activation)
     return out
@@ -222,3 +222,22 @@ def _dense(
         parts = torch.empty(rows, splits, features, dtype=dtype, device=launch.device)
         multiply(launch, x, weight, parts, tile)
         finish(launch, parts, out, bias, activation)
+
+
+def _library_can_multiply(weight: Weight) -> bool:
+    """Of the products with quantized inputs, PyTorch has only FP8 with a scale for each row, giving bfloat16."""
+    if not isinstance(weight, NativeWeight):
+        return True
+    return weight.format == "fp8" and weight.dtype == torch.bfloat16 and not any(size % 16 for size in weight.shape)
+
+
+def _library_linear(launch: Launcher, x: Matrix, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    """`linear` by PyTorch's kernels. A packed weight is first decoded whole, into memory that is freed again."""
+    if isinstance(weight, NativeWeight):
+        x = quantize(launch, x, weight) if isinstance(x, Tensor) else x
+        assert isinstance(x, FP8Tensor) and weight.row_scales is not None
+        operands = x.codes.view(torch.float8_e4m3fn), weight.codes[0].T, x.row_scales[:, None], weight.row_scales
+        return torch._scaled_mm(*operands, bias=bias, out_dtype=weight.dtype, use_fast_accum=True)
+    matrix = unpack(launch, weight) if isinstance(weight, PackedWeight) else plain(weight)
+    assert isinstance(x, Tensor) and isinstance(matrix, Tensor)
+    return F.linear(x, matrix, bias)

@@ -31,8 +31,8 @@ FMA_BFLOAT16 = tl.constexpr("fma.rn.bf16x2 $0, $1, $2, $3;")
 
 
 class PackedWeight(QuantizedWeight):
-    def __init__(self, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype, run: int) -> None:
-        self.shape, self.dtype, self.run = shape, dtype, run
+    def __init__(self, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype, format: str, run: int) -> None:
+        self.shape, self.dtype, self.format, self.run = shape, dtype, format, run
         experts, features, columns = (1, *shape)[-3:]
         panels, words = ceil_div(columns, PANEL), 8 if self.format == "nvfp4" else 16
         self.codes = torch.empty(experts, panels, features, words, dtype=torch.int32, device=device)
@@ -66,8 +66,6 @@ class PackedNVFP4(PackedWeight):
     weight 11% larger than in a checkpoint.
     """
 
-    format = "nvfp4"
-
     def write(self, start: int, rows: Matrix, expert: int = 0) -> None:
         assert isinstance(rows, nvfp4.NVFP4Tensor)
         codes, scales = unsigned_scales(rows, self.codes.device)
@@ -95,18 +93,6 @@ class PackedBytes(PackedWeight):
             self._fill(start, expert, words, rows.group_scales.T * shrink, None)
         else:
             self._fill(start, expert, words, None, rows.row_scales * shrink)
-
-
-class PackedInt8(PackedBytes):
-    format = "int8"
-
-
-class PackedFP8(PackedBytes):
-    format = "fp8"
-
-
-class PackedBlockFP8(PackedBytes):
-    format = "fp8_block"
 
 
 @triton.jit

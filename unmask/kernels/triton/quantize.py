@@ -4,11 +4,14 @@ A kernel that computes whole rows, such as a norm, stores them with `store_rows`
 launch. Attention and the experts' gate compute a row in pieces, so `quantize` rounds their results afterwards.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from unmask.kernels.formats import format_named
 from unmask.kernels.formats.base import QuantizedTensor
 from unmask.kernels.formats.fp8 import BlockFP8Tensor, FP8Tensor
 from unmask.kernels.formats.int8 import Int8Tensor
@@ -16,7 +19,7 @@ from unmask.kernels.formats.nvfp4 import NVFP4Tensor
 from unmask.kernels.interface import Matrix, Weight
 from unmask.kernels.triton.launch import INTERPRETED, Launcher, ceil_div
 from unmask.kernels.triton.minifloat import decode_e4m3, encode_e2m1, encode_e4m3
-from unmask.kernels.triton.native import NATIVE_FORMATS, NativeWeight
+from unmask.kernels.triton.weights import NATIVE_FORMATS, NativeWeight
 
 TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
 CASTS_TO_FP8 = tl.constexpr(not INTERPRETED)  # The interpreter's cast does not round to the nearest value.
@@ -25,21 +28,12 @@ FORMATS: dict[type, str] = {Int8Tensor: "int8", FP8Tensor: "fp8", BlockFP8Tensor
 
 def new_rows(consumer: Weight | None, rows: int, depth: int, dtype: torch.dtype, device: torch.device) -> Matrix:
     """Room for the inputs of `consumer`: in its format if it multiplies quantized inputs, and otherwise in `dtype`."""
-
-    def empty(dtype: torch.dtype, *columns: int) -> Tensor:
-        return torch.empty(rows, *columns, dtype=dtype, device=device)
-
-    match consumer.format if isinstance(consumer, NativeWeight) else None:
-        case "int8":
-            return Int8Tensor(empty(torch.int8, depth), empty(torch.float32))
-        case "fp8":
-            return FP8Tensor(empty(torch.uint8, depth), empty(torch.float32))
-        case "fp8_block":
-            return BlockFP8Tensor(empty(torch.uint8, depth), empty(torch.float32, ceil_div(depth, 128)))
-        case "nvfp4":  # The matmul reads a row's scales 16 at a time, so there is room for whole reads.
-            scales = empty(torch.uint8, ceil_div(depth, 256) * 16)[:, : depth // 16]
-            return NVFP4Tensor(empty(torch.uint8, depth // 2), scales, empty(torch.float32))
-    return empty(dtype, depth)
+    if not isinstance(consumer, NativeWeight):
+        return torch.empty(rows, depth, dtype=dtype, device=device)
+    out = format_named(consumer.format).empty((rows, depth), device)
+    if isinstance(out, NVFP4Tensor):  # The matmul reads a row's scales 16 at a time, so there is room for whole reads.
+        return replace(out, group_scales=out.codes.new_empty(rows, ceil_div(depth, 256) * 16)[:, : depth // 16])
+    return out
 
 
 def pointers(rows: Matrix) -> tuple[Tensor, ...]:

@@ -90,9 +90,9 @@ def cache_folder() -> Path:
 
 
 @cache
-def kernels_digest() -> str:
-    """A hash of the kernels' source and of the shipped tables."""
-    files = sorted([*SHIPPED.parent.glob("*.py"), *SHIPPED.glob("*.json")])
+def source_digest(folder: Path) -> str:
+    """A hash of the Python files under a folder of the package, and of the shipped tables."""
+    files = sorted([*folder.rglob("*.py"), *SHIPPED.glob("*.json")])
     return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files))
 
 
@@ -108,15 +108,17 @@ def tuned_path(chip: str) -> Path:
 
 def read_tuned(chip: str) -> Table:
     """The table that `unmask tune` stored for this chip. One that is stale or damaged is ignored, with a warning."""
-    path = tuned_path(chip)
+    path, fault = tuned_path(chip), "it is damaged or cannot be read"
     try:
-        return _verified(json.loads(path.read_bytes()), chip)
+        stored, header = json.loads(path.read_bytes()), _header(chip)
+        if key := next((key for key in header if stored[key] != header[key]), None):
+            fault = f"it was made for {key} {stored[key]!r:.60}, not {header[key]!r}"
+        elif _checksum(table := _TABLE.validate_python(stored["entries"])) == stored["checksum"]:
+            return table
     except (FileNotFoundError, NotADirectoryError):
         return ()
-    except _StaleError as error:
-        fault = str(error)
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        fault = "it is damaged or cannot be read"
+        pass
     _warn_once(f"Ignoring the tuned tiles in {path}, since {fault}. Run `unmask tune` again, or delete the file")
     return ()
 
@@ -131,27 +133,13 @@ def write_tuned(chip: str, entries: Sequence[Entry]) -> Path:
     return draft.replace(path)
 
 
-class _StaleError(Exception):
-    pass
-
-
 def _header(chip: str) -> dict[str, object]:
     """A tile is known to fit and to compute rightly only with the chip, compiler and kernels that it was tried on."""
-    return {"version": VERSION, "chip": chip, "triton": triton.__version__, "kernels": kernels_digest()}
+    return {"version": VERSION, "chip": chip, "triton": triton.__version__, "kernels": source_digest(SHIPPED.parent)}
 
 
 def _checksum(table: Table) -> str:
     return xxhash.xxh3_64_hexdigest(_TABLE.dump_json(table, exclude_defaults=True))
-
-
-def _verified(stored: dict[str, object], chip: str) -> Table:
-    for key, now in _header(chip).items():
-        if stored[key] != now:
-            raise _StaleError(f"it was made for {key} {stored[key]!r:.60}, not {now!r}")
-    table = _TABLE.validate_python(stored["entries"])
-    if stored["checksum"] != _checksum(table):
-        raise ValueError("the entries have changed")
-    return table
 
 
 @cache

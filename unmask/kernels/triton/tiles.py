@@ -142,6 +142,4 @@ def target_of(device: torch.device) -> Target:
     if device.type == "meta":
         return Target(capability=90, processors=132)
     chip = torch.cuda.get_device_properties(device)
-    if chip.major < 8 or torch.version.hip:
-        raise ValueError(f"The triton backend needs an NVIDIA GPU of compute capability 8.0 or more, not {chip.name}.")
     return Target(10 * chip.major + chip.minor, chip.multi_processor_count, chip.name, read_tuned(chip.name))

@@ -71,8 +71,8 @@ class Checkpoint:
     def tensor(self, name: str, shape: tuple[int, ...], dummy: float | None) -> Callable[[], Tensor]:
         """A tensor that is read whole. `dummy` is its value among dummy weights, where None is random."""
         module = name.removesuffix(".weight")
-        if len(shape) == 2 and module != name and self._layout and self._layout.holds(self, module):
-            matrix = self.matrix(module, shape)  # the scheme covers a module that runs unquantized here
+        if len(shape) == 2 and module != name and (matrix := self.matrix(module, shape)).is_quantized:
+            # The scheme covers a module that runs unquantized here.
             return lambda: torch.cat([p.dequantize() for p in matrix.pieces() if isinstance(p, QuantizedTensor)])
         entry = self.take(name, [shape])
         return lambda: entry.read(...)
@@ -80,9 +80,9 @@ class Checkpoint:
     def matrix(self, module: str, shape: tuple[int, int]) -> StoredMatrix:
         """A module's weight, as it is stored."""
         name, layout = f"{module}.weight", self._layout
-        if layout and layout.holds(self, module):
+        if layout and (read := layout.open(self, module, shape)):
             self._passed_over |= {f"{module}.{suffix}" for suffix in layout.unused}
-            return StoredMatrix(name, shape, layout.storage, layout.open(self, module, shape))
+            return StoredMatrix(name, shape, layout.storage, read)
         entry = self.take(name, [shape])
         return StoredMatrix(name, shape, FLOATS[entry.dtype], entry.piece)
 

@@ -71,7 +71,7 @@ def quantize_checkpoint(
         classes = folder.config.section("auto_map")
         config["auto_map"] = {role: name for role, name in classes.items() if _has_code(folder, name)}
     declared = {"quant_method": layout, "ignore": sorted(dense), FORMAT_KEY: FORMAT_VERSION}
-    config["quantization_config"] = declared | layouts[layout].declaration()
+    config["quantization_config"] = declared | layouts[layout].declaration
     config |= told
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}-") as scratch:
