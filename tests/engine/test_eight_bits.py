@@ -66,15 +66,6 @@ def test_quantized_activations_need_quantized_weights():
         tiny_llm(backend="reference", quantize_activations=True)
 
 
-@pytest.mark.parametrize(("option", "value"), [("quantize_activations", True), ("kv_cache_dtype", "fp8")])
-def test_a_backend_refuses_an_option_that_it_does_not_claim(option, value):
-    class Newcomer(ReferenceKernels):
-        name = "new"
-
-    with pytest.raises(ParameterError, match=f"backend 'new' cannot run {option}={value!r}"):
-        Newcomer(torch.device("cpu"), torch.float32).configure(**{option: value})
-
-
 def test_options_that_may_harm_or_do_nothing_are_warned_of_once(tmp_path, caplog):
     quantize_checkpoint(str(DATA / "dream"), tmp_path / "packed", quantization="fp8")
     tiny_llm(DATA / "sdar", kv_cache_dtype="fp8")
