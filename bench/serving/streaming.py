@@ -23,6 +23,7 @@ from bench.serving.common import chunks, served, session
 from bench.timing import hardware
 from unmask import LLM, SamplingParams
 from unmask.config.options import flag_of
+from unmask.heap import frozen_heap
 
 
 async def stream_all(url: str, prompts: list[Any], settings: dict[str, Any], clients: int) -> list[list[str]]:
@@ -57,7 +58,8 @@ def main() -> None:
         options = options_for(args.clients, args.max_tokens) | {"max_num_seqs": args.clients}
         llm = LLM(folder, **options)
         flags = [f"{flag_of(name)}={value}" for name, value in options.items()]
-        with served(folder, *flags, threads=1) as (url, pid):
+        # This process holds torch, and a collection that walked all of it would pause the clients.
+        with served(folder, *flags, threads=1) as (url, pid), frozen_heap():
             server = psutil.Process(pid)
             for turn in range(args.rounds):  # the two take turns, so that a slow spell touches both
                 settings = static_rule(BLOCK, args.max_tokens).given() | {"cache_salt": str(turn)}

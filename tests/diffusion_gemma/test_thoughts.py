@@ -44,7 +44,7 @@ def test_both_parts_only_grow_and_end_the_same(style, prompt, written, reasoning
     tags = thought_tags(tokenizer, "model\n" + prompt.format(**spelled))
     ids = tokenizer.encode(written.format(**spelled), add_special_tokens=False)
     for size in (1, 3, len(ids)):
-        stream = TextStream(tokenizer, SamplingParams(stop=["STOP"]), tags, streaming=True)
+        stream = TextStream(tokenizer, SamplingParams(stop=["STOP"]), tags)
         for start in range(0, len(ids), size):
             if stream.stop is None:
                 stream.add(ids[start : start + size])

@@ -90,7 +90,7 @@ def test_streams_of_invalid_utf8_join_to_the_plain_answer(llm):
 def test_a_character_or_marker_split_across_tokens_is_held_back(llm, step):
     tokenizer = llm.engine.tokenizer
     ids = tokenizer.encode("né 😀 <e <end> more")
-    stream, seen = TextStream(tokenizer, SamplingParams(stop=["<end>"]), None, streaming=True), []
+    stream, seen = TextStream(tokenizer, SamplingParams(stop=["<end>"]), None), []
     for start in range(0, len(ids), step):
         stream.add(ids[start : start + step])
         seen.append(stream.text[:])

@@ -29,8 +29,8 @@ def test_only_the_first_tokens_and_the_end_are_reported_between_rounds(monkeypat
     assert streamed(monkeypatch, PROMPTS, 1 / 64, 3 / 128) == [[4, 12, 24, 32]] * 3
 
 
-def test_rounds_are_at_most_a_tenth_of_a_second_apart(monkeypatch):
-    assert streamed(monkeypatch, PROMPTS, 1 / 16, 100) == [[4, 8, 16, 24, 32]] * 3
+def test_rounds_are_at_most_a_quarter_of_a_second_apart(monkeypatch):
+    assert streamed(monkeypatch, PROMPTS, 1 / 8, 100) == [[4, 8, 16, 24, 32]] * 3
 
 
 @pytest.mark.parametrize(

@@ -55,9 +55,9 @@ def decoded(backend, ids, skip=True):
     return backend.decode([backend.token_to_id("a"), *ids], skip)[1:]
 
 
-def streamed(tokenizer, ids, params, draw, streaming=True):
+def streamed(tokenizer, ids, params, draw):
     """The joined pieces of a stream that gets a few tokens at a time, and how many tokens it took."""
-    stream, text, taken = TextStream(tokenizer, params, None, streaming), "", 0
+    stream, text, taken = TextStream(tokenizer, params, None), "", 0
     while taken < len(ids) and not stream.stop:
         taken += stream.add(ids[taken : taken + draw.choice((1, 2, 3, 5, 8, 13))])
         text += stream.text[len(text) :]
@@ -71,9 +71,9 @@ def test_any_tokens_stream_to_the_plain_text(kind):
     for seed in range(1500):
         draw = random.Random(seed)
         ids, skip = any_tokens(tokenizer.backend, draw), draw.random() < 0.7
-        for streaming, stop in ((False, None), (True, None), (True, ["ab never"])):
+        for stop in (None, ["ab never"]):
             params = SamplingParams(skip_special_tokens=skip, stop=stop)
-            text, _ = streamed(tokenizer, ids, params, draw, streaming)
+            text, _ = streamed(tokenizer, ids, params, draw)
             assert text == decoded(tokenizer.backend, ids, skip), seed
 
 

@@ -21,10 +21,7 @@ class CompletionBuilder:
         self.draft: list[DraftToken] = []
         self.settle_times: list[float] = []  # of each step that gave it tokens
         self._index, self._request, self._tokenizer = index, request, tokenizer
-        self._text: TextStream | None = None
-        if tokenizer:
-            params, tags = request.params, request.thought_tags
-            self._text = TextStream(tokenizer, params, tags, request.streaming, request.call_tags)
+        self._text = tokenizer and TextStream(tokenizer, request.params, request.thought_tags, request.call_tags)
         self._top = request.params.logprobs
         self._token_ids: list[int] = []
         self._commit_steps: list[int] = []
@@ -71,10 +68,7 @@ class CompletionBuilder:
                 output.phases["thinking"] = Phase(thinking, turn - started)
             ended = self._ended or time.perf_counter()
             output.phases["answer"] = Phase(count - thinking, ended - turn)
-        logs: dict[str, tuple[Log, int]] = {
-            "token_ids": (ids, count),
-            "commit_steps": (steps, count),
-        }
+        logs: dict[str, tuple[Log, int]] = {"token_ids": (ids, count), "commit_steps": (steps, count)}
         if text:
             logs["text"] = text.text, text.text.length
         if self._top is not None:

@@ -36,8 +36,10 @@ class Detokenizer:
         waiting, old = self.waiting, len(self.waiting)
         waiting += filterfalse(self.hidden.__contains__, filter(self._tokenizer.has_token, ids))
         for end in range(len(waiting), old, -1):
-            # The last few tokens decide it, so a long wait does not decode all of its tokens again at each one.
-            start, last = end - LOOK_BACK if end > LOOK_BACK else 0, waiting[end - 1]
+            # Nearly always, all the tokens make whole text. If not, the last few decide it, so that a long wait does not
+            # decode all of its tokens again at each one.
+            is_first_try = not old and end == len(waiting)
+            start, last = 0 if is_first_try else max(end - LOOK_BACK, 0), waiting[end - 1]
             text = self._decode(waiting[start:end])
             if last not in self._bytes if self._bytes else not text.endswith(REPLACEMENT):
                 text = self._decode(waiting[:end]) if start else text

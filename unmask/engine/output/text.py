@@ -16,12 +16,7 @@ class TextStream:
     """`text` and `reasoning` hold only what is certain, and end the same however the tokens arrive."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        params: SamplingParams,
-        tags: ThoughtTags | None,
-        streaming: bool,
-        call_tags: tuple[str, ...] = (),
+        self, tokenizer: Tokenizer, params: SamplingParams, tags: ThoughtTags | None, call_tags: tuple[str, ...] = ()
     ) -> None:
         self.text, self.reasoning = TextLog(), TextLog()
         self.thought = ThoughtSplitter(tags)
@@ -31,28 +26,25 @@ class TextStream:
         self._keeps_stop = params.include_stop_str_in_output
         self._stops = StopFinder(params.stop, self._detokenizer.hidden, self._keeps_stop) if params.stop else None
         self._trial: tuple[ThoughtSplitter, StopFinder] | None = None
-        self._incremental = bool(streaming or params.stop or tags or call_tags)  # otherwise it is decoded at the end
         self._structured = params.structured_outputs is not None
         self._tokens = 0
         self._min_tokens = params.min_tokens or 0
 
     def add(self, ids: Sequence[int]) -> int:
         """Adds tokens, and returns how many it took: fewer than all if one completes a stop string."""
-        if not self._incremental:
-            self._detokenizer.waiting += ids
-        elif not self._stops and self.thought.is_over:
+        if not self._stops and self.thought.is_over:
             self.text.append(self._detokenizer.add(ids))
-        else:
-            for count, token in enumerate(ids, 1):
-                was_thinking = self.thought.is_open
-                if self._stops:
-                    self._stops.armed = self._tokens >= self._min_tokens
-                self._add_one(token)
-                self._tokens += 1
-                if was_thinking or self.thought.is_open:
-                    self.thought_tokens = self._tokens
-                if self.stop:
-                    return count
+            return len(ids)
+        for count, token in enumerate(ids, 1):
+            was_thinking = self.thought.is_open
+            if self._stops:
+                self._stops.armed = self._tokens >= self._min_tokens
+            self._add_one(token)
+            self._tokens += 1
+            if was_thinking or self.thought.is_open:
+                self.thought_tokens = self._tokens
+            if self.stop:
+                return count
         return len(ids)
 
     def add_stop_token(self, token: int) -> None:
