@@ -11,9 +11,10 @@ R = TypeVar("R")
 class ParameterError(ValueError):
     """An argument is out of range, or the model cannot honour it. `param` is its name."""
 
-    def __init__(self, param: str, message: str) -> None:
+    def __init__(self, param: str, message: str, because: Sequence[str] = ()) -> None:
         super().__init__(param, message)
         self.param = param
+        self.because = because  # the other settings without which the argument might be accepted
 
     def __str__(self) -> str:
         return str(self.args[1])

@@ -35,7 +35,7 @@ class InProcess:
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         self._llm = LLM(model, **options)
         self.tokenizer = self._llm.prompts.tokenizer
-        self.context = self._llm.engine.input_processor.max_request_len
+        self.context = self._llm.inputs.max_request_len
 
     def score(self, pairs: Sequence[Pair], settings: Json, samples: int) -> list[float]:
         prompts, continuations = zip(*pairs, strict=True)

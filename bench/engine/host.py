@@ -29,7 +29,6 @@ from unmask.engine.worker.runner import GPU_ROWS_A_REQUEST
 from unmask.heap import full_collections_postponed
 from unmask.kernels.interface import Sampled, Stat
 from unmask.protocol import parse_request
-from unmask.protocol.call import Chunker
 from unmask.sampler.output import Proposals
 
 BLOCK, STEPS_PER_BLOCK = 32, 8
@@ -222,10 +221,10 @@ def scored_stream(folder: Path, lengths: tuple[int, int], rounds: int) -> Row:
 
     def run(tokens: int, stream: bool) -> list[Any]:
         body = static_rule(BLOCK, tokens).given() | {"prompt": "The", "logprobs": 5, "stream": stream}
-        call = parse_request("/v1/completions", body, engine, "model")
+        call = parse_request("/v1/completions", body, engine.input_processor, "model")
         engine.reset_prefix_cache()
-        engine.add(engine.input_processor.prepare(call.prompts[0], call.params, report=call.report))
-        chunker, sent = Chunker(call, "id"), []
+        engine.add(*call.requests)
+        chunker, sent = call.chunker("id"), []
         while engine.has_work:
             for output in engine.step():
                 sent += map(json.dumps, chunker.chunks(0, output) if stream else [call.response("id", [output])])

@@ -32,7 +32,7 @@ def main() -> None:
 
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
     labels = tokenizer.encode(" yes no")
-    prompts = [next(decide(llm.engine, DecisionRequest.parse(request)))[0].prompt.token_ids for request in requests]
+    prompts = [next(decide(llm.inputs, DecisionRequest.parse(request)))[0].prompt.token_ids for request in requests]
     with torch.inference_mode():
         model(torch.tensor([prompts[0][:64]]))
         started = time.perf_counter()

@@ -45,8 +45,8 @@ def cuts(model: str, count: int) -> list[Cut]:
 
 def complete(llm: LLM, cut: Cut, **limits: Any) -> str:
     body = {"prompt": cut.prompt, "suffix": cut.suffix, "temperature": 0, **limits}
-    call = parse_request("/v1/completions", body, llm.engine, "model")
-    llm.engine.add(*call.prepare(llm.engine))
+    call = parse_request("/v1/completions", body, llm.inputs, "model")
+    llm.engine.add(*call.requests)
     while not (outputs := llm.engine.step()):
         pass
     return call.response("id", outputs)["choices"][0]["text"]

@@ -70,7 +70,7 @@ def test_compressed_bodies_that_are_damaged_huge_or_of_another_kind(server):
 
 def test_async_llm(gemma, answers):
     with AsyncLLM(gemma, device="cpu", **SIZES) as llm:
-        assert asyncio.run(llm.run_rounds(decide(llm.engine, DecisionRequest.parse(REQUEST))))["answers"] == answers
+        assert asyncio.run(llm.run_rounds(decide(llm.inputs, DecisionRequest.parse(REQUEST))))["answers"] == answers
 
 
 def test_a_batch_file_mixes_decisions_with_prompts(gemma, answers, tmp_path):

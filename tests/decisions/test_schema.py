@@ -60,7 +60,7 @@ def test_a_faulty_question(llm, key, question, cause):
 )
 def test_a_faulty_field(llm, name, value):
     with pytest.raises(ParameterError) as caught:
-        next(decide(llm.engine, DecisionRequest.parse(REQUEST | {name: value})))
+        next(decide(llm.inputs, DecisionRequest.parse(REQUEST | {name: value})))
     assert caught.value.param == name
 
 

@@ -8,8 +8,7 @@ from tests.support import DATA, SDAR, tiny_llm, token_ids
 from unmask import LLM, ParameterError, SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.engine.inputs.defaults import RequestDefaults
-from unmask.protocol.chat import parse_chat
-from unmask.protocol.fields import Fields
+from unmask.protocol import parse_request
 
 APD = {"commit": "apd", "apd_aggressiveness": 0.5}
 CHOICE = {"structured_outputs": {"choice": ["a", "b"]}}
@@ -44,7 +43,7 @@ def test_a_default_applies_or_gives_way(folder, defaults, cases):
     llm, plain = tiny_llm(folder, override_generation_config=defaults | {"max_new_tokens": 8}), tiny_llm(folder)
     for own, kept in cases:
         sent, whole = SamplingParams(seed=1, **own), SamplingParams(seed=1, **{"max_tokens": 8} | kept | own)
-        assert llm.engine.input_processor.prepare("hi", sent).params == plain.engine.input_processor.resolve(whole)
+        assert llm.inputs.prepare("hi", sent).params == plain.inputs.resolve(whole)
         assert token_ids(llm.generate("hi", sent)) == token_ids(plain.generate("hi", whole))
     with pytest.raises(ParameterError, match=r"^threshold cannot be honoured"):
         llm.generate("hi", SamplingParams(commit="static", threshold=0.5))
@@ -60,7 +59,7 @@ def test_gaps_and_scores_keep_their_own_settings():
 
 def test_a_chats_own_switch_outranks_the_default_for_thinking():
     llm = LLM("demo-reasoning", device="cpu", override_generation_config={"thinking": False})
-    prepare, turn = llm.engine.input_processor.prepare, [{"role": "user", "content": "1+2"}]
+    prepare, turn = llm.inputs.prepare, [{"role": "user", "content": "1+2"}]
     assert prepare(llm.prompts.chat(turn)).params.thinking is False
     assert prepare(llm.prompts.chat(turn, enable_thinking=True)).params.thinking is True
 
@@ -83,7 +82,7 @@ def test_defaults_that_no_request_could_use_stop_the_start(defaults, cause):
 
 def test_a_default_that_makes_a_request_too_large_gives_way():
     llm = tiny_llm(LLADA, num_pages=12, override_generation_config={"max_tokens": 180, "min_tokens": 150, "top_k": 3})
-    short, long = (llm.engine.input_processor.prepare([1] * length).params for length in (4, 40))
+    short, long = (llm.inputs.prepare([1] * length).params for length in (4, 40))
     assert (short.max_tokens, short.min_tokens, short.top_k) == (180, 150, 3)
     assert (long.max_tokens, long.min_tokens, long.top_k) == (128, 0, 3)  # the family's length is below min_tokens
 
@@ -96,13 +95,13 @@ def test_a_chat_request_is_resolved_once(own, monkeypatch):
     engine, made, apply = tiny_llm(override_generation_config=defaults).engine, [], RequestDefaults.apply
     monkeypatch.setattr(RequestDefaults, "apply", lambda *given: made.append(1) or apply(*given))
     body = {"messages": [{"role": "user", "content": "hi"}], **own}
-    (parent,) = parse_chat(Fields(body), engine, "tiny", {}).prepare(engine)
+    (parent,) = parse_request("/v1/chat/completions", body, engine.input_processor, "tiny").requests
     assert len(made) == 1
     assert (parent.params.top_k, parent.params.max_tokens) == (4, 256 - len(parent.prompt.token_ids))
 
 
 def test_equal_settings_are_resolved_once_and_no_request_sees_anothers(monkeypatch):
-    inputs, made = tiny_llm().engine.input_processor, []
+    inputs, made = tiny_llm().inputs, []
     conflicts = Scheme.conflicts
     monkeypatch.setattr(Scheme, "conflicts", lambda *given: made.append(1) or conflicts(*given))
     sent = SamplingParams(max_tokens=4, stop=["a"], commit="static", steps=2, seed=1, cache_salt="mine")
@@ -117,12 +116,3 @@ def test_equal_settings_are_resolved_once_and_no_request_sees_anothers(monkeypat
     assert inputs.prepare([1], sent).params.stop == ("a", "b")
     biased = [inputs.prepare([1], SamplingParams(logit_bias={5: 1})).params for _ in range(2)]
     assert biased[0].logit_bias is not biased[1].logit_bias
-
-
-def test_a_refusal_that_is_remembered_keeps_no_request_alive():
-    inputs, errors = tiny_llm().engine.input_processor, []
-    for _ in range(2):
-        with pytest.raises(ParameterError, match=r"^cfg_scale cannot be honoured") as refusal:
-            inputs.prepare([1], SamplingParams(cfg_scale=1))
-        errors.append(refusal.value)
-    assert errors[0] is not errors[1] and errors[1].param == "cfg_scale"

@@ -30,7 +30,7 @@ def llm_of(tmp_path_factory):
 
 def submit(engine, body):
     """As the server does."""
-    parents, caller = parse_request("/v1/completions", body, engine, "tiny").prepare(engine), object()
+    parents, caller = parse_request("/v1/completions", body, engine.input_processor, "tiny").requests, object()
     for parent in parents:
         engine.add(parent, caller)
     return parents

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support import DATA, SDAR, edited_copy, tiny_llm
+from tests.support import DATA, SDAR, drain, edited_copy, tiny_llm
 from unmask import ParameterError, SamplingParams
 from unmask.config.foreign import BODY, SYNONYMS
 from unmask.config.options import options_of
@@ -27,11 +27,11 @@ def test_a_body_is_answered_offline_and_left_as_it_was(llm):
     body = {"messages": [{"role": "developer", "content": [{"type": "text", "text": "hi"}]}], "seed": 1}
     body |= {"max_completion_tokens": 5, "logprobs": True, "chat_template_kwargs": {"enable_thinking": False}}
     original = copy.deepcopy(body)
-    call = parse_request("/v1/chat/completions", body, llm.engine, "tiny")
+    call = parse_request("/v1/chat/completions", body, llm.inputs, "tiny")
     assert body == original
     assert call.params == SamplingParams(seed=1, max_tokens=5, logprobs=0, thinking=False)
-    assert call.prompts[0].text == "<|im_start|>system\nhi<|im_end|>\n<|im_start|>assistant\n"
-    outputs = llm.generate(call.prompts, call.params)
+    assert call.requests[0].prompt.text == "<|im_start|>system\nhi<|im_end|>\n<|im_start|>assistant\n"
+    outputs = llm.generate(call.requests[0].prompt, call.params)
     response = call.response("id-1", outputs)
     assert (response["id"], response["model"], response["object"]) == ("id-1", "tiny", "chat.completion")
     assert response["choices"][0]["message"] == {"role": "assistant", "content": outputs[0].outputs[0].text}
@@ -39,7 +39,7 @@ def test_a_body_is_answered_offline_and_left_as_it_was(llm):
 
 def test_another_url_is_refused(llm):
     with pytest.raises(ParameterError) as refusal:
-        parse_request("/v1/embeddings", {}, llm.engine, "tiny")
+        parse_request("/v1/embeddings", {}, llm.inputs, "tiny")
     status, body = error_response(refusal.value)
     assert (status, body["error"]["param"]) == (400, "url")
 
@@ -57,12 +57,12 @@ def test_prompt_tokens_are_bounded_over_all_answers(tmp_path):
     folder = edited_copy(SDAR, tmp_path / "long", {"max_position_embeddings": 8192})
     engine = tiny_llm(folder, max_model_len=8192, num_pages=8).engine
     with pytest.raises(ParameterError, match="counting each prompt n times"):
-        parse_request("/v1/completions", {"prompt": [[5] * 4097] * 8, "n": 128}, engine, "tiny")
+        parse_request("/v1/completions", {"prompt": [[5] * 4097] * 8, "n": 128}, engine.input_processor, "tiny")
 
 
 def chat(engine, defaults=None, **fields):
     body = {"messages": [{"role": "user", "content": "hi"}]} | fields
-    return parse_request("/v1/chat/completions", body, engine, "tiny", defaults)
+    return parse_request("/v1/chat/completions", body, engine.input_processor, "tiny", defaults)
 
 
 @pytest.mark.parametrize(("num_pages", "block_size", "total"), [(64, 4, 400), (20, 4, 320), (20, 48, 288)])
@@ -70,7 +70,7 @@ def test_a_turn_with_no_limit_runs_as_far_as_the_context_and_the_pool_allow(num_
     llm = tiny_llm(max_model_len=400, num_pages=num_pages)
     call = chat(llm.engine, ignore_eos=True, block_size=block_size, commit="static", steps=1)
     params = replace(call.params, max_tokens=call.requests[0].params.max_tokens)
-    assert call.usage(llm.generate(call.prompts, params))["total_tokens"] == total
+    assert call.usage(llm.generate(call.requests[0].prompt, params))["total_tokens"] == total
 
 
 @pytest.mark.parametrize("model", ["demo", DATA / "dream"], ids=["its own", "bidirectional"])
@@ -96,6 +96,14 @@ def test_descriptions_do_not_count_towards_the_size_of_the_tools_grammar(llm):
     parameters = {"type": "object", "properties": dict.fromkeys(["description", *"abcde"], described)}
     functions = ({"name": f"f{n}", "parameters": parameters, "strict": True} for n in range(MAX_TOOLS))
     body = {"tools": [{"type": "function", "function": each} for each in functions], "tool_choice": "required"}
-    params = ToolUse(Fields(body), llm.engine.input_processor).constrain(SamplingParams())
+    params = ToolUse(Fields(body), llm.inputs).constrain(SamplingParams())
     assert params.structured_outputs.grammar.count('"description":{"type":"string"}') == MAX_TOOLS
     assert "description" in described  # The model is still shown it.
+
+
+def test_a_reply_has_the_ids_of_the_prompt_that_ran_when_thinking_changes_it():
+    llm = tiny_llm(chat_template="{{ messages[0].content }}{{ ' Think.' if enable_thinking }}")
+    call = chat(llm.engine, thinking=True, return_token_ids=True, max_tokens=1)
+    llm.engine.add(*call.requests)
+    reply = call.response("id", list(drain(llm.engine).values()))
+    assert llm.prompts.tokenizer.decode(reply["prompt_token_ids"]) == "hi Think."

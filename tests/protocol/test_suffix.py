@@ -14,8 +14,8 @@ LONGEST = 9
 
 def request(engine, prompt, suffix, **fields):
     body = {"prompt": prompt, "suffix": suffix, "max_tokens": LONGEST, "seed": 3} | fields
-    call = parse_request("/v1/completions", body, engine, "tiny")
-    (parent,) = call.prepare(engine)
+    call = parse_request("/v1/completions", body, engine.input_processor, "tiny")
+    (parent,) = call.requests
     engine.add(parent)
     return call, parent.id
 

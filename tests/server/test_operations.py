@@ -128,7 +128,7 @@ def test_a_fault_in_one_answer_fails_that_request_alone(server):
 
 
 def test_a_bug_in_a_route_gets_the_error_shape_and_an_id(server, monkeypatch):
-    monkeypatch.setattr(server.service.llm.engine.input_processor, "start", None)
+    monkeypatch.setattr(server.service.llm.inputs, "prepare", None)
     with pytest.raises(openai.InternalServerError) as failure:
         server.complete()
     assert failure.value.request_id in failure.value.message

@@ -42,7 +42,7 @@ class _PromptsOnly(Engine):
         device: Any = SimpleNamespace(model=self.model, head=SimpleNamespace(processors=()), **sizes)
         self.pool = device
         defaults = RequestDefaults(config.request_defaults(), self.scheme)
-        self.input_processor = InputProcessor(self.scheme, self.tokenizer, device, config, defaults)
+        self.input_processor = InputProcessor(config, self.folder, self.tokenizer, device, defaults)
 
 
 def preview(job: Job, out: TextIO, log: TextIO) -> int:

@@ -30,8 +30,8 @@ from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.engine.request import Rounds
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
 from unmask.protocol import error_body, error_response, parse, parse_request
-from unmask.protocol.common import known_as, merge_response_format
-from unmask.protocol.errors import Json
+from unmask.protocol.call import merge_response_format
+from unmask.protocol.errors import Json, known_as
 from unmask.protocol.fields import Fields
 from unmask.protocol.logprobs import prompt_logprobs as by_token_id
 from unmask.protocol.logprobs import trajectory_lists
@@ -128,7 +128,7 @@ def _decide(body: Json, record: Record, engine: Engine, options: RowOptions) -> 
             body[name] = read_json(name, body[name])
     if isinstance(body.get("thinking"), bool):
         body["thinking"] = "always" if body["thinking"] else "off"
-    reply = yield from decide(engine, DecisionRequest.parse(body), options.model_name)
+    reply = yield from decide(engine.input_processor, DecisionRequest.parse(body), options.model_name)
     del reply["diagnostics"]["seconds"]
     return reply
 
@@ -153,16 +153,17 @@ def _openai_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
         model_name = options.model_name or engine.config.model
         if fields.get("url") in (CHAT, RESPONSES) and isinstance(body, dict):
             body = options.tool_fields | body
-        call = parse_request(fields.get("url", ""), body, engine, model_name, _job_settings(record, options))
+        call = parse_request(
+            fields.get("url", ""), body, engine.input_processor, model_name, _job_settings(record, options)
+        )
         if call.stream:
             raise ParameterError("stream", "a batch cannot stream; leave stream out")
-        parents = call.prepare(engine)
     except ParameterError as error:
         status, refusal = error_response(error)
         return responded(422 if fields.get("url") == DECISION_URL else status, refusal)
     except GenerationError as error:
         return responded(500, error_body(500, str(error)))
-    outputs = _as_the_job_began((yield parents), options)
+    outputs = _as_the_job_began((yield call.requests), options)
     if failure := _failure(record, outputs):
         return responded(500, error_body(500, failure["message"]))
     reply = responded(200, call.response(request_id, outputs))

@@ -122,7 +122,8 @@ class AnswerForm:
     def onto(self, params: SamplingParams) -> SamplingParams:
         if self.response_format is None:
             return params
-        from unmask.protocol.common import known_as, merge_response_format
+        from unmask.protocol.call import merge_response_format
+        from unmask.protocol.errors import known_as
         from unmask.protocol.fields import Fields  # imports torch
 
         fields = Fields({"response_format": self.response_format, "structured_outputs": params.structured_outputs})

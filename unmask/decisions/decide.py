@@ -10,7 +10,7 @@ from typing import Any
 
 from unmask.decisions.requests import RequestBuilder
 from unmask.decisions.schema import DecisionRequest, Question
-from unmask.engine.engine import Engine
+from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.records import RequestOutput
 from unmask.engine.request import ParentRequest, Rounds
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
@@ -19,10 +19,10 @@ MAX_AUTO_QUESTIONS = 2  # `auto` does not think about a larger group
 SCORE_TEMPERATURE = 0.375
 
 
-def decide(engine: Engine, request: DecisionRequest, model_name: str | None = None) -> Rounds:
+def decide(inputs: InputProcessor, request: DecisionRequest, model_name: str | None = None) -> Rounds:
     """The rounds of requests that answer a decision. The caller runs them, so they share its batch with other work."""
     started = time.perf_counter()
-    requests = RequestBuilder(engine, request)
+    requests = RequestBuilder(inputs, request)
     mode = request.settings.thinking or "auto"
     if mode == "always" and not requests.can_think:
         cause = "a decision thinks between the tags of a chat template, and this model does not think that way"
@@ -60,7 +60,7 @@ def decide(engine: Engine, request: DecisionRequest, model_name: str | None = No
 
     thought_tokens = sum(map(len, thoughts))
     return {
-        "model": model_name or engine.config.model,
+        "model": model_name or inputs.model_name,
         "answers": {q.id: answer_for(q, readings[q.id], requests.preset) for q in request.questions},
         "usage": {
             "input_tokens": sum(len(read.prompt_token_ids) for read in reads),

@@ -10,7 +10,7 @@ from unmask.decisions.form import GAP, SYSTEM, Form, forms_for, question_ranges,
 from unmask.decisions.schema import DecisionRequest
 from unmask.decoders.canvas import CanvasDiffusion
 from unmask.decoders.prompt import Prompt, Template
-from unmask.engine.engine import Engine
+from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.records import CompletionOutput
 from unmask.engine.output.thoughts import thought_tags
 from unmask.engine.request import ParentRequest
@@ -30,33 +30,33 @@ PRESET = "super-decider"
 class RequestBuilder:
     """Makes the requests of one decision. `forms` has the answer form of each group of questions."""
 
-    def __init__(self, engine: Engine, request: DecisionRequest) -> None:
-        self._engine = engine
+    def __init__(self, inputs: InputProcessor, request: DecisionRequest) -> None:
+        self._inputs = inputs
         self._request = request
-        self._tokenizer = engine.input_processor.prompts.tokenizer
-        self._on_canvas = isinstance(engine.scheme, CanvasDiffusion)
+        self._tokenizer = inputs.prompts.tokenizer
+        self._on_canvas = isinstance(inputs.scheme, CanvasDiffusion)
         self._has_template = bool(self._tokenizer.pretrained.chat_template)
         self._turn_end = sorted(self._tokenizer.turn_end_ids) if self._has_template else []
         tags = thought_tags(self._tokenizer, "") if self._has_template else None
-        if engine.scheme.thinks_in_blocks:  # it thinks in blocks, which a read cannot hold
+        if inputs.scheme.thinks_in_blocks:  # it thinks in blocks, which a read cannot hold
             tags = None
         self.can_think = tags is not None
         self._closer = tags.closer if tags else ""
         self._closer_id = self._tokenizer.id_of(self._closer)  # None if it takes several tokens
         self._opening = self._encode(f"{tags.opener}{tags.label}\n") if tags else []
         self._closing = self._encode(tags.closer + ("" if self._on_canvas else "\n\n")) if tags else []
-        named = self._on_canvas and any(PRESET in name for name in engine.folder.own_names)
+        named = self._on_canvas and any(PRESET in name for name in inputs.folder.own_names)
         self.preset = named if request.settings.preset is None else request.settings.preset == PRESET
-        if request.images and engine.model.vision is None:
+        if request.images and inputs.model.vision is None:
             raise ParameterError("images", "images cannot be honoured: this model takes only text")
         self._room = CANVAS - len(self._opening + self._closing + self._turn_end) if self._on_canvas else None
         self.forms = forms_for(request.questions, self._tokenizer, self._room)
 
     def thought(self, group: int) -> ParentRequest:
         """The request that thinks about a group's questions, up to the thought's closing tag."""
-        prompt, form, scheme = self._prompt(group, thinking=True), self.forms[group], self._engine.scheme
+        prompt, form, scheme = self._prompt(group, thinking=True), self.forms[group], self._inputs.scheme
         ids = prompt.token_ids + self._opening_tags(prompt)
-        longest = self._engine.input_processor.max_request_len
+        longest = self._inputs.max_request_len
         room = longest - len(ids) - len(form.token_ids + self._closing) - CANVAS_STEP
         if room < 1:
             message = f"A request can take {longest} tokens, and the state and questions leave none for a thought"
@@ -93,11 +93,10 @@ class RequestBuilder:
         given = self._request.settings
         seed = (given.seed + GROUP_SEED_STRIDE * group) % 2**64
         params = SamplingParams(seed=seed, cache_salt=given.cache_salt, **settings)
-        inputs = self._engine.input_processor
-        return inputs.start(inputs.resolve_request(prompt, params, use_defaults=False))
+        return self._inputs.prepare(prompt, params, use_defaults=False)
 
     def _prompt(self, group: int, thinking: bool) -> Prompt:
-        prompts, images = self._engine.input_processor.prompts, self._request.images
+        prompts, images = self._inputs.prompts, self._request.images
         text = user_text(self._request, self.forms[group])
         messages: list[Message] = []
         if self._has_template and _shows_system(self._tokenizer):
@@ -127,7 +126,7 @@ class RequestBuilder:
         """Under the preset, the span of each question in the prompt. The tokens of a span all see each other."""
         if not self.preset or prompt.images or len(prompt.token_ids) > MAX_RANGED_PROMPT:
             return ()
-        text, window = prompt.escaped_text or "", self._engine.model.sliding_window
+        text, window = prompt.escaped_text or "", self._inputs.model.sliding_window
         tokens = self._tokenizer.located(text, add_special_tokens=not self._has_template)
         spans: list[Span] = []
         for first, last in question_ranges(text, form, self._tokenizer.markers):

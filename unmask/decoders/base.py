@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from unmask.config.sampling import NEUTRAL, SamplingParams
 from unmask.decoders.plan import Plan
 from unmask.decoders.prompt import Prompt
-from unmask.decoders.settings import DECODING, Conflict, Lack
+from unmask.decoders.settings import DECODING, Lack
+from unmask.errors import ParameterError
 from unmask.kernels.interface import Stat
 from unmask.sampler.batch import OpenBlock, SampleRequest
 from unmask.sampler.output import SampleOutput
@@ -161,7 +162,7 @@ class Scheme(ABC):
         params = params.checked()
         resolved = self.with_defaults(params)
         for conflict in self.conflicts(params, resolved):
-            raise conflict.error
+            raise conflict
         return resolved
 
     def with_defaults(self, params: SamplingParams) -> SamplingParams:
@@ -175,18 +176,18 @@ class Scheme(ABC):
         """The first of `lacks` that names each setting."""
         return {name: lack for lack in reversed(list(self.lacks(params))) for name in lack.names}
 
-    def conflicts(self, given: SamplingParams, resolved: SamplingParams) -> Iterator[Conflict]:
-        """One for each given setting that asks for something that this scheme lacks."""
+    def conflicts(self, given: SamplingParams, resolved: SamplingParams) -> Iterator[ParameterError]:
+        """An error for each given setting that asks for something that this scheme lacks."""
         if given.approximate_cache == "delayed" and not self.delays_cache:
             message = (
                 "approximate_cache='delayed' is for block models whose masks are each predicted by their own row "
                 "alone: SDAR, SDAR-MoE, LLaDA2.0, Stable-DiffCoder and Tiny-A2D bd3lm"
             )
-            yield Conflict.of("approximate_cache", message)
+            yield ParameterError("approximate_cache", message)
         lacking = self.lacking(resolved)
         for name, value in given.given().items():
             if (lack := lacking.get(name)) and value != getattr(NEUTRAL, name):
-                yield Conflict.of(name, f"{name} cannot be honoured: {lack.reason}", *lack.because)
+                yield ParameterError(name, f"{name} cannot be honoured: {lack.reason}", lack.because)
 
     @abstractmethod
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:

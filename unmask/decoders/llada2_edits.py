@@ -10,7 +10,8 @@ from unmask.decoders.block import BlockDecoder, BlockDiffusion
 from unmask.decoders.masked import even
 from unmask.decoders.open_blocks import MaskedBlock
 from unmask.decoders.prompt import Prompt
-from unmask.decoders.settings import Conflict, Lack
+from unmask.decoders.settings import Lack
+from unmask.errors import ParameterError
 from unmask.sampler.batch import SampleRequest
 from unmask.sampler.random import Stream, uniform
 
@@ -24,11 +25,11 @@ class ShiftingEdits(BlockDiffusion):
     delete_id: int
     split_id: int
 
-    def conflicts(self, given: SamplingParams, resolved: SamplingParams) -> Iterator[Conflict]:
+    def conflicts(self, given: SamplingParams, resolved: SamplingParams) -> Iterator[ParameterError]:
         yield from super().conflicts(given, resolved)
         if (resolved.block_size or 1) % (count := self.routing_block):
             message = f"block_size must be a multiple of {count}: this model routes {count} positions at once"
-            yield Conflict.of("block_size", message)
+            yield ParameterError("block_size", message)
 
     def lacks(self, params: SamplingParams) -> Iterator[Lack]:
         reason = "this model deletes and inserts tokens, within one whole block at a time"

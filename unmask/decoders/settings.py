@@ -4,7 +4,6 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from unmask.config.sampling import settings_in
-from unmask.errors import ParameterError
 
 DECODING = settings_in("decoder", "commit")  # a scheme has only those of these that it names
 
@@ -19,14 +18,3 @@ class Lack(NamedTuple):
     def without(self, name: str) -> "Lack":
         """The same for the other names, for a scheme that has a setting which its base class lacks."""
         return self._replace(names=[each for each in self.names if each != name])
-
-
-class Conflict(NamedTuple):
-    """A reason to refuse a request. If one of `settings` is only a server's default, that is dropped instead."""
-
-    error: ParameterError
-    settings: tuple[str, ...]
-
-    @classmethod
-    def of(cls, name: str, message: str, *because: str) -> "Conflict":
-        return cls(ParameterError(name, message), (name, *because))

@@ -72,7 +72,7 @@ class Engine:
         self.pool = self.scheduler.pool
         mixins = [*config.sampler_mixins, BadWordsMixin, EditWritesMixin, APDCommitMixin]
         self.sampler = Sampler(mixins, self.model.vocab_size)
-        self.input_processor = InputProcessor(self.scheme, self.tokenizer, self.runner, config, defaults)
+        self.input_processor = InputProcessor(config, self.folder, self.tokenizer, self.runner, defaults)
         self.output_processor = OutputProcessor(self.tokenizer)
         self.requests = RequestTable()
         self.weights = WeightControl(self.runner, self.pool, self.requests)

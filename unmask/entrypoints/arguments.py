@@ -8,7 +8,7 @@ from typing import Any, NotRequired, TypedDict
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.prompt import Prompt
-from unmask.engine.engine import Engine
+from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.inputs.prompts import PromptBuilder, PromptInput
 from unmask.engine.request import Rounds
 from unmask.engine.scoring import score
@@ -73,7 +73,7 @@ def one_each(params: Params, count: int) -> Sequence[Any]:
     return each
 
 
-def scoring_rounds(engine: Engine, prompts: Any, continuations: Any, params: Params, samples: int) -> Rounds:
+def scoring_rounds(inputs: InputProcessor, prompts: Any, continuations: Any, params: Params, samples: int) -> Rounds:
     """Checks the arguments of `score`, and returns the work whose result is each continuation's log-likelihood."""
     if type(samples) is not int or not 1 <= samples <= MAX_SAMPLES:
         raise ParameterError("samples", f"samples must be an integer from 1 to {MAX_SAMPLES}; got {samples!r}")
@@ -81,5 +81,5 @@ def scoring_rounds(engine: Engine, prompts: Any, continuations: Any, params: Par
     if len(before) not in (1, len(after)):
         raise ParameterError("continuations", f"got {len(after)} continuations for {len(before)} prompts")
     work = list(zip(cycle(before), after, one_each(params, len(after)), strict=False))
-    likelihoods = for_each_prompt(lambda each: engine.input_processor.likelihood(*each), work)
-    return score(likelihoods, samples, engine.input_processor)
+    likelihoods = for_each_prompt(lambda each: inputs.likelihood(*each), work)
+    return score(likelihoods, samples, inputs)

@@ -36,10 +36,11 @@ class AsyncLLM:
         # Under a seed, equal requests draw in the order in which they are prepared, so that must be the calls' order.
         self._preparer = None if config.seed is None else ThreadPoolExecutor(1, "unmask-prepare")
         self.engine = self._thread.engine  # only its own thread may step it
-        self.prompts = self.engine.input_processor.prompts
+        self.inputs = self.engine.input_processor
+        self.prompts = self.inputs.prompts
         self._starting: dict[str | None, bool] = {}  # requests that the engine has yet to get: whether each is aborted
         if self.engine.tokenizer:  # This holds the GIL, so at the first grammar it would pause every running request.
-            self.engine.input_processor.grammars.vocabulary()
+            self.inputs.grammars.vocabulary()
 
     def __enter__(self) -> Self:
         return self
@@ -63,7 +64,7 @@ class AsyncLLM:
 
         def prepare() -> ParentRequest:
             plain = plain_prompt(self.prompts, listed(prompt))
-            return self.engine.input_processor.prepare(plain, sampling_params, request_id, report)
+            return self.inputs.prepare(plain, sampling_params, request_id, report)
 
         self._starting[request_id] = False
         try:
@@ -86,7 +87,7 @@ class AsyncLLM:
         samples: int = 128,
     ) -> list[float]:
         """The log-likelihood of each continuation after its prompt, as `LLM.score` gives it."""
-        prepare = partial(scoring_rounds, self.engine, prompts, continuations, sampling_params, samples)
+        prepare = partial(scoring_rounds, self.inputs, prompts, continuations, sampling_params, samples)
         return await self.run_rounds(await asyncio.get_running_loop().run_in_executor(self._preparer, prepare))
 
     async def run_rounds(self, rounds: Rounds) -> Any:
@@ -95,7 +96,7 @@ class AsyncLLM:
             return await run_rounds(rounds, lambda parents: running.enter_context(self.submit(parents, hold)))
 
     def submit(self, generations: Sequence[ParentRequest], hold: object = None) -> Outputs:
-        """Starts requests from `engine.input_processor.prepare`. Use the result in a `with` block."""
+        """Starts requests from `inputs.prepare`. Use the result in a `with` block."""
         return self._thread.submit(generations, hold=hold)
 
     def holding_weights(self) -> AbstractContextManager[object]:

@@ -39,7 +39,8 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] = "demo", **options: Any) -> None:
         self.engine = Engine(construct(EngineConfig, {"model": model, **options}))
-        self.prompts = self.engine.input_processor.prompts
+        self.inputs = self.engine.input_processor
+        self.prompts = self.inputs.prompts
         self._plain = partial(plain_prompt, self.prompts)
 
     def __enter__(self) -> Self:
@@ -106,10 +107,10 @@ class LLM:
         gapped = []
 
         def build(text: str) -> Prompt:
-            mask_id = self.engine.scheme.mask_id
+            mask_id = self.inputs.scheme.mask_id
             mask_token = self.prompts.tokenizer.backend.id_to_token(mask_id) if mask_id >= 0 else None
             gapped.append(GappedText.parse(text, mask_token))
-            return gapped[-1].prompt(self.prompts, mask_id, self.engine.input_processor.max_model_len, text)
+            return gapped[-1].prompt(self.prompts, mask_id, text)
 
         outputs = self._run(build, batch, each, use_tqdm)
         for text, output, params in zip(gapped, outputs, each, strict=True):
@@ -129,7 +130,7 @@ class LLM:
         It is exact for an autoregressive model. For a masked one it is a lower bound, estimated from `samples` ways of
         masking each block.
         """
-        rounds = scoring_rounds(self.engine, prompts, continuations, sampling_params, samples)
+        rounds = scoring_rounds(self.inputs, prompts, continuations, sampling_params, samples)
         with self._generating():
             (scores,) = run_all(self.engine, [rounds])
         return list(scores)
@@ -143,7 +144,7 @@ class LLM:
 
     def decide_many(self, requests: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """Several decisions in one batch."""
-        work = [decide(self.engine, DecisionRequest.parse(request, open_files=True)) for request in requests]
+        work = [decide(self.inputs, DecisionRequest.parse(request, open_files=True)) for request in requests]
         with self._generating():
             return run_all(self.engine, work)
 
@@ -164,8 +165,8 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The sampling settings that a request gets by default. Diffusion's stay unset, since they follow `commit`."""
-        resolved = self.engine.input_processor.resolve(None)
-        names = settings_in("draw", "penalty") - self.engine.scheme.lacking(resolved).keys()
+        resolved = self.inputs.resolve(None)
+        names = settings_in("draw", "penalty") - self.inputs.scheme.lacking(resolved).keys()
         return SamplingParams(**{name: getattr(resolved, name) for name in names})
 
     def reset_prefix_cache(self) -> None:
@@ -193,9 +194,7 @@ class LLM:
         self, build: Callable[[Any], PromptInput], inputs: Any, params: Params, report: OutputKind
     ) -> list[ParentRequest]:
         pairs = list(zip(inputs, one_each(params, len(inputs)), strict=True))
-        return for_each_prompt(
-            lambda pair: self.engine.input_processor.prepare(build(pair[0]), pair[1], report=report), pairs
-        )
+        return for_each_prompt(lambda pair: self.inputs.prepare(build(pair[0]), pair[1], report=report), pairs)
 
     def _run(
         self, build: Callable[[Any], PromptInput], inputs: Any, params: Params, progress: bool

@@ -58,7 +58,7 @@ def decisions_tab(models: Models) -> None:
                 **vars(read_settings(DecisionSettings, panel.typed(values))),
             }
             request = DecisionRequest.parse(body, open_files=True)  # Gradio passes only the paths of uploads
-            yield views.decision(await llm.run_rounds(decide(llm.engine, request)), values[model])
+            yield views.decision(await llm.run_rounds(decide(llm.inputs, request)), values[model])
         except (ParameterError, GenerationError, MissingExtraError, EngineDeadError) as error:
             yield views.refusal(str(error))
 

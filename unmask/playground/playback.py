@@ -138,7 +138,7 @@ async def _record(models: Models, frame: Frame, queue: asyncio.Queue[Frame], is_
         params = read_settings(SamplingParams, frame.settings)
         frame = replace(
             frame,
-            params=llm.engine.input_processor.resolve(params, chat),
+            params=llm.inputs.resolve(params, chat),
             thinks_in_blocks=llm.engine.scheme.thinks_in_blocks,
         )
         if is_compared and params.cache_salt is None:  # or the second side would find its prompt in the cache
@@ -161,7 +161,7 @@ def _one_token_per_step(llm: AsyncLLM, settings: Typed, chat: Prompt | None) -> 
     """Adds a threshold of 1, unless the model or the other settings have no use for a threshold."""
     stepwise = {"threshold": "1", **settings}
     try:
-        llm.engine.input_processor.resolve(read_settings(SamplingParams, stepwise), chat)
+        llm.inputs.resolve(read_settings(SamplingParams, stepwise), chat)
     except ParameterError:
         return settings
     return stepwise

@@ -2,17 +2,16 @@
 
 import inspect
 import re
-import reprlib
 from typing import Any
 
 from unmask.decoders.prompt import Prompt
-from unmask.engine.engine import Engine
 from unmask.engine.inputs.images import DETAILS
 from unmask.engine.inputs.messages import call_arguments
+from unmask.engine.inputs.processor import InputProcessor
 from unmask.errors import MissingExtraError, ParameterError
 from unmask.models.tokenizer import Tokenizer
 from unmask.protocol import limits
-from unmask.protocol.common import take_effort
+from unmask.protocol.call import take_effort
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
 from unmask.protocol.tools.use import ToolUse
@@ -25,11 +24,10 @@ _RESERVED = {"messages", "conversations", "raise_exception", "strftime_now", "na
 class Conversation:
     """A request's chat, checked. `prompt` renders it, which costs more, so call that after the other checks."""
 
-    def __init__(self, fields: Fields, engine: Engine) -> None:
+    def __init__(self, fields: Fields, inputs: InputProcessor) -> None:
         messages = fields.require("messages", list)
-        limits.at_most("messages", len(messages), limits.MAX_MESSAGES, "messages")
-        self._messages = [self._message(message) for message in fields.each("messages", messages)]
-        prompts = engine.input_processor.prompts
+        self._messages = list(map(_message, fields.each("messages", messages)))
+        prompts = inputs.prompts
         if (template := fields.take("chat_template", str)) is not None:
             limits.at_most("chat_template", len(template), limits.MAX_TEMPLATE_CHARACTERS, "characters in a template")
             prompts = prompts.with_template(template)
@@ -38,7 +36,7 @@ class Conversation:
         for name, default in (("add_generation_prompt", True), ("continue_final_message", False)):
             self._variables[name] = fields.take(name, bool, default)
         fields.refuse_unless("add_special_tokens", False)
-        self.tool_use = ToolUse(fields, engine.input_processor, prompts)
+        self.tool_use = ToolUse(fields, inputs, prompts)
 
     def prompt(self) -> Prompt:
         try:
@@ -48,25 +46,22 @@ class Conversation:
         except MissingExtraError as error:
             raise ParameterError("messages", f"this server cannot read images: {error}") from None
 
-    def _message(self, given: Fields) -> Json:
-        role = given.one_of("role", ROLES)
-        message: Json = {"role": role}
-        for name in ("name", "tool_call_id", "reasoning", "reasoning_content"):
-            if text := given.take(name, str):
-                message[name] = text
-        if calls := given.take("tool_calls", list):
-            message["tool_calls"] = [
-                past_call(call.take("id", str, ""), call.inner("function")) for call in given.each("tool_calls", calls)
-            ]
-        content = given.take("content", object, "") if role == "assistant" else given.require("content", object)
-        if isinstance(content, list):
-            content = [_part(part) for part in given.each("content", content)]
-        elif not isinstance(content, str):
-            raise given.error("content", f"must be a string or a list of parts; got {reprlib.repr(content)}")
-        for name in ("audio", "function_call"):
-            given.refuse_unless(name)
-        # Other fields are ignored, since clients send replies back with additions such as `annotations`.
-        return message | {"content": content}
+
+def _message(given: Fields) -> Json:
+    """One message. Unknown fields are dropped, since clients send replies back with additions such as `annotations`."""
+    role = given.one_of("role", ROLES)
+    message: Json = {"role": role}
+    for name in ("name", "tool_call_id", "reasoning", "reasoning_content"):
+        if text := given.take(name, str):
+            message[name] = text
+    if calls := given.each("tool_calls", given.take("tool_calls", list, [])):
+        message["tool_calls"] = [past_call(call.take("id", str, ""), call.inner("function")) for call in calls]
+    if role == "assistant":
+        given.rest.setdefault("content", "")
+    message["content"] = given.text_or_parts("content", _part)
+    for name in ("audio", "function_call"):
+        given.refuse_unless(name)
+    return message
 
 
 def _part(given: Fields) -> Json:
@@ -98,7 +93,7 @@ def past_call(call_id: str, function: Fields) -> Json:
 
 def _template_variables(fields: Fields, tokenizer: Tokenizer) -> dict[str, Any]:
     """The variables for the chat template. A request may set only scalars that it reads and nothing else sets."""
-    given = Fields(fields.take("chat_template_kwargs", dict, {}), "chat_template_kwargs")
+    given = fields.optional("chat_template_kwargs")
     if effort := take_effort(fields):
         given.rest.setdefault("enable_thinking", effort != "none")
         if effort != "none" and "reasoning_effort" in str(tokenizer.pretrained.chat_template):

@@ -1,5 +1,8 @@
-"""OpenAI's error shape."""
+"""OpenAI's error shape, and the names that its errors give."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from unmask.errors import ContextLengthError, ParameterError
@@ -24,6 +27,18 @@ def error_response(error: ParameterError) -> tuple[int, Json]:
     """The status and body of a refusal. It is never a 5xx, after which a gateway would stop using the server."""
     status, code = _KINDS.get(type(error), (400, None))
     return status, error_body(status, str(error), error.param[:200], code)
+
+
+@contextmanager
+def known_as(name: str) -> Iterator[None]:
+    """Rewrites the engine's refusals of `structured_outputs` to name the field that the user sent instead."""
+    try:
+        yield
+    except ParameterError as error:
+        if name == "structured_outputs" or "structured_outputs" not in str(error):
+            raise
+        message = re.sub(r"structured_outputs(\.\w+)?", lambda _: name, str(error), count=1)
+        raise type(error)(name if error.param == "structured_outputs" else error.param, message) from None
 
 
 _KINDS: dict[type, tuple[int, str | None]] = {

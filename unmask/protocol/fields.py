@@ -3,12 +3,11 @@
 import logging
 import re
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from unmask.config.foreign import BODY, SAMPLING, meant_by, without_foreign
-from unmask.config.options import construct, options_of
-from unmask.config.sampling import SamplingParams
+from unmask.config.sampling import SETTINGS, SamplingParams
 from unmask.errors import ParameterError
 from unmask.protocol import limits
 from unmask.protocol.errors import Json, UnknownModelError
@@ -24,8 +23,7 @@ ENDPOINT_FIELDS = frozenset(
     | {"tools", "tool_choice", "parallel_tool_calls", "chat_template", "chat_template_kwargs"}
     | {"add_generation_prompt", "continue_final_message", "return_token_ids"}
 )
-SETTINGS = frozenset(spec.name for spec in options_of(SamplingParams))
-_KNOWN = SETTINGS | ENDPOINT_FIELDS
+_KNOWN = ENDPOINT_FIELDS.union(SETTINGS)
 _WORDS = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}
 
 
@@ -74,6 +72,18 @@ class Fields:
             raise self.error(name, f"must be one of {', '.join(choices)}; got {reprlib.repr(value)}")
         return value
 
+    def number(self, name: str, low: int, high: int, default: int) -> int:
+        if not low <= (value := self.take(name, int, default)) <= high:
+            raise self.error(name, f"must be from {low} to {high}; got {value}")
+        return value
+
+    def text_or_parts(self, name: str, read_part: Callable[["Fields"], Json]) -> str | list[Json]:
+        """Takes a message's content, which is a string or a list of objects."""
+        content = self.require(name, object)
+        if not isinstance(content, str | list):
+            raise self.error(name, f"must be a string or a list of parts; got {reprlib.repr(content)}")
+        return content if isinstance(content, str) else list(map(read_part, self.each(name, content)))
+
     def texts_or_ids(self, name: str) -> list[Any]:
         """Takes a text, a list of token ids, or a list of either, and returns a list of either."""
         given = self.require(name, object)
@@ -81,6 +91,10 @@ class Fields:
 
     def inner(self, name: str) -> "Fields":
         return Fields(self.require(name, dict), self._prefix + name)
+
+    def optional(self, name: str) -> "Fields":
+        """Like `inner`, but a missing object counts as an empty one."""
+        return Fields(self.take(name, dict, {}), self._prefix + name)
 
     def each(self, name: str, items: list[Any]) -> list["Fields"]:
         limits.at_most(self._prefix + name, len(items), limits.MAX_ITEMS, "items in a list")
@@ -122,11 +136,10 @@ class Fields:
         return ParameterError(self._prefix + name, f"{self._prefix}{name} {problem}")
 
     def sampling_params(self, defaults: Json) -> SamplingParams:
-        """Reads the remaining fields as decoding settings, which stay in `rest`."""
-        settings = {name: self.rest.pop(name) for name in SETTINGS & self.rest.keys()}
+        """Reads the remaining fields as decoding settings."""
+        settings = {name: self.rest.pop(name) for name in SETTINGS.keys() & self.rest.keys()}
         self.finish()
-        self.rest = settings
-        params = construct(SamplingParams, defaults | settings)
+        params = SamplingParams(**defaults | settings)
         limits.check_settings(params)
         return params
 

@@ -2,7 +2,7 @@
 
 from itertools import cycle
 
-from unmask.engine.engine import Engine
+from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.request import Rounds
 from unmask.engine.scoring import score
 from unmask.errors import ParameterError
@@ -11,12 +11,11 @@ from unmask.protocol.fields import Fields
 from unmask.protocol.logprobs import finite
 
 
-def score_request(body: object, engine: Engine, model_name: str) -> Rounds:
+def score_request(body: object, inputs: InputProcessor, model_name: str) -> Rounds:
     """Rounds whose result is the reply. The body is checked when they are first advanced."""
-    fields, inputs = Fields.of_request(body, model_name), engine.input_processor
+    fields = Fields.of_request(body, model_name)
     prompts, continuations = fields.texts_or_ids("prompt"), fields.texts_or_ids("continuation")
-    if not 1 <= (samples := fields.take("samples", int, 128)) <= limits.MAX_SAMPLES:
-        raise fields.error("samples", f"must be from 1 to {limits.MAX_SAMPLES}; got {samples}")
+    samples = fields.number("samples", 1, limits.MAX_SAMPLES, default=128)
     params = fields.sampling_params({})
     limits.at_most("continuation", len(continuations), limits.MAX_ANSWERS, "continuations")
     if len(prompts) not in (1, len(continuations)):

@@ -29,9 +29,8 @@ MAX_BLOCK_SIZES = 1024
 MAX_LISTED_TOKENS = 2**14  # in `logit_bias` or `allowed_token_ids`
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_CHARACTERS = 128
-MAX_MESSAGES = 4096
 MAX_TOOLS = 512
-MAX_ITEMS = 4096  # in any other list of objects, such as a message's parts or calls
+MAX_ITEMS = 4096  # in any other list of objects, such as the messages, or one message's parts
 MAX_METADATA_PAIRS = 16  # this and the next two are OpenAI's limits
 MAX_METADATA_KEY_CHARACTERS = 64
 MAX_METADATA_VALUE_CHARACTERS = 512
@@ -99,19 +98,19 @@ def affordable(param: str, unbuilt: Iterable[Prompt], params: SamplingParams) ->
     return prompts
 
 
-def check_logprobs(prompts: list[Prompt], resolved: SamplingParams) -> None:
-    tokens = resolved.n * sum(len(prompt.token_ids) for prompt in prompts)
-    generated = resolved.n * sum(len(prompt.gaps) or resolved.max_tokens or DEFAULT_MAX_TOKENS for prompt in prompts)
-    scored = ((resolved.logprobs, generated), (resolved.prompt_logprobs, tokens))
-    entries = sum((top + 1) * count for top, count in scored if top is not None)
+def check_logprobs(parents: list[ParentRequest]) -> None:
+    entries = 0
+    for parent in parents:
+        params = parent.params
+        scored = ((params.logprobs, _longest_answer(parent)), (params.prompt_logprobs, len(parent.prompt.token_ids)))
+        entries += sum(params.n * (top + 1) * tokens for top, tokens in scored if top is not None)
     at_most("logprobs", entries, MAX_LOGPROB_ENTRIES, "log-probabilities (tokens times alternatives)")
 
 
 def check_steps(parent: ParentRequest) -> None:
     """Refuses settings that allow too many denoising steps, as wide blocks, refinement and edits can."""
     params = parent.params
-    tokens = len(parent.prompt.gaps) or params.max_tokens or DEFAULT_MAX_TOKENS
-    steps, limit = parent.answers[0].decoder.most_steps, SPARE_STEPS + MAX_STEPS_PER_TOKEN * tokens
+    steps, limit = parent.answers[0].decoder.most_steps, SPARE_STEPS + MAX_STEPS_PER_TOKEN * _longest_answer(parent)
     if steps > limit:
         costs = {name: getattr(params, name) or 0 for name in ("block_size", "steps", "max_edit_steps")}
         costs["block_size_weights"] = max(params.block_size_weights or [0])
@@ -121,6 +120,10 @@ def check_steps(parent: ParentRequest) -> None:
             f"{param}: an answer may take at most {SPARE_STEPS:,} denoising steps and {MAX_STEPS_PER_TOKEN} for each "
             f"of max_tokens, which is {limit:,}; these settings can take {steps:,}. Lower {param}",
         )
+
+
+def _longest_answer(parent: ParentRequest) -> int:
+    return len(parent.prompt.gaps) or parent.params.max_tokens or DEFAULT_MAX_TOKENS
 
 
 def _too_deep(param: str) -> ParameterError:

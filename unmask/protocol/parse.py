@@ -2,19 +2,19 @@
 
 import reprlib
 
-from unmask.engine.engine import Engine
+from unmask.engine.inputs.processor import InputProcessor
 from unmask.errors import ParameterError
 from unmask.protocol.call import Call
-from unmask.protocol.chat import parse_chat
-from unmask.protocol.completions import parse_completion
+from unmask.protocol.chat import ChatCall
+from unmask.protocol.completions import CompletionCall
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
-from unmask.protocol.responses.request import parse_responses
+from unmask.protocol.responses.request import ResponsesCall
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 RESPONSES = "/v1/responses"
-_PARSERS = {COMPLETIONS: parse_completion, CHAT: parse_chat, RESPONSES: parse_responses}
+_CALLS = {COMPLETIONS: CompletionCall, CHAT: ChatCall, RESPONSES: ResponsesCall}
 
 
 def may_compile(body: object) -> bool:
@@ -26,7 +26,7 @@ def may_compile(body: object) -> bool:
 def parse_request(
     url: str,
     body: object,
-    engine: Engine,
+    inputs: InputProcessor,
     model_name: str,
     defaults: Json | None = None,
     trust_chat_template: bool = False,
@@ -35,8 +35,8 @@ def parse_request(
 
     `defaults` are fields of `SamplingParams`, for what the body leaves out. Any thread may call this.
     """
-    if not isinstance(url, str) or url not in _PARSERS:
-        raise ParameterError("url", f"url must be one of {', '.join(_PARSERS)}; got {reprlib.repr(url)}")
+    if not isinstance(url, str) or url not in _CALLS:
+        raise ParameterError("url", f"url must be one of {', '.join(_CALLS)}; got {reprlib.repr(url)}")
     fields = Fields.of_request(body, model_name, trust_chat_template)
     unset = {name: value for name, value in (defaults or {}).items() if name not in fields.rest}
-    return _PARSERS[url](fields, engine, model_name, unset)
+    return _CALLS[url](fields, inputs, model_name, unset)

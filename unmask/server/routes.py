@@ -13,9 +13,9 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from unmask.decisions import DecisionRequest, decide
-from unmask.engine.engine import Engine
+from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.records import RequestOutput
-from unmask.engine.request import ParentRequest, Rounds
+from unmask.engine.request import Rounds
 from unmask.entrypoints.rounds import run_rounds
 from unmask.errors import ParameterError
 from unmask.protocol import Call, error_response, limits, parse_request, tokens
@@ -26,8 +26,6 @@ from unmask.protocol.parse import CHAT, COMPLETIONS, RESPONSES, may_compile
 from unmask.server.http import EventStream, encode_large, ending, events, json_response
 from unmask.server.service import Job, Service
 from unmask.server.supervised import Handler, Supervised
-
-Prepared = tuple[Call, list[ParentRequest]]
 
 # Grammars have threads of their own, or a few slow ones would take all those on which other requests are prepared.
 COMPILERS = ThreadPoolExecutor(4, "unmask-grammar")
@@ -70,15 +68,14 @@ async def _metrics(request: Request) -> Response:
 
 
 async def _generate(url: str, id_prefix: str, job: Job, raw: bytes) -> Response:
-    body, prepared = await asyncio.to_thread(_read, url, job, raw)
-    if prepared is None:
-        prepared = await asyncio.wrap_future(COMPILERS.submit(_prepare, url, job, body))
-    call, parents = prepared
-    outputs, response_id = job.submit(parents), id_prefix + job.id
+    body, call = await asyncio.to_thread(_read, url, job, raw)
+    if call is None:
+        call = await asyncio.wrap_future(COMPILERS.submit(_prepare, url, job, body))
+    outputs, response_id = job.submit(call.requests), id_prefix + job.id
     if call.stream:
         return EventStream(_events(url, job, call, response_id, outputs))
     finished = {number: output async for number, output in outputs}
-    ordered = [finished[number] for number in range(len(parents))]
+    ordered = [finished[number] for number in range(len(call.requests))]
 
     def reply() -> Json:
         return _with_version(job, ordered[0], call.response(response_id, ordered))
@@ -92,17 +89,15 @@ def _with_version(job: Job, output: RequestOutput, body: Json) -> Json:
     return {"weight_version": output.weight_version} | body if job.service.config.enable_admin_routes else body
 
 
-def _read(url: str, job: Job, raw: bytes) -> tuple[object, Prepared | None]:
+def _read(url: str, job: Job, raw: bytes) -> tuple[object, Call | None]:
     """Parses the body. It also prepares the requests, unless that may have to compile a grammar."""
     body = limits.read_json(raw)
     return (body, None) if may_compile(body) else (None, _prepare(url, job, body))
 
 
-def _prepare(url: str, job: Job, body: object) -> Prepared:
-    engine = job.llm.engine
+def _prepare(url: str, job: Job, body: object) -> Call:
     trusts = job.service.config.trust_request_chat_template
-    call = parse_request(url, body, engine, job.service.model_name, trust_chat_template=trusts)
-    return call, call.prepare(engine)
+    return parse_request(url, body, job.llm.inputs, job.service.model_name, trust_chat_template=trusts)
 
 
 async def _events(
@@ -129,7 +124,7 @@ async def _decide(job: Job, raw: bytes) -> Response:
     def prepare() -> Rounds:
         body = limits.read_json(raw)
         limits.check_json("body", body)
-        return decide(job.llm.engine, DecisionRequest.parse(body), job.service.model_name)
+        return decide(job.llm.inputs, DecisionRequest.parse(body), job.service.model_name)
 
     try:
         return await _answer_in_rounds(job, await asyncio.to_thread(prepare))
@@ -139,7 +134,7 @@ async def _decide(job: Job, raw: bytes) -> Response:
 
 async def _score(job: Job, raw: bytes) -> Response:
     body = await asyncio.to_thread(limits.read_json, raw)
-    return await _answer_in_rounds(job, score_request(body, job.llm.engine, job.service.model_name))
+    return await _answer_in_rounds(job, score_request(body, job.llm.inputs, job.service.model_name))
 
 
 async def _answer_in_rounds(job: Job, rounds: Rounds) -> Response:
@@ -168,21 +163,21 @@ def _card(service: Service) -> Json:
         "object": "model",
         "created": service.created,
         "owned_by": "unmask",
-        "max_model_len": service.ready().engine.model.context,
+        "max_model_len": service.ready().inputs.max_model_len,
     }
 
 
 async def _tokenizer_info(request: Request) -> Response:
-    return json_response(tokens.tokenizer_info(Service.of(request).ready().engine))
+    return json_response(tokens.tokenizer_info(Service.of(request).ready().inputs))
 
 
-async def _convert(convert: Callable[[Fields, Engine], Json], job: Job, raw: bytes) -> Response:
+async def _convert(convert: Callable[[Fields, InputProcessor], Json], job: Job, raw: bytes) -> Response:
     """Tokenizes or detokenizes, on a thread."""
 
     def work() -> Response:
         trusts = job.service.config.trust_request_chat_template
         fields = Fields.of_request(limits.read_json(raw), job.service.model_name, trusts)
-        return json_response(convert(fields, job.llm.engine))
+        return json_response(convert(fields, job.llm.inputs))
 
     return await asyncio.to_thread(work)
 

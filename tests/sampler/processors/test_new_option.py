@@ -31,10 +31,10 @@ from unmask.protocol import parse_request
 llm = LLM("demo", device="cpu")
 (token,) = llm.prompts.encode("7", add_special_tokens=False)
 assert run(["generate", "--only-token", str(token), "--max-tokens", "3", "sort 2 1"]) == 0
-call = parse_request("/v1/completions", {"prompt": "a", "only_token": token, "max_tokens": 4}, llm.engine, "demo")
-print(llm.generate(call.prompts, call.params)[0].outputs[0].text)
+call = parse_request("/v1/completions", {"prompt": "a", "only_token": token, "max_tokens": 4}, llm.inputs, "demo")
+print(llm.generate("a", call.params)[0].outputs[0].text)
 assert "| `only_token` | Write only this token. |" in table(SamplingParams)
-assert len({Seeds(1).of([1], SamplingParams(only_token=value)) for value in (None, 1, 2)}) == 3
+assert len({Seeds(1).of_answers([1], SamplingParams(only_token=value))[0] for value in (None, 1, 2)}) == 3
 with pytest.raises(ParameterError, match="only_token must be an integer, at least 0"):
     SamplingParams(only_token=-1)
 """

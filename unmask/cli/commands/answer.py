@@ -53,7 +53,7 @@ def generate(
     from unmask.protocol.tools.use import ToolUse
 
     params, llm = form.onto(params), start_llm(config)
-    tool_use = ToolUse(Fields(tool_fields), llm.engine.input_processor)
+    tool_use = ToolUse(Fields(tool_fields), llm.inputs)
     params = tool_use.constrain(params)
     if infill:
         progress = Progress(len(texts), visible=False)
@@ -113,7 +113,7 @@ def chat(
     from unmask.cli.console import answer_all, print_answer, start_llm
 
     params, llm = form.onto(params), start_llm(config)
-    llm.engine.input_processor.resolve(params)  # refuse bad settings before the first turn
+    llm.inputs.resolve(params)  # refuse bad settings before the first turn
     ledger = Ledger(system, keep_last)
     status = 0
     lines = _edited_lines() if sys.stdin.isatty() and sys.stdout.isatty() else _plain_lines()

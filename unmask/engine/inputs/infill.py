@@ -7,11 +7,10 @@ from itertools import accumulate, pairwise
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.prompt import Prompt
-from unmask.engine.inputs.checks import checked_params
-from unmask.engine.inputs.defaults import NOT_FOR_GAPS
+from unmask.engine.inputs.defaults import NOT_FOR_GAPS, checked_params
 from unmask.engine.inputs.prompts import PromptBuilder
 from unmask.engine.output.records import RequestOutput
-from unmask.errors import ContextLengthError, ParameterError
+from unmask.errors import ParameterError
 
 MARKERS = "<gap:N> for N tokens, or <gap> or the model's mask token for one"
 # A fill needs no leading space at the start of the text, or after whitespace or an opening quote or bracket.
@@ -45,11 +44,10 @@ class GappedText:
             raise ParameterError("prompt", f"the text has no gap; mark one with {MARKERS}")
         return cls([*pieces, text[end:]], lengths)
 
-    def prompt(self, prompts: PromptBuilder, mask_id: int, context: int, text: str | None = None) -> Prompt:
+    def prompt(self, prompts: PromptBuilder, mask_id: int, text: str | None = None) -> Prompt:
         """Tokenizes the text, with masks in its gaps. A space before a gap is left to the gap's first token."""
-        if sum(self.lengths) > context:
-            message = f"This model's maximum context length is {context} tokens, but the gaps have {sum(self.lengths)}"
-            raise ContextLengthError("prompt", message)
+        if sum(self.lengths) > prompts.context:
+            raise prompts.too_long(f"gaps of {sum(self.lengths)} tokens")
         opening, closing = prompts.tokenizer.wrapping
         ids, gaps = list(opening), list[int]()
         for piece, length in zip(self.pieces, self.lengths, strict=False):

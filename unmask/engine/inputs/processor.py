@@ -1,80 +1,68 @@
-"""Checks a request and sets up its decoders. It changes no engine state, so any thread may call it."""
+"""Checks a request and sets up its decoders."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from itertools import count
-from typing import TypeVar
 
 from unmask.config.engine import EngineConfig, blaming_defaults
 from unmask.config.sampling import SCORING_SETTINGS, SETTINGS, SamplingParams
-from unmask.decoders.base import Decoder, Scheme
+from unmask.config.structured import StructuredOutputsParams
+from unmask.decoders.base import Decoder
 from unmask.decoders.bidirectional import Bidirectional
 from unmask.decoders.hybrid import thinks
 from unmask.decoders.likelihood import Likelihood
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.read import start_read
-from unmask.decoders.settings import Conflict
-from unmask.engine.inputs.checks import Checks, checked_params
-from unmask.engine.inputs.defaults import Layers, RequestDefaults, Values
+from unmask.engine.inputs.checks import check_answer, check_beside_grammar, check_plugins
+from unmask.engine.inputs.defaults import RequestDefaults
 from unmask.engine.inputs.prompts import PromptBuilder, PromptInput
 from unmask.engine.inputs.seeds import Seeds
 from unmask.engine.request import OutputKind, ParentRequest
 from unmask.engine.worker.runner import Runner
 from unmask.errors import ContextLengthError, ParameterError
+from unmask.models.loading.folder import ModelFolder
 from unmask.models.tokenizer import Tokenizer
 from unmask.sampler.batch import SampleRequest
 from unmask.sampler.grammar.bans import TokenBans
 from unmask.sampler.grammar.compiler import GrammarCompiler
 from unmask.sampler.grammar.constraint import Constraint
+from unmask.sampler.grammar.matcher import Grammar
 from unmask.sampler.grammar.parser import Framing
 from unmask.sampler.processors.bad_words import BadWords
 from unmask.scheduler.request import Request, pair
 
-T = TypeVar("T")
 # A default among these is dropped from a request that is too large. `max_tokens` is declared first, and goes last.
 SIZES = tuple(name for name, spec in reversed(SETTINGS.items()) if spec.sizes)
 
 
-@dataclass(frozen=True, slots=True)
-class ResolvedRequest:
-    """A prompt, and its settings with every default filled in and checked."""
-
-    prompt: Prompt
-    params: SamplingParams
-
-
 class InputProcessor:
+    """All that a front end needs before a request runs: `prepare`, the `prompts` to give it, and the model's limits.
+
+    It changes no state of the engine, so any thread may call it.
+    """
+
     def __init__(
         self,
-        scheme: Scheme,
+        config: EngineConfig,
+        folder: ModelFolder,
         tokenizer: Tokenizer | None,
         runner: Runner,
-        config: EngineConfig,
         defaults: RequestDefaults,
     ) -> None:
-        self.prompts = PromptBuilder(tokenizer, runner.model)
-        self.grammars = GrammarCompiler(tokenizer, runner.model.vocab_size, scheme.stop_ids | {scheme.mask_id})
-        self._scheme = scheme
+        self.model_name, self.folder, self.model = config.model, folder, runner.model
+        self.scheme = scheme = defaults.scheme
+        self.tokenizer = tokenizer
+        self.prompts = PromptBuilder(tokenizer, self.model)
+        self.grammars = GrammarCompiler(tokenizer, self.model.vocab_size, scheme.stop_ids | {scheme.mask_id})
+        self.max_model_len = self.model.context
+        # The most tokens that one request can hold: the context, or the whole KV pool if that is smaller.
+        self.max_request_len = min(self.max_model_len, runner.num_pages * runner.page_size)
         self._runner = runner
-        plugins, processors = bool(config.sampler_mixins or config.logits_processors), runner.head.processors
-        self._checks = Checks(scheme, self.prompts, self.grammars, processors, tokenizer is not None, plugins)
+        self._has_plugins = bool(config.sampler_mixins or config.logits_processors)
+        self._processors = runner.head.processors
         self._ids = count()
         self._seeds = Seeds(config.seed)
         self._defaults = defaults
         with blaming_defaults():  # the checks that need the vocabulary
-            params = self.resolve(defaults.params, use_defaults=False)
-            BadWords.spell(params.bad_words, self.prompts.encode)
-
-    @property
-    def max_model_len(self) -> int:
-        """The model's context, in tokens."""
-        return self._runner.model.context
-
-    @property
-    def max_request_len(self) -> int:
-        """The most tokens that one request can hold: the context, or the whole KV pool if that is smaller."""
-        return min(self.max_model_len, self._runner.num_pages * self._runner.page_size)
+            BadWords.spell(self.resolve(defaults.params, use_defaults=False).bad_words, self.prompts.encode)
 
     def prepare(
         self,
@@ -82,56 +70,46 @@ class InputProcessor:
         params: SamplingParams | None = None,
         request_id: str | None = None,
         report: OutputKind = "final",
+        *,
+        fill_up_to: int | None = None,
+        use_defaults: bool = True,
     ) -> ParentRequest:
-        """A request that is ready for `Engine.add`, or a `ParameterError`."""
-        return self.start(self.resolve_request(self.prompts.plain(prompt), params), request_id, report)
+        """A request that is ready for `Engine.add`, or a `ParameterError`.
+
+        With `fill_up_to`, an answer for which nobody sets `max_tokens` may take all the room there is, up to that many
+        tokens. Without `use_defaults`, `override_generation_config` is left out.
+        """
+        given = self.prompts.plain(prompt)
+        parent_id = f"request-{next(self._ids)}" if request_id is None else request_id
+
+        def build(asked: SamplingParams, resolved: SamplingParams) -> ParentRequest:
+            self._check(resolved)
+            prompt = self._with_thinking(given, resolved)
+            if prompt.gaps and not self.scheme.infills:
+                message = "this model cannot infill: it does not see past a gap. LLaDA, Dream and masked LMs do"
+                raise ParameterError("infill", message)
+            if not asked.max_tokens and (self._is_open_ended(prompt) or (fill_up_to and not resolved.max_tokens)):
+                longest = min(self._longest_answer(prompt, resolved), fill_up_to or self.max_model_len)
+                resolved = self.scheme.with_defaults(asked.having(max_tokens=longest))
+            return ParentRequest(parent_id, prompt, resolved, self._answers(parent_id, prompt, resolved), report)
+
+        return self._defaults.apply(params, given, use_defaults, build)
 
     def resolve(
         self, params: SamplingParams | None, prompt: Prompt | None = None, *, use_defaults: bool = True
     ) -> SamplingParams:
         """The settings with their defaults, to check or show them. An open-ended chat has no `max_tokens` yet."""
-        layers = self._with_defaults(params, prompt, use_defaults, lambda layers: layers)
-        if prompt and self._is_open_ended(prompt):
-            return layers.params.having(max_tokens=layers.asked.max_tokens)
-        return layers.params
 
-    def resolve_request(
-        self, prompt: Prompt, params: SamplingParams | None, *, fill_up_to: int | None = None, use_defaults: bool = True
-    ) -> ResolvedRequest:
-        """Fills in the request's defaults and checks its settings, ready for `start`.
+        def check(asked: SamplingParams, resolved: SamplingParams) -> SamplingParams:
+            self._check(resolved)
+            return resolved.having(max_tokens=asked.max_tokens) if prompt and self._is_open_ended(prompt) else resolved
 
-        With `fill_up_to`, an answer for which nobody sets `max_tokens` may take all the room there is, up to that many
-        tokens. Without `use_defaults`, `override_generation_config` is left out.
-        """
-        return self._with_defaults(params, prompt, use_defaults, partial(self._for_prompt, prompt, fill_up_to))
-
-    def start(
-        self, resolved: ResolvedRequest, request_id: str | None = None, report: OutputKind = "final"
-    ) -> ParentRequest:
-        """Sets up a decoder for each answer. It refuses a request that is too large for the engine."""
-        prompt, params = resolved.prompt, resolved.params
-        request_id = f"request-{next(self._ids)}" if request_id is None else request_id
-        stop_ids = self._checks.stop_ids(params, prompt)
-        grammar = self._checks.grammar(params)
-        bad_words = BadWords.spell(params.bad_words, self.prompts.encode)
-        bans = None
-        if grammar and (bad_words or params.allowed_token_ids):
-            bans = TokenBans(grammar.vocabulary, params.allowed_token_ids, bad_words, stop_ids)
-        children = []
-        for index, own_seed in enumerate(self._seeds.of_answers(prompt.token_ids, params)):
-            own_id = f"{request_id}/{index}" if index else request_id
-            request = SampleRequest(own_id, params, own_seed, stop_ids, list(prompt.token_ids))
-            if grammar:
-                request.constraint = Constraint(grammar, self._framing(request, prompt), params.logprobs is None, bans)
-            request.bad_words = bad_words
-            decoder = self._decoder(request, prompt)
-            children.append((decoder, self.to_schedule(decoder)))
-        return ParentRequest(request_id, prompt, params, children, report)
+        return self._defaults.apply(params, prompt, use_defaults, check)
 
     def likelihood(self, prompt: PromptInput, continuation: PromptInput, params: SamplingParams | None) -> Likelihood:
         """Work for `scoring.score`, or a `ParameterError`. A text continuation is tokenized on its own."""
         resolved = self.resolve(params, use_defaults=False)
-        whole = isinstance(self._scheme, Bidirectional)
+        whole = isinstance(self.scheme, Bidirectional)
         for name in params.given() if params else ():
             if name not in SCORING_SETTINGS or (name == "block_size" and whole):
                 raise ParameterError(name, f"{name} cannot be honoured: it plays no part in this model's score")
@@ -142,7 +120,7 @@ class InputProcessor:
         before = self.prompts.plain(prompt).token_ids
         tokens = self.prompts.checked([*before, *continuation], room=0)
         limits = self.max_model_len, self._runner.max_rows
-        likelihood = Likelihood(self._scheme, resolved, before, tokens[len(before) :], *limits)
+        likelihood = Likelihood(self.scheme, resolved, before, tokens[len(before) :], *limits)
         for rows in likelihood.largest():
             self.to_schedule(rows)
         return likelihood
@@ -156,52 +134,60 @@ class InputProcessor:
             pair(request, decoder.unconditional)
         return request
 
-    def _with_defaults(
-        self,
-        params: SamplingParams | None,
-        prompt: Prompt | None,
-        use_defaults: bool,
-        finish: Callable[[Layers], T | Conflict],
-    ) -> T:
-        """Fills in the defaults, checks what does not depend on the prompt, and leaves the rest to `finish`."""
-        given = checked_params(params).set_fields()
-        scheme = self._scheme
-        if prompt and prompt.thinking is not None and scheme.thinks_in_blocks and scheme.defaults.thinking is None:
-            given.setdefault("thinking", prompt.thinking)  # the chat's `enable_thinking`
-        defaults = self._defaults.under(given, prompt) if use_defaults else {}
-        return self._defaults.apply(
-            given, defaults, lambda layers: next(self._checks.settings(layers.params), None) or finish(layers)
-        )
+    def _check(self, params: SamplingParams) -> None:
+        """Refuses the settings that could go with no prompt."""
+        for name in ("stop_token_ids", "canvas_token_ids", "allowed_token_ids", "logit_bias"):
+            if ids := getattr(params, name):
+                self.prompts.check_vocabulary(name, ids)
+        for name in ("stop", "bad_words"):
+            if getattr(params, name) and not self.tokenizer:
+                raise ParameterError(name, f"{name} cannot be honoured: it needs a tokenizer, and this model has none")
+        check_plugins(params, self._processors, self._has_plugins)
+        if grammar := self._grammar(params):
+            check_beside_grammar(params, grammar)
 
-    def _for_prompt(self, prompt: Prompt, fill_up_to: int | None, layers: Layers) -> ResolvedRequest | Conflict:
-        """Fits the prompt and the settings to each other: whether the model thinks, and how long its answer may be."""
-        params = layers.params
-        if not self._scheme.thinks_in_blocks and params.thinking not in (None, prompt.thinking):
-            if prompt.with_thinking:
-                prompt = prompt.with_thinking(bool(params.thinking))
-            elif params.thinking or prompt.thought:
-                message = "thinking cannot be honoured: it needs a chat whose template can switch it"
-                return Conflict.of("thinking", message)
-        if prompt.gaps and not self._scheme.infills:
-            message = "this model cannot infill: it does not see past a gap. LLaDA, Dream and masked LMs do"
-            raise ParameterError("infill", message)
-        if layers.asked.max_tokens is None and (self._is_open_ended(prompt) or (fill_up_to and not params.max_tokens)):
-            longest = min(self._longest_answer(prompt, params), fill_up_to or self.max_model_len)
-            params = self._scheme.with_defaults(layers.asked.having(max_tokens=longest))
-        conflict = next(self._checks.answer(params, prompt), None) or self._too_large(prompt, params, layers.defaults)
-        return conflict or ResolvedRequest(prompt, params)
-
-    def _too_large(self, prompt: Prompt, params: SamplingParams, defaults: Values) -> Conflict | None:
-        """A conflict if the request is too large and a default may be why. Otherwise it is for `start` to refuse."""
-        sizes = (*SIZES, "thinking") if self._scheme.thinks_in_blocks else SIZES
-        if defaults.keys().isdisjoint((*sizes, "cfg_scale")):
+    def _grammar(self, params: SamplingParams) -> Grammar | None:
+        """Compiles the settings' grammar. Banned tokens may leave only another spelling of the text that it forces."""
+        if not isinstance(params.structured_outputs, StructuredOutputsParams):
             return None
-        try:
-            self.to_schedule(self._sample_decoder(prompt, params))
-        except ParameterError as error:
-            if not defaults.keys().isdisjoint(causes := (error.param, *sizes)):
-                return Conflict(error, causes)
-        return None
+        forcing = not (params.bad_words or params.allowed_token_ids)
+        return self.grammars.compile(params.structured_outputs, forcing)
+
+    def _with_thinking(self, prompt: Prompt, params: SamplingParams) -> Prompt:
+        """The chat, rendered again if the settings switch its thinking. Thinking in blocks needs no switch."""
+        if self.scheme.thinks_in_blocks or params.thinking is None or params.thinking == prompt.thinking:
+            return prompt
+        if prompt.with_thinking:
+            return prompt.with_thinking(params.thinking)
+        if params.thinking or prompt.thought:
+            raise ParameterError(
+                "thinking", "thinking cannot be honoured: it needs a chat whose template can switch it"
+            )
+        return prompt
+
+    def _answers(self, parent_id: str, prompt: Prompt, params: SamplingParams) -> list[tuple[Decoder, Request]]:
+        """A decoder for each answer, with its request for the scheduler."""
+        stop_ids = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_ids |= self.scheme.stop_ids | prompt.turn_end_ids
+        grammar, bad_words = self._grammar(params), BadWords.spell(params.bad_words, self.prompts.encode)
+        check_answer(params, self.scheme.mask_id, stop_ids, bad_words)
+        bans = None
+        if grammar and (bad_words or params.allowed_token_ids):
+            bans = TokenBans(grammar.vocabulary, params.allowed_token_ids, bad_words, stop_ids)
+        answers = []
+        for index, seed in enumerate(self._seeds.of_answers(prompt.token_ids, params)):
+            own_id = f"{parent_id}/{index}" if index else parent_id
+            request = SampleRequest(own_id, params, seed, stop_ids, list(prompt.token_ids), bad_words=bad_words)
+            if grammar:
+                request.constraint = Constraint(grammar, self._framing(request, prompt), params.logprobs is None, bans)
+            try:
+                decoder = self._decoder(request, prompt)
+                answers.append((decoder, self.to_schedule(decoder)))
+            except ParameterError as error:  # it is too large
+                error.because = (*SIZES, "thinking") if self.scheme.thinks_in_blocks else SIZES
+                raise
+        return answers
 
     def _framing(self, request: SampleRequest, prompt: Prompt) -> Framing:
         """What a grammar must allow around the answer itself: a thought before it, and a stop token after it."""
@@ -209,30 +195,25 @@ class InputProcessor:
             raise ParameterError("structured_outputs", "structured_outputs needs an answer in one piece, not in gaps")
         if not request.stop_ids:
             raise ParameterError("structured_outputs", "structured_outputs needs a stop token; set stop_token_ids")
-        tags = None if self._scheme.thinks_in_blocks and thinks(request.params) else prompt.thought
-        stop_id = min(prompt.turn_end_ids or self._scheme.stop_ids or request.stop_ids)
-        stop_ids = frozenset(token for token in request.stop_ids if 0 <= token < self._runner.model.vocab_size)
+        tags = None if self.scheme.thinks_in_blocks and thinks(request.params) else prompt.thought
+        stop_id = min(prompt.turn_end_ids or self.scheme.stop_ids or request.stop_ids)
+        stop_ids = frozenset(token for token in request.stop_ids if 0 <= token < self.model.vocab_size)
         return Framing(stop_ids, stop_id, tags, request.params.skip_special_tokens, prompt.call_tags)
 
     def _is_open_ended(self, prompt: Prompt) -> bool:
-        return self._scheme.open_ended_chats and prompt.is_chat and not prompt.template
+        return self.scheme.open_ended_chats and prompt.is_chat and not prompt.template
 
     def _longest_answer(self, prompt: Prompt, params: SamplingParams) -> int:
         """The largest `max_tokens` that the context and the KV pool allow, and at least 1."""
         if self.max_request_len == self.max_model_len:  # every decoder stops at the context's end
             return self.max_model_len - len(prompt.token_ids)
-        shortest = self._sample_decoder(prompt, params.having(max_tokens=1))
-        return max(shortest.max_tokens_within(self.max_request_len), 1)
-
-    def _sample_decoder(self, prompt: Prompt, params: SamplingParams) -> Decoder:
-        """A decoder that never runs. It only tells how large the request gets."""
-        return self._decoder(SampleRequest("", params, 0, frozenset(), list(prompt.token_ids)), prompt)
+        shortest = SampleRequest("", params.having(max_tokens=1), 0, frozenset(), list(prompt.token_ids))
+        return max(self._decoder(shortest, prompt).max_tokens_within(self.max_request_len), 1)
 
     def _decoder(self, request: SampleRequest, prompt: Prompt) -> Decoder:
-        context = self.max_model_len
         if prompt.template:
-            return start_read(self._scheme, request, prompt, prompt.template, context)
-        return self._scheme.start(request, prompt, context)
+            return start_read(self.scheme, request, prompt, prompt.template, self.max_model_len)
+        return self.scheme.start(request, prompt, self.max_model_len)
 
     def _check_fit(self, decoder: Decoder) -> None:
         runner = self._runner

@@ -26,6 +26,7 @@ class PromptBuilder:
     def __init__(self, tokenizer: Tokenizer | None, model: Model) -> None:
         self._tokenizer = tokenizer
         self._model = model
+        self.context = model.context
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -128,16 +129,16 @@ class PromptBuilder:
         self, text: str, add_special_tokens: bool, *, escaped: bool = False, continues: bool = False
     ) -> list[int]:
         """Tokenizes a text. One that cannot fit the context is refused first, since that would be slow."""
-        if len(text) > MAX_CHARACTERS_PER_TOKEN * self._model.context:
-            raise self._too_long(f"{len(text)} characters")
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self.context:
+            raise self.too_long(f"{len(text)} characters")
         return self.tokenizer.encode(text, add_special_tokens, escaped=escaped, continues=continues)
 
     def checked(self, ids: Any, room: int = 1) -> list[int]:
         """The ids as a list, if they are valid and leave `room` positions of the context."""
         if not len(ids):
             raise ParameterError("prompt", "the prompt is empty")
-        if len(ids) + room > self._model.context:
-            raise self._too_long(f"{len(ids)} tokens")
+        if len(ids) + room > self.context:
+            raise self.too_long(f"{len(ids)} tokens")
         if any(kind is bool or not issubclass(kind, Integral) for kind in set(map(type, ids))):
             raise ParameterError("prompt", f"a prompt is a string or a list of token ids; got {reprlib.repr(ids)}")
         self.check_vocabulary("prompt", ids)
@@ -187,10 +188,10 @@ class PromptBuilder:
             images.append(image)
         return ids, tuple(images)
 
-    def _too_long(self, length: str) -> ContextLengthError:
+    def too_long(self, length: str) -> ContextLengthError:
         return ContextLengthError(
             "prompt",
-            f"This model's maximum context length is {self._model.context} tokens (max_model_len), the answer "
+            f"This model's maximum context length is {self.context} tokens (max_model_len), the answer "
             f"included, but the prompt has {length}",
         )
 

@@ -8,7 +8,6 @@ from itertools import count
 from xxhash import xxh3_64_hexdigest
 
 from unmask.engine.output.records import RequestOutput
-from unmask.protocol.call import Stream
 from unmask.protocol.chat import ChatCall
 from unmask.protocol.errors import Json
 
@@ -33,7 +32,7 @@ class _OpenItem:
     pieces: list[str] = field(default_factory=list)
 
 
-class ResponseEvents(Stream):
+class ResponseEvents:
     """Turns a chat's deltas into events. Its items are a thought, a message and calls, each done before the next."""
 
     def __init__(self, call: ChatCall, response_id: str, settings: Json) -> None:

@@ -3,14 +3,13 @@
 import json
 import re
 import reprlib
-from dataclasses import dataclass
 
-from unmask.engine.engine import Engine
+from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.records import RequestOutput
 from unmask.errors import ParameterError
 from unmask.protocol import limits
-from unmask.protocol.call import Stream
-from unmask.protocol.chat import ChatCall, parse_chat
+from unmask.protocol.chat import ChatCall
+from unmask.protocol.choices import Stream
 from unmask.protocol.conversation import image_part, past_call
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
@@ -38,12 +37,28 @@ _TOOL_FIELDS = ("name", "description", "parameters", "strict")
 ITEMS = ("message", "reasoning", "function_call", "function_call_output")
 
 
-@dataclass(frozen=True, kw_only=True)
 class ResponsesCall(ChatCall):
-    settings: Json
+    def __init__(self, fields: Fields, inputs: InputProcessor, model_name: str, defaults: Json) -> None:
+        _refuse_what_is_not_offered(fields)
+        self._settings = {name: fields.rest.get(name, default) for name, default in REPEATED.items()}
+        _check_metadata(fields)
+        chat = {"messages": _messages(fields), "max_completion_tokens": fields.take("max_output_tokens", int)}
+        chat |= _tools(fields, self._settings) | _format(fields) | _effort(fields)
+        _check_size(self._settings)
+        if "message.output_text.logprobs" in fields.take("include", list, []) or fields.rest.get("top_logprobs"):
+            chat["logprobs"] = True
+        fields.optional("stream_options").ignore_rest(["include_drafts"])
+        defaults = {name: value for name, value in defaults.items() if name not in _NOT_OFFERED}
+        try:
+            super().__init__(Fields(fields.rest | chat), inputs, model_name, defaults)
+        except ParameterError as error:
+            param, message = _own_name(error.param), str(error)
+            if error.param != "messages" or message.startswith("messages"):  # elsewhere that is a plain word
+                message = message.replace(error.param, param, 1)
+            raise type(error)(param, message) from None
 
     def chunker(self, request_id: str) -> Stream:
-        return ResponseEvents(self, request_id, self.settings)
+        return ResponseEvents(self, request_id, self._settings)
 
     def response(self, request_id: str, outputs: list[RequestOutput]) -> Json:
         """The plain response. It is taken from a stream's last event, so that the two cannot differ."""
@@ -51,7 +66,7 @@ class ResponsesCall(ChatCall):
         return [*events.chunks(0, outputs[0]), *events.closing()][-1]["response"]
 
 
-def parse_responses(fields: Fields, engine: Engine, model_name: str, defaults: Json) -> ResponsesCall:
+def _refuse_what_is_not_offered(fields: Fields) -> None:
     for name in ("previous_response_id", "conversation", "prompt"):
         fields.refuse_unless(name, instead="this server stores nothing, so send the whole conversation as input")
     for name, own in (RENAMED | {"logprobs": "include"}).items():
@@ -60,23 +75,6 @@ def parse_responses(fields: Fields, engine: Engine, model_name: str, defaults: J
     fields.refuse_unless("prompt_logprobs")
     for name in ("return_token_ids", "return_trajectory"):
         fields.refuse_unless(name, False, instead="use /v1/chat/completions")
-    settings = {name: fields.rest.get(name, default) for name, default in REPEATED.items()}
-    _check_metadata(fields)
-    chat = {"messages": take_messages(fields), "max_completion_tokens": fields.take("max_output_tokens", int)}
-    chat |= _tools(fields, settings) | _format(fields) | _effort(fields)
-    _check_size(settings)
-    if "message.output_text.logprobs" in fields.take("include", list, []) or fields.rest.get("top_logprobs"):
-        chat["logprobs"] = True
-    Fields(fields.take("stream_options", dict, {}), "stream_options").ignore_rest(["include_drafts"])
-    defaults = {name: value for name, value in defaults.items() if name not in _NOT_OFFERED}
-    try:
-        call = parse_chat(Fields(fields.rest | chat), engine, model_name, defaults)
-    except ParameterError as error:
-        param, message = _own_name(error.param), str(error)
-        if error.param != "messages" or message.startswith("messages"):  # elsewhere that is a plain word
-            message = message.replace(error.param, param, 1)
-        raise type(error)(param, message) from None
-    return ResponsesCall(**vars(call), settings=settings)
 
 
 def _check_metadata(fields: Fields) -> None:
@@ -122,7 +120,7 @@ def _tools(fields: Fields, settings: Json) -> Json:
 
 
 def _format(fields: Fields) -> Json:
-    text = Fields(fields.take("text", dict, {}), "text")
+    text = fields.optional("text")
     text.refuse_unless("verbosity", "medium")
     form = text.take("format", dict)
     text.ignore_rest(["format"])
@@ -133,25 +131,24 @@ def _format(fields: Fields) -> Json:
 
 def _effort(fields: Fields) -> Json:
     """`reasoning` as chat's `reasoning_effort`. Its `summary` is ignored, since a thought is returned whole."""
-    reasoning = Fields(fields.take("reasoning", dict, {}), "reasoning")
+    reasoning = fields.optional("reasoning")
     effort = reasoning.take("effort", str)
     reasoning.ignore_rest(["effort"])
     return {"reasoning_effort": effort}
 
 
-def take_messages(fields: Fields) -> list[Json]:
+def _messages(fields: Fields) -> list[Json]:
     instructions, given = fields.take("instructions", str), fields.require("input", object)
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     if isinstance(given, str):
         return [*messages, {"role": "user", "content": given}]
     if not isinstance(given, list):
         raise fields.error("input", f"must be a string or a list of items; got {reprlib.repr(given)}")
-    limits.at_most("input", len(given), limits.MAX_MESSAGES, "items")
     for item in fields.each("input", given):
         kind = item.one_of("type", ITEMS, "message")
         if kind == "function_call_output":
             call_id = item.take("call_id", str)
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(item, "output")})
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": item.text_or_parts("output", _part)})
         elif kind == "function_call":
             _turn(messages).setdefault("tool_calls", []).append(past_call(item.take("call_id", str, ""), item))
         elif kind == "reasoning":
@@ -160,9 +157,9 @@ def take_messages(fields: Fields) -> list[Json]:
             if thought := "\n".join(part.require("text", str) for part in parts):
                 _turn(messages, "reasoning", "content", "tool_calls")["reasoning"] = thought
         elif (role := item.one_of("role", ("system", "developer", "user", "assistant"))) == "assistant":
-            _turn(messages, "content", "tool_calls")["content"] = _content(item, "content")
+            _turn(messages, "content", "tool_calls")["content"] = item.text_or_parts("content", _part)
         else:
-            messages.append({"role": role, "content": _content(item, "content")})
+            messages.append({"role": role, "content": item.text_or_parts("content", _part)})
     return messages
 
 
@@ -175,13 +172,6 @@ def _turn(messages: list[Json], *not_after: str) -> Json:
     if not messages or messages[-1]["role"] != "assistant" or messages[-1].keys() & not_after:
         messages.append({"role": "assistant"})
     return messages[-1]
-
-
-def _content(item: Fields, name: str) -> str | list[Json]:
-    content = item.require(name, object)
-    if not isinstance(content, str | list):
-        raise item.error(name, f"must be a string or a list of parts; got {reprlib.repr(content)}")
-    return content if isinstance(content, str) else list(map(_part, item.each(name, content)))
 
 
 def _part(given: Fields) -> Json:

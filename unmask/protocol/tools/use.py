@@ -14,8 +14,7 @@ from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.inputs.prompts import PromptBuilder
 from unmask.errors import ParameterError
 from unmask.protocol import limits
-from unmask.protocol.common import known_as
-from unmask.protocol.errors import Json
+from unmask.protocol.errors import Json, known_as
 from unmask.protocol.fields import Fields
 from unmask.protocol.tools.formats import PLAIN, ToolCall, ToolCallReader, tool_format_of
 from unmask.protocol.tools.grammar import ConstrainedCallReader, Otherwise, calls_grammar
