@@ -155,7 +155,7 @@ def count_step(workload: Workload, target: Target) -> tuple[Counts, int]:
     kernels = Weighed(meter)
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch("unmask.engine.worker.backend.select_kernels", lambda *_: kernels),
+        patch("unmask.engine.worker.start.select_kernels", lambda *_: kernels),
     ):
         model = model_folder(SHAPES[workload.shape], Path(folder))
         options = {"max_model_len": 2 * PROMPT, "max_num_seqs": requests, "num_pages": 256 * requests}

@@ -6,7 +6,7 @@ from tests.support import DATA, edited_copy
 from unmask import EngineConfig
 from unmask.batch.decoding import start_engine
 from unmask.batch.output.manifest import Manifest
-from unmask.engine.worker.backend import kernels_for
+from unmask.engine.worker.start import kernels_for
 from unmask.kernels.triton.tiles import Target
 from unmask.models.loading.folder import ModelFolder
 

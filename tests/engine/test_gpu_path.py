@@ -37,7 +37,7 @@ def warmed(llm):
 def on_meta(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(
-        "unmask.engine.worker.backend.select_kernels", lambda *_: select_kernels("meta", "bfloat16", "triton")
+        "unmask.engine.worker.start.select_kernels", lambda *_: select_kernels("meta", "bfloat16", "triton")
     )
 
 

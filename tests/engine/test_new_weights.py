@@ -271,7 +271,7 @@ def test_diffusion_gemma_with_its_stacked_scalars_and_its_vision_tower(tmp_path)
 
 
 def test_a_family_may_compute_with_what_it_loads(tmp_path):
-    (own,) = sdar.FAMILIES
+    own = sdar.FAMILIES[0]
 
     def build(folder, load):
         model = own.build(folder, load)

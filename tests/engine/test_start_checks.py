@@ -43,7 +43,7 @@ def check(folder, kernels, **options):
 @pytest.mark.parametrize(
     ("settings", "options"),
     [
-        (("float32", "cpu"), {"shard": Shard(0, 2, None)}),
+        (("float32", "cpu"), {"shard": Shard(0, 2)}),
         (("bfloat16", "reference"), {"quantization": "nvfp4"}),
         (("bfloat16", "reference", True, "fp8"), {"quantization": "int8"}),
     ],

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from bench.gpu.compiler import Compiler
 from unmask import EngineConfig
-from unmask.engine.worker.kernel_check import compile_ahead, rehearse
+from unmask.engine.worker.first_start import compile_ahead, rehearse
 from unmask.kernels.select import select_kernels
 from unmask.kernels.triton.compiling import CompileError
 from unmask.kernels.triton.launch import Launcher

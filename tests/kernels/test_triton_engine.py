@@ -37,6 +37,6 @@ def test_int8_inputs_give_the_references_tokens_when_it_groups_them_alike(device
 
 def test_nvfp4_inputs_are_refused_on_an_h100(monkeypatch):
     kernels = select_kernels("meta", "bfloat16", "triton").configure(quantize_activations=True)
-    monkeypatch.setattr("unmask.engine.worker.backend.select_kernels", lambda *_: kernels)
+    monkeypatch.setattr("unmask.engine.worker.start.select_kernels", lambda *_: kernels)
     with pytest.raises(ParameterError, match=r"quantize_activations with nvfp4 weights needs .* 10\.0"):
         generate("triton", quantization="nvfp4", quantize_activations=True)

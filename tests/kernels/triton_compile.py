@@ -23,7 +23,7 @@ from unmask import EngineConfig
 from unmask.cli.bench.offline import dummy_engine
 from unmask.cli.bench.shapes import SHAPES, model_folder
 from unmask.engine.engine import Engine
-from unmask.engine.worker.kernel_check import launch_everything
+from unmask.engine.worker.first_start import launch_everything
 from unmask.kernels.interface import AttentionBatch, HeadTransform, SamplingMetadata
 from unmask.kernels.routing import BlockRouting
 from unmask.kernels.select import select_kernels
@@ -132,7 +132,7 @@ def engine(kernels, source, quantization=None):
     dtype = str(kernels.dtype).removeprefix("torch.")
     config = EngineConfig(backend="triton", dtype=dtype, quantization=quantization)
     with (
-        patch("unmask.engine.worker.backend.select_kernels", lambda _, *settings: select_kernels("meta", *settings)),
+        patch("unmask.engine.worker.start.select_kernels", lambda _, *settings: select_kernels("meta", *settings)),
         patch("unmask.kernels.triton.backend.target_of", lambda _: kernels.launch.target),
     ):
         started = dummy_engine(source, config) if isinstance(source, dict) else Engine(replace(config, model=source))

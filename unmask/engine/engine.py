@@ -22,8 +22,7 @@ from unmask.engine.pacing import StreamPacer
 from unmask.engine.request import ChildRequest, ParentRequest, RequestTable
 from unmask.engine.scoring import score_given_tokens
 from unmask.engine.weights import WeightControl
-from unmask.engine.worker.backend import kernels_for
-from unmask.engine.worker.start import new_scheduler, start_runner
+from unmask.engine.worker.start import kernels_for, new_scheduler, start_runner
 from unmask.kernels.interface import Stat
 from unmask.mixins import APDCommitMixin, EditWritesMixin
 from unmask.models.defaults import check_special_ids

@@ -4,7 +4,7 @@ import logging
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from operator import methodcaller
 from pathlib import Path
 from typing import get_args
@@ -61,7 +61,7 @@ class WeightControl:
                 raise EngineSleepingError('the weights are asleep; call wake_up(tags=["weights"]) first')
             update = plan_update(self._runner.model.load_record, new)  # No other rank hears of one that is refused.
             self._pool.forget()
-            with self._for_other_ranks(new) as call, self._runner.with_other_ranks(call):
+            with self._as_path(new) as path, self._runner.with_other_ranks(methodcaller("update_from", path)):
                 self._updates += 1
                 self.version = version or str(self._updates)
                 self._residency.apply(update)
@@ -101,18 +101,16 @@ class WeightControl:
         with torch.inference_mode(), self._on_device():
             yield
 
-    def _on_device(self) -> torch.cuda.device | nullcontext[None]:
+    def _on_device(self) -> torch.cuda.device:
         device = self._runner.device
-        return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+        return torch.cuda.device(device if device.type == "cuda" else -1)
 
     @contextmanager
-    def _for_other_ranks(self, new: NewWeights) -> Iterator[methodcaller | None]:
-        """The call that gives other ranks the new weights. Tensors go through a file, which they all map."""
-        if isinstance(new, Path):
-            yield methodcaller("update_from_folder", new)
-        elif self._runner.num_ranks == 1:
-            yield None
+    def _as_path(self, new: NewWeights) -> Iterator[NewWeights]:
+        """For other ranks, tensors go through a file, which they all map."""
+        if isinstance(new, Path) or self._runner.num_ranks == 1:
+            yield new
         else:
             with tempfile.TemporaryDirectory() as folder:
                 torch.save(new, file := Path(folder, "tensors"))
-                yield methodcaller("update_from_saved", file)
+                yield file

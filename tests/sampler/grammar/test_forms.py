@@ -198,7 +198,7 @@ def test_masks_go_up_with_the_steps_one_upload_and_nothing_is_read_back(monkeypa
     """Meta tensors have no values, so reading one raises."""
     pytest.importorskip("triton")
     monkeypatch.setattr(
-        "unmask.engine.worker.backend.select_kernels", lambda *_: select_kernels("meta", "bfloat16", "triton")
+        "unmask.engine.worker.start.select_kernels", lambda *_: select_kernels("meta", "bfloat16", "triton")
     )
     engine = LLM(SDAR).engine
     parent = engine.input_processor.prepare([5] * 9, SamplingParams(structured_outputs={"regex": "[a-c]+"}))

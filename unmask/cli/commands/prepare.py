@@ -17,7 +17,7 @@ def doctor(
     """Report the backend, check each of its kernels against the reference, and run the model."""
     from unmask import LLM
     from unmask.cli.bench.machine import describe_machine
-    from unmask.engine.worker.backend import kernels_for
+    from unmask.engine.worker.start import kernels_for
     from unmask.kernels.check import check_kernels
     from unmask.models.loading.folder import ModelFolder
 

@@ -1,65 +1,24 @@
-"""Compiles a backend's kernels and checks them against the reference, before any of the model's weights is read.
-
-To see what a model will launch, its warm-up is rehearsed on the meta device, where tensors have shapes and no values.
-"""
-
-import gc
-import logging
-from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+"""Checks a backend's kernels against the reference at a model's own shapes, before any of its weights is read."""
 
 import numpy as np
 import torch
-from rich.console import Console
 from torch import Tensor
 
 from unmask.config.engine import EngineConfig
 from unmask.engine.worker.graphs import forward_buckets
 from unmask.engine.worker.head import chunk_rows
-from unmask.engine.worker.kv_pools import KVBudget, PoolSizes
+from unmask.engine.worker.kv_pools import KVBudget
 from unmask.engine.worker.packing import unpack
-from unmask.engine.worker.runner import Runner
-from unmask.engine.worker.warm_up import profile_run, warm_up
-from unmask.kernels.check import launch_at_vocabulary, require_sound, require_sound_at_vocabulary
+from unmask.kernels.check import require_sound_at_vocabulary
 from unmask.kernels.interface import AttentionBatch, Kernels, SamplingMetadata
 from unmask.kernels.lockstep import Lockstep
 from unmask.kernels.reference import PlainWeight
 from unmask.models.base import SideInputs
 from unmask.models.loading.build import LoadOptions, build_unread
 from unmask.models.loading.folder import ModelFolder
-from unmask.models.loading.loader import Shard
-
-if TYPE_CHECKING:
-    from unmask.kernels.triton import TritonKernels
 
 CONTEXT = 2048  # past a sliding window, and long enough for attention to split its keys
-FEW_ROWS = 32  # whose logits cost nothing beside reading the head, so that no table samples without them
-logger = logging.getLogger(__name__)
-
-
-def require_sound_kernels(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> None:
-    """Triton compiles other code for other shapes. The CPU kernels do not, so small cases serve for them."""
-    if kernels.name == "triton" and kernels.device.type == "cuda":
-        compile_and_check_once(folder, cast("TritonKernels", kernels), options, config)
-    elif kernels.name == "triton" and kernels.device.type == "cpu":  # the interpreter takes seconds for a few rows
-        check_at_real_shapes(folder, kernels, options, replace(config, max_num_batched_tokens=3, max_num_seqs=1), 3)
-    elif kernels.name == "cpu":
-        require_sound(kernels)
-
-
-def compile_and_check_once(
-    folder: ModelFolder, kernels: "TritonKernels", options: LoadOptions, config: EngineConfig
-) -> None:
-    """Does nothing if an earlier start passed the same check, which also left the binaries in Triton's cache."""
-    from unmask.engine.worker.passed_checks import CheckRecord  # it imports triton, which is for Linux only
-
-    record = CheckRecord(folder, kernels, options, config)
-    if not record.passed:
-        compile_ahead(folder, kernels, options, config)
-        check_at_real_shapes(folder, kernels, options, config)
-        record.write()
-        gc.collect()
-        torch.cuda.empty_cache()
+FEW_ROWS = 32  # Up to so many rows, every table of tiles writes the logits, which cost little beside reading the head.
 
 
 @torch.inference_mode()
@@ -73,8 +32,7 @@ def check_at_real_shapes(
 ) -> None:
     """Runs the model on random weights, at each power of two of rows. Raises at the first kernel that disagrees."""
     lockstep, device = lockstep or Lockstep(kernels), kernels.device
-    alone = Shard(options.shard.rank, options.shard.size)  # a shard's shapes, with no sum over the ranks
-    model, _ = build_unread(folder, lockstep.kernels, replace(options, shard=alone))
+    model, _ = build_unread(folder, lockstep.kernels, options)
     budget, page_size = KVBudget(model, config, device.type), config.page_size
     max_rows, pages = budget.max_rows, -(-budget.max_rows // page_size)
     kinds = zip(model.kv_windows, model.kv_shapes, strict=True)
@@ -111,31 +69,3 @@ def _inputs(
     fields = ids, row % 3, positions, positions + 1, positions, slots, slots, row_starts, [0] * (requests + 1)
     buffer, tables = (torch.tensor(np.concatenate(part), device=device).int() for part in (fields, [table]))
     return unpack(buffer, rows, requests + 1, tables[None])
-
-
-def compile_ahead(folder: ModelFolder, kernels: "TritonKernels", options: LoadOptions, config: EngineConfig) -> None:
-    """Compiles every kernel variant that the engine will launch, on several threads."""
-    Console(stderr=True).print("Compiling and checking the GPU kernels. Later starts skip this.")
-    twin = kernels.on_meta()
-    with kernels.launch.ahead() as twin.launch:
-        try:
-            rehearse(folder, twin, options, config)
-        except Exception:  # a model may need values. Any real fault comes again in the real warm-up
-            logger.info("The model does not run without values, so some kernels compile one by one", exc_info=True)
-
-
-def rehearse(folder: ModelFolder, kernels: "TritonKernels", options: LoadOptions, config: EngineConfig) -> None:
-    """Builds one rank's runner with `kernels`, which are on the meta device, and launches all that it can."""
-    model, _ = build_unread(folder, kernels, replace(options, shard=Shard(options.shard.rank, options.shard.size)))
-    model.vision = None  # it is transformers' own, which reads values and launches none of our kernels
-    runner = Runner(model, replace(config, logits_processors=()), banned=0)  # users' classes are built only once
-    runner.use_pages(PoolSizes(1, 1))
-    launch_everything(runner)
-
-
-def launch_everything(runner: Runner) -> None:
-    """Makes the launches of a GPU's start: those of the warm-up, the profile run and the sampling kernels' check."""
-    runner.use_static_buffers()
-    warm_up(runner, show_progress=False)
-    profile_run(runner)
-    launch_at_vocabulary(runner.kernels, runner.model.vocab_size, runner.model.soft_cap)

@@ -15,11 +15,11 @@ from multiprocessing.connection import Connection
 import torch
 
 from unmask.config.engine import EngineConfig
-from unmask.engine.worker.backend import kernels_for
 from unmask.engine.worker.memory_check import require_room
 from unmask.engine.worker.parallel import Group
 from unmask.engine.worker.residency import Residency
 from unmask.engine.worker.runner import Runner
+from unmask.engine.worker.start import kernels_for
 from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import GenerationError, ModelError, ParameterError
 from unmask.models.loading.build import LoadOptions, load_model

@@ -22,12 +22,10 @@ class Residency:
         self.unwritten: str | None = None  # the name of a tensor that the last change left without values
         self._runner, self._record = runner, runner.model.load_record
 
-    def update_from_folder(self, folder: Path) -> None:
-        self.apply(plan_update(self._record, folder))
-
-    def update_from_saved(self, file: Path) -> None:
-        """From the tensors that rank 0 has saved for the other ranks."""
-        self.apply(plan_update(self._record, torch.load(file, "cpu", weights_only=True, mmap=True)))
+    def update_from(self, path: Path) -> None:
+        """From a folder of safetensors, or from the file of tensors that rank 0 has saved for the other ranks."""
+        new = path if path.is_dir() else torch.load(path, "cpu", weights_only=True, mmap=True)
+        self.apply(plan_update(self._record, new))
 
     def apply(self, update: Update) -> None:
         try:

@@ -1,22 +1,33 @@
-"""Starts a model's runner, and a scheduler for the pages that it holds."""
+"""Starts a model: chooses its kernels, checks that it can run, and makes its runner and scheduler."""
 
 from dataclasses import replace
 
 import torch
 
 from unmask.config.engine import EngineConfig
-from unmask.engine.worker.kernel_check import require_sound_kernels
+from unmask.engine.worker.kernel_check import check_at_real_shapes
 from unmask.engine.worker.memory_check import require_room
 from unmask.engine.worker.parallel import ParallelRunner
 from unmask.engine.worker.runner import Runner
 from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import ParameterError
+from unmask.kernels.check import require_sound
 from unmask.kernels.interface import Kernels
-from unmask.models.loading.build import LoadOptions, find_adapters, load_model
+from unmask.kernels.select import select_kernels
+from unmask.models.loading.build import LoadOptions, load_model, load_options
+from unmask.models.loading.files import declared_layout
 from unmask.models.loading.folder import ModelFolder
-from unmask.models.loading.loader import Shard
 from unmask.scheduler.page_manager import PageManager
 from unmask.scheduler.scheduler import Scheduler
+
+
+def kernels_for(config: EngineConfig, folder: ModelFolder) -> Kernels:
+    """Unless the config says otherwise, FP8 weights meet FP8 activations wherever the hardware multiplies those."""
+    kernels, quantize = select_kernels(config.device, config.dtype, config.backend), config.quantize_activations
+    if quantize is None and kernels.multiplies_fp8:
+        layout = declared_layout(folder)  # A quantized checkpoint says so itself, whatever `quantization` is.
+        quantize = layout.fp8_activations if layout else config.quantization in ("fp8", "fp8_block")
+    return kernels.configure(bool(quantize), config.kv_cache_dtype)
 
 
 def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, banned: int) -> Runner:
@@ -26,9 +37,8 @@ def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, ba
         message = f"tensor_parallel_size={size} needs that many GPUs, from {device} on"
         raise ParameterError("tensor_parallel_size", message)
     options = load_options(config, folder)
-    first_shard = replace(options, shard=Shard(0, size))
-    require_room(folder, kernels, first_shard, config)
-    require_sound_kernels(folder, kernels, first_shard, config)
+    require_room(folder, kernels, options, config)
+    _require_sound_kernels(folder, kernels, options, config)
     if size > 1:
         return ParallelRunner(folder, kernels, options, config, banned)
     runner = Runner(load_model(folder, kernels, options), config, banned)
@@ -36,17 +46,16 @@ def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, ba
     return runner
 
 
-def load_options(config: EngineConfig, folder: ModelFolder) -> LoadOptions:
-    adapter, draft_adapter = find_adapters(folder, config.adapter, config.draft_adapter)
-    dummy = config.load_format == "dummy"
-    return LoadOptions(
-        dummy,
-        config.quantization,
-        config.max_model_len,
-        adapter=adapter,
-        draft_adapter=draft_adapter,
-        variant=config.variant,
-    )
+def _require_sound_kernels(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> None:
+    """Triton compiles other code for other shapes. The CPU kernels do not, so small cases serve for them."""
+    if kernels.name == "triton" and kernels.device.type == "cuda":
+        from unmask.engine.worker.first_start import compile_and_check_once  # triton is for Linux only
+
+        compile_and_check_once(folder, kernels, options, config)  # type: ignore[arg-type]
+    elif kernels.name == "triton" and kernels.device.type == "cpu":  # the interpreter takes seconds for a few rows
+        check_at_real_shapes(folder, kernels, options, replace(config, max_num_batched_tokens=3, max_num_seqs=1), 3)
+    elif kernels.name == "cpu":
+        require_sound(kernels)
 
 
 def new_scheduler(config: EngineConfig, runner: Runner) -> Scheduler:

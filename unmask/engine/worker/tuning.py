@@ -6,7 +6,7 @@ repeated with each candidate. The fastest one that agrees with the reference goe
 
 import timeit
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,19 +18,19 @@ from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
 from unmask.config.engine import EngineConfig
-from unmask.engine.worker.backend import kernels_for
 from unmask.engine.worker.graphs import Graphs
 from unmask.engine.worker.kernel_check import check_at_real_shapes
-from unmask.engine.worker.start import load_options
+from unmask.engine.worker.start import kernels_for
 from unmask.errors import ParameterError
 from unmask.kernels.lockstep import Call, Lockstep
 from unmask.kernels.triton import TritonKernels
 from unmask.kernels.triton.candidates import candidates
 from unmask.kernels.triton.compiling import CompileError
+from unmask.kernels.triton.launch import Launcher
 from unmask.kernels.triton.tables import Entry, Problem, Table, Tile, write_tuned
 from unmask.kernels.triton.tiles import power_of_two
+from unmask.models.loading.build import load_options
 from unmask.models.loading.folder import ModelFolder
-from unmask.models.loading.loader import Shard
 
 MARGIN = 0.97  # A candidate must take at most this share of the untuned time. Smaller gains are mostly noise.
 
@@ -55,7 +55,7 @@ def tune(config: EngineConfig) -> tuple[list[Outcome], Path]:
         )
         raise ParameterError("backend", message)
     chip, tuner = kernels.launch.target, Tuner(kernels)
-    options = replace(load_options(config, folder), shard=Shard(0, config.tensor_parallel_size))
+    options = load_options(config, folder)
     with torch.cuda.device(kernels.device if kernels.device.type == "cuda" else -1):
         with tuner.using(()):
             check_at_real_shapes(folder, kernels, options, config, lockstep=tuner.lockstep)
@@ -73,11 +73,14 @@ class Tuner:
         self.work: dict[tuple[Problem, ...], Call] = {}
         self.lockstep = Lockstep(kernels, observe=self._observe)
 
-    @contextmanager
-    def using(self, table: Table) -> Iterator[None]:
+    def using(self, table: Table) -> AbstractContextManager[None]:
         """Meanwhile the kernels run as they would after a start that found this table."""
         own = self._kernels.launch
-        self._kernels.launch = replace(own, target=replace(own.target, tuned=table))
+        return self._launching(replace(own, target=replace(own.target, tuned=table)))
+
+    @contextmanager
+    def _launching(self, launch: Launcher) -> Iterator[None]:
+        own, self._kernels.launch = self._kernels.launch, launch
         try:
             yield
         finally:
@@ -107,14 +110,10 @@ class Tuner:
         """Compiles the candidates side by side. After one that fails, the rest are compiled as they are timed."""
         own, call = self._kernels.launch, call.copy()
         if own.device.type == "cuda":
-            with suppress(CompileError), own.ahead() as ahead:
-                try:
-                    self._kernels.launch = replace(ahead, device=own.device)
-                    for table in tables:
-                        with self.using(table):
-                            call.on(self._kernels)
-                finally:
-                    self._kernels.launch = own
+            with suppress(CompileError), own.ahead() as ahead, self._launching(replace(ahead, device=own.device)):
+                for table in tables:
+                    with self.using(table):
+                        call.on(self._kernels)
 
     def _seconds(self, call: Call, table: Table) -> float:
         """Infinite for a tile that does not fit the chip, or does not compile."""

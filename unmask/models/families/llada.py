@@ -1,12 +1,13 @@
-"""LLaDA: Llama's layers under other names, fully bidirectional."""
+"""LLaDA and LLaDA-MoE: Llama's and Qwen3-MoE's layers under other names, fully bidirectional."""
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.bidirectional import Bidirectional
+from unmask.kernels.routing import SoftmaxRouting
 from unmask.models.base import Family, Model
 from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.families.d2f import with_d2f
-from unmask.models.layers import activation_named
+from unmask.models.layers import FeedForward, MixtureOfExperts, activation_named, top_k
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Loader
 from unmask.models.rotary import rope_parameters
@@ -55,6 +56,27 @@ def build(folder: ModelFolder, load: Loader) -> Model:
     return Transformer(load, shape)
 
 
+def build_moe(folder: ModelFolder, load: Loader) -> Model:
+    config = folder.config
+    config.require(moe_layer_freq=[1] * config.size("num_hidden_layers"), moe_router_enable_expert_bias=False)
+    config.require(shared_expert_intermediate_size=None, clip_qkv=None)
+    # Whatever these say, its authors' router takes the best of a softmax and leaves their weights as they are.
+    config.ignore("norm_topk_prob", "moe_router_score_function", "routed_scaling_factor")
+    config.ignore("router_num_group", "router_topk_group")
+    shape = Shape.read(
+        config,
+        mlp_width=config.size("expert_intermediate_size"),
+        qk_norm=config.get("qk_layernorm", False),
+        eps=config.get("rms_norm_eps", 1e-5),
+    )
+    routing = SoftmaxRouting(top_k(config), renormalize=False)
+
+    def experts(load: Loader, layer: str, index: int) -> FeedForward:
+        return MixtureOfExperts(load, f"{layer}.mlp", config, shape.activation, routing, width=shape.mlp_width)
+
+    return Transformer(load, shape, experts)
+
+
 def scheme(folder: ModelFolder) -> Scheme:
     return Bidirectional(
         defaults=decoding_defaults(folder, DEFAULTS),
@@ -65,4 +87,8 @@ def scheme(folder: ModelFolder) -> Scheme:
     )
 
 
-FAMILIES = [Family("llada", ("LLaDAModelLM",), build, scheme, with_d2f(scheme, shift=0))]
+FAMILIES = [
+    Family("llada", ("LLaDAModelLM",), build, scheme, with_d2f(scheme, shift=0)),
+    # LLaDA-MoE's published config has the dense model's type, and copies saved by the dllm library have the other.
+    *(Family(kind, ("LLaDAMoEModel", "LLaDAMoEModelLM"), build_moe, scheme) for kind in ("llada", "lladamoe")),
+]

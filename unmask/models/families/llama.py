@@ -18,13 +18,12 @@ QWEN2: dict[str, Any] = {"qkv_bias": True, "out_bias": False}
 QWEN3: dict[str, Any] = {"qk_norm": True}
 
 
-def qwen2(folder: ModelFolder, load: Loader) -> Model:
-    """The network of a diffusion model that was trained from Qwen2."""
-    return Transformer(load, Shape.read(folder.config, **QWEN2))
+def network(folder: ModelFolder, load: Loader, **differences: Any) -> Model:
+    """The network of a diffusion model that was trained from Llama, or with `differences` from a relative."""
+    return Transformer(load, Shape.read(folder.config, **differences))
 
 
-def qwen3(folder: ModelFolder, load: Loader) -> Model:
-    return Transformer(load, Shape.read(folder.config, **QWEN3))
+qwen2, qwen3 = partial(network, **QWEN2), partial(network, **QWEN3)
 
 
 def causal(folder: ModelFolder, load: Loader, **differences: Any) -> Model:

@@ -1,4 +1,4 @@
-"""SDAR: Qwen3's layers, trained for block diffusion. I-DLM has the same model type."""
+"""SDAR and SDAR-MoE: Qwen3's and Qwen3-MoE's layers, trained for block diffusion. I-DLM has SDAR's model type."""
 
 import logging
 import re
@@ -8,11 +8,14 @@ from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.block import BlockDiffusion
 from unmask.errors import ModelError
-from unmask.models.base import Family
+from unmask.models.base import Family, Model
 from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.families import idlm
 from unmask.models.families.llama import qwen3
+from unmask.models.layers import FeedForward, MixtureOfExperts, softmax_routing
 from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.loader import Loader
+from unmask.models.transformer import Shape, Transformer
 
 logger = logging.getLogger(__name__)
 
@@ -42,4 +45,19 @@ def named_block_size(folder: ModelFolder) -> int | None:
     return sizes[0] if sizes else None
 
 
-FAMILIES = [Family("sdar", ("SDARForCausalLM",), qwen3, scheme, named_block_size=named_block_size)]
+def build_moe(folder: ModelFolder, load: Loader) -> Model:
+    config = folder.config
+    shape = Shape.read(config, qk_norm=True)
+
+    def experts(load: Loader, layer: str, index: int) -> FeedForward | None:
+        if index in config.get("mlp_only_layers", []) or (index + 1) % config.size("decoder_sparse_step", 1):
+            return None
+        return MixtureOfExperts(load, f"{layer}.mlp", config, shape.activation, softmax_routing(config))
+
+    return Transformer(load, shape, experts)
+
+
+FAMILIES = [
+    Family("sdar", ("SDARForCausalLM",), qwen3, scheme, named_block_size=named_block_size),
+    Family("sdar_moe", ("SDARMoeForCausalLM",), build_moe, scheme, named_block_size=named_block_size),
+]

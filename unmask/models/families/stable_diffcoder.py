@@ -6,11 +6,10 @@ from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, Scheme, output_positions
 from unmask.decoders.block import BlockDiffusion
 from unmask.decoders.prompt import Prompt
-from unmask.models.base import Family, Model
+from unmask.models.base import Family
 from unmask.models.defaults import decoding_defaults, mask_id, tokenizer_stop_ids
+from unmask.models.families.llama import network
 from unmask.models.loading.folder import ModelFolder
-from unmask.models.loading.loader import Loader
-from unmask.models.transformer import Shape, Transformer
 from unmask.sampler.batch import SampleRequest
 
 DEFAULTS = SamplingParams(max_tokens=128, block_size=4, commit="threshold", threshold=0.95, temperature=0.0)
@@ -31,10 +30,6 @@ class EndsAtLength(BlockDiffusion):
         return super().start(request, prompt, output_positions(request, max_model_len).stop)
 
 
-def build(folder: ModelFolder, load: Loader) -> Model:
-    return Transformer(load, Shape.read(folder.config))
-
-
 def scheme(folder: ModelFolder) -> Scheme:
     return EndsAtLength(
         defaults=decoding_defaults(folder, DEFAULTS),
@@ -45,4 +40,4 @@ def scheme(folder: ModelFolder) -> Scheme:
     )
 
 
-FAMILIES = [Family("llama", ("StableDiffcoderForCausalLM",), build, scheme)]
+FAMILIES = [Family("llama", ("StableDiffcoderForCausalLM",), network, scheme)]

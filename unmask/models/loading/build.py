@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from unmask.config.engine import EngineConfig
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.formats import format_named
 from unmask.kernels.interface import Kernels, Storage, Weight
@@ -18,7 +19,7 @@ from unmask.models.loading.adapter import Adapter, find_adapter
 from unmask.models.loading.checkpoint import Checkpoint, DummyCheckpoint
 from unmask.models.loading.files import FORMAT_KEY, FORMAT_VERSION, declared_layout, open_entries, some_of
 from unmask.models.loading.folder import INDEX, WEIGHTS, ModelFolder
-from unmask.models.loading.loader import Loader, LoadOptions
+from unmask.models.loading.loader import Loader, LoadOptions, Shard
 from unmask.models.loading.record import LoadRecord
 from unmask.models.registry import family_of, variant_of
 from unmask.models.unread_keys import refuse_unread
@@ -31,15 +32,16 @@ L = TypeVar("L", bound=Loader)
 logger = logging.getLogger(__name__)
 
 
-def find_adapters(folder: ModelFolder, merged: str | None, draft: str | None) -> list[ModelFolder | None]:
-    """The adapter to merge and the one to draft with, from their names."""
-    if draft is not None and not family_of(folder).build_drafting:
+def load_options(config: EngineConfig, folder: ModelFolder) -> LoadOptions:
+    """The first rank's options. It finds the adapters that the config names."""
+    if config.draft_adapter is not None and not family_of(folder).build_drafting:
         raise ParameterError("draft_adapter", f"draft_adapter cannot be honoured: {folder.name} does not draft")
-    adapter, draft_adapter = (None if name is None else find_adapter(name) for name in (merged, draft))
+    adapter, draft = (None if name is None else find_adapter(name) for name in (config.adapter, config.draft_adapter))
     if adapter and any(Path(name).name == PUBLISHED_DRAFT_ADAPTER for name in adapter.own_names):
-        message = f"{merged} is for drafting alone, and merging it would change every answer; give it as draft_adapter"
-        raise ParameterError("adapter", message)
-    return [adapter, draft_adapter]
+        reason = "is for drafting alone, and merging it would change every answer"
+        raise ParameterError("adapter", f"{config.adapter} {reason}; give it as draft_adapter")
+    dummy, shard = config.load_format == "dummy", Shard(0, config.tensor_parallel_size)
+    return LoadOptions(dummy, config.quantization, config.max_model_len, shard, adapter, draft, config.variant)
 
 
 class _AsStored(ReferenceKernels):

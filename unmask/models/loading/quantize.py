@@ -14,7 +14,7 @@ from unmask.kernels.formats import DEFAULT_FORMAT, format_named
 from unmask.kernels.formats.base import QuantizedTensor
 from unmask.models.loading.build import outline
 from unmask.models.loading.files import FORMAT_KEY, FORMAT_VERSION, declared_layout
-from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.folder import INDEX, WEIGHTS, ModelFolder
 from unmask.models.loading.loader import LoadOptions
 from unmask.models.registry import VARIANT_KEY, family_of, variant_of
 
@@ -78,11 +78,7 @@ def quantize_checkpoint(
         staged = Path(scratch, "model")
         staged.mkdir()
         for file in folder.path.iterdir():
-            if (
-                file.suffix in (".json", ".jinja", ".txt", *CODE)
-                and file.is_file()
-                and file.name != "model.safetensors.index.json"
-            ):
+            if file.suffix in (".json", ".jinja", ".txt", *CODE) and file.is_file() and file.name != INDEX:
                 shutil.copyfile(file, staged / file.name)
         (staged / "config.json").write_text(json.dumps(config, indent=2))
         size = _write_shards(staged, tensors(), shard_bytes)
@@ -133,8 +129,8 @@ def _write_shards(folder: Path, groups: Iterator[dict[str, Tensor]], limit: int)
         files |= dict.fromkeys(shard, file)
         size += sum(tensor.nbytes for tensor in shard.values())
     if number == 1:
-        (folder / file).rename(folder / "model.safetensors")
+        (folder / file).rename(folder / WEIGHTS)
     else:
         index = {"metadata": {"total_size": size}, "weight_map": files}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        (folder / INDEX).write_text(json.dumps(index, indent=2))
     return size

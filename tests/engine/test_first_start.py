@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 from tests.support import SDAR, edited_copy
 from unmask import EngineConfig, ParameterError
-from unmask.engine.worker import kernel_check, passed_checks
+from unmask.engine.worker import first_start
 from unmask.kernels.select import select_kernels
 from unmask.kernels.triton.compiling import CompileError, _OnThisThread
 from unmask.kernels.triton.tables import Entry, Tile
@@ -26,8 +26,8 @@ def checks(monkeypatch, tmp_path):
     """Starts with these settings, and says whether the kernels were checked."""
     ran = []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(kernel_check, "compile_ahead", lambda *_: ran.append("compile"))
-    monkeypatch.setattr(kernel_check, "check_at_real_shapes", lambda *_: ran.append("check"))
+    monkeypatch.setattr(first_start, "compile_ahead", lambda *_: ran.append("compile"))
+    monkeypatch.setattr(first_start, "check_at_real_shapes", lambda *_: ran.append("check"))
 
     def start(folder=SDAR, backend=(), target=(), load=(), config=()):
         backend = dict(backend)
@@ -35,7 +35,7 @@ def checks(monkeypatch, tmp_path):
         kernels.launch = replace(kernels.launch, target=replace(kernels.launch.target, **dict(target)))
         options = LoadOptions(**{"quantization": "int8"} | dict(load))
         ran.clear()
-        kernel_check.compile_and_check_once(
+        first_start.compile_and_check_once(
             ModelFolder.find(str(folder)), kernels, options, EngineConfig(**dict(config))
         )
         assert ran in ([], ["compile", "check"])
@@ -67,15 +67,15 @@ def test_other_settings_are_checked_once_each(checks, tmp_path):
 
 def test_other_software_is_checked_again(checks, monkeypatch, tmp_path):
     maps = tmp_path / "maps"
-    monkeypatch.setattr(passed_checks, "MAPPED_FILES", maps)
+    monkeypatch.setattr(first_start, "MAPPED_FILES", maps)
     for address, driver, new in ((1, "570.86.15", True), (2, "570.86.15", False), (2, "580.65.06", True)):
         maps.write_text(f"7f{address}000-7f{address}fff r-xp 00000000 08:01 42    /usr/lib/libcuda.so.{driver}\n")
         assert checks() == new
     for name, value in (
         ("torch.__version__", "9.9.0"),
         ("triton.__version__", "9.9"),
-        ("unmask.engine.worker.passed_checks.VERSION", 0),
-        ("unmask.engine.worker.passed_checks.source_digest", lambda folder: "edited"),
+        ("unmask.engine.worker.first_start.VERSION", 0),
+        ("unmask.engine.worker.first_start.source_digest", lambda folder: "edited"),
     ):
         monkeypatch.setattr(name, value)
         assert checks(), name
@@ -88,7 +88,7 @@ def test_a_failed_check_is_not_remembered(checks, monkeypatch):
         raise ParameterError("backend", "wrong")
 
     with monkeypatch.context() as patch, pytest.raises(ParameterError):
-        patch.setattr(kernel_check, "check_at_real_shapes", fail)
+        patch.setattr(first_start, "check_at_real_shapes", fail)
         checks()
     assert checks()
 
@@ -111,7 +111,7 @@ def test_a_model_that_needs_values_is_left_to_the_real_warm_up(monkeypatch, capl
     monkeypatch.setattr("unmask.models.transformer.Transformer.forward", lambda _, ids, *rest: ids.tolist())
     with caplog.at_level("INFO"):
         kernels = select_kernels("meta", "bfloat16", "triton")
-        kernel_check.compile_ahead(ModelFolder.find(str(SDAR)), kernels, LoadOptions(), EngineConfig())
+        first_start.compile_ahead(ModelFolder.find(str(SDAR)), kernels, LoadOptions(), EngineConfig())
     assert "does not run without values" in caplog.text
 
 
