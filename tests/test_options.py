@@ -26,7 +26,10 @@ CASES = {
     "ignore_eos": ([(True, True)], [None, 1, "true", np.True_]),
     "cache_salt": ([("", ""), ("\ud83d", "\ud83d")], [b"a", 1, ["a"]]),
     "commit": ([("static", "static")], ["Static", b"static", "\ud83d", ["static"]]),
-    "stop": ([("ab", ["ab"]), (("a", "b"), ["a", "b"]), ({"a"}, ["a"]), (None, [])], [b"a", [1], [["a"]], {"a": 1}]),
+    "stop": (
+        [("ab", ["ab"]), (("a", "b"), ["a", "b"]), (set("hgfedcba"), list("abcdefgh")), (None, [])],
+        [b"a", [1], [["a"]], {"a": 1}],
+    ),
     "stop_token_ids": (
         [(7, [7]), (range(2), [0, 1]), (frozenset([3]), [3]), ([np.int32(1)], [1])],
         ["1", [True], [1.0], [None], np.array([1, 2])],

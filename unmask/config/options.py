@@ -177,7 +177,9 @@ def _schema(kind: Any, low: Any = None, above: Any = None, high: Any = None) -> 
 
 
 def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple | set | frozenset | range) else [value]
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)  # its own order differs between runs, and would change the derived seeds
+    return value if isinstance(value, list | tuple | range) else [value]
 
 
 def _as_numbered(value: Any) -> Any:

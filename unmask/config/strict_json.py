@@ -10,6 +10,7 @@ from typing import Any
 from unmask.errors import ParameterError
 
 MAX_NESTING = 64
+_CONTAINERS = list | dict
 
 
 def most_repeated(names: Iterable[str]) -> str:
@@ -34,7 +35,7 @@ def all_within(value: Any) -> list[Any]:
     """A JSON value and every key and value inside it. Past `MAX_NESTING` levels, raises `RecursionError`."""
     found, level = [value], [value]
     for _ in range(MAX_NESTING + 1):
-        if not (containers := [item for item in level if isinstance(item, list | dict)]):
+        if not (containers := [item for item in level if isinstance(item, _CONTAINERS)]):
             return found
         level = list(chain(*containers, *(item.values() for item in containers if isinstance(item, dict))))
         found += level

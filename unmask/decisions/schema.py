@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from string import ascii_uppercase
-from typing import Annotated, Any, Literal
-
-from pydantic import BaseModel, Field, InstanceOf, StrictStr, TypeAdapter, ValidationError
+from typing import Any, Literal
 
 from unmask.config.options import construct, option, validate
 from unmask.engine.inputs.images import MAX_IMAGES
@@ -65,11 +63,13 @@ class DecisionRequest:
         fields = {name: value for name, value in body.items() if value is not None and name != "model"}
         state, questions = fields.pop("state", None), fields.pop("questions", None)
         instructions, images = fields.pop("instructions", None), fields.pop("images", [])
-        _check(_IMAGES, images, "images", f"be a list of at most {MAX_IMAGES}")
+        if not isinstance(images, list | tuple) or len(images) > MAX_IMAGES:
+            raise ParameterError("images", f"images must be a list of at most {MAX_IMAGES}")
         text = _text(state, "state")
         if not text.strip() and not images:
             raise ParameterError("state", "there is no state to decide about")
-        _check(_QUESTIONS, questions, "questions", f"map from 1 to {MAX_QUESTIONS} ids to their questions")
+        if not isinstance(questions, Mapping) or not 1 <= len(questions) <= MAX_QUESTIONS:
+            raise ParameterError("questions", f"questions must map from 1 to {MAX_QUESTIONS} ids to their questions")
         parts = (
             {"type": "image", "image": image} if open_files else {"type": "image_url", "image_url": {"url": image}}
             for image in images
@@ -78,88 +78,61 @@ class DecisionRequest:
         return cls(text, parsed, _text(instructions, "instructions"), tuple(parts), construct(DecisionSettings, fields))
 
 
-class _Question(BaseModel, extra="forbid"):
-    instructions: Any = None
-
-
-class _Noul(_Question):
-    type: Literal["noul"]
-    criteria: dict[Literal["true", "false"], Any] | None = None
-
-
-class _Choice(_Question):
-    type: Literal["choice"]
-    criteria: dict[Annotated[StrictStr, Field(min_length=1)], Any] = Field(min_length=2, max_length=MAX_ALTERNATIVES)
-
-
-class _Score(_Question):
-    type: Literal["score"]
-    criteria: list[Any] = Field(min_length=2, max_length=MAX_ALTERNATIVES)
-
-
-_QUESTION: TypeAdapter[Any] = TypeAdapter(Annotated[_Noul | _Choice | _Score, Field(discriminator="type")])
-_QUESTIONS: TypeAdapter[Any] = TypeAdapter(Annotated[dict, Field(min_length=1, max_length=MAX_QUESTIONS)])
-_IMAGES: TypeAdapter[Any] = TypeAdapter(Annotated[InstanceOf[list] | InstanceOf[tuple], Field(max_length=MAX_IMAGES)])
-_CRITERIA = {
-    "noul": "criteria may only describe 'true' and 'false'",
-    "choice": "criteria must map names to descriptions, and each name must be text that is not empty",
-    "score": "criteria must list the levels",
-}
-
-
 def question_error(key: Any, problem: str) -> ParameterError:
     name = str(key)[:MAX_ID_LENGTH]
     return ParameterError(f"questions.{name}", f"question {name!r}: {problem}")
 
 
-def _check(adapter: TypeAdapter[Any], value: Any, name: str, rule: str) -> None:
-    try:
-        adapter.validate_python(value)
-    except ValidationError:
-        raise ParameterError(name, f"{name} must {rule}") from None
-
-
 def _question(key: Any, question: Any) -> Question:
-    is_one_line = isinstance(key, str) and key.strip() and key.splitlines() == [key]
-    if not is_one_line or len(key) > MAX_ID_LENGTH or ":" in key:
-        raise question_error(key, f"an id is text of 1 to {MAX_ID_LENGTH} characters, with no colon or newline")
-    try:
-        # The reply repeats parts of the question, so all of it must be JSON.
-        json.dumps([key, question], ensure_ascii=False, allow_nan=False, default=_mapping).encode()
-        given = _QUESTION.validate_python(question)
-    except ValidationError as error:
-        raise question_error(key, _explain(error.errors()[0], question)) from None
-    except (TypeError, ValueError, RecursionError) as error:
-        cause = "it is not valid Unicode" if isinstance(error, UnicodeError) else f"it must be text or JSON: {error}"
-        raise question_error(key, cause) from None
-    text, criteria = partial(_text, param=f"questions.{key}"), given.criteria or {}
-    if given.type == "noul":
+    if fault := _fault_of(key, question):
+        raise question_error(key, fault)
+    kind, criteria = question["type"], question.get("criteria") or {}
+    text = partial(_text, param=f"questions.{key}")
+    if kind == "noul":
         yes, no = text(criteria.get("true")), text(criteria.get("false"))
         alternatives = [Alternative("yes", "", yes), Alternative("no", "", no)]
-    elif given.type == "choice":
+    elif kind == "choice":
         alternatives = list(map(Alternative, ascii_uppercase, criteria, map(text, criteria.values())))
     else:
         labels = "123456789" if len(criteria) <= 9 else ascii_uppercase
         alternatives = list(map(Alternative, labels, map(text, criteria)))
-    levels = tuple(criteria) if given.type == "score" else ()
-    return Question(key, given.type, text(given.instructions), tuple(alternatives), levels)
+    levels = tuple(criteria) if kind == "score" else ()
+    return Question(key, kind, text(question.get("instructions")), tuple(alternatives), levels)
 
 
-def _explain(error: Mapping[str, Any], question: Any) -> str:
-    """What pydantic found wrong with a question, in the words of the docs."""
+def _fault_of(key: Any, question: Any) -> str | None:
+    """What is wrong with a question, if anything."""
+    is_one_line = isinstance(key, str) and key.strip() and key.splitlines() == [key]
+    if not is_one_line or len(key) > MAX_ID_LENGTH or ":" in key:
+        return f"an id is text of 1 to {MAX_ID_LENGTH} characters, with no colon or newline"
+    try:  # The reply repeats parts of the question, so all of it must be JSON.
+        json.dumps([key, question], ensure_ascii=False, allow_nan=False, default=_mapping).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        return "it is not valid Unicode" if isinstance(error, UnicodeError) else f"it must be text or JSON: {error}"
     if not isinstance(question, Mapping):
         return "it must be an object with a type"
     kind = question.get("type")
     for name in [*question, kind]:
         if name in NOT_OFFERED:
             return f"{name} is not offered"
-    if not error["loc"]:
+    if kind not in ("noul", "choice", "score"):
         return f"type must be 'noul', 'choice' or 'score'; got {reprlib.repr(kind)}"
-    if error["loc"][1] != "criteria":
-        return f"there is no field {reprlib.repr(error['loc'][1])}"
-    if error["type"] in ("too_short", "too_long"):
-        return f"it needs from 2 to {MAX_ALTERNATIVES} alternatives, and has {len(error['input'])}"
-    return _CRITERIA[error["loc"][0]]
+    for name in question.keys() - {"type", "instructions", "criteria"}:
+        return f"there is no field {reprlib.repr(name)}"
+    return _fault_of_criteria(kind, question.get("criteria"))
+
+
+def _fault_of_criteria(kind: str, criteria: Any) -> str | None:
+    if kind == "noul":
+        is_right = criteria is None or (isinstance(criteria, Mapping) and criteria.keys() <= {"true", "false"})
+        return None if is_right else "criteria may only describe 'true' and 'false'"
+    if kind == "choice" and not (isinstance(criteria, Mapping) and all(isinstance(n, str) and n for n in criteria)):
+        return "criteria must map names to descriptions, and each name must be text that is not empty"
+    if kind == "score" and not isinstance(criteria, list | tuple):
+        return "criteria must list the levels"
+    if not 2 <= len(criteria) <= MAX_ALTERNATIVES:
+        return f"it needs from 2 to {MAX_ALTERNATIVES} alternatives, and has {len(criteria)}"
+    return None
 
 
 def _mapping(value: Any) -> dict[Any, Any]:

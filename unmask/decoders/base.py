@@ -159,7 +159,6 @@ class Scheme(ABC):
 
     def resolve(self, params: SamplingParams) -> SamplingParams:
         """The settings with every default filled in. Refuses those that would have no effect."""
-        params = params.checked()
         resolved = self.with_defaults(params)
         for conflict in self.conflicts(params, resolved):
             raise conflict

@@ -28,6 +28,19 @@ def mix(state: NDArray[np.uint64], counter: ArrayLike) -> NDArray[np.uint64]:
     return state
 
 
+def answer_seeds(seed: int, n: int) -> list[int]:
+    """The same as `random_bits(seed, range(n), 0, Stream.SAMPLE)`, in plain integers, which is far quicker."""
+    key = _mix_one(_mix_one(_mix_one(0, seed), Stream.SAMPLE), 0)
+    return [_mix_one(key, index) for index in range(n)]
+
+
+def _mix_one(state: int, counter: int) -> int:
+    state = (state + counter + 0x9E3779B97F4A7C15) % 2**64
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
+    return state ^ state >> 31
+
+
 def step_key(seed: ArrayLike, step: ArrayLike, stream: Stream) -> NDArray[np.uint64]:
     """The state that all the positions of one request's step share."""
     return mix(mix(mix(np.zeros(1, np.uint64), seed), int(stream)), step)

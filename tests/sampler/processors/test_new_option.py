@@ -34,7 +34,7 @@ assert run(["generate", "--only-token", str(token), "--max-tokens", "3", "sort 2
 call = parse_request("/v1/completions", {"prompt": "a", "only_token": token, "max_tokens": 4}, llm.inputs, "demo")
 print(llm.generate("a", call.params)[0].outputs[0].text)
 assert "| `only_token` | Write only this token. |" in table(SamplingParams)
-assert len({Seeds(1).of_answers([1], SamplingParams(only_token=value))[0] for value in (None, 1, 2)}) == 3
+assert len({Seeds(1).of([1], SamplingParams(only_token=value)) for value in (None, 1, 2)}) == 3
 with pytest.raises(ParameterError, match="only_token must be an integer, at least 0"):
     SamplingParams(only_token=-1)
 """

@@ -13,11 +13,12 @@ from unmask.errors import ParameterError
 
 NOT_FOR_GAPS = [name for name, spec in SETTINGS.items() if spec.not_with == "gaps"]
 REMEMBERED_KINDS = 256  # of settings
-REMEMBERED_ITEMS = 64  # settings with a longer list are not remembered, which bounds the memory
+REMEMBERED_CHARACTERS = 4096  # of one setting. A longer list or schema is not remembered, which bounds the memory
 LABELS = ("seed", "cache_salt")  # they often differ between requests that are otherwise equal, and no scheme reads them
 
 T = TypeVar("T")
 Values = dict[str, Any]
+_NOTHING_SET = SamplingParams()
 
 
 class RequestDefaults:
@@ -69,7 +70,7 @@ class RequestDefaults:
 
         `rules` is only a part of the cache's key, since users can register a commit rule anew.
         """
-        asked = SamplingParams().having(**values)
+        asked = _NOTHING_SET.having(**values)
         return asked, self.scheme.resolve(asked).over()  # with tuples for lists, since requests will share them
 
     def _replaced(self, given: Values, prompt: Prompt | None) -> Iterator[str]:
@@ -91,9 +92,9 @@ class RequestDefaults:
 def checked_params(given: SamplingParams | None) -> SamplingParams:
     if not isinstance(given, SamplingParams | None):
         raise ParameterError("sampling_params", f"expected SamplingParams; got {type(given).__name__}")
-    return given.checked() if given else SamplingParams()
+    return (given or _NOTHING_SET).checked()
 
 
 def _can_remember(value: Any) -> bool:
     """Whether a setting is small and cannot change. A dict can, and `extra_args` may hold any object."""
-    return not isinstance(value, dict) and not (isinstance(value, tuple) and len(value) > REMEMBERED_ITEMS)
+    return not isinstance(value, dict) and len(repr(value)) <= REMEMBERED_CHARACTERS

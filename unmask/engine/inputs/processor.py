@@ -27,6 +27,7 @@ from unmask.sampler.grammar.constraint import Constraint
 from unmask.sampler.grammar.matcher import Grammar
 from unmask.sampler.grammar.parser import Framing
 from unmask.sampler.processors.bad_words import BadWords
+from unmask.sampler.random import answer_seeds
 from unmask.scheduler.request import Request, pair
 
 # A default among these is dropped from a request that is too large. `max_tokens` is declared first, and goes last.
@@ -135,7 +136,7 @@ class InputProcessor:
         return request
 
     def _check(self, params: SamplingParams) -> None:
-        """Refuses the settings that could go with no prompt."""
+        """Refuses the settings that are wrong whatever the prompt is."""
         for name in ("stop_token_ids", "canvas_token_ids", "allowed_token_ids", "logit_bias"):
             if ids := getattr(params, name):
                 self.prompts.check_vocabulary(name, ids)
@@ -160,9 +161,8 @@ class InputProcessor:
         if prompt.with_thinking:
             return prompt.with_thinking(params.thinking)
         if params.thinking or prompt.thought:
-            raise ParameterError(
-                "thinking", "thinking cannot be honoured: it needs a chat whose template can switch it"
-            )
+            message = "thinking cannot be honoured: it needs a chat whose template can switch it"
+            raise ParameterError("thinking", message)
         return prompt
 
     def _answers(self, parent_id: str, prompt: Prompt, params: SamplingParams) -> list[tuple[Decoder, Request]]:
@@ -176,7 +176,7 @@ class InputProcessor:
         if grammar and (bad_words or params.allowed_token_ids):
             bans = TokenBans(grammar.vocabulary, params.allowed_token_ids, bad_words, stop_ids)
         answers = []
-        for index, seed in enumerate(self._seeds.of_answers(prompt.token_ids, params)):
+        for index, seed in enumerate(answer_seeds(self._seeds.of(prompt.token_ids, params), params.n)):
             own_id = f"{parent_id}/{index}" if index else parent_id
             request = SampleRequest(own_id, params, seed, stop_ids, list(prompt.token_ids), bad_words=bad_words)
             if grammar:

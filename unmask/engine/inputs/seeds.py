@@ -7,7 +7,6 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from unmask.config.sampling import SETTINGS, SamplingParams
-from unmask.sampler.random import Stream, random_bits
 
 COUNTERS = 2**20  # a fixed number, so that a server's memory does not grow with the prompts that it has seen
 
@@ -24,19 +23,13 @@ class Seeds:
         self._counts = np.zeros(0 if seed is None else COUNTERS, np.uint64)
         self._lock = threading.Lock()
 
-    def of_answers(self, token_ids: list[int], params: SamplingParams) -> list[int]:
-        """A seed for each of the request's `n` answers."""
+    def of(self, token_ids: list[int], params: SamplingParams) -> int:
         if params.seed is not None:
-            seed = params.seed % 2**64
-        elif self._seed is not None:
-            seed = self._derived(self._seed, token_ids, params)
-        else:
-            return [secrets.randbits(64) for _ in range(params.n)]
-        return random_bits(seed, range(params.n), 0, Stream.SAMPLE).tolist()
-
-    def _derived(self, engine_seed: int, token_ids: list[int], params: SamplingParams) -> int:
+            return params.seed % 2**64
+        if self._seed is None:
+            return secrets.randbits(64)
         asked = {name: value for name, value in params.given().items() if SETTINGS[name].in_seed}
-        key = xxh3_64_intdigest(ascii((token_ids, asked)).encode(), engine_seed % 2**64)
+        key = xxh3_64_intdigest(ascii((token_ids, asked)).encode(), self._seed % 2**64)
         with self._lock:
             self._counts[key % COUNTERS] += 1
             return xxh3_64_intdigest(self._counts[key % COUNTERS].tobytes(), key)
