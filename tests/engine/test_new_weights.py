@@ -276,6 +276,7 @@ def test_a_family_may_compute_with_what_it_loads(tmp_path):
     def build(folder, load):
         model = own.build(folder, load)
         gain = load.tensor(NORM, 64).add_(1) * model.layers[0].mlp_norm
+        gain = gain + model.embed(torch.tensor([3], dtype=torch.int32, device=load.kernels.device))
         forward = model.forward
         model.forward = lambda *inputs: forward(*inputs) * gain
         return model
@@ -283,7 +284,7 @@ def test_a_family_may_compute_with_what_it_loads(tmp_path):
     register_family(Family("gains", ("Gains",), build, own.scheme))
     try:
         base = edited_copy(SDAR, tmp_path / "base", {"model_type": "gains", "architectures": ["Gains"]})
-        names = [NORM, "model.layers.0.post_attention_layernorm.weight"]
+        names = [NORM, "model.layers.0.post_attention_layernorm.weight", TABLE]
         new, llm = trained(base, tmp_path / "new", names), engine(base)
         for name in names:
             llm.update_weights({name: weights_of(new)[name]})

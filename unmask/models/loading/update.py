@@ -5,8 +5,8 @@ what to write into them. So a family needs no code for this. Nothing is written 
 """
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from functools import partial, reduce
 from typing import NoReturn, TypeVar
 
 import torch
@@ -26,17 +26,6 @@ T = TypeVar("T")
 ANOTHER_NETWORK = "the update's tensors would make another network than the one that is loaded"
 
 
-@dataclass(frozen=True, slots=True)
-class Write:
-    """New values for one of the matrices that a weight joins."""
-
-    target: LoadedWeight
-    part: int
-    expert: int
-    start: int  # the first row in the weight
-    values: Slice
-
-
 class Update(Loader):
     """A loader that makes no weight. It collects the writes to the recorded ones, which `apply` carries out."""
 
@@ -46,14 +35,15 @@ class Update(Loader):
         super().__init__(new, record.kernels, None, record.options, record.adapter, True)
         self._record, self._others = record, others
         self._targets, self._old_values = iter(record.weights), iter(record.values)
-        self._writes: list[Write] = []
+        self._writes: dict[tuple[LoadedWeight, int], Callable[[], None]] = {}  # by weight and the index of its part
+        self._wider: dict[LoadedWeight, torch.dtype] = {}  # for weights that would round more than a fresh load does
         self._given_quantized: set[StoredMatrix] = set()
         self._values: dict[LoadedTensor, Tensor] = {}  # the new values of the plain tensors that are given
         self.coarse = record.coarse
-        self._tensors = model_tensors(record.construct(self), self)
+        self.tensors = model_tensors(record.construct(self), self)
         if unknown := new.unknown():
             raise ModelError(f"the model has no tensor named {some_of(unknown)}")
-        if [*self._targets, *self._old_values] or _sizes(self._tensors) != _sizes(record.tensors):
+        if [*self._targets, *self._old_values] or _sizes(self.tensors) != _sizes(record.tensors):
             raise ModelError(ANOTHER_NETWORK)
 
     def check_values(self) -> None:
@@ -65,34 +55,28 @@ class Update(Loader):
                 pass
 
     def apply(self, before_moving: Callable[[], object] = lambda: None) -> None:
-        """Writes the new values. If it is interrupted, the tensors that it has not finished count as unwritten.
+        """Writes the new values. If it is interrupted, all that it was to write counts as unwritten.
 
         A weight moves if it is too narrow for its new values. `before_moving` is called if one may.
         """
-        unwritten = self._record.unwritten
-        unwritten |= {(write.target, write.part): write.target.parts[write.part] for write in self._writes}
-        unwritten |= {loaded: loaded.name for loaded in self._values}
-        self._widen(before_moving)
-        for own, new in zip(self._record.tensors, self._tensors, strict=True):
+        record = self._record
+        changing = {(target, part): target.parts[part] for target, part in self._writes}
+        record.unwritten |= changing | {loaded: loaded.name for loaded in self._values}
+        for target, storage in self._wider.items():
+            before_moving()
+            self.kernels.widen(target.weight, storage)
+            target.storage = storage
+        for write in self._writes.values():
+            write()
+        for loaded, value in self._values.items():
+            loaded.value = loaded.value.copy_(value) if loaded.is_in_model else value
+        # What the constructor computes may come from any of those, so it runs once more, with nothing new.
+        again = Update(record, Checkpoint("no update", {}), record.names)
+        for own, new in zip(record.tensors, again.tensors, strict=True):
             if not own.is_meta and own.data_ptr() != new.data_ptr():
                 own.untyped_storage().copy_(new.untyped_storage())  # whole, since a tensor may be any kind of view
-        for loaded, value in self._values.items():
-            loaded.value = loaded.value if loaded.is_in_model else value
-            del unwritten[loaded]
-        for write in self._writes:
-            write.values.write(write.target.weight, write.start, write.expert)
-            del unwritten[write.target, write.part]
-
-    def _widen(self, before_moving: Callable[[], object]) -> None:
-        """Widens the weights that would round their new values more than a fresh load does."""
-        for write in self._writes:
-            target, given = write.target, write.values.matrix.storage
-            if not (isinstance(target.storage, torch.dtype) and isinstance(given, torch.dtype)):
-                continue
-            if (wider := torch.promote_types(target.storage, given)) != target.storage:
-                before_moving()
-                self.kernels.widen(target.weight, wider)
-                target.storage = wider
+        for key in (*changing, *self._values):
+            del record.unwritten[key]
 
     def has(self, name: str) -> bool:
         return super().has(name) or name in self._others
@@ -132,7 +116,8 @@ class Update(Loader):
         start, given = 0, self._in_format_of(target, [piece.matrix for piece in slices])
         for part, piece in enumerate(slices, expert * len(slices)):
             if piece.matrix in given:
-                self._writes.append(Write(target, part, expert, start, replace(piece, matrix=given[piece.matrix])))
+                values = replace(piece, matrix=given[piece.matrix])
+                self._writes[target, part] = partial(values.write, target.weight, start, expert)
             start += len(piece.rows)
 
     def _in_format_of(self, target: LoadedWeight, fused: list[StoredMatrix]) -> dict[StoredMatrix, StoredMatrix]:
@@ -143,7 +128,12 @@ class Update(Loader):
             if matrix.storage != target.storage:
                 raise ModelError(f"tensor {matrix.name} is {matrix.storage}, but it was loaded as {target.storage}")
             self._given_quantized.add(matrix)
-        if not (dense and isinstance(target.storage, str)):
+        if not dense:
+            return given
+        if isinstance(target.storage, torch.dtype):
+            types = [matrix.storage for matrix in dense if isinstance(matrix.storage, torch.dtype)]
+            if (wider := reduce(torch.promote_types, types, self._wider.get(target, target.storage))) != target.storage:
+                self._wider[target] = wider
             return given
         format = format_named(target.storage)
         if format.shares_scale and (others := {matrix.name for matrix in fused if matrix not in dense}):
