@@ -1,30 +1,24 @@
 """The routes that change the engine: new weights, sleep, and emptying the prefix cache. They need a flag and a key."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import Response
 
 from unmask.errors import ModelError, ParameterError
 from unmask.models.loading.folder import ModelFolder
 from unmask.protocol import limits
-from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
 from unmask.server.http import json_response
-from unmask.server.routes import Endpoint
+from unmask.server.routes import Endpoint, post
 from unmask.server.service import Job, Service
-from unmask.server.supervised import Supervised
-
-Action = Callable[[Job, QueryParams, bytes], Awaitable[Json]]  # takes the request's query and body
 
 
-async def _update_weights(job: Job, query: QueryParams, raw: bytes) -> Json:
+async def _update_weights(job: Job, raw: bytes) -> Response:
     """SGLang's route, with its fields."""
-    _refuse_others(query)
+    _refuse_others(job)
     fields = Fields.of_request(limits.read_json(raw), job.service.model_name)
     path, version = fields.require("model_path", str), fields.take("weight_version", str)
     fields.refuse_unless("load_format", "auto", "safetensors")
@@ -36,7 +30,7 @@ async def _update_weights(job: Job, query: QueryParams, raw: bytes) -> Json:
         version = await job.llm.update_weights(folder, version)
     except (ModelError, OSError) as error:
         raise ParameterError("model_path", str(error)) from None
-    return {"success": True, "message": "the weights were updated", "weight_version": version}
+    return json_response({"success": True, "message": "the weights were updated", "weight_version": version})
 
 
 def folder_inside(weights_dir: str | None, path: str) -> Path:
@@ -59,27 +53,28 @@ def folder_inside(weights_dir: str | None, path: str) -> Path:
     return folder
 
 
-async def _sleep(job: Job, query: QueryParams, raw: bytes) -> Json:
-    _refuse_others(query, raw, "level", "mode")
+async def _sleep(job: Job, raw: bytes) -> Response:
+    _refuse_others(job, raw, "level", "mode")
+    query = job.request.query_params
     if query.get("mode", "wait") != "wait":
         raise ParameterError("mode", "only mode=wait is offered: the accepted requests finish first")
     if (level := query.get("level", "1")) not in ("1", "2"):
         raise ParameterError("level", "level must be 1 or 2")
     await job.llm.sleep(int(level))
-    return {"is_sleeping": True}
+    return json_response({"is_sleeping": True})
 
 
-async def _wake_up(job: Job, query: QueryParams, raw: bytes) -> Json:
-    _refuse_others(query, raw, "tags")
-    tags: list[Any] = query.getlist("tags")
+async def _wake_up(job: Job, raw: bytes) -> Response:
+    _refuse_others(job, raw, "tags")
+    tags: list[Any] = job.request.query_params.getlist("tags")
     await job.llm.wake_up(tags)
-    return {"is_sleeping": await job.llm.is_sleeping()}
+    return json_response({"is_sleeping": await job.llm.is_sleeping()})
 
 
-async def _reset_prefix_cache(job: Job, query: QueryParams, raw: bytes) -> Json:
-    _refuse_others(query, raw)
+async def _reset_prefix_cache(job: Job, raw: bytes) -> Response:
+    _refuse_others(job, raw)
     await job.llm.reset_prefix_cache()
-    return {"success": True}
+    return json_response({"success": True})
 
 
 async def _is_sleeping(request: Request) -> Response:
@@ -90,29 +85,19 @@ async def _weight_version(request: Request) -> Response:
     return json_response({"weight_version": Service.of(request).ready().engine.weights.version})
 
 
-def _refuse_others(query: QueryParams, body: bytes = b"", *known: str) -> None:
+def _refuse_others(job: Job, body: bytes = b"", *known: str) -> None:
     """Refuses arguments that would be ignored, such as a level in the body."""
-    for name in query.keys() - known:
+    for name in job.request.query_params.keys() - known:
         raise ParameterError(name, f"this route takes no {name[:100]!r} in its query")
     if body.strip() not in (b"", b"{}"):
         raise ParameterError("body", "this route takes no body; its arguments go in the query")
 
 
-def _post(path: str, action: Action) -> Endpoint:
-    async def answer(request: Request) -> Response:
-        async def handle(job: Job, raw: bytes) -> Response:
-            return json_response(await action(job, request.query_params, raw))
-
-        return Supervised(request, handle)
-
-    return Endpoint("POST", path, answer)
-
-
 ADMIN = [
-    _post("/update_weights_from_disk", _update_weights),
-    _post("/sleep", _sleep),
-    _post("/wake_up", _wake_up),
-    _post("/reset_prefix_cache", _reset_prefix_cache),
+    post("/update_weights_from_disk", _update_weights),
+    post("/sleep", _sleep),
+    post("/wake_up", _wake_up),
+    post("/reset_prefix_cache", _reset_prefix_cache),
     Endpoint("GET", "/is_sleeping", _is_sleeping),
     Endpoint("GET", "/get_weight_version", _weight_version),
 ]

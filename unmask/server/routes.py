@@ -43,7 +43,7 @@ class Endpoint(Route):
         await super().handle(scope, receive, send)
 
 
-def _post(path: str, handler: Handler) -> Endpoint:
+def post(path: str, handler: Handler) -> Endpoint:
     """An endpoint that does work, and so needs a place in the queue and has a timeout."""
 
     async def answer(request: Request) -> Response:
@@ -185,13 +185,13 @@ async def _convert(convert: Callable[[Fields, InputProcessor], Json], job: Job, 
 # These never wait for the engine, need no key, and are neither counted nor logged.
 PROBES = [Endpoint("GET", "/health", _health), Endpoint("GET", "/ready", _ready), Endpoint("GET", "/metrics", _metrics)]
 API = [
-    _post(CHAT, partial(_generate, CHAT, "chatcmpl-")),
-    _post(COMPLETIONS, partial(_generate, COMPLETIONS, "cmpl-")),
-    _post(RESPONSES, partial(_generate, RESPONSES, "resp_")),
-    _post("/v1/likelihoods", _score),
-    _post("/v1/systemone", _decide),
-    _post("/tokenize", partial(_convert, tokens.tokenize)),
-    _post("/detokenize", partial(_convert, tokens.detokenize)),
+    post(CHAT, partial(_generate, CHAT, "chatcmpl-")),
+    post(COMPLETIONS, partial(_generate, COMPLETIONS, "cmpl-")),
+    post(RESPONSES, partial(_generate, RESPONSES, "resp_")),
+    post("/v1/likelihoods", _score),
+    post("/v1/systemone", _decide),
+    post("/tokenize", partial(_convert, tokens.tokenize)),
+    post("/detokenize", partial(_convert, tokens.detokenize)),
     Endpoint("GET", "/tokenizer_info", _tokenizer_info),
     Endpoint("GET", "/v1/models", _list_models),
     Endpoint("GET", "/v1/models/{name:path}", _get_model),

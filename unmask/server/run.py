@@ -23,7 +23,9 @@ from unmask.signals import die
 logger = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 120  # above the idle limits of gateways' pools, so that they never reuse a closing connection
-SWITCH_SECONDS = 0.001  # the longest that the engine's thread and the event loop wait for each other's GIL
+# The longest that the engine's thread and the event loop wait for each other's GIL. A step lets go of it at every
+# kernel call, and a busy loop would keep it for this long each time.
+SWITCH_SECONDS = 0.0001
 QUESTION = {"role": "user", "content": "Hello."}
 SYSTEM = {"role": "system", "content": "Be brief."}
 

@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from starlette.datastructures import State
 from starlette.requests import Request
 
 from unmask.engine.output.logs import length_of
@@ -73,9 +72,9 @@ class Service:
         return self.llm
 
     @contextmanager
-    def admit(self, state: State) -> Iterator["Job"]:
+    def admit(self, request: Request) -> Iterator["Job"]:
         """Accepts a request, or raises a 503. Leaving the block aborts whatever it still has in the engine."""
-        job = Job(self, self.ready(), state)
+        job = Job(self, self.ready(), request)
         self.reserve(job, 1)
         try:
             with job.cleanup:
@@ -106,14 +105,14 @@ class Service:
 class Job:
     """One accepted HTTP request."""
 
-    def __init__(self, service: Service, llm: AsyncLLM, state: State) -> None:
-        self.id: str = state.own_id
+    def __init__(self, service: Service, llm: AsyncLLM, request: Request) -> None:
+        self.id: str = request.state.own_id
+        self.request = request
         self.service = service
         self.llm = llm
         self.cleanup = ExitStack()
         self.deadline = asyncio.timeout(service.config.request_timeout)
         self.interruption: ServiceError | None = None
-        self._state = state  # the HTTP request's, where the log finds its tokens
         self._counted: dict[str, int] = {}  # the answers' tokens so far, by the id of the engine's request
 
     def interrupt(self, reason: ServiceError) -> None:
@@ -142,8 +141,9 @@ class Job:
             yield number, output
 
     def _count_tokens(self, output: RequestOutput) -> None:
-        prompt, completion = self._state.tokens
+        state = self.request.scope["state"]  # The log finds the counts there.
+        prompt, completion = state["tokens"]
         if (before := self._counted.get(output.request_id)) is None:
             prompt += len(output.prompt_token_ids)
         now = self._counted[output.request_id] = sum(length_of(answer, "token_ids") for answer in output.outputs)
-        self._state.tokens = prompt, completion + now - (before or 0)
+        state["tokens"] = prompt, completion + now - (before or 0)

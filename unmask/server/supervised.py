@@ -37,7 +37,7 @@ class Supervised(Response):
             self._first_piece = self._first_piece or piece
 
         try:
-            with Service.of(self._request).admit(self._request.state) as job:
+            with Service.of(self._request).admit(self._request) as job:
                 return await self._run(job, scope, receive, tracked_send)
         except Exception as error:  # noqa: BLE001 - it may come in the middle of a stream, where no one else can reply
             status, body = status_and_body(error, self._request.state.request_id)
