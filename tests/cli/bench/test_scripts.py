@@ -17,6 +17,7 @@ from bench.gpu import kernels, models, starts
 from bench.gpu.tests import TESTS, gpu_tests
 from bench.gpu.workloads import WORKLOADS
 from bench.gpu_check import Part
+from bench.interfaces import __main__ as interfaces
 from bench.peers import smollm as peers
 
 pytestmark = pytest.mark.slow
@@ -109,6 +110,15 @@ def test_the_structured_output_benchmark_runs_at_toy_sizes(capsys, tmp_path):
 def test_the_int8_race_runs_on_a_toy_model(capsys):
     int8_sdar.main(["--tiny", "--rounds", "1"])
     assert re.search(r"int8 is [\d.]+x as fast.*\n.*% of the int8 ceiling", capsys.readouterr().out)
+
+
+def test_a_feature_is_timed_through_every_interface(capsys):
+    threads = torch.get_num_threads()
+    try:
+        interfaces.main(["^logprobs", "--scale", "0.02"])
+    finally:
+        torch.set_num_threads(threads)
+    assert re.search(r"^\| logprobs( \| [\d.]+ / [\d.]+ / [\d.]+){4} \|$", capsys.readouterr().out, re.MULTILINE)
 
 
 def test_the_rows_that_count_as_useful():
