@@ -94,6 +94,13 @@ def test_a_score_is_the_same_alone_and_in_a_tight_batch(family, size):
     assert tight.engine.stats().held_pages == 0
 
 
+def test_a_continuation_of_many_blocks_takes_two_forwards_and_the_cache_changes_no_score():
+    arguments = random_prompt(9), random_prompt(90), SamplingParams(block_size=4)
+    cached, uncached = (tiny_llm(page_size=4, num_pages=2048, enable_prefix_caching=on) for on in (True, False))
+    assert cached.score(*arguments, samples=3) == uncached.score(*arguments, samples=3)
+    assert cached.engine.stats().forwards == 2
+
+
 def test_text_is_scored_as_its_tokens():
     llm = llm_of("llada")
     prompt, text = llm.prompts.plain("hello").token_ids, llm.prompts.encode(" there", add_special_tokens=False)

@@ -7,6 +7,8 @@ from itertools import combinations
 from math import comb
 from uuid import uuid4
 
+import numpy as np
+
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.autoregressive import Autoregressive
 from unmask.decoders.base import Decoder, Scheme, Step
@@ -18,6 +20,7 @@ from unmask.errors import ParameterError
 from unmask.sampler.batch import SampleRequest
 from unmask.sampler.random import Stream, random_bits, uniform
 from unmask.scheduler.layout import Layout, Span
+from unmask.scheduler.request import PageKey
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +36,8 @@ class Piece:
 
 class Term(Decoder):
     """One forward of the sum. It generates nothing: the engine only scores the `targets`, each at its row."""
+
+    page_keys: list[PageKey]  # one list for all the terms of a piece, so that the text before it is hashed once
 
     def __init__(self, request: SampleRequest, plan: Plan, rows: list[int], targets: list[int], weight: float) -> None:
         super().__init__(request, ())
@@ -69,15 +74,23 @@ class Likelihood:
         return (self._term(piece, piece.positions, 0) for piece in self._pieces)
 
     def terms(self, samples: int) -> Iterator[Term]:
+        """From the last piece back, so that one forward puts the text before every piece into the prefix cache."""
+        for piece in reversed(self._pieces):
+            page_keys: list[PageKey] = []
+            for positions, weight in self._scored(piece, samples):
+                term = self._term(piece, positions, weight)
+                term.page_keys = page_keys
+                yield term
+
+    def _scored(self, piece: Piece, samples: int) -> Iterator[tuple[Sequence[int], float]]:
+        """The positions that each of a piece's terms scores, with the term's weight."""
+        if not piece.masked:
+            yield piece.positions, 1
+            return
         seed = (self._params.seed or 0) % 2**64
-        for piece in self._pieces:
-            if not piece.masked:
-                yield self._term(piece, piece.positions, 1)
-                continue
-            (own,) = random_bits(seed, piece.positions[0] - self._start, 0, Stream.SAMPLE).tolist()
-            for chosen, share in _maskings(len(piece.positions), samples, own).items():
-                weight = share * len(piece.positions) / len(chosen)
-                yield self._term(piece, [piece.positions[index] for index in chosen], weight)
+        (own,) = random_bits(seed, piece.positions[0] - self._start, 0, Stream.SAMPLE).tolist()
+        for chosen, share in _maskings(len(piece.positions), samples, own).items():
+            yield [piece.positions[index] for index in chosen], share * len(piece.positions) / len(chosen)
 
     def _cut(self, scheme: Scheme, scored: range, context: int, rows: int) -> list[Piece]:
         start, stop = scored.start, scored.stop
@@ -131,8 +144,8 @@ def _maskings(length: int, samples: int, seed: int) -> dict[tuple[int, ...], flo
         return {chosen: 1 / (length * comb(length, len(chosen))) for chosen in sets}
     offset = float(uniform(seed, 0, 0, Stream.ORDER)[0])
     counts: Counter[tuple[int, ...]] = Counter()
-    for sample in range(samples):
+    orders = random_bits(seed, range(length), np.arange(samples)[:, None], Stream.NOISE).argsort()
+    for sample, order in enumerate(orders):
         size = int((sample + offset) * length / samples) + 1
-        order = random_bits(seed, range(length), sample, Stream.NOISE).argsort()
         counts[tuple(sorted(order[:size].tolist()))] += 1
     return {chosen: count / samples for chosen, count in counts.items()}

@@ -23,8 +23,9 @@ def score(likelihoods: Sequence[Likelihood], samples: int, inputs: InputProcesso
     """Rounds whose result is the value of each likelihood. Each term is a request that generates nothing."""
 
     def request_for(term: Term) -> ParentRequest:
-        own = term.request
-        return ParentRequest(own.id, Prompt(own.tokens), own.params, [(term, inputs.to_schedule(term))])
+        own, sequence = term.request, inputs.to_schedule(term)
+        sequence.keys = term.page_keys
+        return ParentRequest(own.id, Prompt(own.tokens), own.params, [(term, sequence)])
 
     to_come = ((number, term) for number, each in enumerate(likelihoods) for term in each.terms(samples))
     values: list[list[float]] = [[] for _ in likelihoods]
