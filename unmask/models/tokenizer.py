@@ -42,14 +42,18 @@ class Tokenizer:
         import transformers  # slow, and token-id prompts do without
 
         # A bare vocabulary does not say how to split text. All families with merges.txt split as Qwen2, except RoBERTa.
-        if file == "tokenizer.json":
-            kind = transformers.AutoTokenizer if stock else transformers.PreTrainedTokenizerFast
+        options = {}
+        if file == "tokenizer.json" and stock:
+            # It needs only the model's type. Left to read the config, it would import much of torch's compiler.
+            kind, options = transformers.AutoTokenizer, {"config": transformers.PreTrainedConfig(model_type=model_type)}
+        elif file == "tokenizer.json":
+            kind = transformers.PreTrainedTokenizerFast
         elif file == "vocab.txt":
             kind = transformers.BertTokenizer
         else:
             kind = transformers.RobertaTokenizer if model_type == "roberta" else transformers.Qwen2Tokenizer
         try:
-            return cls(kind.from_pretrained(path, trust_remote_code=False))
+            return cls(kind.from_pretrained(path, trust_remote_code=False, **options))
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ModelError(f"the tokenizer in {path / file} cannot be read: {error}") from error
 
