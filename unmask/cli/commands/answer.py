@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -67,7 +67,7 @@ def generate(
         outputs, figures = answer_all(llm, chats or texts, params, live, delay)
     status = 0
     for number, output in enumerate(outputs, 1):
-        whole = asdict(output) if as_json else {}
+        whole = _fields(output) | {"outputs": list(map(_fields, output.outputs))} if as_json else {}
         for answer in output.outputs:
             text, calls = tool_use.split(answer.text)
             functions = [call.function() for call in calls]
@@ -80,9 +80,14 @@ def generate(
                 print(f"unmask: prompt {number} failed: {answer.error}", file=sys.stderr)
                 status = 1
         if as_json:
-            print(json.dumps(whole))
+            print(json.dumps(whole, default=_fields))
     print(figures, file=sys.stderr)
     return status
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    """One level of `asdict`, which would also copy every value."""
+    return {field.name: getattr(record, field.name) for field in fields(record)}
 
 
 def _lines_of_standard_input() -> list[str]:
