@@ -139,7 +139,7 @@ def test_a_files_name_reaches_no_message_with_its_control_characters(tmp_path):
     put(tmp_path / "a.jsonl", [{"prompt": "a"}])
     put(tmp_path / "b\x1b[2J\n.jsonl", [{"prompt": "a"}, 5])
     (tmp_path / "c\x1b.md").touch()
-    notes = " ".join(data_set(tmp_path).found.notes)
+    notes = " ".join(data_set(tmp_path).notes)
     assert notes.isprintable() and "b\\x1b[2J\\n.jsonl" in notes and "c\\x1b.md" in notes
 
 
@@ -148,7 +148,7 @@ def test_the_first_pass_keeps_no_rows(tmp_path):
         write_jsonl(tmp_path / f"{n}.jsonl", [{"id": 1, "prompt": "a" * 200_000}])
     tracemalloc.start()
     try:
-        assert data_set(tmp_path).found.repeats == 39
+        assert data_set(tmp_path).repeats == 39
         assert tracemalloc.get_traced_memory()[1] < 20 * 200_000
     finally:
         tracemalloc.stop()

@@ -16,7 +16,7 @@ from unmask.batch.input.columns import Columns
 from unmask.batch.input.files import InputOptions
 from unmask.batch.input.listing import find_shards
 from unmask.batch.input.readers import read_records
-from unmask.batch.input.survey import survey
+from unmask.batch.input.survey import Survey
 
 settings_of = Columns().settings_of
 CSV = 'id,prompt,max_tokens\na,"café, ""please""",8\nb,"two\n\nlines",12\n'
@@ -40,7 +40,7 @@ SAVED = {
 def surveyed(path, **options):
     """The file's records, and the notes for the user."""
     with find_shards(InputOptions(input=[str(path)], **options)) as found:
-        notes = survey(found, Columns()).notes
+        notes = Survey(found, Columns()).notes
         return list(read_records(found, Columns())), notes
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from pyarrow import json, parquet
 
 from bench.batch.common import arguments, demo_prompts, write_shards
-from unmask.batch.output.packed import journal_of
+from unmask.batch.output.files import journal_of
 from unmask.cli.main import run
 
 MODEL = Path(__file__).parents[2] / "tests/data/llada"

@@ -3,31 +3,30 @@
 import reprlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager, ExitStack, closing, redirect_stdout
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import Protocol
 
 from unmask.batch.input.columns import DECISION_SETTINGS, LegacyColumns
 from unmask.batch.input.data_set import DataSet
-from unmask.batch.input.files import InputOptions, Shard
+from unmask.batch.input.files import SUFFIXES, Shard, codec_of, ending_of, say
 from unmask.batch.input.listing import find_shards
 from unmask.batch.input.readers import Record
 from unmask.batch.input.survey import Survey
-from unmask.batch.options import RowOptions
-from unmask.batch.output.destination import Destination, reach
-from unmask.batch.output.jsonl import Output, Piped, Retry
-from unmask.batch.output.lines import Result
-from unmask.batch.output.manifest import (
-    Identity,
-    Manifest,
-    answer_settings,
-    code_digests,
-    stored_manifest,
-)
+from unmask.batch.options import Job, RowOptions
+from unmask.batch.output.files import journal_of, scratch_of
+from unmask.batch.output.flat import FlatTable
+from unmask.batch.output.jsonl import Output, Piped
+from unmask.batch.output.lines import Result, json_schema_of
+from unmask.batch.output.manifest import Identity, Manifest, answer_settings, code_digests, path_of, version_at
+from unmask.batch.output.packed import Packed
+from unmask.batch.output.remote import mirrored
+from unmask.batch.output.table import Table
+from unmask.batch.storage import is_url
 from unmask.config.engine import EngineConfig
-from unmask.config.options import given_options
+from unmask.config.options import flag_of, given_options
 from unmask.entrypoints.progress import Progress
 from unmask.errors import ParameterError
 from unmask.heap import frozen_heap
@@ -52,29 +51,6 @@ def start_worker(config: EngineConfig, options: RowOptions) -> AbstractContextMa
     return closing(Worker(config, options))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    input: InputOptions
-    output: Path | str | BinaryIO  # a str is a URL
-    config: EngineConfig = field(default_factory=EngineConfig)
-    options: RowOptions = field(default_factory=RowOptions)
-    ordered: bool = False
-    retry_failed: bool = False
-    allow_repeated_ids: bool = False
-    limit: int | None = None  # only this many rows, from the first, are answered
-
-
-@dataclass(frozen=True, slots=True)
-class Summary:
-    """Counts the rows of the whole output, those of earlier runs included."""
-
-    rows: int
-    failed: int
-    repeated_ids: int
-    cut: int  # rows with an answer that a limit on length ended, failed or not
-    left: int  # rows of the input that a limit left unanswered
-
-
 class JobProgress(Progress):
     """Also reports warnings and the first errors. In a log, where no bar is drawn, it writes a line now and then."""
 
@@ -89,15 +65,15 @@ class JobProgress(Progress):
         for result in results:
             if result.warning and result.warning not in self._warned:
                 self._warned.add(result.warning)
-                _say(result.warning)
+                say(result.warning)
             if result.error:
                 self._failed += 1
                 if self._failed <= MAX_SHOWN_ERRORS:
-                    _say("".join(c if c.isprintable() else " " for c in result.error[:500]))
+                    say("".join(c if c.isprintable() else " " for c in result.error[:500]))
         if not self.is_drawn and self.seconds - self._logged >= LOG_SECONDS:
             self._logged, done = self.seconds, self._earlier + self.finished
             left = timedelta(seconds=round((self._total - done) * self.seconds / self.finished))
-            _say(f"{done:,} of {self._total:,} rows ({done * 100 // self._total}%), {self._rates()}, {left} left")
+            say(f"{done:,} of {self._total:,} rows ({done * 100 // self._total}%), {self._rates()}, {left} left")
 
     def summary(self) -> str:
         per_forward = f"{self.tokens_per_forward:.1f} tokens per forward"
@@ -107,67 +83,109 @@ class JobProgress(Progress):
         return f"{self.finished / self.seconds:,.1f} rows/s, {self.tokens / self.seconds:,.0f} tokens/s"
 
 
-def open_input(job: Job, shards: Sequence[Shard]) -> DataSet:
-    """Reads the input once, and refuses what is wrong with it as a whole."""
-    input = DataSet(shards, job.options.columns)
-    _check_ids(input.found, job.allow_repeated_ids or (job.options.columns.legacy and len(shards) == 1))
-    _check_decision_flags(input.found, job.options)
-    _check_model_name(input.found, job.options.model_name or job.config.model)
-    return input
+def run_job(job: Job, config: EngineConfig, options: RowOptions, start: Start) -> int:
+    """Answers the rows that the output lacks, and returns how many of all its rows have failed.
 
-
-def run_job(job: Job, start: Start) -> Summary:
-    """Answers the rows that the output lacks. It may be interrupted at any point, and run again."""
-    if isinstance(job.output, Path | str):
-        with reach(job.output) as destination:
-            return _run_to_file(job, destination, start)
-    if job.retry_failed:
-        raise ParameterError("retry_failed", "--retry-failed needs an output file, which says what failed")
-    with find_shards(job.input) as shards:
-        input, output = open_input(job, shards), Piped(job.output, job.ordered)
-        _say(*input.found.notes)
-        with start(job.config, replace(job.options, openai=input.found.openai)) as engines:
-            _say(engines.identify().description)
-            _answer(input, engines, output, job.limit)
-    return _summary(input, output)
-
-
-def _run_to_file(job: Job, destination: Destination, start: Start) -> Summary:
-    own, version = destination.own_files, destination.version
-    job = replace(job, options=replace(job.options, for_table=destination.is_typed_table))
-    if version < 3:
-        job = replace(job, options=replace(job.options, columns=LegacyColumns(**given_options(job.options.columns))))
-    with find_shards(job.input, (*own, str(job.output), f"{job.output}.job"), job.options.columns.legacy) as shards:
-        _check_overlap(shards, own)
-        settings = answer_settings(job.config, job.options, shards)
-        input = open_input(job, [_as_version_read_it(shard, version) for shard in shards])
-        code = code_digests(job.config)
-        manifest = Manifest(input=input.digests[-1], model_name=job.config.model, settings=settings, code=code)
-        with closing(destination.open(input, job.options)) as output:
-            _fill(output, job, input, manifest, start)
+    It may be interrupted at any point, and run again.
+    """
+    with ExitStack() as afterwards:
+        output: Output | Piped
+        if job.output != "-":
+            data, output, options = _open_files(job, config, options, afterwards)
+        elif job.retry_failed:
+            raise ParameterError("retry_failed", "--retry-failed needs an output file, which says what failed")
+        else:
+            data = DataSet(afterwards.enter_context(find_shards(job)), options.columns)
+            check_input(data, job, config, options)
+            output = Piped(sys.stdout.buffer, job.ordered)
+        say(*data.notes)
+        afterwards.enter_context(redirect_stdout(sys.stderr))  # Ray prints its news to standard output
+        with start(config, replace(options, openai=data.openai)) as engines:
+            identity = engines.identify()
+            if isinstance(output, Output):
+                output.begin(identity)
+            say(identity.description)
+            _answer(data, engines, output, job.limit)
+        if isinstance(output, Output):
             with frozen_heap():
-                output.finish(job.ordered)
-            return _summary(input, output)
+                output.finish()
+    _sum_up(job, data, output)
+    return output.failed
 
 
-def _fill(output: Output, job: Job, input: DataSet, manifest: Manifest, start: Start) -> None:
-    """Checks that the rows in the output are this job's, starts the engines, and answers the other rows."""
-    found, path, saved, digests = input.found, output.target, output.saved_rows, input.digests
-    manifest = manifest.after(path, saved, job.retry_failed, digests)  # what can be checked before the model loads
-    resumed = stored_manifest(path) if saved else None
-    has_more_room = resumed is not None and manifest.raises_a_limit_of(resumed)
-    output.read(manifest, Retry(job.retry_failed, has_more_room, job.options.params.max_tokens, job.limit))
-    _say(*found.notes)
-    with start(job.config, replace(job.options, openai=found.openai, resumed=resumed)) as engines:
-        model, decoding, description = engines.identify()
-        manifest = replace(manifest, model=model, decoding=decoding).after(path, saved, job.retry_failed, digests)
-        _say(description)
-        if output.torn:
-            _say(f"dropping a torn last line of {output.torn:,} bytes")
-        output.begin(manifest)
-        if output.done:
-            _say(f"resuming: {output.done:,} of {found.rows:,} rows are done")
-        _answer(input, engines, output, job.limit)
+def _open_files(
+    job: Job, config: EngineConfig, options: RowOptions, afterwards: ExitStack
+) -> tuple[DataSet, Output, RowOptions]:
+    """Opens the input and the output, as their names and the version of any job that began there ask."""
+    name, mirror = Path(job.output or ""), None
+    if is_url(url := job.output or ""):
+        _format_of(name)  # a wrong ending is refused before anything is downloaded
+        mirror = afterwards.enter_context(mirrored(url))
+        name = mirror.path
+    path = name.resolve()
+    if path.exists() and not path.is_file():
+        raise ParameterError("output", f"the output must be a regular file, or - for standard output; {name} is not")
+    if not path.parent.is_dir():
+        raise ParameterError("output", f"cannot write {path}: there is no folder {path.parent}")
+    version = version_at(path)
+    # Version 1 wrote plain JSON Lines under any name.
+    format, codec = (_format_of(name), codec_of(name)) if version > 1 else ("jsonl", None)
+    columns = options.columns if version > 2 else LegacyColumns(**given_options(options.columns))
+    options = replace(options, columns=columns, for_table=format == "parquet" and version > 2)
+
+    own = path, path_of(path), journal_of(path), scratch_of(path), scratch_of(path_of(path))
+    shards = afterwards.enter_context(find_shards(job, (*own, url, f"{url}.job"), columns.legacy))
+    for file in own:
+        if any(shard.is_at(file) for shard in shards):
+            raise ParameterError("output", f"writing {file} would overwrite the input; give another --output")
+    data = DataSet([_as_version_read_it(shard, version) for shard in shards], columns)
+    check_input(data, job, config, options)
+
+    if options.for_table:
+        output: Output = Table(path, data, job, mirror, json_schema_of(options.params))
+    elif format == "parquet":
+        output = FlatTable(path, data, job, mirror)
+    elif codec or mirror:
+        output = Packed(path, data, job, mirror, codec)
+    else:
+        output = Output(path, data, job)
+    afterwards.callback(output.close)
+    settings, code = answer_settings(config, options, shards), code_digests(config)
+    output.read(
+        Manifest(input=data.digests[-1], model_name=config.model, settings=settings, code=code, fingerprints={})
+    )
+    return data, output, replace(options, resumed=output.resumed)
+
+
+def check_input(data: Survey, job: Job, config: EngineConfig, options: RowOptions) -> None:
+    """Refuses a job whose flags do not suit its rows."""
+    if data.repeats:
+        repeats = f"repeated ids: {data.repeats:,}, such as {data.first_repeat}"
+        if not (job.allow_repeated_ids or (data.columns.legacy and len(data.shards) == 1)):
+            raise ParameterError("input", f"{repeats}. To answer each of these rows anyway, give --allow-repeated-ids")
+        data.notes.append(f"{repeats}. Each row is answered, and `row` tells them apart")
+    if data.decisions and (names := [name for name in options.params.given() if name not in DECISION_SETTINGS]):
+        flags = ", ".join(map(flag_of, names))
+        if data.decisions == data.rows:
+            raise ParameterError(names[0], f"{flags} cannot be honoured: every row is a decision, which writes no text")
+        data.notes.append(f"flags that apply to prompts, and not to the {data.decisions:,} decisions: {flags}")
+    served = options.model_name or config.model
+    if len(data.models) == 1 and data.models.isdisjoint((None, served)):  # every line would fail
+        raise ParameterError(
+            "served_model_name",
+            f"every line asks for the model {reprlib.repr(*data.models)}, and this job runs {served!r}; "
+            "to answer them with it, give that name as --served-model-name",
+        )
+
+
+def _format_of(name: Path) -> str:
+    """The format that an output's name asks for, which must be JSON Lines or Parquet."""
+    format, codec = SUFFIXES.get(ending_of(name) or ".jsonl"), codec_of(name)
+    if (format == "jsonl" and codec in (None, "gzip", "zstd")) or (format == "parquet" and not codec):
+        return format
+    raise ParameterError(
+        "output", f"the ending of {name.name} names no output format; use .parquet, .jsonl, .jsonl.gz, .jsonl.zst or -"
+    )
 
 
 def _as_version_read_it(shard: Shard, version: int) -> Shard:
@@ -180,55 +198,25 @@ def _as_version_read_it(shard: Shard, version: int) -> Shard:
     return replace(shard, options=options)
 
 
-def _summary(input: DataSet, output: Output | Piped) -> Summary:
-    return Summary(output.done, output.failed, input.found.repeats, output.cut, input.found.rows - output.done)
-
-
-def _answer(input: DataSet, engines: Engines, output: Output | Piped, limit: int | None) -> None:
-    total = input.found.rows
+def _answer(data: DataSet, engines: Engines, output: Output | Piped, limit: int | None) -> None:
+    if output.done:
+        say(f"resuming: {output.done:,} of {data.rows:,} rows are done")
+    total = data.rows
     if limit and limit < total:
         total = output.done + sum(not output.has(row) for row in range(1, limit + 1))
     with frozen_heap(), JobProgress(total, output.done) as progress:
-        for results in filter(None, engines.run(input.missing(output.has, limit))):
+        for results in filter(None, engines.run(data.missing(output.has, limit))):
             output.append(results)
             progress.add_rows(results)
-    _say(progress.summary())
+    say(progress.summary())
 
 
-def _check_ids(found: Survey, allowed: bool) -> None:
-    if not found.repeats:
-        return
-    repeats = f"repeated ids: {found.repeats:,}, such as {found.first_repeat}"
-    if not allowed:
-        raise ParameterError("input", f"{repeats}. To answer each of these rows anyway, give --allow-repeated-ids")
-    found.notes.append(f"{repeats}. Each row is answered, and `row` tells them apart")
-
-
-def _check_decision_flags(found: Survey, options: RowOptions) -> None:
-    """Refuses flags that only shape generated text if every row is a decision, which writes none."""
-    if found.decisions and (names := [name for name in options.params.given() if name not in DECISION_SETTINGS]):
-        flags = ", ".join(f"--{name.replace('_', '-')}" for name in names)
-        if found.decisions == found.rows:
-            raise ParameterError(names[0], f"{flags} cannot be honoured: every row is a decision, which writes no text")
-        _say(f"flags that apply to prompts, and not to the {found.decisions:,} decisions: {flags}")
-
-
-def _check_model_name(found: Survey, served: str) -> None:
-    """Refuses OpenAI Batch lines that all ask for another model, since every one of them would fail."""
-    if len(found.models) == 1 and found.models.isdisjoint((None, served)):
-        raise ParameterError(
-            "served_model_name",
-            f"every line asks for the model {reprlib.repr(*found.models)}, and this job runs {served!r}; "
-            "to answer them with it, give that name as --served-model-name",
-        )
-
-
-def _check_overlap(shards: Sequence[Shard], own: Sequence[Path]) -> None:
-    for path in own:
-        if any(shard.is_at(path) for shard in shards):
-            raise ParameterError("output", f"writing {path} would overwrite the input; give another --output")
-
-
-def _say(*lines: str) -> None:
-    for line in lines:
-        print(line, file=sys.stderr)
+def _sum_up(job: Job, data: DataSet, output: Output | Piped) -> None:
+    """Counts the rows of the whole output, those of earlier runs included."""
+    rows = f"all {data.rows:,}" if output.done == data.rows else f"{output.done:,} of {data.rows:,}"
+    counts = f"{output.done - output.failed:,} answered, {output.failed:,} failed"
+    counts += f", {output.cut:,} cut short" if output.cut else ""
+    counts += f", {data.repeats:,} with a repeated id" if data.repeats else ""
+    say(f"{'standard output' if job.output == '-' else job.output} has {rows} rows: {counts}")
+    if output.cut and job.output != "-":
+        say("to redo the cut rows, add --retry-failed and a larger --max-tokens or --max-model-len")

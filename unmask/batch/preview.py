@@ -5,12 +5,14 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TextIO
+from typing import Any
 
-from unmask.batch.input.files import shown
+from unmask.batch.input.files import say, shown
 from unmask.batch.input.listing import find_shards
 from unmask.batch.input.readers import Record, read_records
-from unmask.batch.job import Job, open_input
+from unmask.batch.input.survey import Survey
+from unmask.batch.job import check_input
+from unmask.batch.options import Job, RowOptions
 from unmask.batch.output.lines import as_plain
 from unmask.batch.rows import check_flags, open_row
 from unmask.config.engine import EngineConfig
@@ -45,21 +47,22 @@ class _PromptsOnly(Engine):
         self.input_processor = InputProcessor(config, self.folder, self.tokenizer, device, defaults)
 
 
-def preview(job: Job, out: TextIO, log: TextIO) -> int:
+def preview(job: Job, config: EngineConfig, options: RowOptions) -> int:
     """Checks the input and the flags as a run would, and prints the first prompts. Returns how many rows failed."""
-    failed = 0
-    with find_shards(job.input, [job.output.resolve() if isinstance(job.output, Path) else str(job.output)]) as shards:
-        found = open_input(job, shards).found
-        log.writelines(f"{note}\n" for note in found.notes)
-        engine, options = _PromptsOnly(job.config), replace(job.options, openai=found.openai)
+    failed, output = 0, job.output or "-"
+    with find_shards(job, [output, Path(output).resolve()]) as shards:
+        data = Survey(shards, options.columns)
+        check_input(data, job, config, options)
+        say(*data.notes)
+        engine, options = _PromptsOnly(config), replace(options, openai=data.openai)
         check_flags(engine, options)
         for record in islice(read_records(shards, options.columns), job.limit or ROWS):
             work = Work(open_row(record, engine, options))
             work.next_round()
             failed += work.done
             for line in _described(record, work, engine):
-                print("\t".join(map(shown, line.split("\t"))), file=out)
-    log.write(f"dry run: {min(found.rows, job.limit or ROWS):,} of {found.rows:,} rows shown, and nothing written\n")
+                print("\t".join(map(shown, line.split("\t"))))
+    say(f"dry run: {min(data.rows, job.limit or ROWS):,} of {data.rows:,} rows shown, and nothing written")
     return failed
 
 
@@ -71,6 +74,5 @@ def _described(record: Record, work: Work, engine: Engine) -> Iterator[str]:
     for request in work.requests:
         ids = request.prompt.token_ids
         yield f"{title}: {len(ids):,} tokens"
-        yield from (engine.tokenizer.decode(ids, skip_special_tokens=False) if engine.tokenizer else str(ids)).split(
-            "\n"
-        )
+        text = engine.tokenizer.decode(ids, skip_special_tokens=False) if engine.tokenizer else str(ids)
+        yield from text.split("\n")

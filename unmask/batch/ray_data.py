@@ -57,7 +57,8 @@ class Generate:
         from ray.data.block import BlockAccessor
 
         from unmask.batch.input.arrow import rows_of, struct_paths
-        from unmask.batch.output.flat import ANSWER, answer_cells
+        from unmask.batch.output.answers import ALWAYS, cells_of
+        from unmask.batch.output.flat import ANSWER
         from unmask.batch.output.lines import free_name
 
         table = BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
@@ -69,7 +70,8 @@ class Generate:
         answers = [json.loads(result.line) for result in await self._shared.answer(records)]
         for answer in answers:
             del answer["row"]
-        added = pyarrow.Table.from_pylist([answer_cells(answer, json.dumps(answer)) for answer in answers], ANSWER)
+        cells = [cells_of(answer, ALWAYS) | {"output": json.dumps(answer)} for answer in answers]
+        added = pyarrow.Table.from_pylist(cells, ANSWER)
         table = table.rename_columns([free_name(name, ANSWER.names, names) for name in names])
         for name in ANSWER.names:
             table = table.append_column(name, added[name])

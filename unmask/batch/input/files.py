@@ -3,6 +3,7 @@
 import hashlib
 import io
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -145,6 +146,11 @@ def shown(name: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(name))
 
 
+def say(*lines: str) -> None:
+    for line in lines:
+        print(line, file=sys.stderr)
+
+
 def unreadable(name: object, cause: str) -> ParameterError:
     return ParameterError("input", f"cannot read {shown(name)}: {cause}")
 
@@ -156,16 +162,6 @@ def codec_of(path: Path) -> str | None:
 def ending_of(path: Path) -> str:
     """The suffix that tells a file's format: `.csv` for `a.csv.gz`."""
     return (Path(path.stem) if codec_of(path) else path).suffix.lower()
-
-
-def open_bytes(path: Path, codec: str | None = None) -> IO[bytes]:
-    if not (codec := codec or codec_of(path)):
-        return path.open("rb")
-    import pyarrow
-
-    if not path.stat().st_size:  # Arrow would take it for an archive of nothing
-        raise OSError("it has no bytes")
-    return pyarrow.input_stream(path, codec)
 
 
 def digest(path: Path) -> str:

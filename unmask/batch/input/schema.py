@@ -54,9 +54,7 @@ def schema_of(shards: Sequence[Shard], columns: Columns) -> pyarrow.Schema:
                 try:
                     column_of(name, found[name])
                 except (pyarrow.ArrowException, ValueError, TypeError, OverflowError) as error:
-                    logger.warning(
-                        "The column %r is text, since %s cannot hold all of it: %s", name, found[name], error
-                    )
+                    logger.warning("The column %r is text, as %s cannot hold all of it: %s", name, found[name], error)
                     found[name] = TEXT
                     doubtful.remove(name)
     return pyarrow.schema(found)
@@ -146,9 +144,8 @@ def _common(one: Type, other: Type) -> Type:
     if has_long_decimals and any(map(types.is_floating, plain)):
         return TEXT
     with suppress(pyarrow.ArrowException):
-        return pyarrow.unify_schemas([pyarrow.schema({"": kind}) for kind in plain], promote_options="permissive")[
-            0
-        ].type
+        schemas = [pyarrow.schema({"": kind}) for kind in plain]
+        return pyarrow.unify_schemas(schemas, promote_options="permissive")[0].type
     return TEXT
 
 
@@ -183,20 +180,20 @@ def _cast(column: pyarrow.ChunkedArray, kind: Type) -> Column:
 def _array(values: list[Any], kind: Type) -> pyarrow.Array:
     if all(value is None for value in values):
         return pyarrow.nulls(len(values), kind)
-    return pyarrow.array([_fitted(value, kind) for value in values], kind)
+    return pyarrow.array([fitted(value, kind) for value in values], kind)
 
 
-def _fitted(value: Any, kind: Type) -> Any:
-    """A value as Arrow needs it for a column of this type."""
+def fitted(value: Any, kind: Type) -> Any:
+    """A value as Arrow needs it for a column of this type. In a column of text, any other value becomes JSON."""
     if value is None:
         return None
     if types.is_string(kind) or types.is_large_string(kind):
         return _valid(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
     value = value_of(value)
     if types.is_struct(kind):
-        return {field.name: _fitted(value.get(field.name), field.type) for field in kind}
+        return {field.name: fitted(value.get(field.name), field.type) for field in kind}
     if is_list(kind):
-        return [_fitted(item, kind.value_type) for item in value]
+        return [fitted(item, kind.value_type) for item in value]
     if types.is_floating(kind) and isinstance(value, int) and float(value) != value:
         raise ValueError(f"{value} would be rounded")
     return float(value) if types.is_floating(kind) else value

@@ -15,27 +15,12 @@ from unmask.batch.input.readers import Record, read_records
 from unmask.batch.output.lines import id_hash
 from unmask.errors import ParameterError
 
-MAX_NAMED = 20  # columns in a message
-MAX_COLUMNS = 2**14  # column names kept for a file, since each line of JSON may bring new ones
 T = TypeVar("T")
 MAX_ROWS = 8192  # in a window
 MAX_CHARACTERS = 2**26  # in a window
 MIN_PROMPT = 128  # characters; a shorter prompt has too little to share, and keeps its order
-
-
-@dataclass(frozen=True, slots=True)
-class Survey:
-    ids: Sequence[int]  # the hash of each row's id, which takes eight bytes
-    openai: bool  # the first readable row is an OpenAI Batch line, so unreadable ones are reported in that shape
-    repeats: int  # rows with the id of an earlier one
-    first_repeat: str | None
-    decisions: int
-    models: set[str | None]  # a few of the names in OpenAI Batch lines; None stands for rows that need none
-    notes: list[str]  # for the user
-
-    @property
-    def rows(self) -> int:
-        return len(self.ids)
+MAX_NAMED = 20  # columns in a message
+MAX_COLUMNS = 2**14  # column names kept for a file, since each line of JSON may bring new ones
 
 
 @dataclass(slots=True)
@@ -47,82 +32,96 @@ class _Seen:
     names: dict[str, None] = field(default_factory=dict)  # the columns of its plain rows
     openai: bool | None = None  # whether its first usable row is an OpenAI Batch line; None if no row is usable
     failure: str | None = None  # why the template failed on a row before that one
+    orders: dict[KeyPath, tuple[str, ...]] = field(
+        default_factory=dict
+    )  # for each property, its first list of siblings
 
 
-def survey(shards: Sequence[Shard], columns: Columns) -> Survey:
-    """Reads every row once, and refuses files that are wrong as a whole, before any work starts."""
-    ids, by_name = array("q"), {shard.name: shard for shard in shards}
-    files: list[_Seen] = []
-    broken: Record | None = None
-    models: set[str | None] = set()
-    unnamed: list[int] = []  # broken rows, whose number stands in for an id that could not be read
-    decisions = faults = 0
-    schemas = [] if columns.legacy else ["body", *sorted(SCHEMAS & columns.params)]
-    orders: dict[KeyPath, tuple[str, ...]] = {}
-    for record in read_records(shards, columns):
-        shard = by_name[record.file] if record.file else shards[0]
-        if not files or files[-1].shard is not shard:
-            files.append(_Seen(shard, f"On line {record.line}, {record.fault or 'it is empty'}"))
-            orders.clear()
-        ids.append(id_hash(record.id))
-        if record.fault:
-            broken, faults = broken or record, faults + 1
-            unnamed += [record.number] * (not record.fields)
-            continue
-        batch_line, decision, seen = is_openai(record.fields), columns.is_decision(record.fields), files[-1]
-        decisions += record.fields.get("url") == DECISION_URL if batch_line else decision
+class Survey:
+    """Reads every row once, and keeps what the job must know of them."""
+
+    def __init__(self, shards: Sequence[Shard], columns: Columns) -> None:
+        self.shards, self.columns = shards, columns
+        self.ids = array("q")  # the hash of each row's id, which takes eight bytes
+        self.decisions = 0
+        self.models: set[str | None] = set()  # a few of the names in OpenAI Batch lines; None stands for other rows
+        self._schemas = [] if columns.legacy else ["body", *sorted(SCHEMAS & columns.params)]  # where schemas can be
+        files: dict[str | None, _Seen] = {}
+        by_name, broken, faults = {shard.name: shard for shard in shards}, None, 0
+        unnamed: list[int] = []  # broken rows, whose number stands in for an id that could not be read
+        for record in read_records(shards, columns):
+            if record.file not in files:
+                first = f"On line {record.line}, {record.fault or 'it is empty'}"
+                files[record.file] = _Seen(by_name[record.file] if record.file else shards[0], first)
+            self.ids.append(id_hash(record.id))
+            if record.fault:
+                broken, faults = broken or record, faults + 1
+                unnamed += [record.number] * (not record.fields)
+            else:
+                self._look_at(record, files[record.file])
+        self.rows = len(self.ids)
+        if not self.rows:
+            raise unreadable(", ".join(shards[0].options.input), "it has no rows")
+        self.notes = [note for shard in shards for note in shard.notes][:MAX_NAMED]  # for the user
+        if len(shards) > 1:
+            self.notes.append(f"{self.rows:,} rows in {len(shards):,} files")
+        if broken:  # say so before the run, since a job cannot resume once its input is mended
+            self.notes.append(f"rows that cannot be read: {faults:,}. On {broken.place}, {broken.fault}")
+        self._check_columns({name: None for seen in files.values() for name in seen.names})
+        first_file = next(iter(files.values()))
+        for seen in files.values():
+            _check_prompts(seen, columns)
+            _check_agreement(first_file, seen)
+        self.openai = bool(first_file.openai)  # then rows that cannot be read are reported in OpenAI's Batch format
+        self.repeats, self.first_repeat = _repeats(self.ids, unnamed, shards, columns)
+
+    def _look_at(self, record: Record, seen: _Seen) -> None:
+        columns, fields = self.columns, record.fields
+        batch_line, decision = is_openai(fields), columns.is_decision(fields)
+        self.decisions += fields.get("url") == DECISION_URL if batch_line else decision
         if (batch_line or decision) and (columns.template is not None or columns.system is not None):
             kind = "an OpenAI Batch line" if batch_line else "a decision"
             raise ParameterError("template", f"--template and --system are for plain rows; {record.place} is {kind}")
-        if len(models) < MAX_NAMED:
-            models.add(_model_of(record))
+        if len(self.models) < MAX_NAMED:
+            self.models.add(_model_of(record))
         if seen.openai is None and (batch_line or decision or _has_prompt(record, columns, seen)):
             seen.openai = batch_line
-        for name in schemas if record.structs else ():
-            if name in record.fields and (batch_line or name != "body"):
-                _check_order(record.fields[name], (name,), orders, shard)
-        if not batch_line and len(seen.names) < MAX_COLUMNS and not seen.names.keys() >= record.fields.keys():
-            seen.names |= dict.fromkeys(name for name in record.fields if not (decision and name in DECISION))
-    if not files:
-        raise unreadable(", ".join(shards[0].options.input), "it has no rows")
-    names = {name: None for seen in files for name in seen.names}
-    if names and columns.template is not None and (missing := sorted(columns.jinja.columns - names.keys())):
-        raise ParameterError("template", f"--template uses {_named(missing)}, and the columns are {_named(names)}")
-    if absent := [name for name in columns.param_columns if name not in names]:
-        raise ParameterError("input", f"--param-columns has {_named(absent)}, and the columns are {_named(names)}")
-    for seen in files:
-        _check_prompts(seen, columns)
-        _check_agreement(files[0], seen)
-    notes = [note for shard in shards for note in shard.notes][:MAX_NAMED]
-    if len(shards) > 1:
-        notes.append(f"{len(ids):,} rows in {len(shards):,} files")
-    if broken:  # say so before the run, since a job cannot resume once its input is mended
-        notes.append(f"rows that cannot be read: {faults:,}. On {broken.place}, {broken.fault}")
-    if settings := [name for name in names if name in columns.params and name not in TEMPLATE]:
-        notes.append(f"columns that set decoding parameters, unless --no-row-params is given: {_named(settings)}")
-    data = [name for name in names if name in PARAMS - columns.params]
-    if data and columns.row_params is None:
-        notes.append(f"columns that are data, and set no parameter unless --param-columns names them: {_named(data)}")
-    used = columns.jinja.columns | columns.jinja.titles if columns.template is not None else ()
-    if carried := [name for name in names if columns.is_carried(name) and name not in used]:
-        notes.append(f"columns that are only copied to the output: {_named(carried)}")
-    return Survey(ids, bool(files[0].openai), *_repeats(ids, unnamed, shards, columns), decisions, models, notes)
+        for name in self._schemas if record.structs else ():
+            if name in fields and (batch_line or name != "body"):
+                _check_order(fields[name], (name,), seen)
+        if not batch_line and len(seen.names) < MAX_COLUMNS and not seen.names.keys() >= fields.keys():
+            seen.names |= dict.fromkeys(name for name in fields if not (decision and name in DECISION))
+
+    def _check_columns(self, names: Collection[str]) -> None:
+        """Refuses flags that name a column which no row has, and notes what each column does."""
+        columns, note = self.columns, self.notes.append
+        if names and columns.template is not None and (missing := sorted(columns.jinja.columns - set(names))):
+            raise ParameterError("template", f"--template uses {_named(missing)}, and the columns are {_named(names)}")
+        if absent := [name for name in columns.param_columns if name not in names]:
+            raise ParameterError("input", f"--param-columns has {_named(absent)}, and the columns are {_named(names)}")
+        if settings := [name for name in names if name in columns.params and name not in TEMPLATE]:
+            note(f"columns that set decoding parameters, unless --no-row-params is given: {_named(settings)}")
+        if columns.row_params is None and (data := [name for name in names if name in PARAMS - columns.params]):
+            note(f"columns that are data, and set no parameter unless --param-columns names them: {_named(data)}")
+        used = columns.jinja.columns | columns.jinja.titles if columns.template is not None else ()
+        if carried := [name for name in names if columns.is_carried(name) and name not in used]:
+            note(f"columns that are only copied to the output: {_named(carried)}")
 
 
-def _check_order(value: Any, path: KeyPath, orders: dict[KeyPath, tuple[str, ...]], shard: Shard) -> None:
+def _check_order(value: Any, path: KeyPath, seen: _Seen) -> None:
     """Refuses schemas that are stored as structs, if one row's properties may have been put in another row's order.
 
-    The model writes the properties in their order. `orders` has the list in which each was first seen, by its path.
+    The model writes the properties in their order.
     """
     for item in value if isinstance(value, list) else ():
-        _check_order(item, path, orders, shard)
-    for key, item in value.items() if isinstance(value, dict) and path in shard.structs else ():
-        if path[-1] == "properties" and orders.setdefault((*path, key), tuple(value)) != tuple(value):
-            raise shard.unreadable(
+        _check_order(item, path, seen)
+    for key, item in value.items() if isinstance(value, dict) and path in seen.shard.structs else ():
+        if path[-1] == "properties" and seen.orders.setdefault((*path, key), tuple(value)) != tuple(value):
+            raise seen.shard.unreadable(
                 f"the column {path[0]!r} holds different schemas as one struct, which loses the order of each row's "
                 "properties. Store that column as JSON text, as json.dumps gives it"
             )
-        _check_order(item, (*path, key), orders, shard)
+        _check_order(item, (*path, key), seen)
 
 
 def _has_prompt(record: Record, columns: Columns, seen: _Seen) -> bool:

@@ -16,6 +16,10 @@ class DiskError(ParameterError):
     """A local file cannot be written."""
 
 
+def journal_of(path: Path) -> Path:
+    return path.with_name(path.name + ".partial")
+
+
 def scratch_of(path: Path) -> Path:
     """Where a file's replacement is written. The name is fixed, so that kills leave at most one behind."""
     return path.with_name(f".{path.name}.unmask-scratch")

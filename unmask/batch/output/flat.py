@@ -3,33 +3,21 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import pyarrow
 from pyarrow import parquet
 
+from unmask.batch.input.schema import TEXT, fitted
 from unmask.batch.input.survey import windows
-from unmask.batch.output.answers import valid
-from unmask.batch.output.lines import as_plain, id_in
-from unmask.batch.output.packed import PackedLines
+from unmask.batch.output.answers import ALWAYS, OF_EACH_ANSWER, OF_THE_ROW, cells_of
+from unmask.batch.output.lines import id_in
+from unmask.batch.output.packed import Packed
 
-_TEXT, _COUNT = pyarrow.string(), pyarrow.int64()
-_TEXTS, _COUNTS = ("text", "reasoning", "finish_reason"), ("prompt_tokens", "completion_tokens")
-ANSWER = pyarrow.schema(
-    {**dict.fromkeys(_TEXTS, _TEXT), **dict.fromkeys(_COUNTS, _COUNT), "error": _TEXT, "output": _TEXT}
-)
-_SCHEMA = pyarrow.schema([("row", _COUNT), ("id", _TEXT), *ANSWER], metadata={"unmask.format_version": "1"})
+ANSWER = pyarrow.schema({name: (OF_EACH_ANSWER | OF_THE_ROW)[name] for name in ALWAYS} | {"output": TEXT})
+_SCHEMA = pyarrow.schema([("row", pyarrow.int64()), ("id", TEXT), *ANSWER], metadata={"unmask.format_version": "1"})
 
 
-def answer_cells(line: dict[str, Any], text: str) -> dict[str, Any]:
-    """The values of `ANSWER` for a line and its JSON text."""
-    fields = as_plain(line)
-    texts = {name: fields.get(name) for name in _TEXTS} | {"error": (fields["error"] or {}).get("message")}
-    counts = {name: (fields["usage"] or {}).get(name) for name in _COUNTS}
-    return {name: value and valid(value) for name, value in texts.items()} | counts | {"output": text}
-
-
-class FlatTable(PackedLines):
+class FlatTable(Packed):
     """Parquet in format 1, for the jobs that began in it."""
 
     def _write_lines(self, lines: Iterable[bytes], path: Path) -> None:
@@ -54,6 +42,6 @@ def _table(lines: Sequence[bytes]) -> pyarrow.Table:
     rows = []
     for text in (line.decode().removesuffix("\n") for line in lines):
         id = id_in(fields := json.loads(text))
-        key = {"row": fields["row"], "id": valid(id) if isinstance(id, str) else json.dumps(id)}
-        rows.append(key | answer_cells(fields, text))
+        key = {"row": fields["row"], "id": fitted(id if isinstance(id, str) else json.dumps(id), TEXT)}
+        rows.append(key | cells_of(fields, ALWAYS) | {"output": text})
     return pyarrow.Table.from_pylist(rows, _SCHEMA)

@@ -1,21 +1,23 @@
 """A file of JSON Lines that is also the record of what is done: a row is done if its line is there, whole."""
 
 import json
+import math
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import xxhash
 
-from unmask.batch.input.columns import Columns
-from unmask.batch.input.files import digest
+from unmask.batch.input.data_set import DataSet
+from unmask.batch.input.files import digest, say
+from unmask.batch.options import Job
 from unmask.batch.output.files import changed, is_at, locked, replacing, writing
 from unmask.batch.output.lines import Outcome, Result, as_plain, id_hash, id_in, may_be_ours, new_fingerprints
-from unmask.batch.output.manifest import Manifest
+from unmask.batch.output.manifest import Identity, Manifest, stored_manifest
 from unmask.errors import ParameterError
 
 SYNC_SECONDS = 2.0  # the most work that a power cut loses
@@ -23,34 +25,14 @@ _LINE_START = b'{"id":'
 _DONE, _FAILED, _CUT = 1, 2, 4  # the bits of a row's state
 
 
-@dataclass(frozen=True, slots=True)
-class Retry:
-    """Which of the rows that are done run again."""
-
-    failed: bool = False
-    cut: bool = False
-    max_tokens: int | None = None  # a cut answer that is already this long is kept
-    last_row: int | None = None  # the run answers none after this one
-
-    def wants(self, outcome: Outcome) -> bool:
-        may_grow = self.cut and outcome.cut and (self.max_tokens is None or outcome.tokens < self.max_tokens)
-        if self.last_row is None or outcome.row <= self.last_row:
-            return may_grow or (self.failed and outcome.failed)
-        if may_grow:  # dropping it would lose its answer, and keeping it would hide it from a later retry
-            raise ParameterError(
-                "limit", f"row {outcome.row} was cut short too, and is to be redone with the rest; leave out --limit"
-            )
-        return False
-
-
 class Output:
     """An output file, locked against other runs. The system drops the lock however the process ends."""
 
-    def __init__(self, path: Path, ids: Sequence[int], columns: Columns) -> None:
-        self.path, self._ids = path, ids
+    def __init__(self, path: Path, data: DataSet, job: Job) -> None:
+        self.path, self._data, self._job = path, data, job
         self.target = path  # the file that the user named
         # Columns that set parameters are not copied. If a line has one, an older unmask wrote it and ignored the value.
-        self._never_copied = columns.params - {"logprobs", "prompt_logprobs", "mode"}
+        self._never_copied = data.columns.params - {"logprobs", "prompt_logprobs", "mode"}
         self._file = locked(path)
         self._synced = time.monotonic()
 
@@ -78,20 +60,37 @@ class Output:
     def has(self, row: int) -> bool:
         return bool(self._states[row])
 
-    def read(self, manifest: Manifest, retry: Retry) -> None:
-        """Finds the rows that are done, and are not to run again. It changes no file."""
-        self.manifest = manifest
-        self._states = np.zeros(len(self._ids) + 1, np.uint8)  # by row number
-        self._scan(retry)
+    def read(self, manifest: Manifest) -> None:
+        """Checks that any stored rows are this job's, and finds those that need not run again. It changes no file."""
+        self.resumed = stored_manifest(self.target, self.saved_rows)
+        self.manifest = self._carried_on(manifest)
+        self._states = np.zeros(self._data.rows + 1, np.uint8)  # by row number
+        self._scan(has_more_room=self.resumed is not None and manifest.raises_a_limit_of(self.resumed))
 
-    def _scan(self, retry: Retry) -> None:
-        self._starts = np.full(len(self._ids) + 1, -1)  # by row number: where its line starts
+    def _carried_on(self, manifest: Manifest) -> Manifest:
+        if self.resumed is None:
+            return manifest
+        return manifest.after(self.resumed, self.saved_rows or self.target, self._job.retry_failed, self._data.digests)
+
+    def _runs_again(self, outcome: Outcome, has_more_room: bool) -> bool:
+        """Whether a stored row is to be redone. `has_more_room` says that a limit on length was raised since."""
+        may_grow = has_more_room and outcome.cut and outcome.tokens < self.manifest.settings.get("max_tokens", math.inf)
+        if outcome.row <= (self._job.limit or self._data.rows):
+            return may_grow or (self._job.retry_failed and outcome.failed)
+        if may_grow:  # dropping it would lose its answer, and keeping it would hide it from a later retry
+            raise ParameterError(
+                "limit", f"row {outcome.row} was cut short too, and is to be redone with the rest; leave out --limit"
+            )
+        return False
+
+    def _scan(self, has_more_room: bool = False) -> None:
+        self._starts = np.full(self._data.rows + 1, -1)  # by row number: where its line starts
         self._end, self._hash = 0, xxhash.xxh3_128()
-        self.torn = 0  # bytes of a last line that a crash cut short
+        self._torn = 0  # bytes of a last line that a crash cut short
         with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 if _is_torn(line) and not file.peek(1):
-                    self.torn = len(line)
+                    self._torn = len(line)
                     break
                 if line.strip():
                     outcome = self._outcome_in(line, number, self.path)
@@ -99,7 +98,7 @@ class Output:
                     if self._starts[outcome.row] >= 0:
                         raise _foreign(number, self.path)
                     self._starts[outcome.row] = self._end
-                    if not retry.wants(outcome):
+                    if not self._runs_again(outcome, has_more_room):
                         self._mark(outcome)
                 self._end += len(line)
                 self._hash.update(line)
@@ -107,21 +106,23 @@ class Output:
     def _mark(self, row: Outcome | Result) -> None:
         self._states[row.row] = _DONE | _FAILED * row.failed | _CUT * row.cut
 
-    def begin(self, manifest: Manifest) -> None:
-        """Drops a torn last line and the rows that are to run again, and then saves the manifest of this run.
+    def begin(self, identity: Identity) -> None:
+        """Checks the loaded model, drops a torn last line and the rows that are to run again, and saves the manifest.
 
-        In that order, no crash leaves an answer that a lower limit cut under the record of a higher one.
+        The manifest comes last. Otherwise a crash could leave rows that were cut short, and no sign of the old limit.
         """
-        if self.torn:
+        manifest = self._carried_on(replace(self.manifest, model=identity.model, decoding=identity.decoding))
+        if self._torn:
+            say(f"dropping a torn last line of {self._torn:,} bytes")
             self._check_untouched()
             self._file.truncate(self._end)
-            self.torn = 0
+            self._torn = 0
         has_line = self._starts >= 0
         if (has_line & (self._states == 0)).any():
             self._rewrite(np.sort(self._starts[has_line & (self._states != 0)]))
-            self._scan(Retry())
+            self._scan()
         self.manifest = manifest
-        if self.done < len(self._ids):  # the record of a finished job is left as it is
+        if self.done < self._data.rows:  # the record of a finished job is left as it is
             manifest.save(self.target)
 
     def record(self, manifest: Manifest) -> None:
@@ -148,10 +149,10 @@ class Output:
             self._mark(result)
             self._end += len(result.line)
 
-    def finish(self, ordered: bool) -> None:
+    def finish(self) -> None:
         """Sorts the lines if asked to. Holding them back during the run instead would lose them in a crash."""
         starts = self._starts[self._starts >= 0]
-        if ordered and (np.diff(starts) < 0).any():
+        if self._job.ordered and (np.diff(starts) < 0).any():
             self._rewrite(starts)
         else:
             self._check_untouched(every_byte=True)
@@ -165,7 +166,7 @@ class Output:
             # Releases differ in the id that they give a row which they cannot read, so only its number counts.
             unreadable = (fields["error"] or {}).get("code") == "invalid_row"
             row, id = outcome.row, id_in(fields)
-            ours = type(row) is int and row > 0 and (self._ids[row - 1] == id_hash(id) or unreadable)
+            ours = type(row) is int and row > 0 and (self._data.ids[row - 1] == id_hash(id) or unreadable)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             ours = False
         if not ours or not line.endswith(b"\n"):
@@ -188,10 +189,7 @@ class Output:
             )
 
     def _lines_at(self, starts: Iterable[int]) -> Iterator[bytes]:
-        """Yields the lines at these offsets.
-
-        It checks the file before and after, so that a wrong copy is never kept.
-        """
+        """The lines at these offsets. The file is checked before and after, so that a wrong copy is never kept."""
         self._check_untouched(every_byte=True)
         with self.path.open("rb") as file:
             for start in starts:
@@ -208,7 +206,7 @@ class Output:
 
     def _check_untouched(self, every_byte: bool = False) -> None:
         """Stops the job if another program has changed the file."""
-        same = is_at(self._file, self.path) and os.fstat(self._file.fileno()).st_size == self._end + self.torn
+        same = is_at(self._file, self.path) and os.fstat(self._file.fileno()).st_size == self._end + self._torn
         if not same or (every_byte and digest(self.path) != self._hash.hexdigest()):
             raise changed(self.path)
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
+from pydantic import TypeAdapter
 
 from unmask.batch.input.files import Shard, digest
 from unmask.batch.options import RowOptions
-from unmask.batch.output.files import replacing
+from unmask.batch.output.files import journal_of, replacing
 from unmask.batch.output.lines import Fingerprints
 from unmask.config.engine import EngineConfig
 from unmask.config.options import flag_of, given_options
@@ -58,7 +59,7 @@ class Manifest:
     model_name: str  # only for messages, since a model may move
     settings: dict[str, Any]  # only those that were given, so that options added later do not stop a resume
     decoding: Decoding | None = None  # known once the model is loaded, and None in a job that began without it
-    fingerprints: Fingerprints | None = field(default_factory=dict)  # None in a job that began without them
+    fingerprints: Fingerprints | None = None  # None in a job that began without them
     code: dict[str, str] = field(default_factory=dict)  # digests of the user's mixins and logits processors, by name
     tables: list[str] = field(default_factory=list)  # digests of the Parquet file as the job last wrote it, and before
     has_stale_cuts: bool = False  # a limit was raised, and the finished output may still have answers that it cut
@@ -67,19 +68,12 @@ class Manifest:
         with replacing(path_of(output)) as scratch:
             scratch.write_text(json.dumps(asdict(self), indent=2) + "\n")
 
-    def after(self, output: Path, saved: Path | None, retrying: bool, inputs: Sequence[str]) -> "Manifest":
+    def after(self, stored: "Manifest", saved: Path, retrying: bool, inputs: Sequence[str]) -> "Manifest":
         """This run's manifest, carried on from the stored one. Refuses to go on from rows that another job wrote.
 
-        `saved` is the file that has the rows of earlier runs, or None if there are none. `inputs` has the digests of
-        the input's first file, its first two, and so on, since files may be added after the last one.
+        `saved` is the file that has those rows. `inputs` has the digests of the input's first file, its first two, and
+        so on, since files may be added after the last one.
         """
-        path = path_of(output)
-        if saved is None:
-            if path.exists() and path.stat().st_size and isinstance(_load(path), str):
-                raise ParameterError("output", f"{path} is in the way of the job's own record; give another --output")
-            return self
-        if isinstance(stored := _load(path), str):
-            raise _refusal(saved, stored)
         if stored.input not in inputs:
             raise _refusal(saved, "it answers another input, or the input has changed since")
         if self.model not in (None, stored.model):
@@ -111,8 +105,20 @@ class Manifest:
         return tokens != tokens_before and (tokens is None or tokens_before is None or tokens > tokens_before)
 
 
-def stored_manifest(output: Path) -> Manifest | None:
-    return stored if isinstance(stored := _load(path_of(output)), Manifest) else None
+def stored_manifest(output: Path, saved: Path | None) -> Manifest | None:
+    """The manifest of the job that wrote the rows in `saved`. None if there are no rows, and so a new job begins."""
+    path, stored = path_of(output), _load(path_of(output))
+    if saved and isinstance(stored, str):
+        raise _refusal(saved, stored)
+    if isinstance(stored, str) and path.exists() and path.stat().st_size:
+        raise ParameterError("output", f"{path} is in the way of the job's own record; give another --output")
+    return stored if saved and isinstance(stored, Manifest) else None
+
+
+def version_at(output: Path) -> int:
+    """The version of the job that has saved rows at this output, or today's if none has."""
+    begun = any(file.is_file() and file.stat().st_size for file in (output, journal_of(output)))
+    return stored.version if begun and isinstance(stored := _load(path_of(output)), Manifest) else VERSION
 
 
 def path_of(output: Path) -> Path:
@@ -172,22 +178,15 @@ def _load(path: Path) -> Manifest | str:
         values = json.loads(path.read_bytes())
         if values["version"] not in range(1, VERSION + 1):
             return f"it has format version {values['version']}, and this unmask knows those up to {VERSION}"
-        names = ("version", "input", "model", "model_name")
-        known: dict[str, Any] = {name: values[name] for name in names}
-        known["settings"] = dict(values["settings"])
-        known |= {key: None if values.get(key) is None else dict(values[key]) for key in ("decoding", "fingerprints")}
-        known |= {"code": dict(values.get("code", {})), "tables": list(values.get("tables", []))}
-        return Manifest(**known, has_stale_cuts=bool(values.get("has_stale_cuts")))
+        return TypeAdapter(Manifest).validate_python(values)
     except FileNotFoundError:
         return f"it is not empty, and there is no {path.name} to say which job wrote it"
     except (ValueError, KeyError, TypeError):
         return f"{path.name} is damaged"
 
 
-def _refusal(output: Path, cause: str) -> ParameterError:
-    return ParameterError(
-        "output", f"cannot resume {output}: {cause}. Give another --output, or delete it to start over"
-    )
+def _refusal(path: Path, cause: str) -> ParameterError:
+    return ParameterError("output", f"cannot resume {path}: {cause}. Give another --output, or delete it to start over")
 
 
 def _shown(value: Any) -> str:

@@ -7,50 +7,37 @@ with the rows that the output already has, and the new output appears whole, by 
 import heapq
 import io
 import json
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pyarrow
 
-from unmask.batch.input.columns import Columns
-from unmask.batch.input.files import open_bytes
-from unmask.batch.output.files import changed, is_at, replacing
-from unmask.batch.output.jsonl import Output, Retry
+from unmask.batch.input.data_set import DataSet
+from unmask.batch.options import Job
+from unmask.batch.output.files import changed, is_at, journal_of, replacing
+from unmask.batch.output.jsonl import Output
 from unmask.batch.output.lines import Outcome, Result
 from unmask.batch.output.manifest import Manifest
+from unmask.batch.output.remote import Mirror
 from unmask.errors import ParameterError
-
-if TYPE_CHECKING:
-    from unmask.batch.output.remote import Mirror
 
 T = TypeVar("T")
 
 
-def journal_of(path: Path) -> Path:
-    return path.with_name(path.name + ".partial")
+class Packed(Output):
+    """Appends rows to the journal, and packs them into the target. A `mirror` copies both to remote storage.
 
+    The target holds JSON Lines, compressed if there is a `codec`. Subclasses write Parquet.
+    """
 
-class Packed(Output, ABC):
-    """Appends rows to the journal, and packs them into the target. A `mirror` copies both to remote storage."""
-
-    def __init__(self, target: Path, ids: Sequence[int], columns: Columns, mirror: "Mirror | None" = None) -> None:
-        super().__init__(journal_of(target), ids, columns)
-        self.target, self._stamp, self._mirror = target, _stamp(target), mirror
+    def __init__(self, target: Path, data: DataSet, job: Job, mirror: Mirror | None, codec: str | None = None) -> None:
+        super().__init__(journal_of(target), data, job)
+        self.target, self._stamp, self._mirror, self._codec = target, _stamp(target), mirror, codec
         self._has_news = super().saved_rows is not None  # the journal may have rows that the target lacks
-
-    @abstractmethod
-    def _outcomes(self) -> Iterator[Outcome]:
-        """The target's rows. It refuses a target that this job did not write."""
-
-    @abstractmethod
-    def _pack(self, path: Path) -> None:
-        """Writes every row that is done to a new file, in input order."""
 
     def close(self) -> None:
         if not self._has_news and is_at(self._file, self.path):
@@ -61,22 +48,26 @@ class Packed(Output, ABC):
     def saved_rows(self) -> Path | None:
         return self.target if self._stamp else super().saved_rows
 
-    def read(self, manifest: Manifest, retry: Retry) -> None:
-        super().read(manifest, retry)
-        if self._stamp:
-            with self._reading_target():
-                self._read_target(replace(retry, cut=manifest.has_stale_cuts))
+    def read(self, manifest: Manifest) -> None:
+        super().read(manifest)
+        try:
+            self._read_target()
+        except ParameterError:
+            raise
+        except (pyarrow.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            cause = f"it is not as this job wrote it ({error}). Move it away, or give another --output"
+            raise ParameterError("output", f"cannot resume {self.target}: {cause}") from None
         if self._mirror:
             self._mirror.take_over()
 
-    def _read_target(self, retry: Retry) -> None:
+    def _read_target(self) -> None:
         """Counts the target's rows as done, unless they are to run again or the journal has them."""
         last = 0
-        for outcome in self._outcomes():
+        for outcome in self._outcomes() if self._stamp else ():
             if outcome.row <= last:
                 raise ValueError(f"row {outcome.row} is repeated or out of order")
             last = outcome.row
-            if self._starts[outcome.row] < 0 and not retry.wants(outcome):
+            if self._starts[outcome.row] < 0 and not self._runs_again(outcome, self.manifest.has_stale_cuts):
                 self._mark(outcome)
 
     def append(self, results: Sequence[Result]) -> None:
@@ -90,7 +81,7 @@ class Packed(Output, ABC):
         if self._mirror:
             self._mirror.replace_journal()
 
-    def finish(self, ordered: bool) -> None:
+    def finish(self) -> None:
         """Writes the target, always in input order."""
         self._check_target()
         if self._has_news:
@@ -120,35 +111,16 @@ class Packed(Output, ABC):
         kept = ((row, item) for row, item in from_target if self.has(row) and self._starts[row] < 0)
         return map(itemgetter(1), heapq.merge(kept if self._stamp else (), from_journal, key=itemgetter(0)))
 
-    @contextmanager
-    def _reading_target(self) -> Iterator[None]:
-        try:
-            yield
-        except ParameterError:
-            raise
-        except (pyarrow.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            cause = f"it is not as this job wrote it ({error}). Move it away, or give another --output"
-            raise ParameterError("output", f"cannot resume {self.target}: {cause}") from None
-
-
-class PackedLines(Packed):
-    """A target that holds the rows' lines: JSON Lines, compressed if there is a codec."""
-
-    def __init__(
-        self, target: Path, codec: str | None, ids: Sequence[int], columns: Columns, mirror: "Mirror | None" = None
-    ) -> None:
-        super().__init__(target, ids, columns, mirror)
-        self._codec = codec
-
     def _write_lines(self, lines: Iterable[bytes], path: Path) -> None:
         with pyarrow.output_stream(path, self._codec) as stream:
             stream.writelines(lines)
 
     def _read_lines(self) -> Iterator[bytes]:
-        with io.BufferedReader(open_bytes(self.target, self._codec)) as file:  # type: ignore[type-var]
+        with io.BufferedReader(pyarrow.input_stream(self.target, self._codec)) as file:
             yield from file
 
     def _outcomes(self) -> Iterator[Outcome]:
+        """The target's rows. It refuses a target that this job did not write."""
         for number, line in enumerate(self._read_lines(), 1):
             outcome = self._outcome_in(line, number, self.target)
             # A row that is done again has the fingerprint of its new answer.
@@ -157,6 +129,8 @@ class PackedLines(Packed):
             yield outcome
 
     def _pack(self, path: Path) -> None:
+        """Writes every row that is done to a new file, in input order."""
+
         def stored() -> Iterator[tuple[int, bytes]]:
             for line in self._read_lines():
                 yield json.loads(line)["row"], line

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow
 
-from unmask.batch.output.answers import json_text
+from unmask.batch.input.schema import fitted
 
 # The type of any value that a schema leaves open. Every reader takes it for a string, and here it differs from one.
 JSON_TEXT = pyarrow.large_string()
@@ -76,20 +76,20 @@ def _common(types: list[pyarrow.DataType]) -> pyarrow.DataType:
 def as_cell(text: str, kind: pyarrow.DataType) -> Any:
     """JSON text as a cell of this type. It raises `ValueError` if the type cannot hold all of the value."""
     try:
-        return text if kind == JSON_TEXT else _fitted(json.loads(text), kind)
+        return text if kind == JSON_TEXT else _checked(json.loads(text), kind)
     except (OverflowError, RecursionError) as error:
         raise ValueError(error) from None
 
 
-def _fitted(value: Any, kind: pyarrow.DataType) -> Any:
+def _checked(value: Any, kind: pyarrow.DataType) -> Any:
     if value is None:
         return None
     if kind == JSON_TEXT:
-        return json_text(value)
+        return fitted(json.dumps(value, ensure_ascii=False), kind)
     if isinstance(value, dict) and pyarrow.types.is_struct(kind) and value.keys() <= set(kind.names):
-        return {name: _fitted(item, kind.field(name).type) for name, item in value.items()}
+        return {name: _checked(item, kind.field(name).type) for name, item in value.items()}
     if isinstance(value, list) and pyarrow.types.is_list(kind):
-        return [_fitted(item, kind.value_type) for item in value]
+        return [_checked(item, kind.value_type) for item in value]
     if type(value) in (int, float) and kind == pyarrow.float64():
         return float(value)
     if type(value) in (int, float) and kind == pyarrow.int64() and value == int(value) and -(2**63) <= value < 2**63:

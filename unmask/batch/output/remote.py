@@ -15,15 +15,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from pyarrow.fs import FileSelector, FileType
 
-from unmask.batch.output.files import DiskError, changed, writing
+from unmask.batch.output.files import DiskError, changed, journal_of, writing
 from unmask.batch.output.manifest import path_of
-from unmask.batch.output.packed import journal_of
 from unmask.batch.storage import Location, locate, reaching
 from unmask.errors import ParameterError
 
@@ -53,7 +52,8 @@ def mirrored(url: str) -> Iterator["Mirror"]:
         folder = Path(name).resolve()
         try:
             with closing(Mirror(location, folder)) as mirror:
-                mirror.fetch()
+                with reaching(url, "output", "read"):
+                    mirror.fetch()
                 yield mirror
         except DiskError:
             raise
@@ -61,11 +61,30 @@ def mirrored(url: str) -> Iterator["Mirror"]:
             raise ParameterError(error.param, str(error).replace(str(folder), url.rpartition("/")[0])) from None
 
 
+def _uploads(method: Callable[["Mirror"], None]) -> Callable[["Mirror"], None]:
+    """Makes a method run on the mirror's upload thread, and its caller wait.
+
+    On the main thread, Ctrl-C would close a stream early, which stores half an object.
+    """
+
+    def run(mirror: "Mirror") -> None:
+        try:
+            with reaching(mirror.url, "output", "write"):
+                mirror._uploader.submit(method, mirror).result()
+        except ParameterError as error:
+            if not mirror._run:
+                raise
+            saved = f"{mirror._saved_rows:,} rows are saved in {mirror.url}.partial/, and the same command resumes"
+            raise ParameterError("output", f"{str(error).rstrip('.')}. {saved}") from None
+
+    return run
+
+
 class Mirror:
     """Copies the output at `path`, its journal and its manifest to remote storage, from a thread of its own."""
 
     def __init__(self, location: Location, folder: Path) -> None:
-        self.location, self._fs = location, location.fs
+        self.url, self._remote, self._fs = location.url, location.path, location.fs
         self.path = folder / location.path.rpartition("/")[2]
         self._journal, self._parts_folder = journal_of(self.path), f"{location.path}.partial"
         self._pace = PACES[location.url.partition(":")[0]]
@@ -76,33 +95,31 @@ class Mirror:
         self._saved_at = time.monotonic()  # rows that finished before this are saved
         self._saved_manifest = b""
         self._target_size: int | None = None
-        # Every upload runs here. In the main thread, Ctrl-C would close a stream early, which stores half an object.
         self._uploader = ThreadPoolExecutor(1, "unmask-upload")
         self._closed = threading.Event()
         self._timer = threading.Thread(target=self._save_now_and_then, name="unmask-save", daemon=True)
 
     def fetch(self) -> None:
         """Downloads the manifest, the output and the journal, if they exist."""
-        with self._reaching("read"):
-            manifest = f"{self.location.path}.job"
-            if self._size_of(manifest) is not None:
-                self._download(manifest, path_of(self.path))
-                self._saved_manifest = path_of(self.path).read_bytes()
-            self._target_size = self._size_of(self.location.path)
-            if self._target_size is not None:
-                self._download(self.location.path, self.path)
-            self._parts = self._stored_parts()
-            with ThreadPoolExecutor(DOWNLOADS) as pool:
-                for data in pool.map(self._read_part, self._parts):
-                    with writing(self._journal), self._journal.open("ab") as file:
-                        self._size += file.write(data[: data.rfind(b"\n") + 1])
-                    self._saved_rows += data.count(b"\n")
+        if self._size_of(manifest := f"{self._remote}.job") is not None:
+            self._download(manifest, path_of(self.path))
+            self._saved_manifest = path_of(self.path).read_bytes()
+        self._target_size = self._size_of(self._remote)
+        if self._target_size is not None:
+            self._download(self._remote, self.path)
+        self._parts = self._stored_parts()
+        with ThreadPoolExecutor(DOWNLOADS) as pool:
+            for data in pool.map(self._read_part, self._parts):
+                with writing(self._journal), self._journal.open("ab") as file:
+                    self._size += file.write(data[: data.rfind(b"\n") + 1])
+                self._saved_rows += data.count(b"\n")
         self._saved_size = self._size
 
+    @_uploads
     def take_over(self) -> None:
         """Makes this the run that may write. As the first write, it also finds out whether writing is allowed."""
-        self._wait_for(lambda: self._switch_to(_new_run(), self._parts))
         self._timer.start()
+        self._switch_to(secrets.token_hex(8), self._parts)
 
     def grew(self, size: int) -> None:
         """Notes the journal's new size. It returns at once, unless uploads have fallen too far behind."""
@@ -112,81 +129,9 @@ class Mirror:
         if time.monotonic() - self._saved_at > self._pace.at_most:
             self.save()
 
+    @_uploads
     def save(self) -> None:
-        """Uploads the journal's new lines, and waits for that."""
-        self._wait_for(self._upload_news)
-
-    def replace_journal(self) -> None:
-        """Replaces the remote journal, after rows were dropped from the local one. One write makes the switch."""
-
-        def upload() -> None:
-            self._check_run()
-            run, size = _new_run(), self._journal.stat().st_size
-            part = _part_name(run, 0)
-            rows = self._upload(self._journal, f"{self._parts_folder}/{part}", 0, size)
-            self._switch_to(run, [])
-            self._parts, self._size, self._saved_size, self._saved_rows = [part], size, size, rows
-
-        self._wait_for(upload)
-
-    def save_target(self) -> None:
-        def upload() -> None:
-            self._check_run()
-            if self._size_of(self.location.path) != self._target_size:
-                raise changed(self.path)
-            self._upload_manifest()
-            self._upload(self.path, self.location.path, 0, self.path.stat().st_size)
-
-        self._wait_for(upload)
-
-    def finish(self) -> None:
-        """Deletes the remote journal, once the remote output has all its rows."""
-        self._wait_for(self._upload_manifest)
-        self._parts = []
-
-    def close(self) -> None:
-        self._closed.set()
-        try:
-            if self._run:
-                self.save()
-                if not self._parts:
-                    self._delete_journal()
-        finally:
-            if self._timer.is_alive():
-                self._timer.join()
-            self._uploader.shutdown()
-
-    def _delete_journal(self) -> None:
-        def delete() -> None:
-            self._check_run()
-            self._fs.delete_dir(self._parts_folder)
-
-        try:
-            self._wait_for(delete)
-        except ParameterError as error:
-            logger.warning("%s.partial/ is no longer needed, and could not be deleted: %s", self.location.url, error)
-
-    def _save_now_and_then(self) -> None:
-        while not self._closed.wait(self._pace.every):
-            try:
-                self.save()
-            except ParameterError as error:
-                logger.warning("An upload failed, and will be tried again: %s", error)
-
-    def _wait_for(self, upload: Callable[[], None]) -> None:
-        def run() -> None:
-            with self._reaching("write"):
-                upload()
-
-        try:
-            self._uploader.submit(run).result()
-        except ParameterError as error:
-            if not self._run:
-                raise
-            saved = f"{self._saved_rows:,} rows are saved in {self.location.url}.partial/, and the same command resumes"
-            raise ParameterError("output", f"{str(error).rstrip('.')}. {saved}") from None
-
-    def _upload_news(self) -> None:
+        """Uploads the journal's new lines."""
         size, now = self._size, time.monotonic()
         if size == self._saved_size:
             return
@@ -197,9 +142,57 @@ class Mirror:
         self._parts.append(part)
         self._saved_at, self._saved_size = now, size
 
+    @_uploads
+    def replace_journal(self) -> None:
+        """Replaces the remote journal, after rows were dropped from the local one. One write makes the switch."""
+        self._check_run()
+        run, size = secrets.token_hex(8), self._journal.stat().st_size
+        part = _part_name(run, 0)
+        rows = self._upload(self._journal, f"{self._parts_folder}/{part}", 0, size)
+        self._switch_to(run, [])
+        self._parts, self._size, self._saved_size, self._saved_rows = [part], size, size, rows
+
+    @_uploads
+    def save_target(self) -> None:
+        self._check_run()
+        if self._size_of(self._remote) != self._target_size:
+            raise changed(self.path)
+        self._upload_manifest()
+        self._upload(self.path, self._remote, 0, self.path.stat().st_size)
+
+    @_uploads
+    def finish(self) -> None:
+        """Notes that the remote output has all the rows, so that `close` deletes the remote journal."""
+        self._upload_manifest()
+        self._parts = []
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._uploader:
+            if self._run:
+                self._timer.join()
+                self.save()
+                if not self._parts:
+                    self._delete_journal()
+
+    def _delete_journal(self) -> None:
+        try:
+            with reaching(self.url, "output", "write"):
+                self._check_run()
+                self._fs.delete_dir(self._parts_folder)
+        except ParameterError as error:
+            logger.warning("%s.partial/ is no longer needed, and could not be deleted: %s", self.url, error)
+
+    def _save_now_and_then(self) -> None:
+        while not self._closed.wait(self._pace.every):
+            try:
+                self.save()
+            except ParameterError as error:
+                logger.warning("An upload failed, and will be tried again: %s", error)
+
     def _upload_manifest(self) -> None:
         if (data := path_of(self.path).read_bytes()) != self._saved_manifest:
-            self._write(f"{self.location.path}.job", data)
+            self._write(f"{self._remote}.job", data)
             self._saved_manifest = data
 
     def _switch_to(self, run: str, parts: list[str]) -> None:
@@ -208,15 +201,14 @@ class Mirror:
         self._run = run
 
     def _check_run(self) -> None:
-        path = f"{self._parts_folder}/{_RUN}"
-        with suppress(FileNotFoundError), self._fs.open_input_stream(path) as stream:
-            if f'"run": "{self._run}"'.encode() in stream.read():
+        with suppress(FileNotFoundError):
+            if f'"run": "{self._run}"'.encode() in self._read_part(_RUN):
                 return
-        raise ParameterError("output", f"another run has taken over {self.location.url}, or its journal was deleted")
+        raise ParameterError("output", f"another run has taken over {self.url}, or its journal was deleted")
 
     def _stored_parts(self) -> list[str]:
         """The parts that the last run began with, and those that it added."""
-        folder, url = self._parts_folder, f"{self.location.url}.partial"
+        folder, url = self._parts_folder, f"{self.url}.partial"
         kind = self._fs.get_file_info(folder).type
         listed = self._fs.get_file_info(FileSelector(folder)) if kind == FileType.Directory else []
         names = {info.base_name for info in listed}
@@ -259,13 +251,6 @@ class Mirror:
                 stream.write(data)
                 lines += data.count(b"\n")
         return lines
-
-    def _reaching(self, verb: str) -> AbstractContextManager[None]:
-        return reaching(self.location.url, "output", verb)
-
-
-def _new_run() -> str:
-    return secrets.token_hex(8)
 
 
 def _part_name(run: str, number: int) -> str:

@@ -6,26 +6,23 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow
 from pyarrow import parquet
 
 from unmask.batch.input.arrow import common_features
+from unmask.batch.input.data_set import DataSet
 from unmask.batch.input.files import digest
 from unmask.batch.input.survey import windows
-from unmask.batch.output.answers import OF_EACH_ANSWER, Cells, answer_types, cells_of
-from unmask.batch.output.jsonl import Retry
-from unmask.batch.output.lines import Outcome, json_schema_of
+from unmask.batch.options import Job
+from unmask.batch.output.answers import OF_EACH_ANSWER, Cells, Types, answer_types, cells_of
+from unmask.batch.output.lines import Outcome
 from unmask.batch.output.manifest import Manifest
 from unmask.batch.output.packed import Packed
 from unmask.batch.output.parsed import JSON_TEXT, as_cell, type_of
-
-if TYPE_CHECKING:
-    from unmask.batch.input.data_set import DataSet
-    from unmask.batch.options import RowOptions
-    from unmask.batch.output.remote import Mirror
+from unmask.batch.output.remote import Mirror
 
 logger = logging.getLogger(__name__)
 
@@ -41,13 +38,13 @@ class _Answer(NamedTuple):
 class Table(Packed):
     """Joins the answers to the input's rows, which it reads again. So the journal's lines copy no columns."""
 
-    def __init__(self, target: Path, data: "DataSet", options: "RowOptions", mirror: "Mirror | None" = None) -> None:
-        super().__init__(target, data.found.ids, options.columns, mirror)
-        self._data, self._job_schema = data, json_schema_of(options.params)
+    def __init__(self, target: Path, data: DataSet, job: Job, mirror: Mirror | None, job_schema: str | None) -> None:
+        super().__init__(target, data, job, mirror)
+        self._job_schema = job_schema
 
-    def read(self, manifest: Manifest, retry: Retry) -> None:
-        super().read(manifest, retry)
-        if self.done < self._data.found.rows:
+    def read(self, manifest: Manifest) -> None:
+        super().read(manifest)
+        if self.done < self._data.rows:
             _ = self._data.schema  # an input that makes no table is refused now, and not once it is answered
 
     def _outcomes(self) -> Iterator[Outcome]:
@@ -81,7 +78,7 @@ class Table(Packed):
     def _answers(self) -> Iterator[_Answer]:
         return self._merged(self._stored_answers(), self._new_answers())
 
-    def _choose_types(self) -> dict[str, pyarrow.DataType]:
+    def _choose_types(self) -> Types:
         """The answer's columns. `parsed` has the type that the rows' schemas agree on, if it holds all their values."""
         filled: set[str] = set()
         chosen = None
@@ -101,7 +98,7 @@ class Table(Packed):
                 chosen = JSON_TEXT
         if chosen is None and self._job_schema:
             chosen = type_of(self._job_schema)
-        return answer_types(filled | {"parsed"} if chosen is not None else filled, chosen)
+        return answer_types(filled, chosen)
 
     def _pack(self, path: Path) -> None:
         types = self._choose_types()
@@ -131,7 +128,7 @@ class Table(Packed):
         if "id" in names:
             sources["id"] = "id"
         elif "id" not in map(str.lower, names):
-            sources["id"] = "custom_id" if self._data.found.openai and "custom_id" in names else None
+            sources["id"] = "custom_id" if self._data.openai and "custom_id" in names else None
         taken = {name.lower() for name in (*names, *answer)}
         for name in names:
             own = name
@@ -143,7 +140,7 @@ class Table(Packed):
             sources[own] = name
         return sources
 
-    def _schema(self, sources: dict[str, str | None], types: dict[str, pyarrow.DataType]) -> pyarrow.Schema:
+    def _schema(self, sources: dict[str, str | None], types: Types) -> pyarrow.Schema:
         given = self._data.schema
         fields = {name: pyarrow.int64() if own is None else given.field(own).type for name, own in sources.items()}
         metadata = {"unmask.format_version": FORMAT_VERSION, _ANSWER_COLUMNS: json.dumps(list(types))}
@@ -162,7 +159,7 @@ class Table(Packed):
                 return
 
 
-def _as_stored(cells: Cells, types: dict[str, pyarrow.DataType]) -> Cells:
+def _as_stored(cells: Cells, types: Types) -> Cells:
     """A row's cells in the table's types. In a table that has `choices`, a single answer is a list of one."""
     kind = types.get("parsed")
     if "choices" in types and "text" in cells:

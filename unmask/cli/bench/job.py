@@ -1,12 +1,11 @@
 """A whole `unmask bench`: sets up the requests and their target, measures, and prints and saves the results."""
 
-import sys
 from pathlib import Path
 
 from unmask.batch.input.columns import Columns
-from unmask.batch.input.files import SUFFIXES, InputOptions
+from unmask.batch.input.files import SUFFIXES, InputOptions, say
 from unmask.batch.input.listing import find_shards
-from unmask.batch.input.survey import survey
+from unmask.batch.input.survey import Survey
 from unmask.cli.bench.client import Client
 from unmask.cli.bench.machine import describe_machine, matmul_ceilings
 from unmask.cli.bench.offline import Offline, Profile, dummy_engine
@@ -73,11 +72,11 @@ def run_benchmark(
         source = f"{' to '.join(map(str, dict.fromkeys(lengths)))} random tokens"
         source += f" after {options.shared_tokens} shared" if options.shared_tokens else ""
         params = params.over(RANDOM_PROMPT_DEFAULTS)
-        _note("On random tokens, a rule that goes by confidence misstates real speed: compare tokens/forward.")
+        say("On random tokens, a rule that goes by confidence misstates real speed: compare tokens/forward.")
     elif engine and not engine.tokenizer and any(item.check or item.chat for item in items):
         raise ParameterError("input", "chats and answers need a tokenizer, and this model has none")
     if most > len(items):
-        _note(f"With {len(items):,} requests, a concurrency of {most:,} is never reached.")
+        say(f"With {len(items):,} requests, a concurrency of {most:,} is never reached.")
 
     shape = {"model": options.shape, "load_format": "dummy"} if options.shape else {}
     report = Report(
@@ -97,7 +96,7 @@ def run_benchmark(
     try:
         for number, point in enumerate(points, 1):
             report.results.append(result := _measure(target, point, point.apply(items, params), options, report))
-            _note(f"run {number} of {len(points)}: {result.seconds:.1f} s", *_failures(result))
+            say(f"run {number} of {len(points)}: {result.seconds:.1f} s", *_failures(result))
     finally:  # after Ctrl-C, the finished runs are still shown and saved
         if report.results:
             try:
@@ -132,15 +131,15 @@ def _measure(
 def _row_items(options: BenchOptions, input: InputOptions, columns: Columns) -> list[Item]:
     scorer = Scorer(options.score, options.extract, options.answer_column)
     with find_shards(input) as shards:
-        if (rows := survey(shards, columns).rows) < (options.requests or 0):
+        if (rows := Survey(shards, columns).rows) < (options.requests or 0):
             raise ParameterError("requests", f"--requests is past the {rows:,} rows of the input")
         items = row_items(shards, columns, scorer, options.requests)
     scored = sum(item.check is not None for item in items)
     if not scored and (options.answer_column or options.score or options.extract):
         raise ParameterError("answer_column", f"no row has an answer in {options.answer_column or ANSWER!r}")
-    _note(*(note for shard in shards for note in shard.notes))
+    say(*(note for shard in shards for note in shard.notes))
     if 0 < scored < len(items):
-        _note(f"Accuracy is over the {scored:,} of {len(items):,} rows that have an answer.")
+        say(f"Accuracy is over the {scored:,} of {len(items):,} rows that have an answer.")
     return items
 
 
@@ -175,9 +174,4 @@ def _save(report: Report, options: BenchOptions) -> None:
     if options.plots:
         from unmask.cli.bench.plots import write_plots
 
-        _note(*(f"wrote {path}" for path in write_plots(report, Path(options.plots).expanduser())))
-
-
-def _note(*lines: str) -> None:
-    for line in lines:
-        print(line, file=sys.stderr)
+        say(*(f"wrote {path}" for path in write_plots(report, Path(options.plots).expanduser())))
