@@ -1,9 +1,10 @@
 """Refuses a model that cannot fit before any weight is read, and says what would."""
 
 import gc
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from math import ceil
+from typing import NamedTuple
 
 import torch
 
@@ -25,22 +26,13 @@ LOGITS_CHUNKS = 3  # the logits, their copy from before the processors, and what
 STEP_MARGIN, REQUEST_TOKENS = 2.5, 4096
 
 
-@dataclass(frozen=True, slots=True)
-class Needs:
-    """The fewest bytes with which an engine can run on one device."""
+class Needs(NamedTuple):
+    """The bytes that an engine takes on one device."""
 
     weights: int
     step: int
-    kv: int
-    request_kv: int
-
-    @property
-    def total(self) -> int:
-        return self.weights + self.step + self.kv
-
-    @property
-    def ample(self) -> float:
-        return self.weights + STEP_MARGIN * self.step + self.request_kv
+    kv: int  # the least with which it can run
+    request_kv: int  # with room for a real request
 
 
 def weigh(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> Needs:
@@ -59,7 +51,7 @@ def require_room(folder: ModelFolder, kernels: Kernels, options: LoadOptions, co
         gc.collect()
         torch.cuda.empty_cache()
     needs, free = weigh(folder, kernels, options, config), _free(kernels, config)
-    if needs.total <= free:
+    if needs.weights + needs.step + needs.kv <= free:
         return
     cures = ", or with ".join(_cures(folder, kernels, options, config, needs))
     advice = f"{kernels.device} has {free / 1e9:.1f} GB free. " + (
@@ -78,7 +70,7 @@ def _free(kernels: Kernels, config: EngineConfig) -> int:
 
 def _cures(
     folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig, needs: Needs
-) -> Iterator[str]:
+) -> list[str]:
     """For each option, the mildest value with which the model fits, if there is one."""
     on_gpu, free = kernels.device.type == "cuda", _free(kernels, config)
     candidates: dict[str, list[object]] = {
@@ -92,14 +84,15 @@ def _cures(
         # Sliding pages stop growing with the pool, so a smaller pool's pages may cost more each.
         fitting = config.num_pages * spare / needs.kv
         candidates = {"num_pages": [ceil(fitting * 0.9 / 2**n) for n in range(8)]} | candidates
+    cures = []
     for name, values in candidates.items():
         for value in values:
             other = replace(config, **{name: value})  # type: ignore[arg-type]
-            loaded = replace(options, quantization=other.quantization, max_model_len=other.max_model_len)
-            loaded = replace(loaded, shard=Shard(0, other.tensor_parallel_size))
-            try:
-                if weigh(folder, kernels, loaded, other).ample <= _free(kernels, other):
-                    yield f"{name}={value!r}"
+            shard = Shard(0, other.tensor_parallel_size)
+            loaded = replace(options, quantization=other.quantization, max_model_len=other.max_model_len, shard=shard)
+            with suppress(ModelError, ParameterError):  # The model cannot be split or quantized so, or is shorter.
+                then = weigh(folder, kernels, loaded, other)
+                if then.weights + STEP_MARGIN * then.step + then.request_kv <= _free(kernels, other):
+                    cures.append(f"{name}={value!r}")
                     break
-            except (ModelError, ParameterError):  # this model cannot be split or quantized so, or has a shorter context
-                continue
+    return cures

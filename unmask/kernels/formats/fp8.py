@@ -18,6 +18,7 @@ from unmask.kernels.formats.layouts import (
     block_scaling,
     byte_scaling,
     compressed_tensors,
+    is_byte,
 )
 
 if TYPE_CHECKING:
@@ -27,12 +28,6 @@ if TYPE_CHECKING:
 GROUP = 128
 MAX_VALUE = 448.0
 _BYTES = {"num_bits": 8, "type": "float", "symmetric": True}
-_MODELOPT = {
-    "FP8": PER_TENSOR,
-    "W8A16_FP8": PER_TENSOR,
-    "FP8_PER_CHANNEL_PER_TOKEN": PER_CHANNEL,
-    "FP8_PB_WO": Scaling(GROUP, GROUP),
-}
 
 
 def to_fp8(values: Tensor) -> Tensor:
@@ -78,7 +73,7 @@ class Layout(CheckpointLayout):
     def __init__(self, scaling: Scaling, usual: str = "weight_scale", fp8_activations: bool = True) -> None:
         self.fp8_activations = fp8_activations
         self.storage = "fp8_block" if scaling.columns else "fp8"
-        self._scaling = scaling
+        self.scaling = scaling
         self._suffixes = usual, "weight_scale", "weight_scale_inv"
 
     def open(self, checkpoint: "Checkpoint", module: str, shape: tuple[int, int]) -> Reader | None:
@@ -87,11 +82,11 @@ class Layout(CheckpointLayout):
         if not (checkpoint.stored_as(f"{module}.weight", "F8_E4M3") or checkpoint.has(scales_name)):
             return None
         stored = checkpoint.take(f"{module}.weight", [shape], ["F8_E4M3"])
-        scales = self._scaling.open(checkpoint, scales_name, shape)
+        scales = self.scaling.open(checkpoint, scales_name, shape)
 
         def read(rows: range, columns: range) -> QuantizedTensor:
             codes = stored.piece(rows, columns).view(torch.uint8)
-            if not self._scaling.columns:
+            if not self.scaling.columns:
                 return FP8Tensor(codes, scales(rows)[:, 0])
             return BlockFP8Tensor(codes, scales(rows)[:, columns.start // GROUP : -(-columns.stop // GROUP)])
 
@@ -101,25 +96,28 @@ class Layout(CheckpointLayout):
         return {"weight": matrix.codes.view(torch.float8_e4m3fn), "weight_scale": matrix.row_scales[:, None]}
 
 
-def _declared_scaling(method: str, settings: "Config") -> Scaling | None:
-    if method == "fp8":
+_MODELOPT = {
+    "FP8": Layout(PER_TENSOR),
+    "W8A16_FP8": Layout(PER_TENSOR, fp8_activations=False),
+    "FP8_PER_CHANNEL_PER_TOKEN": Layout(PER_CHANNEL),
+    "FP8_PB_WO": Layout(Scaling(GROUP, GROUP), fp8_activations=False),
+}
+
+
+def _declared_layout(method: str, settings: "Config") -> Layout | None:
+    if method == "fp8":  # Both values of `activation_scheme`, dynamic and static, mean FP8 activations.
         settings.require(expert_dtype="fp8", **({} if settings.get("fmt") == "float8_e4m3fn" else {"fmt": "e4m3"}))
-        return block_scaling(settings, "weight_block_size") if "weight_block_size" in settings else PER_TENSOR
+        if "weight_block_size" in settings:
+            return Layout(block_scaling(settings, "weight_block_size"), "weight_scale_inv")
+        return Layout(PER_TENSOR)
     if method == "modelopt":
         return _MODELOPT.get(settings.get("quant_algo", "").upper())
-    if method == COMPRESSED_TENSORS and settings.get("format") in ("float-quantized", "naive-quantized"):
-        return byte_scaling(settings, "float")
-    return None
-
-
-def _declares_fp8_activations(method: str, settings: "Config") -> bool:
-    if method == "modelopt":
-        return settings["quant_algo"].upper() in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
-    if method == COMPRESSED_TENSORS:
-        groups = [settings.section("config_groups").section(name) for name in settings.section("config_groups")]
-        inputs = [group.section("input_activations") for group in groups if group.section("weights")]
-        return all((scheme.get("type", "int"), scheme.get("num_bits", 8)) == ("float", 8) for scheme in inputs)
-    return True  # Both values of `activation_scheme`, dynamic and static, mean FP8.
+    is_float = method == COMPRESSED_TENSORS and settings.get("format") in ("float-quantized", "naive-quantized")
+    if not (is_float and (scaling := byte_scaling(settings, "float"))):
+        return None
+    groups = [settings.section("config_groups").section(name) for name in settings.section("config_groups")]
+    inputs = [group.section("input_activations") for group in groups if group.section("weights")]
+    return Layout(scaling, fp8_activations=all(is_byte(scheme, "float") for scheme in inputs))
 
 
 class FP8(WeightFormat):
@@ -132,12 +130,9 @@ class FP8(WeightFormat):
 
     def detect(self, method: str, settings: "Config") -> CheckpointLayout | None:
         """The layouts of `BlockFP8` too."""
-        if not (scaling := _declared_scaling(method, settings)):
-            return None
-        if scaling.columns not in (0, GROUP):
-            raise ModelError(f"{settings.name} has a scale for {scaling.columns} columns; only {GROUP} is supported")
-        usual = "weight_scale_inv" if method == "fp8" and scaling.columns else "weight_scale"
-        return Layout(scaling, usual, _declares_fp8_activations(method, settings))
+        if (layout := _declared_layout(method, settings)) and (columns := layout.scaling.columns) not in (0, GROUP):
+            raise ModelError(f"{settings.name} has a scale for {columns} columns; only {GROUP} is supported")
+        return layout
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> FP8Tensor:
         codes = torch.empty(shape, dtype=torch.uint8, device=device)

@@ -58,10 +58,14 @@ def weight_schemes(settings: "Config") -> list["Config"]:
     return schemes
 
 
+def is_byte(scheme: "Config", kind: str) -> bool:
+    return (scheme.get("type", "int"), scheme.get("num_bits", 8)) == (kind, 8)
+
+
 def byte_scaling(settings: "Config", kind: str) -> Scaling | None:
     """The scaling that compressed-tensors settings declare, if all their weights are 8-bit of this `kind`."""
     schemes = weight_schemes(settings)
-    if {(scheme.get("type", "int"), scheme.get("num_bits", 8)) for scheme in schemes} != {(kind, 8)}:
+    if not schemes or not all(is_byte(scheme, kind) for scheme in schemes):
         return None
     scalings = {_scaling(scheme) for scheme in schemes}
     if len(scalings) > 1:

@@ -32,9 +32,8 @@ class WeightsFile:
         return tensor[index]
 
     def _fault(self, name: str, tensor: Tensor) -> str | None:
-        rows = _rows(tensor)
-        summary = _summary(rows)
-        if _has_unusable(name, tensor, summary):
+        rows, summary = _rows(tensor), row_summary(tensor)
+        if has_unusable_values(name, tensor, summary):
             return "holds NaN or an infinity"
         zero = summary == 0
         if not zero.any():
@@ -55,22 +54,21 @@ class WeightsFile:
         return name.endswith((".weight", ".weight_packed")) or len(self._handle.get_slice(name).get_shape()) == 3
 
 
-def has_unusable_values(name: str, tensor: Tensor) -> bool:
-    """Whether a tensor holds NaN, or an infinity where that is a fault."""
-    return _has_unusable(name, tensor, _summary(_rows(tensor)))
-
-
-def _summary(rows: Tensor) -> Tensor:
+def row_summary(tensor: Tensor) -> Tensor:
     """A number for each row, which shows quickly whether the row may be all zeros or not finite."""
+    rows = _rows(tensor)
     return rows.sum(1) if rows.is_floating_point() else rows.view(torch.uint8).amax(1)
 
 
-def _has_unusable(name: str, tensor: Tensor, summary: Tensor) -> bool:
+def has_unusable_values(name: str, tensor: Tensor, summary: Tensor) -> bool:
+    """Whether a tensor holds NaN or an infinity. A scalar may be infinite, though, and a bias minus infinity."""
     rows = _rows(tensor)
-    if rows.is_floating_point():  # A sum is far quicker than `isfinite`, but it can overflow.
-        return any(_unusable(name, tensor, rows[row]) for row in _where(~summary.isfinite()))
-    # The kernels decode FP8 by shifting bits, which would make a number of NaN.
-    return tensor.dtype == torch.float8_e4m3fn and 0x7F in (rows.view(torch.int8).max(), summary.max() ^ 0x80)
+    if not rows.is_floating_point():  # The kernels decode FP8 by shifting bits, which would make a number of NaN.
+        return tensor.dtype == torch.float8_e4m3fn and 0x7F in (rows.view(torch.int8).max(), summary.max() ^ 0x80)
+    if not tensor.ndim:
+        return bool(tensor.isnan())
+    suspects = (rows[row] for row in _where(~summary.isfinite()))  # A sum is far quicker to test, but it can overflow.
+    return not all((row < torch.inf if name.endswith("bias") else row.isfinite()).all() for row in suspects)
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -81,13 +79,6 @@ def _rows(tensor: Tensor) -> Tensor:
 
 def _where(flags: Tensor) -> list[int]:
     return flags.nonzero().flatten().tolist()
-
-
-def _unusable(name: str, tensor: Tensor, values: Tensor) -> bool:
-    """Whether values that are not finite are a fault. A scalar may be infinite, and a bias may be minus infinity."""
-    if not tensor.ndim:
-        return bool(values.isnan())
-    return not (values < torch.inf if name.endswith("bias") else values.isfinite()).all()
 
 
 def _cut_within_a_row(rows: Tensor, zero: Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.formats.base import CheckpointLayout
 from unmask.models.loading.checkpoint import FLOATS
-from unmask.models.loading.damage import has_unusable_values
+from unmask.models.loading.damage import has_unusable_values, row_summary
 from unmask.models.loading.files import Entry, declared_layout, open_entries
 from unmask.models.loading.folder import ModelFolder
 
@@ -71,6 +71,6 @@ def open_new(
 def _entry(name: str, tensor: Tensor, device: torch.device) -> Entry:
     if tensor.dtype not in DTYPE_NAMES:
         raise ModelError(f"tensor {name} is {tensor.dtype}; give float32, bfloat16 or float16")
-    if tensor.numel() and has_unusable_values(name, tensor):
+    if tensor.numel() and has_unusable_values(name, tensor, row_summary(tensor)):
         raise ModelError(f"tensor {name} holds NaN or an infinity")
     return Entry(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype], lambda index: tensor[index].to(device))
