@@ -14,7 +14,7 @@ from unmask.config.sampling import SamplingParams
 from unmask.engine.inputs.prompts import PromptInput
 from unmask.engine.output.records import EngineStats, RequestOutput
 from unmask.engine.request import OutputKind, ParentRequest, Rounds
-from unmask.engine.worker.residency import Tag
+from unmask.engine.weights import Tag
 from unmask.entrypoints.arguments import Params, PromptType, listed, plain_prompt, scoring_rounds
 from unmask.entrypoints.engine_thread import EngineThread, Outputs
 from unmask.entrypoints.rounds import run_rounds

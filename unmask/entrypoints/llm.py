@@ -19,7 +19,7 @@ from unmask.engine.inputs.infill import GappedText, infill_params
 from unmask.engine.inputs.prompts import PromptInput
 from unmask.engine.output.records import RequestOutput
 from unmask.engine.request import OutputKind, ParentRequest
-from unmask.engine.worker.residency import Tag
+from unmask.engine.weights import Tag
 from unmask.entrypoints.arguments import Params, PromptType, as_batch, one_each, plain_prompt, scoring_rounds
 from unmask.entrypoints.progress import Progress
 from unmask.entrypoints.rounds import run_all

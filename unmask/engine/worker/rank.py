@@ -15,9 +15,9 @@ from multiprocessing.connection import Connection
 import torch
 
 from unmask.config.engine import EngineConfig
+from unmask.engine.weights import WeightControl
 from unmask.engine.worker.memory_check import require_room
 from unmask.engine.worker.parallel import Group
-from unmask.engine.worker.residency import Residency
 from unmask.engine.worker.runner import Runner
 from unmask.engine.worker.start import kernels_for
 from unmask.engine.worker.warm_up import make_ready
@@ -40,11 +40,11 @@ def follow(
     group.connect()
     runner = Runner(model, config, banned=-1, head=False)
     make_ready(runner, config, group.min)
-    residency = Residency(runner)
+    weights = WeightControl(runner)
     with torch.inference_mode():
         while True:
             if callable(message := link.recv()):
-                message(residency)
+                message(weights)
                 group.min(0)  # Rank 0 waits for this.
                 continue
             packed, lengths = message  # `lengths` has the length of each run of vectors, by its first row

@@ -123,7 +123,7 @@ class Runner:
         return self._graph_work(self._upload(packed)[0], packed)
 
     def with_other_ranks(self, call: Callable[..., object] | None) -> AbstractContextManager[None]:
-        """While the block runs, each other rank gives its `Residency` to `call`. Leaving the block waits for them."""
+        """While the block runs, each other rank gives its `WeightControl` to `call`. Leaving it waits for them."""
         return nullcontext()
 
     def check(self) -> None:
