@@ -119,6 +119,13 @@ def test_a_forced_call_is_valid_and_in_the_templates_form(server):
         assert "<tool_call>\n<function=trip>\n<parameter=note>\n" in text and text.endswith("</function>\n</tool_call>")
 
 
+def test_a_name_or_a_choice_may_hold_any_character(server):
+    values = {"a\x7f": "\x7f\0é"}
+    tools = [tool("f", {"properties": {"a\x7f": {"enum": ["\x7f\0é", "b"]}}})]
+    fields = scripted(server, written("f", values), tools=tools, tool_choice="required")
+    assert parsed(both_ways(server, **fields)) == ("", [("f", values)], "tool_calls")
+
+
 def test_a_string_streams_and_a_cut_call_can_be_sent_back(server):
     fields = scripted(server, written("trip", {"note": "x" * 99}), tools=TOOLS, tool_choice="required")
     fields["max_tokens"] = 60
@@ -144,6 +151,7 @@ def test_responses_returns_the_calls(server):
         ({"properties": {"a": {"type": "string", "not": {}}}}, "not"),
         ({"properties": {"a": 3}}, "schema"),
         ({"properties": {"a": {"type": "text"}}}, "text"),
+        ({"properties": {"a": {"allOf": [{"anyOf": [{"required": ["a"]}] * 9}] * 9}}}, "part is the function f"),
     ],
 )
 def test_a_schema_that_the_form_cannot_hold_to_is_refused(server, parameters, cause):

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -43,6 +44,18 @@ SCHEMAS = [
     ({"type": "array", "minItems": 1, "prefixItems": [{"$ref": "#"}]}, "unsatisfiable: $ref"),
     ({"type": "array", "minItems": 2, "prefixItems": [{}], "items": {"$ref": "#"}}, "unsatisfiable: $ref"),
     ({"type": "array", "minItems": 1, "items": [{"$ref": "#"}]}, "unsatisfiable: $ref"),
+    ({"allOf": [{"properties": {"a": {"$ref": "#"}}}, {"type": "object", "required": ["a"]}]}, "unsatisfiable: $ref"),
+    ({"type": "object", "required": ["a"], "patternProperties": {"^a": {"$ref": "#"}}}, "unsatisfiable: $ref"),
+    ({"type": "object", "minProperties": 1, "additionalProperties": {"$ref": "#"}}, "unsatisfiable: $ref"),
+    ({"$id": "node", "type": "array", "minItems": 1, "items": {"$ref": "node"}}, "unsatisfiable: $ref"),
+    ({"properties": {"é": {"enum": ["a", "\x01"]}}}, "enum cannot be enforced with a control"),
+    ({"properties": {"é": {"pattern": "^a\\x01"}}}, "pattern cannot be enforced with a control"),
+    ({"allOf": [{"patternProperties": {each: False}} for each in ("^a", "^([^a]|$)")]}, "share out all keys"),
+    (
+        {"allOf": [{"anyOf": [{"required": [a + b]} for b in "abcdefghi"]} for a in "abcdefghi"]},
+        "largest part is allOf",
+    ),
+    ({"pattern": "a", "minLength": 10**7, "items": {"maxLength": 10**8}}, "largest part is minLength: 10000000"),
     ({"$defs": CHAIN, "$ref": "#/$defs/d0"}, "too large: $ref"),
     ({"prefixItems": [{}] * 3000}, "subschemas"),
     ({"description": "x" * 2**18}, "too large"),
@@ -74,7 +87,8 @@ FORMS = [
     ({"grammar": 'start: %json {"not": {}, "x-guidance": {"lenient": true}}'}, '"not"'),
     ({"grammar": "start: a0\n" + "".join(f"a{n}: a{n + 1}\n" for n in range(9000)) + "a9000: <|im_start|>"}, "deeply"),
     ({"grammar": 'start: "' + '\\"' * 65000}, "grammar is refused"),
-    ({"regex": "a{1000000}"}, "counts in braces"),
+    ({"regex": "b{2}a{1000000}"}, "largest part is the count {1000000}"),
+    ({"grammar": 'root ::= many "a longer rule"\nmany ::= "a"{1000000}'}, "largest part is the rule many"),
     ({"grammar": "root ::= r0\n" + "".join(f"r{n} ::= r{n + 1}\n" for n in range(6000))}, "rule r512 lies more"),
     ({"grammar": 'start ::= "a"'}, "a rule named root"),
     ({"grammar": "root ::= other"}, "rule root uses other"),
@@ -86,7 +100,10 @@ FORMS = [
     ({"grammar": 'root ::= "a'}, "not closed"),
     ({"grammar": "root ::= <think>"}, "cannot name a token"),
     ({"grammar": "root ::= " + "(" * 500}, "nested more than 64"),
-    ({"regex": "a?" * 30000}, "to compile"),
+    (
+        {"grammar": 'start: many "a longer rule"\nmany: one~1000000\none: "a"'},
+        "to compile; its largest part is the rule many",
+    ),
     ("json", "mapping"),
 ]
 
@@ -104,12 +121,23 @@ def test_a_form_that_cannot_be_enforced_is_refused(llm_of, form, words):
         ({"json": ENDLESS | {"type": ["object", "null"]}}, '{"next":null}'),
         ({"json": {"type": "array", "minItems": 1, "prefixItems": [{"type": "null"}, {"$ref": "#"}]}}, "[null,[null]]"),
         ({"json": {"type": "array", "minItems": 1, "prefixItems": [{}], "items": {"$ref": "#"}}}, "[1,[2]]"),
+        ({"json": {"properties": {"é": {"const": "\\u0001\n"}}}}, '{"é":"\\\\u0001\\n"}'),
         ({"choice": ["a", "\x7f\0é😀"]}, "\x7f\0é😀"),
     ],
 )
 def test_a_form_that_only_looks_like_a_refused_one_is_enforced(llm_of, form, text):
     constraint = constraint_of(llm_of("sdar"), form)
     assert constraint.accepts(text) and not constraint.accepts(text[:-1])
+
+
+def test_a_program_that_ignores_sigchld_gets_a_refusal_too(llm_of):
+    deep = "start: b0\n" + "".join(f"b{n}: b{n + 1}\n" for n in range(9000)) + 'b9000: "a"'
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        with pytest.raises(ParameterError, match="too large, or nested too deeply"):
+            constraint_of(llm_of("sdar"), {"grammar": deep})
+    finally:
+        signal.signal(signal.SIGCHLD, handler)
 
 
 def test_a_bound_that_a_double_cannot_hold_is_not_overstepped(llm_of):

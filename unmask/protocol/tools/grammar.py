@@ -49,6 +49,11 @@ def calls_grammar(
     return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
 
 
+def with_function_names(refusal: str, schemas: Mapping[str, Json]) -> str:
+    """Words a refusal of `calls_grammar` for a caller, who knows the functions and not their rules."""
+    return re.sub(r"the rule arguments_(\d+)\w*$", lambda rule: f"the function {[*schemas][int(rule[1])]}", refusal)
+
+
 class ConstrainedCallReader(ToolCallReader):
     """Reads calls that a grammar enforced. They are well formed, so their arguments can stream as they come."""
 

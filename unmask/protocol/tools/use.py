@@ -17,7 +17,7 @@ from unmask.protocol import limits
 from unmask.protocol.errors import Json, known_as
 from unmask.protocol.fields import Fields
 from unmask.protocol.tools.formats import PLAIN, ToolCall, ToolCallReader, tool_format_of
-from unmask.protocol.tools.grammar import ConstrainedCallReader, Otherwise, calls_grammar
+from unmask.protocol.tools.grammar import ConstrainedCallReader, Otherwise, calls_grammar, with_function_names
 from unmask.protocol.tools.prompt import with_tools_as_text
 from unmask.sampler.grammar.schema import without_annotations
 
@@ -82,9 +82,11 @@ class ToolUse:
                 form = StructuredOutputsParams(grammar=grammar, disable_any_whitespace=compact)
                 self._inputs.grammars.compile(form)
         except ParameterError as error:
-            if error.param == "tools" and "too large" not in str(error):
+            if error.param != "tools":
+                raise
+            if "too large" not in str(error):
                 self._blame(schemas)
-            raise
+            raise ParameterError("tools", with_function_names(str(error), schemas)) from None
         return replace(params, structured_outputs=form)
 
     def reader(self) -> ToolCallReader | None:

@@ -75,7 +75,7 @@ class Parameter:
                 return "any_value"
             values += [None] if choices is None else choices
         texts = (("null" if value is None else value) + VALUE_END for value in values)
-        return f"({' | '.join(json.dumps(text, ensure_ascii=False) for text in texts)})"
+        return f"({' | '.join(map(_literal, texts))})"
 
 
 def arguments_rules(rule: str, function: Json) -> dict[str, str]:
@@ -93,7 +93,7 @@ def arguments_rules(rule: str, function: Json) -> dict[str, str]:
     for number, name in enumerate(dict.fromkeys([*_listed(own), *required])):
         if re.search("[<>\n]", name):
             raise ValueError(f"this model cannot write a parameter whose name has <, > or a line break: {name[:100]!r}")
-        tags.append(json.dumps(f"<parameter={name}>\n", ensure_ascii=False))
+        tags.append(_literal(f"<parameter={name}>\n"))
         if (parameter := Parameter(function, name)).is_allowed:
             rules[f"{rule}_{number}"] = f"{tags[-1]} {parameter.grammar()}"
             parts.append(f"{rule}_{number}{'' if name in required else '?'}")
@@ -146,6 +146,11 @@ class XmlArguments:
                 return written + _json(text[:certain])[1:-1], text[certain:]
             written += _json(value)[1:] if self._parameter.is_text else _json(self._parameter.read(value))
             self._parameter, text = None, rest
+
+
+def _literal(text: str) -> str:
+    """A string in Lark, which is one of JSON with U+007F escaped."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _json(value: Any) -> str:

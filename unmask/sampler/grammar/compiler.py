@@ -77,10 +77,10 @@ class GrammarCompiler:
         """The grammar and its bytes, or why it is refused."""
         verdict = try_grammar(params, forcing, len(vocabulary.texts), tuple(vocabulary.special.items()))
         if isinstance(verdict.result, str):
-            return verdict.result, 0
+            return verdict.explain(verdict.result), 0
         padded = params.kind in ("json", "json_object") and not params.disable_any_whitespace
         grammar = Grammar(vocabulary, verdict.result, padded, verdict.seconds < SMALL_SECONDS, self._evict)
-        return (grammar.lexer.problem[:500], 0) if grammar.lexer.problem else (grammar, verdict.bytes)
+        return (verdict.explain(grammar.lexer.problem[:500]), 0) if grammar.lexer.problem else (grammar, verdict.bytes)
 
     def _evict(self) -> None:
         """Drops the least recently used grammars until the rest fit. Their answers keep them until they end."""

@@ -1,5 +1,9 @@
 """Makes llguidance's matchers under our limits, and words its complaints."""
 
+import json
+from functools import cache
+from typing import Any
+
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 # The states that a lexer may build. A grammar starts with the smallest size, and gets the next if it outgrows that.
@@ -14,6 +18,9 @@ _PLAINER = {
     "Unimplemented keys": "these keywords cannot be enforced: {}",
     "regex parse error": "the pattern is not supported: {}",
     "Regex is empty": "it is unsatisfiable: no string fits the pattern, format and lengths",
+    "Unable to determine": "a pattern has too many states to tell whether any string fits it and its lengths",
+    "too big": "it is too large: {}",
+    "stack level": "allOf and $ref are nested too deeply",
     "incompatible types": "it is unsatisfiable: no type fits all of type, enum, const and allOf",
     "multiple of": "multipleOf: {}",
     "NoExtension": "it is unsatisfiable: no token can go on from here",
@@ -70,3 +77,23 @@ class Bytes:
 
     def __call__(self, text: str | bytes) -> list[int]:
         return [self._size + byte for byte in (text.encode() if isinstance(text, str) else text)]
+
+
+def byte_matcher(source: str) -> LLMatcher:
+    """A matcher to ask questions of. Its token 0 is special, and each byte follows."""
+    return new_matcher(_plain_bytes().compiled, source)
+
+
+def schema_matcher(schema: dict[str, Any]) -> LLMatcher:
+    return byte_matcher(json.dumps({"grammars": [{"json_schema": schema}]}))
+
+
+def may_begin(matcher: LLMatcher, text: str) -> bool:
+    """Whether a `byte_matcher` takes all of this text."""
+    tokens = _plain_bytes()(text)
+    return matcher.validate_tokens(tokens) == len(tokens)
+
+
+@cache
+def _plain_bytes() -> Bytes:
+    return Bytes(1, {0: "</s>"})

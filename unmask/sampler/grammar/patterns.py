@@ -2,26 +2,31 @@
 
 import json
 from collections.abc import Collection
-from functools import cache
-from typing import Any
 
-from llguidance import LLMatcher
+from unmask.sampler.grammar.limits import may_begin, schema_matcher
+from unmask.sampler.grammar.subschemas import Schema
 
-from unmask.sampler.grammar.limits import Bytes, new_matcher
+SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}  # llguidance's option for JSON without `\u`
 
 
-def settle_patterns(node: dict[str, Any], listed: Collection[str]) -> None:
-    """Changes a subschema in place, and not what is valid under it. `listed` has the keys that the whole schema names.
+def settle_patterns(nodes: list[Schema], listed: Collection[str]) -> None:
+    """Changes the subschemas in place, and not what is valid. `listed` has the keys that the whole schema names."""
+    for node in nodes:
+        _settle(node, listed)
+    extensible = (node for node in nodes if node.get("additionalProperties") is not False)
+    patterns = {pattern: False for node in extensible for pattern in node["patternProperties"]}
+    if patterns and _has_no_key({"properties": dict.fromkeys(listed, False), "patternProperties": patterns}):
+        raise ValueError("patternProperties cannot be enforced where several subschemas share out all keys among them")
 
-    A pattern that matches only listed keys becomes those properties. An object is closed if its
-    properties and patterns leave no other key.
-    """
+
+def _settle(node: Schema, listed: Collection[str]) -> None:
+    """A pattern that matches only listed keys becomes those properties. An object that has no other key is closed."""
     patterns = node["patternProperties"]
     for pattern in list(patterns):
-        strings = _matcher({"type": "string", "pattern": pattern})
+        strings = schema_matcher({"type": "string", "pattern": pattern})
         if strings.is_error():  # The whole schema will be refused for it.
             return
-        names = [name for name in listed if _may_begin(strings, json.dumps(name, ensure_ascii=False))]
+        names = [name for name in listed if may_begin(strings, json.dumps(name, ensure_ascii=False))]
         only = {"properties": dict.fromkeys(names, False), "patternProperties": {pattern: True}}
         if _has_no_key(only | {"additionalProperties": False}):
             schema, properties = patterns.pop(pattern), node.setdefault("properties", {})
@@ -31,20 +36,6 @@ def settle_patterns(node: dict[str, Any], listed: Collection[str]) -> None:
         node["additionalProperties"] = False
 
 
-def _has_no_key(schema: dict[str, Any]) -> bool:
-    objects = _matcher(schema | {"type": "object", "x-guidance": {"json_allowed_escapes": 'nrbtf\\"'}})
-    return not (objects.is_error() or _may_begin(objects, '{"'))
-
-
-def _may_begin(matcher: LLMatcher, text: str) -> bool:
-    tokens = _bytes()(text)
-    return matcher.validate_tokens(tokens) == len(tokens)
-
-
-def _matcher(schema: dict[str, Any]) -> LLMatcher:
-    return new_matcher(_bytes().compiled, LLMatcher.grammar_from_json_schema(json.dumps(schema)))
-
-
-@cache
-def _bytes() -> Bytes:
-    return Bytes(1, {0: "</s>"})
+def _has_no_key(schema: Schema) -> bool:
+    objects = schema_matcher(schema | {"type": "object", "x-guidance": SHORT_ESCAPES})
+    return not (objects.is_error() or may_begin(objects, '{"'))

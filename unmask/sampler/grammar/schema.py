@@ -1,13 +1,15 @@
 """Checks a JSON schema for what llguidance would let pass but not enforce, and sets how its JSON is written."""
 
+import json
 import re
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
 from unmask.sampler.grammar.numbers import is_misread, settle_bounds
-from unmask.sampler.grammar.patterns import settle_patterns
-from unmask.sampler.grammar.subschemas import Schema, as_list, subschemas, target
+from unmask.sampler.grammar.patterns import SHORT_ESCAPES, settle_patterns
+from unmask.sampler.grammar.recursion import cut_endless
+from unmask.sampler.grammar.subschemas import Schema, as_list, subschemas
 
 MAX_WHITESPACE = 64  # characters in a row between JSON's tokens, or a weak model could write them for ever
 MAX_SUBSCHEMAS = 2048
@@ -26,6 +28,9 @@ _DAY = f"(([1-9]...|0[1-9]..|00[1-9].|000[1-9])-([^0].-..|0[^2]-..|02-([^2].|2[^
 _REAL = {"date": f"^{_DAY}$", "date-time": f"^{_DAY}.{{7}}[0-5].*$", "time": "^.{6}[0-5].*$"}
 _MAX_HOSTNAME = 253  # characters; llguidance limits only each label
 _OFTEN_ESCAPED = re.compile(r"[^ -~]|[<>&']")
+# A control character that JSON has no short escape for, as itself or as an escape.
+_CONTROL = re.compile(r"[\0-\7\v\x0e-\x1f\x7f]|\\(?:x|u00)(?i:0[0-7bef]|1.|7f)")
+_CLASS = re.compile(r"\[(?:\\.|[^\]\\])*+\]?")
 
 
 def without_annotations(root: Schema) -> Schema:
@@ -57,15 +62,8 @@ def enforceable(root: Any, compact: bool, keys: set[str]) -> Schema:
         if not _LATER.isdisjoint(node):
             root.pop("$schema", None)
     listed = dict.fromkeys(name for node in nodes for name in _names(node))
-    for node in nodes:
-        if node.get("patternProperties"):
-            settle_patterns(node, listed)
-    for node in _endless(root, nodes):
-        if node is root:
-            raise ValueError("it is unsatisfiable: $ref makes every value contain another")
-        definitions = {keyword: node[keyword] for keyword in node.keys() & {"$defs", "definitions"}}
-        node.clear()
-        node |= definitions | {"allOf": [False]}  # An answer must not begin such a value.
+    settle_patterns([node for node in nodes if node.get("patternProperties")], listed)
+    cut_endless(root, nodes)
     spacing = {"whitespace_flexible": False} if compact else {"whitespace_pattern": rf"[ \t\n\r]{{1,{MAX_WHITESPACE}}}"}
     return root | {"x-guidance": spacing | _escapes(nodes, keys)}
 
@@ -78,9 +76,23 @@ def _escapes(nodes: list[Schema], keys: set[str]) -> Schema:
     extensible = [node for node in nodes if node.get("additionalProperties") is not False]
     names = {name for node in extensible for name in _names(node)}
     if any(node.get("patternProperties") for node in extensible) or any(map(_OFTEN_ESCAPED.search, names)):
-        return {"json_allowed_escapes": 'nrbtf\\"'}
+        for node in nodes:
+            _check_short_escapes(node)
+        return SHORT_ESCAPES
     keys |= names
     return {"json_allow_general_unicode_escapes": True}
+
+
+def _check_short_escapes(node: Schema) -> None:
+    """Refuses a string that cannot be written without `\\u`, since llguidance would lead an answer up to it."""
+    texts = {name: json.dumps(node.get(name), ensure_ascii=False) for name in ("const", "enum")}
+    patterns = {"pattern": str(node.get("pattern")), "patternProperties": "|".join(node.get("patternProperties", ()))}
+    for keyword, text in (texts | {name: _CLASS.sub("", pattern) for name, pattern in patterns.items()}).items():
+        if _CONTROL.search(text.replace("\\\\", "")):
+            raise ValueError(
+                f"{keyword} cannot be enforced with a control character here; set additionalProperties to false in each"
+                " object that has patternProperties, or a key with <, >, &, ' or a character beyond ASCII"
+            )
 
 
 def _drop_annotations(node: Schema) -> None:
@@ -128,34 +140,3 @@ def _names(node: Schema) -> list[str]:
 
 def _required(node: Schema) -> set[str]:
     return set(map(str, as_list(node.get("required", []))))
-
-
-def _endless(root: Schema, nodes: list[Schema]) -> list[Schema]:
-    """The subschemas in which no value ends the recursion. One is found to end once all that it needs do."""
-    endless = {id(node): node for node in reversed(nodes)}
-
-    def ends(child: Any) -> bool:
-        return id(child) not in endless
-
-    def may_end(node: Schema) -> bool:
-        needed = [target(node.get("$ref"), root), *as_list(node.get("allOf"))]
-        if not any(all(map(ends, _needed_within(node, kind))) for kind in as_list(node.get("type"))):
-            return False
-        return all(map(ends, needed)) and all(any(map(ends, as_list(node.get(way)))) for way in ("anyOf", "oneOf"))
-
-    while [endless.pop(key) for key, node in list(endless.items()) if may_end(node)]:
-        pass
-    return list(endless.values())
-
-
-def _needed_within(node: Schema, kind: Any) -> list[Any]:
-    """The subschemas of the values that a value of this type has to hold."""
-    if kind == "object":
-        unlisted = None if node.get("patternProperties") else node.get("additionalProperties")
-        return [node.get("properties", {}).get(name, unlisted) for name in _required(node)]
-    if kind == "array" and isinstance(least := node.get("minItems"), int | float):
-        first, rest = as_list(node.get("prefixItems", [])), node.get("items")
-        if isinstance(rest, list):  # as drafts before 2020 write it
-            first, rest = rest, node.get("additionalItems")
-        return [child for index, child in enumerate([*first, rest]) if index < least]
-    return []

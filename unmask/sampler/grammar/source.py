@@ -12,13 +12,12 @@ from unmask.config.structured import StructuredOutputsParams
 from unmask.sampler.grammar.gbnf.lark import gbnf_to_lark
 from unmask.sampler.grammar.gbnf.syntax import is_gbnf
 from unmask.sampler.grammar.keys import Keys
+from unmask.sampler.grammar.lark.ends import refuse_dead_ends
+from unmask.sampler.grammar.lark.syntax import pieces
 from unmask.sampler.grammar.outline import outline_of
 from unmask.sampler.grammar.places import Outline
 from unmask.sampler.grammar.schema import enforceable
 
-# In Lark, `%json` outside a string, a regex and a comment. An unclosed string or regex matches too, so that no text is
-# scanned twice.
-_INLINE_JSON = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|(?://|#).*|/(?:[^/\\]|\\.)*+/?|(%json\s*)')
 _START_RULE = re.compile(r"^[ \t]*+[?!]?start\b", re.MULTILINE)
 _JSON = json.JSONDecoder(object_pairs_hook=unique_keys)
 
@@ -40,6 +39,12 @@ def source_of(params: StructuredOutputsParams, forcing: bool) -> Source:
     if not forcing:
         grammars = [{"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @form'}, grammars[0] | {"name": "form"}]
     return Source(json.dumps({"grammars": grammars}), Keys.of(names), outline_of(_schema(params)))
+
+
+def check_ends(params: StructuredOutputsParams) -> None:
+    """Raises a `ValueError` if a form that compiles has a dead end. Only Lark can still have one."""
+    if params.grammar is not None and not is_gbnf(grammar := params.grammar.removeprefix("\ufeff")):
+        refuse_dead_ends(grammar)
 
 
 def _grammar(params: StructuredOutputsParams, names: set[str]) -> dict[str, Any]:
@@ -72,12 +77,9 @@ def _schema(params: StructuredOutputsParams) -> Any:
 
 def _with_checked_schemas(lark: str, compact: bool, names: set[str]) -> str:
     """Each `%json` schema gets the checks and the spacing of one that is given alone."""
-    pieces: list[str] = []
-    copied = position = 0
-    while match := _INLINE_JSON.search(lark, position):
-        position = match.end()
-        if match[1]:
-            schema, end = _JSON.raw_decode(lark, position)
-            pieces += lark[copied:position], json.dumps(enforceable(schema, compact, names))
-            copied = position = end
-    return "".join(pieces) + lark[copied:]
+    checked = []
+    for piece, _ in pieces(lark):
+        if piece.startswith("%json"):
+            piece = "%json " + json.dumps(enforceable(_JSON.decode(piece.removeprefix("%json")), compact, names))
+        checked.append(piece)
+    return "".join(checked)

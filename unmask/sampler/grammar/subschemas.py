@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-_NAMED = ("properties", "patternProperties", "$defs", "definitions")
-_LISTED = ("allOf", "anyOf", "oneOf", "prefixItems", "items", "additionalItems", "additionalProperties")
+NAMED = ("properties", "patternProperties", "$defs", "definitions")
+LISTED = ("allOf", "anyOf", "oneOf", "prefixItems", "items", "additionalItems", "additionalProperties")
 
 Schema = dict[str, Any]
 
@@ -25,11 +25,11 @@ def subschemas(root: Schema) -> Iterator[Schema]:
 
 def children(node: Schema, root: Schema) -> Iterator[tuple[str, Any]]:
     for keyword, value in node.items():
-        if keyword in _NAMED:
+        if keyword in NAMED:
             if not isinstance(value, dict):
                 raise ValueError(f"{keyword} must be an object")
             yield from ((keyword, child) for child in value.values())
-        elif keyword in _LISTED:
+        elif keyword in LISTED:
             yield from ((keyword, child) for child in as_list(value))
         elif keyword == "$ref":
             yield keyword, target(value, root)

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -21,8 +22,9 @@ from functools import lru_cache
 import psutil
 
 from unmask.config.structured import StructuredOutputsParams
+from unmask.sampler.grammar.largest import largest_part
 from unmask.sampler.grammar.limits import Bytes, complaint, new_matcher, rehearse
-from unmask.sampler.grammar.source import Source, source_of
+from unmask.sampler.grammar.source import Source, check_ends, source_of
 
 CPU_SECONDS = 1.5  # so that a refusal takes under 2 s, with the start of a worker
 MEMORY_BYTES = 2**29
@@ -36,6 +38,7 @@ _DEATHS = {
     -signal.SIGABRT: _OUT_OF_MEMORY,
     -signal.SIGSEGV: _TOO_DEEP,
     -signal.SIGBUS: _TOO_DEEP,
+    0: "it is too large, or nested too deeply, to compile",  # A program that ignores SIGCHLD gets no other status.
 }
 
 SpecialTokens = tuple[tuple[int, str], ...]
@@ -47,25 +50,31 @@ class Verdict:
     result: Source | str  # a string says why the grammar is refused
     bytes: int = 0  # at least the memory that the compiled grammar takes
     seconds: float = 0.0  # that compiling it takes
+    largest: str = ""  # the part to name if it is refused for its size
+
+    def explain(self, problem: str) -> str:
+        is_size = any(words in problem for words in ("too large", "too many", "too deeply"))
+        return f"{problem}; its largest part is {self.largest}" if is_size and self.largest else problem
 
 
 def try_grammar(params: StructuredOutputsParams, forcing: bool, vocab_size: int, special: SpecialTokens) -> Verdict:
     worker = _idle_worker() or _new_worker()
     assert worker.stdin and worker.stdout
-    verdict = None
+    largest = verdict = None
     try:
         with suppress(EOFError, BrokenPipeError):
             pickle.dump((params, forcing, vocab_size, special), worker.stdin)
             worker.stdin.flush()
+            largest = pickle.load(worker.stdout)  # It comes first, since the worker may not live to say more.
             verdict = pickle.load(worker.stdout)
-        if verdict is None and worker.wait() not in _DEATHS:
+        if verdict is None and (worker.wait() not in _DEATHS or largest is None):
             raise RuntimeError(f"the process that compiles grammars ended with status {worker.returncode}")
     finally:
         if verdict and verdict.bytes <= RETIRING_BYTES:
             _idle.append(worker)
         else:
             _end(worker)
-    return verdict or Verdict(_DEATHS[worker.returncode])
+    return verdict or Verdict(_DEATHS[worker.returncode], largest=largest or "")
 
 
 def _idle_worker() -> subprocess.Popen[bytes] | None:
@@ -101,7 +110,7 @@ def serve() -> None:
     with suppress(ValueError):  # The limit is lower already.
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     threading.stack_size(STACK_BYTES)
-    threading.Thread(target=_answer_jobs).start()
+    ThreadPoolExecutor(1).submit(_answer_jobs).result()
 
 
 def _answer_jobs() -> None:
@@ -110,10 +119,15 @@ def _answer_jobs() -> None:
             params, forcing, vocab_size, special = pickle.load(sys.stdin.buffer)
             tokenizer, memory_before = _stand_in(vocab_size, special)
             signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-            verdict = _judge(params, forcing, tokenizer, memory_before)
+            _send(largest := largest_part(params))
+            verdict = _judge(params, forcing, tokenizer, memory_before, largest)
             signal.setitimer(signal.ITIMER_PROF, 0)
-            pickle.dump(verdict, sys.stdout.buffer)
-            sys.stdout.buffer.flush()
+            _send(verdict)
+
+
+def _send(message: object) -> None:
+    pickle.dump(message, sys.stdout.buffer)
+    sys.stdout.buffer.flush()
 
 
 @lru_cache(1)
@@ -122,21 +136,25 @@ def _stand_in(vocab_size: int, special: SpecialTokens) -> tuple[Bytes, int]:
     return Bytes(vocab_size, dict(special)), _memory()
 
 
-def _judge(params: StructuredOutputsParams, forcing: bool, tokenizer: Bytes, memory_before: int) -> Verdict:
+def _judge(
+    params: StructuredOutputsParams, forcing: bool, tokenizer: Bytes, memory_before: int, largest: str
+) -> Verdict:
     result: Source | str
     seconds = 0.0
     try:
         source = source_of(params, forcing)
         started = time.process_time()
-        matcher = rehearse(new_matcher(tokenizer.compiled, source.text))
+        matcher = rehearse(start := new_matcher(tokenizer.compiled, source.text))
         result, seconds = complaint(matcher)[:500] or source, time.process_time() - started
+        if not start.is_error():
+            check_ends(params)
     except RecursionError:
         result = _TOO_DEEP
     except MemoryError:
         result = _OUT_OF_MEMORY
     except ValueError as error:
-        result = str(error)[:500]
-    return Verdict(result, max(_memory() - memory_before, 0), seconds)
+        result, largest = str(error)[:500], ""  # It names its own cause.
+    return Verdict(result, max(_memory() - memory_before, 0), seconds, largest)
 
 
 def _memory() -> int:

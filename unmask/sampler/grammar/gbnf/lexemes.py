@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import reduce
 from operator import or_
+from typing import TypeVar
 
 from unmask.sampler.grammar.gbnf.syntax import (
     Character,
@@ -24,6 +25,8 @@ from unmask.sampler.grammar.gbnf.syntax import (
 )
 
 MAX_WORK = 300_000  # states made or visited. Past that no loop is a lexeme, which is slower but still exact
+
+T = TypeVar("T")
 
 
 def safe_loops(rules: Rules, regular: set[str]) -> set[Repeat]:
@@ -40,6 +43,20 @@ def safe_loops(rules: Rules, regular: set[str]) -> set[Repeat]:
             break
         loops -= unsafe
     return loops
+
+
+def by_symbol(moves: Iterable[tuple[int, T]]) -> dict[frozenset[T], int]:
+    """Each move is a set of symbols, as bits, and a target. Returns the symbols that lead to each set of targets."""
+    targets = defaultdict(list)
+    for symbols, target in moves:
+        targets[symbols].append(target)
+    groups = [reduce(or_, targets, 0)]  # of the symbols that all moves treat alike
+    for symbols in targets:
+        groups = [part for group in groups for part in (group & symbols, group & ~symbols) if part]
+    found: dict[frozenset[T], int] = defaultdict(int)
+    for group in filter(None, groups):
+        found[frozenset(target for symbols in targets if symbols & group for target in targets[symbols])] |= group
+    return found
 
 
 def _first_bytes(character: Character) -> int:
@@ -100,15 +117,10 @@ class _Automaton:
 
     def _successors(self, states: set[int]) -> set[frozenset[int]]:
         """For each byte that some of the states read, the states after it."""
-        targets = defaultdict(list)
-        for state in states & self._moves.keys():
-            first_bytes, target = self._moves[state]
-            targets[first_bytes].append(target)
-        groups = [-1]  # of the bytes that all states treat alike
-        for first_bytes in targets:
-            groups = [part for group in groups for part in (group & first_bytes, group & ~first_bytes) if part]
-        self.work += len(groups) * len(targets) // 4
-        return {frozenset(t for read in targets if read & group for t in targets[read]) for group in groups}
+        moves = [self._moves[state] for state in states & self._moves.keys()]
+        successors = by_symbol(moves)
+        self.work += len(successors) * len({first_bytes for first_bytes, _ in moves}) // 4
+        return set(successors)
 
     def _add(self, node: Node, before: int, lexeme: Repeat | None) -> int:
         """Adds the states of a node that follows the state `before`, and returns its last."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 MAX_NESTING = 64  # of groups and repetitions within one rule
 MAX_CHAIN = 512  # rules on the shortest way from `root` to any rule
+OPERATORS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 _BLANK = re.compile(r"(?:[ \t]|#[^\r\n]*+)*+")
 _BLANK_LINES = re.compile(r"(?:[ \t\r\n]|#[^\r\n]*+)*+")
@@ -20,7 +21,6 @@ _BAR = re.compile(rf"{_BLANK_LINES.pattern}\|")
 _COUNTS = re.compile(r"\{\s*+([0-9]{1,9})\s*+(,\s*+([0-9]{0,9})\s*+)?\}")
 _CHARACTER = re.compile(r'[^\\]|\\[tnr\\"\[\]-]|\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}')
 _CONTROLS = {"t": "\t", "n": "\n", "r": "\r"}
-_OPERATORS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _UNICODE = ((0, 0xD7FF), (0xE000, sys.maxunicode))  # Surrogates are not characters.
 
 Ranges = tuple[tuple[int, int], ...]  # of code points, each with its last
@@ -65,10 +65,16 @@ def is_gbnf(grammar: str) -> bool:
 def read_rules(grammar: str) -> Rules:
     """The rules that `root` uses, nearest first. Raises a `ValueError` that names the rule at fault."""
     rules = _used(_Reader(grammar).rules())
-    ending = rules_where(rules, _can_end)
-    if endless := [name for name in rules if name not in ending]:
-        raise ValueError(f"the rule {endless[-1]} can never end: each of its alternatives leads back into a recursion")
+    refuse_endless(rules, "root")
     return rules
+
+
+def refuse_endless(rules: Rules, first: str) -> None:
+    """Raises a `ValueError` if the rule `first` leads to one that cannot end. A name that has no rule can end."""
+    used = {name: rules[name] for name in _distances(rules, first) if name in rules}
+    ending = rules_where(used, lambda rule, found: _can_end(rule, lambda name: name in found or name not in used))
+    if endless := [name for name in used if name not in ending]:
+        raise ValueError(f"the rule {endless[-1]} can never end: each of its alternatives leads back into a recursion")
 
 
 def walk(node: Node) -> Iterator[Node]:
@@ -96,33 +102,40 @@ def rules_where(rules: Rules, holds: Callable[[Node, set[str]], bool]) -> set[st
     return found
 
 
-def _can_end(node: Node, ending: set[str]) -> bool:
+def _can_end(node: Node, ends: Callable[[str], bool]) -> bool:
     match node:
         case Reference(name):
-            return name in ending
+            return ends(name)
         case Sequence(items):
-            return all(_can_end(item, ending) for item in items)
+            return all(_can_end(item, ends) for item in items)
         case Choice(items):
-            return any(_can_end(item, ending) for item in items)
+            return any(_can_end(item, ends) for item in items)
         case Repeat(item, least):
-            return least == 0 or _can_end(item, ending)
+            return least == 0 or _can_end(item, ends)
     return True
 
 
 def _used(rules: Rules) -> Rules:
     if "root" not in rules:
         raise ValueError("GBNF needs a rule named root")
-    names, distance = ["root"], {"root": 0}
-    for name in names:
-        if distance[name] > MAX_CHAIN:
+    distances = _distances(rules, "root")
+    for name, distance in distances.items():
+        if distance > MAX_CHAIN:
             raise ValueError(f"it is too large: the rule {name} lies more than {MAX_CHAIN} rules deep")
-        for used in references(rules[name]):
-            if used not in rules:
-                raise ValueError(f"the rule {name} uses {used}, which is not defined")
-            if used not in distance:
-                distance[used] = distance[name] + 1
+        if missing := [used for used in references(rules[name]) if used not in rules]:
+            raise ValueError(f"the rule {name} uses {missing[0]}, which is not defined")
+    return {name: rules[name] for name in distances}
+
+
+def _distances(rules: Rules, first: str) -> dict[str, int]:
+    """The names that a rule leads to, nearest first."""
+    names, distances = [first], {first: 0}
+    for name in names:
+        for used in references(rules[name]) if name in rules else ():
+            if used not in distances:
+                distances[used] = distances[name] + 1
                 names.append(used)
-    return {name: rules[name] for name in names}
+    return distances
 
 
 def _characters(ranges: list[tuple[int, int]], negated: bool = False) -> Ranges:
@@ -220,7 +233,7 @@ class _Reader:
         return ord(written if len(written) == 1 else _CONTROLS.get(written[1], written[1]))
 
     def _counts(self) -> tuple[int, int | None] | None:
-        for operator, counts in _OPERATORS.items():
+        for operator, counts in OPERATORS.items():
             if self._take(operator):
                 return counts
         if self._next != "{":

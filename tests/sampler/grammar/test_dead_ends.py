@@ -1,0 +1,206 @@
+"""An accepted grammar has no dead end, and a grammar that is refused for one has one."""
+
+import json
+import random
+from collections import Counter
+
+import pytest
+from jsonschema import Draft202012Validator
+
+from tests.sampler.grammar.support import constraint_of
+from unmask import ParameterError, StructuredOutputsParams
+from unmask.sampler.grammar.lark.ends import refuse_dead_ends
+from unmask.sampler.grammar.limits import byte_matcher, complaint, rehearse
+from unmask.sampler.grammar.source import source_of
+
+LETTERS = "abé "
+TERMINALS = ['"a"', '"b"', '"ab"', '"é"', '"b a"', "/a+/", "/[ab]+/", "/[bé]*/", "/(ab)+/", "/[ab]*é/", "/a|b{2}/"]
+TERMINALS += ["/[a ]{1,2}/", "/[a&&b]/", "NO_BB", "until_b"]
+NAMED = '\nNO_BB: /[ab]+/ & ~/[ab]*bb[ab]*/\nuntil_b[lazy]: /[ab ]*/ "b"\n'
+
+
+def random_lark(rng):
+    def expression(depth):
+        kind = rng.choice(["{} {}", "{} {}", "({} | {})", "({})*", "({})+", "[{}]", None]) if depth else None
+        if kind is None:
+            return rng.choice([*TERMINALS, "start", "other", "other"])
+        return kind.format(expression(depth - 1), expression(depth - 1))
+
+    ignored = rng.choice(["", "", '%ignore " "'])
+    return f"start: {expression(2)}\nother: {expression(1)}\n  | {expression(1)}{NAMED}{ignored}"
+
+
+def continuations(matcher):
+    for letter in LETTERS:
+        after, tokens = matcher.deep_copy(), [1 + byte for byte in letter.encode()]
+        if after.try_consume_tokens(tokens) == len(tokens):
+            yield after
+
+
+def can_end(matcher, rng):
+    """Random walks, by llguidance alone."""
+    for _ in range(150):
+        walker = matcher
+        for _ in range(24):
+            if walker.is_accepting():
+                return True
+            if not (ways := list(continuations(walker))):
+                break
+            walker = rng.choice(ways)
+    return False
+
+
+def gets_stuck(matcher, rng, length):
+    return not can_end(matcher, rng) or (length and any(gets_stuck(m, rng, length - 1) for m in continuations(matcher)))
+
+
+def test_a_random_lark_grammar_is_refused_just_if_llguidance_can_get_stuck_in_it(count=60):
+    outcomes = Counter()
+    for rng in map(random.Random, range(count)):
+        grammar = random_lark(rng)
+        try:
+            refuse_dead_ends(grammar)
+        except ValueError as error:
+            outcomes["swallows" in str(error)] += 1
+            assert "can never end" in str(error) or gets_stuck(byte_matcher(grammar), rng, 5), grammar
+        else:
+            outcomes[None] += 1
+            assert not gets_stuck(byte_matcher(grammar), rng, 3), grammar
+    assert len(outcomes) == 3
+
+
+@pytest.mark.parametrize(
+    ("grammar", "words"),
+    [
+        ('start: /[a-z.]+/ "."', "after /[a-z.]+/, which swallows"),
+        ('start: TEXT %json {"type": "object"}\nTEXT: /(.|\\n)*/', "after TEXT, which swallows"),
+        ('start: "(" start ")" | word "x"\nword: WORD\n%import common.WORD', "after WORD, which swallows"),
+        ('start: line* "END" "!"\nline: /[A-Z!]+/ "\\n"', "after /[A-Z!]+/, which swallows"),
+        ('start: /(?i:[a-z])+/ "A".."F"', "swallows"),
+        ('start: /[^。]+/ "。"', "swallows"),  # Other characters begin with the same byte.
+        ('start: "a" "\\n" "b"\n%ignore /\\s+/', "after %ignore, which swallows"),
+        ('start: "a" "→" "b"\n%ignore /\\s+/', "after %ignore"),  # Some white space begins with the same byte.
+        ('start: "a" | "b" /c*/ NONE\nNONE: /[a&&b]/', "matches nothing"),
+        ('start: "a" | "b" loop\nloop: /c+/ "d" loop', "the rule loop can never end"),
+    ],
+)
+def test_a_dead_end_in_lark_is_refused_by_name(llm_of, grammar, words):
+    with pytest.raises(ParameterError, match="never end") as caught:
+        constraint_of(llm_of("sdar"), {"grammar": grammar})
+    assert words in str(caught.value)
+
+
+SUMS = """?start: sum
+?sum: product | sum "+" product -> add
+product: atom ("*" atom)~0..3  // a comment
+atom: NUMBER | "-" atom
+    | "(" sum ")"
+%import common (NUMBER, WS)
+%ignore WS
+"""
+
+
+@pytest.mark.parametrize(
+    ("grammar", "text"),
+    [
+        (SUMS, "1.5 + -(2*3)"),
+        ('start: /[a-z.]{1,3}/ "."', "abc."),
+        ('start: /[a-z]+/ /[a-z]+/ "!"\n%ignore " "', "ab c!"),
+        ('start: text %json {"type": "object"}\ntext[suffix="<call>"]: /(?s:.*)/', "Hi<call>{}"),
+        ('start: "a" "→" "b"\n%ignore /[ —]/', "a → b"),
+        ('start: ("a" "=" "b" "\\n")+ "."\n%ignore /#[^\\n]*/', "a=b# a comment\n."),
+        ('start: a::0\na::_: "x" a::set_bit(0) %if bit_clear(0) | "y" %if bit_set(0)', "xy"),
+    ],
+)
+def test_lark_that_only_looks_like_a_dead_end_is_enforced(llm_of, grammar, text):
+    constraint = constraint_of(llm_of("sdar"), {"grammar": grammar})
+    assert constraint.accepts(text) and not constraint.accepts(text[:-1])
+
+
+KEYS = ["a", "b"]
+PATTERNS = ["^a", "^b$", "^[ab]$", "^c+$", "[^a-c]", "^", "^([^a]|$)"]
+LEAVES = [
+    True,
+    False,
+    {"type": "null"},
+    {"type": "object"},
+    {"type": "array"},
+    {"const": {"a": None}},
+    {"enum": [1, []]},
+]
+LEAVES += [
+    {"type": "integer", "minimum": 2, "maximum": 1},
+    {"type": "integer", "minimum": 1, "maximum": 2, "multipleOf": 3},
+]
+LEAVES += [{"type": "string", "pattern": "^a$", "minLength": 2}, {"type": "string", "pattern": "[a&&b]"}]
+LEAVES += [{"const": "\x01"}, {"const": "\x7f"}, {"type": "number", "minimum": 0.1, "maximum": 0.2, "multipleOf": 0.25}]
+LEAVES += [{"$ref": "#"}, {"$ref": "#/$defs/other"}, {"$ref": "#other"}] * 3
+
+
+def random_schema(rng, depth):
+    if not depth or rng.random() < 0.2:
+        return rng.choice(LEAVES)
+    kind = rng.choice(["object", "object", "object", "array", "anyOf", "allOf", "allOf"])
+
+    def inner():
+        return random_schema(rng, depth - 1)
+
+    if kind.endswith("Of"):
+        return {kind: [inner(), inner()]}
+    keywords = {"prefixItems": [inner()], "items": inner(), "minItems": rng.randint(1, 2)}
+    if kind == "object":
+        keywords = {
+            "properties": {key: inner() for key in rng.sample(KEYS, rng.randint(1, 2))},
+            "required": rng.sample(KEYS, 1),
+            "patternProperties": {rng.choice(PATTERNS): inner()},
+            "additionalProperties": rng.choice([False, inner()]),
+        } | rng.choice([{}, {}, {}, {"minProperties": 1}, {"maxProperties": 2}])
+    return {name: value for name, value in ({"type": kind} | keywords).items() if rng.random() < 0.6}
+
+
+def walk(matcher, rng, length):
+    """Some random bytes, and then bytes that tend to end the answer. Returns the text, and whether it ended."""
+    matcher, text = matcher.deep_copy(), b""
+    while len(text) < 300 and not (matcher.is_accepting() and (len(text) >= length or matcher.is_stopped())):
+        mask = int.from_bytes(matcher.compute_bitmask(), "little") >> 1
+        is_in_string = mask.bit_count() > 100
+        likely = b'{[,"abc' if len(text) < length else b'"' if is_in_string else b"}]"
+        allowed = [[byte for byte in each if mask >> byte & 1] for each in (likely, b'"n1abcd[{,', range(256))]
+        if matcher.is_error() or not any(allowed):
+            return text, False
+        text += bytes([rng.choice(next(filter(None, allowed)))])
+        matcher.consume_token(1 + text[-1])
+    return text, len(text) < 300
+
+
+def is_valid(schema, value):
+    try:
+        return Draft202012Validator(schema).is_valid(value)
+    except RecursionError:  # The schema refers to itself for the same value.
+        return None
+
+
+@pytest.mark.filterwarnings("ignore:Possible set intersection")
+def test_random_walks_under_random_schemas_end_in_valid_values(count=300):
+    outcomes = Counter()
+    for rng in map(random.Random, range(count)):
+        schema = {
+            "allOf": [random_schema(rng, 2)],
+            "$defs": {"other": {"$anchor": "other", "allOf": [random_schema(rng, 2)]}},
+        }
+        try:
+            matcher = byte_matcher(
+                source_of(StructuredOutputsParams(json=schema, disable_any_whitespace=True), True).text
+            )
+        except ValueError as error:
+            if "$ref" in str(error):
+                outcomes["endless"] += 1
+                assert not any(is_valid(schema, value) for value in (None, [], {}, [None], {"a": None}, {"b": {}})), (
+                    schema
+                )
+            continue
+        for length in () if complaint(rehearse(matcher)) else (0, 5, 10, 20):
+            outcomes["walked"] += 1
+            text, has_ended = walk(matcher, rng, length)
+            assert has_ended and is_valid(schema, json.loads(text)) is not False, schema
+    assert outcomes["endless"] > 10 and outcomes["walked"] > 300
