@@ -17,7 +17,7 @@ from unmask.errors import ParameterError
 
 T = TypeVar("T")
 _WORDS: dict[Any, str] = {int: "an integer", float: "a finite number", bool: "true or false", str: "a string"}
-_WORDS |= {type: "a class", Callable: "a function", Mapping[str, Any]: "a mapping"}
+_WORDS |= {type: "a class", Callable: "a function", Mapping: "a mapping"}
 _WORDS |= {Mapping[int, float]: "a mapping from whole numbers to finite numbers"}
 _MAX_FLOAT = 1e38  # so that it fits float32
 

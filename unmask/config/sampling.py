@@ -219,16 +219,16 @@ class SamplingParams:
         if self.allowed_token_ids == ():
             raise ParameterError("allowed_token_ids", "allowed_token_ids must hold at least one token")
         weights = self.block_size_weights
-        if weights is not None and not (
-            any(weights.values()) and 0 < min(weights) <= max(weights) <= MAX_WEIGHTED_SIZE
-        ):
+        if weights is not None and (not any(weights.values()) or 0 in weights or max(weights) > MAX_WEIGHTED_SIZE):
             message = f"block_size_weights must have sizes from 1 to {MAX_WEIGHTED_SIZE:,}, and a weight above 0"
             raise ParameterError("block_size_weights", message)
         values.update({name: list(value) for name, value in values.items() if type(value) is tuple})
         values.update({name: UnsetList() for name in ALWAYS_LISTS if values[name] is None})
 
     def checked(self) -> "SamplingParams":
-        """Checks any edits made to the lists and dicts, and returns settings that later edits do not change."""
+        """Checks any edits made to the lists and dicts, and returns settings with their own copies of those."""
+        if not any(isinstance(value, tuple | dict) for value in self.set_fields().values()):
+            return self
         own = self.having()
         own.__post_init__()
         return own

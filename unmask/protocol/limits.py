@@ -63,6 +63,8 @@ def read_json(raw: bytes) -> object:
 
 def check_json(param: str, value: object) -> None:
     """Refuses deep nesting, and what Python reads but a reply could not hold: NaN, infinities and lone surrogates."""
+    if set(map(type, value if isinstance(value, list) else [value])) <= {int, bool}:  # most fields, and token ids
+        return
     try:
         items = all_within(value)
         "".join(item for item in items if isinstance(item, str)).encode()

@@ -1,6 +1,7 @@
 """From a generating endpoint's URL and body to a `Call`."""
 
 import reprlib
+from collections.abc import Callable
 
 from unmask.engine.inputs.processor import InputProcessor
 from unmask.errors import ParameterError
@@ -14,7 +15,7 @@ from unmask.protocol.responses.request import ResponsesCall
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 RESPONSES = "/v1/responses"
-_CALLS = {COMPLETIONS: CompletionCall, CHAT: ChatCall, RESPONSES: ResponsesCall}
+_CALLS: dict[str, Callable[..., Call]] = {COMPLETIONS: CompletionCall, CHAT: ChatCall, RESPONSES: ResponsesCall}
 
 
 def may_compile(body: object) -> bool:
