@@ -36,7 +36,7 @@ class Detokenizer:
         waiting, old = self.waiting, len(self.waiting)
         waiting += filterfalse(self.hidden.__contains__, filter(self._tokenizer.has_token, ids))
         for end in range(len(waiting), old, -1):
-            # Nearly always, all the tokens make whole text. If not, the last few decide it, so that a long wait does not
+            # Nearly always the tokens make whole text. If not, the last few decide it, so that a long wait does not
             # decode all of its tokens again at each one.
             is_first_try = not old and end == len(waiting)
             start, last = 0 if is_first_try else max(end - LOOK_BACK, 0), waiting[end - 1]
