@@ -9,6 +9,8 @@ from jsonschema import Draft202012Validator
 
 from tests.sampler.grammar.support import constraint_of
 from unmask import ParameterError, StructuredOutputsParams
+from unmask.protocol.tools.formats import GEMMA, PLAIN, QWEN, XML
+from unmask.protocol.tools.grammar import calls_grammar
 from unmask.sampler.grammar.lark.ends import refuse_dead_ends
 from unmask.sampler.grammar.limits import byte_matcher, complaint, rehearse
 from unmask.sampler.grammar.source import source_of
@@ -54,6 +56,7 @@ def gets_stuck(matcher, rng, length):
     return not can_end(matcher, rng) or (length and any(gets_stuck(m, rng, length - 1) for m in continuations(matcher)))
 
 
+@pytest.mark.slow
 def test_a_random_lark_grammar_is_refused_just_if_llguidance_can_get_stuck_in_it(count=60):
     outcomes = Counter()
     for rng in map(random.Random, range(count)):
@@ -115,6 +118,16 @@ atom: NUMBER | "-" atom
 def test_lark_that_only_looks_like_a_dead_end_is_enforced(llm_of, grammar, text):
     constraint = constraint_of(llm_of("sdar"), {"grammar": grammar})
     assert constraint.accepts(text) and not constraint.accepts(text[:-1])
+
+
+@pytest.mark.parametrize("form", [QWEN, GEMMA, XML, PLAIN], ids=["Qwen", "Gemma", "XML", "plain"])
+@pytest.mark.parametrize("otherwise", [None, "text"])
+def test_the_grammars_of_tool_calls_pass_the_check_that_requests_skip(form, otherwise):
+    schema = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"enum": ["x", "xy"]}, "c": {}}}
+    grammar = calls_grammar(form, {"f": schema | {"additionalProperties": False}}, True, otherwise, {})
+    refuse_dead_ends(grammar)
+    with pytest.raises(ValueError, match="never end"):
+        refuse_dead_ends(grammar.replace("\ncalls: ", "\ncalls: /(?s:.+)/ "))
 
 
 KEYS = ["a", "b"]
@@ -180,6 +193,7 @@ def is_valid(schema, value):
         return None
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Possible set intersection")
 def test_random_walks_under_random_schemas_end_in_valid_values(count=300):
     outcomes = Counter()

@@ -5,13 +5,13 @@ doubtful references cut out. A target that some value fits even then is no longe
 """
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 from unmask.sampler.grammar.limits import may_begin, schema_matcher
-from unmask.sampler.grammar.subschemas import LISTED, NAMED, Schema, as_list, target
+from unmask.sampler.grammar.subschemas import LISTED, NAMED, Schema, as_list, children, target
 
-_PLACING = {"$defs", "definitions", "$id", "id", "$anchor", "$schema"}
+# The keywords that say where a subschema is, or hold or name others that lie elsewhere.
+_PLACING = {"$defs", "definitions", "$id", "id", "$anchor", "$schema", "$ref"}
 
 
 def cut_endless(root: Schema, nodes: list[Schema]) -> None:
@@ -23,14 +23,9 @@ def cut_endless(root: Schema, nodes: list[Schema]) -> None:
     target_of = {id(node): str(id(goal)) for node, goal in links}
     targets = {str(id(goal)): goal for _, goal in [(None, root), *links]}
     doubtful = _recursive(targets, target_of)
-
-    def linked(node: Schema) -> Schema | bool:
-        name = target_of.get(id(node))
-        return False if name in doubtful else node | {"$ref": f"#/$defs/{name}"} if name else node
-
     while doubtful:
-        copies = {name: _copy(schema, linked) for name, schema in targets.items()}
-        asked = {name: copies.pop(name) for name in doubtful}
+        copies = {name: _copy(schema, target_of, doubtful) for name, schema in targets.items()}
+        asked = {name: copies.pop(name) for name in targets if name in doubtful}
         draft = {"$schema": root["$schema"]} if "$schema" in root else {}
         keys = schema_matcher(draft | {"properties": asked, "additionalProperties": False, "$defs": copies})
         if keys.is_error():  # The whole schema will be refused for it.
@@ -48,22 +43,33 @@ def cut_endless(root: Schema, nodes: list[Schema]) -> None:
 
 def _recursive(targets: dict[str, Schema], target_of: dict[int, str]) -> set[str]:
     """The targets that lead into a circle of references."""
-    inner: dict[str, set[str | None]] = {name: set() for name in targets}
-    for name, schema in targets.items():
-        _copy(schema, lambda node: inner[name].add(target_of.get(id(node))) or node)  # noqa: B023
+    inner = {name: {target_of.get(id(node)) for node in _within(schema)} for name, schema in targets.items()}
     left = set(targets)
     while plain := {name for name in left if left.isdisjoint(inner[name])}:
         left -= plain
     return left
 
 
-def _copy(schema: Any, changed: Callable[[Schema], Schema | bool]) -> Any:
-    """A copy with each subschema changed, and without definitions or the keywords that name a place."""
+def _within(schema: Schema) -> list[Schema]:
+    """The schema and those that it holds, without definitions or the targets of references."""
+    nodes = [schema]
+    for node in nodes:
+        held = (child for keyword, child in children(node, {}) if keyword not in _PLACING)
+        nodes += [child for child in held if isinstance(child, dict)]
+    return nodes
+
+
+def _copy(schema: Any, target_of: dict[int, str], cut: set[str]) -> Any:
+    """A copy without definitions, which refers to each target by its name, and is false where that is one to `cut`."""
     if isinstance(schema, list):
-        return [_copy(each, changed) for each in schema]
-    if not isinstance(schema, dict) or not isinstance(schema := changed(schema), dict):
+        return [_copy(each, target_of, cut) for each in schema]
+    if not isinstance(schema, dict):
         return schema
+    if (name := target_of.get(id(schema))) in cut:
+        return False
     copy = {keyword: value for keyword, value in schema.items() if keyword not in _PLACING}
     for keyword in copy.keys() & NAMED:
-        copy[keyword] = {name: _copy(child, changed) for name, child in copy[keyword].items()}
-    return copy | {keyword: _copy(copy[keyword], changed) for keyword in copy.keys() & LISTED}
+        copy[keyword] = {key: _copy(child, target_of, cut) for key, child in copy[keyword].items()}
+    for keyword in copy.keys() & LISTED:
+        copy[keyword] = _copy(copy[keyword], target_of, cut)
+    return copy | {"$ref": f"#/$defs/{name}"} if name else copy

@@ -13,7 +13,7 @@ from unmask.sampler.grammar.gbnf.lark import gbnf_to_lark
 from unmask.sampler.grammar.gbnf.syntax import is_gbnf
 from unmask.sampler.grammar.keys import Keys
 from unmask.sampler.grammar.lark.ends import refuse_dead_ends
-from unmask.sampler.grammar.lark.syntax import pieces
+from unmask.sampler.grammar.lark.syntax import GENERATED, pieces
 from unmask.sampler.grammar.outline import outline_of
 from unmask.sampler.grammar.places import Outline
 from unmask.sampler.grammar.schema import enforceable
@@ -43,7 +43,8 @@ def source_of(params: StructuredOutputsParams, forcing: bool) -> Source:
 
 def check_ends(params: StructuredOutputsParams) -> None:
     """Raises a `ValueError` if a form that compiles has a dead end. Only Lark can still have one."""
-    if params.grammar is not None and not is_gbnf(grammar := params.grammar.removeprefix("\ufeff")):
+    grammar = (params.grammar or "").removeprefix("\ufeff")
+    if grammar and not is_gbnf(grammar) and not grammar.startswith(GENERATED):
         refuse_dead_ends(grammar)
 
 

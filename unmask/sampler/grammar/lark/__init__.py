@@ -1,1 +1,1 @@
-"""llguidance's Lark: `syntax` reads it, `earley` and `terminals` follow its parser and lexer, and `ends` checks it."""
+"""Checks llguidance's Lark: `syntax` reads it, `earley` and `terminals` follow it, and `ends` looks for dead ends."""

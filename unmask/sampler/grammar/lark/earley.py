@@ -65,7 +65,7 @@ def _ways(node: Node) -> list[tuple[Node, ...]]:
     if isinstance(node, Repeat):
         is_loop = node.least == 0 and node.most is None
         rest = node if is_loop else Repeat(node.item, max(node.least - 1, 0), node.most and node.most - 1)
-        more = [] if node.most == 0 else [(node.item,) if node.most == 1 else (node.item, rest)]
-        return more if node.least else [(), *more]
+        more = (node.item,) if node.most == 1 else (node.item, rest)
+        return [()] if node.most == 0 else [more] if node.least else [(), more]
     assert isinstance(node, Sequence | Choice)
     return [node.items] if isinstance(node, Sequence) else [(item,) for item in node.items]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from unmask.sampler.grammar.gbnf.syntax import OPERATORS, Choice, Node, Reference, Repeat, Rules, Sequence
 
 IGNORED = "%ignore"  # the name of the terminal that may stand between any others
+GENERATED = "// unmask wrote this grammar, and it has no dead end.\n"  # so no request waits for that check
 MAX_TOKENS = 5000  # in a grammar that is read, and in a terminal with each of its characters written out
 
 # An unclosed string or regex is a token too, so that no text is scanned twice.

@@ -51,7 +51,7 @@ def first_state(terminal: str, definitions: dict[str, list[str]], deadline: floa
     schema = json.loads(terminal.removeprefix("%json")) if terminal.startswith("%json") else None
     if isinstance(schema, dict) and (opener := {"object": "{", "array": "["}.get(str(schema.get("type")))):
         return State(terminal, False, [(1 << ord(opener), _unknown(terminal))])
-    with suppress(NotImplementedError, RecursionError):
+    with suppress(NotImplementedError, RecursionError, IndexError):  # The last is from an operator after an anchor.
         return _automaton(terminal, definitions, deadline)
     return _unknown(terminal)
 
