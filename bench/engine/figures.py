@@ -1,12 +1,10 @@
 """The engine's CPU figures that need no peer, each beside its baseline: `python -m bench.engine.figures [names]`."""
 
 import argparse
-import inspect
-from collections.abc import Callable
 from dataclasses import replace
 
 from bench.shapes import SMALL_LLADA, SMALL_SDAR, TINY_LLADA, TINY_SDAR
-from bench.timing import hardware
+from bench.timing import run_named
 from unmask import EngineConfig, SamplingParams
 from unmask.cli.bench.machine import matmul_ceilings
 from unmask.cli.bench.offline import Offline, Profile, dummy_engine
@@ -111,23 +109,14 @@ def caches(args: argparse.Namespace) -> None:
     print(table(["cache", "rows", "seconds", "speed-up"], rows))
 
 
-FIGURES: dict[str, Callable[[argparse.Namespace], None]] = {"flops": flops, "prefix": prefix, "caches": caches}
-
-
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="|".join(FIGURES), help="by default all")
     parser.add_argument("--requests", type=int, help="in place of each figure's own count")
     parser.add_argument("--blocks", type=int, nargs="+", choices=PER_STEP, default=list(PER_STEP), help="for flops")
     parser.add_argument("--profile", action="store_true", help="run again, and show where the time goes")
     parser.add_argument("--tiny", action="store_true", help="a toy model, to check that this script runs")
-    args = parser.parse_args(arguments)
-    if unknown := set(args.names) - FIGURES.keys():
-        parser.error(f"there is no figure {min(unknown)!r}")
-    print(hardware())
-    for name in args.names or FIGURES:
-        print(f"\n## {name}{' (on a toy model)' * args.tiny}\n\n{inspect.getdoc(FIGURES[name])}\n", flush=True)
-        FIGURES[name](args)
+    if run_named(parser, arguments, flops, prefix, caches).tiny:
+        print("\nThese figures are from a toy model.")
 
 
 if __name__ == "__main__":

@@ -2,11 +2,9 @@
 
 import argparse
 import asyncio
-import inspect
 import json
 import time
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import aiohttp
@@ -14,11 +12,12 @@ import psutil
 from jsonschema import Draft202012Validator
 
 from bench.serving.common import served, session
-from bench.timing import hardware
+from bench.timing import run_named
 from tests.support import SDAR, tiny_llm
 from unmask import SamplingParams
 from unmask.cli.bench.results import table
 
+MEMORY_CAP = 2 * 10**9  # bytes
 WORDS = {"type": "string", "maxLength": 1000, "pattern": r"^\S+(\s+\S+){0,99}$"}
 NOT_SPACES = dict.fromkeys(range(0x1C, 0x20), "x")  # Python takes these for white space, and JSON Schema does not.
 CHAIN = "root ::= r0\n" + "".join(f"r{n} ::= r{n + 1}\n" for n in range(6000)) + 'r6000 ::= "a"'
@@ -51,8 +50,11 @@ def cpu_seconds(pid: int) -> float:
 
 
 def rows(args: argparse.Namespace) -> None:
-    """Rows of up to 600 tokens under one schema: a string of at most 1,000 characters and 100 words."""
-    llm, counts = tiny_llm(SDAR, max_model_len=1024, num_pages=None), Counter[str]()
+    """Rows of up to 600 tokens under one schema: a string of at most 1,000 characters and 100 words.
+
+    A page of the KV pool takes memory only once it is written, so the pool is one that the first 500 rows fill.
+    """
+    llm, counts = tiny_llm(SDAR, max_model_len=1024, num_pages=8192), Counter[str]()
     validator, started = Draft202012Validator(WORDS), time.perf_counter()
     for first in range(0, args.rows, 500):
         seeds = range(first, min(first + 500, args.rows))
@@ -110,27 +112,23 @@ async def beside(url: str, pid: int, bodies: list[dict[str, Any]], seconds: floa
 
 
 def hostile(args: argparse.Namespace) -> None:
-    """The longest waits beside each hostile grammar, and the most memory that the server and its workers take."""
+    """The longest waits beside each hostile grammar, and the most memory that the server and its workers take.
+
+    The server cannot allocate more than 2 GB of data, used or not. Each worker has a lower cap of its own.
+    """
     with served(str(SDAR), "--max-model-len", "1024", "--device", "cpu") as (url, pid):
+        psutil.Process(pid).rlimit(psutil.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+        if psutil.Process(pid).memory_info().data > MEMORY_CAP:
+            raise SystemExit("the server is over its cap before any request")
         results = [[name, *asyncio.run(beside(url, pid, bodies, args.seconds))] for name, bodies in HOSTILE.items()]
     print(table(["grammar", "its reply", "16 tokens, s", "/health, s", "server's CPU meanwhile, s", "MB"], results))
 
 
-CHECKS: dict[str, Callable[[argparse.Namespace], None]] = {"rows": rows, "schemas": schemas, "hostile": hostile}
-
-
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="|".join(CHECKS), help="by default all")
     parser.add_argument("--rows", type=int, default=5000)
     parser.add_argument("--seconds", type=float, default=10, help="for which a hostile request may run")
-    args = parser.parse_args(arguments)
-    if unknown := set(args.names) - CHECKS.keys():
-        parser.error(f"there is no check {min(unknown)!r}")
-    print(hardware())
-    for name in args.names or CHECKS:
-        print(f"\n## {name}\n\n{inspect.getdoc(CHECKS[name])}\n", flush=True)
-        CHECKS[name](args)
+    run_named(parser, arguments, rows, schemas, hostile)
 
 
 if __name__ == "__main__":
