@@ -19,6 +19,7 @@ _PLAINER = {
     "regex parse error": "the pattern is not supported: {}",
     "Regex is empty": "it is unsatisfiable: no string fits the pattern, format and lengths",
     "Unable to determine": "a pattern has too many states to tell whether any string fits it and its lengths",
+    "fuel": "its patterns have too many states to compile",
     "too big": "it is too large: {}",
     "stack level": "allOf and $ref are nested too deeply",
     "incompatible types": "it is unsatisfiable: no type fits all of type, enum, const and allOf",
