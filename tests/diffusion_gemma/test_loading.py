@@ -16,8 +16,9 @@ from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import ModelError
 from unmask.models.loading.build import LoadOptions, load_model, outline
 from unmask.models.loading.checkpoint import Checkpoint
-from unmask.models.loading.files import Entry, declared_layout
+from unmask.models.loading.files import Entry
 from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.layouts import declared_layout
 from unmask.models.loading.quantize import quantize_checkpoint
 from unmask.models.registry import scheme_of
 

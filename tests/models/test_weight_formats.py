@@ -13,9 +13,11 @@ from tests.support import DATA, edited_copy, thread_shards
 from unmask import ModelError, ParameterError
 from unmask.cli.main import run
 from unmask.kernels.formats import all_formats
-from unmask.kernels.formats.base import CheckpointLayout, QuantizedTensor, WeightFormat
+from unmask.kernels.formats.base import QuantizedTensor, WeightFormat
 from unmask.kernels.select import select_kernels
+from unmask.models.loading import layouts
 from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.checkpoint import CheckpointLayout
 from unmask.models.loading.folder import ModelFolder
 
 MODEL, IDS = DATA / "sdar_moe", random_prompt(12)
@@ -46,10 +48,6 @@ class ToyLayout(CheckpointLayout):
 
 class Toy(WeightFormat):
     name = "toy"
-    layouts = {"toolbox": ToyLayout()}  # noqa: RUF012
-
-    def detect(self, method, settings):
-        return self.layouts.get(method) if settings.get("levels") == 7 else None
 
     def empty(self, shape, device):
         return Sevenths(torch.empty(shape, dtype=torch.int8, device=device), torch.empty(shape[:-1], device=device))
@@ -62,6 +60,8 @@ class Toy(WeightFormat):
 @pytest.fixture(autouse=True)
 def toy(monkeypatch):
     monkeypatch.setitem(all_formats(), "toy", Toy())
+    monkeypatch.setitem(layouts.WRITTEN, "toy", {"toolbox": ToyLayout()})
+    monkeypatch.setattr(layouts, "_layout", lambda _, settings: ToyLayout() if settings.get("levels") == 7 else None)
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import re
 import reprlib
 
 from unmask.errors import ModelError
-from unmask.models.loading.files import FORMAT_KEY
 from unmask.models.loading.folder import Config
+from unmask.models.loading.layouts import FORMAT_KEY
 
 ARITHMETIC = re.compile(
     r"rope|rotary|alibi|position|scal(e|ing)|multiplier|logit|soft_?cap|clip|clamp|norm|bias|residual|embed|shift"

@@ -15,8 +15,8 @@ from unmask.errors import ModelError, ParameterError
 from unmask.kernels.interface import Kernels
 from unmask.kernels.memory import free_memory
 from unmask.models.loading.build import LoadOptions, outline
-from unmask.models.loading.files import declared_layout
 from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.layouts import declared_layout
 from unmask.models.loading.loader import Shard
 
 # Both are low, so that nothing which fits is refused. On a GPU the profile run measures the true peak.

@@ -15,8 +15,8 @@ from unmask.kernels.check import require_sound
 from unmask.kernels.interface import Kernels
 from unmask.kernels.select import select_kernels
 from unmask.models.loading.build import LoadOptions, load_model, load_options
-from unmask.models.loading.files import declared_layout
 from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.layouts import declared_layout
 from unmask.scheduler.page_manager import PageManager
 from unmask.scheduler.scheduler import Scheduler
 

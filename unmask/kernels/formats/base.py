@@ -1,19 +1,15 @@
-"""What a format of quantized weights defines: its tensor, how checkpoints hold it, and which kernels multiply it."""
+"""What a format of quantized weights defines: its tensor, its rounding, and which kernels multiply it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from unmask.errors import ParameterError
-
-if TYPE_CHECKING:
-    from unmask.models.loading.checkpoint import Checkpoint
-    from unmask.models.loading.folder import Config
 
 
 def scale_for(largest: Tensor, top: float) -> Tensor:
@@ -56,26 +52,6 @@ class QuantizedTensor(ABC):
         return cls(*(torch.cat(parts) for parts in zip(*(piece.tensors for piece in pieces), strict=True)))
 
 
-Reader = Callable[[range, range], QuantizedTensor]  # reads these rows and columns of a matrix
-
-
-class CheckpointLayout(ABC):
-    """The names, shapes and declaration under which one tool's checkpoints hold a format."""
-
-    storage: str  # the format's name
-    declaration: dict[str, Any]  # what to write in `quantization_config`, beside its `quant_method`
-    unused: tuple[str, ...] = ()  # suffixes of a module's tensors that change no result here
-    fp8_activations: bool = False  # the checkpoint declares that its products take FP8 inputs
-
-    @abstractmethod
-    def open(self, checkpoint: "Checkpoint", module: str, shape: tuple[int, int]) -> Reader | None:
-        """Takes the module's tensors from the checkpoint. None if the module is not stored quantized."""
-
-    @abstractmethod
-    def tensors(self, matrix: Any) -> dict[str, Tensor]:
-        """What to write for a whole quantized matrix, by suffix."""
-
-
 class WeightFormat(ABC):
     """A way to store weights in fewer bits, such as int8 or NVFP4."""
 
@@ -85,13 +61,8 @@ class WeightFormat(ABC):
     head: str | None = None  # the format that it gives a model's head, if not itself
     shares_scale: bool = True  # `quantize` uses `largest`, so matrices that run fused can only be rounded together
     ragged: bool = False  # a whole matrix's last group may be short
-    layouts: Mapping[str, CheckpointLayout] = {}  # those that it writes, by `quant_method`. The first is the default
     # By backend, "module:class" of the `Weight` that its kernels multiply. The reference backend needs none.
     weight_types: Mapping[str, str] = {}
-
-    def detect(self, method: str, settings: "Config") -> CheckpointLayout | None:
-        """The layout that a checkpoint's `quant_method` and quantization settings declare, if it is this format's."""
-        return None
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], device: torch.device) -> QuantizedTensor:

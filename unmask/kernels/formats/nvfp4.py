@@ -2,18 +2,11 @@
 
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from unmask.errors import ModelError
-from unmask.kernels.formats.base import CheckpointLayout, QuantizedTensor, Reader, WeightFormat
-from unmask.kernels.formats.layouts import COMPRESSED_TENSORS, compressed_tensors, weight_schemes
-
-if TYPE_CHECKING:
-    from unmask.models.loading.checkpoint import Checkpoint
-    from unmask.models.loading.folder import Config
+from unmask.kernels.formats.base import QuantizedTensor, WeightFormat
 
 GROUP = 16
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # bits 0 to 2 of a code; bit 3 is the sign
@@ -87,71 +80,14 @@ def quantize(weight: Tensor, scale: Tensor | None = None, by_error: bool = False
     return NVFP4Tensor(codes[:, ::2] | codes[:, 1::2] << 4, group_scales.view(torch.uint8), scale.repeat(rows))
 
 
-@dataclass
-class Layout(CheckpointLayout):
-    """The suffixes of a module's tensors, beside `weight_scale` for its groups."""
-
-    codes: str
-    matrix_scale: str
-    divides: bool  # the matrix scale is stored as its reciprocal
-    declaration: dict[str, Any]
-    unused: tuple[str, ...] = ()  # the scale for quantized activations
-    storage: str = "nvfp4"
-
-    def open(self, checkpoint: "Checkpoint", module: str, shape: tuple[int, int]) -> Reader | None:
-        (height, width), scale_name = shape, f"{module}.{self.matrix_scale}"
-        if not (checkpoint.stored_as(f"{module}.{self.codes}", "U8") or checkpoint.has(scale_name)):
-            return None
-        codes = checkpoint.take(f"{module}.{self.codes}", [(height, width // 2)], ["U8"])
-        groups = checkpoint.take(f"{module}.weight_scale", [(height, -(-width // GROUP))], ["F8_E4M3"])
-        scale = checkpoint.take(scale_name, [(), (1,)])
-
-        def read(rows: range, columns: range) -> NVFP4Tensor:
-            stored = scale.read(...).float().reshape(())
-            factor = 1 / stored if self.divides else stored
-            if not 0 <= factor < torch.inf:
-                raise ModelError(f"tensor {scale_name} is {stored.item()}, which is not a usable scale")
-            group_scales = groups.piece(rows, columns, GROUP).view(torch.uint8)
-            return NVFP4Tensor(codes.piece(rows, columns, 2), group_scales, factor.repeat(len(rows)))
-
-        return read
-
-    def tensors(self, matrix: NVFP4Tensor) -> dict[str, Tensor]:
-        scale = matrix.row_scales[0].clone()
-        return {
-            self.codes: matrix.codes,
-            "weight_scale": matrix.group_scales.view(torch.float8_e4m3fn),
-            self.matrix_scale: (1 / scale).reshape(1) if self.divides else scale,
-        }
-
-
-_WEIGHTS = {"num_bits": 4, "type": "float", "symmetric": True, "group_size": GROUP, "strategy": "tensor_group"}
-_PACKED = compressed_tensors("nvfp4-pack-quantized", _WEIGHTS)
-_WEIGHTS_ALONE = {"quant_algo": "W4A16_NVFP4", "group_size": GROUP}  # "NVFP4" promises scales for activations too
-MODELOPT = Layout("weight", "weight_scale_2", False, _WEIGHTS_ALONE, ("input_scale",))
-PACKED = Layout("weight_packed", "weight_global_scale", True, _PACKED, ("input_global_scale",))
-
-
 class NVFP4(WeightFormat):
     name = "nvfp4"
     group = GROUP
     bits = 4
     head = "int8"  # a 4-bit head alone costs SmolLM2 more than all of its 4-bit layers
-    layouts = MappingProxyType({"modelopt": MODELOPT, COMPRESSED_TENSORS: PACKED})
     weight_types = MappingProxyType(
         {"cpu": "unmask.kernels.cpu.weights:NVFP4Panels", "triton": "unmask.kernels.triton.packed:PackedNVFP4"}
     )
-
-    def detect(self, method: str, settings: "Config") -> CheckpointLayout | None:
-        if method == "modelopt" and settings.get("quant_algo") in ("NVFP4", "W4A16_NVFP4"):
-            sizes = {settings.get("group_size", GROUP)}
-        elif method == COMPRESSED_TENSORS and settings.get("format") == _PACKED["format"]:
-            sizes = {scheme.get("group_size", GROUP) for scheme in weight_schemes(settings)}
-        else:
-            return None
-        if sizes - {GROUP}:
-            raise ModelError(f"{settings.name} declares NVFP4 in groups of {sizes}; only {GROUP} is supported")
-        return self.layouts[method]
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> NVFP4Tensor:
         *outer, columns = shape

@@ -17,8 +17,9 @@ from unmask.kernels.select import DTYPES
 from unmask.models.base import Model
 from unmask.models.loading.adapter import Adapter, find_adapter
 from unmask.models.loading.checkpoint import Checkpoint, DummyCheckpoint
-from unmask.models.loading.files import FORMAT_KEY, FORMAT_VERSION, declared_layout, open_entries, some_of
+from unmask.models.loading.files import open_entries, some_of
 from unmask.models.loading.folder import INDEX, WEIGHTS, ModelFolder
+from unmask.models.loading.layouts import FORMAT_KEY, FORMAT_VERSION, declared_layout
 from unmask.models.loading.loader import Loader, LoadOptions, Shard
 from unmask.models.loading.record import LoadRecord
 from unmask.models.registry import family_of, variant_of

@@ -1,15 +1,17 @@
 """Where a loader gets tensors: a checkpoint, which accounts for every one that it has, or dummy weights."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from xxhash import xxh32_intdigest
 
 from unmask.errors import ModelError
-from unmask.kernels.formats.base import CheckpointLayout, QuantizedTensor, WeightFormat
+from unmask.kernels.formats.base import QuantizedTensor, WeightFormat
 from unmask.kernels.interface import Matrix, Storage
 from unmask.models.loading.files import Entry
 
@@ -26,6 +28,8 @@ STACKED = {"": "weight", "_scale_inv": "weight_scale_inv", "_activation_scale": 
 PIECE = 2**21  # elements read at once
 CPU = torch.device("cpu")
 
+Reader = Callable[[range, range], Matrix]  # reads these rows and columns of a matrix
+
 
 @dataclass(frozen=True, slots=True)
 class StoredMatrix:
@@ -34,7 +38,7 @@ class StoredMatrix:
     name: str
     shape: tuple[int, int]
     storage: Storage
-    read: Callable[[range, range], Matrix]  # takes rows and columns
+    read: Reader
 
     @property
     def is_quantized(self) -> bool:
@@ -45,6 +49,23 @@ class StoredMatrix:
         rows, columns = rows or range(self.shape[0]), columns or range(self.shape[1])
         height = max(1, PIECE // len(columns) // 64) * 64
         return (self.read(rows[start : start + height], columns) for start in range(0, len(rows), height))
+
+
+class CheckpointLayout(ABC):
+    """The names, shapes and declaration under which one tool's checkpoints hold a format."""
+
+    storage: str  # the format's name
+    declaration: dict[str, Any]  # what to write in `quantization_config`, beside its `quant_method`
+    unused: tuple[str, ...] = ()  # suffixes of a module's tensors that change no result here
+    fp8_activations: bool = False  # the checkpoint declares that its products take FP8 inputs
+
+    @abstractmethod
+    def open(self, checkpoint: "Checkpoint", module: str, shape: tuple[int, int]) -> Reader | None:
+        """Takes the module's tensors from the checkpoint. None if the module is not stored quantized."""
+
+    @abstractmethod
+    def tensors(self, matrix: Any) -> dict[str, Tensor]:
+        """What to write for a whole quantized matrix, by suffix."""
 
 
 class Checkpoint:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from unmask.errors import ModelError, ParameterError
-from unmask.kernels.formats.base import CheckpointLayout
-from unmask.models.loading.checkpoint import FLOATS
+from unmask.models.loading.checkpoint import FLOATS, CheckpointLayout
 from unmask.models.loading.damage import has_unusable_values, row_summary
-from unmask.models.loading.files import Entry, declared_layout, open_entries
+from unmask.models.loading.files import Entry, open_entries
 from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.layouts import declared_layout
 
 WeightSource = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 NewWeights = Path | dict[str, Tensor]  # a `WeightSource` that has been collected

@@ -13,8 +13,8 @@ from unmask.errors import ModelError, ParameterError
 from unmask.kernels.formats import DEFAULT_FORMAT, format_named
 from unmask.kernels.formats.base import QuantizedTensor
 from unmask.models.loading.build import outline
-from unmask.models.loading.files import FORMAT_KEY, FORMAT_VERSION, declared_layout
 from unmask.models.loading.folder import INDEX, WEIGHTS, ModelFolder
+from unmask.models.loading.layouts import FORMAT_KEY, FORMAT_VERSION, WRITTEN, declared_layout
 from unmask.models.loading.loader import LoadOptions
 from unmask.models.registry import VARIANT_KEY, family_of, variant_of
 
@@ -38,8 +38,7 @@ def quantize_checkpoint(
     """
     output = Path(output).expanduser().resolve()
     quantization = quantization or DEFAULT_FORMAT
-    layouts = format_named(quantization).layouts
-    if not layouts:
+    if not (layouts := WRITTEN.get(format_named(quantization).name)):
         raise ParameterError("quantization", f"{quantization} cannot be written; it is for quantizing while loading")
     layout = next(iter(layouts)) if layout is None else layout
     if layout not in layouts:
