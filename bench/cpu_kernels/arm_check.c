@@ -11,7 +11,7 @@
 
 enum { ROWS = 70, OUT = 64, IN = 1088 };
 static const float MAGNITUDES[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
-static uint8_t data[OUT * IN], codes[OUT * IN], groups[OUT * IN / 16], packed[ROWS * IN * 2];
+static uint8_t data[OUT * IN], codes[OUT * IN], groups[OUT * IN / 16], packed[ROWS * IN * 3];
 static float ones[OUT], row_scales[OUT], x[ROWS][IN], out[ROWS][OUT], alone[OUT];
 
 static double value(i64 format, int output, int input) {

@@ -49,6 +49,9 @@ EACH(z_shift, w, a.uw[n] << count, Z a, int count)
 EACH(z_set, w, value, int value)
 EACH(z_bytes_to_words, w, a.s8[n], Z a)
 EACH(z_bytes_to_ints, i, a.s8[n], Z a)
+EACH(z_broadcast, quarter, a.quarter[0], Z a)
+EACH(z_blend_bytes, u8, mask >> n & 1 ? b.u8[n] : a.u8[n], uint64_t mask, Z a, Z b)
+EACH(z_ints_to_bytes, u8, a.i[n % 16], Z a)
 EACH(z_words_to_ints, i, a.uw[n], Z a)
 EACH(z_to_floats, f, a.i[n], Z a)
 
@@ -83,6 +86,9 @@ static inline float z_reduce(Z a, int largest) {
 #define _mm512_set1_epi16(value) z_set(value).si
 #define _mm512_cvtepi8_epi16(a) z_bytes_to_words(H(a)).si
 #define _mm512_cvtepi8_epi32(a) z_bytes_to_ints(Q(a)).si
+#define _mm512_broadcast_i32x4(a) z_broadcast(Q(a)).si
+#define _mm512_mask_shuffle_epi8(a, mask, b, c) z_blend_bytes(mask, V(a), z_shuffle(V(b), V(c))).si
+#define _mm512_cvtepi32_epi8(a) z_ints_to_bytes(V(a)).quarter[0]
 #define _mm512_cvtepu16_epi32(a) z_words_to_ints(H(a)).si
 #define _mm512_cvtepi32_ps(a) z_to_floats(V(a)).ps
 #define _mm512_castsi512_si256(a) V(a).half[0]

@@ -55,8 +55,20 @@ def test_a_product_is_exactly_that_of_the_rounded_activations(kernels, storage):
     if storage == "nvfp4":
         codes, ones = 2 * torch.eye(592, dtype=torch.uint8), torch.full((592, 37), 0x38, dtype=torch.uint8)
         identity = holding(kernels, storage, NVFP4Tensor(codes[:, ::2] | codes[:, 1::2] << 4, ones, torch.ones(592)))
-    ours, theirs = weight_pair(kernels, (40, 592), storage)
-    assert worst_error(kernels.linear(x, ours), REFERENCE.linear(kernels.linear(x, identity), theirs)) < 1e-4
+    ours, _ = weight_pair(kernels, (40, 592), storage)
+    held = kernels.linear(torch.eye(592), ours) / kernels.linear(torch.eye(592), identity).diag()[:, None]
+    assert worst_error(kernels.linear(x, ours), kernels.linear(x, identity) @ held) < 1e-4
+
+
+def test_nvfp4_weights_are_within_the_rounding_of_int8(kernels):
+    """Each output meets every code under scales of either sign. Together they have every scale that is a number."""
+    scales = (torch.arange(127)[:, None] - torch.arange(33) % 11 * 3).clamp(min=0) + torch.arange(33) % 2 * 128
+    codes = (torch.arange(264)[None] * 0x22 + 0x10).repeat(127, 1) % 256
+    matrix = NVFP4Tensor(codes.to(torch.uint8), scales.to(torch.uint8), torch.full((127,), 0.5))
+    expected, ones = matrix.dequantize(), torch.eye(528) * 127  # Rounding leaves these nearly as they are.
+    held = kernels.linear(ones, holding(kernels, "nvfp4", matrix)).T / 127
+    steps = expected.abs().amax(1, keepdim=True) / 120
+    assert ((held - expected).abs() <= 0.75 * steps).all()
 
 
 def test_no_sum_overflows_at_the_extremes(kernels):
@@ -85,7 +97,7 @@ def test_an_outlier_costs_only_its_own_group_its_precision(kernels, storage):
 
 @pytest.mark.parametrize("storage", ["int8", "nvfp4"])
 def test_a_row_does_not_depend_on_the_batch_and_keeps_its_nan(kernels, storage):
-    x, (weight, _) = normal(135, 560) * normal(135, 1).exp(), weight_pair(kernels, (70, 560), storage)
+    x, (weight, _) = normal(203, 560) * normal(203, 1).exp(), weight_pair(kernels, (70, 560), storage)
     assert_rows_are_independent(lambda rows: kernels.linear(x[rows], weight), len(x))
     assert_rows_are_independent(lambda rows: kernels.gated_linear(x[rows], weight, "silu"), len(x))
     expected = kernels.linear(x, weight)

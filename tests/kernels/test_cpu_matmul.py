@@ -34,7 +34,7 @@ def shapes(storage):
 def test_linear_and_logits_match_the_reference(kernels, storage):
     for outputs, inputs in shapes(storage):
         ours, theirs = weight_pair(kernels, (outputs, inputs), storage)
-        for rows in (0, 1, 2, 5, 16, 171):
+        for rows in (0, 1, 2, 5, 16, 203):
             x, bias, out = normal(rows, inputs), normal(outputs), torch.empty(rows, outputs)
             assert_close(kernels.linear(x, ours, bias), REFERENCE.linear(x, theirs, bias))
             kernels.logits(x, ours, out)
@@ -56,13 +56,13 @@ def test_a_table_embeds_exactly_and_mixes_like_the_reference(kernels, storage):
         ours, theirs = weight_pair(kernels, (vocabulary, width), storage)
         ids = ints(range(vocabulary)).flip(0)
         assert torch.equal(kernels.embed(ids, ours), REFERENCE.embed(ids, theirs))
-        for rows in (0, 1, 9, 165):
+        for rows in (0, 1, 9, 197):
             probabilities = (3 * normal(rows, vocabulary)).softmax(dim=-1)
             assert_close(kernels.mix_rows(probabilities, ours), REFERENCE.mix_rows(probabilities, theirs), 1e-6)
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-@pytest.mark.parametrize(("rows", "experts", "k"), [(0, 3, 2), (1, 9, 2), (37, 9, 4), (170, 2, 2)])
+@pytest.mark.parametrize(("rows", "experts", "k"), [(0, 3, 2), (1, 9, 2), (37, 9, 4), (202, 2, 2)])
 def test_experts_match_the_reference(kernels, storage, rows, experts, k):
     width, inner = (80, 48) if storage == "nvfp4" else (75, 21)
     gate_up = weight_pair(kernels, (experts, 2 * inner, width), storage)
@@ -120,14 +120,14 @@ def test_a_weight_takes_the_room_that_it_had_in_the_checkpoint(kernels, storage,
 
 @pytest.mark.parametrize("storage", STORAGES)
 def test_a_product_does_not_depend_on_the_batch(kernels, storage):
-    x, bias, (weight, _) = normal(167, 560), normal(70), weight_pair(kernels, (70, 560), storage)
+    x, bias, (weight, _) = normal(199, 560), normal(70), weight_pair(kernels, (70, 560), storage)
     assert_rows_are_independent(lambda rows: kernels.linear(x[rows], weight, bias), len(x))
     assert_rows_are_independent(lambda rows: kernels.gated_linear(x[rows], weight, "silu"), len(x))
 
 
 @pytest.mark.parametrize("storage", FLOATS)
 def test_a_mix_does_not_depend_on_the_batch(kernels, storage):
-    probabilities, (table, _) = normal(167, 601).softmax(dim=-1), weight_pair(kernels, (601, 70), storage)
+    probabilities, (table, _) = normal(199, 601).softmax(dim=-1), weight_pair(kernels, (601, 70), storage)
     assert_rows_are_independent(lambda rows: kernels.mix_rows(probabilities[rows], table), len(probabilities))
 
 

@@ -6,7 +6,7 @@
 // Blocks are of even size: this is how many rows each has, but for the last.
 INLINE i64 block_rows(i64 rows, i64 most) { return rows ? ceil_div(rows, ceil_div(rows, most)) : 1; }
 
-INLINE i64 most_rows(const Weight *w) { return takes_packed_rows(w->format) ? DOT_ROWS : BLOCK_ROWS; }
+INLINE i64 most_rows(const Weight *w) { return takes_packed_rows(w->format) ? packed_block_rows(w) : BLOCK_ROWS; }
 
 INLINE void fill_block(Block *block, const float *x, i64 rows, i64 stride) {
     block->rows = rows;

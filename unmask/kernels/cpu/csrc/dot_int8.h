@@ -1,4 +1,4 @@
-// The integer dot product of each instruction set: the only part of dot.c that differs between them.
+// The integer instructions of each instruction set, and how weights become their bytes.
 //
 // dot(sums, weights, x) adds to each 32-bit lane the products of its 4 weight bytes with the 4 signed bytes of x.
 // With NARROW_SUMS a lane holds two 16-bit sums instead, one for each pair of bytes, and widen_sums adds those two up.
@@ -10,6 +10,7 @@
 typedef uint16_t hvec __attribute__((vector_size(sizeof(vec))));
 
 INLINE uvec repeat(uint32_t x) { return x + (uvec){0}; }
+INLINE vec to_floats(uvec x) { return __builtin_convertvector((ivec)x, vec); }
 
 #ifdef __AVX512F__
 #define X86(name, ...) (uvec) _mm512_##name(__VA_ARGS__)
@@ -20,7 +21,7 @@ typedef __m256i Register;
 #endif
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-enum { NARROW_SUMS = false, WEIGHT_OFFSET = 128 };
+enum { WEIGHT_OFFSET = 128 };
 
 INLINE uvec dot(uvec sums, uvec weights, uint32_t x) {
 #ifdef __AVX512VNNI__
@@ -31,16 +32,22 @@ INLINE uvec dot(uvec sums, uvec weights, uint32_t x) {
 }
 
 #elif defined(__AVX2__)
-enum { NARROW_SUMS = true, WEIGHT_OFFSET = 128 };
+#define NARROW_SUMS
+enum { WEIGHT_OFFSET = 128 };
 
 // A pair's sum saturates, so the caller bounds it. The sum of several pairs wraps.
 INLINE uvec dot(uvec sums, uvec weights, uint32_t x) {
     return (uvec)((hvec)sums + (hvec)X86(maddubs_epi16, (Register)weights, (Register)repeat(x)));
 }
 
+// Each lane's two 16-bit sums, times the two 16-bit `factors`.
+INLINE uvec widen_sums(uvec sums, uint32_t factors) {
+    return X86(madd_epi16, (Register)sums, (Register)repeat(factors));
+}
+
 #elif defined(__ARM_FEATURE_DOTPROD)
 #include <arm_neon.h>
-enum { NARROW_SUMS = false, WEIGHT_OFFSET = 0 };  // both operands are signed
+enum { WEIGHT_OFFSET = 0 };  // both operands are signed
 
 typedef union {
     uvec whole;
@@ -55,7 +62,7 @@ INLINE uvec dot(uvec sums, uvec weights, uint32_t x) {
 }
 
 #else
-enum { NARROW_SUMS = false, WEIGHT_OFFSET = 128 };
+enum { WEIGHT_OFFSET = 128 };
 
 // One product fits 16 bits, which is the width that every vector unit multiplies.
 INLINE uvec dot(uvec sums, uvec weights, uint32_t x) {
@@ -67,12 +74,26 @@ INLINE uvec dot(uvec sums, uvec weights, uint32_t x) {
 }
 #endif
 
-// Each lane's two 16-bit sums, times the two 16-bit `factors`.
-INLINE uvec widen_sums(uvec sums, uint32_t factors) {
-#ifdef X86
-    return X86(madd_epi16, (Register)sums, (Register)repeat(factors));
+// Keeps the compiler from regrouping or reordering chains of sums, which would take more registers than there are.
+INLINE void pin(uvec *sums) {
+#if defined(__AVX2__) && defined(__OPTIMIZE__)
+    __asm__ volatile("" : "+v"(*sums));
+#endif
+}
+
+// The weight bytes of stored int8 weights, which have 128 added.
+INLINE uvec int8_bytes(const uint8_t *stored) { return (uvec)load(stored) ^ (WEIGHT_OFFSET ? 0 : 0x80808080); }
+
+// Stores the low byte of each lane, side by side.
+INLINE void store_low_bytes(uint32_t *out, uvec x) {
+#ifdef __AVX512F__
+    _mm_storeu_si128((void *)out, _mm512_cvtepi32_epi8((Register)x));
+#elif defined(X86)
+    uvec gathered = X86(shuffle_epi8, (Register)x, (Register)repeat(0x0c080400));
+    out[0] = gathered[0], out[1] = gathered[4];
 #else
-    __builtin_unreachable();
+    UNROLL for (int i = 0; i < LANES; i++)
+        ((uint8_t *)out)[i] = x[i];
 #endif
 }
 

@@ -28,17 +28,17 @@ static void multiply_pair(const Layer *layer, i64 pair, const Block *block, floa
 static void multiply_rows(const Layer *layer, const float *x, i64 rows, uint8_t *packed, float *out, i64 threads) {
     const Weight *w = layer->w;
     i64 size = block_rows(rows, most_rows(w));
-    // With enough blocks, each has one thread. Then packed rows never cross between cores, and nobody waits for them.
-    bool apart = takes_packed_rows(w->format) && rows > DOT_ROWS * threads;
-    if (apart) size = ceil_div(rows, ceil_div(rows, DOT_ROWS * threads) * threads);
+    // With many rows, each block has one thread. Then packed rows never cross between cores, and nobody waits for them.
+    bool apart = takes_packed_rows(w->format) && rows > SMALL_BLOCK * threads;
+    if (apart) size = ceil_div(rows, ceil_div(rows, most_rows(w) * threads) * threads);
 #pragma omp parallel num_threads(team(threads, (rows + 3) * w->panels * w->in))
     {
         Block block;
         if (apart) {
-            block.packed = packed + thread_index() * size * packed_row_bytes(w);
 #pragma omp for schedule(dynamic) nowait
             for (i64 first = 0; first < rows; first += size) {
                 fill_block(&block, x + first * w->in, min(size, rows - first), w->in);
+                block.packed = packed + first * packed_row_bytes(w);
                 for (i64 row = 0; row < block.rows; row++) pack_row(w, &block, row);
                 for (i64 pair = 0; pair < layer->pairs; pair++)
                     multiply_pair(layer, pair, &block, out + first * layer->width);

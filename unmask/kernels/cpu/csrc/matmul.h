@@ -5,7 +5,7 @@
 
 enum {
     DEPTH = 256,       // inputs summed in one chain, whose widened lines fit the first-level cache
-    BLOCK_ROWS = 160,  // rows that share one widening
+    BLOCK_ROWS = 192,  // rows that share one widening
     CACHE_LINE = 64,
     MAX_PACE = sizeof(Line),
 };

@@ -9,6 +9,7 @@
 //   BFLOAT16_DOT      [in / 2][PANEL][2].
 //   INT8_DOT          [in / 4][PANEL][4], each plus 128, with `in` filled out to a multiple of 32.
 //   NVFP4_DOT         as NVFP4, but a quad is [LANES][4], with output j + LANES in the nibble above output j.
+//                     With AVX-512 VNNI the scales have another form; see folding.h.
 #pragma once
 
 #include "nvfp4.h"

@@ -15,12 +15,13 @@
 
 enum { FLOAT8_GAIN = 256 };
 
-// The lanes from `first` up to `end`. Either may lie outside the vector.
-INLINE ivec lanes_between(int32_t first, int32_t end) {
+INLINE ivec lane_numbers(void) {
     static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    ivec lane = (ivec)load(numbers);
-    return (lane >= first) & (lane < end);
+    return (ivec)load(numbers);
 }
+
+// The lanes from `first` up to `end`. Either may lie outside the vector.
+INLINE ivec lanes_between(int32_t first, int32_t end) { return (lane_numbers() >= first) & (lane_numbers() < end); }
 
 INLINE vec only(ivec mask, vec v) { return (vec)(mask & (ivec)v); }
 

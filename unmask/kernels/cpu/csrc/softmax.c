@@ -59,15 +59,15 @@ INLINE Keys key_panel(int format, const Context *c, i64 first, Range seen, uint8
 }
 
 // Meanwhile it prefetches from each of `ahead`, `pace` bytes per dimension.
-INLINE void score_tile(int format, int rows, const Query *queries, Keys keys, i64 dim, float *scores,
-                       const uint8_t *const ahead[STREAMS], i64 pace) {
+INLINE void score_tile(int format, int rows, const Query *queries, Keys keys, i64 dim, float *scores, int streams,
+                       const uint8_t *const *ahead, i64 pace) {
     const float *q[TILE_ROWS];
     Line sums[TILE_ROWS];
     UNROLL for (int r = 0; r < rows; r++)
         q[r] = queries[r].q;
     clear_tile(rows, sums);
     for (i64 i = 0; i < dim; i++) {
-        UNROLL for (int s = 0; s < STREAMS; s++)
+        UNROLL for (int s = 0; s < streams; s++)
             __builtin_prefetch(ahead[s] + i * pace, 0, 2);
         i64 at = i * keys.stride;
         add_products(rows, sums, q, i, (Line){load_values(format, keys.low + at), load_values(format, keys.high + at)});
@@ -89,7 +89,7 @@ INLINE float soften(float *scores, i64 base, Range span, Range sees, float scale
     float before = *peak, now = *peak = max_lane(highest);
     vec sum = {0};
     for (i64 i = first; i < end; i += LANES) {
-        vec weight = vexp(load(scores + i) - now);
+        vec weight = bounded_exp(vmax(splat(-88), load(scores + i) - now));
         store(scores + i, weight);
         sum += weight;
     }
@@ -151,7 +151,14 @@ INLINE bool attend_in(int format, const Context *c, const Query *queries, i64 co
             for (i64 i = 0, rows; i < count; i += rows) {
                 rows = next_tile(count - i);
                 if (first + PANEL <= spans[i].lo || first >= spans[i].hi) continue;
-#define CALL(n) score_tile(format, n, queries + i, keys, dim, scores + i * CHUNK + first - base, ahead, pace)
+                float *own = scores + i * CHUNK + first - base;
+                // With a whole tile for each stream, each follows only one, and has registers for all its addresses.
+                if (count >= STREAMS * TILE_ROWS && rows == TILE_ROWS) {
+                    const uint8_t **stream = ahead + i / TILE_ROWS % STREAMS;
+                    score_tile(format, TILE_ROWS, queries + i, keys, dim, own, 1, stream, PAGE * value_bytes(format));
+                    continue;
+                }
+#define CALL(n) score_tile(format, n, queries + i, keys, dim, own, STREAMS, ahead, pace)
                 WITH_ROWS(rows, CALL)
 #undef CALL
                 for (int s = 0; s < STREAMS; s++) ahead[s] += dim * pace;

@@ -1,5 +1,5 @@
 // Moves a weight's rows into its panels, and back out for embeddings.
-#include "panels.h"
+#include "dot.h"
 #include "threads.h"
 
 enum { SPAN = 256 };  // inputs at a time, so that the lines being filled stay in the cache
@@ -39,13 +39,12 @@ INLINE void write_quad(i64 format, uint8_t *quad, i64 output, const uint8_t *cod
 void write_nvfp4(const Weight *w, i64 expert, i64 start, i64 rows, const uint8_t *codes, const uint8_t *group_scales,
                  const float *row_scales, i64 threads) {
     i64 groups = w->in / GROUP;
-    float gain = w->format == NVFP4 ? NVFP4_GAIN : FLOAT8_GAIN / 2;
     // Two rows may share a byte, so a panel has one thread.
 #pragma omp parallel for num_threads(team(threads, rows * w->in))
     for (i64 panel = start / PANEL; panel < ceil_div(start + rows, PANEL); panel++) {
         for (i64 row = max(0, panel * PANEL - start); row < min(rows, (panel + 1) * PANEL - start); row++) {
             i64 output = (start + row) % PANEL;
-            uint8_t *group = panel_data(w, expert, panel);
+            uint8_t *first = panel_data(w, expert, panel), *group = first;
             bool has_nan = false;  // the kernels' widening knows no NaN, so the row's scale carries it
             for (i64 g = row * groups; g < (row + 1) * groups; g++, group += GROUP_BYTES) {
                 group[output] = group_scales[g];
@@ -53,6 +52,7 @@ void write_nvfp4(const Weight *w, i64 expert, i64 start, i64 rows, const uint8_t
                 UNROLL for (int q = 0; q < GROUP / 4; q++)
                     write_quad(w->format, group + PANEL + q * QUAD_BYTES, output, codes + g * GROUP / 2 + 2 * q);
             }
+            float gain = w->format == NVFP4 ? NVFP4_GAIN : finish_nvfp4_output(first, groups, output);
             w->row_scales[expert * w->panels * PANEL + start + row] = has_nan ? NAN : row_scales[row] * gain;
         }
     }
