@@ -22,7 +22,6 @@ Rows = Any
 Storage = torch.dtype | str  # or the name of a format of quantized weights
 Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]
 KVCacheDtype = Literal["auto", "fp8"]
-KernelOption = Literal["quantize_activations", "kv_cache_dtype"]
 
 
 class Weight(ABC):

@@ -18,7 +18,6 @@ from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
     HeadTransform,
-    KernelOption,
     Kernels,
     KVCache,
     SamplingMetadata,
@@ -46,9 +45,6 @@ class CpuKernels(Kernels):
         self._panel = self._c.panel_width()
         self._empty: Callable[..., Tensor] = Buffers().empty
         self._described: tuple[tuple[AttentionBatch, int, bytes], ...] = ()
-
-    def obstacle(self, option: KernelOption) -> str | None:
-        return None
 
     @contextmanager
     def calling(self, library: Any, empty: Callable[..., Tensor]) -> Iterator[None]:
