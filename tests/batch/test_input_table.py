@@ -16,8 +16,8 @@ from tests.batch.test_same_prompts import FORMATS, prompts, write
 from unmask import ParameterError
 from unmask.batch.input.columns import Columns, LegacyColumns
 from unmask.batch.input.data_set import DataSet
-from unmask.batch.input.files import InputOptions
 from unmask.batch.input.listing import find_shards
+from unmask.batch.options import InputOptions
 
 
 def data_set(path):

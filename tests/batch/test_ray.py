@@ -12,11 +12,11 @@ from tests.batch.support import MIXED, SAMPLED, batch, by_row, read_jsonl, spawn
 from tests.server.mixins import until
 from unmask import SamplingParams
 from unmask.batch import Generate
-from unmask.replicas import cluster
 
 pytestmark = pytest.mark.slow
 
 ray = pytest.importorskip("ray")
+cluster = pytest.importorskip("unmask.replicas.cluster")
 
 
 @pytest.fixture(scope="module")

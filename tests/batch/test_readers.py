@@ -13,10 +13,10 @@ from pyarrow import parquet
 from unmask import ParameterError
 from unmask.batch.input import files
 from unmask.batch.input.columns import Columns
-from unmask.batch.input.files import InputOptions
 from unmask.batch.input.listing import find_shards
 from unmask.batch.input.readers import read_records
 from unmask.batch.input.survey import Survey
+from unmask.batch.options import InputOptions
 
 settings_of = Columns().settings_of
 CSV = 'id,prompt,max_tokens\na,"café, ""please""",8\nb,"two\n\nlines",12\n'

@@ -10,8 +10,8 @@ from pyarrow import parquet
 from tests.batch.support import SAMPLED, batch, by_row, read_jsonl, stored, write_jsonl
 from tests.support import DATA
 from unmask import EngineConfig
-from unmask.batch.input.files import InputOptions, Shard, digest
-from unmask.batch.options import RowOptions
+from unmask.batch.input.files import Shard, digest
+from unmask.batch.options import InputOptions, RowOptions
 from unmask.batch.output.manifest import answer_settings
 from unmask.config.options import option
 

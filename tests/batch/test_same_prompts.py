@@ -12,8 +12,8 @@ from tests.batch.support import write_jsonl
 from unmask import ParameterError
 from unmask.batch.input.columns import Columns, LegacyColumns
 from unmask.batch.input.data_set import DataSet
-from unmask.batch.input.files import InputOptions
 from unmask.batch.input.listing import find_shards
+from unmask.batch.options import InputOptions
 
 ROWS = [
     {"Review Text": "Tom's <b>", "words": ["moon", "sky"], "flag": False, "count": 0, "price": 1.5, "meta": {"a": 1}},

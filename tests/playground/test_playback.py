@@ -15,8 +15,8 @@ from tests.reasoning.support import TURNS, chat_model, reciting
 from unmask import LLM, ParameterError, SamplingParams
 from unmask.engine.output.records import DraftToken, Thought
 from unmask.playground import views
-from unmask.playground.chat import Export, read_turns, write_turn
-from unmask.playground.playback import Frame, play, tidy
+from unmask.playground.chat import read_turns, write_turn
+from unmask.playground.playback import Export, Frame, play, tidy
 from unmask.playground.settings import read_settings
 from unmask.playground.toys import TOYS
 from unmask.reasoning import Ledger, Turn

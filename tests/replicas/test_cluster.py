@@ -7,11 +7,12 @@ import pytest
 
 from unmask import ParameterError
 from unmask.errors import MissingExtraError
-from unmask.replicas import cluster, internals
 
 pytestmark = pytest.mark.slow
 
 ray = pytest.importorskip("ray")
+cluster = pytest.importorskip("unmask.replicas.cluster")
+internals = pytest.importorskip("unmask.replicas.internals")
 
 
 def test_it_lasts_until_the_outer_block_ends_and_leaves_the_environment_alone(monkeypatch):

@@ -19,9 +19,9 @@ from tests.support import SDAR
 from unmask import SamplingParams
 from unmask.cli.main import run
 from unmask.protocol.limits import MAX_BODY_BYTES
-from unmask.replicas import cluster
 
 ray = pytest.importorskip("ray")
+cluster = pytest.importorskip("unmask.replicas.cluster")
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
 

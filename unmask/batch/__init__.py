@@ -1,5 +1,11 @@
 """Offline jobs: a file of prompts in, a file of answers out."""
 
-from unmask.batch.ray_data import Generate
+from importlib import import_module
+from typing import Any
 
-__all__ = ["Generate"]
+
+def __getattr__(name: str) -> Any:
+    """Imports `Generate` when it is first used, since `unmask --help` imports this package and does without Arrow."""
+    if name != "Generate":
+        raise AttributeError(name)
+    return import_module("unmask.batch.ray_data").Generate

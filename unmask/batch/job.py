@@ -17,13 +17,12 @@ from unmask.batch.input.readers import Record
 from unmask.batch.input.survey import Survey
 from unmask.batch.options import Job, RowOptions
 from unmask.batch.output.files import journal_of, scratch_of
-from unmask.batch.output.flat import FlatTable
 from unmask.batch.output.jsonl import Output, Piped
 from unmask.batch.output.lines import Result, json_schema_of
 from unmask.batch.output.manifest import Identity, Manifest, answer_settings, code_digests, path_of, version_at
 from unmask.batch.output.packed import Packed
 from unmask.batch.output.remote import mirrored
-from unmask.batch.output.table import Table
+from unmask.batch.output.table import FlatTable, Table
 from unmask.batch.storage import is_url
 from unmask.config.engine import EngineConfig
 from unmask.config.options import flag_of, given_options

@@ -1,15 +1,35 @@
 """A job's own flags, and what it tells its workers about its rows. `--help` imports this, so it imports little."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from unmask.batch.input.columns import Columns
-from unmask.batch.input.files import InputOptions
-from unmask.config.options import option
+from unmask.config.options import option, validate
 from unmask.config.sampling import SamplingParams
+from unmask.errors import ParameterError
 
 if TYPE_CHECKING:
     from unmask.batch.output.manifest import Manifest
+
+Format = Literal["jsonl", "parquet", "arrow", "csv", "text"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    input: Sequence[str] = option((), "A file, folder or quoted glob, also at s3://, gs:// or hf://, or -.")
+    input_format: Format | None = option(None, "By default from each file's name, and jsonl for standard input.")
+    delimiter: str | None = option(None, "A CSV's delimiter, or `tab`; by default the one that its header uses.")
+    quoting: bool | None = option(None, "Whether double quotes enclose a CSV's cells, or are part of their text.")
+
+    def __post_init__(self) -> None:
+        validate(self)
+        if "" in self.input:
+            raise ParameterError("input", "--input is empty")
+        if self.delimiter in ("tab", r"\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '" \r\n'):
+            raise ParameterError("delimiter", f"--delimiter is one character, such as ';'; got {self.delimiter!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,49 +2,35 @@
 
 import json
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import pyarrow
+
+from unmask.batch.input.arrow import rows_of, struct_paths
 from unmask.batch.input.columns import DECISION, Columns, has_decision_columns, is_openai, is_set
 from unmask.batch.input.readers import Record
 from unmask.batch.options import RowOptions
+from unmask.batch.output.answers import ALWAYS, FLAT, cells_of
+from unmask.batch.output.lines import free_name
 from unmask.config.engine import EngineConfig
-from unmask.config.options import construct
+from unmask.config.options import construct, options_of
 from unmask.config.sampling import SamplingParams
 from unmask.errors import ParameterError
 
 
 class Generate:
-    """A class for `Dataset.map_batches`. Its other keywords are the fields of `EngineConfig`.
+    """A class for `Dataset.map_batches`. Its other keywords are the fields of `Columns` and of `EngineConfig`.
 
     Rows are read as by `unmask batch`. They keep their columns, and gain `text`, `reasoning`, `finish_reason`,
     `prompt_tokens`, `completion_tokens`, `error`, and `output`: all of the answer, as JSON.
     Calls are asynchronous, so Ray overlaps batches and the engine does not drain between them.
     """
 
-    def __init__(
-        self,
-        model: str = "demo",
-        sampling_params: SamplingParams | None = None,
-        *,
-        prompt_column: str | None = None,
-        chat: bool = False,
-        template: str | None = None,
-        system: str | None = None,
-        row_params: bool | None = None,
-        param_columns: Sequence[str] = (),
-        **options: Any,
-    ) -> None:
+    def __init__(self, model: str = "demo", sampling_params: SamplingParams | None = None, **options: Any) -> None:
         from unmask.batch.worker import SharedWorker  # imports torch, which the driver does without
 
-        self._columns = Columns(
-            prompt_column=prompt_column,
-            chat=chat,
-            template=template,
-            system=system,
-            row_params=row_params,
-            param_columns=param_columns,
-        )
+        self._columns = Columns(**{o.name: options.pop(o.name) for o in options_of(Columns) if o.name in options})
         row_options = RowOptions(sampling_params or SamplingParams(), self._columns)
         config = construct(EngineConfig, {"model": str(model), **options})
         self._is_seeded = row_options.params.seed is not None or config.seed is not None
@@ -53,13 +39,7 @@ class Generate:
 
     async def __call__(self, batch: Any) -> Any:
         """Answers a batch in any `batch_format`. It returns an Arrow table, so a column of nulls keeps its type."""
-        import pyarrow
         from ray.data.block import BlockAccessor
-
-        from unmask.batch.input.arrow import rows_of, struct_paths
-        from unmask.batch.output.answers import ALWAYS, cells_of
-        from unmask.batch.output.flat import ANSWER
-        from unmask.batch.output.lines import free_name
 
         table = BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
         names = table.column_names
@@ -71,9 +51,9 @@ class Generate:
         for answer in answers:
             del answer["row"]
         cells = [cells_of(answer, ALWAYS) | {"output": json.dumps(answer)} for answer in answers]
-        added = pyarrow.Table.from_pylist(cells, ANSWER)
-        table = table.rename_columns([free_name(name, ANSWER.names, names) for name in names])
-        for name in ANSWER.names:
+        added = pyarrow.Table.from_pylist(cells, FLAT)
+        table = table.rename_columns([free_name(name, FLAT.names, names) for name in names])
+        for name in FLAT.names:
             table = table.append_column(name, added[name])
         return table
 
@@ -89,7 +69,7 @@ class Generate:
         if absent := sorted(set(columns.param_columns) - set(names)):
             raise ParameterError("param_columns", f"the dataset has {names} and not {absent[0]!r}")
         if columns.template is not None:
-            if missing := sorted(columns.jinja.columns - set(names)):
+            if missing := sorted(columns.jinja().columns - set(names)):
                 raise ParameterError("template", f"the dataset has {names} and not {missing[0]!r}, which template uses")
             return names
         if is_openai(dict.fromkeys(names)):
@@ -103,8 +83,6 @@ class Generate:
 
 def _plain(value: Any) -> Any:
     """Turns NumPy values into Python's. Ray stores lists of equal length as tensors, which read back as arrays."""
-    import numpy as np  # `--help` imports this module
-
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):

@@ -56,13 +56,11 @@ def open_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
 
 def may_compile(record: Record, options: RowOptions) -> bool:
     """Whether the row's first step may have to compile a grammar. The job's own is compiled before any row."""
+    if options.tool_fields:
+        return True
     if is_openai(record.fields):
-        return parse.may_compile(record.fields.get("body")) or bool(options.tool_fields)
-    if options.columns.params.isdisjoint(record.fields):
-        return bool(options.tool_fields)
-    return any(is_set(record.fields.get(name)) for name in options.columns.params & SCHEMAS) or bool(
-        options.tool_fields
-    )
+        return parse.may_compile(record.fields.get("body"))
+    return any(name in options.columns.params and is_set(record.fields.get(name)) for name in SCHEMAS)
 
 
 def _carried(fields: Json, options: RowOptions, reserved: Collection[str], used: Collection[str] = ()) -> Json:

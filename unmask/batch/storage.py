@@ -3,34 +3,20 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+
+from pyarrow import fs
 
 from unmask.errors import ParameterError
 
-if TYPE_CHECKING:
-    from pyarrow.fs import FileSystem
-
 SCHEMES = ("s3", "gs", "hf")
-
-
-@dataclass(frozen=True, slots=True)
-class Location:
-    """A file or folder in some file system."""
-
-    fs: "FileSystem"
-    path: str  # as `fs` spells it
-    url: str  # as the user would spell it
 
 
 def is_url(text: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", text) is not None
 
 
-def locate(url: str, option: str) -> Location:
-    """The place that a URL names. `option` is the flag that gave it, `input` or `output`."""
-    from pyarrow import fs
-
+def locate(url: str, option: str) -> tuple[fs.FileSystem, str]:
+    """A URL's file system, and its path there. `option` is the flag that gave it, `input` or `output`."""
     scheme, _, path = url.partition("://")
     bucket = path.partition("/")[0]
     if scheme not in SCHEMES:
@@ -48,7 +34,7 @@ def locate(url: str, option: str) -> Location:
             # Google's client would retry for 15 minutes, even if the fault is that it has no credentials.
             query = "?retry_limit_seconds=30" if scheme == "gs" else ""
             system, _ = fs.FileSystem.from_uri(f"{scheme}://{bucket}{query}")
-    return Location(system, path.rstrip("/"), url)
+    return system, path.rstrip("/")
 
 
 @contextmanager

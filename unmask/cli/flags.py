@@ -21,6 +21,7 @@ from unmask.config.strict_json import unique_keys
 from unmask.errors import ParameterError
 
 LENGTHS = ("max_model_len", "max_num_batched_tokens")
+TEXTS = ("template", "system")  # these may be given as @FILE, as JSON may
 CODE: dict[Any, str] = {Sequence[type]: "FILE.py:CLASS", Sequence[Callable[..., Any]]: "FILE.py:FUNCTION"}
 UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
@@ -62,7 +63,7 @@ def _flag(spec: Option) -> Parameter:
     elif spec.choices:
         metavar = "NAME"
         text += " An unknown name lists the known ones."
-    elif get_origin(kind) is Mapping:
+    elif get_origin(kind) is Mapping or kind is Any:
         kind, metavar = str, "JSON|@FILE"
     elif get_origin(kind) is Sequence:
         (item,) = get_args(kind)
@@ -71,15 +72,6 @@ def _flag(spec: Option) -> Parameter:
     default = False if spec.default in (None, ()) else str(spec.default)
     flag = typer.Option(help=text, metavar=metavar, show_default=default)
     return Parameter(spec.name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, flag])
-
-
-def json_flag(name: str, value: str) -> Any:
-    """Reads a flag's JSON. A value such as `@file.json` names a file that holds it."""
-    try:
-        text = Path(value[1:]).read_bytes() if value.startswith("@") else value
-        return json.loads(text, object_pairs_hook=unique_keys)
-    except (ValueError, OSError, RecursionError) as error:
-        raise ParameterError(name, f"{flag_of(name)} cannot be read: {error}") from None
 
 
 def _length(name: str, value: str) -> int:
@@ -93,14 +85,15 @@ def _length(name: str, value: str) -> int:
 def _parse(spec: Option, value: Any) -> Any:
     if spec.name in LENGTHS:
         return _length(spec.name, value)
-    if get_origin(spec.kind) is Mapping:
-        return json_flag(spec.name, value)
     try:
-        if spec.kind in CODE:
-            return [load_named(name) for name in value]
-    except (ValueError, ImportError, AttributeError, SyntaxError) as error:
+        if get_origin(spec.kind) is Mapping or spec.kind is Any:
+            given = Path(value[1:]).expanduser().read_bytes() if value.startswith("@") else value
+            return json.loads(given, object_pairs_hook=unique_keys)
+        if spec.name in TEXTS and value.startswith("@"):
+            return Path(value[1:]).expanduser().read_text("utf-8-sig").removesuffix("\n")
+        return [load_named(name) for name in value] if spec.kind in CODE else value
+    except (ValueError, OSError, RecursionError, ImportError, AttributeError, SyntaxError) as error:
         raise ParameterError(spec.name, f"{flag_of(spec.name)} cannot be read: {error}") from None
-    return value
 
 
 def load_named(name: str) -> Any:
@@ -133,15 +126,13 @@ class AnswerForm:
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFlags:
-    tools: str | None = option(None, "A JSON list of tools in OpenAI's shape, or @FILE.")
+    tools: Any = option(None, "A list of tools in OpenAI's shape.")
     tool_choice: str | None = option(None, "auto, none, required, or the name of the function to call.")
     parallel_tool_calls: bool | None = option(None, "Whether an answer may have several calls; by default it may.")
 
     def fields(self) -> dict[str, Any]:
         """The flags as fields of a chat request."""
         fields = given_options(self)
-        if self.tools is not None:
-            fields["tools"] = json_flag("tools", self.tools)
         if self.tool_choice not in (None, "auto", "none", "required"):
             fields["tool_choice"] = {"type": "function", "function": {"name": self.tool_choice}}
         return fields

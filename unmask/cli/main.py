@@ -17,22 +17,16 @@ from unmask.cli.serve_line import own_flags
 from unmask.errors import GenerationError, MissingExtraError, ModelError, ParameterError
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _unmask(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """A serving engine for diffusion language models."""
+    if version:
         print(f"unmask {unmask.__version__}")
         raise typer.Exit
 
 
-def _common_flags(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    """Typer reads the flags that come before a command from this signature."""
-
-
 def build_app() -> typer.Typer:
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.info.help = "A serving engine for diffusion language models."
-    app.callback()(_common_flags)
+    app.callback(invoke_without_command=True)(_unmask)
     for command in (generate, chat, decide, batch, serve, playground, bench, doctor, tune, quantize):
         app.command()(with_flags(command))
     return app

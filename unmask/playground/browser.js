@@ -1,4 +1,4 @@
-// The part of the playground that runs in the browser. storage.py and chat.py describe what it stores.
+// The part of the playground that runs in the browser. page.py and chat.py describe what it stores.
 window.playground = (() => {
   const CHAT = "unmask-chat", TAB = "unmask-tab", SETTING = "unmask-setting-", VERSION = 1;
   let unsaved = ""; // turns that the browser refused to store

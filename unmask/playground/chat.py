@@ -13,12 +13,12 @@ from typing import Any, Literal
 import gradio as gr
 from pydantic import BaseModel, ValidationError
 
-from unmask.engine.output.records import CompletionOutput, FinishReason, Phase, Thought
+from unmask.engine.output.records import CompletionOutput
 from unmask.errors import ParameterError
 from unmask.playground import views
 from unmask.playground.controls import PRIVATE, RunButtons, Values, decoding_panel, html_box, model_picker, slow_motion
-from unmask.playground.playback import Frame, Models, play, tidy
-from unmask.playground.storage import kept
+from unmask.playground.playback import OF_THE_ANSWER, Export, Frame, Models, play, tidy
+from unmask.playground.settings import kept
 from unmask.reasoning import Ledger
 
 _KEEP_LAST = (
@@ -117,25 +117,6 @@ def _unchanged(frame: Frame, problem: str) -> str:
     return views.card(replace(frame, output=None, error=f"{problem}. The chat is as it was."))
 
 
-class Export(BaseModel):
-    """What `Frame.export` gives."""
-
-    version: Literal[1, 2]  # Version 1 leaves the stop token out.
-    model: str
-    messages: list[dict[str, str]] | None
-    prompt: str | None
-    settings: dict[str, Any]
-    thoughts: list[Thought]
-    thinking_ended_itself: bool | None
-    text: str
-    boxed_answer: str | None
-    finish_reason: FinishReason
-    token_ids: list[int]
-    commit_steps: list[int]
-    forwards: int
-    phases: dict[str, Phase]
-
-
 class StoredTurn(BaseModel):
     """An export, and what else a card shows."""
 
@@ -148,32 +129,15 @@ class StoredTurn(BaseModel):
 
     @property
     def answer(self) -> CompletionOutput:
-        export = self.export
-        return CompletionOutput(
-            0,
-            export.text,
-            export.token_ids,
-            export.finish_reason,
-            export.commit_steps,
-            forwards=export.forwards,
-            reasoning=self.reasoning,
-            thoughts=export.thoughts,
-            thinking_ended_itself=export.thinking_ended_itself,
-            phases=export.phases,
-        )
+        stored = {name: getattr(self.export, name) for name in OF_THE_ANSWER}
+        return CompletionOutput(0, reasoning=self.reasoning, **stored)
 
 
 def write_turn(frame: Frame) -> str:
     assert frame.answer
-    turn = {
-        "version": 1,
-        "question": frame.question,
-        "settings": frame.settings,
-        "reasoning": frame.answer.reasoning,
-        "thinks_in_blocks": frame.thinks_in_blocks,
-        "export": frame.export(),
-    }
-    return json.dumps(turn, ensure_ascii=False, separators=(",", ":"))
+    asked = {"version": 1, "question": frame.question, "settings": frame.settings}
+    answered = {"reasoning": frame.answer.reasoning, "thinks_in_blocks": frame.thinks_in_blocks}
+    return json.dumps(asked | answered | {"export": frame.export()}, ensure_ascii=False, separators=(",", ":"))
 
 
 def read_turns(stored: str) -> tuple[list[StoredTurn], list[str]]:

@@ -11,8 +11,7 @@ import gradio as gr
 
 from unmask.config.sampling import SamplingParams
 from unmask.playground.playback import Models
-from unmask.playground.settings import SettingsPanel
-from unmask.playground.storage import kept
+from unmask.playground.settings import SettingsPanel, kept
 
 Updates = AsyncGenerator[Any, None]  # the new contents of a tab's cards, again and again
 Values = Mapping[Any, Any]  # what Gradio passes for a set of inputs: each one's value, by component

@@ -1,6 +1,7 @@
 """The decisions tab: a state, images and typed questions in, and a bar for every answer out."""
 
 from collections.abc import AsyncGenerator
+from functools import partial
 
 import gradio as gr
 
@@ -12,8 +13,7 @@ from unmask.errors import GenerationError, MissingExtraError, ParameterError
 from unmask.playground import views
 from unmask.playground.controls import RunButtons, Values, html_box, model_picker
 from unmask.playground.playback import Models, loaded
-from unmask.playground.settings import SettingsPanel, read_settings
-from unmask.playground.storage import kept
+from unmask.playground.settings import SettingsPanel, kept, read_settings
 
 _STATE = "I was charged twice."
 _QUESTIONS = """{
@@ -28,18 +28,11 @@ def decisions_tab(models: Models) -> None:
     with gr.Row():
         with gr.Column():
             model = model_picker(models, "decisions")
-            state = gr.Textbox(_STATE, label="State", lines=2, elem_id=kept("decisions", "state"))
-            questions = gr.Textbox(
-                _QUESTIONS,
-                label="Questions (JSON)",
-                lines=6,
-                elem_classes="code",
-                elem_id=kept("decisions", "questions"),
-            )
-            instructions = gr.Textbox(
-                label="Instructions", placeholder="optional", elem_id=kept("decisions", "instructions")
-            )
-            # As uploaded: the engine checks them.
+            key = partial(kept, "decisions")
+            state = gr.Textbox(_STATE, label="State", lines=2, elem_id=key("state"))
+            questions = gr.Textbox(_QUESTIONS, label="Questions (JSON)", lines=6, elem_id=key("questions"))
+            instructions = gr.Textbox(label="Instructions", placeholder="optional", elem_id=key("instructions"))
+            # These are plain files, so that Gradio does not convert them. The engine checks them.
             images = gr.File(label="Images (not kept after a reload)", file_count="multiple", height=130)
             panel = SettingsPanel(DecisionSettings, "decisions", "Decision settings")
         with gr.Column(), gr.Column(elem_classes="stage"):

@@ -5,24 +5,47 @@ import logging
 import uuid
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
+
+from pydantic import BaseModel
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.prompt import Prompt
-from unmask.engine.output.records import CompletionOutput, RequestOutput
+from unmask.engine.output.records import CompletionOutput, FinishReason, Phase, RequestOutput, Thought
 from unmask.entrypoints.async_llm import AsyncLLM, EngineDeadError
 from unmask.errors import ParameterError
 from unmask.playground.settings import Typed, read_settings
 from unmask.playground.toys import TOYS
 from unmask.reasoning import boxed_answer
 
-EXPORT_VERSION = 2
 FRAME_SECONDS = 0.05  # between frames, without slow motion
 HEAD_START_SECONDS = 0.3  # a built-in model finishes in this time, before drawing can slow it down
 
 Models = Mapping[str, AsyncLLM]
 logger = logging.getLogger(__name__)
+
+
+class Export(BaseModel):
+    """A finished turn, as Export JSON saves it."""
+
+    version: Literal[1, 2]  # Version 1 leaves the stop token out.
+    model: str
+    messages: list[dict[str, str]] | None
+    prompt: str | None
+    settings: dict[str, Any]
+    thoughts: list[Thought]
+    thinking_ended_itself: bool | None
+    text: str
+    boxed_answer: str | None
+    finish_reason: FinishReason
+    token_ids: list[int]
+    commit_steps: list[int]
+    forwards: int
+    phases: dict[str, Phase]
+
+
+OF_THE_ANSWER = Export.model_fields.keys() & {field.name for field in fields(CompletionOutput)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,23 +72,10 @@ class Frame:
 
     def export(self) -> dict[str, Any]:
         assert self.output and self.answer and self.params
-        answer = self.answer
-        return {
-            "version": EXPORT_VERSION,
-            "model": self.model,
-            "messages": self.messages,
-            "prompt": self.output.prompt,
-            "settings": self.params.given(),
-            "thoughts": [asdict(thought) for thought in answer.thoughts],
-            "thinking_ended_itself": answer.thinking_ended_itself,
-            "text": answer.text,
-            "boxed_answer": boxed_answer(answer.text),
-            "finish_reason": answer.finish_reason,
-            "token_ids": answer.token_ids,
-            "commit_steps": answer.commit_steps,
-            "forwards": answer.forwards,
-            "phases": {name: asdict(phase) for name, phase in answer.phases.items()},
-        }
+        request: dict[str, Any] = {"model": self.model, "messages": self.messages, "prompt": self.output.prompt}
+        answer = {name: getattr(self.answer, name) for name in OF_THE_ANSWER}
+        settings, boxed = self.params.given(), boxed_answer(self.answer.text)
+        return Export(version=2, settings=settings, boxed_answer=boxed, **request, **answer).model_dump()
 
 
 def loaded(models: Models, name: str) -> AsyncLLM:

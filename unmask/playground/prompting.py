@@ -10,7 +10,7 @@ import gradio as gr
 from unmask.playground import views
 from unmask.playground.controls import PRIVATE, RunButtons, Values, decoding_panel, html_box, model_picker, slow_motion
 from unmask.playground.playback import Frame, Models, play, tidy
-from unmask.playground.storage import kept
+from unmask.playground.settings import kept
 from unmask.playground.toys import TOYS
 
 _PROMPT = "Why is the sky blue?"  # for a model that is not built in

@@ -7,10 +7,14 @@ import gradio as gr
 
 from unmask.config.options import Option, options_of
 from unmask.config.strict_json import read_json
-from unmask.playground.storage import kept
 
 T = TypeVar("T")
 Typed = Mapping[str, str]  # by option; one that is left out or blank has its default
+
+
+def kept(*names: str) -> str:
+    """The element id for a control whose value the browser stores. Changing an id loses what visitors stored."""
+    return "unmask-setting-" + "-".join(names)
 
 
 class SettingsPanel:

@@ -1,4 +1,4 @@
-"""Several engines as Ray actors. Ray's pool routes chunks of rows, and Ray restarts and retries what dies."""
+"""Several engines as Ray actors. Each gets chunks of rows as it has room, and Ray restarts and retries what dies."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -6,20 +6,23 @@ from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+import ray
+
 from unmask.batch.input.readers import Record
 from unmask.batch.options import RowOptions
 from unmask.batch.output.lines import Result
 from unmask.batch.output.manifest import Identity
 from unmask.config.engine import EngineConfig
 from unmask.errors import GenerationError, ModelError
-from unmask.replicas.placement import REFUSALS, Placement, place
+from unmask.replicas.cluster import REFUSALS, place
+from unmask.replicas.placement import Placement
 
 if TYPE_CHECKING:
     from unmask.batch.worker import SharedWorker
 
 CHUNK_ROWS = 16
 BATCHES_AHEAD = 4  # a chunk is answered only when its longest row ends, so one batch of rows would not fill the engine
-# Of each replica. Calls are retried without limit, since Ray would use up any limit before it notices a lost machine.
+# How often a replica may restart. Calls are retried without limit, or Ray would give up before it sees a lost machine.
 RESTARTS = 10
 
 
@@ -52,58 +55,42 @@ class Replicas:
     def __init__(self, actors: list[Any], max_num_seqs: int) -> None:
         self.actors = actors
         self._chunk_rows = min(CHUNK_ROWS, max_num_seqs)
-        self._chunks_each = BATCHES_AHEAD * max_num_seqs // self._chunk_rows
-        self._calls: dict[int, Any] = {}  # those not yet answered, by their first row
+        self._free = actors * (BATCHES_AHEAD * max_num_seqs // self._chunk_rows)  # an entry for each chunk that fits
+        self._calls: dict[Any, Any] = {}  # those not yet answered, each with its actor
 
     def identify(self) -> Identity:
-        import ray
-
         first, *others = ray.get([actor.identify.remote() for actor in self.actors])
         if any(other.model != first.model for other in others):
             raise ModelError("the model's files differ between the cluster's machines")
         if any(other.decoding != first.decoding for other in others):
-            raise ModelError(
-                "the model's path leads to folders whose names give different decodings on the cluster's machines"
-            )
+            raise ModelError("the model's folder has names that give different decodings on the cluster's machines")
         return first._replace(description=f"{len(self.actors)} x {first.description}")
 
     def run(self, records: Iterable[Record]) -> Iterator[list[Result]]:
-        from ray.util import ActorPool
-
-        pool = ActorPool(self.actors * self._chunks_each)  # it gives each entry one call at a time
         remaining = iter(records)
-
-        def call(actor: Any, chunk: list[Record]) -> Any:
-            return self._calls.setdefault(chunk[0].number, actor.answer.remote(chunk))
-
-        def next_answered() -> list[Result]:
-            results = pool.get_next_unordered()
-            del self._calls[results[0].row]
-            return results
-
         while chunk := list(islice(remaining, self._chunk_rows)):
-            if not pool.has_free():
-                yield next_answered()
-            pool.submit(call, chunk)
-        while pool.has_next():
-            yield next_answered()
+            if not self._free:
+                yield self._next_answered()
+            actor = self._free.pop()
+            self._calls[actor.answer.remote(chunk)] = actor
+        while self._calls:
+            yield self._next_answered()
+
+    def _next_answered(self) -> list[Result]:
+        (call,), _ = ray.wait(list(self._calls))
+        self._free.append(self._calls.pop(call))
+        return ray.get(call)
 
     def close(self) -> None:
         """Cancels the open calls, or Ray would log that it will retry each."""
-        import ray
-
-        for call in self._calls.values():
+        for call in self._calls:
             ray.cancel(call)
 
 
 @contextmanager
 def start_replicas(placement: Placement, config: EngineConfig, options: RowOptions) -> Iterator[Replicas]:
     with ExitStack() as afterwards, place(config, placement) as (cpus, gpus):
-        import ray
-
-        actor: Any = ray.remote(Replica).options(
-            num_cpus=cpus, num_gpus=gpus, max_restarts=RESTARTS, max_task_retries=-1
-        )
+        actor: Any = ray.remote(num_cpus=cpus, num_gpus=gpus, max_restarts=RESTARTS, max_task_retries=-1)(Replica)
         actors = [actor.remote(config, options, cpus) for _ in range(placement.count)]
         # They end with the connection, unless that is the caller's own.
         afterwards.callback(lambda: [ray.kill(each) for each in actors if ray.is_initialized()])

@@ -1,4 +1,4 @@
-"""Starts a private Ray on this machine, or joins a cluster."""
+"""Starts a private Ray on this machine, or joins a cluster, and shares it out among the replicas."""
 
 import logging
 import os
@@ -8,11 +8,39 @@ import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from unmask.errors import ParameterError, require_extra
-from unmask.replicas import internals
+import ray
 
+from unmask.config.engine import EngineConfig
+from unmask.errors import MissingExtraError, ModelError, ParameterError
+from unmask.replicas import internals
+from unmask.replicas.placement import Placement
+
+logger = logging.getLogger(__name__)
+
+REFUSALS = (ParameterError, ModelError, MissingExtraError, OSError)  # a replica's errors that need no traceback
 LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 JOIN_SECONDS = 10
+
+
+@contextmanager
+def place(config: EngineConfig, placement: Placement) -> Iterator[tuple[int, int]]:
+    """Connects to Ray for the block, and yields how many CPUs and GPUs each replica gets."""
+    if config.device.startswith("cuda:"):
+        raise ParameterError("device", "Ray gives each replica its GPU; choose among them with CUDA_VISIBLE_DEVICES")
+    with connect(placement.ray_address, placement.count * (placement.cpus_per_replica or 1)):
+        total, count = ray.cluster_resources(), placement.count
+        gpus = config.tensor_parallel_size * (config.device == "cuda" or (config.device == "auto" and "GPU" in total))
+        nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        # The most CPUs that each replica can have if all are to fit. A replica cannot span machines.
+        fitting = (each for each in range(max(nodes), 0, -1) if sum(node // each for node in nodes) >= count)
+        cpus = placement.cpus_per_replica or gpus or next(fitting, 1)
+        for kind, each in (("GPU", gpus), ("CPU", cpus)):
+            if (needed := each * count) > (there := total.get(kind, 0)):
+                shortage = f"--replicas {count} needs {needed} {kind}s, and Ray has {there:g}"
+                if placement.ray_address is None:
+                    raise ParameterError("replicas", shortage)
+                logger.warning("%s; waiting for the cluster to grow", shortage)
+        yield cpus, gpus
 
 
 @contextmanager
@@ -22,9 +50,6 @@ def connect(address: str | None = None, min_cpus: int = 1) -> Iterator[None]:
     Without an address, Ray starts here with at least `min_cpus` logical CPUs, and ends with the block or the process.
     It listens on 127.0.0.1 only, and contacts no other host.
     """
-    require_extra("ray", "ray")
-    import ray
-
     if address is not None:
         address = _cluster_address(address)
     with ExitStack() as undo:
@@ -32,11 +57,11 @@ def connect(address: str | None = None, min_cpus: int = 1) -> Iterator[None]:
             _set_variable(undo, "RAY_USAGE_STATS_ENABLED", "0")
             if address is None or address.rpartition(":")[0] in LOOPBACK:
                 _set_variable(undo, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # for the processes that Ray starts
-                internals.stay_on_loopback(undo)
+                undo.enter_context(internals.loopback_only())
             undo.callback(ray.shutdown)
             on_sigterm = signal.getsignal(signal.SIGTERM)
             if address is None:
-                internals.skip_api_server(undo)
+                undo.enter_context(internals.no_api_server())
                 ray.init(
                     "local",
                     num_cpus=max(internals.cpu_count(), min_cpus),
@@ -70,8 +95,6 @@ def _set_variable(undo: ExitStack, name: str, value: str) -> None:
 
 
 def _join(address: str) -> None:
-    import ray
-
     try:
         if address != "auto":  # Ray would try a wrong address for many minutes
             host, _, port = address.removeprefix("ray://").rpartition(":")

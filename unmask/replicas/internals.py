@@ -3,13 +3,12 @@
 Ray's safety here rests on these patches, so each first checks that Ray still reads the name that it replaces.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
-from importlib import import_module
-from importlib.metadata import version
+from contextlib import AbstractContextManager, suppress
 from pkgutil import resolve_name
 from typing import Any
+from unittest.mock import patch
+
+import ray
 
 from unmask.errors import MissingExtraError
 
@@ -17,27 +16,20 @@ from unmask.errors import MissingExtraError
 ROUTER = "ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router.PrefixCacheAffinityRouter"
 ROUTER_ACTOR = "LlmPrefixTreeActor"  # the router's memory of prompts
 
-# For each patch: the module, the name in it, and the function that reads the name.
-_CLUSTER_MODE = "ray._private.ray_constants", "ENABLE_RAY_CLUSTER", "ray._private.services:get_node_ip_address"
-_API_SERVER = "ray._private.services", "start_api_server", "ray._private.node:Node.start_api_server"
-_REPLICA_PORT = (
-    "ray.serve._private.replica",
-    "add_port_to_grpc_server",
-    "ray.serve._private.replica:Replica._on_initialized",
-)
 
-
-def stay_on_loopback(undo: ExitStack) -> None:
+def loopback_only() -> AbstractContextManager[Any]:
     """Turns on Ray's one-machine mode, without which it listens on the outside address in place of 127.0.0.1.
 
     The mode has an environment variable, but Ray reads that only when it is imported.
     """
-    undo.callback(_patch(*_CLUSTER_MODE, False))
+    name = _checked("ray._private.ray_constants.ENABLE_RAY_CLUSTER", "ray._private.services:get_node_ip_address")
+    return patch(name, False)
 
 
-def skip_api_server(undo: ExitStack) -> None:
+def no_api_server() -> AbstractContextManager[Any]:
     """Keeps Ray's API server from starting. Even with no dashboard, it queries three clouds' metadata services."""
-    undo.callback(_patch(*_API_SERVER, lambda *arguments, **options: ("", None)))
+    name = _checked("ray._private.services.start_api_server", "ray._private.node:Node.start_api_server")
+    return patch(name, lambda *arguments, **options: ("", None))
 
 
 def confine_replica_port() -> None:
@@ -45,11 +37,10 @@ def confine_replica_port() -> None:
 
     Ray would open it on all interfaces after the replica's constructor, and it takes pickles and needs no key.
     """
-    import ray
-
-    add_port = _find(*_REPLICA_PORT)
-    host = ray.util.get_node_ip_address()
-    _patch(*_REPLICA_PORT, lambda server, _: add_port(server, f"[{host}]:0" if ":" in host else f"{host}:0"))
+    module = "ray.serve._private.replica"
+    name = _checked(f"{module}.add_port_to_grpc_server", f"{module}:Replica._on_initialized")
+    add_port, host = resolve_name(name), ray.util.get_node_ip_address()
+    patch(name, lambda server, _: add_port(server, f"[{host}]:0" if ":" in host else f"{host}:0")).start()
 
 
 def cpu_count() -> int:
@@ -57,20 +48,13 @@ def cpu_count() -> int:
     return int(resolve_name("ray._private.utils:get_num_cpus")(override_docker_cpu_warning=True))
 
 
-def _find(module: str, name: str, reader: str) -> Any:
-    try:
-        if name in resolve_name(reader).__code__.co_names:
-            return getattr(import_module(module), name)
-    except (ImportError, AttributeError):
-        pass
+def _checked(name: str, reader: str) -> str:
+    """Returns a name in one of Ray's modules, if it exists and the function `reader` still reads it."""
+    with suppress(ImportError, AttributeError):
+        resolve_name(name)
+        if name.rpartition(".")[2] in resolve_name(reader).__code__.co_names:
+            return name
     raise MissingExtraError(
-        f"Ray {version('ray')} does not use {module}.{name}, so unmask cannot keep it off the network; "
+        f"Ray {ray.__version__} does not use {name}, so unmask cannot keep it off the network; "
         "install a version that the 'ray' extra allows"
     )
-
-
-def _patch(module: str, name: str, reader: str, value: object) -> Callable[[], None]:
-    """Sets a name in one of Ray's modules, and returns a function that undoes that."""
-    before, put = _find(module, name, reader), partial(setattr, import_module(module), name)
-    put(value)
-    return partial(put, before)

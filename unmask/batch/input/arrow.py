@@ -62,17 +62,17 @@ def common_features(shards: Sequence[Shard]) -> dict[str, Any]:
 
 def rows_of(table: pyarrow.Table | pyarrow.RecordBatch, decoded: Collection[str] | None = None) -> list[dict[str, Any]]:
     """A table's rows. With `decoded`, the other columns are left as Arrow gives them."""
+    names = table.schema.names
     columns = [
         values_of(column) if decoded is None or name in decoded else column.to_pylist(maps_as_pydicts="strict")
-        for name, column in zip(table.schema.names, table.columns, strict=True)
+        for name, column in zip(names, table.columns, strict=True)
     ]
-    names = table.schema.names
     return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def values_of(column: pyarrow.Array | pyarrow.ChunkedArray) -> list[Any]:
     values = column.to_pylist(maps_as_pydicts="strict")
-    return list(map(decode, values)) if (decode := _decoder(column.type)) else values
+    return [_decoded(value, decode) for value in values] if (decode := _decoder(column.type)) else values
 
 
 def struct_paths(fields: pyarrow.Schema | pyarrow.StructType, above: KeyPath = ()) -> frozenset[KeyPath]:
@@ -94,36 +94,19 @@ def is_list(kind: pyarrow.DataType) -> bool:
 
 def _decoder(kind: pyarrow.DataType) -> Decode | None:
     """What undoes Arrow's encoding of a value of this type, or None if there is nothing to undo."""
-    decode: Decode
     if isinstance(kind, pyarrow.JsonType):
-        decode = json.loads
-    elif types.is_float32(kind):
-        decode = _shortest_float
-    elif types.is_struct(kind):
-        fields = {field.name: _decoder(field.type) or _same for field in kind}
-
-        def decode(value: Any) -> Any:  # Arrow pads each object with the keys of the others, set to null
-            return {key: fields[key](item) for key, item in value.items() if item is not None}
-
-    elif types.is_map(kind) and (inner := _decoder(kind.item_type)):
-
-        def decode(value: Any) -> Any:
-            return {key: inner(item) for key, item in value.items()}
-
-    elif is_list(kind) and (each := _decoder(kind.value_type)):
-
-        def decode(value: Any) -> Any:
-            return list(map(each, value))
-
-    else:
-        return None
-    return lambda value: None if value is None else decode(value)
+        return json.loads
+    if types.is_float32(kind):  # this gives 0.1 for what Python would show as 0.10000000149011612
+        return lambda value: float(str(np.float32(value)))
+    if types.is_struct(kind):  # Arrow pads each object with the keys of the others, set to null
+        fields = {field.name: _decoder(field.type) for field in kind}
+        return lambda value: {key: _decoded(item, fields[key]) for key, item in value.items() if item is not None}
+    if types.is_map(kind) and (inner := _decoder(kind.item_type)):
+        return lambda value: {key: _decoded(item, inner) for key, item in value.items()}
+    if is_list(kind) and (each := _decoder(kind.value_type)):
+        return lambda value: [_decoded(item, each) for item in value]
+    return None
 
 
-def _shortest_float(value: float) -> float:
-    """Gives 0.1 for the float32 that Python would show as 0.10000000149011612."""
-    return float(str(np.float32(value)))
-
-
-def _same(value: Any) -> Any:
-    return value
+def _decoded(value: Any, decode: Decode | None) -> Any:
+    return value if value is None or decode is None else decode(value)

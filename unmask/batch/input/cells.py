@@ -5,7 +5,7 @@ A column has a type only if all its cells do, so one "42" among other texts stay
 
 import re
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 from unmask.config.strict_json import all_within, read_json
 from unmask.errors import ParameterError
@@ -26,12 +26,8 @@ class Cell(str):
 class _WrittenFloat(float):
     """A number that prints as it was written, so that 1.50 keeps its zero."""
 
-    text: str
-
-    def __new__(cls, text: str) -> Self:
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
+    def __init__(self, text: str) -> None:
+        self.text = text
 
     def __str__(self) -> str:
         return self.text

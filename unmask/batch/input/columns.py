@@ -7,14 +7,13 @@ import re
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, get_args, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args, get_origin
 
 from unmask.batch.input.cells import value_of
-from unmask.config.options import flag_of, option, options_of, validate
+from unmask.config.options import option, options_of, validate
 from unmask.config.sampling import SamplingParams
 from unmask.errors import ParameterError
 
@@ -54,6 +53,8 @@ class Columns:
     )
     param_columns: Sequence[str] = option((), "A column that sets its row's parameter. All others are then data.")
 
+    legacy: ClassVar[bool] = False  # whether rows are read as by a job of version 1 or 2
+
     def __post_init__(self) -> None:
         validate(self)
         if self.template is not None and self.prompt_column:
@@ -67,31 +68,14 @@ class Columns:
             object.__setattr__(self, "row_params", None)
 
     @property
-    def legacy(self) -> bool:
-        """Whether rows are read as by a job of version 1 or 2."""
-        return False
-
-    @property
     def knows_names(self) -> bool:
         """Whether columns such as `messages` and `temperature` mean something by their names. With a template, not."""
         return self.template is None or self.legacy
 
-    def with_files_read(self) -> Self:
-        """Replaces each @FILE with the file's text."""
-        texts: dict[str, Any] = {}
-        for name, value in (("template", self.template), ("system", self.system)):
-            if value and value.startswith("@"):
-                try:
-                    texts[name] = Path(value[1:]).expanduser().read_text("utf-8-sig").removesuffix("\n")
-                except (OSError, ValueError) as error:
-                    raise ParameterError(name, f"{flag_of(name)} cannot be read: {error}") from None
-        return replace(self, **texts)
-
-    @property
-    def jinja(self) -> "Template":
+    def jinja(self, markers: "Markers | None" = None) -> "Template":
         from unmask.batch.input.template import compiled  # `--help` does without Jinja
 
-        return compiled(self.template or "", legacy=self.legacy)
+        return compiled(self.template or "", markers, self.legacy)
 
     @cached_property
     def prompts(self) -> tuple[str, ...]:
@@ -103,7 +87,7 @@ class Columns:
     @property
     def needed(self) -> Sequence[str]:
         """The columns that a header must have one of: the prompt's, or those that the template uses."""
-        return self.prompts or sorted(self.jinja.columns)
+        return self.prompts or sorted(self.jinja().columns)
 
     @cached_property
     def params(self) -> frozenset[str]:
@@ -123,10 +107,8 @@ class Columns:
 
     def rendered(self, fields: Fields, markers: "Markers | None" = None) -> str:
         """The template's text for a row. With `markers`, special tokens that a cell spells are escaped to stay text."""
-        from unmask.batch.input.template import compiled
-
         cells = {name: value_of(value) for name, value in fields.items() if is_set(value_of(value))}
-        return compiled(self.template or "", markers, self.legacy).render(cells)
+        return self.jinja(markers).render(cells)
 
     @property
     def sends_chats(self) -> bool:
@@ -168,9 +150,9 @@ class Columns:
         return {name: value for name, value in own.items() if is_set(value) and (name != "mode" or value in MODES)}
 
     def read_cell(self, name: str, text: str) -> Any:
-        """A CSV cell's value."""
+        """A CSV cell's value. A prompt is text, unless the whole cell is a list of messages."""
         if name in self.prompts and name != "messages":
-            return prompt_from_cell(name, text)
+            return conversation(name, text) if _CONVERSATION.fullmatch(text) else text or None
         if (name in self.params and name != "mode") or name == "id" or (name == "messages" and self.knows_names):
             return from_cell(text, str if name == "id" else _KINDS.get(name))
         return text or None
@@ -183,9 +165,7 @@ class LegacyColumns(Columns):
     HTML spell them, and a `tools` column alone leaves its calls in the text.
     """
 
-    @property
-    def legacy(self) -> bool:
-        return True
+    legacy = True
 
 
 def has_decision_columns(names: Collection[str]) -> bool:
@@ -235,11 +215,6 @@ def typed(value: Any, kind: Any) -> Any:
         value = from_cell(value, kind)
     whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
     return int(value) if whole and kind is int else value
-
-
-def prompt_from_cell(name: str, text: str) -> Any:
-    """A cell's prompt: its text, or a conversation if the whole cell is a list of messages."""
-    return conversation(name, text) if _CONVERSATION.fullmatch(text) else text or None
 
 
 def conversation(name: str, text: str) -> Any:

@@ -4,23 +4,21 @@ import hashlib
 import io
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import IO, Any, NamedTuple
 
+import pyarrow
 import xxhash
+from pyarrow.fs import FileSystem
 
 from unmask.batch.input.cells import ColumnTypes
+from unmask.batch.options import Format, InputOptions
 from unmask.batch.storage import reaching
-from unmask.config.options import option, validate
 from unmask.config.strict_json import most_repeated
 from unmask.errors import ParameterError
 
-if TYPE_CHECKING:
-    from pyarrow.fs import FileSystem
-
-Format = Literal["jsonl", "parquet", "arrow", "csv", "text"]
 TABLES = ("parquet", "arrow")  # the formats that store their columns' types
 KeyPath = tuple[str, ...]  # a column's name, and the keys that lead to a value inside it
 SUFFIXES: dict[str, Format] = {
@@ -33,23 +31,6 @@ SUFFIXES: dict[str, Format] = {
 CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4", ".br": "brotli"}
 MAX_LINE = 2**24  # characters
 _UNDECODED = re.compile("[\udc80-\udcff]")
-
-
-@dataclass(frozen=True, kw_only=True)
-class InputOptions:
-    input: Sequence[str] = option((), "A file, folder or quoted glob, also at s3://, gs:// or hf://, or -.")
-    input_format: Format | None = option(None, "By default from each file's name, and jsonl for standard input.")
-    delimiter: str | None = option(None, "A CSV's delimiter, or `tab`; by default the one that its header uses.")
-    quoting: bool | None = option(None, "Whether double quotes enclose a CSV's cells, or are part of their text.")
-
-    def __post_init__(self) -> None:
-        validate(self)
-        if "" in self.input:
-            raise ParameterError("input", "--input is empty")
-        if self.delimiter in ("tab", r"\t"):
-            object.__setattr__(self, "delimiter", "\t")
-        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '" \r\n'):
-            raise ParameterError("delimiter", f"--delimiter is one character, such as ';'; got {self.delimiter!r}")
 
 
 class Line(NamedTuple):
@@ -66,7 +47,7 @@ class Shard:
     name: str  # for messages
     format: Format
     options: InputOptions
-    fs: "FileSystem | None" = None  # None for a local file
+    fs: FileSystem | None = None  # None for a local file
     partition: Mapping[str, Any] = field(default_factory=dict)  # the columns that its folders give, as in `lang=en`
     notes: list[str] = field(default_factory=list)  # for the user, such as which files beside it were skipped
     types: ColumnTypes | None = None  # of a CSV's columns, once they are known
@@ -108,8 +89,6 @@ class Shard:
         return hash.hexdigest()
 
     def lines(self) -> Iterator[Line]:
-        import pyarrow
-
         codec = codec_of(self.path)
         if codec and (stamp := self.stamp()) and not stamp[0]:  # Arrow would take it for an archive of nothing
             raise self.unreadable("the archive is cut short: it has no bytes")

@@ -6,15 +6,18 @@ import shutil
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
-from tempfile import NamedTemporaryFile, gettempdir
+from tempfile import TemporaryDirectory, gettempdir
 from urllib.parse import unquote
 
+from fsspec.utils import glob_translate
+from pyarrow.fs import FileSelector, FileSystem, FileType
+
 from unmask.batch.input.cells import ColumnTypes
-from unmask.batch.input.files import CODECS, SUFFIXES, InputOptions, Shard, ending_of, shown, unreadable
-from unmask.batch.storage import Location, is_url, locate, reaching
+from unmask.batch.input.files import CODECS, SUFFIXES, Shard, ending_of, shown, unreadable
+from unmask.batch.options import InputOptions
+from unmask.batch.storage import is_url, locate, reaching
 from unmask.errors import ParameterError
 
 Own = Collection[Path | str]  # the files that a job writes, as resolved paths or URLs
@@ -35,10 +38,10 @@ def find_shards(options: InputOptions, own: Own = (), legacy: bool = False) -> I
     with ExitStack() as afterwards:
         for given in options.input:
             if given == "-":
-                found = [afterwards.enter_context(_standard_input(options))]
+                found = [_standard_input(options, afterwards)]
             elif is_url(given):
                 with reaching(given, "input", "read"):
-                    found = _remote_shards(locate(given, "input"), options, own)
+                    found = _remote_shards(given, options, own)
             else:
                 found = _local_shards(given, options, own, legacy)
             for shard in found:
@@ -50,18 +53,16 @@ def find_shards(options: InputOptions, own: Own = (), legacy: bool = False) -> I
         yield list(shards.values())
 
 
-@contextmanager
-def _standard_input(options: InputOptions) -> Iterator[Shard]:
+def _standard_input(options: InputOptions, afterwards: ExitStack) -> Shard:
     """A copy of it, since a job reads its input more than once."""
-    with ExitStack() as afterwards:
-        try:
-            path = Path(afterwards.enter_context(NamedTemporaryFile(prefix="unmask-")).name)
-            with path.open("wb") as copy:
-                shutil.copyfileobj(sys.stdin.buffer, copy)
-        except OSError as error:
-            cause = f"it cannot be copied to {gettempdir()} ({error.strerror})"
-            raise unreadable("standard input", f"{cause}. Set TMPDIR to a folder with room, or give a file") from None
-        yield Shard(path, "standard input", options.input_format or "jsonl", options)
+    try:
+        path = Path(afterwards.enter_context(TemporaryDirectory(prefix="unmask-")), "input")
+        with path.open("wb") as copy:
+            shutil.copyfileobj(sys.stdin.buffer, copy)
+    except OSError as error:
+        cause = f"it cannot be copied to {gettempdir()} ({error.strerror})"
+        raise unreadable("standard input", f"{cause}. Set TMPDIR to a folder with room, or give a file") from None
+    return Shard(path, "standard input", options.input_format or "jsonl", options)
 
 
 def _local_shards(given: str, options: InputOptions, own: Own, legacy: bool) -> list[Shard]:
@@ -71,15 +72,15 @@ def _local_shards(given: str, options: InputOptions, own: Own, legacy: bool) -> 
     elif _is_glob(given) and not path.exists():
         base, matches = _before_wildcards(path), list(map(Path, glob.glob(str(path), recursive=True)))
     else:
-        return [_shard(path, options)]
+        return [_shard(path, given, options)]
     files = sorted({file for match in matches for file in _files_in(match) if file.resolve() not in own})
     if legacy:  # those versions knew no partitions and fewer endings, and a glob looked into folders such as _temporary
         files = [file for file in files if not file.name.startswith("_")]
         known = [file for file in files if file.suffix.lower() not in (".bz2", ".lz4", ".br")]
         known = [file for file in known if SUFFIXES.get(ending_of(file)) not in (None, "arrow")]
-        if shards := [_shard(file, options) for file in (files if options.input_format else known)]:
+        if shards := [_shard(file, given, options) for file in (files if options.input_format else known)]:
             return shards
-    return _data_files(given, base, files, options)
+    return _data_files(given, base, files, options, None)
 
 
 def _files_in(path: Path) -> list[Path]:
@@ -89,29 +90,22 @@ def _files_in(path: Path) -> list[Path]:
     return [path / p for p in below if not (path / p).is_dir() and not any(name[0] == "_" for name in p.parts)]
 
 
-def _remote_shards(place: Location, options: InputOptions, own: Own) -> list[Shard]:
-    from fsspec.utils import glob_translate
-    from pyarrow.fs import FileSelector, FileType
-
-    path = Path(place.path)
+def _remote_shards(url: str, options: InputOptions, own: Own) -> list[Shard]:
+    fs, inside = locate(url, "input")
+    path, scheme = Path(inside), url.partition("://")[0]
     base = _before_wildcards(path)
-    kind = place.fs.get_file_info(str(base)).type
+    kind = fs.get_file_info(str(base)).type
     if kind == FileType.NotFound:
-        raise unreadable(place.url, "there is no such file or folder, or your credentials do not show it")
+        raise unreadable(url, "there is no such file or folder, or your credentials do not show it")
     if kind == FileType.File and base == path:
-        return [_shard(path, options, place)]
-    listed = place.fs.get_file_info(FileSelector(str(base), recursive=True))
-    files = sorted(Path(each.path) for each in listed if each.is_file and _url(place, each.path) not in own)
+        return [_shard(path, url, options, fs)]
+    listed = fs.get_file_info(FileSelector(str(base), recursive=True))
+    files = sorted(Path(each.path) for each in listed if each.is_file and f"{scheme}://{each.path}" not in own)
     if base != path:
-        pattern = re.compile(glob_translate(place.path))
+        pattern = re.compile(glob_translate(inside))
         files = [file for file in files if any(pattern.match(str(each)) for each in (file, *file.parents))]
     files = [file for file in files if not any(name.startswith(".") for name in file.relative_to(base).parts)]
-    return _data_files(place.url, base, files, options, place)
-
-
-def _url(place: Location, path: Path | str) -> str:
-    """The URL of another path in the same file system."""
-    return f"{place.url.partition('://')[0]}://{path}"
+    return _data_files(url, base, files, options, fs)
 
 
 def _is_glob(text: str) -> bool:
@@ -122,15 +116,13 @@ def _before_wildcards(path: Path) -> Path:
     return Path(*takewhile(lambda name: not _is_glob(name), path.parts))
 
 
-def _data_files(
-    given: str, base: Path, files: list[Path], options: InputOptions, remote: Location | None = None
-) -> list[Shard]:
+def _data_files(given: str, base: Path, files: list[Path], options: InputOptions, fs: FileSystem | None) -> list[Shard]:
     """The shards among the files that were found below `base`."""
     # Spark and Hadoop keep their records in names such as _SUCCESS and _temporary.
     files = [file for file in files if not any(name.startswith("_") for name in file.relative_to(base).parts)]
     if any(SUFFIXES.get(ending_of(file)) in ("arrow", "parquet") for file in files):
         files = [file for file in files if file.name not in _METADATA]
-    shards = [_shard(file, options, remote) for file in files if options.input_format or ending_of(file) in SUFFIXES]
+    shards = [_shard(file, given, options, fs) for file in files if options.input_format or ending_of(file) in SUFFIXES]
     if not shards:
         raise unreadable(given, f"no file there ends in {_ENDINGS}" if files else "it matches no file")
     for other in shards:
@@ -142,28 +134,28 @@ def _data_files(
             cause = f"{shown(unread[0])} may have rows too, in a form that is not read"
             raise unreadable(given, f"{cause}. Unpack or convert it, or choose the other files with a glob")
         shards[0].notes.append(f"files that are left out for their endings: {len(left):,}, such as {shown(left[0])}")
-    return _with_partitions(shards, base)
+    _add_partitions(shards, base)
+    return shards
 
 
-def _with_partitions(shards: list[Shard], base: Path) -> list[Shard]:
+def _add_partitions(shards: list[Shard], base: Path) -> None:
     """Makes a column of each folder such as `lang=en` below `base`."""
-    types, partitions = ColumnTypes(), []
+    types = ColumnTypes()
     for shard in shards:
         pairs = (name.split("=", 1) for name in shard.path.relative_to(base).parent.parts if "=" in name[1:])
-        partitions.append({unquote(key): "" if text == _NULL_PARTITION else unquote(text) for key, text in pairs})
-        for name, text in partitions[-1].items():
+        shard.partition = {unquote(key): "" if text == _NULL_PARTITION else unquote(text) for key, text in pairs}
+        for name, text in shard.partition.items():
             types.learn(name, text)
-    return [
-        replace(shard, partition={name: types.read(name, text) or None for name, text in partition.items()})
-        for shard, partition in zip(shards, partitions, strict=True)
-    ]
+    for shard in shards:
+        shard.partition = {name: types.read(name, text) or None for name, text in shard.partition.items()}
 
 
-def _shard(path: Path, options: InputOptions, remote: Location | None = None) -> Shard:
-    name = shown(_url(remote, path) if remote else path)
-    if not remote and not path.is_file():
+def _shard(path: Path, given: str, options: InputOptions, fs: FileSystem | None = None) -> Shard:
+    """One of the files that `--input` names as `given`. `fs` is its file system, if that is remote."""
+    name = shown(f"{given.partition('://')[0]}://{path}" if fs else path)
+    if not fs and not path.is_file():
         why = "it is not a regular file; pipe it to --input -" if path.exists() else "there is no such file"
         raise unreadable(name, why)
     if not (format := options.input_format or SUFFIXES.get(ending_of(path))):
         raise unreadable(name, f"its name does not end in {_ENDINGS}")
-    return Shard(path, name, format, options, remote.fs if remote else None)
+    return Shard(path, name, format, options, fs)

@@ -4,14 +4,15 @@ import csv
 import json
 import re
 import reprlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, dropwhile, islice
 from typing import Any
 
+from unmask.batch.input.arrow import open_table, rows_of, struct_paths
 from unmask.batch.input.cells import ColumnTypes
 from unmask.batch.input.columns import DECISION, Columns, has_decision_columns, is_openai, is_set
-from unmask.batch.input.files import MAX_LINE, Format, KeyPath, Line, Shard, ending_of
+from unmask.batch.input.files import MAX_LINE, KeyPath, Line, Shard, ending_of
 from unmask.config.strict_json import MAX_NESTING, all_within, unique_keys
 from unmask.errors import ParameterError
 
@@ -43,10 +44,7 @@ class Record:
 
 
 def read_records(shards: Sequence[Shard], columns: Columns) -> Iterator[Record]:
-    """Yields every row.
-
-    A broken one has a `fault`. If a file's rows cannot be told apart, it raises `ParameterError`.
-    """
+    """Yields every row. A broken one has a `fault`, but a file whose rows cannot be told apart is refused."""
     numbers = count(1)
     for shard in shards:
         file = shard.name if len(shards) > 1 else None
@@ -76,45 +74,40 @@ def _text(shard: Shard, columns: Columns) -> Rows:
 
 def _jsonl(shard: Shard, columns: Columns) -> Rows:
     for index, line in _filled_lines(shard):
-        row = line.fault or _json_object(line.text)
-        if not index and (_DOCUMENT.match(line.text) or _is_by_column(row, columns)):
+        fields, fault = ({}, line.fault) if line.fault else _json_object(line.text)
+        if not index and (_DOCUMENT.match(line.text) or _is_by_column(fields, columns)):
             raise shard.unreadable(
                 "it is one JSON document, and JSON Lines has one whole object on each line. "
                 'From pandas, use to_json(orient="records", lines=True)'
             )
-        if isinstance(row, str):
-            yield line.number, {}, row
-        else:
-            yield line.number, row, None
+        yield line.number, fields, fault
 
 
-def _is_by_column(row: dict[str, Any] | str, columns: Columns) -> bool:
+def _is_by_column(row: dict[str, Any], columns: Columns) -> bool:
     """Whether the line is a whole table, as pandas writes one by default: {column: {row's index: value}}."""
-    if isinstance(row, str) or not row or not all(isinstance(value, dict) for value in row.values()):
+    if not row or not all(isinstance(value, dict) for value in row.values()):
         return False
     return any(name in row for name in columns.prompts) or all("0" in value for value in row.values())
 
 
-def _json_object(text: str) -> dict[str, Any] | str:
+def _json_object(text: str) -> tuple[dict[str, Any], str | None]:
     """The line's object, or why it has none."""
     try:
         value = _DECODER.decode(text.strip())
         if text.count("[") + text.count("{") > MAX_NESTING:
             all_within(value)
     except json.JSONDecodeError as error:
-        return f"the line is not valid JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        return {}, f"the line is not valid JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}"
     except ValueError as error:
-        return f"the line is not valid JSON: {error}"
+        return {}, f"the line is not valid JSON: {error}"
     except RecursionError:
-        return f"the line nests deeper than {MAX_NESTING} levels"
+        return {}, f"the line nests deeper than {MAX_NESTING} levels"
     if not isinstance(value, dict):
-        return f"the line must be a JSON object; got {reprlib.repr(value)}"
-    return value
+        return {}, f"the line must be a JSON object; got {reprlib.repr(value)}"
+    return value, None
 
 
 def _table(shard: Shard, columns: Columns) -> Rows:
-    from unmask.batch.input.arrow import open_table, rows_of, struct_paths  # `--help` does without Arrow
-
     decoded = {*columns.prompts, *columns.params, "body"} if columns.legacy else None
     with open_table(shard) as (schema, batches):
         shard.structs = struct_paths(schema)
@@ -197,7 +190,7 @@ def _dialect(shard: Shard, columns: Columns, head: list[Line]) -> dict[str, Any]
 
 def _titles(columns: Columns) -> frozenset[str]:
     """The columns that the template names as in `row["Review Text"]`."""
-    return frozenset() if columns.template is None or columns.legacy else columns.jinja.titles
+    return frozenset() if columns.template is None or columns.legacy else columns.jinja().titles
 
 
 def _spelled(header: list[str], columns: Columns) -> list[str]:
@@ -255,10 +248,4 @@ def _check_quotes(shard: Shard, taken: list[Line], width: int) -> None:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)
-_READERS: dict[Format, Callable[[Shard, Columns], Rows]] = {
-    "jsonl": _jsonl,
-    "parquet": _table,
-    "arrow": _table,
-    "csv": _csv,
-    "text": _text,
-}
+_READERS = {"jsonl": _jsonl, "parquet": _table, "arrow": _table, "csv": _csv, "text": _text}

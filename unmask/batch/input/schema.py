@@ -6,9 +6,9 @@ Values that have no common type are held as strings: text as it is, and anything
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial, reduce
+from functools import reduce
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -25,7 +25,7 @@ from unmask.batch.input.survey import MAX_COLUMNS, size_of, windows
 logger = logging.getLogger(__name__)
 
 Type: TypeAlias = pyarrow.DataType
-Column: TypeAlias = pyarrow.Array | pyarrow.ChunkedArray
+Piece: TypeAlias = pyarrow.Table | list[dict[str, Any]]  # a few thousand rows, of a table or of a text file
 TEXT, NULL = pyarrow.string(), pyarrow.null()
 MAX_FIELDS = 256  # objects with more keys than this between them are held as JSON
 FLOAT_DIGITS = 15  # a float holds any decimal number of this many digits
@@ -49,10 +49,10 @@ def schema_of(shards: Sequence[Shard], columns: Columns) -> pyarrow.Schema:
     found = {name: _storable(kind) for name, kind in found.items()}
     doubtful = {name for name in doubtful if found[name] != TEXT}
     for shard in shards if doubtful else ():
-        for column_of in _pieces(shard, columns):
+        for piece in _pieces(shard, columns):
             for name in sorted(doubtful):
                 try:
-                    column_of(name, found[name])
+                    _column(shard, piece, name, found[name])
                 except (pyarrow.ArrowException, ValueError, TypeError, OverflowError) as error:
                     logger.warning("The column %r is text, as %s cannot hold all of it: %s", name, found[name], error)
                     found[name] = TEXT
@@ -62,32 +62,30 @@ def schema_of(shards: Sequence[Shard], columns: Columns) -> pyarrow.Schema:
 
 def tables_of(shard: Shard, columns: Columns, schema: pyarrow.Schema) -> Iterator[pyarrow.Table]:
     """A shard's rows, in order. The columns that it lacks are null."""
-    for column_of in _pieces(shard, columns):
-        yield pyarrow.table([column_of(field.name, field.type) for field in schema], schema=schema)
+    for piece in _pieces(shard, columns):
+        yield pyarrow.table([_column(shard, piece, field.name, field.type) for field in schema], schema=schema)
 
 
-def _pieces(shard: Shard, columns: Columns) -> Iterator[Callable[[str, Type], Column]]:
-    """For each few thousand rows, a function that gives one of their columns in a type. It raises if that is lossy."""
-
-    def of_rows(rows: list[dict[str, Any]], name: str, kind: Type) -> Column:
-        return _array([row.get(name) for row in rows], kind)
-
-    def of_table(table: pyarrow.Table, name: str, kind: Type) -> Column:
-        if name in table.schema.names:
-            return _cast(table[name], kind)
-        return _array([shard.partition.get(name)] * len(table), kind)
-
+def _pieces(shard: Shard, columns: Columns) -> Iterator[Piece]:
     if shard.format in TABLES:
         with open_table(shard) as (_, batches):
-            for group in windows(batches, lambda batch: max(batch.nbytes, 2**21)):  # so at most 32 batches
-                yield partial(of_table, pyarrow.Table.from_batches(group))
+            groups = windows(batches, lambda batch: max(batch.nbytes, 2**21))  # so at most 32 batches in each
+            yield from map(pyarrow.Table.from_batches, groups)
     else:
-        for rows in _windows_of(shard, columns):
-            yield partial(of_rows, [{_valid(name): value for name, value in row.items()} for row in rows])
+        records = read_records([shard], columns)
+        yield from windows(({_valid(name): cell for name, cell in each.fields.items()} for each in records), size_of)
 
 
-def _windows_of(shard: Shard, columns: Columns) -> Iterator[list[dict[str, Any]]]:
-    return windows((record.fields for record in read_records([shard], columns)), size_of)
+def _column(shard: Shard, piece: Piece, name: str, kind: Type) -> pyarrow.Array | pyarrow.ChunkedArray:
+    """One of a piece's columns in this type. It raises an error if that would lose anything."""
+    if isinstance(piece, list):
+        return _array([row.get(name) for row in piece], kind)
+    if name not in piece.schema.names:
+        return _array([shard.partition.get(name)] * len(piece), kind)
+    try:
+        return piece[name].cast(kind)
+    except pyarrow.ArrowException:  # such as from an object to its JSON
+        return _array(values_of(piece[name]), kind)
 
 
 def _column_types(shard: Shard, columns: Columns) -> Iterator[tuple[str, Type]]:
@@ -97,7 +95,7 @@ def _column_types(shard: Shard, columns: Columns) -> Iterator[tuple[str, Type]]:
             yield from zip(schema.names, schema.types, strict=True)
         yield from ((name, _type_of([value])) for name, value in shard.partition.items() if name not in schema.names)
     else:
-        for rows in _windows_of(shard, columns):
+        for rows in _pieces(shard, columns):
             yield from ((name, _type_of(values)) for name, values in _by_key(rows).items())
 
 
@@ -168,13 +166,6 @@ def _storable(kind: Type) -> Type:
     if is_list(kind) and (inner := _storable(kind.value_type)) != kind.value_type:
         return pyarrow.list_(inner)
     return next((plain for view, plain in _WITHOUT_VIEWS.items() if kind == view), kind)
-
-
-def _cast(column: pyarrow.ChunkedArray, kind: Type) -> Column:
-    try:
-        return column.cast(kind)
-    except pyarrow.ArrowException:  # such as from an object to its JSON
-        return _array(values_of(column), kind)
 
 
 def _array(values: list[Any], kind: Type) -> pyarrow.Array:

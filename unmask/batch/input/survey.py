@@ -95,7 +95,7 @@ class Survey:
     def _check_columns(self, names: Collection[str]) -> None:
         """Refuses flags that name a column which no row has, and notes what each column does."""
         columns, note = self.columns, self.notes.append
-        if names and columns.template is not None and (missing := sorted(columns.jinja.columns - set(names))):
+        if names and columns.template is not None and (missing := sorted(columns.jinja().columns - set(names))):
             raise ParameterError("template", f"--template uses {_named(missing)}, and the columns are {_named(names)}")
         if absent := [name for name in columns.param_columns if name not in names]:
             raise ParameterError("input", f"--param-columns has {_named(absent)}, and the columns are {_named(names)}")
@@ -103,7 +103,7 @@ class Survey:
             note(f"columns that set decoding parameters, unless --no-row-params is given: {_named(settings)}")
         if columns.row_params is None and (data := [name for name in names if name in PARAMS - columns.params]):
             note(f"columns that are data, and set no parameter unless --param-columns names them: {_named(data)}")
-        used = columns.jinja.columns | columns.jinja.titles if columns.template is not None else ()
+        used = columns.jinja().columns | columns.jinja().titles if columns.template is not None else ()
         if carried := [name for name in names if columns.is_carried(name) and name not in used]:
             note(f"columns that are only copied to the output: {_named(carried)}")
 

@@ -1,11 +1,13 @@
 """Makes a prompt of a row's columns. The template is compiled once, and a cell only ever fills a variable."""
 
+import json
 import re
 import reprlib
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -13,13 +15,14 @@ from jinja2.filters import make_attrgetter
 from jinja2.meta import find_undeclared_variables
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from unmask.batch.input.printing import FILTERS, for_template, printed
+from unmask.config.strict_json import read_json
 from unmask.errors import ParameterError
 from unmask.models.markers import Markers
 
 ROW = "row"  # the variable that holds every column, for names such as "first name"
 # The filters and methods whose first argument is text to look for.
 _SEARCHES = re.compile("replace|trim|count|[lr]?strip|r?(split|partition|find|index)|(starts|ends)with|remove.+fix")
+_BRACKETED = re.compile(r"\s*(\[.*\]|\{.*\})\s*", re.DOTALL)
 
 
 class _Missing(jinja2.StrictUndefined):
@@ -58,7 +61,7 @@ class Template:
         if legacy:
             sandbox.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
         else:
-            sandbox.filters |= FILTERS | {"string": _text, "join": _join}
+            sandbox.filters |= _FILTERS | {"string": _text, "join": _join}
             sandbox.intercepted_binops = frozenset("*")
         try:
             tree = sandbox.parse(text)
@@ -82,7 +85,7 @@ class Template:
 
     def render(self, cells: Mapping[str, Any]) -> str:
         try:
-            cells = cells if self._legacy else for_template(cells)
+            cells = cells if self._legacy else _Object({name: _wrapped(value, name) for name, value in cells.items()})
             text = self._compiled.render({ROW: cells, **cells})
         except jinja2.UndefinedError as error:
             cause = re.sub(r"'unmask\.[\w.]+ object'", "it", str(error))
@@ -133,10 +136,6 @@ def _not_null(value: Any) -> Any:
     return value
 
 
-def _text(value: Any) -> str:
-    return printed(_not_null(value))
-
-
 @jinja2.pass_eval_context
 def _join(context: nodes.EvalContext, items: Iterable[Any], d: str = "", attribute: str | int | None = None) -> str:
     """Jinja's `join`, with each item as it would be printed."""
@@ -145,4 +144,72 @@ def _join(context: nodes.EvalContext, items: Iterable[Any], d: str = "", attribu
     return str(d).join(map(_text, items))
 
 
+class _List(list[Any]):
+    def __str__(self) -> str:  # filters such as `upper` and `format` call this
+        return to_json(self)
+
+
+class _Object(dict[Any, Any]):
+    def __str__(self) -> str:
+        return to_json(self)
+
+
+class _Bracketed(str):
+    """Text that looks like a list or an object. A template that takes it for one would get its letters."""
+
+    column: str
+
+    def __iter__(self) -> NoReturn:
+        raise ValueError(
+            f"the column {self.column!r} holds text, {reprlib.repr(str(self))}, and not a list or an object. If it is "
+            "JSON, read it with the filter `fromjson`. From pandas, write the column with json.dumps"
+        )
+
+    def __getitem__(self, key: Any) -> str:
+        return super().__getitem__(key) if isinstance(key, slice) else self.__iter__()
+
+
+def _wrapped(value: Any, column: str) -> Any:
+    """A cell as the template sees it: its lists and objects print as JSON, and its text cannot pass for one."""
+    if isinstance(value, str) and _BRACKETED.fullmatch(value):
+        value = _Bracketed(value)
+        value.column = column
+    elif isinstance(value, list):
+        value = _List(_wrapped(item, column) for item in value)
+    elif isinstance(value, dict):
+        value = _Object({key: _wrapped(item, column) for key, item in value.items()})
+    return value
+
+
+def _text(value: Any) -> str:
+    if isinstance(_not_null(value), bytes):
+        return value.decode()
+    return to_json(value) if isinstance(value, Iterable) and not isinstance(value, str) else str(value)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """As in chat templates. Jinja's own filter escapes the text for HTML."""
+    return json.dumps(value, ensure_ascii=False, indent=indent, default=_for_json)
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, Decimal):
+        return float(value)
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, bytes) else _text(value)
+
+
+def from_json(value: Any) -> Any:
+    """Parses JSON text. Any other value is returned as it is, so that one template serves every format."""
+    if not isinstance(value, str):
+        return value
+    column = value.column if isinstance(value, _Bracketed) else reprlib.repr(value)
+    return _wrapped(read_json(column, value), column)
+
+
+def _length(value: Any) -> int:
+    """Refuses to count the letters of text that looks like a list."""
+    return len(list(value) if isinstance(value, _Bracketed) and value.lstrip().startswith("[") else value)
+
+
+_FILTERS = {"tojson": to_json, "fromjson": from_json, "length": _length, "count": _length}
 compiled = lru_cache(16)(Template)

@@ -44,6 +44,8 @@ OF_THE_ROW = {
 }
 # Every table has these and `row`. It has the others only if one of its rows has a value for them.
 ALWAYS = ("text", "reasoning", "finish_reason", "prompt_tokens", "completion_tokens", "error")
+# What Ray Data adds to a row, and what Parquet's format 1 has. `output` is the whole line.
+FLAT = pyarrow.schema({name: (OF_EACH_ANSWER | OF_THE_ROW)[name] for name in ALWAYS} | {"output": string()})
 
 
 def answer_types(filled: Collection[str], parsed: pyarrow.DataType | None) -> Types:

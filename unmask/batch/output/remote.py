@@ -23,7 +23,7 @@ from pyarrow.fs import FileSelector, FileType
 
 from unmask.batch.output.files import DiskError, changed, journal_of, writing
 from unmask.batch.output.manifest import path_of
-from unmask.batch.storage import Location, locate, reaching
+from unmask.batch.storage import locate, reaching
 from unmask.errors import ParameterError
 
 logger = logging.getLogger(__name__)
@@ -45,13 +45,10 @@ _PART = re.compile(r"_([0-9a-f]{16})-[0-9]{8}\.jsonl")
 @contextmanager
 def mirrored(url: str) -> Iterator["Mirror"]:
     """Fetches what earlier runs saved at a URL, and saves this run's last rows however it ends."""
-    location = locate(url, "output")
-    if url.endswith("/") or "/" not in location.path or location.path.endswith(("/.", "/..")):
-        raise ParameterError("output", f"--output must name a file, such as {url.rstrip('/')}/answers.parquet")
     with tempfile.TemporaryDirectory(prefix="unmask-") as name:
         folder = Path(name).resolve()
         try:
-            with closing(Mirror(location, folder)) as mirror:
+            with closing(Mirror(url, folder)) as mirror:
                 with reaching(url, "output", "read"):
                     mirror.fetch()
                 yield mirror
@@ -83,11 +80,13 @@ def _uploads(method: Callable[["Mirror"], None]) -> Callable[["Mirror"], None]:
 class Mirror:
     """Copies the output at `path`, its journal and its manifest to remote storage, from a thread of its own."""
 
-    def __init__(self, location: Location, folder: Path) -> None:
-        self.url, self._remote, self._fs = location.url, location.path, location.fs
-        self.path = folder / location.path.rpartition("/")[2]
-        self._journal, self._parts_folder = journal_of(self.path), f"{location.path}.partial"
-        self._pace = PACES[location.url.partition(":")[0]]
+    def __init__(self, url: str, folder: Path) -> None:
+        self._fs, self._remote = locate(url, "output")
+        if url.endswith(("/", "/.", "/..")) or "/" not in self._remote:
+            raise ParameterError("output", f"--output must name a file, such as {url.rstrip('/')}/answers.parquet")
+        self.url, self.path = url, folder / url.rpartition("/")[2]
+        self._journal, self._parts_folder = journal_of(self.path), f"{self._remote}.partial"
+        self._pace = PACES[url.partition(":")[0]]
         self._run = ""  # this run's name, once it has taken over
         self._parts: list[str] = []  # the files of the remote journal, in order
         self._size = self._saved_size = 0  # bytes of the local journal, and those of them that the parts hold

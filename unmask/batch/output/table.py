@@ -1,8 +1,8 @@
-"""Parquet in format 2: the input's columns as they are, and the answer's fields as typed columns."""
+"""Parquet output. Format 2 has the input's columns as they are, and the answer's fields as typed columns."""
 
 import json
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -15,10 +15,11 @@ from pyarrow import parquet
 from unmask.batch.input.arrow import common_features
 from unmask.batch.input.data_set import DataSet
 from unmask.batch.input.files import digest
+from unmask.batch.input.schema import TEXT, fitted
 from unmask.batch.input.survey import windows
 from unmask.batch.options import Job
-from unmask.batch.output.answers import OF_EACH_ANSWER, Cells, Types, answer_types, cells_of
-from unmask.batch.output.lines import Outcome
+from unmask.batch.output.answers import ALWAYS, FLAT, OF_EACH_ANSWER, Cells, Types, answer_types, cells_of
+from unmask.batch.output.lines import Outcome, id_in
 from unmask.batch.output.manifest import Manifest
 from unmask.batch.output.packed import Packed
 from unmask.batch.output.parsed import JSON_TEXT, as_cell, type_of
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = "2"
 _ANSWER_COLUMNS = b"unmask.answer_columns"  # in the file's metadata, since an input's column may have such a name
+_FORMAT_1 = pyarrow.schema([("row", pyarrow.int64()), ("id", TEXT), *FLAT], metadata={"unmask.format_version": "1"})
 
 
 class _Answer(NamedTuple):
@@ -176,3 +178,33 @@ def _size(cells: Cells) -> int:
     """Roughly the bytes that a row's cells take in memory."""
     scores = len(cells.get("prompt_logprobs", ())) + len(cells.get("logprobs", ()))
     return 16 * cells.get("completion_tokens", 0) + 1024 * scores
+
+
+class FlatTable(Packed):
+    """Parquet in format 1, for the jobs that began in it: a few flat columns beside each row's whole line."""
+
+    def _write_lines(self, lines: Iterable[bytes], path: Path) -> None:
+        with parquet.ParquetWriter(path, _FORMAT_1, compression="zstd") as writer:
+            for group in windows(lines, len):
+                writer.write_table(_flat_table(group))
+
+    def _read_lines(self) -> Iterator[bytes]:
+        with parquet.ParquetFile(self.target) as file:
+            if not (file.schema_arrow.metadata or {}).items() >= _FORMAT_1.metadata.items():
+                raise ValueError("it has another format version, or none")
+            for batch in file.iter_batches(batch_size=256):
+                lines = [text.encode() + b"\n" for text in batch["output"].to_pylist()]
+                for stored, row in zip(batch.to_pylist(), _flat_table(lines).to_pylist(), strict=True):
+                    # An earlier release left out the finish reason of a /v1/responses line.
+                    if stored not in (row, row | {"finish_reason": None}):
+                        raise ValueError("it has been edited")  # writing it again would lose the edit
+                yield from lines
+
+
+def _flat_table(lines: Sequence[bytes]) -> pyarrow.Table:
+    rows = []
+    for text in (line.decode().removesuffix("\n") for line in lines):
+        id = id_in(fields := json.loads(text))
+        key = {"row": fields["row"], "id": fitted(id if isinstance(id, str) else json.dumps(id), TEXT)}
+        rows.append(key | cells_of(fields, ALWAYS) | {"output": text})
+    return pyarrow.Table.from_pylist(rows, _FORMAT_1)

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from unmask.batch.input.columns import Columns
-from unmask.batch.input.files import SUFFIXES, InputOptions, say
+from unmask.batch.input.files import SUFFIXES, say
 from unmask.batch.input.listing import find_shards
 from unmask.batch.input.survey import Survey
+from unmask.batch.options import InputOptions
 from unmask.cli.bench.client import Client
 from unmask.cli.bench.machine import describe_machine, matmul_ceilings
 from unmask.cli.bench.offline import Offline, Profile, dummy_engine

@@ -10,6 +10,7 @@ from unmask import EngineConfig, SamplingParams
 from unmask.batch.input.columns import Columns
 from unmask.batch.options import Job, RowOptions
 from unmask.cli.flags import AnswerForm, ToolFlags
+from unmask.errors import require_extra
 from unmask.replicas.placement import Placement
 
 # With failed rows, the exit status is 10 plus their number, up to 110: clear of 1, 2 and the shell's own.
@@ -32,15 +33,19 @@ def batch(
         raise typer.BadParameter("it is missing", param_hint="'--output'")
     if job.limit is not None and job.limit < 1:
         raise typer.BadParameter("it must be at least 1", param_hint="'--limit'")
-    options = RowOptions(form.onto(params), columns.with_files_read(), job.served_model_name, tool_flags.fields())
+    options = RowOptions(form.onto(params), columns, job.served_model_name, tool_flags.fields())
     if job.dry_run:
         from unmask.batch.preview import preview  # imports torch, which a driver of replicas does without
 
         return _status(preview(job, config, options))
-    from unmask.batch.job import run_job, start_worker
-    from unmask.replicas.batch import start_replicas
+    from unmask.batch.job import Start, run_job, start_worker
 
-    start = partial(start_replicas, placement) if placement.count else start_worker
+    start: Start = start_worker
+    if placement.count:
+        require_extra("ray", "ray")
+        from unmask.replicas.batch import start_replicas
+
+        start = partial(start_replicas, placement)
     on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return _status(run_job(job, config, options, start))

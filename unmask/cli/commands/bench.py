@@ -9,7 +9,7 @@ import typer
 
 from unmask import EngineConfig, SamplingParams
 from unmask.batch.input.columns import Columns
-from unmask.batch.input.files import InputOptions
+from unmask.batch.options import InputOptions
 from unmask.cli.bench.shapes import SHAPES
 from unmask.config.options import flag_of, given_options, option, validate
 from unmask.errors import ParameterError
@@ -107,7 +107,7 @@ def bench(
     from unmask.cli.bench.job import run_benchmark
 
     named = context.params["model"] is not None  # `config` cannot tell `--model demo` from no flag
-    report = run_benchmark(options, input_options, columns.with_files_read(), config, params, named, api_key)
+    report = run_benchmark(options, input_options, columns, config, params, named, api_key)
     return int(any(result.failed for result in report.results))
 
 

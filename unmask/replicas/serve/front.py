@@ -25,7 +25,7 @@ from unmask.errors import ParameterError
 from unmask.heap import frozen_heap
 from unmask.protocol import limits
 from unmask.replicas.placement import Placement
-from unmask.replicas.serve.replica import ReplicaStatus, RoutingKey, deploy
+from unmask.replicas.serve.replica import ReplicaStatus, RoutingKey, deploy, has_started
 from unmask.server.app import ID_HEADERS, build_app
 from unmask.server.config import ServerConfig
 from unmask.server.http import ServiceError
@@ -88,20 +88,20 @@ class Front(Server):
 
     def run_until_stopped(self) -> int:
         # With this name, the same command replaces what a killed one left on a cluster.
-        name = f"unmask-{socket.gethostname()}-{self._listener.getsockname()[1]}"
-        with self._listener, deploy(name, self._engine_config, self.service.config, self._placement) as deployment:
-            self._deployment = deployment
+        self._name = f"unmask-{socket.gethostname()}-{self._listener.getsockname()[1]}"
+        with self._listener, deploy(self._name, self._engine_config, self.service.config, self._placement) as handle:
+            self._handle = handle
             return super().run_until_stopped()
 
     async def main_loop(self) -> None:
         count = self._placement.count
         logger.info("loading %d x %s; listening on %s", count, self._engine_config.model, self.url)
-        while not (await asyncio.to_thread(self._deployment.has_started) and await self._poll(strict=True)):
+        while not (await asyncio.to_thread(has_started, self._name) and await self._poll(strict=True)):
             if self.should_exit:
                 return
             await asyncio.sleep(POLL_SECONDS)
         self._loop = asyncio.get_running_loop()
-        self.service.handle = self._deployment.handle.options(stream=True)
+        self.service.handle = self._handle.options(stream=True)
         logger.info("%d x %s", count, self.service.reports[0].description)
         logger.info("serving %s on %s, with %s", self.service.model_name, self.url, self._access)
         watch = asyncio.create_task(self._watch())
@@ -125,7 +125,7 @@ class Front(Server):
     async def _poll(self, strict: bool = False) -> int:
         """Asks each replica for a report, and returns how many work. If `strict`, it raises a failed one's error."""
         try:
-            call = self._deployment.handle.broadcast("report")
+            call = self._handle.broadcast("report")
             answers = await call.results_async(timeout_s=REPORT_SECONDS, return_exceptions=True)
         except TimeoutError:
             return len(self.service.reports)

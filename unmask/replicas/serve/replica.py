@@ -19,8 +19,9 @@ from ray.serve.schema import ApplicationStatus, LoggingConfig
 from starlette.types import Message, Scope
 
 from unmask.config.engine import EngineConfig
+from unmask.replicas.cluster import REFUSALS, place
 from unmask.replicas.internals import ROUTER, ROUTER_ACTOR, confine_replica_port
-from unmask.replicas.placement import REFUSALS, Placement, place
+from unmask.replicas.placement import Placement
 from unmask.server.app import build_app
 from unmask.server.config import ServerConfig
 from unmask.server.run import SWITCH_SECONDS, start_engine
@@ -107,22 +108,17 @@ class Replica:
             raise ChildProcessError(self._service.llm.failure)
 
 
-class Deployment:
-    def __init__(self, name: str, handle: Any) -> None:
-        self._name = name
-        self.handle = handle
-
-    def has_started(self) -> bool:
-        application = serve.status().applications[self._name]
-        if application.status == ApplicationStatus.DEPLOY_FAILED:
-            cause = application.deployments[Replica.__name__].message.strip().splitlines()[-1]
-            raise ChildProcessError(f"the replicas could not start: {cause}")
-        return application.status == ApplicationStatus.RUNNING
+def has_started(name: str) -> bool:
+    application = serve.status().applications[name]
+    if application.status == ApplicationStatus.DEPLOY_FAILED:
+        cause = application.deployments[Replica.__name__].message.strip().splitlines()[-1]
+        raise ChildProcessError(f"the replicas could not start: {cause}")
+    return application.status == ApplicationStatus.RUNNING
 
 
 @contextmanager
-def deploy(name: str, engine_config: EngineConfig, config: ServerConfig, placement: Placement) -> Iterator[Deployment]:
-    """Starts the replicas, without waiting for them. They have no route, so Ray's HTTP proxies cannot reach them."""
+def deploy(name: str, engine_config: EngineConfig, config: ServerConfig, placement: Placement) -> Iterator[Any]:
+    """Starts the replicas, and gives their handle at once. They have no route, so Ray's proxies cannot reach them."""
     private = placement.ray_address is None and not ray.is_initialized()  # then all of Ray ends with the block
     with place(engine_config, placement) as (cpus, gpus):
         replicas = serve.deployment(Replica).options(
@@ -139,7 +135,7 @@ def deploy(name: str, engine_config: EngineConfig, config: ServerConfig, placeme
         serve.start(proxy_location="Disabled", logging_config=QUIET, controller_options=CONTROLLER)
         try:
             target = serve.RunTarget(replicas.bind(engine_config, config), name, None, QUIET)
-            yield Deployment(name, *serve.run_many([target], wait_for_applications_running=False))
+            yield serve.run_many([target], wait_for_applications_running=False)[0]
         finally:
             if not private:
                 _remove(name)
