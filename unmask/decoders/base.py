@@ -180,7 +180,7 @@ class Scheme(ABC):
         if given.approximate_cache == "delayed" and not self.delays_cache:
             message = (
                 "approximate_cache='delayed' is for block models whose masks are each predicted by their own row "
-                "alone: SDAR, SDAR-MoE, LLaDA2.0, Stable-DiffCoder and Tiny-A2D bd3lm"
+                "alone: SDAR, SDAR-MoE, LLaDA2.0, DreamReasoner, Stable-DiffCoder and Tiny-A2D bd3lm"
             )
             yield ParameterError("approximate_cache", message)
         lacking = self.lacking(resolved)

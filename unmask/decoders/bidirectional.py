@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, Step, output_positions
-from unmask.decoders.gap_length import LengthSearch
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.plan import Plan
 from unmask.decoders.prompt import Prompt
@@ -44,8 +43,6 @@ class Bidirectional(MaskedScheme):
         if params.approximate_cache:
             reason = "guidance runs the whole sequence, so it has no approximate_cache"
             yield Lack(["cfg_scale"], reason, ("approximate_cache",))
-            reason = "approximate_cache reuses stale KV, so a plain forward would not replay its steps"
-            yield Lack(["return_trajectory"], reason, ("approximate_cache",))
         yield from super().lacks(params)
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
@@ -59,10 +56,10 @@ class Bidirectional(MaskedScheme):
             raise ParameterError(
                 "prompt", "this model predicts each token from the one before, so a gap cannot be first"
             )
-        search = LengthSearch(prompt.shortest_gap or len(generated), len(generated))
+        shortest = prompt.shortest_gap or len(generated)
         if request.params.approximate_cache:
-            return CachedDecoder(request, generated, self, search)
-        return (GuidedDecoder if request.params.cfg_scale else BidirectionalDecoder)(request, generated, self, search)
+            return CachedDecoder(request, generated, self, shortest)
+        return (GuidedDecoder if request.params.cfg_scale else BidirectionalDecoder)(request, generated, self, shortest)
 
 
 def seen_whole(length: int) -> Layout:
@@ -80,22 +77,23 @@ def unconditional(plan: Plan, kept: Sequence[int], mask_id: int, scale: float) -
 class BidirectionalDecoder(MaskedDecoder):
     """All masks are there from the first step. Blocks only limit the candidates; by default there is one.
 
-    If the gap's length is open, the first steps only serve the search for it, and write nothing.
+    If the gap may be shorter, the first steps write nothing. They show the model each length from the longest down, and
+    the one with the lowest mean entropy is filled: a model is surest of a gap that is as long as the missing text.
     """
 
-    def __init__(
-        self, request: SampleRequest, generated: Sequence[int], scheme: Bidirectional, search: LengthSearch
-    ) -> None:
+    def __init__(self, request: SampleRequest, generated: Sequence[int], scheme: Bidirectional, shortest: int) -> None:
         super().__init__(request, generated, scheme)
         self.max_length = self.min_rows = len(self.tokens)
-        self._search = search
+        self._untried = range(shortest, len(generated) + 1) if shortest < len(generated) else range(0)
+        self._tried: list[tuple[float, int]] = []  # each mean entropy, with its length
         self._plan_first()
 
     def advance(self, step: Step, first: int) -> None:
-        if self._search.done:
+        if not self._untried:
             return super().advance(step, first)
-        self._search.record(step.output.entropy[step.proposals(first, first + 1)])
-        start, length = self.generated[0], self._search.length
+        self._tried.append((step.output.entropy[step.proposals(first, first + 1)].mean(), len(self.generated)))
+        self._untried = self._untried[:-1]
+        start, length = self.generated[0], self._untried[-1] if self._untried else min(self._tried)[1]
         self.tokens[start : start + len(self.generated)] = [self.scheme.mask_id] * length
         self.generated = self.request.generated = range(start, start + length)
         self.request.draw_step = 0  # so that the fill is that of a gap whose length was given
@@ -103,12 +101,12 @@ class BidirectionalDecoder(MaskedDecoder):
 
     @property
     def most_steps(self) -> int:
-        return self._search.trials + super().most_steps
+        return len(self._untried) + super().most_steps
 
     def _plan_first(self) -> None:
         """Plans the first step at the sequence's present length."""
         self.layout = seen_whole(len(self.tokens))
-        if self._search.done:
+        if not self._untried:
             return self.plan_next()
         trial = OpenBlock(self.request, 0, temperature=0.0, candidates=list(self.generated), certain=True)
         self.plan = Plan(self.tokens, self.layout, 0, 0, [trial], self.scheme.shift)

@@ -52,8 +52,6 @@ class BlockDiffusion(MaskedScheme):
             yield Lack(["approximate_cache"], reason, ("commit", "edit_threshold"))
         if (params.max_open_blocks or 1) > 1:
             yield Lack(["approximate_cache"], "the delayed cache fills one block at a time", ("max_open_blocks",))
-        reason = "approximate_cache reuses stale KV, so a plain forward would not replay its steps"
-        yield Lack(["return_trajectory"], reason, ("approximate_cache",))
         yield from (lack.without("approximate_cache") for lack in super().lacks(params))
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:

@@ -11,6 +11,7 @@ from typing import Any
 
 from unmask.config.sampling import NEUTRAL, SamplingParams, settings_in
 from unmask.decoders.base import CAUSAL, DEFAULT_MAX_TOKENS, Decoder, Step, output_positions
+from unmask.decoders.bidirectional import seen_whole
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.settings import Lack
@@ -69,7 +70,7 @@ class _FloatingBlocks(MaskedDecoder):
         super().__init__(request, generated, scheme)
         self.min_rows, self.layout = largest, CAUSAL
         if scheme.bidirectional_prompt:
-            self.layout = Layout(spans=(Span(0, generated.start, generated.start),))
+            self.layout = seen_whole(generated.start)
             self.min_rows = max(largest, generated.start)
 
     def _lay(self, size: int) -> range:

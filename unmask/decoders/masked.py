@@ -74,6 +74,9 @@ class MaskedScheme(Scheme):
             yield Lack(
                 ["return_trajectory"], "commit='refine' masks tokens again, which writes do not show", ("commit",)
             )
+        if params.approximate_cache:
+            reason = "approximate_cache reuses stale KV, so a plain forward would not replay its steps"
+            yield Lack(["return_trajectory"], reason, ("approximate_cache",))
         if params.edit_threshold is None:
             yield Lack(["max_edit_steps"], "edits are off; set edit_threshold", ("commit",))
         if params.max_open_blocks == 1:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from unmask.decoders.base import Decoder, Scheme, Step
-from unmask.decoders.bidirectional import Bidirectional
+from unmask.decoders.bidirectional import Bidirectional, seen_whole
 from unmask.decoders.block import BlockDiffusion
 from unmask.decoders.canvas import CanvasDiffusion, lay_canvas
 from unmask.decoders.hybrid import Hybrid
@@ -27,9 +27,9 @@ def start_read(scheme: Scheme, request: SampleRequest, prompt: Prompt, template:
         return CanvasRead(request, template, prompt, scheme)
     if isinstance(scheme, BlockDiffusion | Bidirectional):
         return MaskedRead(request, template, scheme, context)
-    whole = len(request.tokens)
-    seen_whole = isinstance(scheme, Hybrid) and scheme.bidirectional_prompt
-    return SequentialRead(request, template, (Span(0, whole, whole),) if seen_whole else template.ranges)
+    if isinstance(scheme, Hybrid) and scheme.bidirectional_prompt:
+        return SequentialRead(request, template, seen_whole(len(request.tokens)).spans)
+    return SequentialRead(request, template, template.ranges)
 
 
 class Read(Decoder):
@@ -85,7 +85,7 @@ class MaskedRead(Read):
         super().__init__(request, template)
         self.tokens += self._with_slots([scheme.mask_id] * len(template.token_ids)) + closing
         if isinstance(scheme, Bidirectional):
-            self.layout = Layout(spans=(Span(0, len(self.tokens), len(self.tokens)),))
+            self.layout = seen_whole(len(self.tokens))
         else:
             self.layout = scheme.layout_after(self.start, request.params)
             if not scheme.aligned_to_prompt:  # the last block is whole, as it is in generation

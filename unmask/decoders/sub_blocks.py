@@ -27,9 +27,6 @@ class CachedSubBlocks(BlockDiffusion):
         if params.commit == "refine" or params.edit_threshold is not None:
             reason = "edits and 'refine' need the whole block in every step, and a cached step runs one sub-block"
             yield Lack(["approximate_cache"], reason, ("commit", "edit_threshold"))
-        if params.approximate_cache:
-            reason = "approximate_cache reuses stale KV, so a plain forward would not replay its steps"
-            yield Lack(["return_trajectory"], reason, ("approximate_cache",))
         yield from super().lacks(params)
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
