@@ -70,6 +70,15 @@ def test_min_tokens_is_the_shortest_length_tried():
         request(llm.engine, *TEXTS[0], min_tokens=10)
 
 
+@pytest.mark.parametrize(("prompt", "text"), [("if x:\n", "    "), ("if x:\n\t", "    "), ('"', "    "), ("a ", "   ")])
+def test_only_a_space_that_the_prompt_ends_with_is_dropped_from_the_fill(prompt, text):
+    llm = llm_of("llada")
+    spaces = {"allowed_token_ids": llm.engine.tokenizer.encode(" ")}
+    (reply,) = replies(llm.engine, [request(llm.engine, prompt, "b", min_tokens=4, max_tokens=4, **spaces)])
+    (output,) = llm.infill(f"{prompt}<gap:4>b", SamplingParams(**spaces))
+    assert reply["choices"][0]["text"] == output.outputs[0].fills[0] == text
+
+
 def test_a_trajectory_needs_a_known_length():
     with pytest.raises(ParameterError, match="set min_tokens equal to max_tokens"):
         request(llm_of("llada").engine, *TEXTS[0], return_trajectory=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from unmask.decoders.prompt import Prompt
-from unmask.engine.inputs.infill import GappedText
+from unmask.engine.inputs.infill import GappedText, drops_space
 from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.records import RequestOutput
 from unmask.errors import ContextLengthError, ParameterError
@@ -102,8 +102,7 @@ class _Reader(ChoiceReader):
         super().__init__(call, index)
         self._prompt = prompt = call.requests[index // call.params.n].prompt
         self._echo = call.echo  # until a choice has carried it
-        # A space before a gap is left to the gap's first token, and the client already has it.
-        self._trims = bool(prompt.gaps) and not (prompt.text or "")[-1:].strip()
+        self._trims = bool(prompt.gaps) and drops_space(prompt.text or "", call.inputs.prompts.tokenizer)
         self._offsets = None
         if call.inputs.tokenizer and call.params.logprobs is not None:
             self._offsets = TextOffsets(call.inputs.tokenizer, call.params.skip_special_tokens)

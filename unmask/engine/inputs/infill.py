@@ -11,9 +11,10 @@ from unmask.engine.inputs.defaults import NOT_FOR_GAPS, checked_params
 from unmask.engine.inputs.prompts import PromptBuilder
 from unmask.engine.output.records import RequestOutput
 from unmask.errors import ParameterError
+from unmask.models.tokenizer import Tokenizer
 
 MARKERS = "<gap:N> for N tokens, or <gap> or the model's mask token for one"
-# A fill needs no leading space at the start of the text, or after whitespace or an opening quote or bracket.
+# A word needs no space before it at the start of a text, or after whitespace or an opening quote or bracket.
 _OPEN_END = re.compile(r"""((\A|\s)["']?|[(\[{\u201c\u2018\u00ab])\Z""")
 
 
@@ -63,10 +64,19 @@ class GappedText:
         for answer in output.outputs:
             fills = [prompts.tokenizer.continuation(answer.token_ids[a:b], skip_special_tokens) for a, b in edges]
             answer.fills = [
-                fill.removeprefix(" ") if _OPEN_END.search(piece) else fill
+                fill.removeprefix(" ") if drops_space(piece, prompts.tokenizer) else fill
                 for piece, fill in zip(self.pieces, fills, strict=False)
             ]
             answer.text = "".join(piece + fill for piece, fill in zip(self.pieces, [*answer.fills, ""], strict=True))
+
+
+def drops_space(before: str, tokenizer: Tokenizer) -> bool:
+    """Whether a fill that begins with a space loses it after this text.
+
+    A space before a gap was left to the gap's first token. A byte-level model means any other space that it writes, as
+    in a line's indentation, whereas other tokenizers put one before every word.
+    """
+    return before.endswith(" ") if tokenizer.is_byte_level else bool(_OPEN_END.search(before))
 
 
 def infill_params(params: SamplingParams | None) -> SamplingParams:
