@@ -1,5 +1,6 @@
 """Checks a request and sets up its decoders."""
 
+from functools import lru_cache, partial
 from itertools import count
 
 from unmask.config.engine import EngineConfig, blaming_defaults
@@ -62,8 +63,9 @@ class InputProcessor:
         self._ids = count()
         self._seeds = Seeds(config.seed)
         self._defaults = defaults
+        self._spell = lru_cache(4)(partial(BadWords.spell, encode=self.prompts.encode))  # many requests share a list
         with blaming_defaults():  # the checks that need the vocabulary
-            BadWords.spell(self.resolve(defaults.params, use_defaults=False).bad_words, self.prompts.encode)
+            self._spell(tuple(self.resolve(defaults.params, use_defaults=False).bad_words or ()))
 
     def prepare(
         self,
@@ -170,7 +172,7 @@ class InputProcessor:
         stop_ids = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_ids |= self.scheme.stop_ids | prompt.turn_end_ids
-        grammar, bad_words = self._grammar(params), BadWords.spell(params.bad_words, self.prompts.encode)
+        grammar, bad_words = self._grammar(params), self._spell(tuple(params.bad_words or ()))
         check_answer(params, self.scheme.mask_id, stop_ids, bad_words)
         bans = None
         if grammar and (bad_words or params.allowed_token_ids):
