@@ -12,8 +12,9 @@ from tests.decoders.dense import DenseLoop, Request
 from tests.decoders.support import run
 from tests.decoders.test_against_dense import RULES, TRAITS
 from tests.families.support import folder_of, llm_of, random_prompt
-from tests.support import SDAR, tiny_llm
+from tests.support import DATA, SDAR, assert_conforms, load_cases, run_cases, tiny_llm
 from unmask import ParameterError, SamplingParams
+from unmask.decoders.block import BlockDiffusion
 
 DELAYED = {"approximate_cache": "delayed"}
 LONG = Request("static", block_size=16, max_tokens=36)  # 16 steps a block, so each has a refresh in its middle
@@ -87,6 +88,14 @@ def expected():
 
 def test_a_batch_gives_the_dense_loops_tokens_and_not_the_exact_ones(expected):
     assert answers(llm_of("sdar")) == expected != answers(llm_of("sdar"), {})
+
+
+def test_it_gives_the_tokens_of_its_authors_code(monkeypatch):
+    """Their code is for LLaDA, which is a block model if one block holds the whole sequence."""
+    scheme = BlockDiffusion(defaults=SamplingParams(temperature=0.0), stop_ids=frozenset(), mask_id=310)
+    monkeypatch.setattr("unmask.engine.engine.scheme_of", lambda *arguments: scheme)
+    cases = load_cases("delayed_cache")
+    assert_conforms(cases, run_cases(tiny_llm(DATA / "llada"), cases))
 
 
 def test_padded_and_overlapped_steps_give_them(expected):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.decoders.support import answer
+from tests.decoders.support import answer, requests_of, run
 from tests.families.support import llm_of
 from tests.support import DATA, SDAR, assert_conforms, edited_copy, load_cases, run_cases, tiny_llm
 from unmask import ParameterError, SamplingParams
@@ -27,6 +27,19 @@ def test_a_name_that_may_also_mean_llada2_is_refused(tmp_path):
 def test_another_family_is_told_whose_variant_it_is():
     with pytest.raises(ParameterError, match="variant of the model_type llada2_moe"):
         tiny_llm(SDAR, variant="dmax")
+
+
+def test_it_gives_its_authors_tokens_in_blocks_of_32(tmp_path):
+    def calm(weights):
+        """Otherwise rounding grows over a block's 32 steps until it decides the tokens."""
+        weights["model.word_embeddings.weight"] *= 8
+        for name in weights:
+            if name.endswith("query_layernorm.weight"):
+                weights[name] *= 0.25
+
+    llm = tiny_llm(edited_copy(DATA / "llada2", tmp_path / "calm", {}, calm), variant="dmax")
+    cases = load_cases("dmax_block_32")
+    assert_conforms(cases, run(llm, requests_of(cases), preempt_every=5))
 
 
 def test_an_answer_in_the_prefix_cache_has_the_kv_of_its_plain_tokens():

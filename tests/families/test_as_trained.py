@@ -46,8 +46,15 @@ def test_sdars_block_size_is_the_configs_or_else_the_names(root, family, name, c
     assert (answer(DATA / family, block_size=size) == answer(DATA / family)) == (size == 4)
 
 
-def test_dream_reasoner_is_refused_by_name(root):
-    with pytest.raises(ModelError, match=r"as DreamReasoner is\. That is not supported"):
+def test_dream_reasoner_gives_the_tokens_of_sdars_loop_with_its_own_defaults(root):
+    config = {"model_type": "Dream", "architectures": ["DreamForCausalLM"], "block_size": 32, "mask_token_id": 311}
+    folder, cases = edited_copy(SDAR, root / "model", config), load_cases("sdar")
+    assert_conforms(cases, run_cases(tiny_llm(folder), cases))
+    assert answer(folder) == answer(SDAR, block_size=32, threshold=0.9) != answer(SDAR)
+
+
+def test_dreams_weights_under_dream_reasoners_name_are_refused(root):
+    with pytest.raises(ModelError, match="q_norm"):
         tiny_llm(edited_copy(DATA / "dream", root / "model", {"architectures": ["DreamForCausalLM"]}))
 
 

@@ -1,12 +1,9 @@
 """Dream: Qwen2's layers and next-token logits, fully bidirectional."""
 
-from typing import NoReturn
-
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.decoders.bidirectional import Bidirectional
 from unmask.decoders.masked import linear_noise
-from unmask.errors import ModelError
 from unmask.models.base import Family
 from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.families.d2f import with_d2f
@@ -27,15 +24,4 @@ def scheme(folder: ModelFolder) -> Scheme:
     )
 
 
-def refuse(folder: ModelFolder, load: object = None) -> NoReturn:
-    """DreamReasoner has Dream's model type, but is a block-diffusion model."""
-    raise ModelError(
-        f"{folder.name} is a DreamForCausalLM, as DreamReasoner is. That is not supported, because unmask has not been "
-        "checked against its authors' decoding. Dream itself, a DreamModel, is supported"
-    )
-
-
-FAMILIES = [
-    Family("Dream", ("DreamModel",), qwen2, scheme, with_d2f(scheme, shift=1)),
-    Family("Dream", ("DreamForCausalLM",), refuse, refuse),
-]
+FAMILIES = [Family("Dream", ("DreamModel",), qwen2, scheme, with_d2f(scheme, shift=1))]
