@@ -20,10 +20,11 @@ from huggingface_hub import hf_hub_download
 
 from bench.timing import hardware
 from bench.workloads import SMOLLM
-from tests.sampler.grammar.support import Bias, encode, wanting
+from tests.sampler.grammar.support import encode
 from tests.support import SDAR
 from unmask import LLM, SamplingParams
 from unmask.cli.bench.results import table
+from unmask.logits_processors import LogitsProcessor
 
 SENTENCE = "the quick study of rivers shows how early towns grew along trade routes in dry years"
 JSON_GBNF = r"""
@@ -43,7 +44,22 @@ FORMS = {
     "a schema with free strings": {"json": record_schema({"type": "string"})},
     "a schema with `maxLength`": {"json": record_schema({"type": "string", "maxLength": 400})},
     "JSON in GBNF": {"grammar": JSON_GBNF},
+    "a regex": {"regex": r'\{"title": "[^"]*", "year": \d+, "summary": "[\w ]*"\}'},
+    "a schema in Lark, as tools have": {"grammar": f"start: %json {json.dumps(record_schema({'type': 'string'}))}"},
 }
+
+
+class Wants(LogitsProcessor):
+    """Favours the tokens of extra_args["text"], but at the first position extra_args["first"] even more."""
+
+    def start(self, request: Any) -> Any:
+        return request.params.extra_args, request.generated[0]
+
+    def process(self, state: Any, logits: Any, positions: Any) -> None:
+        (wish, start), (row,) = state, logits.numpy()
+        row[wish["text"][positions[0] - start]] += 100
+        if positions[0] == start:
+            row[wish["first"]] += 200
 
 
 def large_model(folder: Path, size: int) -> LLM:
@@ -57,7 +73,7 @@ def large_model(folder: Path, size: int) -> LLM:
     config = json.loads((Path(SDAR) / "config.json").read_text())
     config |= {"model_type": "qwen3", "architectures": None, "vocab_size": len(vocabulary), "eos_token_id": 2}
     (folder / "config.json").write_text(json.dumps(config))
-    return LLM(str(folder), load_format="dummy", logits_processors=[Bias], max_model_len=256, max_num_seqs=256)
+    return LLM(str(folder), load_format="dummy", logits_processors=[Wants], max_model_len=256, max_num_seqs=256)
 
 
 def timed(method: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
@@ -76,8 +92,7 @@ def mask_seconds(llm: LLM, form: dict[str, Any], requests: int, steps: int, seed
     for number in range(requests):
         title, summary = (" ".join(rng.choices(SENTENCE.split(), k=count)) for count in (rng.randint(2, 9), 50))
         text = json.dumps({"title": title, "year": rng.randrange(2000), "summary": summary})
-        wish = wanting(llm, [1], text)
-        wish["bias"], wish["wants"][0] = {wish["wants"][0]: 50.0}, encode(llm, "Sure")[0]  # The grammar steps in.
+        wish = {"text": encode(llm, text), "first": encode(llm, "Sure")[0]}  # The grammar steps in at once.
         params = SamplingParams(structured_outputs=form, temperature=0, extra_args=wish)
         engine.add(engine.input_processor.prepare([1], params, str(number)), "one caller")
     engine.step()

@@ -55,11 +55,11 @@ class Constrained:
         if is_first := self._check is None:
             if (answer := decoder.answer) is None:
                 return
-            constraint.begin(answer)
-        if isinstance(decoder, CanvasDecoder):
-            self._check = _Canvas(decoder, constraint)
-        elif isinstance(decoder, MaskedDecoder) and decoder.open:
+            constraint.begin(answer, decoder.request.params.min_tokens or 0)
+        if isinstance(decoder, MaskedDecoder) and decoder.open:
             self._check = _Blocks(decoder, constraint)
+        elif isinstance(decoder, CanvasDecoder):
+            self._check = _Canvas(decoder, constraint)
         else:
             self._check = _Appended(decoder, constraint, decoder.settled, constraint.guided)
             self._check.keep_rows_open()

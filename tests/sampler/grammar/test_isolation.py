@@ -12,7 +12,7 @@ from tests.sampler.grammar.test_properties import random_requests
 from tests.support import SDAR, drain
 from unmask import AsyncLLM, SamplingParams, StructuredOutputsParams
 from unmask.sampler.grammar import compiler, matcher, trial, turns
-from unmask.sampler.grammar.matcher import Meter
+from unmask.sampler.grammar.meter import Meter
 
 WORDS = {"type": "string", "maxLength": 1000, "pattern": r"^\S+(\s+\S+){0,99}$"}
 

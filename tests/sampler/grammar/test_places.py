@@ -1,15 +1,22 @@
 """Answers share a mask only if llguidance gives them the same one."""
 
 import random
+import re
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 from tests.sampler.grammar.support import closing, constraint_of
+from tests.sampler.grammar.test_gbnf import NAMES, nested, random_expression
 from tests.sampler.grammar.test_properties import LIST, random_requests, random_schema
+from unmask import ParameterError, SamplingParams, StructuredOutputsParams
+from unmask.sampler.grammar import matcher
 from unmask.sampler.grammar.constraint import Constraint
+from unmask.sampler.grammar.gbnf import stacks
 from unmask.sampler.grammar.vocabulary import mask_bytes
+from unmask.sampler.processors import grammar as grammar_mask
 
 SHORT, DIGITS = {"type": "string", "maxLength": 3}, {"type": "string", "pattern": "^1?2?3?$"}
 
@@ -27,6 +34,12 @@ SCHEMAS = [
     {"anyOf": [record(a={"const": 1}, b=SHORT), record(a={"const": 2}, b={"type": "null"})]},
     {"enum": [[1, "a"], [2, None]]},
 ]
+REGEXES = [
+    r"^(?:ab|a\.?c{2,3}|)+[^a-c]\d?$",
+    r'"([^"\\]|\\["n])*"(, [-+]?\d{1,3}){2,}',
+    r"(\w+\s){1,3}[\W\d-]\S.\n\D",
+    r"(a|b)*a(a|b){3}-(ab ab|b ab)*",
+]
 
 
 def walk(llm, form, rng, known):
@@ -38,18 +51,24 @@ def walk(llm, form, rng, known):
     while constraint.is_open and constraint.frontier < 40:
         mask = np.empty(mask_bytes(size), np.uint8)
         constraint.parser.matcher.fill(mask)
-        constraint.restrict(mask, too_short=False)
+        constraint.restrict(mask)
         key = constraint.mask_key()
         yield key in known
         assert known.get(key, mask).tobytes() == mask.tobytes(), (form, key)
-        if key and constraint.shares_mask():
+        if key:
             known[key] = mask
         allowed = np.unpackbits(mask, bitorder="little")[:size]
         assert constraint.read(rng.choices(range(size), weights * allowed))
 
 
+@pytest.fixture
+def only_places(monkeypatch):
+    """Answers that merely have the same tokens share nothing."""
+    monkeypatch.setattr(matcher, "MAX_SHARED_TOKENS", -1)
+
+
 @pytest.mark.parametrize("compact", [True, False])
-def test_answers_at_the_same_place_have_the_same_mask(llm_of, compact, count=3):
+def test_answers_at_the_same_place_have_the_same_mask(llm_of, only_places, compact, count=3):
     llm, rng, found = llm_of("sdar"), random.Random(compact), Counter()
     for schema in [*SCHEMAS, *(random_schema(rng) | {"$defs": {"list": LIST}} for _ in range(count))]:
         known = {}
@@ -58,11 +77,67 @@ def test_answers_at_the_same_place_have_the_same_mask(llm_of, compact, count=3):
     assert found[True] > 100
 
 
+@pytest.mark.parametrize("regex", REGEXES)
+def test_answers_at_the_same_place_in_a_regex_have_the_same_mask(llm_of, only_places, regex):
+    rng, known = random.Random(0), {}
+    assert sum(sum(walk(llm_of("sdar"), {"regex": regex}, rng, known)) for _ in range(20)) > 20
+
+
+def test_answers_at_the_same_place_in_gbnf_have_the_same_mask(llm_of, only_places, count=25):
+    rng, found = random.Random(0), 0
+    for _ in range(count):
+        rules = {name: random_expression(rng, 3 if name == "root" else 2)[0] for name in NAMES}
+        rules["root"], _ = nested(rules["root"], None)
+        form, known = {"grammar": "\n".join(f"{name} ::= {text}" for name, text in rules.items())}, {}
+        with suppress(ParameterError):  # A rule can never end.
+            found += sum(sum(walk(llm_of("sdar"), form, rng, known)) for _ in range(5))
+    assert found > 200
+
+
+def place_of(form, text):
+    outline = stacks.stacks_of(StructuredOutputsParams(**form))
+    return outline and outline.after(outline.start, text.encode())
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ({"regex": r"\w*"}, "é"),
+        ({"regex": "a+?b"}, ""),
+        ({"regex": "(?i)a"}, ""),
+        ({"regex": "[a-z&&[^b]]"}, ""),
+        ({"regex": "[z-a]"}, ""),
+        ({"grammar": 'root ::= root "a" | "b"'}, "b"),
+        ({"grammar": 'root ::= "(" root ")" | ""'}, "(" * 100),
+        ({"grammar": 'root ::= "a" root "b" | "a" root "c" | ""'}, "a" * 30),
+        ({"grammar": 'start: "a"'}, ""),
+    ],
+)
+def test_there_is_no_place_where_it_could_be_wrong_or_costly(form, text):
+    assert place_of(form, text) is None
+
+
+def test_what_is_remembered_stays_within_its_bounds(llm_of, monkeypatch):
+    llm, params = llm_of("sdar"), SamplingParams(structured_outputs={"regex": "[a-z]{60}"}, max_tokens=60, seed=0)
+    known = llm.engine.runner.head.grammar_mask._known
+    monkeypatch.setattr(grammar_mask, "KNOWN_BYTES", 5 * grammar_mask.KEY_BYTES)
+    monkeypatch.setattr(stacks, "MAX_MOVES", 5)
+    assert re.fullmatch("[a-z]{60}", llm.generate([[1]], params)[0].outputs[0].text)
+    assert 0 < len(known.by_key) <= 5 and 0 < len(stacks._moves) <= 5
+
+
+def test_an_answer_that_is_too_short_to_stop_does_not_take_the_mask_of_one_that_may(llm_of):
+    llm = llm_of("autoregressive")
+    common = {"structured_outputs": {"regex": "x[ab]+"}, "extra_args": closing(llm, 100.0), "temperature": 0}
+    outputs = llm.generate([[1]] * 2, [SamplingParams(min_tokens=least, **common) for least in (0, 6)])
+    assert [len(output.outputs[0].text) for output in outputs] == [2, 6]
+
+
 @pytest.mark.parametrize("family", ["sdar", "autoregressive", "diffusion_gemma"])
 def test_answers_are_the_same_without_shared_masks(llm_of, monkeypatch, family):
     llm = llm_of(family)
     prompts, params = random_requests(llm, family, 8, max_tokens=32)
     shared = [output.outputs[0].token_ids for output in llm.generate(prompts + prompts[::-1], params * 2)]
-    assert llm.engine.runner.head.grammar_mask._known
+    assert llm.engine.runner.head.grammar_mask._known.by_key
     monkeypatch.setattr(Constraint, "mask_key", lambda self: None)
     assert [output.outputs[0].token_ids for output in llm.generate(prompts + prompts[::-1], params * 2)] == shared

@@ -1,15 +1,13 @@
 """One answer's verified frontier: the tokens left of it are valid, and those right of it are tentative."""
 
 from collections.abc import Hashable
-from dataclasses import replace
-from functools import cached_property
 
 from unmask.sampler.grammar.bans import TokenBans
-from unmask.sampler.grammar.matcher import Grammar, GrammarError, Meter
+from unmask.sampler.grammar.matcher import Grammar, GrammarError
+from unmask.sampler.grammar.meter import Meter
 from unmask.sampler.grammar.parser import Framing, Parser
 from unmask.sampler.grammar.vocabulary import Mask
 
-MAX_SHARED_TEXT = 32  # bytes of a key, or of a string with a pattern
 NO_VALID_PROPOSAL = "no token that its grammar allows could be proposed"
 
 
@@ -26,22 +24,20 @@ class Constraint:
         self.guided = False
         self.wants_spare = False  # the planned step is its first, and is to draw a spare token that the grammar allows
         self.frontier = 0  # a position
+        self.is_open = False  # the answer has begun, and has reached neither its stop token nor its length
         self.step_seconds = 0.0  # that its grammar took in the last step that it ran in
         self._grammar, self._framing = grammar, framing
         self._may_force, self._bans = may_force and bans is None, bans
-        self._positions = range(0)
+        self._positions, self._min_tokens = range(0), 0
         self._tokens: list[int] = []  # those left of the frontier
         self._forced: list[int] | None = None
+        self._anchor: Parser | None = None  # stays behind any edit
         self._anchored = 0  # how many tokens `_anchor` has read
 
-    def begin(self, positions: range) -> None:
+    def begin(self, positions: range, min_tokens: int = 0) -> None:
         """The decoder says where the answer lies."""
-        self._positions, self.frontier = positions, positions.start
-
-    @property
-    def is_open(self) -> bool:
-        """The answer has reached neither its stop token nor its length."""
-        return self.frontier < self._positions.stop and not self.parser.ended
+        self._positions, self._min_tokens = positions, min_tokens
+        self._moved()
 
     def read(self, tokens: list[int]) -> bool:
         """Moves the frontier over the tokens that stand at it. False if it stops at one that the grammar rejects."""
@@ -98,30 +94,25 @@ class Constraint:
         return mask
 
     def mask_key(self) -> Hashable | None:
-        """Answers with equal keys have the same mask, if one of them `shares_mask`. None if no other is likely to."""
-        place = None if self._bans else self.parser.place()
-        if place is None or len(place.text) > MAX_SHARED_TEXT:
-            return None
-        return self._grammar.id, self._framing.stop_ids, place
-
-    def shares_mask(self) -> bool:
-        """Not if the answer may end, which `min_tokens` bears on, or in forced text, which its last token bears on."""
+        """Answers with equal keys have the same mask. None if no other is likely to."""
         try:
-            return not (self.parser.matcher.is_accepting() or self.parser.forced_text())
+            key = None if self._bans else self.parser.mask_key()
         except GrammarError:  # Making its mask will report that.
-            return False
+            return None
+        return key and (key, len(self._tokens) < self._min_tokens)
 
-    def restrict(self, mask: Mask, too_short: bool) -> None:
+    def restrict(self, mask: Mask) -> None:
         """Turns the matcher's mask into that of the tokens that may stand at the frontier."""
         if self._bans:
             self._bans.restrict(self.parser, self._tokens, mask)
-        self.parser.restrict(mask, too_short)
+        self.parser.restrict(mask, too_short=len(self._tokens) < self._min_tokens)
         if self._bans and not mask.any():
             raise GrammarError("bad_words and allowed_token_ids leave no way to go on that its grammar allows")
 
     def revise(self, settled: int, edits: dict[int, int]) -> bool:
         """Makes edits between the position `settled` and the frontier, if all that was valid stays so."""
         start, done = self._positions.start, self._anchored
+        self._anchor = self._anchor or Parser(self._grammar, self._framing, self.meter)
         self._anchored += self._anchor.read(self._tokens[done : settled - start])
         kept = self._tokens[: self._anchored]
         tokens = [edits.get(at, token) for at, token in enumerate(self._tokens[len(kept) :], start + len(kept))]
@@ -136,20 +127,16 @@ class Constraint:
     def release(self) -> None:
         """Frees what only a running answer needs, since a caller may keep an ended one for long."""
         self.parser.matcher.leave_lexer()
-        self._anchor.matcher.leave_lexer()
+        if self._anchor:
+            self._anchor.matcher.leave_lexer()
 
     def accepts(self, text: str) -> bool:
         """Whether this text, which a stop string may have cut inside a token, is a whole answer."""
         if (tokens := self._grammar.vocabulary.spell_whole(text.encode())) is None:
             return False
-        fresh = Constraint(self._grammar, replace(self._framing, tags=None), may_force=False)
+        fresh = Constraint(self._grammar, self._framing._replace(tags=None), may_force=False)
         fresh.begin(range(len(tokens) + 1))
         return fresh.read([*tokens, self._framing.stop_id])
-
-    @cached_property
-    def _anchor(self) -> Parser:
-        """A parser that stays behind any edit."""
-        return Parser(self._grammar, self._framing, self.meter)
 
     def _read(self, parser: Parser, before: list[int], tokens: list[int]) -> int:
         return self._bans.read(parser, before, tokens) if self._bans else parser.read(tokens)
@@ -162,3 +149,4 @@ class Constraint:
 
     def _moved(self) -> None:
         self.frontier, self._forced = self._positions.start + len(self._tokens), None
+        self.is_open = self.frontier < self._positions.stop and not self.parser.ended

@@ -5,38 +5,32 @@ that reaches its limit stops working for them all. Each then moves to a new one,
 fails only if it breaks a new lexer of the largest size by itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy
-from dataclasses import dataclass
-from time import perf_counter, thread_time
-from typing import Self, TypeVar
+from time import perf_counter
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from unmask.sampler.grammar.limits import LEXER_SIZES, complaint, new_matcher, rehearse
-from unmask.sampler.grammar.places import Place
+from unmask.sampler.grammar.meter import SHORT_SECONDS, Meter
 from unmask.sampler.grammar.source import Source
 from unmask.sampler.grammar.vocabulary import SPECIAL, Mask, Vocabulary, has_token
 
 MAX_SECONDS = 0.25  # of CPU for one call, which cannot be interrupted and for which the whole batch waits
+MAX_SHARED_TOKENS = 16  # Without a place, only answers with the same tokens share a mask, and only so far.
 STATE_BYTES = 2048  # about the most that one state of a lexer takes
 
 T = TypeVar("T")
+# What may follow an answer's text: whether it is whole, the forced tokens, and whether any bytes may be forced.
+_Outlook = tuple[bool, list[int] | None, bool]
 
 
 class GrammarError(RuntimeError):
     """An answer cannot be brought to a valid end."""
-
-
-@dataclass(slots=True)
-class Meter:
-    """The time that an answer's grammar has taken on the engine's thread, and that is not charged to its caller yet."""
-
-    seconds: float = 0.0  # of CPU, which a busy machine does not stretch
-    elapsed: float = 0.0  # on the clock
 
 
 class Lexer:
@@ -48,13 +42,17 @@ class Lexer:
         self.replayed = 0  # the bytes that answers have read again when they moved here
         first = self.start.deep_copy()
         self.first_mask = np.frombuffer(first.compute_bitmask(), np.uint8)
-        self._first_token = int(np.unpackbits(self.first_mask, bitorder="little").argmax())
+        self._first = [int(np.unpackbits(self.first_mask, bitorder="little").argmax())]  # a token that it allows
+        self._begins_with_text = not vocabulary.tokens[self._first[0]].startswith(SPECIAL)
         self.problem = complaint(first) or complaint(rehearse(self.start))
         self.is_broken = bool(self.problem)
 
     def check(self) -> bool:
         """Whether it still works. A broken lexer rejects all text, and llguidance does not always report that."""
-        self.is_broken = self.is_broken or not self.start.deep_copy().consume_token(self._first_token)
+        if self._begins_with_text:  # This is quicker, but a special token would pass without the lexer.
+            self.is_broken |= not self.start.validate_tokens(self._first)
+        else:
+            self.is_broken |= not self.start.deep_copy().consume_tokens(self._first)
         return not self.is_broken
 
 
@@ -104,8 +102,9 @@ class Matcher:
         self._inner: LLMatcher
         self._tokens: list[int] = []
         self._tail = b""  # the end of the text, if the grammar has keys to watch
-        self._is_accepting: bool | None = None  # None until it is asked
-        self._place, self._placed = Place(grammar.outline.top) if grammar.outline else None, 0  # after so many tokens
+        self._outlook: _Outlook | None = None  # None until it is asked for
+        self._place: Any = grammar.outline and grammar.outline.start  # None once it is lost
+        self._placed = 0  # the tokens that lead to `_place`
 
     def copy(self) -> Self:
         other = copy(self)
@@ -138,22 +137,20 @@ class Matcher:
 
     def is_accepting(self) -> bool:
         """Whether the text so far is a whole answer."""
-        if self._is_accepting is None:
-            self._is_accepting = self._call(LLMatcher.is_accepting)
-        return self._is_accepting
-
-    def place(self) -> Place | None:
-        """What decides the tokens that may come next, if that is known."""
-        if (place := self._place) is None or (outline := self._grammar.outline) is None:
-            return None
-        for token in self._tokens[self._placed :]:
-            place = place.after(self._grammar.vocabulary.texts[token], outline)
-        self._place, self._placed = place, len(self._tokens)
-        return place
+        return (self._outlook or self._look())[0]
 
     def forced(self) -> list[int] | None:
         """The tokens that must come next. None if the answer has to end here."""
-        return self._call(lambda inner: None if inner.is_stopped() else inner.compute_ff_tokens())
+        return (self._outlook or self._look())[1]
+
+    def mask_key(self) -> Hashable | None:
+        """The grammar's answers that have equal keys have the same mask. None if no other is likely to."""
+        tokens = self._tokens
+        if self._place is None or (place := self._find_place()) is None:
+            return tuple(tokens) if len(tokens) <= MAX_SHARED_TOKENS else None
+        if (self._outlook or self._look())[2]:  # The last token bears on how forced text is spelled.
+            return place, tuple(tokens[-1:])
+        return (place,)
 
     def forced_text(self) -> bytes:
         """The bytes that must come next, up to any special token."""
@@ -175,19 +172,43 @@ class Matcher:
             inners = [(each._inner, row) for row, each in ready.items()]
             fill_next_token_bitmask_par(executor, inners, masks.view(np.int32))
         working = {lexer for lexer in {each._lexer for each in ready.values()} if lexer and lexer.check()}
-        left = []
-        for row, each in matchers.items():
-            if each._lexer in working and not each._inner.is_error() and b"\\u" not in each._tail:
-                each._is_accepting = each._inner.is_accepting()
-            else:
-                left.append(row)
-        return left
+        done = {row for row, each in ready.items() if each._lexer in working and not each._inner.is_error()}
+        return [row for row, each in matchers.items() if row not in done or b"\\u" in each._tail]
 
     def _consume(self, tokens: list[int]) -> int:
-        if count := len(tokens) and self._call(lambda inner: inner.try_consume_tokens(tokens)):
-            self._tokens += tokens[:count]
-            self._is_accepting = None
+        """It also asks what may follow, which saves further calls."""
+
+        def consume(inner: LLMatcher) -> tuple[int, _Outlook | None]:
+            count = inner.try_consume_tokens(tokens)
+            return count, self._outlook_of(inner) if count else self._outlook
+
+        if not tokens:
+            return 0
+        count, self._outlook = self._call(consume)
+        self._tokens += tokens[:count]
         return count
+
+    def _look(self) -> _Outlook:
+        self._outlook = self._call(self._outlook_of)
+        return self._outlook
+
+    def _outlook_of(self, inner: LLMatcher) -> _Outlook:
+        if inner.is_stopped():
+            return inner.is_accepting(), None, False
+        if self._grammar.outline and not inner.compute_ff_bytes():  # A grammar without one may have forcing off.
+            return inner.is_accepting(), [], False
+        return inner.is_accepting(), inner.compute_ff_tokens(), True
+
+    def _find_place(self) -> Hashable | None:
+        """Follows the new tokens through the grammar's outline. If that takes long, it goes on at the next call."""
+        outline, texts, started = self._grammar.outline, self._grammar.vocabulary.texts, self._meter.start()
+        assert outline
+        for token in self._tokens[self._placed :]:
+            if self._place is None or perf_counter() > started + SHORT_SECONDS:
+                break
+            self._place, self._placed = outline.after(self._place, texts[token]), self._placed + 1
+        self._meter.stop(started)
+        return outline.key(self._place) if self._place and self._placed == len(self._tokens) else None
 
     def _hides_key(self, token: int) -> bool:
         """Whether the token ends a disguised name where a colon may follow, and so as a key."""
@@ -207,31 +228,28 @@ class Matcher:
 
     def _call(self, operation: Callable[[LLMatcher], T]) -> T:
         """Runs an operation on a lexer that works both before and after it, and charges the time."""
-        clock = perf_counter()
-        began = started = thread_time()
-        lexer = self._lexer
+        lexer, meter = self._lexer, self._meter
         while True:
             is_new = False
             if lexer is None or lexer.is_broken:
                 lexer, is_new = self._move()
-                started = thread_time()
-            result = operation(self._inner)
-            if lexer.check() or (is_new and lexer.size == LEXER_SIZES[-1]):
+            started = meter.start()
+            result, works = operation(self._inner), lexer.check()
+            seconds = meter.stop(started)
+            if works or (is_new and lexer.size == LEXER_SIZES[-1]):
                 break
-        ended = thread_time()
-        self._meter.seconds += ended - began
-        self._meter.elapsed += perf_counter() - clock
         if lexer.is_broken:
             raise GrammarError(f"its grammar is too large: its patterns need over {lexer.size:,} states for this text")
         if self._inner.is_error():
             raise GrammarError(f"its grammar cannot go on: {complaint(self._inner)}")
-        if ended - started > MAX_SECONDS:
+        if seconds > MAX_SECONDS:
             raise GrammarError(f"its grammar is too costly: one step of its parser took over {MAX_SECONDS} s")
         return result
 
     def _move(self) -> tuple[Lexer, bool]:
-        texts = self._grammar.vocabulary.texts
+        texts, started = self._grammar.vocabulary.texts, self._meter.start()
         lexer, is_new = self._grammar.lexer_for(sum(len(texts[token]) for token in self._tokens))
         self._lexer, self._inner = lexer, lexer.start.deep_copy()
         self._inner.try_consume_tokens(self._tokens)
+        self._meter.stop(started)
         return lexer, is_new

@@ -1,13 +1,13 @@
 """Reads one answer's tokens from left to right, and says which may come next."""
 
+from collections.abc import Hashable
 from copy import copy
-from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Self
+from typing import NamedTuple, Self
 
 from unmask.config.tags import ThoughtTags
-from unmask.sampler.grammar.matcher import Grammar, Matcher, Meter
-from unmask.sampler.grammar.places import Place
+from unmask.sampler.grammar.matcher import Grammar, Matcher
+from unmask.sampler.grammar.meter import Meter
 from unmask.sampler.grammar.schema import MAX_WHITESPACE
 from unmask.sampler.grammar.vocabulary import SPECIAL, Mask
 
@@ -15,8 +15,7 @@ JSON_WHITESPACE = b" \t\n\r"
 MAX_HIDDEN = 64  # tokens of an answer that the grammar does not name, and the text does not show
 
 
-@dataclass(frozen=True, slots=True)
-class Framing:
+class Framing(NamedTuple):
     """What stands around the text that the grammar describes."""
 
     stop_ids: frozenset[int]
@@ -32,7 +31,6 @@ class _Phase(Enum):
     GAP = auto()  # the output drops the white space after a thought
     ANSWER = auto()
     PADDING = auto()  # white space after a whole answer
-    ENDED = auto()
 
 
 class Parser:
@@ -51,11 +49,7 @@ class Parser:
         self._held = b""  # the text of this phase; of a thought, only its end
         self._opening = False  # only the rest of the opener can follow what is held
         self._hidden = 0
-
-    @property
-    def ended(self) -> bool:
-        """It has read the stop token."""
-        return self._phase is _Phase.ENDED
+        self.ended = False  # it has read the stop token
 
     def copy(self) -> Self:
         other = copy(self)
@@ -67,8 +61,10 @@ class Parser:
         stop_ids, count = self._framing.stop_ids, 0
         while count < len(tokens) and not self.ended:
             if self._phase is _Phase.ANSWER:
-                end = next((i for i in range(count, len(tokens)) if tokens[i] in stop_ids), len(tokens))
-                count += self.matcher.read(tokens[count:end])
+                text = tokens[count:]
+                if stops := stop_ids.intersection(text):
+                    del text[min(map(text.index, stops)) :]
+                count += self.matcher.read(text)
                 if count == len(tokens):
                     break
             if not self._read_edge(tokens[count]):
@@ -88,9 +84,12 @@ class Parser:
             return [self._framing.stop_id] if strict or not lenient else []
         return tokens if strict or self._phase is _Phase.ANSWER else []
 
-    def place(self) -> Place | None:
-        """Where the answer stands in its JSON schema, if that is known."""
-        return self.matcher.place() if self._phase is _Phase.ANSWER else None
+    def mask_key(self) -> Hashable | None:
+        """Like the matcher's, with what `restrict` depends on."""
+        if self._phase is not _Phase.ANSWER and self._is_outside():
+            return None
+        key = self.matcher.mask_key()
+        return None if key is None else (self._grammar.id, self._framing.stop_ids, self._skips_space(), key)
 
     def forced_text(self) -> bytes:
         """The bytes that must come next. Within a thought there are none."""
@@ -101,10 +100,10 @@ class Parser:
 
         An answer that is `too_short` may stop only if nothing else can follow.
         """
-        if self._opening or self._phase in (_Phase.THOUGHT, _Phase.PADDING):
+        if self._is_outside():
             mask[:] = self._vocabulary.mask_of(self.forced(True)[:1])
             return
-        if self._phase is not _Phase.ANSWER and not self._held.strip() and self._strips():
+        if self._skips_space():
             mask &= self._vocabulary.unspaced
         accepting, bits = self.matcher.is_accepting(), mask.data  # NumPy is slow for single bytes.
         for token in self._framing.stop_ids:
@@ -124,7 +123,7 @@ class Parser:
                 or not (self.matcher.is_accepting() or self._closes(token))
             ):
                 return False
-            self._phase = _Phase.ENDED
+            self.ended = True
             return True
         if self._phase in (_Phase.ANSWER, _Phase.PADDING):
             return self._skip(token) or (self._grammar.padded and self._pad(self._vocabulary.texts[token]))
@@ -211,7 +210,14 @@ class Parser:
         self.matcher, self._phase, self._held = matcher, _Phase.PADDING, padding
         return True
 
-    def _strips(self) -> bool:
+    def _is_outside(self) -> bool:
+        """Whether the text is in a thought, its opener or padding, where the matcher has no say."""
+        return self._opening or self._phase in (_Phase.THOUGHT, _Phase.PADDING)
+
+    def _skips_space(self) -> bool:
+        """Whether white space here would not be part of the answer."""
+        if self._phase is _Phase.ANSWER or self._held.strip():
+            return False
         return self._phase is _Phase.GAP or self._grammar.padded
 
     def _closes(self, stop_id: int) -> bool:

@@ -5,9 +5,15 @@ brackets so far, and on the value that is being written. Of a string with no pat
 """
 
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
+
+# Past these, no other answer is likely to come to the same place.
+MAX_TEXT = 32  # bytes of a key, or of a string with a pattern
+MAX_SKELETON = 2048  # bytes
+MAX_BRACKETS = 16
 
 _CHARACTER = re.compile(
     rb'[^"\\\x80-\xff]|[\xc0-\xdf].|[\xe0-\xef]..|[\xf0-\xff]...'  # in UTF-8
@@ -28,18 +34,6 @@ class Matters(IntEnum):
     TEXT = 2
 
 
-@dataclass(frozen=True, slots=True)
-class Outline:
-    """What matters about a schema's strings, by the last key before them."""
-
-    listed: dict[bytes, Matters]
-    unlisted: Matters
-    top: Matters  # outside any object
-
-    def after(self, key: bytes) -> Matters:
-        return Matters.TEXT if b"\\" in key else self.listed.get(key, self.unlisted)
-
-
 class Place(NamedTuple):
     """Valid beginnings of JSON that have equal places have the same continuations."""
 
@@ -51,10 +45,27 @@ class Place(NamedTuple):
     text: bytes = b""  # likewise
     unfinished: bytes = b""  # white space, a number or a literal that may go on, or a part of a character
 
-    def after(self, more: bytes, outline: Outline) -> "Place":
-        matters, skeleton, brackets, string, length, text, rest = self
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    """What matters about a schema's strings, by the last key before them."""
+
+    listed: dict[bytes, Matters]
+    unlisted: Matters
+    top: Matters  # outside any object
+
+    @property
+    def start(self) -> Place:
+        return Place(self.top)
+
+    def key(self, place: Place) -> Hashable | None:
+        is_rare = len(place.text) > MAX_TEXT or len(place.skeleton) > MAX_SKELETON or len(place.brackets) > MAX_BRACKETS
+        return None if is_rare else place
+
+    def after(self, place: Place, more: bytes) -> Place:
+        matters, skeleton, brackets, string, length, text, rest = place
         if string is not None and string is not Matters.TEXT and not rest and _PLAIN.fullmatch(more):  # the usual case
-            return Place(matters, skeleton, brackets, string, length + len(more)) if string is Matters.LENGTH else self
+            return Place(matters, skeleton, brackets, string, length + len(more)) if string is Matters.LENGTH else place
         rest += more
         while rest:
             if string is not None:
@@ -65,7 +76,8 @@ class Place(NamedTuple):
                 if not rest.startswith(b'"'):
                     break
                 if _wants_key(skeleton, brackets):
-                    matters, skeleton = outline.after(text), b'%s"%s"' % (skeleton, text)
+                    matters = Matters.TEXT if b"\\" in text else self.listed.get(text, self.unlisted)
+                    skeleton = b'%s"%s"' % (skeleton, text)
                 else:
                     skeleton += _VALUE
                 string, length, text, rest = None, 0, b"", rest[1:]

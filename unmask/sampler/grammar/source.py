@@ -10,6 +10,7 @@ from llguidance import LLMatcher, regex_to_lark
 from unmask.config.strict_json import unique_keys
 from unmask.config.structured import StructuredOutputsParams
 from unmask.sampler.grammar.gbnf.lark import gbnf_to_lark
+from unmask.sampler.grammar.gbnf.stacks import Stacks, stacks_of
 from unmask.sampler.grammar.gbnf.syntax import is_gbnf
 from unmask.sampler.grammar.keys import Keys
 from unmask.sampler.grammar.lark.ends import refuse_dead_ends
@@ -26,7 +27,7 @@ _JSON = json.JSONDecoder(object_pairs_hook=unique_keys)
 class Source:
     text: str
     keys: Keys
-    outline: Outline | None  # of a JSON schema whose answers can share masks
+    outline: Outline | Stacks | None  # finds an answer's place, so that answers can share masks
 
 
 def source_of(params: StructuredOutputsParams, forcing: bool) -> Source:
@@ -38,7 +39,8 @@ def source_of(params: StructuredOutputsParams, forcing: bool) -> Source:
     grammars = [_grammar(params, names)]
     if not forcing:
         grammars = [{"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @form'}, grammars[0] | {"name": "form"}]
-    return Source(json.dumps({"grammars": grammars}), Keys.of(names), outline_of(_schema(params)))
+    outline = (outline_of(_schema(params)) or stacks_of(params)) if forcing else None
+    return Source(json.dumps({"grammars": grammars}), Keys.of(names), outline)
 
 
 def check_ends(params: StructuredOutputsParams) -> None:

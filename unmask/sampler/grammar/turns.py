@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from unmask.sampler.grammar.constraint import Constraint
-from unmask.sampler.grammar.matcher import Meter
+from unmask.sampler.grammar.meter import Meter
 
 # A step's allowance is as long as the rest of the last step took, within these bounds.
 # A caller that is alone gets the most.
@@ -40,9 +40,7 @@ class Turns:
             by_caller[caller].append(constraint)
         self._step += 1
         self._accounts = {caller: self._accounts.get(caller) or _Account() for caller in by_caller}
-        rest = self._rest_of_step([constraint.meter for _, constraint in answers])
-        for caller, own in by_caller.items():
-            self._charge(self._accounts[caller], own)
+        rest = self._rest_of_step([self._charge(self._accounts[caller], own) for caller, own in by_caller.items()])
         self.allowance = MOST_SECONDS if is_alone else min(max(rest, LEAST_SECONDS), MOST_SECONDS)
         order = sorted(self._accounts.items(), key=lambda item: (item[1].served_at, item[1].debt))
         self._repay()
@@ -62,13 +60,16 @@ class Turns:
         began, self._step_began = self._step_began, perf_counter()
         return (self._step_began - began - elapsed) * (seconds / elapsed if elapsed else 1)
 
-    def _charge(self, account: _Account, constraints: list[Constraint]) -> None:
-        """Moves what the answers' meters show to their caller's debt."""
+    def _charge(self, account: _Account, constraints: list[Constraint]) -> Meter:
+        """Moves what the answers' meters show to their caller's debt, and returns their sum."""
+        seconds = elapsed = 0.0
         for constraint in constraints:
             if (meter := constraint.meter).seconds:
                 constraint.step_seconds = meter.seconds
-                account.debt += meter.seconds
+                seconds, elapsed = seconds + meter.seconds, elapsed + meter.elapsed
                 meter.seconds = meter.elapsed = 0.0
+        account.debt += seconds
+        return Meter(seconds, elapsed)
 
     def _repay(self) -> None:
         """Takes one allowance off the debts, in equal shares. What a small debt leaves goes to the larger ones."""

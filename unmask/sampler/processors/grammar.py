@@ -1,6 +1,5 @@
 """Masks the tokens that a grammar forbids at its frontier: the first position that it has not read yet."""
 
-from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,13 +14,14 @@ from unmask.sampler.batch import SampleBatch, SampleRequest
 from unmask.sampler.grammar.constraint import Constraint
 from unmask.sampler.grammar.matcher import GrammarError, Matcher
 from unmask.sampler.grammar.turns import Turns
-from unmask.sampler.grammar.vocabulary import Mask, mask_bytes
+from unmask.sampler.grammar.vocabulary import mask_bytes
 from unmask.sampler.processors.base import ChunkProcessor, LogitsProcessor, ProcessorContext, RequestRows
 
 SLOW_SECONDS = 0.002  # An answer whose last step took its grammar longer gets its mask in a call of its own.
 LARGEST_GROUP = 32  # of the masks that one call makes, since a call cannot be interrupted
+CPU_BIAS_BYTES = 2**21  # A CPU applies masks a few at a time, so that their floats stay in its cache.
 KNOWN_BYTES = 2**26  # for masks that other answers may need again
-KEY_BYTES = 4096  # is counted for the key of each
+KEY_BYTES = 8192  # is counted for the key of each
 
 
 @dataclass(slots=True)
@@ -30,8 +30,21 @@ class _StepMasks:
 
     used: int = 0
     row_of: dict[Constraint, int] = field(default_factory=dict)
-    makers: dict[Constraint, Hashable | None] = field(default_factory=dict)  # of new masks, with each one's key
     faults: dict[Constraint, str] = field(default_factory=dict)
+
+
+class _KnownMasks:
+    """Masks by `Constraint.mask_key`. Equal ones are one object. When it is full, it starts again."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[Hashable, bytes] = {}
+        self._distinct: dict[bytes, bytes] = {}
+
+    def add(self, key: Hashable, mask: bytes) -> None:
+        if len(self.by_key) * KEY_BYTES + len(self._distinct) * len(mask) > KNOWN_BYTES:
+            self.by_key.clear()
+            self._distinct.clear()
+        self.by_key[key] = self._distinct.setdefault(mask, mask)
 
 
 class GrammarMask(LogitsProcessor):
@@ -46,8 +59,7 @@ class GrammarMask(LogitsProcessor):
         self._turns = Turns()
         self._masks = np.empty((context.max_requests, mask_bytes(context.vocab_size)), np.uint8)
         self._step = _StepMasks()
-        self._known: OrderedDict[Hashable, Mask] = OrderedDict()  # by `mask_key`, least recently used first
-        self._most_known = KNOWN_BYTES // (self._masks.shape[1] + KEY_BYTES)
+        self._known = _KnownMasks()
 
     def start(self, request: SampleRequest) -> Constraint | None:
         return request.constraint
@@ -59,20 +71,24 @@ class GrammarMask(LogitsProcessor):
         """
         chosen = self._turns.choose(answers, is_alone)
         self._step = step = _StepMasks()
-        unknown = self._copy_known([each for each in chosen if each.guided and each.is_open])
-        followers = self._choose_makers(unknown)
         deadline = perf_counter() + 2 * self._turns.allowance  # Masks can be slower than they were expected to be.
-        for group in _groups(list(step.makers)):
+        unknown = self._copy_known([each for each in chosen if each.guided and each.is_open], deadline)
+        keys = {same[0]: key for key, same in unknown.items()}  # The first answer makes the mask for all.
+        for group in _groups(list(keys)):
             self._fill(dict(enumerate(group, step.used)))
+            for maker in group:
+                if maker not in step.faults and (key := keys[maker]) is not maker:
+                    row = step.row_of[maker]
+                    step.row_of |= dict.fromkeys(unknown[key], row)
+                    self._known.add(key, self._masks[row].tobytes())
             if perf_counter() > deadline:
                 break
-        for follower, maker in followers.items():
-            if maker in step.row_of and maker not in step.faults:
-                step.row_of[follower] = step.row_of[maker]
-        return set(chosen) - (unknown.keys() - step.row_of.keys())
+        return set(chosen).difference(each for same in unknown.values() for each in same if each not in step.row_of)
 
     def plan(self, batch: SampleBatch, users: list[RequestRows], faults: dict[str, str]) -> ChunkProcessor:
         step, self._step = self._step, _StepMasks()
+        if not step.row_of:
+            return lambda logits, chunk: None
         frontiers, mask_rows = [-1] * len(batch), [-1] * len(batch)  # for each proposal
         for request, constraint, start, end in users:
             if (row := step.row_of.get(constraint)) is None:
@@ -80,14 +96,7 @@ class GrammarMask(LogitsProcessor):
             frontiers[start:end], mask_rows[start:end] = [constraint.frontier] * (end - start), [row] * (end - start)
             if constraint in step.faults:
                 faults[request.id] = step.faults[constraint]
-            elif constraint in step.makers:
-                try:
-                    self._finish(request, constraint, self._masks[row], step.makers[constraint])
-                except GrammarError as error:
-                    faults[request.id] = str(error)
         masks, rows = self._masks[: step.used], np.flatnonzero(batch.positions == frontiers)
-        if not len(rows):
-            return lambda logits, chunk: None
         stage = self.context.stage
         sent_masks, sent_rows, sent_order = stage(masks.view(np.int32)), stage(rows), stage(np.take(mask_rows, rows))
 
@@ -112,42 +121,24 @@ class GrammarMask(LogitsProcessor):
     def _executor(self) -> LLExecutor:
         return LLExecutor()
 
-    def _copy_known(self, guided: list[Constraint]) -> dict[Constraint, Hashable | None]:
-        """Gives each mask that is known one row, however many need it. Returns the other answers, with their keys."""
-        step, unknown = self._step, {}
-        rows: dict[Hashable, int] = {}
+    def _copy_known(self, guided: list[Constraint], deadline: float) -> dict[Hashable, list[Constraint]]:
+        """Gives each mask that is known one row, however many need it.
+
+        Returns the other answers by their keys. One that has no key is its own.
+        """
+        step, known = self._step, self._known.by_key
+        rows: dict[bytes, int] = {}
+        unknown: dict[Hashable, list[Constraint]] = {}
         for constraint in guided:
-            key = constraint.mask_key()
-            if (row := rows.get(key)) is None:
-                if (mask := self._known.get(key)) is None:
-                    unknown[constraint] = key
-                    continue
-                self._known.move_to_end(key)
-                row = rows[key] = len(rows)
-                self._masks[row] = mask
-            step.row_of[constraint] = row
+            key = constraint.mask_key() if perf_counter() < deadline else None
+            if (mask := known.get(key)) is None:
+                unknown.setdefault(key or constraint, []).append(constraint)
+            else:
+                step.row_of[constraint] = rows.setdefault(mask, len(rows))
+        for mask, row in rows.items():
+            self._masks[row] = np.frombuffer(mask, np.uint8)
         step.used = len(rows)
         return unknown
-
-    def _choose_makers(self, unknown: dict[Constraint, Hashable | None]) -> dict[Constraint, Constraint]:
-        """Lets one answer make each mask that several need. Returns the others, each with the one that it follows."""
-        followers, first_with = {}, dict[Hashable, Constraint]()
-        for constraint, key in unknown.items():
-            if key in first_with:
-                followers[constraint] = first_with[key]
-            elif key is not None and constraint.shares_mask():
-                first_with[key], self._step.makers[constraint] = constraint, key
-            else:
-                self._step.makers[constraint] = None
-        return followers
-
-    def _finish(self, request: SampleRequest, constraint: Constraint, mask: Mask, key: Hashable | None) -> None:
-        """Turns a matcher's mask into the answer's, and remembers it for others."""
-        constraint.restrict(mask, constraint.frontier < request.answer.start + (request.params.min_tokens or 0))
-        if key is not None:
-            self._known[key] = mask.copy()
-            if len(self._known) > self._most_known:
-                self._known.popitem(last=False)
 
     def _fill(self, group: dict[int, Constraint]) -> None:
         """Makes these rows' masks. A group's time is charged in equal parts, so a slow one is split next time."""
@@ -160,16 +151,20 @@ class GrammarMask(LogitsProcessor):
             for constraint in group.values():
                 constraint.meter.seconds += share
                 constraint.meter.elapsed += share
-        for row in left:
+        for row, constraint in group.items():
+            self._step.row_of[constraint] = row
             try:
-                group[row].parser.matcher.fill(self._masks[row])
+                if row in left:
+                    constraint.parser.matcher.fill(self._masks[row])
+                constraint.restrict(self._masks[row])
             except GrammarError as error:
-                self._step.faults[group[row]] = str(error)
-        self._step.row_of.update((constraint, row) for row, constraint in group.items())
+                self._step.faults[constraint] = str(error)
         self._step.used += len(group)
 
     def _apply(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
-        logits.index_add_(0, rows, self.bias(masks))
+        size = max(CPU_BIAS_BYTES // (4 * logits.shape[1]), 1) if logits.is_cpu else len(rows)
+        for start in range(0, len(rows), size):
+            logits.index_add_(0, rows[start : start + size], self.bias(masks[start : start + size]))
 
 
 def _groups(constraints: list[Constraint]) -> Iterator[list[Constraint]]:
