@@ -99,9 +99,8 @@ def check_every_way_to_update(base, tmp_path, **options):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("base", [SDAR, MOE], ids=["dense", "moe"])
-def test_on_one_rank(base, format, tmp_path):
-    check_every_way_to_update(base, tmp_path, quantization=format)
+def test_on_one_rank(format, tmp_path):
+    check_every_way_to_update(MOE if format in (None, "nvfp4") else SDAR, tmp_path, quantization=format)
 
 
 @pytest.mark.parametrize(

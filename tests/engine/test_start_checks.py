@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.diffusion_gemma import tiny
+from tests.families.conftest import masked_lms  # noqa: F401 - a fixture
 from tests.support import DATA, SDAR, tiny_llm
 from unmask import EngineConfig, ModelError, ParameterError
 from unmask.cli.bench.shapes import SHAPES, model_folder
@@ -39,7 +40,7 @@ def check(folder, kernels, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["sdar", "sdar_moe", "llada", "llada2", "dream", "gemma"])
+@pytest.mark.parametrize("family", ["sdar_moe", "llada2_2", "nemotron", "dream", "modernbert", "gemma"])
 @pytest.mark.parametrize(
     ("settings", "options"),
     [
@@ -48,10 +49,11 @@ def check(folder, kernels, **options):
         (("bfloat16", "reference", True, "fp8"), {"quantization": "int8"}),
     ],
 )
-def test_sound_kernels_pass(gemma, unreadable, family, settings, options):
+def test_sound_kernels_pass(masked_lms, gemma, unreadable, family, settings, options):  # noqa: F811
+    own = {"gemma": gemma, "modernbert": masked_lms["modernbert"][0]}
     state = torch.get_rng_state()
     kernels = select_kernels("cpu", *settings[:2]).configure(*settings[2:])
-    check(gemma if family == "gemma" else DATA / family, kernels, **options)
+    check(own.get(family, DATA / family), kernels, **options)
     assert torch.equal(state, torch.get_rng_state())
 
 

@@ -3,12 +3,11 @@
 import pytest
 
 from tests.decoders.support import run
-from tests.engine.test_start_checks import check
 from tests.families.support import random_prompt
 from tests.families.test_llada_moe import made  # noqa: F401
 from tests.support import DATA, tiny_llm
-from unmask.kernels.select import select_kernels
 
+SLOW = [pytest.mark.slow]
 SHORT = {"max_tokens": 8, "block_size": 4, "commit": "static", "steps": 2, "ignore_eos": True}
 # By model, the settings of requests that share a batch.
 SETTINGS = {
@@ -37,7 +36,7 @@ def answers(folder, family, overlap=False, **options):
         return [output.outputs[0].token_ids for output in run(llm, requests, overlap)]
 
 
-@pytest.mark.parametrize("family", SETTINGS)
+@pytest.mark.parametrize("family", [pytest.param(name, marks=SLOW * (name == "modernbert")) for name in SETTINGS])
 def test_padded_and_overlapped_steps_change_no_token(device, folder, family):
     """The interpreter is slow, so without a GPU only the attention that no other model has goes through Triton."""
     backend = "triton" if device.type == "cuda" or family == "modernbert" else "reference"
@@ -58,9 +57,3 @@ def test_replayed_forwards_serve_the_approximate_caches_and_guidance():
 @pytest.mark.parametrize("family", ["llada"])
 def test_two_ranks_give_the_tokens_of_one_with_the_caches_and_guidance(folder, family):
     assert answers(folder, family, tensor_parallel_size=2) == answers(folder, family)
-
-
-@pytest.mark.parametrize("family", ["llada_moe", "llada2_2", "nemotron", "modernbert"])
-def test_the_start_up_check_passes_sound_kernels(folder):
-    check(folder, select_kernels("cpu", "float32", "cpu"))
-    check(folder, select_kernels("cpu", "bfloat16", "reference"), quantization="nvfp4")

@@ -101,6 +101,7 @@ def test_attention_shows_what_was_stored_wrongly():
     assert "attend" in failures(broken("store_kv", lambda f, q, k, v, *a: f(q, k, k, *a)), quick=True)
 
 
+@pytest.mark.slow
 def test_the_full_form_catches_a_fault_that_needs_many_rows():
     kernels = broken("experts", lambda f, x, *a: last_row_zero(f(x, *a)) if len(x) > 128 else f(x, *a))
     assert failures(kernels, quick=True) == {}
@@ -113,6 +114,7 @@ def test_rounding_in_half_precision_is_not_a_fault(dtype):
     assert failures(select_kernels("cpu", dtype, "reference"), quick=False) == {}
 
 
+@pytest.mark.slow
 def test_the_triton_backend_passes(device):
     assert failures(select_kernels(device.type, "bfloat16", "triton"), quick=True) == {}
 
@@ -130,6 +132,7 @@ def test_a_broken_backend_is_refused_every_time_and_a_sound_one_is_checked_once(
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.slow
 def test_doctor_names_the_backend_and_passes_every_kernel(capsys):
     assert run(["doctor", "--device", "cpu", "--backend", "cpu"]) == 0
     out = capsys.readouterr().out

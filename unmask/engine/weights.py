@@ -140,8 +140,9 @@ class WeightControl:
     def _free(self, level: int) -> None:
         self._asleep = frozenset(TAGS)
         self._wait_for_device()
-        for recorded in filter(None, (self._runner.graphs, self._runner.tapes)):
-            recorded.clear()  # They hold the addresses of what is freed.
+        for recorded in (self._runner.graphs, self._runner.tapes):  # They hold the addresses of what is freed.
+            if recorded:
+                recorded.clear()
         self._runner.caches = []
         if level == 2 or self._runner.device.type != "cpu":
             self._record.free(back_up=level == 1)

@@ -1,18 +1,24 @@
 """A model's tokenizer and chat template."""
 
+import json
 import re
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+from jinja2 import TemplateSyntaxError
+
 from unmask.config.engine import is_jinja
 from unmask.errors import ModelError, ParameterError
-from unmask.models.markers import ESCAPE, INNER_TAGS, Markers
+from unmask.models.markers import ESCAPE, INNER_TAGS, INSERTED, Markers
+from unmask.sampler.grammar.vocabulary import bytes_of
 
 Message = Mapping[str, Any]
+_WORD_LEVEL = {"type": "WordLevel", "vocab": {}, "unk_token": ""}  # stands in for the model while the rest is read
 
 
 class Tokenizer:
@@ -75,8 +81,6 @@ class Tokenizer:
         return next(filter(None, map(self._fault_of, filter(None, templates))), None)
 
     def _fault_of(self, template: str) -> str | None:
-        from jinja2 import TemplateSyntaxError
-
         fault = None
         for lead in ([{"role": "system", "content": "?"}], []):  # some templates need a system turn, and some refuse it
             chats = [[*lead, {"role": "user", "content": text}] for text in ("Hello.", "What is 2 + 2?")]
@@ -123,9 +127,7 @@ class Tokenizer:
 
     def _copy_for(self, escaped: bool, continues: bool) -> Any:
         if (key := (escaped, continues)) not in self._copies:
-            from unmask.models.tokenizer_copies import altered_copy  # `--help` imports this module
-
-            self._copies[key] = altered_copy(self.backend, self._marker_ids if escaped else None, continues)
+            self._copies[key] = _altered_copy(self.backend, self._marker_ids if escaped else None, continues)
         return self._copies[key]
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
@@ -136,8 +138,6 @@ class Tokenizer:
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = True, **variables: Any) -> str:
         """A conversation's text under the chat template, which transformers runs in Jinja's sandbox."""
-        from jinja2 import TemplateSyntaxError  # `--help` imports this module
-
         if not self.pretrained.chat_template:
             raise ParameterError("messages", "this model has no chat template; send it a plain prompt")
         variables = self._template_defaults | variables
@@ -192,8 +192,6 @@ class Tokenizer:
     @cached_property
     def token_bytes(self) -> Callable[[int], bytes]:
         """Looks up a token's bytes, once for each token. An id past the tokenizer's vocabulary has none."""
-        from unmask.sampler.grammar.vocabulary import bytes_of  # `--help` imports this module
-
         return cache(lambda token: bytes_of(self, token, self.piece(token, False)))
 
     @cached_property
@@ -232,3 +230,47 @@ class Tokenizer:
         if (key := (token, skip_special_tokens)) not in self._pieces:
             self._pieces[key] = self.continuation([token], skip_special_tokens)
         return self._pieces[key]
+
+
+def _altered_copy(backend: Any, escaped_ids: Collection[int] | None, continues: bool) -> Any:
+    """A copy that drops the escapes from the markers with `escaped_ids`, or puts no space before a text.
+
+    It shares the vocabulary, which is slow to copy.
+    """
+    steps = {"normalizer": backend.normalizer, "pre_tokenizer": backend.pre_tokenizer}
+    config = {name: None if step is None else json.loads(step.__getstate__()) for name, step in steps.items()}
+    if continues:
+        config = {name: step and _without_leading_space(step) for name, step in config.items()}
+    if escaped_ids is not None:
+        unescape = {"type": "Replace", "pattern": {"Regex": INSERTED}, "content": ""}
+        config["normalizer"] = {"type": "Sequence", "normalizers": [unescape, *filter(None, [config["normalizer"]])]}
+    copy = tokenizers.Tokenizer.from_str(json.dumps(config | {"model": _WORD_LEVEL}))
+    copy.model = backend.model
+    if backend.post_processor is not None:
+        copy.post_processor = backend.post_processor
+    # In this order they get the same ids. A marker must be looked for before the normalizer drops its escape.
+    added = sorted(backend.get_added_tokens_decoder().items())
+    copy.add_tokens([_unnormalized(token) if i in (escaped_ids or ()) else token for i, token in added])
+    return copy
+
+
+def _without_leading_space(step: dict[str, Any]) -> dict[str, Any]:
+    """A step of normalizing or pre-tokenizing, made to neither add nor remove a space at the start of a text."""
+    match step["type"]:
+        case "Sequence":
+            name = "normalizers" if "normalizers" in step else "pretokenizers"
+            return step | {name: list(map(_without_leading_space, step[name]))}
+        case "Prepend":
+            return {"type": "Sequence", "normalizers": []}
+        case "Strip":
+            return step | {"strip_left": False}
+        case "Metaspace":
+            return step | {"prepend_scheme": "never"}
+        case "ByteLevel":
+            return step | {"add_prefix_space": False}
+    return step
+
+
+def _unnormalized(token: tokenizers.AddedToken) -> tokenizers.AddedToken:
+    flags = {"single_word": token.single_word, "lstrip": token.lstrip, "rstrip": token.rstrip, "special": token.special}
+    return tokenizers.AddedToken(token.content, normalized=False, **flags)

@@ -7,7 +7,7 @@ from unmask.kernels.formats.int8 import Int8
 from unmask.kernels.formats.nvfp4 import NVFP4
 
 DEFAULT_FORMAT = "nvfp4"
-_FORMATS = {format.name: format for format in (FP8(), BlockFP8(), Int8(), NVFP4())}
+_FORMATS: dict[str, WeightFormat] = {format.name: format for format in (FP8(), BlockFP8(), Int8(), NVFP4())}
 
 
 def all_formats() -> dict[str, WeightFormat]:

@@ -103,12 +103,12 @@ def _prepare(
 ) -> tuple[L, Callable[[Loader], Model]]:
     """A loader, and the model's constructor."""
     source, reads = open_source(folder, options, kernels.device), kind is LoadRecord
-    adapter, draft_adapter = (each and Adapter(each, reads) for each in (options.adapter, options.draft_adapter))
+    adapter, draft = (Adapter(each, reads) if each else None for each in (options.adapter, options.draft_adapter))
     name = _format_to_round_to(folder, options)
     load = kind(source, kernels, format_named(name) if name else None, options, adapter, reads)
     family = family_of(folder)
-    if draft_adapter and (build_drafting := family.build_drafting):
-        return load, lambda load: build_drafting(folder, load, draft_adapter)
+    if draft and (build_drafting := family.build_drafting):
+        return load, lambda load: build_drafting(folder, load, draft)
     variant = variant_of(folder, options.variant)
     return load, partial(variant.build if variant and variant.build else family.build, folder)
 

@@ -26,13 +26,9 @@ def fetch_small(
 
     `failure` is the start of the message if they cannot be fetched.
     """
+    options: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": None if subfolders else "*/*"}
     with _explained(failure):
-        allow, ignore = list(patterns), None if subfolders else "*/*"
-        return Path(
-            snapshot_download(
-                repository, revision=revision, allow_patterns=allow, ignore_patterns=ignore, tqdm_class=_NoBar
-            )
-        )
+        return Path(snapshot_download(repository, revision=revision, tqdm_class=_NoBar, **options))
 
 
 def fetch_large(repository: str, snapshot: Path, files: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """Records what a model's constructor loads, so that its weights can later be replaced, freed and allocated again."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from logging import Logger
 from types import FrameType, FunctionType, ModuleType
@@ -33,8 +33,8 @@ class LoadRecord(Loader):
         super().__init__(*arguments)
         self.names = frozenset(self.source.entries)
         self.values: list[LoadedTensor] = []  # in the order in which the constructor asked for them
-        # The names of what holds no values: by plain tensor, or by weight and the index of its part.
-        self.unwritten: dict[LoadedTensor | tuple[LoadedWeight, int], str] = {}
+        # The names of what holds no values: by `LoadedTensor`, or by `LoadedWeight` and the index of its part.
+        self.unwritten: dict[Hashable, str] = {}
         self._given: list[tuple[str, Tensor, int, Callable[[], Tensor]]] = []
         self._backups: dict[LoadedWeight, list[Tensor]] = {}  # on the host, of freed weights
 

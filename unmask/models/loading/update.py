@@ -4,7 +4,7 @@ It runs the model's constructor again, with a loader that hands out the weights 
 what to write into them. So a family needs no code for this. Nothing is written until everything has been checked.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
 from typing import NoReturn, TypeVar
@@ -60,8 +60,9 @@ class Update(Loader):
         A weight moves if it is too narrow for its new values. `before_moving` is called if one may.
         """
         record = self._record
-        changing = {(target, part): target.parts[part] for target, part in self._writes}
-        record.unwritten |= changing | {loaded: loaded.name for loaded in self._values}
+        changing: dict[Hashable, str] = {(target, part): target.parts[part] for target, part in self._writes}
+        changing |= {loaded: loaded.name for loaded in self._values}
+        record.unwritten |= changing
         for target, storage in self._wider.items():
             before_moving()
             self.kernels.widen(target.weight, storage)
@@ -75,7 +76,7 @@ class Update(Loader):
         for own, new in zip(record.tensors, again.tensors, strict=True):
             if not own.is_meta and own.data_ptr() != new.data_ptr():
                 own.untyped_storage().copy_(new.untyped_storage())  # whole, since a tensor may be any kind of view
-        for key in (*changing, *self._values):
+        for key in changing:
             del record.unwritten[key]
 
     def has(self, name: str) -> bool:
