@@ -191,6 +191,8 @@ def _as_numbered(value: Any) -> Any:
 
 def _as_number(value: Any) -> Any:
     """Accepts NumPy's numbers and refuses tensors. Strict pydantic alone would do the opposite."""
+    if type(value) in (int, float):  # The checks below are slow, and a list may hold a whole vocabulary.
+        return value + 0
     if isinstance(value, bool) or not isinstance(value, Real):
         raise ValueError
     return int(value) if isinstance(value, Integral) else value + 0  # -0.0 becomes 0.0, which it equals
