@@ -86,7 +86,7 @@ class InputProcessor:
         parent_id = f"request-{next(self._ids)}" if request_id is None else request_id
 
         def build(asked: SamplingParams, resolved: SamplingParams) -> ParentRequest:
-            self._check(resolved)
+            grammar = self._check(resolved)
             prompt = self._with_thinking(given, resolved)
             if prompt.gaps and not self.scheme.infills:
                 message = "this model cannot infill: it does not see past a gap. LLaDA, Dream and masked LMs do"
@@ -94,7 +94,8 @@ class InputProcessor:
             if not asked.max_tokens and (self._is_open_ended(prompt) or (fill_up_to and not resolved.max_tokens)):
                 longest = min(self._longest_answer(prompt, resolved), fill_up_to or self.max_model_len)
                 resolved = self.scheme.with_defaults(asked.having(max_tokens=longest))
-            return ParentRequest(parent_id, prompt, resolved, self._answers(parent_id, prompt, resolved), report)
+            answers = self._answers(parent_id, prompt, resolved, grammar)
+            return ParentRequest(parent_id, prompt, resolved, answers, report)
 
         return self._defaults.apply(params, given, use_defaults, build)
 
@@ -137,8 +138,8 @@ class InputProcessor:
             pair(request, decoder.unconditional)
         return request
 
-    def _check(self, params: SamplingParams) -> None:
-        """Refuses the settings that are wrong whatever the prompt is."""
+    def _check(self, params: SamplingParams) -> Grammar | None:
+        """Refuses the settings that are wrong whatever the prompt is, and returns their compiled grammar."""
         for name in ("stop_token_ids", "canvas_token_ids", "allowed_token_ids", "logit_bias"):
             if ids := getattr(params, name):
                 self.prompts.check_vocabulary(name, ids)
@@ -146,15 +147,13 @@ class InputProcessor:
             if getattr(params, name) and not self.tokenizer:
                 raise ParameterError(name, f"{name} cannot be honoured: it needs a tokenizer, and this model has none")
         check_plugins(params, self._processors, self._has_plugins)
-        if grammar := self._grammar(params):
-            check_beside_grammar(params, grammar)
-
-    def _grammar(self, params: SamplingParams) -> Grammar | None:
-        """Compiles the settings' grammar. Banned tokens may leave only another spelling of the text that it forces."""
         if not isinstance(params.structured_outputs, StructuredOutputsParams):
             return None
+        # Banned tokens may leave only another spelling of the text that the grammar forces.
         forcing = not (params.bad_words or params.allowed_token_ids)
-        return self.grammars.compile(params.structured_outputs, forcing)
+        grammar = self.grammars.compile(params.structured_outputs, forcing)
+        check_beside_grammar(params, grammar)
+        return grammar
 
     def _with_thinking(self, prompt: Prompt, params: SamplingParams) -> Prompt:
         """The chat, rendered again if the settings switch its thinking. Thinking in blocks needs no switch."""
@@ -167,12 +166,14 @@ class InputProcessor:
             raise ParameterError("thinking", message)
         return prompt
 
-    def _answers(self, parent_id: str, prompt: Prompt, params: SamplingParams) -> list[tuple[Decoder, Request]]:
+    def _answers(
+        self, parent_id: str, prompt: Prompt, params: SamplingParams, grammar: Grammar | None
+    ) -> list[tuple[Decoder, Request]]:
         """A decoder for each answer, with its request for the scheduler."""
         stop_ids = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_ids |= self.scheme.stop_ids | prompt.turn_end_ids
-        grammar, bad_words = self._grammar(params), self._spell(tuple(params.bad_words or ()))
+        bad_words = self._spell(tuple(params.bad_words or ()))
         check_answer(params, self.scheme.mask_id, stop_ids, bad_words)
         bans = None
         if grammar and (bad_words or params.allowed_token_ids):
