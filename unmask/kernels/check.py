@@ -34,7 +34,7 @@ _passed: set[Hashable] = set()
 
 
 def check_kernels(kernels: Kernels, quick: bool = False) -> Iterator[Finding]:
-    """Each kernel's findings come together. `quick` runs one small case of each."""
+    """Yields a finding for each call, one kernel after another. `quick` runs only one small case of each kind."""
     storages: list[Storage] = [*(name for name in all_formats() if _can_store(kernels, name)), *_DENSE]
     sizes = (5, 128), (1, 1024), (150, 208)
     table: dict[Callable[..., Calls], list[tuple[Any, ...]]] = {  # the arguments of each function's cases

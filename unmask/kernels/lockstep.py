@@ -140,7 +140,7 @@ class Lockstep:
         return torch.Generator(self._reference.device).manual_seed(0)
 
     def _random_rows(self, shape: tuple[int, int], storage: Storage) -> Matrix:
-        """Of a weight that keeps its input's magnitude. The backend's type holds the unquantized values exactly."""
+        """Rows of a weight that keeps its input's magnitude. Unquantized, they are exact in the backend's type."""
         rows = torch.randn(shape, generator=self._generator, device=self._reference.device) * shape[1] ** -0.5
         rows = rows.to(self.backend.dtype)
         if isinstance(storage, str):
@@ -173,7 +173,7 @@ def require(kernels: Kernels, findings: Iterable[Finding]) -> None:
 
 
 def largest_error(actual: Tensor, expected: Tensor) -> float:
-    """As a share of the largest magnitude that was expected."""
+    """The largest difference, as a share of the largest magnitude that was expected."""
     if actual.shape != expected.shape:
         return torch.inf
     if torch.equal(actual.to(expected.dtype), expected):

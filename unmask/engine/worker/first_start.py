@@ -101,7 +101,7 @@ def _machine(kernels: TritonKernels) -> dict[str, object]:
 def _workload(
     folder: ModelFolder, kernels: TritonKernels, options: LoadOptions, config: EngineConfig
 ) -> dict[str, object]:
-    """Only building the model tells how a checkpoint's weights are stored, and what a shard or an adapter changes."""
+    """The shapes, types and limits at which the kernels will run. Only building the model tells its weights'."""
     model, load = outline(folder, options, kernels)
     budget = KVBudget(model, config, kernels.device.type)
     return {

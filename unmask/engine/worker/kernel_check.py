@@ -61,7 +61,7 @@ def check_at_real_shapes(
 def _inputs(
     rows: int, requests: int, seen: int, pages: int, page_size: int, vocab_size: int, device: torch.device
 ) -> tuple[Tensor, Tensor, AttentionBatch]:
-    """Laid out as a padded step is. All requests have one page table, and each row sees some of its first slots."""
+    """Random inputs for a padded step. All requests share one page table, and each row sees some of its first slots."""
     random, table, row = np.random.default_rng(0), np.arange(pages)[::-1], np.arange(rows)
     ids, positions = random.integers(vocab_size, size=rows), random.integers(seen // 2, seen, size=rows)
     slots = table[row // page_size] * page_size + row % page_size

@@ -32,7 +32,7 @@ class KVBudget:
         return sizes.full * self._full_bytes + sizes.sliding * self._sliding_bytes
 
     def fixed(self, num_pages: int) -> PoolSizes:
-        """Beside so many full pages, as many sliding ones as the running requests can use."""
+        """The sizes for a given `num_pages`. The sliding pool gets as many pages as the running requests can use."""
         in_windows = self.max_requests * (self._pages_for(self._window) + 1) + self._least_sliding
         return PoolSizes(num_pages, min(num_pages, in_windows) if self._window else 0)
 
@@ -43,9 +43,10 @@ class KVBudget:
         return self.fixed(num_pages)
 
     def filling(self, memory: int) -> PoolSizes:
-        """Long requests need mostly full pages, and short ones as many of each kind, so each pool gets half.
+        """The sizes that fill `memory` bytes.
 
-        The sliding pool gets more if one request needs that, or if the other could not use its half.
+        Long requests need mostly full pages, and short ones as many of each kind, so each pool gets half. The sliding
+        pool gets more if one request needs that, or if the other could not use its half.
         """
         most, equal = self.max_requests * self.pages_per_request, memory // self.nbytes(PoolSizes(1, 1))
         if not self._window:
@@ -57,7 +58,7 @@ class KVBudget:
 
     @property
     def _least_sliding(self) -> int:
-        """With these a request of any length can run alone: one forward's rows, and the window or image before."""
+        """The sliding pages that one request may need: for a forward's rows, and the window or image before them."""
         return self._pages_for(self.max_rows + max(self._window, self.max_rows)) + 1
 
     def _pages_for(self, tokens: int) -> int:

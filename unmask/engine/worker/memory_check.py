@@ -19,7 +19,7 @@ from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.layouts import declared_layout
 from unmask.models.loading.loader import Shard
 
-# Both are low, so that nothing which fits is refused. On a GPU the profile run measures the true peak.
+# These two estimates are low, so that nothing that fits is refused. A GPU later measures the true peak.
 HIDDEN_STATES_A_ROW = 8
 LOGITS_CHUNKS = 3  # the logits, their copy from before the processors, and what sampling makes of them
 # What is offered as a cure has to work, so it must leave room for a high estimate of a step, and for a real request.
@@ -36,7 +36,7 @@ class Needs(NamedTuple):
 
 
 def weigh(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> Needs:
-    """Also checks the name and shape of every tensor."""
+    """Works out the memory from an outline of the model, which also checks the name and shape of every tensor."""
     model, load = outline(folder, options, kernels)
     budget = KVBudget(model, config, kernels.device.type)
     activations = budget.max_rows * HIDDEN_STATES_A_ROW * model.hidden_size * kernels.dtype.itemsize

@@ -56,7 +56,7 @@ def follow(
 
 
 def _exit_with(parent: int) -> None:
-    """The socket's end would go unnoticed during a load or inside a collective."""
+    """Ends this process when rank 0 has. A closed socket would go unnoticed during a load or inside a collective."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)

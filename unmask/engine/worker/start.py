@@ -22,7 +22,7 @@ from unmask.scheduler.scheduler import Scheduler
 
 
 def kernels_for(config: EngineConfig, folder: ModelFolder) -> Kernels:
-    """Unless the config says otherwise, FP8 weights meet FP8 activations wherever the hardware multiplies those."""
+    """Chooses the backend. By default, FP8 weights get FP8 activations if the hardware can multiply those."""
     kernels, quantize = select_kernels(config.device, config.dtype, config.backend), config.quantize_activations
     if quantize is None and kernels.multiplies_fp8:
         layout = declared_layout(folder)  # A quantized checkpoint says so itself, whatever `quantization` is.
@@ -31,7 +31,7 @@ def kernels_for(config: EngineConfig, folder: ModelFolder) -> Kernels:
 
 
 def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, banned: int) -> Runner:
-    """`banned` is the token that the head never proposes."""
+    """Checks, loads and warms up the model. `banned` is the token that the head never proposes."""
     size, device = config.tensor_parallel_size, kernels.device
     if device.type == "cuda" and device.index + size > torch.cuda.device_count():
         message = f"tensor_parallel_size={size} needs that many GPUs, from {device} on"
@@ -47,7 +47,7 @@ def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, ba
 
 
 def _require_sound_kernels(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> None:
-    """Triton compiles other code for other shapes. The CPU kernels do not, so small cases serve for them."""
+    """Refuses faulty kernels. Triton's code depends on the shapes, so it is checked at the model's own."""
     if kernels.name == "triton" and kernels.device.type == "cuda":
         from unmask.engine.worker.first_start import compile_and_check_once  # triton is for Linux only
 

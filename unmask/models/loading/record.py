@@ -45,7 +45,7 @@ class LoadRecord(Loader):
         return tensor
 
     def finish(self, model: object, construct: Callable[[Loader], object], folder: ModelFolder) -> None:
-        """Notes the model's tensors, and copies to the host those that it was given and does not hold unchanged."""
+        """Ends the load. If the model does not hold a plain tensor as it was given, the host keeps a copy."""
         self.construct, self.folder, self.tensors = construct, folder, model_tensors(model, self)
         held = {tensor.untyped_storage().data_ptr() for tensor in self.tensors}
         for name, tensor, version, read in self._given:

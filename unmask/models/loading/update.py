@@ -72,6 +72,7 @@ class Update(Loader):
         for loaded, value in self._values.items():
             loaded.value = loaded.value.copy_(value) if loaded.is_in_model else value
         # What the constructor computes may come from any of those, so it runs once more, with nothing new.
+        self.tensors.clear()  # which frees the memory of the first run's
         again = Update(record, Checkpoint("no update", {}), record.names)
         for own, new in zip(record.tensors, again.tensors, strict=True):
             if not own.is_meta and own.data_ptr() != new.data_ptr():
