@@ -28,6 +28,7 @@ from unmask.engine.request import OutputKind
 from unmask.engine.worker.runner import GPU_ROWS_A_REQUEST
 from unmask.heap import full_collections_postponed
 from unmask.kernels.interface import Sampled, Stat
+from unmask.models.base import ReadRows
 from unmask.protocol import parse_request
 from unmask.sampler.output import Proposals
 
@@ -138,9 +139,9 @@ def without_device(engine: Engine, rows: int, on_launch: Callable[[], object] = 
     hidden, stats = torch.zeros(1, 1), torch.rand(rows, len(Stat), generator=torch.Generator().manual_seed(0))
     stats[:, : Stat.PROBABILITY] = (stats[:, :1] * ORDINARY_IDS).floor()
 
-    def run(ids: torch.Tensor, *_: object) -> torch.Tensor:
+    def run(ids: torch.Tensor, batch: object, caches: object, side: object, read: ReadRows | None) -> torch.Tensor:
         on_launch()
-        return hidden.expand(len(ids), 1)
+        return hidden.expand(len(read.numbers if read else ids), 1)
 
     def sample(rows: torch.Tensor, *_: object) -> Sampled:
         return Sampled(stats[: len(rows)], None)
@@ -148,7 +149,6 @@ def without_device(engine: Engine, rows: int, on_launch: Callable[[], object] = 
     engine.overlap, engine.runner.rows_a_request = True, GPU_ROWS_A_REQUEST
     with (
         patch.object(engine.model, "run", run),
-        patch.object(engine.model, "forward_for", lambda read, ids, *_: run(ids)),
         patch.object(engine.model, "logits", lambda *_: None),
         patch.object(engine.kernels, "penalize", lambda *_, **__: None),
         patch.object(engine.kernels, "sample_hidden", sample),

@@ -10,6 +10,7 @@ import torch
 
 from tests.decoders.dense import DenseLoop, Request, Traits
 from tests.decoders.support import run
+from tests.engine.test_unread_rows import MASKED, assert_same_with_every_row, results
 from tests.families.support import random_prompt, raw_logits
 from tests.support import edited_copy, tiny_llm
 from unmask import ContextLengthError, ModelError, SamplingParams
@@ -41,6 +42,12 @@ def test_a_tiny_model_has_transformers_logits_at_every_position(masked_lms, kind
     ids = [token + 2 for token in random_prompt(256)]  # transformers gives RoBERTa's pad, 1, no position
     logits = raw_logits(tiny_llm(folder).engine.model, ids)
     torch.testing.assert_close(logits, reference_logits(model, ids), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["bert", "modernbert"])
+def test_leaving_out_unread_rows_changes_nothing(monkeypatch, masked_lms, kind):
+    llm = tiny_llm(masked_lms[kind][0], num_pages=64)
+    assert_same_with_every_row(monkeypatch, lambda: results(llm, [MASKED, MASKED]))
 
 
 def test_local_attention_holds_in_a_padded_batch_under_preemption(masked_lms):

@@ -30,10 +30,15 @@ class SideInputs:
 
 @dataclass(frozen=True, slots=True)
 class ReadRows:
-    """The rows of a forward whose hidden states are read. There may be none."""
+    """The rows of a forward whose hidden states are read. In the last layer, the others stop at their KV."""
 
     numbers: Tensor  # int32 [read], their places in the forward. Padding names a row that is not read
     batch: AttentionBatch  # of these rows alone
+
+
+def only(read: ReadRows | None, x: Tensor) -> Tensor:
+    """A copy of the rows of `x` that are read. Without `read`, it is `x` itself."""
+    return x.index_select(0, read.numbers) if read else x
 
 
 class Vision(ABC):
@@ -67,6 +72,8 @@ class Model(ABC):
     soft_cap: float = 0.0
     takes_side_inputs = False
     conditions_itself = False  # each step's `expected_embedding` is a side input of the next step
+    # Above 0 if `forward` takes `read`: the size of the aligned blocks of positions that it must keep or drop whole.
+    read_block = 0
     vision: Vision | None = None
     load_record: LoadRecord  # set by the loading code, for updates and sleep
 
@@ -76,21 +83,24 @@ class Model(ABC):
         return max(self.kv_windows)
 
     @abstractmethod
-    def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
-        """int32 [rows] -> the normed hidden states [rows, hidden]. Writes every row's KV, with no host sync."""
+    def forward(
+        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], read: ReadRows | None = None
+    ) -> Tensor:
+        """int32 [rows] -> the normed hidden states [rows, hidden]. Writes every row's KV, with no host sync.
 
-    def run(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], side: SideInputs | None) -> Tensor:
+        With `read`, the result has only those rows. A model whose `read_block` is 0 need not have that parameter.
+        """
+
+    def run(
+        self,
+        ids: Tensor,
+        batch: AttentionBatch,
+        caches: Sequence[KVCache],
+        side: SideInputs | None,
+        read: ReadRows | None = None,
+    ) -> Tensor:
         """`forward`, as the runner calls it. A model that `takes_side_inputs` gets them, and overrides this."""
-        return self.forward(ids, batch, caches)
-
-    @property
-    def skips_unread_rows(self) -> bool:
-        """Whether it has `forward_for`."""
-        return False
-
-    def forward_for(self, read: ReadRows, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
-        """Like `forward`, with every row's KV written, but only the `read` rows of the result mean anything."""
-        raise NotImplementedError
+        return self.forward(ids, batch, caches, read) if read else self.forward(ids, batch, caches)
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
         """The embeddings' mean under each row's probabilities: [rows, vocabulary] -> [rows, hidden].

@@ -10,6 +10,7 @@ from torch import Tensor
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache, RoutedRows, Rows, Weight
 from unmask.kernels.routing import BlockRouting, GroupedRouting, Routing, SoftmaxRouting
+from unmask.models.base import ReadRows, only
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part, Split
 
@@ -114,21 +115,16 @@ class Attention:
         self.window = window
         self.kv_shape = (self.heads[1], self.head_dim)
 
-    def __call__(self, x: Rows, batch: AttentionBatch, cache: KVCache) -> Tensor:
-        return self.out(self.attend(x, batch, cache))
+    def __call__(self, x: Rows, batch: AttentionBatch, cache: KVCache, read: ReadRows | None = None) -> Tensor:
+        """Every row's keys and values go to the cache. With `read`, only those rows attend, and are in the result."""
+        return self.out(self.attend(x, batch, cache, read))
 
-    def attend(self, x: Rows, batch: AttentionBatch, cache: KVCache) -> Tensor:
+    def attend(self, x: Rows, batch: AttentionBatch, cache: KVCache, read: ReadRows | None = None) -> Tensor:
         """This rank's heads, before the output projection."""
-        return self.attend_with(self.store(x, batch, cache), batch, cache)
-
-    def store(self, x: Rows, batch: AttentionBatch, cache: KVCache) -> Tensor:
-        """The first half of `attend`: writes the rows' keys and values to the cache, and returns their queries."""
         q, *kv = self.qkv(x).view(x.shape[0], -1, self.head_dim).split_with_sizes(self.heads, 1)
-        return self.kernels.store_kv(q, kv[0], kv[-1], self.transform, cache, self._own_pages(batch))
-
-    def attend_with(self, q: Tensor, batch: AttentionBatch, cache: KVCache) -> Tensor:
-        """The second half, which may be for fewer rows."""
-        return self.kernels.attend(q, cache, self._own_pages(batch), self.scale, self.window)
+        q = self.kernels.store_kv(q, kv[0], kv[-1], self.transform, cache, self._own_pages(batch))
+        attending = self._own_pages(read.batch if read else batch)
+        return self.kernels.attend(only(read, q), cache, attending, self.scale, self.window)
 
     def _own_pages(self, batch: AttentionBatch) -> AttentionBatch:
         return batch.sliding if self.window and batch.sliding else batch
@@ -238,8 +234,8 @@ class MixtureOfExperts:
         return routed.add_(self.shared(x)) if self.shared else routed
 
 
-def treats_rows_alone(mlp: FeedForward) -> bool:
-    """Whether a row's result is known not to depend on the other rows. A family's own feed-forward part might."""
+def rows_mixed_by(mlp: FeedForward) -> int:
+    """The size of the blocks of rows whose results depend on each other, or 0 if that is not known."""
     if type(mlp) is MixtureOfExperts:
-        return not isinstance(mlp.experts.routing, BlockRouting)
-    return type(mlp) is GatedMLP
+        return mlp.experts.routing.block if isinstance(mlp.experts.routing, BlockRouting) else 1
+    return 1 if type(mlp) is GatedMLP else 0

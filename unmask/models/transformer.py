@@ -8,8 +8,8 @@ from torch import Tensor
 
 from unmask.errors import ModelError
 from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache, Rows
-from unmask.models.base import Model, ReadRows
-from unmask.models.layers import FULL, SLIDING, Attention, FeedForward, GatedMLP, activation_named, treats_rows_alone
+from unmask.models.base import Model, ReadRows, only
+from unmask.models.layers import FULL, SLIDING, Attention, FeedForward, GatedMLP, activation_named, rows_mixed_by
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
 from unmask.models.rotary import frequencies, query_scales, rope_parameters, rotary_table
@@ -111,7 +111,7 @@ def _without_windows(shape: Shape, context: int) -> Shape:
 
 # (the loader, a layer's module name, its index) -> its feed-forward part, or None for the dense MLP
 MakeFeedForward = Callable[[Loader, str, int], FeedForward | None]
-Attend = Callable[[Rows, AttentionBatch, KVCache], Tensor]
+Attend = Callable[..., Tensor]  # called as an `Attention` is
 
 
 class Layer:
@@ -173,42 +173,38 @@ class Transformer(Model):
         self.kv_shapes = [layer.attention.kv_shape for layer in self.layers]
         self.kv_windows = [layer.attention.window for layer in self.layers]
 
-    def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
-        return self.through([layer.attention for layer in self.layers], self.embed(ids), batch, caches)
+    def forward(
+        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], read: ReadRows | None = None
+    ) -> Tensor:
+        return self.through([layer.attention for layer in self.layers], self.embed(ids), batch, caches, read)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.kernels.embed(ids, self.embedding)
 
     @property
-    def skips_unread_rows(self) -> bool:
-        """False for a subclass that runs its layers in its own way, since `forward_for` would pass that by."""
-        last, kind = self.layers[-1], type(self)
-        is_plain = (kind.run, kind.forward, kind.through) == (Model.run, Transformer.forward, Transformer.through)
-        return is_plain and type(last.attention) is Attention and treats_rows_alone(last.mlp)
-
-    def forward_for(self, read: ReadRows, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
-        """In the last layer, the rows that are not read stop once their keys and values are stored."""
-        last, cache = self.layers[-1], caches[-1]
-        residual = self.embed(ids)
-        x = self.through([layer.attention for layer in self.layers[:-1]], residual, batch, caches)
-        q = last.attention.store(x, batch, cache)
-        if len(read.numbers):
-            heads = last.attention.attend_with(q.index_select(0, read.numbers), read.batch, cache)
-            own_residual = residual.index_select(0, read.numbers)
-            hidden = self._after_attention(len(self.layers) - 1, last.attention.out(heads), own_residual, read.batch)
-            residual.index_copy_(0, read.numbers.long(), hidden)  # Its memory serves for the result.
-        return residual
+    def read_block(self) -> int:  # type: ignore[override]
+        """0 for a subclass with a forward or an attention of its own, which may not know of `read`."""
+        last = self.layers[-1]
+        is_plain = type(self).forward is Transformer.forward and type(last.attention) is Attention
+        return rows_mixed_by(last.mlp) if is_plain else 0
 
     def through(
-        self, attentions: Sequence[Attend], residual: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]
-    ) -> Rows:
-        """Runs a layer for each of `attentions`, which replace the layers' own. Returns the last one's normed output.
+        self,
+        attentions: Sequence[Attend],
+        residual: Tensor,
+        batch: AttentionBatch,
+        caches: Sequence[KVCache],
+        read: ReadRows | None,
+    ) -> Tensor:
+        """Runs the layers, with `attentions` in place of their own. Returns the last one's normed output.
 
         `residual` starts as the embeddings, and each layer adds to it in place.
         """
         x = self.kernels.rms_norm(residual, self.layers[0].attention_norm, self.eps)
-        for index, attention in enumerate(attentions):
-            x = self._after_attention(index, attention(x, batch, caches[index]), residual, batch)
+        for index, (attention, cache) in enumerate(zip(attentions, caches, strict=True)):
+            if read and index + 1 == len(self.layers):
+                return self._after_attention(index, attention(x, batch, cache, read), only(read, residual), read.batch)
+            x = self._after_attention(index, attention(x, batch, cache), residual, batch)
         return x
 
     def _after_attention(self, index: int, attended: Tensor, residual: Tensor, batch: AttentionBatch) -> Rows:

@@ -58,7 +58,7 @@ def select(packed: Packed, chosen: NDArray[np.bool_], pad: Callable[[int, int], 
     starts = numbers.searchsorted(row_starts)
     owners = np.flatnonzero(np.diff(starts))  # the requests that have a chosen row
     used, count = len(numbers), len(owners)
-    padded = pad(used, count) if pad and used else None
+    padded = pad(used, count) if pad else None
     total, requests = (padded[0], padded[1] + 1) if padded else (used, count)
     buffer = np.zeros(buffer_length(total, requests), np.int32)
     own_fields, own_row_starts, own_page_starts = _split(buffer, total, requests)

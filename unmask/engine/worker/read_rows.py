@@ -9,20 +9,30 @@ from numpy.typing import NDArray
 from unmask.scheduler.request import ScheduledRequest
 
 
-def read_rows(scheduled: list[ScheduledRequest], total: int) -> NDArray[np.bool_]:
-    """A flag for each of the forward's `total` rows, padding included."""
+def read_rows(scheduled: list[ScheduledRequest], total: int, block: int) -> NDArray[np.bool_]:
+    """A flag for each of the forward's `total` rows, padding included. A row that is read brings its whole `block`.
+
+    If none is read, the first stands in, so that no layer meets an empty batch.
+    """
     numbers: list[int] = []
     first = 0
     for rows in scheduled:
         positions, offset = _read_positions(rows), first - rows.start
+        if block > 1:
+            positions = _whole_blocks(positions, block, rows.end)
         if chosen := rows.plan.rows:
             numbers += [first + bisect_left(chosen, position) for position in positions]
         else:
             numbers += [offset + position for position in positions]
         first += rows.count
     is_read = np.zeros(total, np.bool_)
-    is_read[numbers] = True
+    is_read[numbers or 0] = True
     return is_read
+
+
+def _whole_blocks(positions: Sequence[int], block: int, end: int) -> list[int]:
+    starts = {position - position % block for position in positions}
+    return [position for start in starts for position in range(start, min(start + block, end))]
 
 
 def _read_positions(rows: ScheduledRequest) -> Sequence[int]:

@@ -97,7 +97,7 @@ class Runner:
         packed = self._batch.pack(scheduled, padded, inserts)
         # A graph or a tape is for a fixed count of rows in every layer, so only larger forwards leave rows out.
         is_large = packed.rows > max(GRAPH_ROWS if self.graphs else TAPE_ROWS, self.rows_a_request * len(scheduled))
-        if is_large and self.model.skips_unread_rows:
+        if is_large and self.model.read_block:
             packed = self._with_read_rows(packed, scheduled)
         hidden = self.execute(packed)
         for number, insert in inserts:
@@ -139,7 +139,7 @@ class Runner:
 
     def _with_read_rows(self, packed: Packed, scheduled: list[ScheduledRequest]) -> Packed:
         """Adds which rows are read, if that saves any. They are padded to a bucket that the warm-up has met."""
-        is_read = read_rows(scheduled, packed.rows)
+        is_read = read_rows(scheduled, packed.rows, self.model.read_block)
         if is_read.all():
             return packed
         read = select(packed, is_read, self.bucket if self.graphs else None)
@@ -148,8 +148,9 @@ class Runner:
     def _execute(self, packed: Packed, eager: bool = False) -> Tensor:
         buffer, read = self._upload(packed)
         if read:
-            ids, _, batch = unpack(buffer, packed.rows, packed.requests, self._tables)
-            return self.model.forward_for(read, ids, batch, self.caches)
+            own = self._run(buffer, packed.rows, packed.requests, read)
+            hidden = self.hidden if self.graphs else own.new_empty(packed.rows, own.shape[1])
+            return hidden.index_copy_(0, read.numbers.long(), own)
         if not self.graphs:
             run = partial(self._run, buffer, packed.rows, packed.requests)
             return self.tapes.run((buffer.data_ptr(), packed.requests), packed.rows, run) if self.tapes else run()
@@ -184,10 +185,10 @@ class Runner:
                 self._vectors[row : row + len(values)] = values
         return buffer, read
 
-    def _run(self, buffer: Tensor, rows: int, requests: int) -> Tensor:
+    def _run(self, buffer: Tensor, rows: int, requests: int, read: ReadRows | None = None) -> Tensor:
         ids, modes, batch = unpack(buffer, rows, requests, self._tables)
         side = None if self._vectors is None else SideInputs(modes, self._vectors[:rows])
-        return self.model.run(ids, batch, self.caches, side)
+        return self.model.run(ids, batch, self.caches, side, read)
 
     def _inserts(self, scheduled: list[ScheduledRequest]) -> list[tuple[int, Insert]]:
         """The inserts that have rows in this forward, each with its request's number."""

@@ -13,7 +13,7 @@ from unmask.decoders.nemotron import ThreeModes
 from unmask.decoders.plan import RowMode
 from unmask.errors import ModelError
 from unmask.kernels.interface import AttentionBatch, KVCache, Rows
-from unmask.models.base import Family, Model, SideInputs
+from unmask.models.base import Family, Model, ReadRows, SideInputs, only
 from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.layers import Attention
 from unmask.models.loading.adapter import Adapter
@@ -39,14 +39,17 @@ class AdaptedAttention:
                 self.a = load.weight([Part(update.a, update.rank)], columns, "columns", quantizable=False)
                 self.b = load.weight([Part(update.b, shape.hidden)], update.rank, quantizable=False)
 
-    def __call__(self, drafting: Tensor, x: Rows, batch: AttentionBatch, cache: KVCache) -> Tensor:
+    def __call__(
+        self, drafting: Tensor, x: Rows, batch: AttentionBatch, cache: KVCache, read: ReadRows | None = None
+    ) -> Tensor:
         if not self.update:
-            return self.attention(x, batch, cache)
+            return self.attention(x, batch, cache, read)
         linear, projection = self.kernels.linear, self.attention.out
-        heads = self.attention.attend(x, batch, cache)
+        heads = self.attention.attend(x, batch, cache, read)
         plain = linear(heads, projection.weight, projection.bias)
         adapted = linear(linear(heads, self.a).mul_(self.update.scale), self.b).add_(plain)
-        return self.shard.all_reduce(torch.where(drafting, adapted, plain))  # the ranks' updates add up as well
+        chosen = torch.where(only(read, drafting), adapted, plain)
+        return self.shard.all_reduce(chosen)  # the ranks' updates add up as well
 
 
 class DraftingTransformer(Transformer):
@@ -66,13 +69,20 @@ class DraftingTransformer(Transformer):
         ]
         adapter.check_all_used("an attention's output projection, which is all that a draft adapter can change")
 
-    def run(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], side: SideInputs | None) -> Tensor:
+    def run(
+        self,
+        ids: Tensor,
+        batch: AttentionBatch,
+        caches: Sequence[KVCache],
+        side: SideInputs | None,
+        read: ReadRows | None = None,
+    ) -> Tensor:
         assert side is not None
         drafting = side.modes[:, None] == RowMode.DRAFT
         if drafting.is_cpu and not drafting.any():  # on a GPU, asking would be a wait, and a graph cannot branch
-            return self.forward(ids, batch, caches)
+            return self.forward(ids, batch, caches, read)
         attentions = [partial(attention, drafting) for attention in self.adapted]
-        return self.through(attentions, self.embed(ids), batch, caches)
+        return self.through(attentions, self.embed(ids), batch, caches, read)
 
 
 def build(folder: ModelFolder, load: Loader, draft_adapter: Adapter | None = None) -> Model:

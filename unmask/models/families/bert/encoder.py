@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unmask.kernels.interface import AttentionBatch, HeadTransform, KVCache
-from unmask.models.base import Model
+from unmask.models.base import Model, ReadRows, only
 from unmask.models.layers import Attention, LayerNorm, Linear, activation_named
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
@@ -41,6 +41,8 @@ class EncoderLayer:
 
 
 class Encoder(Model):
+    read_block = 1
+
     def __init__(self, load: Loader, config: Config, names: EncoderNames, first_position: int = 0) -> None:
         """`first_position` is the row of the position table that position 0 takes."""
         config.require(position_embedding_type="absolute", is_decoder=False, is_causal=False)
@@ -77,12 +79,15 @@ class Encoder(Model):
             spare |= {f"{module}.weight": (rows, hidden), f"{module}.bias": (rows,)}
         _drop(load, spare)
 
-    def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
+    def forward(
+        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], read: ReadRows | None = None
+    ) -> Tensor:
         kernels = self.kernels
         placed = kernels.embed(batch.positions + self.first_position, self.positions)
         x = self.embedding_norm(kernels.embed(ids, self.words).add_(self.segment).add_(placed))
         for layer, cache in zip(self.layers, caches, strict=True):
-            x = layer.attention_norm(layer.attention(x, batch, cache).add_(x))
+            kept = read if layer is self.layers[-1] else None
+            x = layer.attention_norm(layer.attention(x, batch, cache, kept).add_(only(kept, x)))
             x = layer.mlp_norm(layer.down(kernels.activate(layer.up(x), self.activation)).add_(x))
         return x
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unmask.kernels.interface import AttentionBatch, HeadTransform, KVCache
-from unmask.models.base import Model
+from unmask.models.base import Model, ReadRows, only
 from unmask.models.layers import FULL, SLIDING, Attention, LayerNorm, Linear, activation_named, layer_kinds
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
@@ -34,6 +34,8 @@ class Layer:
 
 
 class ModernBert(Model):
+    read_block = 1
+
     def __init__(self, load: Loader, config: Config) -> None:
         config.require(mlp_bias=False, is_causal=False, partial_rotary_factor=1.0)
         config.require(head_dim=config.size("hidden_size") // config.size("num_attention_heads"))
@@ -64,14 +66,16 @@ class ModernBert(Model):
         biased = config.get("decoder_bias", True)
         self.head_bias = load.tensor("decoder.bias", vocab, dummy=0.0, dtype=torch.float32) if biased else None
 
-    def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
-        kernels = self.kernels
-        # A sliding layer bounds a row's keys on the left, from its anchor, and `hi` bounds them on the right.
-        nearby = replace(batch, hi=batch.hi.minimum(batch.positions + self.window), anchors=batch.positions)
-        batch = replace(batch, sliding=nearby)
+    def forward(
+        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], read: ReadRows | None = None
+    ) -> Tensor:
+        kernels, batch = self.kernels, self._with_windows(batch)
+        read = read and replace(read, batch=self._with_windows(read.batch))
         x = self.embedding_norm(kernels.embed(ids, self.words))
         for layer, cache in zip(self.layers, caches, strict=True):
-            x = layer.attention(layer.attention_norm(x) if layer.attention_norm else x, batch, cache).add_(x)
+            kept = read if layer is self.layers[-1] else None
+            normed = layer.attention_norm(x) if layer.attention_norm else x
+            x = layer.attention(normed, batch, cache, kept).add_(only(kept, x))
             x = layer.down(kernels.gated_linear(layer.mlp_norm(x), layer.gate_up, self.activation)).add_(x)
         return self.final_norm(x)
 
@@ -79,6 +83,11 @@ class ModernBert(Model):
         super().logits(self.head_norm(self.kernels.activate(self.head_dense(hidden), self.head_activation)), out)
         if self.head_bias is not None:
             out += self.head_bias
+
+    def _with_windows(self, batch: AttentionBatch) -> AttentionBatch:
+        """A sliding layer bounds a row's keys on the left, from its anchor, and `hi` bounds them on the right."""
+        nearby = replace(batch, hi=batch.hi.minimum(batch.positions + self.window), anchors=batch.positions)
+        return replace(batch, sliding=nearby)
 
     def _rotary(self, load: Loader, config: Config, kind: str) -> Tensor:
         """From the published keys, or from those that transformers 5 saves in their place."""

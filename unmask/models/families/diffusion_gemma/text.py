@@ -9,7 +9,7 @@ from unmask.decoders.plan import RowMode
 from unmask.errors import ModelError
 from unmask.kernels.interface import Activation, AttentionBatch, BranchNorms, HeadTransform, KVCache, Rows, Weight
 from unmask.kernels.routing import SoftmaxRouting
-from unmask.models.base import Model, SideInputs
+from unmask.models.base import Model, ReadRows, SideInputs, only
 from unmask.models.layers import (
     FULL,
     SLIDING,
@@ -32,6 +32,7 @@ ENCODER = "model.encoder.language_model"  # it shares every weight but its layer
 
 class DiffusionGemma(Model):
     takes_side_inputs = conditions_itself = True
+    read_block = 1
 
     def __init__(self, load: Loader, config: Config, tied: bool) -> None:
         if (bidirectional := config.get("use_bidirectional_attention", "vision")) != "vision":
@@ -65,23 +66,40 @@ class DiffusionGemma(Model):
         self.kv_windows = [layer.attention.window for layer in self.layers]
         refuse_unread(config)
 
-    def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
+    def forward(
+        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], read: ReadRows | None = None
+    ) -> Tensor:
         vectors = torch.zeros(len(ids), self.hidden_size, dtype=self.kernels.dtype, device=ids.device)
-        return self.run(ids, batch, caches, SideInputs(torch.zeros_like(ids), vectors))
+        return self.run(ids, batch, caches, SideInputs(torch.zeros_like(ids), vectors), read)
 
-    def run(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], side: SideInputs | None) -> Tensor:
+    def run(
+        self,
+        ids: Tensor,
+        batch: AttentionBatch,
+        caches: Sequence[KVCache],
+        side: SideInputs | None,
+        read: ReadRows | None = None,
+    ) -> Tensor:
         if side is None:
-            return self.forward(ids, batch, caches)
+            return self.forward(ids, batch, caches, read)
         modes = side.modes[:, None]
         decoding = modes == RowMode.CANVAS
         x = torch.where(modes == RowMode.EMBEDDING, side.vectors, self.kernels.embed(ids, self.embedding) * self.scale)
-        x = torch.where(decoding, self.conditioning(x, side.vectors * self.scale), x)
+        x = self._conditioned(x, side.vectors, decoding)
         scalars = torch.where(decoding.T, self.decoder_scalars, self.encoder_scalars)
         normed = self.kernels.rms_norm(x, self.first_norm, self.eps)
         consumers = [*(layer.attention.qkv.weight for layer in self.layers[1:]), None]
         for layer, scales, cache, consumer in zip(self.layers, scalars, caches, consumers, strict=True):
-            normed = layer(normed, x, scales, batch, cache, consumer)
+            normed = layer(normed, x, scales, batch, cache, consumer, read if layer is self.layers[-1] else None)
         return normed
+
+    def _conditioned(self, x: Tensor, expected: Tensor, decoding: Tensor) -> Tensor:
+        """Adds self-conditioning to the rows that are `decoding`."""
+        if not x.is_cpu or decoding.all():  # on a GPU, finding those rows would be a wait
+            return torch.where(decoding, self.conditioning(x, expected * self.scale), x)
+        if (rows := decoding[:, 0]).any():
+            x[rows] = self.conditioning(x[rows], expected[rows] * self.scale)
+        return x
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
         return self.kernels.mix_rows(probabilities, self.embedding)
@@ -133,14 +151,23 @@ class Layer:
         self.after_branches = BranchNorms(dense, routed, both, load.tensor(f"{following}.weight", hidden), self.eps)
 
     def __call__(
-        self, x: Rows, residual: Tensor, scales: Tensor, batch: AttentionBatch, cache: KVCache, consumer: Weight | None
+        self,
+        x: Rows,
+        residual: Tensor,
+        scales: Tensor,
+        batch: AttentionBatch,
+        cache: KVCache,
+        consumer: Weight | None,
+        read: ReadRows | None,
     ) -> Rows:
         """Takes this layer's normed input and gives the next one's, which `consumer` multiplies.
 
-        It adds to `residual` in place.
+        It adds to `residual` in place. With `read` it gives only those rows, and leaves `residual` as it was.
         """
         consumers = self.mlp.gate_up, self.experts.gate_up, None
-        attended = self.attention(x, batch, cache)
+        attended = self.attention(x, batch, cache, read)
+        if read:
+            residual, scales, batch = only(read, residual), only(read, scales), read.batch
         for_mlp, for_experts, for_router = self.kernels.sandwich_norm(
             attended, residual, self.after_attention, self.before_branches, self.eps, consumers
         )
