@@ -14,5 +14,5 @@ def test_tokens_and_log_probabilities_are_the_same(monkeypatch, llm):
 def test_self_conditioning_gets_only_the_canvas(monkeypatch, llm):
     rows, call = [], SelfConditioning.__call__
     monkeypatch.setattr(SelfConditioning, "__call__", lambda self, x, y: rows.append(len(x)) or call(self, x, y))
-    results(llm, [PLAIN | {"steps": 2}])
+    results(llm, [PLAIN | {"max_tokens": CANVAS, "steps": 2}])
     assert rows == [CANVAS, CANVAS]
