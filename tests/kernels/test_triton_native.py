@@ -182,7 +182,7 @@ def test_a_negative_scale_keeps_its_sign(native, format):
 
 @pytest.mark.parametrize(("capability", "runs"), [(80, 1), (86, 1), (89, 3), (90, 3), (100, 4), (120, 4)])
 def test_products_that_a_gpu_lacks_are_refused_by_name(capability, runs):
-    assert set(FORMATS) == {name for name, format in all_formats().items() if "triton" in format.weight_types}
+    assert set(FORMATS) == set(all_formats())
     kernels = TritonKernels(torch.device("meta"), BF16)
     kernels.launch = Launcher(kernels.device, Target(capability, 100))
     for number, name in enumerate(FORMATS):

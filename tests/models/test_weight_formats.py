@@ -70,8 +70,8 @@ def written(tmp_path):
     return tmp_path / "toy"
 
 
-def logits(folder, backend="reference", **options):
-    kernels = select_kernels("cpu", "float32", backend)
+def logits(folder, **options):
+    kernels = select_kernels("cpu", "float32", "reference")
     return raw_logits(load_model(ModelFolder.find(str(folder)), kernels, LoadOptions(max_model_len=64, **options)), IDS)
 
 
@@ -101,8 +101,6 @@ def test_dummy_weights_follow_the_declared_format(written):
 
 
 def test_what_cannot_load_is_refused_by_name(written, tmp_path):
-    with pytest.raises(ParameterError, match="backend 'cpu' has no kernels for toy weights; use 'reference'"):
-        logits(written, "cpu")
     with pytest.raises(ParameterError, match=r"one of .*'nvfp4', 'toy'; got 'int3'"):
         logits(MODEL, quantization="int3")
     other = edited_copy(written, tmp_path / "other", {"quantization_config": {"quant_method": "toolbox", "levels": 3}})

@@ -12,8 +12,7 @@ from torch import Tensor, get_num_threads
 from unmask.kernels.cpu.buffers import Buffers
 from unmask.kernels.cpu.library import ACTIVATIONS, Build, address, builds, load, mismatch
 from unmask.kernels.cpu.paging import batch_struct, fitting, new_cache, strided_heads
-from unmask.kernels.cpu.weights import FloatPanels, PanelWeight
-from unmask.kernels.formats import format_named
+from unmask.kernels.cpu.weights import QUANTIZED, FloatPanels, PanelWeight
 from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
@@ -57,7 +56,7 @@ class CpuKernels(Kernels):
 
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
         if isinstance(storage, str):
-            return format_named(storage).weight_type(self.name)(self._c, shape, self.quantize_activations)
+            return QUANTIZED[storage](self._c, shape, self.quantize_activations)
         return FloatPanels(self._c, shape, storage)
 
     def widen(self, weight: Weight, storage: torch.dtype) -> None:

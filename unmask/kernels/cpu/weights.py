@@ -142,3 +142,6 @@ class NVFP4Panels(PanelWeight):
             address(scales, (count,)),
         )
         self._library.write_nvfp4(self.struct, expert, start, count, *sources, torch.get_num_threads())
+
+
+QUANTIZED = {"int8": Int8Panels, "fp8": FP8Panels, "fp8_block": BlockFP8Panels, "nvfp4": NVFP4Panels}

@@ -1,15 +1,12 @@
-"""What a format of quantized weights defines: its tensor, its rounding, and which kernels multiply it."""
+"""What a format of quantized weights defines: its tensor, and how values are rounded to it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from pkgutil import resolve_name
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
-
-from unmask.errors import ParameterError
 
 
 def scale_for(largest: Tensor, top: float) -> Tensor:
@@ -61,8 +58,6 @@ class WeightFormat(ABC):
     head: str | None = None  # the format that it gives a model's head, if not itself
     shares_scale: bool = True  # `quantize` uses `largest`, so matrices that run fused can only be rounded together
     ragged: bool = False  # a whole matrix's last group may be short
-    # By backend, "module:class" of the `Weight` that its kernels multiply. The reference backend needs none.
-    weight_types: Mapping[str, str] = {}
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], device: torch.device) -> QuantizedTensor:
@@ -79,13 +74,3 @@ class WeightFormat(ABC):
         """Dummy weights with a standard deviation of about 0.02."""
         values = torch.randn(rows, columns, generator=generator, device=generator.device) * 0.02
         return self.quantize(values, values.abs().amax(1), values.abs().max())
-
-    def require(self, backend: str) -> None:
-        if backend != "reference" and backend not in self.weight_types:
-            others = " or ".join(map(repr, [*self.weight_types, "reference"]))
-            raise ParameterError("backend", f"backend {backend!r} has no kernels for {self.name} weights; use {others}")
-
-    def weight_type(self, backend: str) -> Any:
-        """The backend's `Weight` class for this format. It is imported late, since its library may be missing."""
-        self.require(backend)
-        return resolve_name(self.weight_types[backend])

@@ -1,7 +1,6 @@
 """The FP8 weight formats: a float8 E4M3 for each weight, and a float32 scale for each row or group of columns."""
 
 from dataclasses import dataclass
-from types import MappingProxyType
 
 import torch
 import torch.nn.functional as F
@@ -47,9 +46,6 @@ def _by_column(group_scales: Tensor, width: int) -> Tensor:
 class FP8(WeightFormat):
     name = "fp8"
     shares_scale = False
-    weight_types = MappingProxyType(
-        {"cpu": "unmask.kernels.cpu.weights:FP8Panels", "triton": "unmask.kernels.triton.packed:PackedBytes"}
-    )
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> FP8Tensor:
         codes = torch.empty(shape, dtype=torch.uint8, device=device)
@@ -65,9 +61,6 @@ class BlockFP8(WeightFormat):
     shares_scale = False
     group = GROUP
     ragged = True
-    weight_types = MappingProxyType(
-        {"cpu": "unmask.kernels.cpu.weights:BlockFP8Panels", "triton": "unmask.kernels.triton.packed:PackedBytes"}
-    )
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> BlockFP8Tensor:
         scales = torch.empty(*shape[:-1], -(-shape[-1] // GROUP), dtype=torch.float32, device=device)

@@ -1,7 +1,6 @@
 """The int8 weight format: a signed byte for each weight and a float32 scale for each row."""
 
 from dataclasses import dataclass
-from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -25,9 +24,6 @@ class Int8Tensor(QuantizedTensor):
 class Int8(WeightFormat):
     name = "int8"
     shares_scale = False
-    weight_types = MappingProxyType(
-        {"cpu": "unmask.kernels.cpu.weights:Int8Panels", "triton": "unmask.kernels.triton.packed:PackedBytes"}
-    )
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> Int8Tensor:
         codes = torch.empty(shape, dtype=torch.int8, device=device)

@@ -1,7 +1,6 @@
 """The NVFP4 weight format: 4-bit codes, a float8 scale per 16 columns and a float32 scale per matrix."""
 
 from dataclasses import dataclass
-from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -85,9 +84,6 @@ class NVFP4(WeightFormat):
     group = GROUP
     bits = 4
     head = "int8"  # a 4-bit head alone costs SmolLM2 more than all of its 4-bit layers
-    weight_types = MappingProxyType(
-        {"cpu": "unmask.kernels.cpu.weights:NVFP4Panels", "triton": "unmask.kernels.triton.packed:PackedNVFP4"}
-    )
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> NVFP4Tensor:
         *outer, columns = shape

@@ -27,6 +27,7 @@ from unmask.kernels.triton import attention, epilogue, experts, floor, kv, matmu
 from unmask.kernels.triton.head import head_tile, sample_hidden
 from unmask.kernels.triton.launch import Launcher
 from unmask.kernels.triton.logprobs import score_tokens
+from unmask.kernels.triton.packed import PackedBytes, PackedNVFP4
 from unmask.kernels.triton.router import select_experts, select_in_blocks
 from unmask.kernels.triton.tiles import target_of
 from unmask.kernels.triton.weights import NATIVE_FORMATS, NativeWeight
@@ -50,7 +51,6 @@ class TritonKernels(ReferenceKernels):
         return self.launch.target.capability >= NATIVE_FORMATS["fp8"].capability
 
     def require(self, format: WeightFormat) -> None:
-        super().require(format)
         needed, present = NATIVE_FORMATS[format.name].capability, self.launch.target.capability
         if self.quantize_activations and needed > present:
             raise ParameterError(
@@ -62,10 +62,11 @@ class TritonKernels(ReferenceKernels):
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
         if not isinstance(storage, str):
             return super().new_weight(shape, storage)
-        self.require(format := format_named(storage))
+        self.require(format_named(storage))
         if self.quantize_activations:
             return NativeWeight(shape, self.device, self.dtype, storage)
-        return format.weight_type(self.name)(shape, self.device, self.dtype, storage, self.launch.target.run)
+        kind = PackedNVFP4 if storage == "nvfp4" else PackedBytes
+        return kind(shape, self.device, self.dtype, storage, self.launch.target.run)
 
     def linear(self, x: Rows, weight: Weight, bias: Tensor | None = None) -> Tensor:
         return matmul.linear(self.launch, x, weight, bias)
