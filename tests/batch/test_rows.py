@@ -181,7 +181,7 @@ def test_a_parquet_row_is_not_shown_the_parameters_of_other_rows_tools(tmp_path,
 
 
 def test_a_thought_is_written_beside_the_text(llm):
-    row = rows.open_row(Record(1, 1, {"prompt": "a"}), llm.engine, RowOptions())
+    row = rows.open_row(Record(1, 1, {"prompt": "a"}), llm.engine.input_processor, RowOptions())
     next(row)
     (output,) = llm.generate("a", SamplingParams(max_tokens=1))
     output.outputs[0].reasoning = "hmm"
@@ -246,11 +246,9 @@ def test_an_engine_that_fails_fails_every_call():
 
 
 def test_a_row_may_take_several_rounds_of_several_requests(narrow, monkeypatch):
-    def two_rounds(record, engine, options):
-        outputs = yield [
-            engine.input_processor.prepare("a", SamplingParams(max_tokens=n, ignore_eos=True)) for n in (20, 2)
-        ]
-        outputs += yield [engine.input_processor.prepare("b", SamplingParams(max_tokens=3, ignore_eos=True))]
+    def two_rounds(record, inputs, options):
+        outputs = yield [inputs.prepare("a", SamplingParams(max_tokens=n, ignore_eos=True)) for n in (20, 2)]
+        outputs += yield [inputs.prepare("b", SamplingParams(max_tokens=3, ignore_eos=True))]
         return {"lengths": [len(output.outputs[0].token_ids) for output in outputs], "usage": None, "error": None}
 
     monkeypatch.setattr(worker, "open_row", two_rounds)

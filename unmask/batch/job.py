@@ -11,7 +11,7 @@ from typing import Protocol
 
 from unmask.batch.input.columns import DECISION_SETTINGS, LegacyColumns
 from unmask.batch.input.data_set import DataSet
-from unmask.batch.input.files import SUFFIXES, Shard, codec_of, ending_of, say
+from unmask.batch.input.files import SUFFIXES, Shard, codec_of, ending_of, say, shown
 from unmask.batch.input.listing import find_shards
 from unmask.batch.input.readers import Record
 from unmask.batch.input.survey import Survey
@@ -68,7 +68,7 @@ class JobProgress(Progress):
             if result.error:
                 self._failed += 1
                 if self._failed <= MAX_SHOWN_ERRORS:
-                    say("".join(c if c.isprintable() else " " for c in result.error[:500]))
+                    say(shown(result.error[:500]))
         if not self.is_drawn and self.seconds - self._logged >= LOG_SECONDS:
             self._logged, done = self.seconds, self._earlier + self.finished
             left = timedelta(seconds=round((self._total - done) * self.seconds / self.finished))
@@ -135,7 +135,7 @@ def _open_files(
     own = path, path_of(path), journal_of(path), scratch_of(path), scratch_of(path_of(path))
     shards = afterwards.enter_context(find_shards(job, (*own, url, f"{url}.job"), columns.legacy))
     for file in own:
-        if any(shard.is_at(file) for shard in shards):
+        if file.exists() and any(not shard.fs and file.samefile(shard.path) for shard in shards):
             raise ParameterError("output", f"writing {file} would overwrite the input; give another --output")
     data = DataSet([_as_version_read_it(shard, version) for shard in shards], columns)
     check_input(data, job, config, options)
@@ -150,9 +150,7 @@ def _open_files(
         output = Output(path, data, job)
     afterwards.callback(output.close)
     settings, code = answer_settings(config, options, shards), code_digests(config)
-    output.read(
-        Manifest(input=data.digests[-1], model_name=config.model, settings=settings, code=code, fingerprints={})
-    )
+    output.read(Manifest(input=data.digests[-1], model_name=config.model, settings=settings, code=code))
     return data, output, replace(options, resumed=output.resumed)
 
 

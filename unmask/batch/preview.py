@@ -1,6 +1,5 @@
 """`--dry-run`: shows a job's first prompts. They are made by the job's own code, from the model's small files alone."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -9,14 +8,13 @@ from typing import Any
 
 from unmask.batch.input.files import say, shown
 from unmask.batch.input.listing import find_shards
-from unmask.batch.input.readers import Record, read_records
+from unmask.batch.input.readers import read_records
 from unmask.batch.input.survey import Survey
 from unmask.batch.job import check_input
 from unmask.batch.options import Job, RowOptions
 from unmask.batch.output.lines import as_plain
 from unmask.batch.rows import check_flags, open_row
 from unmask.config.engine import EngineConfig
-from unmask.engine.engine import Engine
 from unmask.engine.inputs.defaults import RequestDefaults
 from unmask.engine.inputs.processor import InputProcessor
 from unmask.entrypoints.rounds import Work
@@ -25,26 +23,6 @@ from unmask.models.loading.folder import ModelFolder
 from unmask.models.registry import scheme_of, tokenizer_of
 
 ROWS = 5  # unless --limit says otherwise
-_AMPLE = 2**31
-
-
-class _PromptsOnly(Engine):
-    """An engine that prepares requests and cannot run them. Its model has shapes and no weights, and needs no GPU."""
-
-    def __init__(self, config: EngineConfig) -> None:
-        self.config = config
-        folder = replace(ModelFolder.find(config.model, config.revision), dummy=config.load_format == "dummy")
-        self.folder = folder.with_tokenizer(config.tokenizer, config.tokenizer_revision, config.chat_template)
-        self.scheme = scheme_of(self.folder, config.variant, config.adapter)
-        self.tokenizer = tokenizer_of(self.folder)
-        shapes = LoadOptions(dummy=True, max_model_len=config.max_model_len)
-        self.model, _ = outline(self.folder, shapes)
-        # The sizes of the KV pool and of a forward depend on the device, so here they limit nothing.
-        sizes = dict.fromkeys(("num_pages", "page_size", "slots", "max_rows", "max_requests"), _AMPLE)
-        device: Any = SimpleNamespace(model=self.model, head=SimpleNamespace(processors=()), **sizes)
-        self.pool = device
-        defaults = RequestDefaults(config.request_defaults(), self.scheme)
-        self.input_processor = InputProcessor(config, self.folder, self.tokenizer, device, defaults)
 
 
 def preview(job: Job, config: EngineConfig, options: RowOptions) -> int:
@@ -54,25 +32,29 @@ def preview(job: Job, config: EngineConfig, options: RowOptions) -> int:
         data = Survey(shards, options.columns)
         check_input(data, job, config, options)
         say(*data.notes)
-        engine, options = _PromptsOnly(config), replace(options, openai=data.openai)
-        check_flags(engine, options)
+        inputs, options = _input_processor(config), replace(options, openai=data.openai)
+        check_flags(inputs, options)
         for record in islice(read_records(shards, options.columns), job.limit or ROWS):
-            work = Work(open_row(record, engine, options))
+            title = f"--- row {record.number}" + (f", id {record.id}" if record.id != record.number else "")
+            work = Work(open_row(record, inputs, options))
             work.next_round()
-            failed += work.done
-            for line in _described(record, work, engine):
-                print("\t".join(map(shown, line.split("\t"))))
+            if work.done:
+                failed += 1
+                print(shown(f"{title} fails: {as_plain(work.result)['error']['message']}"))
+            for ids in (request.prompt.token_ids for request in work.requests):
+                text = inputs.tokenizer.decode(ids, skip_special_tokens=False) if inputs.tokenizer else str(ids)
+                print(shown(f"{title}: {len(ids):,} tokens"), shown(text, keep="\n\t"), sep="\n")
     say(f"dry run: {min(data.rows, job.limit or ROWS):,} of {data.rows:,} rows shown, and nothing written")
     return failed
 
 
-def _described(record: Record, work: Work, engine: Engine) -> Iterator[str]:
-    """The lines that show a row's prompts, decoded from their tokens, or why it has none."""
-    title = f"--- row {record.number}" + (f", id {record.id}" if record.id != record.number else "")
-    if work.done:
-        yield f"{title} fails: {as_plain(work.result)['error']['message']}"
-    for request in work.requests:
-        ids = request.prompt.token_ids
-        yield f"{title}: {len(ids):,} tokens"
-        text = engine.tokenizer.decode(ids, skip_special_tokens=False) if engine.tokenizer else str(ids)
-        yield from text.split("\n")
+def _input_processor(config: EngineConfig) -> InputProcessor:
+    """Prepares requests as an engine's does, for a model that has shapes and no weights. It needs no GPU."""
+    folder = replace(ModelFolder.find(config.model, config.revision), dummy=config.load_format == "dummy")
+    folder = folder.with_tokenizer(config.tokenizer, config.tokenizer_revision, config.chat_template)
+    defaults = RequestDefaults(config.request_defaults(), scheme_of(folder, config.variant, config.adapter))
+    model, _ = outline(folder, LoadOptions(dummy=True, max_model_len=config.max_model_len))
+    # The sizes of the KV pool and of a forward depend on the device, so here they limit nothing.
+    sizes = dict.fromkeys(("num_pages", "page_size", "slots", "max_rows", "max_requests"), 2**31)
+    runner: Any = SimpleNamespace(model=model, head=SimpleNamespace(processors=()), **sizes)
+    return InputProcessor(config, folder, tokenizer_of(folder), runner, defaults)

@@ -25,7 +25,7 @@ from unmask.config.sampling import SamplingParams
 from unmask.config.strict_json import read_json
 from unmask.decisions import DecisionRequest, decide
 from unmask.decoders.prompt import Prompt
-from unmask.engine.engine import Engine
+from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.engine.request import Rounds
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
@@ -46,12 +46,12 @@ _CUT_FORM = "the answer was cut short before its form was complete; raise max_to
 _NOT_VARIABLES = ("self", "messages", "chat_template")
 
 
-def open_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
+def open_row(record: Record, inputs: InputProcessor, options: RowOptions) -> Rounds:
     """The rounds of requests that answer a row. No work is done until the generator is first advanced."""
     if is_openai(record.fields) or (record.fault and options.openai):
-        return _openai_row(record, engine, options)
+        return _openai_row(record, inputs, options)
     kind = _decision_row if options.columns.is_decision(record.fields) else _plain_row
-    return kind(record, engine, options)
+    return kind(record, inputs, options)
 
 
 def may_compile(record: Record, options: RowOptions) -> bool:
@@ -71,15 +71,15 @@ def _carried(fields: Json, options: RowOptions, reserved: Collection[str], used:
     return {free_name(name, reserved, fields): fields[name] for name in names}
 
 
-def _plain_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
+def _plain_row(record: Record, inputs: InputProcessor, options: RowOptions) -> Rounds:
     fields = record.fields
     line = {"id": record.id, "text": None, "finish_reason": "error", "usage": None, "error": None}
     if record.fault:
         return line | {"error": _error(record, "invalid_row", record.fault)}
     line |= _carried(fields, options, WRITTEN)
     try:
-        prompt, params, tool_use = _read_plain(fields, engine, options, _own_seed(record, options))
-        parent = engine.input_processor.prepare(prompt, params)
+        prompt, params, tool_use = _read_plain(fields, inputs, options, _own_seed(record, options))
+        parent = inputs.prepare(prompt, params)
     except ParameterError as error:
         return line | {"error": _refusal(record, error)}
     (output,) = _as_the_job_began((yield [parent]), options)
@@ -103,20 +103,20 @@ def _plain_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
     return line | {"usage": usage, "error": failure} | _schema_field(form, options)
 
 
-def _decision_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
+def _decision_row(record: Record, inputs: InputProcessor, options: RowOptions) -> Rounds:
     fields = record.fields
     line = {"id": record.id, "answers": None, "usage": None, "error": None}
     line |= _carried(fields, options, WRITTEN | {"answers"}, used=DECISION)
     body = {name: fields[name] for name in DECISION if is_set(fields.get(name))}
     try:
         body |= options.columns.settings_of(fields, options.columns.params)
-        reply = yield from _decide(body, record, engine, options)
+        reply = yield from _decide(body, record, inputs, options)
     except (ParameterError, GenerationError) as error:
         return line | {"error": _refusal(record, error)}
     return line | {"answers": reply["answers"], "usage": reply["usage"]}
 
 
-def _decide(body: Json, record: Record, engine: Engine, options: RowOptions) -> Rounds:
+def _decide(body: Json, record: Record, inputs: InputProcessor, options: RowOptions) -> Rounds:
     """Runs a decision. Its timing is left out of the reply, so that two runs of a job write the same output."""
     if record.structs & {("questions",), ("body", "questions")}:
         raise ParameterError("questions", "questions must be JSON text here, or rows would get each other's criteria")
@@ -126,12 +126,12 @@ def _decide(body: Json, record: Record, engine: Engine, options: RowOptions) -> 
             body[name] = read_json(name, body[name])
     if isinstance(body.get("thinking"), bool):
         body["thinking"] = "always" if body["thinking"] else "off"
-    reply = yield from decide(engine.input_processor, DecisionRequest.parse(body), options.model_name)
+    reply = yield from decide(inputs, DecisionRequest.parse(body), options.model_name)
     del reply["diagnostics"]["seconds"]
     return reply
 
 
-def _openai_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
+def _openai_row(record: Record, inputs: InputProcessor, options: RowOptions) -> Rounds:
     fields, request_id = record.fields, f"req_{record.number}"
     line = {"id": f"batch_{request_id}", "custom_id": fields.get("custom_id"), "response": None, "error": None}
     if record.fault:
@@ -147,13 +147,11 @@ def _openai_row(record: Record, engine: Engine, options: RowOptions) -> Rounds:
         if fields.get("url") == DECISION_URL:
             if not isinstance(body, dict):
                 raise ParameterError("body", f"the body must be an object; got {reprlib.repr(body)}")
-            return responded(200, (yield from _decide(body, record, engine, options)))
-        model_name = options.model_name or engine.config.model
+            return responded(200, (yield from _decide(body, record, inputs, options)))
+        model_name = options.model_name or inputs.model_name
         if fields.get("url") in (CHAT, RESPONSES) and isinstance(body, dict):
             body = options.tool_fields | body
-        call = parse_request(
-            fields.get("url", ""), body, engine.input_processor, model_name, _job_settings(record, options)
-        )
+        call = parse_request(fields.get("url", ""), body, inputs, model_name, _job_settings(record, options))
         if call.stream:
             raise ParameterError("stream", "a batch cannot stream; leave stream out")
     except ParameterError as error:
@@ -233,18 +231,18 @@ def _schema_field(params: SamplingParams, options: RowOptions) -> Json:
     return {"schema": schema == json_schema_of(options.params) or schema}
 
 
-def check_flags(engine: Engine, options: RowOptions) -> None:
+def check_flags(inputs: InputProcessor, options: RowOptions) -> None:
     """Refuses the job's own settings if they are wrong, and compiles the job's grammar."""
-    engine.input_processor.resolve(options.params)
+    inputs.resolve(options.params)
     if "tools" in options.tool_fields:
-        ToolUse(Fields(options.tool_fields), engine.input_processor).constrain(options.params)
+        ToolUse(Fields(options.tool_fields), inputs).constrain(options.params)
 
 
 def _read_plain(
-    fields: Json, engine: Engine, options: RowOptions, seed: Json
+    fields: Json, inputs: InputProcessor, options: RowOptions, seed: Json
 ) -> tuple[Prompt, SamplingParams, ToolUse | None]:
     """A plain row's prompt and settings, and a `ToolUse` if its calls are to be split from its text."""
-    inputs, columns = engine.input_processor, options.columns
+    columns = options.columns
     value: Any
     if columns.template is not None and not columns.sends_chats:
         value, is_chat = inputs.prompts.escaped(columns.rendered(fields, inputs.prompts.tokenizer.markers)), False

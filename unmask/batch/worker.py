@@ -15,7 +15,7 @@ from unmask.batch.output.manifest import Identity, model_digest
 from unmask.batch.rows import check_flags, may_compile, open_row
 from unmask.config.engine import EngineConfig
 from unmask.engine.engine import Engine
-from unmask.engine.request import Rounds
+from unmask.engine.inputs.processor import InputProcessor
 from unmask.entrypoints.engine_thread import EngineDeadError, EngineThread
 from unmask.entrypoints.rounds import RoundDriver, Work, run_work
 from unmask.errors import GenerationError, ParameterError
@@ -27,8 +27,8 @@ EQUAL_ANSWERS = "n is above 1 at temperature 0, so a row's answers will be equal
 class Task(Work):
     """One row, with the figures of its finished rounds."""
 
-    def __init__(self, record: Record, rounds: Rounds) -> None:
-        super().__init__(rounds)
+    def __init__(self, record: Record, inputs: InputProcessor, options: RowOptions) -> None:
+        super().__init__(open_row(record, inputs, options))
         self.record = record
         self.tokens = self.forwards = 0
         self.warning: str | None = None
@@ -56,7 +56,7 @@ class _BaseWorker:
         self.engine, self._decoding = start_engine(config, options.resumed, start)
         self._compiler = ThreadPoolExecutor(1, "unmask-grammar")  # so that the engine steps while a grammar compiles
         try:
-            check_flags(self.engine, options)  # a bad flag stops the job, not each of its rows
+            check_flags(self.engine.input_processor, options)  # a bad flag stops the job, not each of its rows
         except ParameterError:
             self.close()
             raise
@@ -95,7 +95,7 @@ class Worker(_BaseWorker):
                 yield self.step()
 
     def add(self, record: Record) -> None:
-        task = Task(record, open_row(record, self.engine, self._options))
+        task = Task(record, self.engine.input_processor, self._options)
         if may_compile(record, self._options):
             self._compiling.append((task, self._compiler.submit(task.next_round)))
         else:
@@ -137,7 +137,7 @@ class SharedWorker(_BaseWorker):
             raise GenerationError(str(error)) from None
 
     async def _answer_row(self, record: Record) -> Result:
-        task = Task(record, open_row(record, self.engine, self._options))
+        task = Task(record, self.engine.input_processor, self._options)
         pool = self._compiler if may_compile(record, self._options) else None
         await run_work(task, partial(self._thread.submit, caller=self), pool)  # as one caller, rows run in order
         return task.as_result()

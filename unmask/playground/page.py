@@ -12,10 +12,9 @@ from pydantic import BaseModel, FiniteFloat, StrictBool, StrictStr, TypeAdapter
 from unmask.playground import views
 from unmask.playground.chat import ChatTab
 from unmask.playground.controls import PRIVATE, html_box
-from unmask.playground.decisions import decisions_tab
 from unmask.playground.playback import Models
-from unmask.playground.prompting import bind_example, compare_tab, solve_tab
 from unmask.playground.settings import kept
+from unmask.playground.tabs import bind_example, compare_tab, decisions_tab, solve_tab
 
 _NUMBER: TypeAdapter[float] = TypeAdapter(FiniteFloat)
 

@@ -4,14 +4,13 @@ import asyncio
 import logging
 import uuid
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from unmask.config.sampling import SamplingParams
-from unmask.decoders.prompt import Prompt
 from unmask.engine.output.records import CompletionOutput, FinishReason, Phase, RequestOutput, Thought
 from unmask.entrypoints.async_llm import AsyncLLM, EngineDeadError
 from unmask.errors import ParameterError
@@ -144,7 +143,10 @@ async def _record(models: Models, frame: Frame, queue: asyncio.Queue[Frame], is_
             raise ParameterError("prompt", "the prompt is empty")
         chat = None if frame.messages is None else await asyncio.to_thread(llm.prompts.chat, frame.messages)
         if frame.stepwise:
-            frame = replace(frame, settings=_one_token_per_step(llm, frame.settings, chat))
+            with suppress(ParameterError):  # the model or the other settings may have no use for a threshold
+                stepwise = {"threshold": "1", **frame.settings}
+                llm.inputs.resolve(read_settings(SamplingParams, stepwise), chat)
+                frame = replace(frame, settings=stepwise)
         params = read_settings(SamplingParams, frame.settings)
         frame = replace(
             frame,
@@ -165,13 +167,3 @@ async def _record(models: Models, frame: Frame, queue: asyncio.Queue[Frame], is_
     except Exception as error:  # the viewer must not wait for ever
         logger.exception("a request of the playground failed")
         queue.put_nowait(replace(frame, error=f"the request failed with {type(error).__name__}; the log has the cause"))
-
-
-def _one_token_per_step(llm: AsyncLLM, settings: Typed, chat: Prompt | None) -> Typed:
-    """Adds a threshold of 1, unless the model or the other settings have no use for a threshold."""
-    stepwise = {"threshold": "1", **settings}
-    try:
-        llm.inputs.resolve(read_settings(SamplingParams, stepwise), chat)
-    except ParameterError:
-        return settings
-    return stepwise

@@ -60,9 +60,6 @@ class Shard:
         if len(set(names)) < len(names):
             raise self.unreadable(f"it has two columns named {most_repeated(names)}")
 
-    def is_at(self, path: Path) -> bool:
-        return not self.fs and path.exists() and path.samefile(self.path)
-
     def stamp(self) -> tuple[int, int | None] | None:
         """Its size and the time of its last change, or None if it is gone."""
         if self.fs:
@@ -82,11 +79,8 @@ class Shard:
             return self.fs.open_input_file(str(self.path)) if self.fs else self.path.open("rb")
 
     def digest(self) -> str:
-        hash = xxhash.xxh3_128()
-        with self.open() as file, reaching(self.name, "input", "read"):
-            while data := file.read(self.buffer_size):
-                hash.update(data)
-        return hash.hexdigest()
+        with reaching(self.name, "input", "read"), pyarrow.input_stream(self.open(), None, self.buffer_size) as stream:
+            return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
     def lines(self) -> Iterator[Line]:
         codec = codec_of(self.path)
@@ -120,9 +114,9 @@ def _checked(number: int, text: str, file: IO[str]) -> Line:
     return Line(number, text.removeprefix("\ufeff"), fault)  # joined files have a BOM on later lines too
 
 
-def shown(name: object) -> str:
-    """A name that is safe to print: its line breaks and terminal codes are escaped."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(name))
+def shown(text: object, keep: str = "") -> str:
+    """Text that is safe to print: its line breaks and terminal codes are escaped, but for those in `keep`."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in str(text))
 
 
 def say(*lines: str) -> None:

@@ -59,7 +59,7 @@ class Manifest:
     model_name: str  # only for messages, since a model may move
     settings: dict[str, Any]  # only those that were given, so that options added later do not stop a resume
     decoding: Decoding | None = None  # known once the model is loaded, and None in a job that began without it
-    fingerprints: Fingerprints | None = None  # None in a job that began without them
+    fingerprints: Fingerprints | None = field(default_factory=dict)  # None in a job that began without them
     code: dict[str, str] = field(default_factory=dict)  # digests of the user's mixins and logits processors, by name
     tables: list[str] = field(default_factory=list)  # digests of the Parquet file as the job last wrote it, and before
     has_stale_cuts: bool = False  # a limit was raised, and the finished output may still have answers that it cut
@@ -178,7 +178,7 @@ def _load(path: Path) -> Manifest | str:
         values = json.loads(path.read_bytes())
         if values["version"] not in range(1, VERSION + 1):
             return f"it has format version {values['version']}, and this unmask knows those up to {VERSION}"
-        return TypeAdapter(Manifest).validate_python(values)
+        return TypeAdapter(Manifest).validate_python({"fingerprints": None} | values)
     except FileNotFoundError:
         return f"it is not empty, and there is no {path.name} to say which job wrote it"
     except (ValueError, KeyError, TypeError):

@@ -100,12 +100,9 @@ class Mirror:
 
     def fetch(self) -> None:
         """Downloads the manifest, the output and the journal, if they exist."""
-        if self._size_of(manifest := f"{self._remote}.job") is not None:
-            self._download(manifest, path_of(self.path))
+        if self._download(f"{self._remote}.job", path_of(self.path)):
             self._saved_manifest = path_of(self.path).read_bytes()
-        self._target_size = self._size_of(self._remote)
-        if self._target_size is not None:
-            self._download(self._remote, self.path)
+        self._target_size = self._download(self._remote, self.path)
         self._parts = self._stored_parts()
         with ThreadPoolExecutor(DOWNLOADS) as pool:
             for data in pool.map(self._read_part, self._parts):
@@ -230,12 +227,14 @@ class Mirror:
         with self._fs.open_input_stream(f"{self._parts_folder}/{name}") as stream:
             return stream.read()
 
-    def _download(self, remote: str, local: Path) -> None:
-        with self._fs.open_input_stream(remote, compression=None) as stream:
-            while data := stream.read(CHUNK):
-                with writing(local), local.open("ab") as file:
-                    file.write(data)
-        local.touch()
+    def _download(self, remote: str, local: Path) -> int | None:
+        """Copies a remote file and returns its size, or None if there is none."""
+        if size := self._size_of(remote):
+            with self._fs.open_input_stream(remote, compression=None) as stream:
+                while data := stream.read(CHUNK):
+                    with writing(local), local.open("ab") as file:
+                        file.write(data)
+        return size
 
     def _write(self, remote: str, data: bytes) -> None:
         with self._fs.open_output_stream(remote) as stream:

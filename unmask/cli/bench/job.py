@@ -4,33 +4,19 @@ from pathlib import Path
 
 from unmask.batch.input.columns import Columns
 from unmask.batch.input.files import SUFFIXES, say
-from unmask.batch.input.listing import find_shards
-from unmask.batch.input.survey import Survey
-from unmask.batch.options import InputOptions
 from unmask.cli.bench.client import Client
 from unmask.cli.bench.machine import describe_machine, matmul_ceilings
 from unmask.cli.bench.offline import Offline, Profile, dummy_engine
 from unmask.cli.bench.results import Report, Result, answer_lines, score_of
-from unmask.cli.bench.scoring import ANSWER, Scorer
 from unmask.cli.bench.shapes import SHAPES
-from unmask.cli.bench.workload import (
-    OWN_TASKS,
-    Item,
-    Load,
-    Point,
-    points_of,
-    random_items,
-    row_items,
-    spread,
-    task_items,
-    words,
-)
+from unmask.cli.bench.workload import Item, Load, Point, points_of, random_items, row_items, spread, task_items
 from unmask.cli.commands.bench import DEFAULT_REQUESTS, BenchOptions
 from unmask.config.engine import EngineConfig
 from unmask.config.sampling import SamplingParams
 from unmask.engine.engine import Engine
 from unmask.errors import ParameterError, require_extra
 
+OWN_TASKS = {"demo": "all", "demo-reasoning": "arithmetic"}  # what each built-in model is sent by default
 RANDOM_PROMPT_DEFAULTS = SamplingParams(max_tokens=64, ignore_eos=True)
 SERVER_VOCABULARY = 256  # a server does not report its vocabulary size, and every model has these ids
 MAX_REASONS = 5
@@ -38,18 +24,17 @@ MAX_REASONS = 5
 
 def run_benchmark(
     options: BenchOptions,
-    input: InputOptions,
     columns: Columns,
     config: EngineConfig,
     params: SamplingParams,
     model_is_named: bool,
     api_key: str | None,
-) -> Report:
-    """Runs every point of the sweep. The checks that need no model are made before it loads."""
-    options.check_with(input, columns, config)
+) -> int:
+    """Runs every point of the sweep, and returns the exit status. What needs no model is checked before it loads."""
+    options.check_with(columns, config)
     points = points_of(options.concurrency, options.rate, options.sweep)
     most = max(point.load.concurrency or 0 for point in points)
-    count, lengths = options.requests or max(DEFAULT_REQUESTS, most), options.random_lengths(input)
+    count, lengths = options.requests or max(DEFAULT_REQUESTS, most), options.random_lengths
     _prepare_outputs(options)
     target: Offline | Client | None = None
     model = f"{options.shape} (dummy)" if options.shape else config.model
@@ -57,12 +42,12 @@ def run_benchmark(
         target = Client(options.url, model if model_is_named else None, api_key, options.timeout or 300)
         model = target.model
 
-    if input.input:
-        items, source = _row_items(options, input, columns), ", ".join(input.input)
+    if options.input:
+        items, source = row_items(options, columns), ", ".join(options.input)
     elif not lengths:
         if not (tasks := options.tasks or OWN_TASKS.get(model)):
             raise ParameterError("input", "say what to send: --input FILE, --tasks all or --prompt-tokens 32-256")
-        items, source = task_items(words(tasks), count), f"the demo's tasks ({tasks})"
+        items, source = task_items(tasks, count), f"the demo's tasks ({tasks})"
     engine = None
     if target is None:
         engine = dummy_engine(SHAPES[options.shape], config) if options.shape else Engine(config)
@@ -104,7 +89,7 @@ def run_benchmark(
                 report.show()
             finally:  # standard output may be a pipe that has closed
                 _save(report, options)
-    return report
+    return int(any(result.failed for result in report.results))
 
 
 def _measure(
@@ -119,7 +104,7 @@ def _measure(
     run = target.run(items, point.load)
     scores = list(map(score_of, items, run.outcomes))
     if options.answers:
-        with Path(options.answers).expanduser().open("ab" if report.results else "xb") as file:
+        with Path(options.answers).expanduser().open("ab") as file:
             file.writelines(answer_lines(len(report.results) + 1, point, items, run, scores))
     result = Result(point, run, scores, max(report.matmul_flops_per_second.values(), default=None))
     if isinstance(target, Offline) and options.profile and result.failed < result.requests:
@@ -129,23 +114,8 @@ def _measure(
     return result
 
 
-def _row_items(options: BenchOptions, input: InputOptions, columns: Columns) -> list[Item]:
-    scorer = Scorer(options.score, options.extract, options.answer_column)
-    with find_shards(input) as shards:
-        if (rows := Survey(shards, columns).rows) < (options.requests or 0):
-            raise ParameterError("requests", f"--requests is past the {rows:,} rows of the input")
-        items = row_items(shards, columns, scorer, options.requests)
-    scored = sum(item.check is not None for item in items)
-    if not scored and (options.answer_column or options.score or options.extract):
-        raise ParameterError("answer_column", f"no row has an answer in {options.answer_column or ANSWER!r}")
-    say(*(note for shard in shards for note in shard.notes))
-    if 0 < scored < len(items):
-        say(f"Accuracy is over the {scored:,} of {len(items):,} rows that have an answer.")
-    return items
-
-
 def _prepare_outputs(options: BenchOptions) -> None:
-    """Refuses, before any run, a file that cannot be written or that would replace another."""
+    """Refuses, before any run, a file that cannot be written or that would replace one with contents."""
     if options.answers and SUFFIXES.get(Path(options.answers).suffix) != "jsonl":
         raise ParameterError("answers", f"--answers must be a new .jsonl file of its own, and {options.answers} is not")
     files = [("output", options.output), ("answers", options.answers)]
@@ -154,10 +124,10 @@ def _prepare_outputs(options: BenchOptions) -> None:
         files += [("plots", f"{options.plots}/{name}.png") for name in ("throughput", "accuracy")]
     taken = set()
     for flag, path in ((flag, Path(name).expanduser()) for flag, name in files if name):
-        if path.is_file() or path.is_dir() or path.resolve() in taken:
+        if path.is_dir() or (path.is_file() and path.stat().st_size) or path.resolve() in taken:
             raise ParameterError(flag, f"--{flag} would replace {path}; give a new name, or delete it first")
         taken.add(path.resolve())
-        if not path.exists():  # as opposed to a pipe, or a device such as /dev/stdout
+        if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
             path.resolve().unlink()

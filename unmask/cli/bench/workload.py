@@ -12,16 +12,18 @@ from itertools import accumulate, chain, islice, product
 from typing import Any
 
 from unmask.batch.input.columns import FORM, SETTINGS, TEMPLATE, Columns, from_cell
-from unmask.batch.input.files import Shard, unreadable
+from unmask.batch.input.files import say, unreadable
+from unmask.batch.input.listing import find_shards
 from unmask.batch.input.readers import Record, read_records
-from unmask.cli.bench.scoring import Check, Scorer
+from unmask.batch.input.survey import Survey
+from unmask.cli.bench.scoring import ANSWER, Check, Scorer
+from unmask.cli.commands.bench import BenchOptions
 from unmask.config.options import construct
 from unmask.config.sampling import SamplingParams
 from unmask.demo import arithmetic
 from unmask.demo.tasks import MAX_UNSEEN, TASKS
 from unmask.errors import ParameterError
 
-OWN_TASKS = {"demo": "all", "demo-reasoning": "arithmetic"}  # what each built-in model is sent by default
 _UNSEEN: dict[str, Callable[[int], Sequence[Any]]] = {name: task.unseen for name, task in TASKS.items()}
 _UNSEEN["arithmetic"] = arithmetic.unseen
 MAX_POINTS = 1000
@@ -52,11 +54,11 @@ def spread(shortest: int, longest: int, count: int) -> list[int]:
     return [rng.randint(shortest, longest) for _ in range(count)]
 
 
-def task_items(names: Sequence[str], count: int) -> list[Item]:
+def task_items(tasks: str, count: int) -> list[Item]:
     """Problems that the built-in models never saw in training, from each task in turn. "all" is those of `demo`."""
-    names = list(TASKS if list(names) == ["all"] else dict.fromkeys(names))
+    names = list(TASKS if _words(tasks) == ["all"] else dict.fromkeys(_words(tasks)))
     if not names or set(names) - _UNSEEN.keys():
-        raise ParameterError("tasks", f"--tasks takes all, or some of {', '.join(_UNSEEN)}; got {','.join(names)!r}")
+        raise ParameterError("tasks", f"--tasks takes all, or some of {', '.join(_UNSEEN)}; got {tasks!r}")
     if count > MAX_UNSEEN * len(names):
         raise ParameterError("requests", f"--requests is past the {MAX_UNSEEN} problems that each task has")
     in_turn = zip(*(_UNSEEN[name](-(-count // len(names))) for name in names), strict=True)
@@ -64,14 +66,23 @@ def task_items(names: Sequence[str], count: int) -> list[Item]:
     return [Item([{"role": "user", "content": p.prompt}], chat=True, check=p.check) for p in problems]
 
 
-def row_items(shards: Sequence[Shard], columns: Columns, scorer: Scorer, limit: int | None) -> list[Item]:
+def row_items(options: BenchOptions, columns: Columns) -> list[Item]:
     """Rows as `unmask batch` reads them. A broken one stops the benchmark, since a skip would change the workload."""
-    items = []
-    for record in islice(read_records(shards, columns), limit):
-        try:
-            items.append(_item(record, columns, scorer))
-        except ParameterError as error:
-            raise unreadable(record.file or shards[0].name, f"on line {record.line}, {error}") from None
+    scorer, items = Scorer(options.score, options.extract, options.answer_column), []
+    with find_shards(options) as shards:
+        if (rows := Survey(shards, columns).rows) < (options.requests or 0):
+            raise ParameterError("requests", f"--requests is past the {rows:,} rows of the input")
+        for record in islice(read_records(shards, columns), options.requests):
+            try:
+                items.append(_item(record, columns, scorer))
+            except ParameterError as error:
+                raise unreadable(record.file or shards[0].name, f"on line {record.line}, {error}") from None
+    scored = sum(item.check is not None for item in items)
+    if not scored and (options.answer_column or options.score or options.extract):
+        raise ParameterError("answer_column", f"no row has an answer in {options.answer_column or ANSWER!r}")
+    say(*(note for shard in shards for note in shard.notes))
+    if 0 < scored < len(items):
+        say(f"Accuracy is over the {scored:,} of {len(items):,} rows that have an answer.")
     return items
 
 
@@ -134,7 +145,7 @@ def points_of(concurrency: str | None, rate: str | None, sweeps: Sequence[str]) 
     ]
 
 
-def words(text: str) -> list[str]:
+def _words(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
@@ -142,7 +153,7 @@ def _numbers(name: str, text: str | None, kind: type, low: float, high: float) -
     if text is None:
         return [None]
     try:
-        numbers = [kind(word) for word in words(text)]
+        numbers = [kind(word) for word in _words(text)]
     except ValueError:
         numbers = []
     if not numbers or not all(low <= number <= high for number in numbers):
@@ -153,7 +164,7 @@ def _numbers(name: str, text: str | None, kind: type, low: float, high: float) -
 def _choices(sweep: str) -> dict[str, list[Any]]:
     choices: dict[str, list[Any]] = {}
     name, valid = "", True
-    for word in words(sweep.replace(" =", "=").replace("=", "= ")):
+    for word in _words(sweep.replace(" =", "=").replace("=", "= ")):
         if word.endswith("="):
             name = word[:-1].replace("-", "_")
             valid &= name not in choices

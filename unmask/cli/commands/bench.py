@@ -11,15 +11,17 @@ from unmask import EngineConfig, SamplingParams
 from unmask.batch.input.columns import Columns
 from unmask.batch.options import InputOptions
 from unmask.cli.bench.shapes import SHAPES
-from unmask.config.options import flag_of, given_options, option, validate
+from unmask.config.options import flag_of, given_options, option
 from unmask.errors import ParameterError
 
 MAX_RANDOM_TOKENS = 2**24  # in all prompts together
 DEFAULT_REQUESTS = 64
+_FOR_ROWS = {"input_format", "delimiter", "quoting", "answer_column", "score", "extract"}
+_NOT_EMPTY = ("url", "tasks", "output", "answers", "plots")
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchOptions:
+class BenchOptions(InputOptions):
     url: str | None = option(None, "Measure the OpenAI-compatible server at this address, instead of an engine here.")
     timeout: float | None = option(
         None, "Seconds that the server may stay silent before a request fails; by default 300.", above=0, high=86400
@@ -56,38 +58,35 @@ class BenchOptions:
     )
 
     def __post_init__(self) -> None:
-        validate(self)
+        super().__post_init__()
         if self.shape is not None and self.shape not in SHAPES:
             raise ParameterError("shape", f"--shape must be one of {', '.join(SHAPES)}; got {self.shape!r}")
-        given = set(given_options(self))
-        for name in {"url", "tasks", "output", "answers", "plots"} & {n for n in given if getattr(self, n) == ""}:
-            raise ParameterError(name, f"{flag_of(name)} is empty")
-        if self.url:
-            _refuse(given & {"shape", "profile"}, "needs an engine in this process; leave out --url")
-        else:
-            _refuse(given & {"timeout"}, "needs --url")
+        _refuse({name for name in _NOT_EMPTY if getattr(self, name) == ""}, "is empty")
 
-    def check_with(self, input: InputOptions, columns: Columns, config: EngineConfig) -> None:
-        """Refuses the flags of the other groups that do not go with these."""
-        own, of_input, of_engine = set(given_options(self)), set(given_options(input)), set(given_options(config))
-        if len(sources := sorted((own | of_input) & {"input", "tasks", "prompt_tokens"})) > 1:
+    def check_with(self, columns: Columns, config: EngineConfig) -> None:
+        """Refuses the flags that do not go together."""
+        given, of_engine = set(given_options(self)), set(given_options(config))
+        if len(sources := sorted(given & {"input", "tasks", "prompt_tokens"})) > 1:
             raise ParameterError(sources[0], f"give only one of {' and '.join(map(flag_of, sources))}")
-        if not input.input:
-            scoring = own & {"answer_column", "score", "extract"}
-            _refuse({*of_input, *given_options(columns), *scoring}, "needs --input")
-        if not (lengths := self.random_lengths(input)):
-            _refuse(own & {"shared_tokens"}, "needs --prompt-tokens")
+        if not self.input:
+            _refuse((given & _FOR_ROWS) | set(given_options(columns)), "needs --input")
+        if not (lengths := self.random_lengths):
+            _refuse(given & {"shared_tokens"}, "needs --prompt-tokens")
         elif (lengths[1] + self.shared_tokens) * (self.requests or DEFAULT_REQUESTS) > MAX_RANDOM_TOKENS:
             raise ParameterError("prompt_tokens", f"the random prompts are past {MAX_RANDOM_TOKENS:,} tokens in all")
         if self.url:
+            _refuse(given & {"shape", "profile"}, "needs an engine in this process; leave out --url")
             _refuse(of_engine - {"model"}, "is for the server to set; it cannot be honoured with --url")
+        else:
+            _refuse(given & {"timeout"}, "needs --url")
         if self.shape:
             _refuse(of_engine & {"model", "revision"}, "cannot be combined with --shape")
 
-    def random_lengths(self, input: InputOptions) -> tuple[int, int] | None:
+    @property
+    def random_lengths(self) -> tuple[int, int] | None:
         """The shortest and longest prompt, if the prompts are random."""
         if self.prompt_tokens is None:
-            return (32, 256) if self.shape and not (input.input or self.tasks) else None
+            return (32, 256) if self.shape and not (self.input or self.tasks) else None
         found = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", self.prompt_tokens)
         if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
             raise ParameterError("prompt_tokens", f"--prompt-tokens is like 128 or 32-256; got {self.prompt_tokens!r}")
@@ -96,7 +95,6 @@ class BenchOptions:
 
 def bench(
     context: typer.Context,
-    input_options: InputOptions,
     columns: Columns,
     options: BenchOptions,
     config: EngineConfig,
@@ -107,8 +105,7 @@ def bench(
     from unmask.cli.bench.job import run_benchmark
 
     named = context.params["model"] is not None  # `config` cannot tell `--model demo` from no flag
-    report = run_benchmark(options, input_options, columns, config, params, named, api_key)
-    return int(any(result.failed for result in report.results))
+    return run_benchmark(options, columns, config, params, named, api_key)
 
 
 def _refuse(names: set[str], reason: str) -> None:

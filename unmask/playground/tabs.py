@@ -1,19 +1,32 @@
-"""The tabs for one prompt: solve, and compare."""
+"""The tabs that run one request at each press: Solve, Compare and Decisions."""
 
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import gradio as gr
 
+from unmask.config.strict_json import read_json
+from unmask.decisions.decide import decide
+from unmask.decisions.schema import DecisionRequest, DecisionSettings
+from unmask.entrypoints.async_llm import EngineDeadError
+from unmask.errors import GenerationError, MissingExtraError, ParameterError
 from unmask.playground import views
 from unmask.playground.controls import PRIVATE, RunButtons, Values, decoding_panel, html_box, model_picker, slow_motion
-from unmask.playground.playback import Frame, Models, play, tidy
-from unmask.playground.settings import kept
+from unmask.playground.playback import Frame, Models, loaded, play, tidy
+from unmask.playground.settings import SettingsPanel, kept, read_settings
 from unmask.playground.toys import TOYS
 
 _PROMPT = "Why is the sky blue?"  # for a model that is not built in
+_STATE = "I was charged twice."
+_QUESTIONS = """{
+  "team": {"type": "choice", "instructions": "Who helps?",
+           "criteria": {"billing": "", "tech": ""}},
+  "anger": {"type": "score", "instructions": "How angry?",
+            "criteria": ["calm", "annoyed", "furious"]}
+}"""
 
 Example = tuple[gr.Button, dict[Any, Any]]  # and the value that it gives to each control
 
@@ -110,3 +123,37 @@ def compare_tab(models: Models) -> list[Example]:
 def bind_example(button: gr.Button, values: dict[Any, Any]) -> None:
     by_id = json.dumps({control.elem_id: value for control, value in values.items()})
     button.click(None, None, list(values), js=f"() => playground.fill({by_id})", **PRIVATE)
+
+
+def decisions_tab(models: Models) -> None:
+    with gr.Row():
+        with gr.Column():
+            model = model_picker(models, "decisions")
+            key = partial(kept, "decisions")
+            state = gr.Textbox(_STATE, label="State", lines=2, elem_id=key("state"))
+            questions = gr.Textbox(_QUESTIONS, label="Questions (JSON)", lines=6, elem_id=key("questions"))
+            instructions = gr.Textbox(label="Instructions", placeholder="optional", elem_id=key("instructions"))
+            # These are plain files, so that Gradio does not convert them. The engine checks them.
+            images = gr.File(label="Images (not kept after a reload)", file_count="multiple", height=130)
+            panel = SettingsPanel(DecisionSettings, "decisions", "Decision settings")
+        with gr.Column(), gr.Column(elem_classes="stage"):
+            buttons = RunButtons("decisions", "Decide")
+            shown = html_box(views.hint("Press Decide, and see how likely each answer is."))
+
+    async def run(values: Values) -> AsyncGenerator[str, None]:
+        yield views.deciding()
+        try:
+            llm = loaded(models, values[model])
+            body = {
+                "state": values[state],
+                "questions": read_json("questions", values[questions]),
+                "instructions": values[instructions],
+                "images": values[images],
+                **vars(read_settings(DecisionSettings, panel.typed(values))),
+            }
+            request = DecisionRequest.parse(body, open_files=True)  # Gradio passes only the paths of uploads
+            yield views.decision(await llm.run_rounds(decide(llm.inputs, request)), values[model])
+        except (ParameterError, GenerationError, MissingExtraError, EngineDeadError) as error:
+            yield views.refusal(str(error))
+
+    buttons.bind(run, instructions, {model, state, questions, instructions, images, *panel.inputs}, [shown])
