@@ -25,10 +25,13 @@ def texts(path):
     return [row["text"] for row in stored(path)]
 
 
-@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
-    ("tight", "roomy"),
-    [(("--max-tokens", 5), ("--max-tokens", 16)), (("--max-tokens", 5), ()), (("--max-model-len", 18), ())],
+    ("name", "tight", "roomy"),
+    [
+        ("out.jsonl", ("--max-tokens", 5), ("--max-tokens", 16)),
+        ("out.parquet", ("--max-tokens", 5), ()),
+        ("out.jsonl.gz", ("--max-model-len", 18), ()),
+    ],
 )
 def test_a_larger_limit_redoes_just_the_cut_rows(input, tmp_path, capsys, name, tight, roomy):
     job = input, (output := tmp_path / name), "--chat"

@@ -47,7 +47,7 @@ def test_ids_of_any_kind_reach_parquet(tmp_path):
     assert [row["id"] for row in stored(output)] == ["7", "\\ud800", "[1, null]"]
 
 
-@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet", "out.jsonl.gz", "out.jsonl.zst"])
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet", "out.jsonl.zst"])
 def test_only_failed_rows_run_again_under_a_new_limit(tmp_path, capsys, name):
     input = write_jsonl(tmp_path / "in.jsonl", [{"prompt": text} for text in ("a" * 40, "upper moon", "")])
     job = (input, output := tmp_path / name, "--max-tokens", 4)

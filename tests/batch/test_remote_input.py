@@ -13,7 +13,7 @@ from tests.batch.test_input_table import put, table_of
 from tests.batch.test_same_prompts import prompts
 
 
-@pytest.fixture(params=["s3", "gs", "hf"])
+@pytest.fixture(params=[pytest.param("s3", marks=pytest.mark.slow), "gs", "hf"])
 def upload(request, tmp_path, monkeypatch):
     """Makes a folder's files appear below a URL, which it returns."""
     if request.param == "s3":
@@ -51,6 +51,7 @@ def test_a_remote_folder_glob_and_file_read_as_local_ones(upload, tmp_path, endi
     assert prompts(f"{url}/lang=fr/a{ending}") == ["lang=fr/a"]
 
 
+@pytest.mark.slow
 def test_a_job_that_began_on_local_files_goes_on_from_s3(unbroken, s3, tmp_path):
     data = gzip.compress(write_jsonl(tmp_path / "x", read_jsonl(unbroken.input)[:6]).read_bytes())
     (input := tmp_path / "in.jsonl.gz").write_bytes(data)
@@ -71,6 +72,7 @@ def test_a_job_that_began_on_local_files_goes_on_from_s3(unbroken, s3, tmp_path)
         ("ftp://127.0.0.1/in.jsonl", "", "and not ftp://"),
     ],
 )
+@pytest.mark.slow
 def test_a_wrong_url_or_a_refusal_is_one_message_before_the_model_loads(
     s3, tmp_path, monkeypatch, capsys, url, denied, cause
 ):

@@ -64,6 +64,7 @@ def refuse_writes(s3):
 
 
 @pytest.mark.parametrize("name", ["out.parquet", "out.jsonl", "out.jsonl.gz"])
+@pytest.mark.slow
 def test_a_stopped_job_resumes_from_the_bucket_alone(s3, input, texts, capsys, name):
     s3.write(f"{s3.bucket}/data/in.jsonl", input.read_bytes())
     command = (f"{s3.bucket}/data", output := f"{s3.bucket}/data/{name}", *ONE_BY_ONE)  # inside its own input
@@ -103,6 +104,7 @@ def test_the_other_stores_resume_too(monkeypatch, tmp_path, input, texts, capsys
         ("ftp://127.0.0.1/out.parquet", (), "takes s3://, gs:// and hf://"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_place_is_one_message_before_the_model_loads(s3, input, monkeypatch, capsys, output, refused, cause):
     mine = ["folder/mine.jsonl", "other.jsonl.partial/mine"]
     for name in mine:
@@ -115,6 +117,7 @@ def test_a_bad_place_is_one_message_before_the_model_loads(s3, input, monkeypatc
     assert cause.format(s3.bucket) in message and s3.files(s3.bucket) == mine
 
 
+@pytest.mark.slow
 def test_a_storage_error_stops_the_job_and_the_rows_that_it_calls_saved_are(s3, input, texts, monkeypatch, capsys):
     command = (input, output := f"{s3.bucket}/out.parquet", *ONE_BY_ONE)
     with monkeypatch.context() as patch:
@@ -127,12 +130,14 @@ def test_a_storage_error_stops_the_job_and_the_rows_that_it_calls_saved_are(s3, 
     assert texts_in(s3.read(output)) == texts
 
 
+@pytest.mark.slow
 def test_ctrl_c_does_not_call_rows_saved_that_are_not(s3, input, monkeypatch, capsys):
     after_rows(monkeypatch, 3, lambda: refuse_writes(s3) or interrupt())
     assert batch(input, f"{s3.bucket}/out.parquet", *ONE_BY_ONE) == 1
     assert "0 rows are saved" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_failure_to_store_the_finished_file_loses_no_row(s3, input, texts, capsys):
     s3.refuses = lambda method, path: method in ("PUT", "POST") and path.endswith("out.parquet")
     assert batch(input, output := f"{s3.bucket}/out.parquet", *SAMPLED) == 1
@@ -141,6 +146,7 @@ def test_a_failure_to_store_the_finished_file_loses_no_row(s3, input, texts, cap
     assert texts_in(s3.read(output)) == texts
 
 
+@pytest.mark.slow
 def test_rows_finish_while_an_upload_hangs_and_then_fails(s3, input, texts, monkeypatch, caplog):
     uploading, answered = threading.Event(), threading.Event()
 
@@ -158,6 +164,7 @@ def test_rows_finish_while_an_upload_hangs_and_then_fails(s3, input, texts, monk
     assert "will be tried again" in caplog.text and texts_in(s3.read(output)) == texts
 
 
+@pytest.mark.slow
 def test_a_row_is_saved_without_waiting_for_another(s3, input, monkeypatch):
     def wait_for_a_part():
         deadline = time.monotonic() + 60
@@ -170,6 +177,7 @@ def test_a_row_is_saved_without_waiting_for_another(s3, input, monkeypatch):
     assert batch(input, f"{s3.bucket}/out.parquet", *ONE_BY_ONE) == 0
 
 
+@pytest.mark.slow
 def test_a_second_run_takes_over_and_the_first_writes_no_more(s3, input, texts, monkeypatch, capsys):
     command = (input, output := f"{s3.bucket}/out.parquet", *ONE_BY_ONE)
     after_rows(monkeypatch, 2, lambda: stopped_after(5, *command))

@@ -16,6 +16,8 @@ from unmask.cli.flags import with_flags
 from unmask.cli.serve_line import own_flags
 from unmask.errors import GenerationError, MissingExtraError, ModelError, ParameterError
 
+COMMANDS = (generate, chat, decide, batch, serve, playground, bench, doctor, tune, quantize)
+
 
 def _unmask(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
     """A serving engine for diffusion language models."""
@@ -24,20 +26,22 @@ def _unmask(version: Annotated[bool, typer.Option("--version", help="Print the v
         raise typer.Exit
 
 
-def build_app() -> typer.Typer:
+def build_app(name: str = "") -> typer.Typer:
+    """The command with this name, or else all of them. Together they have 500 flags, which are slow to build."""
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(invoke_without_command=True)(_unmask)
-    for command in (generate, chat, decide, batch, serve, playground, bench, doctor, tune, quantize):
+    for command in [command for command in COMMANDS if command.__name__ == name] or COMMANDS:
         app.command()(with_flags(command))
     return app
 
 
 def run(arguments: list[str]) -> int:
     """Runs a command line and returns its exit status."""
+    arguments = arguments or ["--help"]
     try:
-        if arguments[:1] == ["serve"]:
+        if arguments[0] == "serve":
             arguments = ["serve", *own_flags(arguments[1:])]
-        return build_app()(arguments or ["--help"], prog_name="unmask", standalone_mode=False) or 0
+        return build_app(arguments[0])(arguments, prog_name="unmask", standalone_mode=False) or 0
     except typer.TyperException as error:
         message, status = f"{error.format_message().rstrip('.')}; see --help", 2
     except (ParameterError, ModelError, MissingExtraError, GenerationError, OSError) as error:
