@@ -25,14 +25,15 @@ ROUTES = {
     "generate": "/v1/completions",
     "stream": "/v1/completions",
     "chat": "/v1/chat/completions",
+    "responses": "/v1/responses",
     "score": "/v1/likelihoods",
     "decide": "/v1/systemone",
 }
 KINDS = {
-    "python": {*ROUTES, "infill"},
+    "python": {"generate", "stream", "chat", "score", "decide", "infill"},
     "command": {"generate", "chat", "infill"},
     "server": set(ROUTES),
-    "batch": {"generate", "chat", "decide"},
+    "batch": {"generate", "chat", "responses", "decide"},
 }
 
 
@@ -94,8 +95,8 @@ class Drivers(ExitStack):
         return self._run_command("generate", *flags(settings), *prompts)
 
     def batch(self, kind: str, requests: list[Json]) -> float:
-        """Sends plain rows, or lines in OpenAI's Batch format for a `suffix`, which rows cannot have."""
-        if "suffix" in requests[0]:
+        """Sends plain rows, or lines in OpenAI's Batch format for what rows cannot ask."""
+        if kind == "responses" or "suffix" in requests[0]:
             line = {"method": "POST", "url": ROUTES[kind]}
             requests = [line | {"custom_id": str(number), "body": body} for number, body in enumerate(requests)]
         with TemporaryDirectory() as folder:

@@ -37,7 +37,7 @@ def sizes(scale: float) -> dict[str, Size]:
 
 @dataclass(frozen=True)
 class Model:
-    """It has random weights, and its settings fix the number of steps, so the work does not depend on the text."""
+    """A shape for random weights. Its settings fix the number of steps, so that the work hardly depends on the text."""
 
     config: Json
     settings: Json
@@ -45,15 +45,19 @@ class Model:
 
 
 SDAR = json.loads((DEMO / "config.json").read_text()) | {"max_position_embeddings": CONTEXT, "decoding_defaults": {}}
+QWEN3 = SDAR | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
+REASONING = json.loads((DEMO.parent / "demo-reasoning" / "config.json").read_text())["reasoning"]
+FORMATS = ("int8", "fp8", "nvfp4")
 BLOCKS = {"commit": "static", "block_size": 16, "steps": 4}
 GEMMA = SHAPES["diffusion-gemma-small"]
 SMALL_LAYERS = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
 MODELS = {
     "sdar": Model(SDAR, BLOCKS),
-    "int8": Model(SDAR, BLOCKS, {"quantization": "int8"}),
-    "nvfp4": Model(SDAR, BLOCKS, {"quantization": "nvfp4"}),
+    **{name: Model(SDAR, BLOCKS, {"quantization": name}) for name in FORMATS},
     "llada": Model(TINY_LLADA | {"max_sequence_length": CONTEXT, "vocab_size": 272}, BLOCKS | {"steps": 2}),
-    "qwen3": Model(SDAR | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}, {}),
+    "qwen3": Model(QWEN3, {}),
+    "idlm": Model(SDAR | {"use_regular_causal": True}, {"block_size": 4}),
+    "reasoner": Model(QWEN3 | {"reasoning": REASONING}, {"commit": "static", "steps": 2}),
     "gemma": Model(
         GEMMA
         | {
@@ -77,7 +81,7 @@ MODELS = {
 class Feature:
     name: str
     settings: Json = field(default_factory=dict)  # fields of `SamplingParams`
-    kind: str = "generate"  # or chat, stream, score, decide, infill
+    kind: str = "generate"  # or chat, responses, stream, score, decide, infill
     fields: Callable[[str, Size], Json] = lambda text, size: {}  # the request's other fields, as the server names them
     model: str = "sdar"
     only: tuple[str, ...] = ()  # the interfaces that have it, if some that have its kind do not
@@ -115,13 +119,18 @@ def schema(text: str, size: Size) -> Json:
 def tools(text: str, size: Size) -> Json:
     tool = {"type": "function", "function": {"name": "f", "parameters": digits(size)}}
     forced = {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False}
-    return forced | {"ignore_eos": None, "max_tokens": 3 * size.answer + 64}
+    no_whitespace = dict.fromkeys((197, 198, 201, 220), -100)  # or else random weights would write much of it
+    return forced | {"ignore_eos": None, "max_tokens": 3 * size.answer + 64, "logit_bias": no_whitespace}
 
 
 def turns(text: str, size: Size) -> Json:
     pieces = [text[start : start + 8] for start in range(0, len(text), 8)]
     roles = ["user", "assistant"] * len(pieces)
     return {"messages": [{"role": role, "content": piece} for role, piece in zip(roles, pieces, strict=False)]}
+
+
+def response(text: str, size: Size) -> Json:
+    return {"input": text, "max_output_tokens": size.answer, "prompt": None, "max_tokens": None}
 
 
 def picture(text: str, size: Size) -> Json:
@@ -154,9 +163,10 @@ def gaps(text: str, size: Size) -> Json:
 WORDS = [random_text(random.Random(seed), 6) for seed in range(100)]
 FEATURES = [
     *(Feature(f"plain {name}", model=name) for name in ("sdar", "llada", "qwen3", "gemma")),
-    *(Feature(name, model=name, base="sdar") for name in ("int8", "nvfp4")),
+    *(Feature(name, model=name, base="sdar") for name in FORMATS),
     Feature("chat", kind="chat"),
     Feature("chat of many turns", kind="chat", fields=turns, only=("python", "server", "batch")),
+    Feature("responses", kind="responses", fields=response),
     Feature("stream", kind="stream"),
     Feature("stream drafts", kind="stream", fields=lambda text, size: {"stream_options": {"include_drafts": True}}),
     Feature("stream logprobs", {"logprobs": 5}, kind="stream"),
@@ -182,5 +192,7 @@ FEATURES = [
     Feature("infill", kind="infill", fields=gaps, model="llada"),
     Feature("suffix", fields=suffix, model="llada", only=("server", "batch")),
     Feature("prompt_logprobs", {"prompt_logprobs": 5}, model="qwen3"),
+    Feature("strides", model="idlm", base="qwen3"),
+    Feature("thoughts", model="reasoner", base="qwen3"),
     Feature("image", kind="chat", fields=picture, model="gemma", only=("python", "server", "batch")),
 ]
