@@ -1,14 +1,21 @@
 """What a gateway relies on: probes, metrics, the key, the queue's bound, timeouts, disconnects and failures."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from starlette.requests import Request
 
 from tests.server.mixins import PATIENCE, until
 from tests.server.support import Remote, gated, serving
+from tests.support import SDAR
+from unmask import AsyncLLM, SamplingParams
 from unmask.server import run
+from unmask.server.config import ServerConfig
+from unmask.server.http import ServiceError
+from unmask.server.service import Service
 
 
 def assert_idle(server):
@@ -103,6 +110,29 @@ def test_a_full_queue_gets_503_before_any_stream_header():
         assert refusal.value.response.headers["retry-after"] == "1"
         assert [list(stream)[-1].choices[0].finish_reason for stream in accepted] == ["length"] * 2
         assert len(server.complete(n=8, max_tokens=1).choices) == 8
+
+
+def test_work_in_rounds_goes_on_when_the_queue_has_filled_since_its_first():
+    service = Service(ServerConfig(max_queue=2), "tiny")
+
+    def admit():
+        return service.admit(Request({"type": "http", "state": {"own_id": "", "tokens": (0, 0)}}))
+
+    async def run_round(job):
+        outputs = job.submit([job.llm.inputs.prepare([1, 2], SamplingParams(max_tokens=1, n=2))])
+        return [len(output.outputs) async for _, output in outputs]
+
+    async def interleave():
+        with admit() as first, admit() as second:
+            assert await run_round(first) == [2]
+            service.reserve(second, 5)
+            assert await run_round(first) == [2]
+            with pytest.raises(ServiceError, match="queue is full"), admit():
+                pass
+
+    with AsyncLLM(SDAR, device="cpu", max_model_len=64, max_num_seqs=1) as llm:
+        service.start(llm)
+        asyncio.run(interleave())
 
 
 def test_a_request_that_takes_too_long_is_ended():

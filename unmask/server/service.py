@@ -87,7 +87,7 @@ class Service:
     def reserve(self, job: "Job", answers: int) -> None:
         """Counts a job's answers into the queue. One free place is enough, or a large request might never get in."""
         others = self._load - self._jobs.get(job, 0)
-        if others >= self.capacity:
+        if others >= self.capacity and not job.has_started:  # Refusing a later round would lose the earlier ones' work.
             raise ServiceError(503, "queue_full", "the queue is full; try again shortly")
         self._jobs[job], self._load = answers, others + answers
         self._idle.clear()
@@ -113,6 +113,7 @@ class Job:
         self.cleanup = ExitStack()
         self.deadline = asyncio.timeout(service.config.request_timeout)
         self.interruption: ServiceError | None = None
+        self.has_started = False
         self._counted: dict[str, int] = {}  # the answers' tokens so far, by the id of the engine's request
 
     def interrupt(self, reason: ServiceError) -> None:
@@ -126,6 +127,7 @@ class Job:
         self.llm.engine.weights.check_ready()
         if (answers := sum(len(parent.answers) for parent in parents)) > 1:
             self.service.reserve(self, answers)
+        self.has_started = True
         return self._checked(self.cleanup.enter_context(self.llm.submit(parents, hold)))
 
     async def _checked(self, outputs: Outputs) -> AsyncIterator[tuple[int, RequestOutput]]:
