@@ -14,7 +14,6 @@ from unmask.batch.input.data_set import DataSet
 from unmask.batch.input.files import SUFFIXES, Shard, codec_of, ending_of, say, shown
 from unmask.batch.input.listing import find_shards
 from unmask.batch.input.readers import Record
-from unmask.batch.input.survey import Survey
 from unmask.batch.options import Job, RowOptions
 from unmask.batch.output.files import journal_of, scratch_of
 from unmask.batch.output.jsonl import Output, Piped
@@ -94,8 +93,7 @@ def run_job(job: Job, config: EngineConfig, options: RowOptions, start: Start) -
         elif job.retry_failed:
             raise ParameterError("retry_failed", "--retry-failed needs an output file, which says what failed")
         else:
-            data = DataSet(afterwards.enter_context(find_shards(job)), options.columns)
-            check_input(data, job, config, options)
+            data = open_input(job, config, options, afterwards.enter_context(find_shards(job)))
             output = Piped(sys.stdout.buffer, job.ordered)
         say(*data.notes)
         afterwards.enter_context(redirect_stdout(sys.stderr))  # Ray prints its news to standard output
@@ -137,8 +135,7 @@ def _open_files(
     for file in own:
         if file.exists() and any(not shard.fs and file.samefile(shard.path) for shard in shards):
             raise ParameterError("output", f"writing {file} would overwrite the input; give another --output")
-    data = DataSet([_as_version_read_it(shard, version) for shard in shards], columns)
-    check_input(data, job, config, options)
+    data = open_input(job, config, options, [_as_version_read_it(shard, version) for shard in shards])
 
     if options.for_table:
         output: Output = Table(path, data, job, mirror, json_schema_of(options.params))
@@ -154,8 +151,9 @@ def _open_files(
     return data, output, replace(options, resumed=output.resumed)
 
 
-def check_input(data: Survey, job: Job, config: EngineConfig, options: RowOptions) -> None:
-    """Refuses a job whose flags do not suit its rows."""
+def open_input(job: Job, config: EngineConfig, options: RowOptions, shards: Sequence[Shard]) -> DataSet:
+    """Reads the input once, and refuses a job whose flags do not suit its rows."""
+    data = DataSet(shards, options.columns)
     if data.repeats:
         repeats = f"repeated ids: {data.repeats:,}, such as {data.first_repeat}"
         if not (job.allow_repeated_ids or (data.columns.legacy and len(data.shards) == 1)):
@@ -173,6 +171,7 @@ def check_input(data: Survey, job: Job, config: EngineConfig, options: RowOption
             f"every line asks for the model {reprlib.repr(*data.models)}, and this job runs {served!r}; "
             "to answer them with it, give that name as --served-model-name",
         )
+    return data
 
 
 def _format_of(name: Path) -> str:

@@ -9,8 +9,7 @@ from typing import Any
 from unmask.batch.input.files import say, shown
 from unmask.batch.input.listing import find_shards
 from unmask.batch.input.readers import read_records
-from unmask.batch.input.survey import Survey
-from unmask.batch.job import check_input
+from unmask.batch.job import open_input
 from unmask.batch.options import Job, RowOptions
 from unmask.batch.output.lines import as_plain
 from unmask.batch.rows import check_flags, open_row
@@ -29,8 +28,7 @@ def preview(job: Job, config: EngineConfig, options: RowOptions) -> int:
     """Checks the input and the flags as a run would, and prints the first prompts. Returns how many rows failed."""
     failed, output = 0, job.output or "-"
     with find_shards(job, [output, Path(output).resolve()]) as shards:
-        data = Survey(shards, options.columns)
-        check_input(data, job, config, options)
+        data = open_input(job, config, options, shards)
         say(*data.notes)
         inputs, options = _input_processor(config), replace(options, openai=data.openai)
         check_flags(inputs, options)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from unmask.config.engine import FOREIGN, EngineConfig
-from unmask.config.foreign import SERVER, without_foreign
+from unmask.config.foreign import SERVER
 from unmask.config.options import flag_of, options_of
 from unmask.errors import ParameterError
 from unmask.replicas.placement import Placement
@@ -108,13 +108,12 @@ def _flags(name: str, value: Any) -> list[str]:
 
 def _pass_over(name: str, value: Any) -> None:
     """Handles a flag that only vLLM has: refuses it if it would change answers, and otherwise ignores it."""
-    note = re.sub(r"`(\w+)`", lambda found: flag_of(found[1]), NOT_OURS[name].note)
-    try:
-        without_foreign({name: _decoded(value)}, NOT_OURS)
-    except ParameterError:
-        raise ParameterError(name, f"{flag_of(name)} cannot be honoured: {note}") from None
-    if NOT_OURS[name].ignored:
+    foreign = NOT_OURS[name]
+    note = re.sub(r"`(\w+)`", lambda found: flag_of(found[1]), foreign.note)
+    if foreign.ignored:
         print(f"unmask: ignoring {flag_of(name)}: {note}", file=sys.stderr)
+    elif _decoded(value) not in (None, *foreign.harmless):
+        raise ParameterError(name, f"{flag_of(name)} cannot be honoured: {note}")
 
 
 def _decoded(value: Any) -> Any:

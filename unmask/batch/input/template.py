@@ -182,6 +182,7 @@ def _wrapped(value: Any, column: str) -> Any:
 
 
 def _text(value: Any) -> str:
+    """What the template prints for a value: text as it is, and a list or an object as JSON."""
     if isinstance(_not_null(value), bytes):
         return value.decode()
     return to_json(value) if isinstance(value, Iterable) and not isinstance(value, str) else str(value)

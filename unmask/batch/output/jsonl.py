@@ -76,7 +76,7 @@ class Output:
         """Whether a stored row is to be redone. `has_more_room` says that a limit on length was raised since."""
         may_grow = has_more_room and outcome.cut and outcome.tokens < self.manifest.settings.get("max_tokens", math.inf)
         if outcome.row <= (self._job.limit or self._data.rows):
-            return may_grow or (self._job.retry_failed and outcome.failed)
+            return may_grow or (self._job.retry_failed and bool(outcome.error))
         if may_grow:  # dropping it would lose its answer, and keeping it would hide it from a later retry
             raise ParameterError(
                 "limit", f"row {outcome.row} was cut short too, and is to be redone with the rest; leave out --limit"
@@ -104,7 +104,7 @@ class Output:
                 self._hash.update(line)
 
     def _mark(self, row: Outcome | Result) -> None:
-        self._states[row.row] = _DONE | _FAILED * row.failed | _CUT * row.cut
+        self._states[row.row] = _DONE | _FAILED * bool(row.error) | _CUT * row.cut
 
     def begin(self, identity: Identity) -> None:
         """Checks the loaded model, drops a torn last line and the rows that are to run again, and saves the manifest.
@@ -181,7 +181,7 @@ class Output:
 
     def _check_fingerprint(self, outcome: Outcome, line: bytes, number: int, path: Path) -> None:
         known = self.manifest.fingerprints
-        if not (outcome.failed or known is None or may_be_ours(known, outcome.row, line)):
+        if not (outcome.error or known is None or may_be_ours(known, outcome.row, line)):
             raise ParameterError(
                 "output",
                 f"line {number} of {path} is not the answer that this job wrote for row {outcome.row}. If the file is "
@@ -224,7 +224,7 @@ class Piped:
 
     def append(self, results: Sequence[Result]) -> None:
         for result in results:
-            self.failed += result.failed
+            self.failed += bool(result.error)
             self.cut += result.cut
             self._held[result.row if self._ordered else self.done + 1] = result.line
             while self.done + 1 in self._held:

@@ -9,7 +9,6 @@ import datetime
 import json
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import xxhash
@@ -22,28 +21,11 @@ MAX_FINGERPRINTS = 64
 Fingerprints = dict[str, str]  # by row number, as text since they are stored in JSON
 
 
-@dataclass(frozen=True, slots=True)
-class Result:
-    """A finished row."""
-
-    row: int
-    line: bytes
-    error: str | None = None  # with its place in the input
-    tokens: int = 0
-    forwards: int = 0
-    warning: str | None = None
-    cut: bool = False
-
-    @property
-    def failed(self) -> bool:
-        return self.error is not None
-
-
 class Outcome(NamedTuple):
     """How a row ended."""
 
     row: int
-    failed: bool
+    error: Any  # None unless it failed
     cut: bool  # a limit on length ended one of its answers
     tokens: float  # in one of its answers, on average
 
@@ -53,7 +35,19 @@ class Outcome(NamedTuple):
         answers = fields.get("choices") or [fields]
         cut = any(answer.get("finish_reason") == "length" for answer in answers)
         tokens = (fields["usage"] or {}).get("completion_tokens") or 0
-        return cls(fields["row"], bool(fields["error"]), cut, tokens / len(answers))
+        return cls(fields["row"], fields["error"], cut, tokens / len(answers))
+
+
+class Result(NamedTuple):
+    """A finished row."""
+
+    row: int
+    line: bytes
+    error: str | None = None  # with its place in the input
+    tokens: int = 0
+    forwards: int = 0
+    warning: str | None = None
+    cut: bool = False
 
 
 def to_line(fields: dict[str, Any]) -> bytes:

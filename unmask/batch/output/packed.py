@@ -130,12 +130,8 @@ class Packed(Output):
 
     def _pack(self, path: Path) -> None:
         """Writes every row that is done to a new file, in input order."""
-
-        def stored() -> Iterator[tuple[int, bytes]]:
-            for line in self._read_lines():
-                yield json.loads(line)["row"], line
-
-        self._write_lines(self._merged(stored(), self._journal_lines()), path)
+        stored = ((json.loads(line)["row"], line) for line in self._read_lines())
+        self._write_lines(self._merged(stored, self._journal_lines()), path)
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:

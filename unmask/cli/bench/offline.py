@@ -5,7 +5,7 @@ The engine's parts are wrapped from outside, so that the step loop carries no ti
 
 import math
 import time
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -158,11 +158,9 @@ class Profile:
             "commit": (engine.sampler, "commit"),
             "advance": (engine, "step"),
         }
-        self._open = [""]  # the stages that are running, innermost last
+        self._open = [Share("", None)]  # the stages that are running, innermost last
         self._in_kernel = False
-        self._seconds: dict[tuple[str, str | None], float] = defaultdict(float)
-        self._calls: Counter[tuple[str, str | None]] = Counter()
-        self._flops: Counter[tuple[str, str | None]] = Counter()
+        self._shares: dict[tuple[str, str | None], Share] = {}
 
     @contextmanager
     def recording(self) -> Iterator["Profile"]:
@@ -177,31 +175,30 @@ class Profile:
 
     def shares(self) -> list[Share]:
         """Each stage in the order of a step, followed by its kernels, the costliest first."""
-        found = [Share(*key, calls, self._seconds[key], self._flops[key]) for key, calls in self._calls.items()]
-        found.sort(key=lambda share: (share.kernel is not None, -share.seconds))
+        found = sorted(self._shares.values(), key=lambda share: (share.kernel is not None, -share.seconds))
         return [share for stage in self._stages for share in found if share.stage == stage]
 
     def _stage(self, stage: str, method: Callable[..., Any], *arguments: Any) -> Any:
-        self._open.append(stage)
-        result, seconds = self._timed((stage, None), partial(method, *arguments))
+        self._open.append(self._shares.setdefault((stage, None), Share(stage, None)))
+        result, seconds = self._timed(self._open[-1], partial(method, *arguments))
         self._open.pop()
-        self._seconds[self._open[-1], None] -= seconds
+        self._open[-1].seconds -= seconds
         return result
 
     def _kernel(self, kernel: str, method: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         if self._in_kernel:  # one kernel may be built from others
             return method(*arguments, **named)
-        key, self._in_kernel = (self._open[-1], kernel), True
-        self._flops[key] += matmul_flops(kernel, (*arguments, *named.values()))
-        result, _ = self._timed(key, partial(method, *arguments, **named))
+        key, self._in_kernel = (self._open[-1].stage, kernel), True
+        share = self._shares.setdefault(key, Share(*key))
+        share.flops += matmul_flops(kernel, (*arguments, *named.values()))
+        result, _ = self._timed(share, partial(method, *arguments, **named))
         self._in_kernel = False
         return result
 
-    def _timed(self, key: tuple[str, str | None], call: Callable[[], Any]) -> tuple[Any, float]:
-        device = self._engine.kernels.device
-        started = clock(device)
+    def _timed(self, share: Share, call: Callable[[], Any]) -> tuple[Any, float]:
+        started = clock(self._engine.kernels.device)
         result = call()
-        seconds = clock(device) - started
-        self._seconds[key] += seconds
-        self._calls[key] += 1
+        seconds = clock(self._engine.kernels.device) - started
+        share.seconds += seconds
+        share.calls += 1
         return result, seconds

@@ -53,15 +53,15 @@ class Run:
     engine: EngineFigures | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Share:
     """The time that a profile found in one stage of a step, or in one kernel within that stage."""
 
     stage: str
     kernel: str | None
-    calls: int
-    seconds: float
-    flops: int
+    calls: int = 0
+    seconds: float = 0.0
+    flops: int = 0
 
 
 class Result:
