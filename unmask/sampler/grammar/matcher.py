@@ -22,6 +22,7 @@ from unmask.sampler.grammar.vocabulary import SPECIAL, Mask, Vocabulary, has_tok
 
 MAX_SECONDS = 0.25  # of CPU for one call, which cannot be interrupted and for which the whole batch waits
 MAX_SHARED_TOKENS = 16  # Without a place, only answers with the same tokens share a mask, and only so far.
+PLACED_BYTES = 64  # of text that an outline follows in one call
 STATE_BYTES = 2048  # about the most that one state of a lexer takes
 
 T = TypeVar("T")
@@ -104,7 +105,7 @@ class Matcher:
         self._tail = b""  # the end of the text, if the grammar has keys to watch
         self._outlook: _Outlook | None = None  # None until it is asked for
         self._place: Any = grammar.outline and grammar.outline.start  # None once it is lost
-        self._placed = 0  # the tokens that lead to `_place`
+        self._seen, self._unplaced = 0, b""  # The first so many tokens lead to `_place`, but for these last bytes.
 
     def copy(self) -> Self:
         other = copy(self)
@@ -121,13 +122,13 @@ class Matcher:
 
     def read(self, tokens: list[int]) -> int:
         """Reads tokens up to the first that the grammar rejects, and returns how many it took."""
-        keys, texts = self._grammar.keys, self._grammar.vocabulary.texts
-        if not keys.names:
+        if not (keys := self._grammar.keys).names:
             return self._consume(tokens)
-        tail = self._tail + b"".join([texts[token] for token in tokens])
-        if b"\\u" not in tail:
+        texts = self._grammar.vocabulary.texts
+        pieces = [texts[token] for token in tokens]
+        if b"\\u" not in self._tail + b"".join(pieces):
             count = self._consume(tokens)
-            self._tail = (self._tail + b"".join([texts[token] for token in tokens[:count]]))[-keys.reach :]
+            self._tail = (self._tail + b"".join(pieces[:count]))[-keys.reach :]
             return count
         for count, token in enumerate(tokens):
             if self._hides_key(token) or not self._consume([token]):
@@ -176,17 +177,16 @@ class Matcher:
         return [row for row, each in matchers.items() if row not in done or b"\\u" in each._tail]
 
     def _consume(self, tokens: list[int]) -> int:
-        """It also asks what may follow, which saves further calls."""
-
-        def consume(inner: LLMatcher) -> tuple[int, _Outlook | None]:
-            count = inner.try_consume_tokens(tokens)
-            return count, self._outlook_of(inner) if count else self._outlook
-
         if not tokens:
             return 0
-        count, self._outlook = self._call(consume)
+        count, self._outlook = self._call(self._consume_in, tokens)
         self._tokens += tokens[:count]
         return count
+
+    def _consume_in(self, inner: LLMatcher, tokens: list[int]) -> tuple[int, _Outlook | None]:
+        """It also asks what may follow, which saves further calls."""
+        count = inner.try_consume_tokens(tokens)
+        return count, self._outlook_of(inner) if count else self._outlook
 
     def _look(self) -> _Outlook:
         self._outlook = self._call(self._outlook_of)
@@ -203,12 +203,12 @@ class Matcher:
         """Follows the new tokens through the grammar's outline. If that takes long, it goes on at the next call."""
         outline, texts, started = self._grammar.outline, self._grammar.vocabulary.texts, self._meter.start()
         assert outline
-        for token in self._tokens[self._placed :]:
-            if self._place is None or perf_counter() > started + SHORT_SECONDS:
-                break
-            self._place, self._placed = outline.after(self._place, texts[token]), self._placed + 1
+        place, text = self._place, self._unplaced + b"".join(map(texts.__getitem__, self._tokens[self._seen :]))
+        while text and place and perf_counter() < started + SHORT_SECONDS:
+            place, text = outline.after(place, text[:PLACED_BYTES]), text[PLACED_BYTES:]
+        self._place, self._seen, self._unplaced = place, len(self._tokens), text
         self._meter.stop(started)
-        return outline.key(self._place) if self._place and self._placed == len(self._tokens) else None
+        return outline.key(place) if place and not text else None
 
     def _hides_key(self, token: int) -> bool:
         """Whether the token ends a disguised name where a colon may follow, and so as a key."""
@@ -226,7 +226,7 @@ class Matcher:
             allowed = (token for token in vocabulary.quoted if has_token(mask, token))
             mask &= ~vocabulary.mask_of(filter(self._hides_key, allowed))
 
-    def _call(self, operation: Callable[[LLMatcher], T]) -> T:
+    def _call(self, operation: Callable[..., T], *arguments: Any) -> T:
         """Runs an operation on a lexer that works both before and after it, and charges the time."""
         lexer, meter = self._lexer, self._meter
         while True:
@@ -234,7 +234,7 @@ class Matcher:
             if lexer is None or lexer.is_broken:
                 lexer, is_new = self._move()
             started = meter.start()
-            result, works = operation(self._inner), lexer.check()
+            result, works = operation(self._inner, *arguments), lexer.check()
             seconds = meter.stop(started)
             if works or (is_new and lexer.size == LEXER_SIZES[-1]):
                 break
@@ -248,7 +248,7 @@ class Matcher:
 
     def _move(self) -> tuple[Lexer, bool]:
         texts, started = self._grammar.vocabulary.texts, self._meter.start()
-        lexer, is_new = self._grammar.lexer_for(sum(len(texts[token]) for token in self._tokens))
+        lexer, is_new = self._grammar.lexer_for(sum(map(len, map(texts.__getitem__, self._tokens))))
         self._lexer, self._inner = lexer, lexer.start.deep_copy()
         self._inner.try_consume_tokens(self._tokens)
         self._meter.stop(started)
