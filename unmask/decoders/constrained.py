@@ -43,7 +43,7 @@ class Constrained:
             self._check_first_token(step, first)
         check.verify(now)
         decoder.settle()
-        if not decoder.has_draft:
+        if not decoder.has_draft and self._constraint.is_open:
             self._append_forced(now)
         if decoder.settled < len(decoder.generated):
             decoder.plan_next()
@@ -177,10 +177,11 @@ class _Blocks:
         constraint = self._constraint
         position = constraint.frontier
         edits: dict[int, int] = {}
-        running = [(number, block) for number, block in enumerate((b for b in self._decoder.open if not b.done), first)]
+        running = list(enumerate([block for block in self._decoder.open if not block.done], first))
         for number, block in running:
             writes = step.writes[number]
-            edits |= {at: writes.pop(at) for at in block.editable if at in writes and at < position}
+            if block.editable:
+                edits |= {at: writes.pop(at) for at in block.editable if at in writes and at < position}
             if constraint.parser.ended:
                 writes.clear()
             elif constraint.is_open and position in block.candidates[:1]:

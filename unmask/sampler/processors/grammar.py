@@ -89,19 +89,19 @@ class GrammarMask(LogitsProcessor):
         step, self._step = self._step, _StepMasks()
         if not step.row_of:
             return lambda logits, chunk: None
-        frontiers, mask_rows = [-1] * len(batch), [-1] * len(batch)  # for each proposal
+        frontiers, mask_rows = np.full((2, len(batch)), -1)  # for each proposal
         for request, constraint, start, end in users:
             if (row := step.row_of.get(constraint)) is None:
                 continue
-            frontiers[start:end], mask_rows[start:end] = [constraint.frontier] * (end - start), [row] * (end - start)
+            frontiers[start:end], mask_rows[start:end] = constraint.frontier, row
             if constraint in step.faults:
                 faults[request.id] = step.faults[constraint]
         masks, rows = self._masks[: step.used], np.flatnonzero(batch.positions == frontiers)
         stage = self.context.stage
-        sent_masks, sent_rows, sent_order = stage(masks.view(np.int32)), stage(rows), stage(np.take(mask_rows, rows))
+        sent_masks, sent_rows, sent_order = stage(masks.view(np.int32)), stage(rows), stage(mask_rows[rows])
 
         def apply(logits: Tensor, chunk: slice) -> None:
-            first, last = np.searchsorted(rows, [chunk.start, chunk.stop])
+            first, last = rows.searchsorted([chunk.start, chunk.stop]).tolist()
             if first < last:
                 own_masks = sent_masks.index_select(0, sent_order[first:last])
                 self._apply(logits, sent_rows[first:last] - chunk.start, own_masks)
