@@ -110,6 +110,7 @@ def place_of(form, text):
         ({"grammar": 'root ::= root "a" | "b"'}, "b"),
         ({"grammar": 'root ::= "(" root ")" | ""'}, "(" * 100),
         ({"grammar": 'root ::= "a" root "b" | "a" root "c" | ""'}, "a" * 30),
+        ({"grammar": "root ::= " + "|".join(['"a"'] * 3000)}, "a"),
         ({"grammar": 'start: "a"'}, ""),
     ],
 )

@@ -53,7 +53,7 @@ class Lexer:
         if self._begins_with_text:  # This is quicker, but a special token would pass without the lexer.
             self.is_broken |= not self.start.validate_tokens(self._first)
         else:
-            self.is_broken |= not self.start.deep_copy().consume_tokens(self._first)
+            self.is_broken |= not self.start.deep_copy().consume_token(self._first[0])
         return not self.is_broken
 
 

@@ -14,9 +14,9 @@ from unmask.sampler.grammar.gbnf.regexes import has_unicode_classes, regex_to_gb
 from unmask.sampler.grammar.gbnf.syntax import Character, Choice, Node, Reference, Repeat, read_rules, walk
 
 # Past these limits an answer has no place, and makes its own masks.
-MAX_CHARACTERS = 2**14  # of a grammar
+MAX_GBNF, MAX_REGEX = 2**14, 2**11  # characters
 MAX_OPEN = 64  # parts in all of a place's stacks
-MAX_TRIED = 1024  # stacks for one character
+MAX_WORK = 2048  # stacks and ranges that are tried for one character
 
 MAX_MOVES = 2**13  # that are remembered, over all grammars. One takes at most 7 kB.
 
@@ -62,14 +62,16 @@ class Stacks:
 
     def _read(self, stacks: frozenset[Stack], code: int) -> frozenset[Stack]:
         """The stacks after one more character. There are none if they would pass a limit."""
-        left, tried, found = list(stacks), set(), set()
+        left, tried, found, work = list(stacks), set[Stack](), set[Stack](), 0
         while left:
             if not (stack := left.pop()) or stack in tried:
                 continue
-            if len(tried) == MAX_TRIED or len(stack) > 2 * MAX_OPEN:
-                return frozenset()
             tried.add(stack)
-            if not isinstance(part := self._parts[stack[-2]], Character):
+            part = self._parts[stack[-2]]
+            work += len(part.ranges) if isinstance(part, Character) else 1 + len(self._items[stack[-2]])
+            if work > MAX_WORK or len(stack) > 2 * MAX_OPEN:
+                return frozenset()
+            if not isinstance(part, Character):
                 left += self._expand(stack)
             elif any(first <= code <= last for first, last in part.ranges):
                 found.add(stack[:-2])
@@ -93,9 +95,9 @@ class Stacks:
 def stacks_of(params: StructuredOutputsParams) -> Stacks | None:
     """None unless the form is a small GBNF grammar or a plain regex."""
     with suppress(ValueError):
-        if params.regex and len(params.regex) <= MAX_CHARACTERS:
+        if params.regex and len(params.regex) <= MAX_REGEX:
             return Stacks(regex_to_gbnf(params.regex), is_ascii=has_unicode_classes(params.regex))
-        if params.grammar and len(params.grammar) <= MAX_CHARACTERS:
+        if params.grammar and len(params.grammar) <= MAX_GBNF:
             return Stacks(params.grammar.removeprefix("\ufeff"))
     return None
 
