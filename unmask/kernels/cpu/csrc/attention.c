@@ -25,38 +25,59 @@ static bool is_valid(const Cache *cache, const Batch *batch, i64 window, i64 *ke
     return true;
 }
 
-bool attend(const Cache *cache, const Batch *batch, const float *q, i64 heads, float scale, i64 window, float *out,
-            i64 threads) {
-    i64 keys = 0, dim = cache->dim, group = heads / cache->heads;
-    if (!is_valid(cache, batch, window, &keys)) return false;
-    i64 together = queries_together(dim), run = max(1, batch->requests * cache->heads / (8 * threads)), taken = 0;
-    i64 first_owned = batch->row_starts[0], end_owned = batch->row_starts[batch->requests];
-    for (i64 row = 0; row < batch->rows; row++)
-        if (row < first_owned || row >= end_owned) memset(out + row * heads * dim, 0, heads * dim * sizeof *out);
+typedef struct {
+    const Cache *cache;
+    const Batch *batch;
+    const float *q;
+    float *out;
+    i64 heads, window;
+    float scale;
+    i64 run;  // groups that a thread takes at once
+} Job;
 
-#pragma omp parallel num_threads(team(threads, keys * heads * dim / 2))
-    {
-        // Every thread walks the same list of groups, and does those in the runs whose numbers it draws.
-        i64 index = 0, mine = -1;
-        for (i64 request = 0; request < batch->requests; request++) {
-            i64 start = batch->row_starts[request], total = (batch->row_starts[request + 1] - start) * group;
-            for (i64 head = 0; head < cache->heads; head++) {
-                for (i64 first = 0; first < total; first += together, index++) {
-                    if (index == (mine + 1) * run) mine = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED);
-                    if (index < mine * run) continue;
-                    Context context = {cache, batch->pages + batch->page_starts[request], head};
-                    Query queries[MAX_QUERIES];
-                    i64 count = min(together, total - first);
-                    for (i64 i = 0; i < count; i++) {
-                        i64 row = start + (first + i) / group, at = row * heads + head * group + (first + i) % group;
-                        queries[i] = (Query){q + at * dim, out + at * dim, seen_from(batch, row, window)};
-                    }
-                    // Zero times a NaN value is not zero. Alone, a query reads only the values that it sees.
-                    if (!attend_together(&context, queries, count, scale))
-                        for (i64 i = 0; i < count; i++) attend_together(&context, queries + i, 1, scale);
+// Every thread walks the same list of these rows' groups, and does those in the runs whose numbers it draws.
+static void attend_rows(const Job *job, i64 first_row, i64 end_row, i64 *drawn) {
+    const Batch *batch = job->batch;
+    i64 dim = job->cache->dim, group = job->heads / job->cache->heads, together = queries_together(dim);
+    i64 index = 0, mine = -1;
+    for (i64 request = 0; request < batch->requests; request++) {
+        i64 start = max(batch->row_starts[request], first_row);
+        i64 total = (min(batch->row_starts[request + 1], end_row) - start) * group;
+        for (i64 head = 0; total > 0 && head < job->cache->heads; head++) {
+            for (i64 first = 0; first < total; first += together, index++) {
+                if (index == (mine + 1) * job->run) mine = __atomic_fetch_add(drawn, 1, __ATOMIC_RELAXED);
+                if (index < mine * job->run) continue;
+                Context context = {job->cache, batch->pages + batch->page_starts[request], head};
+                Query queries[MAX_QUERIES];
+                i64 count = min(together, total - first);
+                for (i64 i = 0; i < count; i++) {
+                    i64 row = start + (first + i) / group, at = row * job->heads + head * group + (first + i) % group;
+                    queries[i] = (Query){job->q + at * dim, job->out + at * dim, seen_from(batch, row, job->window)};
                 }
+                // Zero times a NaN value is not zero. Alone, a query reads only the values that it sees.
+                if (!attend_together(&context, queries, count, job->scale))
+                    for (i64 i = 0; i < count; i++) attend_together(&context, queries + i, 1, job->scale);
             }
         }
+    }
+}
+
+bool attend(const Cache *cache, const Batch *batch, const float *q, i64 heads, float scale, i64 window, float *out,
+            i64 threads) {
+    i64 keys = 0, dim = cache->dim, rows = batch->rows;
+    if (!is_valid(cache, batch, window, &keys)) return false;
+    i64 first_owned = batch->row_starts[0], end_owned = batch->row_starts[batch->requests];
+    for (i64 row = 0; row < rows; row++)
+        if (row < first_owned || row >= end_owned) memset(out + row * heads * dim, 0, heads * dim * sizeof *out);
+
+    Job job = {cache, batch, q, out, heads, window, scale, max(1, batch->requests * cache->heads / (8 * threads))};
+    i64 slices = shares_by_rows(rows, threads) ? threads : 1, drawn[slices];
+    memset(drawn, 0, sizeof drawn);
+    // A thread starts with its own slice of the rows, and then helps with the others.
+#pragma omp parallel num_threads(team(threads, keys * heads * dim / 2))
+    for (i64 turn = 0; turn < slices; turn++) {
+        i64 slice = (thread_index() + turn) % slices;
+        attend_rows(&job, slice * rows / slices, (slice + 1) * rows / slices, drawn + slice);
     }
     return true;
 }

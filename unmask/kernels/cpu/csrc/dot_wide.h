@@ -136,7 +136,7 @@ APART void add_nvfp4_tiles(const uint8_t *bytes, const Step *x, i64 rows, Line *
 // Adds one step of every row to a panel's totals. If `rows` is `few`, it must be a constant.
 INLINE void add_step(int format, bool few, const uint8_t *stored, i64 left, const Step *x, i64 rows,
                      Line *restrict totals) {
-    enum { AHEAD = 6144 };
+    enum { AHEAD = 4096 };
     prefetch_bytes(stored + AHEAD, step_inputs(format) * line_bytes(format));
     if (has_group_scales(format)) {  // its chains are short, and its scales leave no registers for a tile
         _Pragma("GCC unroll 4") for (i64 r = 0; r < rows; r++)

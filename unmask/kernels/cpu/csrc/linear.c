@@ -29,13 +29,13 @@ static void multiply_rows(const Layer *layer, const float *x, i64 rows, uint8_t 
     const Weight *w = layer->w;
     i64 size = block_rows(rows, most_rows(w));
     // With many rows, each block has one thread. Then packed rows never cross between cores, and nobody waits for them.
-    bool apart = takes_packed_rows(w->format) && rows > SMALL_BLOCK * threads;
+    bool apart = takes_packed_rows(w->format) && shares_by_rows(rows, threads);
     if (apart) size = ceil_div(rows, ceil_div(rows, most_rows(w) * threads) * threads);
 #pragma omp parallel num_threads(team(threads, (rows + 3) * w->panels * w->in))
     {
         Block block;
         if (apart) {
-#pragma omp for schedule(dynamic) nowait
+#pragma omp for schedule(static) nowait
             for (i64 first = 0; first < rows; first += size) {
                 fill_block(&block, x + first * w->in, min(size, rows - first), w->in);
                 block.packed = packed + first * packed_row_bytes(w);
