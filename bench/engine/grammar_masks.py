@@ -25,6 +25,8 @@ from tests.support import SDAR
 from unmask import LLM, SamplingParams
 from unmask.cli.bench.results import table
 from unmask.logits_processors import LogitsProcessor
+from unmask.protocol.tools.formats import PLAIN
+from unmask.protocol.tools.grammar import calls_grammar
 
 SENTENCE = "the quick study of rivers shows how early towns grew along trade routes in dry years"
 JSON_GBNF = r"""
@@ -45,7 +47,8 @@ FORMS = {
     "a schema with `maxLength`": {"json": record_schema({"type": "string", "maxLength": 400})},
     "JSON in GBNF": {"grammar": JSON_GBNF},
     "a regex": {"regex": r'\{"title": "[^"]*", "year": \d+, "summary": "[\w ]*"\}'},
-    "a schema in Lark, as tools have": {"grammar": f"start: %json {json.dumps(record_schema({'type': 'string'}))}"},
+    "a tool call": {"grammar": calls_grammar(PLAIN, {"note": record_schema({"type": "string"})}, True, None, {})},
+    "a schema in Lark": {"grammar": f"start: %json {json.dumps(record_schema({'type': 'string'}))}"},
 }
 
 
@@ -92,6 +95,8 @@ def mask_seconds(llm: LLM, form: dict[str, Any], requests: int, steps: int, seed
     for number in range(requests):
         title, summary = (" ".join(rng.choices(SENTENCE.split(), k=count)) for count in (rng.randint(2, 9), 50))
         text = json.dumps({"title": title, "year": rng.randrange(2000), "summary": summary})
+        if form is FORMS["a tool call"]:
+            text = f"{PLAIN.opening}note{PLAIN.after_name}{text}"
         wish = {"text": encode(llm, text), "first": encode(llm, "Sure")[0]}  # The grammar steps in at once.
         params = SamplingParams(structured_outputs=form, temperature=0, extra_args=wish)
         engine.add(engine.input_processor.prepare([1], params, str(number)), "one caller")

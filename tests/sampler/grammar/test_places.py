@@ -12,7 +12,9 @@ from tests.sampler.grammar.support import closing, constraint_of
 from tests.sampler.grammar.test_gbnf import NAMES, nested, random_expression
 from tests.sampler.grammar.test_properties import LIST, random_requests, random_schema
 from unmask import ParameterError, SamplingParams, StructuredOutputsParams
-from unmask.sampler.grammar import matcher
+from unmask.protocol.tools.formats import GEMMA, PLAIN, QWEN
+from unmask.protocol.tools.grammar import calls_grammar
+from unmask.sampler.grammar import calls, matcher
 from unmask.sampler.grammar.constraint import Constraint
 from unmask.sampler.grammar.gbnf import stacks
 from unmask.sampler.grammar.vocabulary import mask_bytes
@@ -42,13 +44,14 @@ REGEXES = [
 ]
 
 
-def walk(llm, form, rng, known):
+def walk(llm, form, rng, known, start=()):
     """Writes a random answer, and yields whether each of its masks was known already."""
     constraint, size = constraint_of(llm, form), llm.engine.model.vocab_size
     weights = np.ones(size)
     weights[list(closing(llm)["bias"])] = [20 if bias > 0 else 0.2 for bias in closing(llm)["bias"].values()]
     weights[llm.prompts.encode("\\", add_special_tokens=False)] = 20
-    while constraint.is_open and constraint.frontier < 40:
+    assert constraint.read(list(start))
+    while constraint.is_open and constraint.frontier < len(start) + 40:
         mask = np.empty(mask_bytes(size), np.uint8)
         constraint.parser.matcher.fill(mask)
         constraint.restrict(mask)
@@ -92,6 +95,25 @@ def test_answers_at_the_same_place_in_gbnf_have_the_same_mask(llm_of, only_place
         with suppress(ParameterError):  # A rule can never end.
             found += sum(sum(walk(llm_of("sdar"), form, rng, known)) for _ in range(5))
     assert found > 200
+
+
+@pytest.mark.parametrize(("form", "otherwise"), [(PLAIN, None), (QWEN, "text"), (GEMMA, None), (QWEN, SCHEMAS[3])])
+def test_answers_at_the_same_place_in_a_tool_call_have_the_same_mask(llm_of, only_places, form, otherwise):
+    llm, rng, known, found = llm_of("sdar"), random.Random(0), {}, 0
+    schemas = {"f": record(a=SHORT, b=record()), "fg": record(a={"type": "string"}), "h": SCHEMAS[5]}
+    grammar = calls_grammar(form, schemas, True, otherwise, {})
+    for name in [*schemas] * 4:
+        head = llm.prompts.encode(form.opening + form.before_name + name + form.after_name, add_special_tokens=False)
+        found += sum(walk(llm, {"grammar": grammar}, rng, known, head))
+    assert found > 20
+
+
+def test_a_call_has_a_place_only_within_arguments_that_follow_its_own_marker():
+    outline = calls.calls_of(calls_grammar(QWEN, {"f": record(a=SHORT)}, True, "text", {5: "<tool_call>"}))
+    call = b'<tool_call>\n{"name": "f", "arguments": {"a": "}'
+    assert outline.key(outline.after(outline.start, b"\xff" + call))
+    for text in (call, b"\xff" + call + b'"}}', b"\xff" + call.replace(b'{"a"', b"]")):
+        assert outline.after(outline.start, text) is None
 
 
 def place_of(form, text):

@@ -9,7 +9,9 @@ from unmask.errors import ParameterError
 from unmask.protocol.errors import Json
 from unmask.protocol.tools.formats import ToolCall, ToolCallReader, ToolFormat
 from unmask.protocol.tools.xml_calls import XmlArguments, arguments_rules
+from unmask.sampler.grammar.calls import note
 from unmask.sampler.grammar.lark.syntax import GENERATED
+from unmask.sampler.grammar.vocabulary import SPECIAL
 
 # What the answer may hold beside calls: nothing, any text before them, or JSON of this schema in their place.
 Otherwise = None | Literal["text"] | Json
@@ -21,9 +23,18 @@ def calls_grammar(
     """A grammar for calls to these functions. `special` has the tokens that a grammar must name by their ids."""
     ids = {spelling: token for token, spelling in special.items() if spelling in form.markers}
 
+    def pieces(text: str) -> list[str]:
+        return re.split(f"({'|'.join(map(re.escape, ids))})", text) if ids else [text]
+
     def literal(text: str) -> str:
-        pieces = re.split(f"({'|'.join(map(re.escape, ids))})", text) if ids else [text]
-        return " ".join(f"<[{ids[piece]}]>" if piece in ids else json.dumps(piece) for piece in pieces if piece)
+        return " ".join(f"<[{ids[piece]}]>" if piece in ids else json.dumps(piece) for piece in pieces(text) if piece)
+
+    def noted(rule: str, name: str) -> str:
+        """Says which text leads to the rule, unless JSON in place of the calls could begin with that too."""
+        if form.opening.startswith("{") and otherwise is not None:
+            return rule
+        head = pieces(form.opening + form.before_name + name + form.after_name)
+        return note(b"".join(SPECIAL * (piece in ids) + piece.encode() for piece in head)) + rule
 
     opening, more = literal(form.opening), f" ({literal(form.separator + form.opening)} call)*" if parallel else ""
     rules = {"start": f"{opening} calls", "calls": f"call{more}"}
@@ -41,7 +52,7 @@ def calls_grammar(
     for number, (name, schema) in enumerate(schemas.items()):
         rule = f"arguments_{number}"
         if not form.xml:
-            rules[rule] = f"%json {json.dumps(schema, ensure_ascii=False, separators=(',', ':'))}"
+            rules[noted(rule, name)] = f"%json {json.dumps(schema, ensure_ascii=False, separators=(',', ':'))}"
             continue
         try:
             rules |= arguments_rules(rule, schema)

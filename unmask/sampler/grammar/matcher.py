@@ -201,7 +201,7 @@ class Matcher:
 
     def _find_place(self) -> Hashable | None:
         """Follows the new tokens through the grammar's outline. If that takes long, it goes on at the next call."""
-        outline, texts, started = self._grammar.outline, self._grammar.vocabulary.texts, self._meter.start()
+        outline, texts, started = self._grammar.outline, self._grammar.vocabulary.tokens, self._meter.start()
         assert outline
         place, text = self._place, self._unplaced + b"".join(map(texts.__getitem__, self._tokens[self._seen :]))
         while text and place and perf_counter() < started + SHORT_SECONDS:

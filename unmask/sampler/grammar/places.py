@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 # Past these, no other answer is likely to come to the same place.
-MAX_TEXT = 32  # bytes of a key, or of a string with a pattern
+MAX_TEXT = 32  # bytes of a key, a number, white space or a string with a pattern
 MAX_SKELETON = 2048  # bytes
 MAX_BRACKETS = 16
 
@@ -59,8 +59,8 @@ class Outline:
         return Place(self.top)
 
     def key(self, place: Place) -> Hashable | None:
-        is_rare = len(place.text) > MAX_TEXT or len(place.skeleton) > MAX_SKELETON or len(place.brackets) > MAX_BRACKETS
-        return None if is_rare else place
+        is_long = len(place.text) + len(place.unfinished) > MAX_TEXT or len(place.skeleton) > MAX_SKELETON
+        return None if is_long or len(place.brackets) > MAX_BRACKETS else place
 
     def after(self, place: Place, more: bytes) -> Place:
         matters, skeleton, brackets, string, length, text, rest = place

@@ -9,6 +9,7 @@ from llguidance import LLMatcher, regex_to_lark
 
 from unmask.config.strict_json import unique_keys
 from unmask.config.structured import StructuredOutputsParams
+from unmask.sampler.grammar.calls import Calls, calls_of
 from unmask.sampler.grammar.gbnf.lark import gbnf_to_lark
 from unmask.sampler.grammar.gbnf.stacks import Stacks, stacks_of
 from unmask.sampler.grammar.gbnf.syntax import is_gbnf
@@ -27,7 +28,7 @@ _JSON = json.JSONDecoder(object_pairs_hook=unique_keys)
 class Source:
     text: str
     keys: Keys
-    outline: Outline | Stacks | None  # finds an answer's place, so that answers can share masks
+    outline: Outline | Stacks | Calls | None  # finds an answer's place, so that answers can share masks
 
 
 def source_of(params: StructuredOutputsParams, forcing: bool) -> Source:
@@ -39,7 +40,7 @@ def source_of(params: StructuredOutputsParams, forcing: bool) -> Source:
     grammars = [_grammar(params, names)]
     if not forcing:
         grammars = [{"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @form'}, grammars[0] | {"name": "form"}]
-    outline = (outline_of(_schema(params)) or stacks_of(params)) if forcing else None
+    outline = (outline_of(_schema(params)) or stacks_of(params) or calls_of(params.grammar)) if forcing else None
     return Source(json.dumps({"grammars": grammars}), Keys.of(names), outline)
 
 
