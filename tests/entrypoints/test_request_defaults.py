@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tests.support import DATA, SDAR, tiny_llm, token_ids
@@ -116,3 +117,17 @@ def test_equal_settings_are_resolved_once_and_no_request_sees_anothers(monkeypat
     assert inputs.prepare([1], sent).params.stop == ("a", "b")
     biased = [inputs.prepare([1], SamplingParams(logit_bias={5: 1})).params for _ in range(2)]
     assert biased[0].logit_bias is not biased[1].logit_bias
+
+
+@pytest.mark.parametrize("defaults", [None, {"logit_bias": {3: 1}}])
+def test_requests_with_equal_settings_share_nothing_that_can_change(defaults):
+    inputs = tiny_llm(override_generation_config=defaults).inputs
+    first, second = (vars(inputs.prepare([1, 2], SamplingParams(stop_token_ids=[4])).params) for _ in range(2))
+    assert not [name for name, value in first.items() if isinstance(value, list | dict) and value is second[name]]
+
+
+def test_a_seed_does_not_depend_on_how_an_earlier_request_spelled_equal_settings():
+    fresh, used = tiny_llm(seed=1).inputs, tiny_llm(seed=1).inputs
+    used.prepare([3], SamplingParams(stop=[np.str_("x")], commit=np.str_("static"), temperature=np.int64(1)))
+    params = SamplingParams(stop=["x"], commit="static", temperature=1.0)
+    assert len({inputs.prepare([1, 2], params).answers[0].decoder.request.seed for inputs in (fresh, used)}) == 1

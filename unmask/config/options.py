@@ -168,6 +168,8 @@ def _schema(kind: Any, low: Any = None, above: Any = None, high: Any = None) -> 
         return converted(_as_list, core_schema.tuple_variable_schema(_schema(get_args(kind)[0])))
     if kind == Mapping[int, float]:
         return converted(_as_numbered, core_schema.dict_schema(_schema(int, 0), _schema(float, low, above, high)))
+    if kind is str:  # NumPy's strings and enums become plain ones, since equal settings must give equal seeds.
+        return core_schema.no_info_after_validator_function(str.__str__, core_schema.is_instance_schema(str))
     if kind is int:
         return converted(_as_number, core_schema.int_schema(strict=True, ge=low, gt=above, le=high))
     if kind is float:

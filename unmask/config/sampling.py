@@ -250,9 +250,9 @@ class SamplingParams:
         return given
 
     def set_fields(self) -> dict[str, Any]:
-        """The fields that are set. Lists come as tuples, so that the result shares none with these settings."""
+        """The fields that are set. Lists come as tuples and dicts as copies, so that the result shares neither."""
         return {
-            name: tuple(value) if isinstance(value, list) else value
+            name: tuple(value) if isinstance(value, list) else dict(value) if type(value) is dict else value
             for name, value in vars(self).items()
             if value is not None and value != SETTINGS[name].default and not _is_unset(value)
         }

@@ -63,7 +63,8 @@ class RequestDefaults:
         labels = {name: values.pop(name) for name in LABELS if name in values}
         layer = self._remembered if all(map(_can_remember, values.values())) else self._over_the_family
         asked, resolved = layer(*USER_RULES.values(), **values)
-        return asked.having(**labels), resolved.having(**labels)
+        dicts = {name: dict(value) for name, value in vars(resolved).items() if type(value) is dict}
+        return asked.having(**labels), resolved.having(**labels, **dicts)
 
     def _over_the_family(self, *rules: object, **values: Any) -> tuple[SamplingParams, SamplingParams]:
         """These settings, alone and with the family's defaults. It refuses those that the model cannot honour.
