@@ -41,15 +41,16 @@ class _Shared:
 @_Shared
 def full_collections_postponed(undo: ExitStack) -> None:
     """While an engine has requests: only young objects are collected, and the collector catches up afterwards."""
-    young, middle, _ = thresholds = gc.get_threshold()
-    undo.callback(gc.set_threshold, *thresholds)
+    young, middle, old = gc.get_threshold()
+    undo.callback(lambda: gc.set_threshold(*gc.get_threshold()[:2], old))  # The program may have set the others anew.
     gc.set_threshold(young, middle, NEVER)
 
 
 @_Shared
 def frozen_heap(undo: ExitStack) -> None:
-    """For a front end that lives long: collections skip the objects that exist now, so catching up is quick.
+    """For a front end that owns its process: collections skip the objects that exist now, so catching up is quick.
 
+    Those objects are never collected meanwhile, which in a user's program could keep a dropped model in memory.
     A program that freezes its heap itself is left alone, since unfreezing would undo that too.
     """
     if gc.get_freeze_count() < FROZEN_BY_PYTHON:
@@ -66,7 +67,7 @@ def no_collection(undo: ExitStack) -> None:
 
 
 class GarbageLimit:
-    """Bounds the garbage of a front end that may never be idle, and whose full collections are thus always postponed.
+    """Bounds the garbage of a front end that may never be idle, or that runs the user's own code between its steps.
 
     Finished requests leave none, but errors and users' code can.
     """

@@ -78,6 +78,27 @@ def test_an_engine_that_is_never_idle_frees_its_garbage_once_that_has_grown(smal
     assert len(most) == 12 and 2 <= max(most) <= 4
 
 
+def test_the_garbage_of_a_loop_over_a_stream_is_freed_once_it_has_grown(small_heap, monkeypatch):
+    monkeypatch.setattr(heap, "LOOK_SECONDS", 0)
+    monkeypatch.setattr(heap, "GROWTH_BYTES", 100 * 2**20)
+    alive, most = weakref.WeakSet(), []
+    for _ in tiny_llm().stream([[1, 2]], SamplingParams(max_tokens=12, block_size=1, ignore_eos=True)):
+        alive.add(cycle := SamplerMixin())
+        cycle.itself, cycle.ballast = cycle, b"x" * 40 * 2**20
+        gc.collect(1)
+        most.append(len(alive))
+    assert len(most) == 12 and max(most) <= 5
+
+
+def test_a_threshold_that_the_program_sets_meanwhile_is_kept():
+    thresholds = gc.get_threshold()
+    with heap.full_collections_postponed():
+        gc.set_threshold(12_345)
+    after = gc.get_threshold()
+    gc.set_threshold(*thresholds)
+    assert after == (12_345, *thresholds[1:])
+
+
 def test_streams_of_two_llms_may_end_in_any_order():
     thresholds, params = gc.get_threshold(), SamplingParams(max_tokens=16, ignore_eos=True)
     streams = [tiny_llm().stream([[1, 2]], params) for _ in range(2)]
@@ -90,17 +111,23 @@ def test_streams_of_two_llms_may_end_in_any_order():
 
 
 @pytest.mark.slow
-def test_async_llm_hides_the_heap_until_it_is_closed_and_still_frees_new_garbage():
+def test_async_llm_hides_the_heap_only_when_asked_and_until_it_is_closed():
     """In a process of its own, since other tests' engines may still be open and keep this one's heap frozen."""
     program = f"""
-import gc, weakref
+import asyncio, gc, weakref
 from unmask import AsyncLLM
 
 class Cycle:
     def __init__(self):
         self.itself = self
 
-with AsyncLLM({str(SDAR)!r}, device="cpu", max_model_len=64):
+model = Cycle()
+with AsyncLLM({str(SDAR)!r}, device="cpu", max_model_len=64) as llm:
+    model = weakref.ref(model)
+    gc.collect()
+    assert model() is None
+    llm.freeze_heap()
+    asyncio.run(llm.reset_prefix_cache())  # This waits for the engine's thread.
     assert gc.get_freeze_count() > 10 * len(gc.get_objects())
     garbage = weakref.ref(Cycle())
     gc.collect()

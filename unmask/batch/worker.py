@@ -124,6 +124,7 @@ class SharedWorker(_BaseWorker):
 
     def _start_thread(self, config: EngineConfig) -> Engine:
         self._thread = EngineThread(config)
+        self._thread.freeze_heap()
         return self._thread.engine
 
     def close(self) -> None:

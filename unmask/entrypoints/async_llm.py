@@ -128,6 +128,10 @@ class AsyncLLM:
             self._starting[request_id] = True
         self._thread.abort(request_id)
 
+    def freeze_heap(self) -> None:
+        """Makes garbage collections quick until `close`: they skip, and so never free, the objects that exist now."""
+        self._thread.freeze_heap()
+
     def stats(self) -> EngineStats:
         return self._thread.stats
 

@@ -6,7 +6,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Self, TypeVar
@@ -92,12 +92,13 @@ class EngineThread:
 
     def __init__(self, config: EngineConfig) -> None:
         self.failure: str | None = None  # why it takes no more requests
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._inbox_lock = threading.Lock()  # nothing enters the inbox once `failure` is set
         self._readers: dict[str, tuple[Outputs, int]] = {}
         self._outbox: list[Delivery] = []
         self._submitted: WeakSet[Outputs] = WeakSet()  # those still in the inbox too
         self._changes = PendingChanges()
+        self._until_closed = ExitStack()
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(config, loaded), name="unmask-engine", daemon=True)
         self._thread.start()
@@ -134,17 +135,20 @@ class EngineThread:
         finally:
             self._send(partial(self._changes.drop_hold, hold))
 
+    def freeze_heap(self) -> None:
+        self._send(partial(self._until_closed.enter_context, frozen_heap()))
+
     def close(self) -> None:
         self._send(partial(self._fail, CLOSED))
         (self._watcher if self._watcher.ident else self._thread).join()
 
-    def _send(self, command: Callable[[], None]) -> bool:
+    def _send(self, command: Callable[[], object]) -> bool:
         with self._inbox_lock:
             if self.failure is None:
                 self._inbox.put(command)
             return self.failure is None
 
-    def _send_ending(self, command: Callable[[], None]) -> None:
+    def _send_ending(self, command: Callable[[], object]) -> None:
         self._send(partial(self._changes.end, command))
 
     def _run(self, config: EngineConfig, loaded: Future[None]) -> None:
@@ -154,16 +158,16 @@ class EngineThread:
             self.stats = self.engine.stats()
         except BaseException as error:  # noqa: BLE001 - raised again by the constructor
             return loaded.set_exception(error)
+        loaded.set_result(None)
         try:
-            with frozen_heap():
-                loaded.set_result(None)
-                self._serve()
+            self._serve()
         except BaseException as error:  # whatever it is, the callers must not wait for ever
             logger.exception("The engine has failed")
             cause = self.engine.failure or f"{type(error).__name__}, whose cause is in the log"
             self._fail(f"the engine has failed: {cause}")
         while not self._inbox.empty():
             self._inbox.get()()
+        self._until_closed.close()
         self._changes.fail(self.failure)
         self._outbox += [(*reader, EngineDeadError(self.failure)) for reader in self._readers.values()]
         self._deliver()

@@ -24,7 +24,7 @@ from unmask.entrypoints.arguments import Params, PromptType, as_batch, one_each,
 from unmask.entrypoints.progress import Progress
 from unmask.entrypoints.rounds import run_all
 from unmask.errors import ParameterError, for_each_prompt
-from unmask.heap import full_collections_postponed
+from unmask.heap import GarbageLimit, full_collections_postponed
 from unmask.models.loading.new_weights import WeightSource, collect
 from unmask.models.tokenizer import Message
 
@@ -152,7 +152,8 @@ class LLM:
         self, prompts: PromptType | Iterable[PromptType], sampling_params: Params = None, report: OutputKind = "text"
     ) -> Generator[tuple[int, RequestOutput], None, None]:
         """Yields a prompt's number and its output so far, as often as `report` says. Leaving early aborts the rest."""
-        return self._steps(self._prepare(self._plain, as_batch(prompts, Integral), sampling_params, report))
+        parents = self._prepare(self._plain, as_batch(prompts, Integral), sampling_params, report)
+        return self._steps(parents, GarbageLimit())
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer, with the chat template in use."""
@@ -213,7 +214,9 @@ class LLM:
             raise RuntimeError("this LLM is still streaming an earlier call; finish or close that first")
         return full_collections_postponed()
 
-    def _steps(self, parents: list[ParentRequest]) -> Generator[tuple[int, RequestOutput], None, None]:
+    def _steps(
+        self, parents: list[ParentRequest], garbage: GarbageLimit | None = None
+    ) -> Generator[tuple[int, RequestOutput], None, None]:
         numbers = {parent.id: number for number, parent in enumerate(parents)}
         with self._generating():
             try:
@@ -222,6 +225,8 @@ class LLM:
                 while self.engine.has_work:
                     for output in self.engine.step():
                         yield numbers[output.request_id], output
+                    if garbage:
+                        garbage.check()
             finally:  # After an error, Ctrl-C or a stream that is left early, nothing stays in the engine.
                 for request_id in numbers:
                     self.engine.abort(request_id)

@@ -19,6 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from unmask.engine.inputs.images import MAX_BYTES
 from unmask.entrypoints.async_llm import AsyncLLM
 from unmask.errors import ParameterError
+from unmask.heap import frozen_heap
 from unmask.playground.page import build_page
 from unmask.playground.playback import Models, warm_up
 
@@ -62,6 +63,7 @@ def serve(names: Sequence[str], port: int, options: Mapping[str, Any]) -> None:
             models[name] = stack.enter_context(AsyncLLM(name, **{**options, **share}))
             print(models[name].engine.describe(), file=sys.stderr)
         asyncio.run(warm_up(models))
+        stack.enter_context(frozen_heap())
         server = build_server(models)
         print(f"The playground is at http://{HOST}:{listener.getsockname()[1]}; Ctrl-C ends it.", file=sys.stderr)
         server.run([listener])

@@ -111,6 +111,7 @@ async def start_engine(config: EngineConfig) -> AsyncLLM:
     """Loads the engine and tries one request on it. Raises `ModelError` if that fails."""
     await asyncio.to_thread(_check_chat_template, config)
     llm = await asyncio.to_thread(AsyncLLM, **vars(config))
+    llm.freeze_heap()
     if fault := await _first_request_fault(llm):
         llm.close()
         raise ModelError(f"{config.model} cannot answer a request with default settings: {fault}")
