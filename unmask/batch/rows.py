@@ -242,15 +242,15 @@ def _read_plain(
     fields: Json, inputs: InputProcessor, options: RowOptions, seed: Json
 ) -> tuple[Prompt, SamplingParams, ToolUse | None]:
     """A plain row's prompt and settings, and a `ToolUse` if its calls are to be split from its text."""
-    columns = options.columns
+    # The job's settings are checked once, and shared by the rows that change nothing.
+    columns, params = options.columns, options.params.having(**seed) if seed else options.params
     value: Any
     if columns.template is not None and not columns.sends_chats:
         value, is_chat = inputs.prompts.escaped(columns.rendered(fields, inputs.prompts.tokenizer.markers)), False
     else:
         value, is_chat = columns.prompt_of(fields)
     if not options.tool_fields and columns.params.isdisjoint(fields):  # most rows set nothing, and skip what follows
-        prompt = inputs.prompts.chat(value) if is_chat else inputs.prompts.plain(value)
-        return prompt, replace(options.params, **seed) if seed else options.params, None
+        return inputs.prompts.chat(value) if is_chat else inputs.prompts.plain(value), params, None
     template = {name: without_nulls(value) for name, value in columns.settings_of(fields, TEMPLATE).items()}
     if isinstance(template.get("tools"), str):  # a table may hold them as JSON text
         template["tools"] = read_json("tools", template["tools"])
@@ -270,11 +270,10 @@ def _read_plain(
         prompt = inputs.prompts.chat(value, **variables) if is_chat else inputs.prompts.plain(value)
     if prompt.thinking is not None:  # the row's `enable_thinking` overrides --thinking too
         own.rest.setdefault("thinking", prompt.thinking)
-    params = options.params  # checked once, and shared by the rows that change nothing
-    if changes := seed | own.rest:
+    if own.rest:
         with known_as(form_name):
-            params = replace(params, **changes)
-            if own.rest and params.structured_outputs:
+            params = replace(params, **own.rest)
+            if params.structured_outputs:
                 inputs.resolve(params)
     return prompt, tool_use.constrain(params) if tool_use else params, tool_use
 
