@@ -21,8 +21,8 @@ from tests.support import DATA, SDAR, edited_copy, tiny_llm
 from unmask import AsyncLLM, EngineDeadError, EngineSleepingError, ModelError, ParameterError, SamplingParams
 from unmask.config.registered import REGISTERED
 from unmask.families import Family, register_family
+from unmask.kernels import formats
 from unmask.kernels.cpu.weights import FloatPanels
-from unmask.kernels.formats import all_formats
 from unmask.kernels.interface import Kernels
 from unmask.models.families import sdar
 from unmask.models.loading.quantize import quantize_checkpoint
@@ -30,7 +30,7 @@ from unmask.models.loading.record import LoadRecord, tensors_in
 from unmask.models.loading.update import plan_update
 
 MOE = DATA / "sdar_moe"
-FORMATS = [None, *all_formats()]
+FORMATS = [None, *formats.FORMATS]
 PROMPTS = [random_prompt(37), random_prompt(5)]
 PARAMS = SamplingParams(max_tokens=8, ignore_eos=True, temperature=0.0, logprobs=0)
 Q, K, V = (f"model.layers.1.self_attn.{name}_proj.weight" for name in "qkv")

@@ -41,7 +41,7 @@ def routing(rows, experts, k):
 def stored_as(storage, matrix):
     if storage in FLOATS:
         return matrix.to(storage)
-    return format_named(storage).quantize(matrix.float(), matrix.abs().amax(1), matrix.abs().max())
+    return format_named(storage).of(matrix.float())
 
 
 def weight_pair(kernels, shape, storage):

@@ -8,7 +8,7 @@ from triton.runtime import interpreter
 
 from tests.kernels.triton_pair import BF16, F16, F32, Pair
 from unmask import ParameterError
-from unmask.kernels.formats import all_formats, format_named, nvfp4
+from unmask.kernels.formats import FORMATS, format_named, nvfp4
 from unmask.kernels.formats.nvfp4 import NVFP4Tensor
 from unmask.kernels.interface import BranchNorms
 from unmask.kernels.reference import ReferenceKernels
@@ -16,7 +16,6 @@ from unmask.kernels.triton import TritonKernels, matmul
 from unmask.kernels.triton.launch import Launcher
 from unmask.kernels.triton.tiles import Target
 
-FORMATS = "int8", "fp8", "fp8_block", "nvfp4"
 every_format = pytest.mark.parametrize("format", FORMATS)
 
 
@@ -33,7 +32,7 @@ class Rounding(ReferenceKernels):
     def _rounded(self, row):
         if self.format == "nvfp4":  # Loading searches for better scales, which would be too slow for inputs.
             return nvfp4.quantize(row)
-        return format_named(self.format).quantize(row, row.abs().amax(1), row.abs().max())
+        return format_named(self.format).of(row)
 
 
 @pytest.fixture
@@ -47,7 +46,7 @@ def native(device, format, monkeypatch):
         pair = Pair(device, dtype, capability=capability, quantize_activations=True)
         pair.reference = Rounding(format)
         try:
-            pair.triton.require(format_named(format))
+            pair.triton.require(format)
         except ParameterError as error:
             pytest.skip(str(error))
         return pair
@@ -182,14 +181,15 @@ def test_a_negative_scale_keeps_its_sign(native, format):
 
 @pytest.mark.parametrize(("capability", "runs"), [(80, 1), (86, 1), (89, 3), (90, 3), (100, 4), (120, 4)])
 def test_products_that_a_gpu_lacks_are_refused_by_name(capability, runs):
-    assert set(FORMATS) == set(all_formats())
+    names = "int8", "fp8", "fp8_block", "nvfp4"
+    assert set(names) == set(FORMATS)
     kernels = TritonKernels(torch.device("meta"), BF16)
     kernels.launch = Launcher(kernels.device, Target(capability, 100))
-    for number, name in enumerate(FORMATS):
-        kernels.configure(kv_cache_dtype="fp8").require(format_named(name))
+    for number, name in enumerate(names):
+        kernels.configure(kv_cache_dtype="fp8").require(name)
         kernels.configure(quantize_activations=True)
         if number < runs:
-            kernels.require(format_named(name))
+            kernels.require(name)
             continue
         with pytest.raises(ParameterError, match=f"quantize_activations with {name} .* has {capability / 10}"):
-            kernels.require(format_named(name))
+            kernels.require(name)

@@ -64,7 +64,7 @@ class Pair:
             for start, end, scale in (0, features // 3, 2.0), (features // 3, features, 0.7):
                 rows = self.random(end - start, depth, scale=scale * depth**-0.5)
                 if format:
-                    rows = format_named(format).quantize(rows, rows.abs().amax(1), rows.abs().max())
+                    rows = format_named(format).of(rows)
                 for weight in both:
                     weight.write(start, rows, expert)
         return both

@@ -12,8 +12,8 @@ from tests.families.support import random_prompt, raw_logits
 from tests.support import DATA, edited_copy, thread_shards
 from unmask import ModelError, ParameterError
 from unmask.cli.main import run
-from unmask.kernels.formats import all_formats
-from unmask.kernels.formats.base import QuantizedTensor, WeightFormat
+from unmask.kernels.formats import FORMATS
+from unmask.kernels.formats.base import QuantizedTensor
 from unmask.kernels.select import select_kernels
 from unmask.models.loading import layouts
 from unmask.models.loading.build import LoadOptions, load_model
@@ -25,10 +25,20 @@ MODEL, IDS = DATA / "sdar_moe", random_prompt(12)
 
 @dataclass(frozen=True)
 class Sevenths(QuantizedTensor):
+    name = "toy"
     steps: torch.Tensor
 
     def dequantize(self):
         return self.codes * self.steps[..., None]
+
+    @classmethod
+    def empty(cls, shape, device):
+        return cls(torch.empty(shape, dtype=torch.int8, device=device), torch.empty(shape[:-1], device=device))
+
+    @classmethod
+    def quantize(cls, piece, row_largest, largest):
+        steps = row_largest.float() / 7
+        return cls((piece / steps[:, None]).round().to(torch.int8), steps)
 
 
 class ToyLayout(CheckpointLayout):
@@ -46,20 +56,9 @@ class ToyLayout(CheckpointLayout):
         return {"counts": matrix.codes, "steps": matrix.steps, "comment": torch.zeros(1)}
 
 
-class Toy(WeightFormat):
-    name = "toy"
-
-    def empty(self, shape, device):
-        return Sevenths(torch.empty(shape, dtype=torch.int8, device=device), torch.empty(shape[:-1], device=device))
-
-    def quantize(self, piece, row_largest, largest):
-        steps = row_largest.float() / 7
-        return Sevenths((piece / steps[:, None]).round().to(torch.int8), steps)
-
-
 @pytest.fixture(autouse=True)
 def toy(monkeypatch):
-    monkeypatch.setitem(all_formats(), "toy", Toy())
+    monkeypatch.setitem(FORMATS, "toy", Sevenths)
     monkeypatch.setitem(layouts.WRITTEN, "toy", {"toolbox": ToyLayout()})
     monkeypatch.setattr(layouts, "_layout", lambda _, settings: ToyLayout() if settings.get("levels") == 7 else None)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from unmask.errors import ParameterError
-from unmask.kernels.formats import all_formats
+from unmask.kernels.formats import FORMATS
 from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
@@ -35,7 +35,7 @@ _passed: set[Hashable] = set()
 
 def check_kernels(kernels: Kernels, quick: bool = False) -> Iterator[Finding]:
     """Yields a finding for each call, one kernel after another. `quick` runs only one small case of each kind."""
-    storages: list[Storage] = [*(name for name in all_formats() if _can_store(kernels, name)), *_DENSE]
+    storages: list[Storage] = [*(name for name in FORMATS if _can_store(kernels, name)), *_DENSE]
     sizes = (5, 128), (1, 1024), (150, 208)
     table: dict[Callable[..., Calls], list[tuple[Any, ...]]] = {  # the arguments of each function's cases
         _tables: [(storage,) for storage in _DENSE],
@@ -79,7 +79,7 @@ def _run(kernels: Kernels, case: Callable[..., Calls], *setting: object) -> list
 
 def _can_store(kernels: Kernels, format: str) -> bool:
     try:
-        kernels.require(all_formats()[format])
+        kernels.require(format)
     except ParameterError:
         return False
     return True

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from unmask.kernels.formats.base import QuantizedTensor, WeightFormat
+from unmask.kernels.formats.base import QuantizedTensor
 from unmask.kernels.routing import Routing, SoftmaxRouting
 
 Matrix = Tensor | QuantizedTensor
@@ -183,7 +183,7 @@ class Kernels(ABC):
         """Whether the hardware multiplies FP8 by FP8, and so runs FP8 weights fastest with `quantize_activations`."""
         return False
 
-    def require(self, format: WeightFormat) -> None:
+    def require(self, format: str) -> None:
         """Refuses, before loading, weights that it cannot multiply on this hardware and with these options."""
         return
 

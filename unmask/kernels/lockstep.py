@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from unmask.errors import ParameterError
-from unmask.kernels.formats import format_named
+from unmask.kernels.formats import FORMATS
 from unmask.kernels.formats.base import QuantizedTensor
 from unmask.kernels.interface import Kernels, KVCache, Matrix, Score, Stat, Storage, Weight
 from unmask.kernels.reference import ReferenceKernels
@@ -143,9 +143,7 @@ class Lockstep:
         """Rows of a weight that keeps its input's magnitude. Unquantized, they are exact in the backend's type."""
         rows = torch.randn(shape, generator=self._generator, device=self._reference.device) * shape[1] ** -0.5
         rows = rows.to(self.backend.dtype)
-        if isinstance(storage, str):
-            return format_named(storage).quantize(rows, rows.abs().amax(1), rows.abs().max())
-        return rows.to(storage)
+        return FORMATS[storage].of(rows) if isinstance(storage, str) else rows.to(storage)
 
     def _twin(self, leaf: Any) -> Any:
         if isinstance(leaf := _dequantized(leaf), Tensor):

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unmask.kernels.formats import format_named
+from unmask.kernels.formats import FORMATS
 from unmask.kernels.formats.base import scale_for
 from unmask.kernels.formats.fp8 import to_fp8
 from unmask.kernels.interface import (
@@ -42,7 +42,7 @@ class PlainWeight(Weight):
     def __init__(self, shape: tuple[int, ...], storage: Storage, device: torch.device) -> None:
         self.shape = shape
         self.data: Matrix = (
-            format_named(storage).empty(shape, device)
+            FORMATS[storage].empty(shape, device)
             if isinstance(storage, str)
             else torch.empty(shape, dtype=storage, device=device)
         )

@@ -12,7 +12,7 @@ from torch import Tensor, get_num_threads
 from unmask.kernels.cpu.buffers import Buffers
 from unmask.kernels.cpu.library import ACTIVATIONS, Build, address, builds, load, mismatch
 from unmask.kernels.cpu.paging import batch_struct, fitting, new_cache, strided_heads
-from unmask.kernels.cpu.weights import QUANTIZED, FloatPanels, PanelWeight
+from unmask.kernels.cpu.weights import BytePanels, FloatPanels, NVFP4Panels, PanelWeight
 from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
@@ -55,8 +55,10 @@ class CpuKernels(Kernels):
             self._c, self._empty = self.library, before
 
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
+        if storage == "nvfp4":
+            return NVFP4Panels(self._c, shape, self.quantize_activations)
         if isinstance(storage, str):
-            return QUANTIZED[storage](self._c, shape, self.quantize_activations)
+            return BytePanels(self._c, shape, storage, self.quantize_activations)
         return FloatPanels(self._c, shape, storage)
 
     def widen(self, weight: Weight, storage: torch.dtype) -> None:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from unmask.kernels.cpu.buffers import lasting
 from unmask.kernels.cpu.library import FLOATS, Format, address
-from unmask.kernels.formats import fp8, nvfp4
+from unmask.kernels.formats import FORMATS, fp8, nvfp4
 from unmask.kernels.formats.fp8 import BlockFP8Tensor, FP8Tensor
-from unmask.kernels.formats.int8 import Int8, Int8Tensor
+from unmask.kernels.formats.int8 import Int8Tensor
 from unmask.kernels.formats.nvfp4 import NVFP4Tensor
 from unmask.kernels.interface import Matrix, Weight
 
@@ -89,40 +89,22 @@ class FloatPanels(PanelWeight):
 class BytePanels(PanelWeight):
     """A weight of one byte a value. For integer dot products, FP8 values are rounded again, to int8 by row."""
 
-    exact: Format
-
-    def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], integer_dots: bool) -> None:
-        format, columns = Format.INT8_DOT if integer_dots else self.exact, shape[-1]
+    def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], storage: str, integer_dots: bool) -> None:
+        self.takes = FORMATS[storage]
+        format, columns = Format.INT8_DOT if integer_dots else Format[storage.upper()], shape[-1]
         self._scales_shape = (-(-columns // fp8.GROUP),) if format is Format.FP8_BLOCK else ()
         extra = -columns % DOT_STEP if integer_dots else 4 * sum(self._scales_shape)
         super().__init__(library, shape, format, columns + extra, scaled=not self._scales_shape)
 
     def _write(self, expert: int, start: int, rows: Int8Tensor | FP8Tensor | BlockFP8Tensor) -> None:
         if self.format is Format.INT8_DOT and not isinstance(rows, Int8Tensor):
-            rows = _as_int8(rows.dequantize())
+            rows = Int8Tensor.of(rows.dequantize())
         count, (codes, scales) = rows.shape[0], (tensor.contiguous() for tensor in rows.tensors)
         sources = (
             address(codes.view(torch.uint8), (count, self.inputs), torch.uint8),
             address(scales, (count, *self._scales_shape)),
         )
         self._library.write_bytes(self.struct, expert, start, count, *sources, torch.get_num_threads())
-
-
-def _as_int8(values: Tensor) -> Int8Tensor:
-    largest = values.abs().amax(1)
-    return Int8().quantize(values, largest, largest.max())
-
-
-class Int8Panels(BytePanels):
-    takes, exact = Int8Tensor, Format.INT8
-
-
-class FP8Panels(BytePanels):
-    takes, exact = FP8Tensor, Format.FP8
-
-
-class BlockFP8Panels(BytePanels):
-    takes, exact = BlockFP8Tensor, Format.FP8_BLOCK
 
 
 class NVFP4Panels(PanelWeight):
@@ -142,6 +124,3 @@ class NVFP4Panels(PanelWeight):
             address(scales, (count,)),
         )
         self._library.write_nvfp4(self.struct, expert, start, count, *sources, torch.get_num_threads())
-
-
-QUANTIZED = {"int8": Int8Panels, "fp8": FP8Panels, "fp8_block": BlockFP8Panels, "nvfp4": NVFP4Panels}

@@ -2,20 +2,16 @@
 
 from unmask.errors import ParameterError
 from unmask.kernels.formats.base import WeightFormat
-from unmask.kernels.formats.fp8 import FP8, BlockFP8
-from unmask.kernels.formats.int8 import Int8
-from unmask.kernels.formats.nvfp4 import NVFP4
+from unmask.kernels.formats.fp8 import BlockFP8Tensor, FP8Tensor
+from unmask.kernels.formats.int8 import Int8Tensor
+from unmask.kernels.formats.nvfp4 import NVFP4Tensor
 
 DEFAULT_FORMAT = "nvfp4"
-_FORMATS: dict[str, WeightFormat] = {format.name: format for format in (FP8(), BlockFP8(), Int8(), NVFP4())}
-
-
-def all_formats() -> dict[str, WeightFormat]:
-    return _FORMATS
+FORMATS: dict[str, WeightFormat] = {kind.name: kind for kind in (FP8Tensor, BlockFP8Tensor, Int8Tensor, NVFP4Tensor)}
 
 
 def format_named(name: str) -> WeightFormat:
-    if name not in all_formats():
-        known = ", ".join(map(repr, all_formats()))
+    if name not in FORMATS:
+        known = ", ".join(map(repr, FORMATS))
         raise ParameterError("quantization", f"quantization must be one of {known}; got {name!r}")
-    return all_formats()[name]
+    return FORMATS[name]

@@ -1,9 +1,9 @@
-"""What a format of quantized weights defines: its tensor, and how values are rounded to it."""
+"""What a format of quantized weights defines: its fields, and how values are rounded to them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -16,9 +16,40 @@ def scale_for(largest: Tensor, top: float) -> Tensor:
 
 @dataclass(frozen=True, slots=True)
 class QuantizedTensor(ABC):
-    """A matrix [out, in], or a stack [experts, out, in]. Every field is a tensor that starts with [..., out]."""
+    """A matrix [out, in], or a stack [experts, out, in]. Each subclass is a format, such as int8 or NVFP4."""
 
-    codes: Tensor
+    name: ClassVar[str]  # as the `quantization` option and `Kernels.new_weight` take it
+    group: ClassVar[int] = 1  # columns that are stored together: a width, and a shard's, is a multiple of it
+    bits: ClassVar[int] = 8  # of a code. Under 8, a family may keep the matrices that suffer most as they are
+    head: ClassVar[str | None] = None  # the format that it gives a model's head, if not itself
+    shares_scale: ClassVar[bool] = False  # `quantize` uses `largest`, so fused matrices are only rounded together
+    ragged: ClassVar[bool] = False  # a whole matrix's last group may be short
+
+    codes: Tensor  # This and every other field is a tensor that starts with [..., out].
+
+    @classmethod
+    @abstractmethod
+    def empty(cls, shape: tuple[int, ...], device: torch.device) -> Self:
+        """An uninitialized tensor of this shape."""
+
+    @classmethod
+    @abstractmethod
+    def quantize(cls, piece: Tensor, row_largest: Tensor, largest: Tensor) -> Self:
+        """Rounds some rows and columns of a matrix, given the largest magnitude of each whole row and of it all.
+
+        Matrices that run fused count as one, since other engines keep a single matrix scale for them.
+        """
+
+    @classmethod
+    def of(cls, matrix: Tensor) -> Self:
+        """Rounds a whole matrix."""
+        row_largest = matrix.abs().amax(1)
+        return cls.quantize(matrix, row_largest, row_largest.max())
+
+    @classmethod
+    def random(cls, rows: int, columns: int, generator: torch.Generator) -> Self:
+        """Dummy weights with a standard deviation of about 0.02."""
+        return cls.of(torch.randn(rows, columns, generator=generator, device=generator.device) * 0.02)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,28 +80,4 @@ class QuantizedTensor(ABC):
         return cls(*(torch.cat(parts) for parts in zip(*(piece.tensors for piece in pieces), strict=True)))
 
 
-class WeightFormat(ABC):
-    """A way to store weights in fewer bits, such as int8 or NVFP4."""
-
-    name: str  # as the `quantization` option and `Kernels.new_weight` take it
-    group: int = 1  # columns that are stored together: a width, and a shard's, is a multiple of it
-    bits: int = 8  # of a code. Under 8, a family may keep the matrices that suffer most as they are
-    head: str | None = None  # the format that it gives a model's head, if not itself
-    shares_scale: bool = True  # `quantize` uses `largest`, so matrices that run fused can only be rounded together
-    ragged: bool = False  # a whole matrix's last group may be short
-
-    @abstractmethod
-    def empty(self, shape: tuple[int, ...], device: torch.device) -> QuantizedTensor:
-        """An uninitialized quantized tensor of this shape."""
-
-    @abstractmethod
-    def quantize(self, piece: Tensor, row_largest: Tensor, largest: Tensor) -> QuantizedTensor:
-        """Rounds some rows and columns of a matrix, given the largest magnitude of each whole row and of it all.
-
-        Matrices that run fused count as one, since other engines keep a single matrix scale for them.
-        """
-
-    def random(self, rows: int, columns: int, generator: torch.Generator) -> QuantizedTensor:
-        """Dummy weights with a standard deviation of about 0.02."""
-        values = torch.randn(rows, columns, generator=generator, device=generator.device) * 0.02
-        return self.quantize(values, values.abs().amax(1), values.abs().max())
+WeightFormat = type[QuantizedTensor]

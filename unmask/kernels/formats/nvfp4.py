@@ -1,11 +1,12 @@
 """The NVFP4 weight format: 4-bit codes, a float8 scale per 16 columns and a float32 scale per matrix."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from unmask.kernels.formats.base import QuantizedTensor, WeightFormat
+from unmask.kernels.formats.base import QuantizedTensor
 
 GROUP = 16
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # bits 0 to 2 of a code; bit 3 is the sign
@@ -24,6 +25,8 @@ _PAIRS = torch.stack([_VALUES.repeat(16), _VALUES.repeat_interleave(16)], dim=1)
 class NVFP4Tensor(QuantizedTensor):
     """Its values are code x group scale x row scale."""
 
+    name, group, bits, shares_scale = "nvfp4", GROUP, 4, True
+    head = "int8"  # a 4-bit head alone costs SmolLM2 more than all of its 4-bit layers
     codes: Tensor  # uint8 [..., out, in / 2], the even column in the low nibble
     group_scales: Tensor  # uint8 [..., out, in / 16], the bits of a float8 E4M3
     row_scales: Tensor  # float32 [..., out]: the matrix scale, per row because fused matrices each have their own
@@ -36,6 +39,24 @@ class NVFP4Tensor(QuantizedTensor):
         values = _PAIRS.to(self.codes.device).index_select(0, self.codes.flatten().int()).view(torch.float32)
         scales = self.group_scales.view(torch.float8_e4m3fn).float() * self.row_scales[..., None]
         return values.view(*scales.shape, GROUP).mul_(scales[..., None]).view(self.shape)
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], device: torch.device) -> Self:
+        *outer, columns = shape
+        codes, groups = (torch.empty(*outer, columns // n, dtype=torch.uint8, device=device) for n in (2, GROUP))
+        return cls(codes, groups, torch.empty(*outer, dtype=torch.float32, device=device))
+
+    @classmethod
+    def quantize(cls, piece: Tensor, row_largest: Tensor, largest: Tensor) -> "NVFP4Tensor":
+        return quantize(piece, matrix_scale(largest), by_error=True)
+
+    @classmethod
+    def random(cls, rows: int, columns: int, generator: torch.Generator) -> Self:
+        """Random codes, which are far quicker to make than rounded values."""
+        words = torch.empty(rows, columns // GROUP, dtype=torch.int64, device=generator.device)
+        codes = words.random_(-(2**63), None, generator=generator).view(torch.uint8)
+        ones = torch.full_like(words, 0x38, dtype=torch.uint8)  # 1.0 in E4M3
+        return cls(codes, ones, torch.full((rows,), 0.007, device=words.device))
 
 
 def matrix_scale(largest: Tensor) -> Tensor:
@@ -77,25 +98,3 @@ def quantize(weight: Tensor, scale: Tensor | None = None, by_error: bool = False
         midpoint = (MAGNITUDES[code - 1] + MAGNITUDES[code]) / 2
         codes += magnitude > midpoint if code % 2 else magnitude >= midpoint  # ties go to the even code
     return NVFP4Tensor(codes[:, ::2] | codes[:, 1::2] << 4, group_scales.view(torch.uint8), scale.repeat(rows))
-
-
-class NVFP4(WeightFormat):
-    name = "nvfp4"
-    group = GROUP
-    bits = 4
-    head = "int8"  # a 4-bit head alone costs SmolLM2 more than all of its 4-bit layers
-
-    def empty(self, shape: tuple[int, ...], device: torch.device) -> NVFP4Tensor:
-        *outer, columns = shape
-        codes, groups = (torch.empty(*outer, columns // n, dtype=torch.uint8, device=device) for n in (2, GROUP))
-        return NVFP4Tensor(codes, groups, torch.empty(*outer, dtype=torch.float32, device=device))
-
-    def quantize(self, piece: Tensor, row_largest: Tensor, largest: Tensor) -> NVFP4Tensor:
-        return quantize(piece, matrix_scale(largest), by_error=True)
-
-    def random(self, rows: int, columns: int, generator: torch.Generator) -> NVFP4Tensor:
-        """Random codes, which are far quicker to make than rounded values."""
-        words = torch.empty(rows, columns // GROUP, dtype=torch.int64, device=generator.device)
-        codes = words.random_(-(2**63), None, generator=generator).view(torch.uint8)
-        ones = torch.full_like(words, 0x38, dtype=torch.uint8)  # 1.0 in E4M3
-        return NVFP4Tensor(codes, ones, torch.full((rows,), 0.007, device=words.device))

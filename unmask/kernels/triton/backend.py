@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 
 from unmask.errors import ParameterError
-from unmask.kernels.formats import format_named
-from unmask.kernels.formats.base import WeightFormat
 from unmask.kernels.interface import (
     Activation,
     AttentionBatch,
@@ -50,19 +48,19 @@ class TritonKernels(ReferenceKernels):
     def multiplies_fp8(self) -> bool:
         return self.launch.target.capability >= NATIVE_FORMATS["fp8"].capability
 
-    def require(self, format: WeightFormat) -> None:
-        needed, present = NATIVE_FORMATS[format.name].capability, self.launch.target.capability
+    def require(self, format: str) -> None:
+        needed, present = NATIVE_FORMATS[format].capability, self.launch.target.capability
         if self.quantize_activations and needed > present:
             raise ParameterError(
                 "quantize_activations",
-                f"quantize_activations with {format.name} weights needs a GPU of compute capability {needed / 10} or "
+                f"quantize_activations with {format} weights needs a GPU of compute capability {needed / 10} or "
                 f"more, and this one has {present / 10}. These weights run here without that option",
             )
 
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
         if not isinstance(storage, str):
             return super().new_weight(shape, storage)
-        self.require(format_named(storage))
+        self.require(storage)
         if self.quantize_activations:
             return NativeWeight(shape, self.device, self.dtype, storage)
         kind = PackedNVFP4 if storage == "nvfp4" else PackedBytes

@@ -11,10 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from unmask.kernels.formats import format_named
+from unmask.kernels.formats import FORMATS
 from unmask.kernels.formats.base import QuantizedTensor
-from unmask.kernels.formats.fp8 import BlockFP8Tensor, FP8Tensor
-from unmask.kernels.formats.int8 import Int8Tensor
 from unmask.kernels.formats.nvfp4 import NVFP4Tensor
 from unmask.kernels.interface import Matrix, Weight
 from unmask.kernels.triton.launch import INTERPRETED, Launcher, ceil_div
@@ -23,14 +21,13 @@ from unmask.kernels.triton.weights import NATIVE_FORMATS, NativeWeight
 
 TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
 CASTS_TO_FP8 = tl.constexpr(not INTERPRETED)  # The interpreter's cast does not round to the nearest value.
-FORMATS: dict[type, str] = {Int8Tensor: "int8", FP8Tensor: "fp8", BlockFP8Tensor: "fp8_block", NVFP4Tensor: "nvfp4"}
 
 
 def new_rows(consumer: Weight | None, rows: int, depth: int, dtype: torch.dtype, device: torch.device) -> Matrix:
     """Room for the inputs of `consumer`: in its format if it multiplies quantized inputs, and otherwise in `dtype`."""
     if not isinstance(consumer, NativeWeight):
         return torch.empty(rows, depth, dtype=dtype, device=device)
-    out = format_named(consumer.format).empty((rows, depth), device)
+    out = FORMATS[consumer.format].empty((rows, depth), device)
     if isinstance(out, NVFP4Tensor):  # The matmul reads a row's scales 16 at a time, so there is room for whole reads.
         return replace(out, group_scales=out.codes.new_empty(rows, ceil_div(depth, 256) * 16)[:, : depth // 16])
     return out
@@ -43,14 +40,14 @@ def pointers(rows: Matrix) -> tuple[Tensor, ...]:
 
 def format_of(*rows: Matrix) -> str | None:
     """The format of those rows that are quantized, if any are. The weights of a model's layers share one."""
-    formats = {FORMATS[type(each)] for each in rows if not isinstance(each, Tensor)}
+    formats = {each.name for each in rows if not isinstance(each, Tensor)}
     assert len(formats) <= 1
     return next(iter(formats), None)
 
 
 def operands(rows: QuantizedTensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Their codes, group scales and row scales, in the types that tensor cores take."""
-    native, (codes, *scales) = NATIVE_FORMATS[FORMATS[type(rows)]], rows.tensors
+    native, (codes, *scales) = NATIVE_FORMATS[rows.name], rows.tensors
     group_scales = scales[0].view(native.scales) if native.groups else None
     return codes.view(native.codes), group_scales, scales[-1] if native.row_scaled else None
 

@@ -66,7 +66,7 @@ def outline(folder: ModelFolder, options: LoadOptions, kernels: Kernels | None =
         return build_unread(folder, _AsStored(META, torch.float32), options)
     layout = declared_layout(folder)
     if name := layout.storage if layout else options.quantization:
-        kernels.require(format_named(name))
+        kernels.require(name)
     elif kernels.quantize_activations:
         message = f"quantize_activations needs quantized weights, and {folder.name} has none; set quantization too"
         raise ParameterError("quantize_activations", message)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unmask.errors import ModelError
-from unmask.kernels.formats import all_formats, fp8, nvfp4
+from unmask.kernels.formats import FORMATS, fp8, nvfp4
 from unmask.kernels.formats.fp8 import BlockFP8Tensor, FP8Tensor
 from unmask.kernels.formats.int8 import Int8Tensor
 from unmask.kernels.formats.nvfp4 import NVFP4Tensor
@@ -210,7 +210,7 @@ def declared_layout(folder: ModelFolder) -> CheckpointLayout | None:
     name = f"{method} {settings.get('quant_algo') or settings.get('format') or ''}".rstrip()
     raise ModelError(
         f"{folder.name} is quantized as {name}, which is not supported; use an unquantized checkpoint, or one in "
-        + " or ".join(all_formats())
+        + " or ".join(FORMATS)
     )
 
 
