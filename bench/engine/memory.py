@@ -24,7 +24,7 @@ from unmask.engine.worker.kv_pools import KVBudget, PoolSizes
 from unmask.kernels.interface import Kernels
 from unmask.kernels.select import select_kernels
 from unmask.models.base import Model
-from unmask.models.loading.build import LoadOptions, load_model, outline
+from unmask.models.loading.build import load_model, outline
 from unmask.models.loading.folder import ModelFolder
 from unmask.sampler.batch import OpenBlock, SampleBatch, SampleRequest
 
@@ -47,7 +47,7 @@ def with_peak(run: Callable[[], T]) -> tuple[T, int]:
 
 
 def weigh(folder: ModelFolder, kernels: Kernels | None = None, context: int | None = None) -> int:
-    options = LoadOptions(dummy=True, max_model_len=context)
+    options = EngineConfig(load_format="dummy", max_model_len=context)
     return outline(folder, options, kernels)[1].nbytes
 
 
@@ -76,7 +76,7 @@ def main() -> None:
         shutil.copy(PUBLISHED / "hf_quant_config.json", path)
         folder = ModelFolder.find(path)
         held, kernels = weigh(folder), select_kernels("cpu", "float32", "cpu")
-        model, peak = with_peak(partial(load_model, folder, kernels, LoadOptions(dummy=True)))
+        model, peak = with_peak(partial(load_model, folder, kernels, EngineConfig(load_format="dummy")))
     print(
         f"two layers, NVFP4 experts: {held / 1e9:.2f} GB held, loading peaks at {peak / 1e9:.2f} GB: {peak / held:.3f}x"
     )
@@ -86,7 +86,7 @@ def main() -> None:
         print(f"the head, {requests} x {args.canvas} rows: peaks at {peak / 2**20:.1f} MiB")
 
     full, gpu = ModelFolder.find(str(PUBLISHED)), select_kernels("meta", "bfloat16", "triton")
-    budget = KVBudget(load_model(full, gpu, LoadOptions(dummy=True)), EngineConfig(page_size=1), "cuda")
+    budget = KVBudget(load_model(full, gpu, EngineConfig(load_format="dummy")), EngineConfig(page_size=1), "cuda")
     window = model.sliding_window + args.canvas
     sizes = PoolSizes(1, 0), PoolSizes(0, 1), PoolSizes(32_000, window)
     for name, holder, width in (("GPU, bfloat16", gpu, 2), ("CPU, float32", None, 4)):

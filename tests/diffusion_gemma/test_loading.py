@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 
 from tests.diffusion_gemma import tiny
 from tests.support import edited_copy, thread_shards, tiny_llm, token_ids
-from unmask import SamplingParams
+from unmask import EngineConfig, SamplingParams
 from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import ModelError
-from unmask.models.loading.build import LoadOptions, load_model, outline
+from unmask.models.loading.build import load_model, outline
 from unmask.models.loading.checkpoint import Checkpoint
 from unmask.models.loading.files import Entry
 from unmask.models.loading.folder import ModelFolder
@@ -71,7 +71,7 @@ def test_the_26b_model_uses_every_published_tensor(tmp_path, monkeypatch, layout
     assert stored / 1e9 == pytest.approx(gigabytes, abs=0.06)
     source = Checkpoint("26B", entries, declared_layout(folder), torch.device("cpu"))
     monkeypatch.setattr("unmask.models.loading.build.open_source", lambda *_: source)
-    held = outline(folder, LoadOptions(max_model_len=1024))[1].nbytes  # it refuses a missing or unused tensor
+    held = outline(folder, EngineConfig(max_model_len=1024))[1].nbytes  # it refuses a missing or unused tensor
     assert all("input_" in name for name in source.unused)
     assert stored < held < stored + 1.3e9  # the CPU holds the vision tower in float32
 
@@ -138,7 +138,7 @@ def test_two_shards_equal_the_whole_over_several_steps(gemma):
     def llm_of(shard):
         llm = tiny_llm(gemma)
         engine = llm.engine
-        model = load_model(engine.folder, engine.kernels, LoadOptions(shard=shard))
+        model = load_model(engine.folder, engine.kernels, engine.config, shard)
         engine.runner = type(engine.runner)(model, engine.config, -1)
         make_ready(engine.runner, engine.config)
         return llm

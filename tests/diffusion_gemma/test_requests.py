@@ -16,7 +16,7 @@ from unmask.engine.worker.warm_up import make_ready, profile_run
 from unmask.errors import ParameterError
 from unmask.kernels.reference import ReferenceKernels
 from unmask.mixins import SamplerMixin
-from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.build import load_model
 from unmask.sampler.batch import SampleBatch
 from unmask.scheduler.request import ScheduledRequest
 
@@ -225,7 +225,7 @@ class ShapesOnly(ReferenceKernels):
 
 @pytest.mark.parametrize("static", [False, True])
 def test_a_step_never_reads_the_device(llm, static):
-    model = load_model(llm.engine.folder, ShapesOnly(torch.device("meta"), torch.float32), LoadOptions())
+    model = load_model(llm.engine.folder, ShapesOnly(torch.device("meta"), torch.float32), EngineConfig())
     config = EngineConfig(num_pages=16)
     make_ready(runner := Runner(model, config, -1), config)
     if static:

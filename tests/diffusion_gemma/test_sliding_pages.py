@@ -13,7 +13,7 @@ from unmask import EngineConfig, SamplingParams
 from unmask.decoders.plan import Plan
 from unmask.engine.worker.kv_pools import KVBudget, PoolSizes
 from unmask.kernels.reference import ReferenceKernels
-from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.build import load_model
 from unmask.models.loading.folder import ModelFolder
 from unmask.scheduler.layout import Layout, Span
 from unmask.scheduler.page_manager import PageManager
@@ -77,7 +77,7 @@ def test_a_prefix_is_a_hit_long_after_it_left_the_window_while_memory_lasts(gemm
 def budget():
     """Of the published model, on a GPU."""
     kernels = ReferenceKernels(torch.device("meta"), torch.bfloat16)
-    model = load_model(ModelFolder.find(str(tiny.PUBLISHED)), kernels, LoadOptions(dummy=True))
+    model = load_model(ModelFolder.find(str(tiny.PUBLISHED)), kernels, EngineConfig(load_format="dummy"))
     return KVBudget(model, EngineConfig(), "cuda")
 
 

@@ -14,9 +14,7 @@ from unmask.engine.worker import first_start
 from unmask.kernels.select import select_kernels
 from unmask.kernels.triton.compiling import CompileError, _OnThisThread
 from unmask.kernels.triton.tables import Entry, Tile
-from unmask.models.loading.build import LoadOptions
 from unmask.models.loading.folder import ModelFolder
-from unmask.models.loading.loader import Shard
 
 pytestmark = pytest.mark.slow
 
@@ -29,15 +27,13 @@ def checks(monkeypatch, tmp_path):
     monkeypatch.setattr(first_start, "compile_ahead", lambda *_: ran.append("compile"))
     monkeypatch.setattr(first_start, "check_at_real_shapes", lambda *_: ran.append("check"))
 
-    def start(folder=SDAR, backend=(), target=(), load=(), config=()):
+    def start(folder=SDAR, backend=(), target=(), config=()):
         backend = dict(backend)
         kernels = select_kernels("meta", backend.pop("dtype", "bfloat16"), "triton").configure(**backend)
         kernels.launch = replace(kernels.launch, target=replace(kernels.launch.target, **dict(target)))
-        options = LoadOptions(**{"quantization": "int8"} | dict(load))
+        config = EngineConfig(**{"quantization": "int8"} | dict(config))
         ran.clear()
-        first_start.compile_and_check_once(
-            ModelFolder.find(str(folder)), kernels, options, EngineConfig(**dict(config))
-        )
+        first_start.compile_and_check_once(ModelFolder.find(str(folder)), kernels, config)
         assert ran in ([], ["compile", "check"])
         return bool(ran)
 
@@ -54,7 +50,7 @@ def test_other_settings_are_checked_once_each(checks, tmp_path):
         *({"backend": each} for each in ({"dtype": "float16"}, {"quantize_activations": True})),
         {"backend": {"kv_cache_dtype": "fp8"}},
         *({"target": each} for each in ({"capability": 89}, {"processors": 114}, {"name": "other"}, {"tuned": tuned})),
-        *({"load": each} for each in ({"quantization": "nvfp4"}, {"shard": Shard(0, 2)}, {"max_model_len": 64})),
+        *({"config": each} for each in ({"quantization": "nvfp4"}, {"tensor_parallel_size": 2}, {"max_model_len": 64})),
         *({"config": {name: 8}} for name in ("page_size", "max_num_seqs", "max_num_batched_tokens")),
         {"folder": edited_copy(SDAR, tmp_path / "gelu", {"hidden_act": "gelu"})},
         {"backend": {"dtype": "float32"}},
@@ -111,7 +107,7 @@ def test_a_model_that_needs_values_is_left_to_the_real_warm_up(monkeypatch, capl
     monkeypatch.setattr("unmask.models.transformer.Transformer.forward", lambda _, ids, *rest: ids.tolist())
     with caplog.at_level("INFO"):
         kernels = select_kernels("meta", "bfloat16", "triton")
-        first_start.compile_ahead(ModelFolder.find(str(SDAR)), kernels, LoadOptions(), EngineConfig())
+        first_start.compile_ahead(ModelFolder.find(str(SDAR)), kernels, EngineConfig())
     assert "does not run without values" in caplog.text
 
 

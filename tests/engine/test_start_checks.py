@@ -18,9 +18,7 @@ from unmask.kernels.check import require_sound_at_vocabulary
 from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.select import select_kernels
 from unmask.models.loading import build, checkpoint
-from unmask.models.loading.build import LoadOptions
 from unmask.models.loading.folder import ModelFolder
-from unmask.models.loading.loader import Shard
 
 CONFIG = EngineConfig(max_num_batched_tokens=150, max_num_seqs=5, page_size=4)
 
@@ -36,7 +34,7 @@ def unreadable(monkeypatch):
 
 
 def check(folder, kernels, **options):
-    check_at_real_shapes(ModelFolder.find(str(folder)), kernels, LoadOptions(**options), CONFIG)
+    check_at_real_shapes(ModelFolder.find(str(folder)), kernels, replace(CONFIG, **options))
 
 
 @pytest.mark.slow
@@ -44,7 +42,7 @@ def check(folder, kernels, **options):
 @pytest.mark.parametrize(
     ("settings", "options"),
     [
-        (("float32", "cpu"), {"shard": Shard(0, 2)}),
+        (("float32", "cpu"), {"tensor_parallel_size": 2}),
         (("bfloat16", "reference"), {"quantization": "nvfp4"}),
         (("bfloat16", "reference", True, "fp8"), {"quantization": "int8"}),
     ],
@@ -128,10 +126,10 @@ def refusal_on_a_gpu(tmp_path, monkeypatch, shape, gigabytes, **options):
     """None if the model fits."""
     monkeypatch.setattr(memory_check, "free_memory", lambda device, share: gigabytes * 1e9 * share)
     monkeypatch.setattr(build, "open_source", lambda *_: checkpoint.DummyCheckpoint(torch.bfloat16, checkpoint.CPU))
-    config, kernels = EngineConfig(**options), ReferenceKernels(torch.device("cuda", 0), torch.bfloat16)
-    load = LoadOptions(True, config.quantization, shard=Shard(0, config.tensor_parallel_size))
+    config = EngineConfig(load_format="dummy", **options)
+    kernels = ReferenceKernels(torch.device("cuda", 0), torch.bfloat16)
     try:
-        memory_check.require_room(ModelFolder.find(str(model_folder(SHAPES[shape], tmp_path))), kernels, load, config)
+        memory_check.require_room(ModelFolder.find(str(model_folder(SHAPES[shape], tmp_path))), kernels, config)
     except (ModelError, ParameterError) as error:
         return str(error)
 

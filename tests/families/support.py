@@ -1,5 +1,6 @@
 """The tiny checkpoints of the masked families, and a raw forward through a model."""
 
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -7,10 +8,11 @@ from tempfile import TemporaryDirectory
 import torch
 
 from tests.support import DATA, edited_copy, tiny_llm
+from unmask import EngineConfig
 from unmask.kernels.interface import AttentionBatch
 from unmask.kernels.select import select_kernels
 from unmask.models.base import SideInputs
-from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.build import load_model
 from unmask.models.loading.folder import ModelFolder
 
 OWN_DECODERS = {"llada2_2", "nemotron"}  # tests/decoders/test_methods.py checks these
@@ -53,9 +55,10 @@ def llm_of(family):
     return tiny_llm(folder_of(family), num_pages=512)
 
 
-def model_of(path, kernels=("cpu", "float32", "cpu"), **options):
+def model_of(path, kernels=("cpu", "float32", "cpu"), shard=None, adapter=None, draft_adapter=None, **options):
     """The network alone, with no engine around it."""
-    return load_model(ModelFolder.find(str(path)), select_kernels(*kernels), LoadOptions(max_model_len=128, **options))
+    folder = replace(ModelFolder.find(str(path)), adapter=adapter, draft_adapter=draft_adapter)
+    return load_model(folder, select_kernels(*kernels), EngineConfig(max_model_len=128, **options), shard)
 
 
 @torch.inference_mode()

@@ -78,7 +78,7 @@ def test_a_rows_logits_do_not_depend_on_how_many_rows_run(folder):
 def test_the_forward_reads_no_value_on_the_host(folder):
     """A tensor on the meta device has no values, so any read raises."""
     pytest.importorskip("triton")
-    model = model_of(folder, ("meta", "bfloat16", "triton"), dummy=True)
+    model = model_of(folder, ("meta", "bfloat16", "triton"), load_format="dummy")
     assert raw_logits(model, IDS).shape == (len(IDS), 320)
 
 

@@ -18,7 +18,6 @@ from unmask.engine.worker.first_start import compile_ahead, rehearse
 from unmask.kernels.select import select_kernels
 from unmask.kernels.triton.compiling import CompileError
 from unmask.kernels.triton.launch import Launcher
-from unmask.models.loading.build import LoadOptions
 from unmask.models.loading.folder import ModelFolder
 
 
@@ -59,7 +58,7 @@ def main():
     kernels.launch = launcher = Launcher(Device("meta"), driver.target)
     seen = {"failures": [failure(launcher.ahead), failure(lambda: nullcontext(launcher))]}
 
-    start = ModelFolder.find("demo"), kernels, LoadOptions(), EngineConfig(max_num_batched_tokens=64, max_num_seqs=4)
+    start = ModelFolder.find("demo"), kernels, EngineConfig(max_num_batched_tokens=64, max_num_seqs=4)
     compile_ahead(*start)
     seen["ahead"], threads[:] = threads[:], []
     rehearse(*start)

@@ -34,7 +34,7 @@ from unmask.kernels.triton.router import select_in_blocks
 from unmask.kernels.triton.tables import Tile
 from unmask.kernels.triton.tiles import Target
 from unmask.models.base import SideInputs
-from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.build import load_model
 from unmask.models.loading.folder import ModelFolder
 
 META = torch.device("meta")
@@ -118,7 +118,7 @@ def model(kernels, name, quantization, row_counts):
     """Forwards and logits of a real model, for one request and for many."""
     with tempfile.TemporaryDirectory() as path:
         folder = ModelFolder.find(str(model_folder(one_layer_of_each_kind(name), Path(path))))
-        network = load_model(folder, kernels, LoadOptions(dummy=True, quantization=quantization))
+        network = load_model(folder, kernels, EngineConfig(load_format="dummy", quantization=quantization))
     caches = [kernels.new_kv_cache(100_000, 16, *shape) for shape in network.kv_shapes]
     for rows in row_counts:
         for requests in 1, min(rows, 256):

@@ -20,12 +20,12 @@ from tests.support import (
     tiny_llm,
     token_ids,
 )
-from unmask import ModelError, ParameterError, SamplingParams
+from unmask import EngineConfig, ModelError, ParameterError, SamplingParams
 from unmask.batch.output.manifest import model_digest
 from unmask.decoders.plan import RowMode
 from unmask.models.loading import checkpoint
 from unmask.models.loading.adapter import find_adapter
-from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.build import find_model
 
 DREAM, NEMOTRON, IDS = DATA / "dream", DATA / "nemotron", random_prompt(21)
 Q0 = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -162,7 +162,7 @@ def test_a_batch_job_takes_a_retrained_adapter_for_another_model(tmp_path):
     folder, digests = make(tmp_path)[0], set()
     for content in ("before", "after"):
         (folder / "adapter_model.safetensors").write_text(content)
-        digests.add(model_digest(ModelFolder.find(str(DREAM)), str(folder)))
+        digests.add(model_digest(find_model(EngineConfig(model=str(DREAM), adapter=str(folder)))))
     assert len(digests) == 2
 
 

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from tests.diffusion_gemma import tiny
 from tests.families.support import random_prompt, raw_logits
 from tests.support import DATA, edited_copy, load_cases, run_cases, thread_shards, tiny_llm, token_ids
-from unmask import ModelError, ParameterError
+from unmask import EngineConfig, ModelError, ParameterError
 from unmask.kernels.select import select_kernels
-from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.build import load_model
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Shard
 
@@ -74,9 +74,9 @@ def pair(source, path, scheme, config=None, widths=None, after=lambda tensors: N
     return quantized, edited_copy(source, path / "dense", config, lambda tensors: tensors.update(values))
 
 
-def logits(folder, backend="reference", **options):
+def logits(folder, backend="reference", shard=None, **options):
     kernels = select_kernels("cpu", "float32", backend)
-    model = load_model(ModelFolder.find(str(folder)), kernels, LoadOptions(max_model_len=64, **options))
+    model = load_model(ModelFolder.find(str(folder)), kernels, EngineConfig(max_model_len=64, **options), shard)
     return raw_logits(model, random_prompt(12))
 
 
@@ -114,7 +114,7 @@ def test_a_declaration_that_leaves_the_weights_alone(tmp_path, key):
 def test_the_scheme_also_covers_a_vision_tower(tmp_path, scheme):
     def tower(folder):
         kernels = select_kernels("cpu", "float32", "reference")
-        vision = load_model(ModelFolder.find(str(folder)), kernels, LoadOptions(max_model_len=64)).vision
+        vision = load_model(ModelFolder.find(str(folder)), kernels, EngineConfig(max_model_len=64)).vision
         return vision.embed(vision.largest())
 
     source = tiny.build(tmp_path / "gemma")

@@ -8,17 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.families.support import random_prompt, raw_logits
+from tests.families.support import model_of, random_prompt, raw_logits
 from tests.support import DATA, edited_copy, thread_shards
 from unmask import ModelError, ParameterError
 from unmask.cli.main import run
 from unmask.kernels.formats import FORMATS
 from unmask.kernels.formats.base import QuantizedTensor
-from unmask.kernels.select import select_kernels
 from unmask.models.loading import layouts
-from unmask.models.loading.build import LoadOptions, load_model
 from unmask.models.loading.checkpoint import CheckpointLayout
-from unmask.models.loading.folder import ModelFolder
 
 MODEL, IDS = DATA / "sdar_moe", random_prompt(12)
 
@@ -70,8 +67,7 @@ def written(tmp_path):
 
 
 def logits(folder, **options):
-    kernels = select_kernels("cpu", "float32", "reference")
-    return raw_logits(load_model(ModelFolder.find(str(folder)), kernels, LoadOptions(max_model_len=64, **options)), IDS)
+    return raw_logits(model_of(folder, ("cpu", "float32", "reference"), **options), IDS)
 
 
 def test_quantizing_while_loading_or_ahead_gives_what_the_rounded_values_give(written, tmp_path):
@@ -95,8 +91,9 @@ def test_a_shard_rounds_its_columns_as_the_whole_matrix_does():
 
 
 def test_dummy_weights_follow_the_declared_format(written):
-    dummy = logits(written, dummy=True)
-    assert dummy.equal(logits(MODEL, dummy=True, quantization="toy")) and not dummy.equal(logits(MODEL, dummy=True))
+    dummy = logits(written, load_format="dummy")
+    assert dummy.equal(logits(MODEL, load_format="dummy", quantization="toy"))
+    assert not dummy.equal(logits(MODEL, load_format="dummy"))
 
 
 def test_what_cannot_load_is_refused_by_name(written, tmp_path):

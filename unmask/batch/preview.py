@@ -17,7 +17,7 @@ from unmask.config.engine import EngineConfig
 from unmask.engine.inputs.defaults import RequestDefaults
 from unmask.engine.inputs.processor import InputProcessor
 from unmask.entrypoints.rounds import Work
-from unmask.models.loading.build import LoadOptions, outline
+from unmask.models.loading.build import outline
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.registry import scheme_of, tokenizer_of
 
@@ -51,7 +51,7 @@ def _input_processor(config: EngineConfig) -> InputProcessor:
     folder = replace(ModelFolder.find(config.model, config.revision), dummy=config.load_format == "dummy")
     folder = folder.with_tokenizer(config.tokenizer, config.tokenizer_revision, config.chat_template)
     defaults = RequestDefaults(config.request_defaults(), scheme_of(folder, config.variant, config.adapter))
-    model, _ = outline(folder, LoadOptions(dummy=True, max_model_len=config.max_model_len))
+    model, _ = outline(folder, EngineConfig(load_format="dummy", max_model_len=config.max_model_len))
     # The sizes of the KV pool and of a forward depend on the device, so here they limit nothing.
     sizes = dict.fromkeys(("num_pages", "page_size", "slots", "max_rows", "max_requests"), 2**31)
     runner: Any = SimpleNamespace(model=model, head=SimpleNamespace(processors=()), **sizes)

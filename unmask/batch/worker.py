@@ -69,8 +69,7 @@ class _BaseWorker:
         self.engine.close()
 
     def identify(self) -> Identity:
-        digest = model_digest(self.engine.folder, self.engine.config.adapter)
-        return Identity(digest, self._decoding, self.engine.describe())
+        return Identity(model_digest(self.engine.folder), self._decoding, self.engine.describe())
 
 
 class Worker(_BaseWorker):

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from unmask.engine.worker.start import kernels_for, new_scheduler, start_runner
 from unmask.kernels.interface import Stat
 from unmask.mixins import APDCommitMixin, EditWritesMixin
 from unmask.models.defaults import check_special_ids
-from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.build import find_model
 from unmask.models.registry import scheme_of, tokenizer_of
 from unmask.sampler.batch import OpenBlock, SampleBatch, int32
 from unmask.sampler.grammar.constraint import Constraint
@@ -57,7 +57,7 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        folder = replace(ModelFolder.find(config.model, config.revision), dummy=config.load_format == "dummy")
+        folder = find_model(config)
         self.folder = folder.with_tokenizer(config.tokenizer, config.tokenizer_revision, config.chat_template)
         self.kernels = kernels_for(config, self.folder)
         self.scheme = scheme_of(self.folder, config.variant, config.adapter)

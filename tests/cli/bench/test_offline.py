@@ -10,12 +10,12 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from tests.support import DATA, SDAR, tiny_llm
-from unmask import LLM, SamplingParams
+from unmask import LLM, EngineConfig, SamplingParams
 from unmask.cli.bench.offline import Offline
 from unmask.cli.bench.shapes import SHAPES, model_folder
 from unmask.cli.bench.workload import Item, Load, Point, points_of, random_items
 from unmask.demo.tasks import TASKS
-from unmask.models.loading.build import LoadOptions, outline
+from unmask.models.loading.build import outline
 from unmask.models.loading.folder import ModelFolder
 
 TINY = ("--model", SDAR, "--device", "cpu", "--max-model-len", 256)
@@ -154,8 +154,8 @@ def test_the_26b_shape_is_the_published_one():
     [("sdar-small", 0.1), ("sdar-1.7b", 2.03), ("sdar-8b", 8.19), ("llada-8b", 8.02), ("llada2-mini", 16.26)],
 )
 def test_the_shapes_have_their_models_count_of_weights(tmp_path, name, billions):
-    folder, options = ModelFolder.find(str(model_folder(SHAPES[name], tmp_path))), LoadOptions(True, max_model_len=8)
-    held = outline(folder, options)[1].nbytes
+    folder = ModelFolder.find(str(model_folder(SHAPES[name], tmp_path)))
+    held = outline(folder, EngineConfig(load_format="dummy", max_model_len=8))[1].nbytes
     assert held / 2e9 == pytest.approx(billions, abs=0.005)
 
 

@@ -159,16 +159,15 @@ def _source_of(module: str) -> Path:
     return Path(getattr(sys.modules.get(module), "__file__", None) or module)
 
 
-def model_digest(folder: "ModelFolder", adapter: str | None = None) -> str:
-    from unmask.models.loading.adapter import CONFIG, WEIGHTS, find_adapter  # it imports torch
+def model_digest(folder: "ModelFolder") -> str:
+    from unmask.models.loading.adapter import CONFIG, WEIGHTS  # it imports torch
 
     found = {file for pattern in MODEL_FILES for file in folder.path.glob(pattern)}
     files = sorted(file for file in found | {folder.path / name for name in folder.weight_files()} if file.is_file())
     if other := folder.tokenizer_folder:
         files += sorted(file for name in MODEL_FILES if "*" not in name for file in other.path.glob(name))
-    if adapter:
-        path = find_adapter(adapter).path
-        files += [path / CONFIG, path / WEIGHTS]
+    if adapter := folder.adapter:
+        files += [adapter.path / CONFIG, adapter.path / WEIGHTS]
     return xxhash.xxh3_128_hexdigest(" ".join(map(digest, files)).encode())
 
 

@@ -25,7 +25,7 @@ from unmask.engine.worker.warm_up import profile_run, warm_up
 from unmask.kernels.check import launch_at_vocabulary
 from unmask.kernels.triton import TritonKernels
 from unmask.kernels.triton.tables import cache_folder, source_digest
-from unmask.models.loading.build import LoadOptions, build_unread, outline
+from unmask.models.loading.build import build_unread, outline
 from unmask.models.loading.folder import ModelFolder
 
 logger = logging.getLogger(__name__)
@@ -35,21 +35,19 @@ MAPPED_FILES = Path("/proc/self/maps")
 COMPILER_VARIABLES = "TRITON_", "LLVM_", "DISABLE_", "PTXAS_", "CUBLAS", "NVIDIA_TF32"  # prefixes of their names
 
 
-def compile_and_check_once(
-    folder: ModelFolder, kernels: TritonKernels, options: LoadOptions, config: EngineConfig
-) -> None:
+def compile_and_check_once(folder: ModelFolder, kernels: TritonKernels, config: EngineConfig) -> None:
     """Does nothing if an earlier start passed the same check, which also left the binaries in Triton's cache.
 
     A check that passes leaves a file with all the facts that its verdict rests on. Other content counts as no file.
     """
-    facts = {"version": VERSION} | _machine(kernels) | _workload(folder, kernels, options, config)
+    facts = {"version": VERSION} | _machine(kernels) | _workload(folder, kernels, config)
     content = json.dumps(facts, indent=1, default=str).encode()
     path = cache_folder() / "checks" / f"{xxhash.xxh3_128_hexdigest(content)}.json"
     with suppress(OSError):
         if path.read_bytes() == content:
             return
-    compile_ahead(folder, kernels, options, config)
-    check_at_real_shapes(folder, kernels, options, config)
+    compile_ahead(folder, kernels, config)
+    check_at_real_shapes(folder, kernels, config)
     with suppress(OSError):  # Where the cache cannot be written, every start repeats the check.
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
@@ -57,20 +55,20 @@ def compile_and_check_once(
     torch.cuda.empty_cache()
 
 
-def compile_ahead(folder: ModelFolder, kernels: TritonKernels, options: LoadOptions, config: EngineConfig) -> None:
+def compile_ahead(folder: ModelFolder, kernels: TritonKernels, config: EngineConfig) -> None:
     """Compiles every kernel variant that the engine will launch, on several threads."""
     Console(stderr=True).print("Compiling and checking the GPU kernels. Later starts skip this.")
     twin = kernels.on_meta()
     with kernels.launch.ahead() as twin.launch:
         try:
-            rehearse(folder, twin, options, config)
+            rehearse(folder, twin, config)
         except Exception:  # a model may need values. Any real fault comes again in the real warm-up
             logger.info("The model does not run without values, so some kernels compile one by one", exc_info=True)
 
 
-def rehearse(folder: ModelFolder, kernels: TritonKernels, options: LoadOptions, config: EngineConfig) -> None:
+def rehearse(folder: ModelFolder, kernels: TritonKernels, config: EngineConfig) -> None:
     """Builds one rank's runner with `kernels`, which are on the meta device, and launches all that it can."""
-    model, _ = build_unread(folder, kernels, options)
+    model, _ = build_unread(folder, kernels, config)
     model.vision = None  # it is transformers' own, which reads values and launches none of our kernels
     runner = Runner(model, replace(config, logits_processors=()), banned=0)  # users' classes are built only once
     runner.use_pages(PoolSizes(1, 1))
@@ -98,11 +96,9 @@ def _machine(kernels: TritonKernels) -> dict[str, object]:
     }
 
 
-def _workload(
-    folder: ModelFolder, kernels: TritonKernels, options: LoadOptions, config: EngineConfig
-) -> dict[str, object]:
+def _workload(folder: ModelFolder, kernels: TritonKernels, config: EngineConfig) -> dict[str, object]:
     """The shapes, types and limits at which the kernels will run. Only building the model tells its weights'."""
-    model, load = outline(folder, options, kernels)
+    model, load = outline(folder, config, kernels)
     budget = KVBudget(model, config, kernels.device.type)
     return {
         "backend": {name: value for name, value in vars(kernels).items() if name not in ("device", "launch")},

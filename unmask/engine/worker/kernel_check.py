@@ -14,7 +14,7 @@ from unmask.kernels.interface import AttentionBatch, Kernels, SamplingMetadata
 from unmask.kernels.lockstep import Lockstep
 from unmask.kernels.reference import PlainWeight
 from unmask.models.base import SideInputs
-from unmask.models.loading.build import LoadOptions, build_unread
+from unmask.models.loading.build import build_unread
 from unmask.models.loading.folder import ModelFolder
 
 CONTEXT = 2048  # past a sliding window, and long enough for attention to split its keys
@@ -23,16 +23,11 @@ FEW_ROWS = 32  # Up to so many rows, every table of tiles writes the logits, whi
 
 @torch.inference_mode()
 def check_at_real_shapes(
-    folder: ModelFolder,
-    kernels: Kernels,
-    options: LoadOptions,
-    config: EngineConfig,
-    min_rows: int = 1,
-    lockstep: Lockstep | None = None,
+    folder: ModelFolder, kernels: Kernels, config: EngineConfig, min_rows: int = 1, lockstep: Lockstep | None = None
 ) -> None:
     """Runs the model on random weights, at each power of two of rows. Raises at the first kernel that disagrees."""
     lockstep, device = lockstep or Lockstep(kernels), kernels.device
-    model, _ = build_unread(folder, lockstep.kernels, options)
+    model, _ = build_unread(folder, lockstep.kernels, config)
     budget, page_size = KVBudget(model, config, device.type), config.page_size
     max_rows, pages = budget.max_rows, -(-budget.max_rows // page_size)
     kinds = zip(model.kv_windows, model.kv_shapes, strict=True)

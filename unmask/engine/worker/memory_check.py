@@ -14,10 +14,9 @@ from unmask.engine.worker.kv_pools import KVBudget
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.interface import Kernels
 from unmask.kernels.memory import free_memory
-from unmask.models.loading.build import LoadOptions, outline
+from unmask.models.loading.build import outline
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.layouts import declared_layout
-from unmask.models.loading.loader import Shard
 
 # These two estimates are low, so that nothing that fits is refused. A GPU later measures the true peak.
 HIDDEN_STATES_A_ROW = 8
@@ -35,9 +34,9 @@ class Needs(NamedTuple):
     request_kv: int  # with room for a real request
 
 
-def weigh(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> Needs:
+def weigh(folder: ModelFolder, kernels: Kernels, config: EngineConfig) -> Needs:
     """Works out the memory from an outline of the model, which also checks the name and shape of every tensor."""
-    model, load = outline(folder, options, kernels)
+    model, load = outline(folder, config, kernels)
     budget = KVBudget(model, config, kernels.device.type)
     activations = budget.max_rows * HIDDEN_STATES_A_ROW * model.hidden_size * kernels.dtype.itemsize
     logits = LOGITS_CHUNKS * chunk_rows(model.vocab_size, kernels.device) * model.vocab_size * 4
@@ -46,14 +45,14 @@ def weigh(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: E
     return Needs(load.nbytes, step, *(budget.nbytes(budget.fixed(config.num_pages or count)) for count in pages))
 
 
-def require_room(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> None:
+def require_room(folder: ModelFolder, kernels: Kernels, config: EngineConfig) -> None:
     if kernels.device.type == "cuda":  # a dropped engine's memory counts as free only after both
         gc.collect()
         torch.cuda.empty_cache()
-    needs, free = weigh(folder, kernels, options, config), _free(kernels, config)
+    needs, free = weigh(folder, kernels, config), _free(kernels, config)
     if needs.weights + needs.step + needs.kv <= free:
         return
-    cures = ", or with ".join(_cures(folder, kernels, options, config, needs))
+    cures = ", or with ".join(_cures(folder, kernels, config, needs))
     advice = f"{kernels.device} has {free / 1e9:.1f} GB free. " + (
         f"It would fit with {cures}" if cures else "No one option is sure to make it fit"
     )
@@ -68,9 +67,7 @@ def _free(kernels: Kernels, config: EngineConfig) -> int:
     return free_memory(kernels.device, 1.0 if config.num_pages else config.gpu_memory_utilization)
 
 
-def _cures(
-    folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig, needs: Needs
-) -> list[str]:
+def _cures(folder: ModelFolder, kernels: Kernels, config: EngineConfig, needs: Needs) -> list[str]:
     """For each option, the mildest value with which the model fits, if there is one."""
     on_gpu, free = kernels.device.type == "cuda", _free(kernels, config)
     candidates: dict[str, list[object]] = {
@@ -88,10 +85,8 @@ def _cures(
     for name, values in candidates.items():
         for value in values:
             other = replace(config, **{name: value})  # type: ignore[arg-type]
-            shard = Shard(0, other.tensor_parallel_size)
-            loaded = replace(options, quantization=other.quantization, max_model_len=other.max_model_len, shard=shard)
             with suppress(ModelError, ParameterError):  # The model cannot be split or quantized so, or is shorter.
-                then = weigh(folder, kernels, loaded, other)
+                then = weigh(folder, kernels, other)
                 if then.weights + STEP_MARGIN * then.step + then.request_kv <= _free(kernels, other):
                     cures.append(f"{name}={value!r}")
                     break

@@ -30,7 +30,7 @@ from unmask.engine.worker.runner import Runner
 from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import GenerationError, ModelError
 from unmask.kernels.interface import Kernels
-from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.build import load_model
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.loader import Shard
 
@@ -137,14 +137,15 @@ class Ranks:
         self._watchers: list[threading.Thread] = []
         self._aborting = threading.Lock()
 
-    def start(self, config: EngineConfig, folder: ModelFolder, options: LoadOptions, threads: int) -> None:
+    def start(self, config: EngineConfig, folder: ModelFolder, threads: int) -> None:
         # The lists in a config hold the user's classes, which only rank 0 runs and a child may be unable to import.
         lists: dict[str, Any] = {name: () for name, value in vars(config).items() if isinstance(value, list | tuple)}
         config = replace(config, **lists)
-        folder = ModelFolder(folder.name, folder.path.absolute())  # without what it has cached, such as the tokenizer
+        # The ranks need no tokenizer, and a copy of the folder leaves behind what it has cached.
+        folder = replace(folder, path=folder.path.absolute(), on_hub=False, tokenizer_folder=None)
         for group in self.groups[1:]:
             self.members.append(rank := Rank(group.shard.rank))
-            rank.send(cloudpickle.dumps((group, config, folder, replace(options, shard=group.shard), threads)))
+            rank.send(cloudpickle.dumps((group, config, folder, threads)))
 
     def connect(self) -> None:
         """Waits until every rank has loaded and joined the group."""
@@ -197,21 +198,19 @@ class Ranks:
 
 
 class ParallelRunner(Runner):
-    def __init__(
-        self, folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig, banned: int
-    ) -> None:
+    def __init__(self, folder: ModelFolder, kernels: Kernels, config: EngineConfig, banned: int) -> None:
         size, device = config.tensor_parallel_size, kernels.device
         self.ranks = Ranks(size, device)
         self._group = self.ranks.groups[0]
         self._close = weakref.finalize(self, self.ranks.close)  # an engine that is dropped ends its ranks too
-        own, threads = replace(options, shard=self._group.shard), torch.get_num_threads()
+        threads = torch.get_num_threads()
         share = max(1, threads // size)
         if device.type == "cpu":
             torch.set_num_threads(share)
         self._restore_threads = weakref.finalize(self, torch.set_num_threads, threads)
         with self._in_lockstep(ModelError):
-            self.ranks.start(config, folder, options, share)
-            model = load_model(folder, kernels, own)
+            self.ranks.start(config, folder, share)
+            model = load_model(folder, kernels, config, self._group.shard)
             self.ranks.connect()
             super().__init__(model, config, banned)
             make_ready(self, config, self._group.min)

@@ -22,19 +22,17 @@ from unmask.engine.worker.runner import Runner
 from unmask.engine.worker.start import kernels_for
 from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import GenerationError, ModelError, ParameterError
-from unmask.models.loading.build import LoadOptions, load_model
+from unmask.models.loading.build import load_model
 from unmask.models.loading.folder import ModelFolder
 
 
-def follow(
-    link: Connection, group: Group, config: EngineConfig, folder: ModelFolder, options: LoadOptions, threads: int
-) -> None:
+def follow(link: Connection, group: Group, config: EngineConfig, folder: ModelFolder, threads: int) -> None:
     torch.set_num_threads(threads)
     kernels = kernels_for(replace(config, device=str(group.device)), folder)
     if kernels.device.type == "cuda":
         torch.cuda.set_device(kernels.device)
-    require_room(folder, kernels, options, config)
-    model = load_model(folder, kernels, options)
+    require_room(folder, kernels, config)
+    model = load_model(folder, kernels, config, group.shard)
     link.send(None)
     link.recv()
     group.connect()

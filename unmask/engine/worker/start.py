@@ -14,7 +14,7 @@ from unmask.errors import ParameterError
 from unmask.kernels.check import require_sound
 from unmask.kernels.interface import Kernels
 from unmask.kernels.select import select_kernels
-from unmask.models.loading.build import LoadOptions, load_model, load_options
+from unmask.models.loading.build import load_model
 from unmask.models.loading.folder import ModelFolder
 from unmask.models.loading.layouts import declared_layout
 from unmask.scheduler.page_manager import PageManager
@@ -36,24 +36,23 @@ def start_runner(config: EngineConfig, folder: ModelFolder, kernels: Kernels, ba
     if device.type == "cuda" and device.index + size > torch.cuda.device_count():
         message = f"tensor_parallel_size={size} needs that many GPUs, from {device} on"
         raise ParameterError("tensor_parallel_size", message)
-    options = load_options(config, folder)
-    require_room(folder, kernels, options, config)
-    _require_sound_kernels(folder, kernels, options, config)
+    require_room(folder, kernels, config)
+    _require_sound_kernels(folder, kernels, config)
     if size > 1:
-        return ParallelRunner(folder, kernels, options, config, banned)
-    runner = Runner(load_model(folder, kernels, options), config, banned)
+        return ParallelRunner(folder, kernels, config, banned)
+    runner = Runner(load_model(folder, kernels, config), config, banned)
     make_ready(runner, config)
     return runner
 
 
-def _require_sound_kernels(folder: ModelFolder, kernels: Kernels, options: LoadOptions, config: EngineConfig) -> None:
+def _require_sound_kernels(folder: ModelFolder, kernels: Kernels, config: EngineConfig) -> None:
     """Refuses faulty kernels. Triton's code depends on the shapes, so it is checked at the model's own."""
     if kernels.name == "triton" and kernels.device.type == "cuda":
         from unmask.engine.worker.first_start import compile_and_check_once  # triton is for Linux only
 
-        compile_and_check_once(folder, kernels, options, config)  # type: ignore[arg-type]
+        compile_and_check_once(folder, kernels, config)  # type: ignore[arg-type]
     elif kernels.name == "triton" and kernels.device.type == "cpu":  # the interpreter takes seconds for a few rows
-        check_at_real_shapes(folder, kernels, options, replace(config, max_num_batched_tokens=3, max_num_seqs=1), 3)
+        check_at_real_shapes(folder, kernels, replace(config, max_num_batched_tokens=3, max_num_seqs=1), 3)
     elif kernels.name == "cpu":
         require_sound(kernels)
 

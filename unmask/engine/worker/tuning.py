@@ -29,8 +29,7 @@ from unmask.kernels.triton.compiling import CompileError
 from unmask.kernels.triton.launch import Launcher
 from unmask.kernels.triton.tables import Entry, Problem, Table, Tile, write_tuned
 from unmask.kernels.triton.tiles import power_of_two
-from unmask.models.loading.build import load_options
-from unmask.models.loading.folder import ModelFolder
+from unmask.models.loading.build import find_model
 
 MARGIN = 0.97  # A candidate must take at most this share of the untuned time. Smaller gains are mostly noise.
 
@@ -47,7 +46,7 @@ class Outcome:
 @torch.inference_mode()
 def tune(config: EngineConfig) -> tuple[list[Outcome], Path]:
     """Tunes for the model of `config`, and stores the chip's table. What it held for other shapes is kept."""
-    folder = replace(ModelFolder.find(config.model, config.revision), dummy=config.load_format == "dummy")
+    folder = find_model(config)
     kernels = kernels_for(config, folder)
     if not isinstance(kernels, TritonKernels):
         message = (
@@ -55,10 +54,9 @@ def tune(config: EngineConfig) -> tuple[list[Outcome], Path]:
         )
         raise ParameterError("backend", message)
     chip, tuner = kernels.launch.target, Tuner(kernels)
-    options = load_options(config, folder)
     with torch.cuda.device(kernels.device if kernels.device.type == "cuda" else -1):
         with tuner.using(()):
-            check_at_real_shapes(folder, kernels, options, config, lockstep=tuner.lockstep)
+            check_at_real_shapes(folder, kernels, config, lockstep=tuner.lockstep)
         outcomes = [tuner.best(*each) for each in track(tuner.work.items(), "Tuning", console=Console(stderr=True))]
     measured = [problem for outcome in outcomes for problem in outcome.problems]
     kept = [entry for entry in chip.tuned if not any(map(entry.covers, measured))]

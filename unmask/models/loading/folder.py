@@ -99,6 +99,8 @@ class ModelFolder:
     tokenizer_folder: "ModelFolder | None" = None  # where the tokenizer is, if not here
     chat_template: str | None = None  # in place of the tokenizer's
     dummy: bool = False  # its weights will be made up, so its special tokens need not be known
+    adapter: "ModelFolder | None" = None  # merged into the weights
+    draft_adapter: "ModelFolder | None" = None  # kept beside them
 
     @classmethod
     def find(cls, model: str, revision: str | None = None) -> "ModelFolder":

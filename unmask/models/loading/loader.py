@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Literal
 
@@ -15,7 +15,6 @@ from unmask.kernels.formats.base import WeightFormat
 from unmask.kernels.interface import Kernels, Storage, Weight
 from unmask.models.loading.adapter import Adapter
 from unmask.models.loading.checkpoint import Checkpoint, StoredMatrix
-from unmask.models.loading.folder import ModelFolder
 
 Split = Literal["rows", "columns"] | None
 MAX_CONTEXT = 2**30  # positions are int32, and a window is added to them
@@ -42,17 +41,6 @@ class Shard:
             )
         first = self.rank * units // self.size
         return range(first * unit, (first + max(1, units // self.size)) * unit) if self.size > 1 else range(length)
-
-
-@dataclass(frozen=True, slots=True)
-class LoadOptions:
-    dummy: bool = False
-    quantization: str | None = None  # the format to quantize to while loading
-    max_model_len: int | None = None
-    shard: Shard = field(default_factory=Shard)
-    adapter: ModelFolder | None = None  # merged into the weights
-    draft_adapter: ModelFolder | None = None  # kept beside them
-    variant: str | None = None  # the one that was asked for
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +86,8 @@ class Loader:
         source: Checkpoint,
         kernels: Kernels,
         format: WeightFormat | None,
-        options: LoadOptions,
+        max_model_len: int | None,
+        shard: Shard,
         adapter: Adapter | None,
         reads: bool,
     ) -> None:
@@ -106,8 +95,8 @@ class Loader:
 
         Unless it `reads`, it only checks names and shapes, and makes room. `adapter` is the one to merge.
         """
-        self.source, self.kernels, self.format, self.options, self.adapter = source, kernels, format, options, adapter
-        self.shard = options.shard
+        self.source, self.kernels, self.format, self.adapter = source, kernels, format, adapter
+        self.max_model_len, self.shard = max_model_len, shard
         self.coarse = format is not None and format.bits < 8  # a family may then spare its sensitive matrices
         self.nbytes = 0
         self.weights: list[LoadedWeight] = []  # in the order in which the constructor asked for them
@@ -129,7 +118,7 @@ class Loader:
 
     def context(self, trained: int) -> int:
         """The model's context: `max_model_len`, or by default the `trained` one."""
-        if (context := self.options.max_model_len or trained) > trained:
+        if (context := self.max_model_len or trained) > trained:
             raise ParameterError("max_model_len", f"max_model_len is past the model's context of {trained} tokens")
         if context > MAX_CONTEXT:
             message = f"a context of {context} tokens is past the limit of {MAX_CONTEXT}"

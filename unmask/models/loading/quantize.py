@@ -9,13 +9,13 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
+from unmask.config.engine import EngineConfig
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.formats import DEFAULT_FORMAT, format_named
 from unmask.kernels.formats.base import QuantizedTensor
 from unmask.models.loading.build import outline
 from unmask.models.loading.folder import INDEX, WEIGHTS, ModelFolder
 from unmask.models.loading.layouts import FORMAT_KEY, FORMAT_VERSION, WRITTEN, declared_layout
-from unmask.models.loading.loader import LoadOptions
 from unmask.models.registry import VARIANT_KEY, family_of, variant_of
 
 SHARD_BYTES = 2 * 10**9  # one shard is in memory at a time
@@ -49,7 +49,7 @@ def quantize_checkpoint(
     told = _told_by_name(folder, variant)
     if declared_layout(folder):
         raise ModelError(f"{model} is already quantized")
-    _, load = outline(folder, LoadOptions(quantization=quantization))
+    _, load = outline(folder, EngineConfig(quantization=quantization))
     source, rounded = load.source, load.rounded
     kept = sorted(source.entries.keys() - {matrix.name for matrix in rounded.values()})
 

@@ -32,7 +32,7 @@ class Update(Loader):
     def __init__(self, record: LoadRecord, new: Checkpoint, others: Collection[str]) -> None:
         """Runs the constructor, which is told that `new` has the `others` too. It raises if `new` does not fit."""
         # It gets no format, since `_fill` quantizes each matrix to whatever format its weight has.
-        super().__init__(new, record.kernels, None, record.options, record.adapter, True)
+        super().__init__(new, record.kernels, None, record.max_model_len, record.shard, record.adapter, True)
         self._record, self._others = record, others
         self._targets, self._old_values = iter(record.weights), iter(record.values)
         self._writes: dict[tuple[LoadedWeight, int], Callable[[], None]] = {}  # by weight and the index of its part
