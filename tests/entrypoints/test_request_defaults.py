@@ -103,8 +103,8 @@ def test_a_chat_request_is_resolved_once(own, monkeypatch):
 
 def test_equal_settings_are_resolved_once_and_no_request_sees_anothers(monkeypatch):
     inputs, made = tiny_llm().inputs, []
-    conflicts = Scheme.conflicts
-    monkeypatch.setattr(Scheme, "conflicts", lambda *given: made.append(1) or conflicts(*given))
+    resolve = Scheme.resolve
+    monkeypatch.setattr(Scheme, "resolve", lambda *given: made.append(1) or resolve(*given))
     sent = SamplingParams(max_tokens=4, stop=["a"], commit="static", steps=2, seed=1, cache_salt="mine")
     first = inputs.prepare([1], sent).params
     assert first.stop == ("a",)  # which nobody can edit

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from unmask.config.sampling import SamplingParams
-from unmask.decoders.base import Decoder, Scheme, Step, output_positions
+from unmask.decoders.base import DECODING, Decoder, Lack, Scheme, Step, output_positions
 from unmask.decoders.prompt import Prompt
-from unmask.decoders.settings import DECODING, Lack
 from unmask.sampler.batch import SampleRequest
 
 

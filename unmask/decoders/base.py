@@ -1,17 +1,17 @@
 """What the engine asks of every way of generating."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unmask.config.sampling import NEUTRAL, SamplingParams
+from unmask.config.sampling import NEUTRAL, SamplingParams, settings_in
+from unmask.config.tags import Thinking
 from unmask.decoders.plan import Plan
 from unmask.decoders.prompt import Prompt
-from unmask.decoders.settings import DECODING, Lack
 from unmask.errors import ParameterError
 from unmask.kernels.interface import Stat
 from unmask.sampler.batch import OpenBlock, SampleRequest
@@ -20,6 +20,7 @@ from unmask.scheduler.layout import Layout
 
 DEFAULT_MAX_TOKENS = 256
 CAUSAL = Layout()
+DECODING = settings_in("decoder", "commit")  # a scheme has only those of these that it names
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +50,9 @@ class Decoder(ABC):
 
     plan: Plan
     max_length: int  # the most that len(tokens) can reach
-    min_rows = 1  # the most rows that it may need in a single forward
+    min_rows = 1  # the most rows that it may need in a single forward, beside the spans of its first plan
     unconditional: Plan | None = None  # with classifier-free guidance, the sequence that runs beside it
+    to_score: Sequence[int] = ()  # given tokens whose log-probabilities are wanted, one for each of `plan.scored`
     in_order = False  # it writes strictly from left to right, so text that a grammar forces can be appended at once
 
     def __init__(self, request: SampleRequest, generated: Sequence[int]) -> None:
@@ -108,15 +110,9 @@ class Decoder(ABC):
         """The fields of `CompletionOutput` that only this kind of decoder fills in."""
         return {}
 
-    @property
-    def answer(self) -> range | None:
-        """The positions that a grammar applies to. None while a thought of unknown length is still before them."""
-        return range(self.generated[0], self.generated[-1] + 1)
-
-    @property
-    def thought_tokens(self) -> int:
-        """How many of the settled tokens are a thought that the decoder itself laid out. No stop applies to them."""
-        return 0
+    def new_thoughts(self) -> Thinking | None:
+        """For a decoder that lays out thoughts itself: how they stand, and those finished since the last call."""
+        return None
 
     @property
     def most_steps(self) -> int:
@@ -139,6 +135,14 @@ class Decoder(ABC):
         self.append(token, self.denoising_steps)
 
 
+class Lack(NamedTuple):
+    """Settings that a scheme cannot honour, since they would have no effect."""
+
+    names: Collection[str]
+    reason: str
+    because: tuple[str, ...] = ()  # the other settings whose values make it so
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scheme(ABC):
     """How a model generates: its defaults, its special tokens, and the decoder that it needs."""
@@ -159,9 +163,17 @@ class Scheme(ABC):
 
     def resolve(self, params: SamplingParams) -> SamplingParams:
         """The settings with every default filled in. Refuses those that would have no effect."""
+        if params.approximate_cache == "delayed" and not self.delays_cache:
+            message = (
+                "approximate_cache='delayed' is for block models whose masks are each predicted by their own row "
+                "alone: SDAR, SDAR-MoE, LLaDA2.0, DreamReasoner, Stable-DiffCoder and Tiny-A2D bd3lm"
+            )
+            raise ParameterError("approximate_cache", message)
         resolved = self.with_defaults(params)
-        for conflict in self.conflicts(params, resolved):
-            raise conflict
+        lacking = self.lacking(resolved)
+        for name, value in params.given().items():
+            if (lack := lacking.get(name)) and value != getattr(NEUTRAL, name):
+                raise ParameterError(name, f"{name} cannot be honoured: {lack.reason}", lack.because)
         return resolved
 
     def with_defaults(self, params: SamplingParams) -> SamplingParams:
@@ -169,24 +181,12 @@ class Scheme(ABC):
 
     def lacks(self, params: SamplingParams) -> Iterator[Lack]:
         """The settings that have no effect under the resolved `params`. A subclass yields its own first."""
-        yield Lack(DECODING - self.settings, "this model's way of decoding does not have it")
+        has = self.settings | {"approximate_cache"} if self.delays_cache else self.settings
+        yield Lack(DECODING - has, "this model's way of decoding does not have it")
 
     def lacking(self, params: SamplingParams) -> dict[str, Lack]:
         """The first of `lacks` that names each setting."""
         return {name: lack for lack in reversed(list(self.lacks(params))) for name in lack.names}
-
-    def conflicts(self, given: SamplingParams, resolved: SamplingParams) -> Iterator[ParameterError]:
-        """An error for each given setting that asks for something that this scheme lacks."""
-        if given.approximate_cache == "delayed" and not self.delays_cache:
-            message = (
-                "approximate_cache='delayed' is for block models whose masks are each predicted by their own row "
-                "alone: SDAR, SDAR-MoE, LLaDA2.0, DreamReasoner, Stable-DiffCoder and Tiny-A2D bd3lm"
-            )
-            yield ParameterError("approximate_cache", message)
-        lacking = self.lacking(resolved)
-        for name, value in given.given().items():
-            if (lack := lacking.get(name)) and value != getattr(NEUTRAL, name):
-                yield ParameterError(name, f"{name} cannot be honoured: {lack.reason}", lack.because)
 
     @abstractmethod
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:

@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from unmask.config.sampling import SamplingParams
-from unmask.decoders.base import Decoder, Step, output_positions
+from unmask.decoders.base import Decoder, Lack, Step, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.plan import Plan
 from unmask.decoders.prompt import Prompt
-from unmask.decoders.settings import Lack
 from unmask.errors import ParameterError
 from unmask.sampler.batch import OpenBlock, SampleRequest
 from unmask.scheduler.layout import Layout, Span
@@ -83,7 +82,7 @@ class BidirectionalDecoder(MaskedDecoder):
 
     def __init__(self, request: SampleRequest, generated: Sequence[int], scheme: Bidirectional, shortest: int) -> None:
         super().__init__(request, generated, scheme)
-        self.max_length = self.min_rows = len(self.tokens)
+        self.max_length = len(self.tokens)
         self._untried = range(shortest, len(generated) + 1) if shortest < len(generated) else range(0)
         self._tried: list[tuple[float, int]] = []  # each mean entropy, with its length
         self._plan_first()

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from unmask.config.sampling import SamplingParams
-from unmask.decoders.base import Decoder, Step, output_positions
+from unmask.decoders.base import Decoder, Lack, Step, output_positions
 from unmask.decoders.masked import WHO_HAS_CACHES, MaskedDecoder, MaskedScheme
 from unmask.decoders.open_blocks import MaskedBlock
 from unmask.decoders.plan import Plan
 from unmask.decoders.prompt import Prompt
-from unmask.decoders.settings import Lack
 from unmask.sampler.batch import SampleRequest
 from unmask.scheduler.layout import Layout, Span
 
@@ -42,17 +41,15 @@ class BlockDiffusion(MaskedScheme):
             yield Lack(
                 ["max_open_blocks"], "this model takes each block's first token from the finished block before it"
             )
-        if not (params.approximate_cache and self.delays_cache):
-            yield from super().lacks(params)
-            return
-        if params.approximate_cache != "delayed":
-            yield Lack(["approximate_cache"], f"{WHO_HAS_CACHES}; this model has 'delayed'")
-        if params.commit == "refine" or params.edit_threshold is not None:
-            reason = "edits and 'refine' need the written rows in every step, which the delayed cache leaves out"
-            yield Lack(["approximate_cache"], reason, ("commit", "edit_threshold"))
-        if (params.max_open_blocks or 1) > 1:
-            yield Lack(["approximate_cache"], "the delayed cache fills one block at a time", ("max_open_blocks",))
-        yield from (lack.without("approximate_cache") for lack in super().lacks(params))
+        if params.approximate_cache and self.delays_cache:
+            if params.approximate_cache != "delayed":
+                yield Lack(["approximate_cache"], f"{WHO_HAS_CACHES}; this model has 'delayed'")
+            if params.commit == "refine" or params.edit_threshold is not None:
+                reason = "edits and 'refine' need the written rows in every step, which the delayed cache leaves out"
+                yield Lack(["approximate_cache"], reason, ("commit", "edit_threshold"))
+            if (params.max_open_blocks or 1) > 1:
+                yield Lack(["approximate_cache"], "the delayed cache fills one block at a time", ("max_open_blocks",))
+        yield from super().lacks(params)
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
         if request.params.approximate_cache == "delayed":
@@ -66,6 +63,8 @@ class BlockDecoder(MaskedDecoder):
     A finished block's KV was computed while it still had masks. So its rows run once more, in the next block's first
     forward: the scheduler does that for any rows before the window that have no final KV.
     """
+
+    keeps_plan = True  # all the steps of a block run the same rows
 
     def __init__(self, request: SampleRequest, scheme: BlockDiffusion, max_model_len: int) -> None:
         generated = output_positions(request, max_model_len)
@@ -105,7 +104,8 @@ class BlockDecoder(MaskedDecoder):
             end = min(self.layout.reach(first), self.max_length)
             self.tokens += [self.scheme.mask_id] * (end - first)
             self._open(range(self.layout.cut(first), end), range(first, end))
-            if self.max_open == 1 and type(block := self.open[0]) is MaskedBlock and block.edit_threshold is None:
+            block = self.open[0]
+            if self.keeps_plan and self.max_open == 1 and type(block) is MaskedBlock and block.edit_threshold is None:
                 self._filling = block
 
     def _may_open_another(self) -> bool:
@@ -122,13 +122,10 @@ class DelayedCacheDecoder(BlockDecoder):
     The stale KV lasts only while its block is open, since a finished block runs once more like any other.
     """
 
+    keeps_plan = False
     _block: MaskedBlock | None = None  # the one that `_steps` counts for
     _steps = 0  # those that it had before the planned one
     _last_step: Plan  # the step before the next to be planned, with its own copy of the tokens and no proposals
-
-    def advance(self, step: Step, first: int) -> None:
-        """Never takes the short way, since every step has other rows."""
-        MaskedDecoder.advance(self, step, first)
 
     def plan_next(self) -> None:
         super().plan_next()
@@ -182,7 +179,7 @@ class PipelinedDecoder(BlockDecoder):
         super().__init__(request, scheme, max_model_len)
         prompt, size = self.generated[0], self.layout.block
         window = min(size * self.max_open, len(self.generated))
-        self.min_rows = min(max(prompt, size) + window, self.max_length) if scheme.shift else max(prompt, window)
+        self.min_rows = min(max(prompt, size) + window, self.max_length) if scheme.shift else window
 
     def _window_start(self) -> int:
         return super()._window_start() - self.scheme.shift

@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unmask.config.sampling import SamplingParams, settings_in
-from unmask.decoders.base import Decoder, Scheme, Step, output_positions
+from unmask.decoders.base import Decoder, Lack, Scheme, Step, output_positions
 from unmask.decoders.plan import Insert, Plan, RowMode
 from unmask.decoders.prompt import Image, Prompt
-from unmask.decoders.settings import Lack
 from unmask.errors import ParameterError
 from unmask.kernels.interface import Stat
 from unmask.sampler.batch import Flags, OpenBlock, SampleRequest
@@ -54,7 +53,6 @@ def lay_canvas(
     decoder.tokens += ids
     before = sorted([*spans, *(image.span for image in images)], key=lambda span: span.start)
     layout = Layout(spans=(*before, Span(start, end, max_anchor=start)))
-    decoder.min_rows = max(decoder.min_rows, *(span.end - span.start for span in layout.spans if span.bidirectional))
     canvas = Insert(start, end, RowMode.CANVAS)
     inserts = [Insert(image.span.start, image.span.end, RowMode.EMBEDDING, image=image) for image in images]
     decoder.plan = Plan(decoder.tokens, layout, start, start, [block], inserts=[*inserts, canvas])
@@ -161,9 +159,9 @@ class CanvasDecoder(Decoder):
         block, start = self.block, max(self.positions.start - words.reach, self.generated[0])
         tokens = (self.tokens[start : self.positions.start] + self.best.tolist())[: self.generated[-1] + 1 - start]
         found = {(start + at, tokens[at]) for at in words.ends(tokens) if start + at in self.positions}
-        if found <= block.banned:  # only a mixin can write one again
+        if found <= (banned := block.banned or frozenset()):  # only a mixin can write one again
             return False
-        block.banned, block.step = block.banned | found, block.step - 1
+        block.banned, block.step = banned | found, block.step - 1
         return True
 
 

@@ -53,9 +53,9 @@ class Constrained:
         """Chooses the check that suits the step which the decoder has planned."""
         decoder, constraint = self._decoder, self._constraint
         if is_first := self._check is None:
-            if (answer := decoder.answer) is None:
+            if decoder.request.thought_end is None:
                 return
-            constraint.begin(answer, decoder.request.params.min_tokens or 0)
+            constraint.begin(decoder.request.answer, decoder.request.params.min_tokens or 0)
         if isinstance(decoder, MaskedDecoder) and decoder.open:
             self._check = _Blocks(decoder, constraint)
         elif isinstance(decoder, CanvasDecoder):
@@ -67,11 +67,10 @@ class Constrained:
 
     def _may_use_spare(self) -> bool:
         """Whether the first token is final once it is written, and a spare is what a guided step would propose."""
-        request, blocks = self._decoder.request, self._decoder.plan.blocks
-        params = request.params
+        params, blocks = self._decoder.request.params, self._decoder.plan.blocks
         if params.logprobs is not None or params.min_p or params.bad_words or params.allowed_token_ids:
             return False
-        return bool(blocks) and blocks[0].edit_threshold is None and not (blocks[0].keeps_best or request.bans_tokens)
+        return any(b.edit_threshold is None and b.banned is None and not b.keeps_best for b in blocks[:1])
 
     def _check_first_token(self, step: Step, first: int) -> None:
         """Puts the spare in the place of the answer's first token, if the grammar rejects that."""

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from unmask.config.sampling import SamplingParams
-from unmask.decoders.base import Decoder, Step
+from unmask.decoders.base import Decoder, Lack, Step
 from unmask.decoders.block import BlockDecoder, BlockDiffusion
 from unmask.decoders.plan import Insert, RowMode
 from unmask.decoders.prompt import Prompt
-from unmask.decoders.settings import Lack
 from unmask.sampler.batch import SampleRequest
 
 SURE = 0.9  # a full block ends once every confidence in it is at least this

@@ -10,11 +10,11 @@ from itertools import accumulate
 from typing import Any
 
 from unmask.config.sampling import NEUTRAL, SamplingParams, settings_in
-from unmask.decoders.base import CAUSAL, DEFAULT_MAX_TOKENS, Decoder, Step, output_positions
+from unmask.config.tags import Thinking
+from unmask.decoders.base import CAUSAL, DEFAULT_MAX_TOKENS, Decoder, Lack, Step, output_positions
 from unmask.decoders.bidirectional import seen_whole
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.prompt import Prompt
-from unmask.decoders.settings import Lack
 from unmask.errors import ContextLengthError
 from unmask.sampler.batch import SampleRequest
 from unmask.sampler.random import Stream, uniform
@@ -68,10 +68,8 @@ class _FloatingBlocks(MaskedDecoder):
 
     def __init__(self, request: SampleRequest, generated: range, scheme: Hybrid, largest: int) -> None:
         super().__init__(request, generated, scheme)
-        self.min_rows, self.layout = largest, CAUSAL
-        if scheme.bidirectional_prompt:
-            self.layout = seen_whole(generated.start)
-            self.min_rows = max(largest, generated.start)
+        self.min_rows = largest
+        self.layout = seen_whole(generated.start) if scheme.bidirectional_prompt else CAUSAL
 
     def _lay(self, size: int) -> range:
         """Opens a block of masks after the last token, and returns its positions."""
@@ -124,7 +122,8 @@ class ReasoningDecoder(_FloatingBlocks):
         self.max_length = end
         self._context = max_model_len
         self.thoughts: list[range] = []
-        self.answer_start: int | None = None  # a position
+        self._reported = 0  # of the thoughts
+        request.thought_end = None
         self.ended_itself = False
         self.append(scheme.think_id, 0)
         self.plan_next()
@@ -132,7 +131,7 @@ class ReasoningDecoder(_FloatingBlocks):
     def write(self, step: Step, first: int) -> None:
         if self.open:
             super().write(step, first)
-        elif self.answer_start is None:
+        elif self.request.thought_end is None:
             choices = self.plan.blocks[0].choices[0]
             logits = step.output.choice_logits[step.output.batch.starts[first], : len(choices)]
             self._choose(choices[int(logits.argmax())])
@@ -141,16 +140,27 @@ class ReasoningDecoder(_FloatingBlocks):
             self.denoising_steps += 1
 
     def plan_next(self) -> None:
-        if not self.open and self.answer_start is None:
+        if not self.open and self.request.thought_end is None:
             self._after_thought()
         if self.open:
             return super().plan_next()
         # The row before gives the next token, so this forward also stores the thought that has just finished.
         self._plan_next_token(self.opened, self.params.temperature or 0.0, self.layout)
-        if self.answer_start is None:
+        if self.request.thought_end is None:
             self.plan.blocks[0].choices = [sorted([*self.scheme.size_ids.values(), self.scheme.end_id])]
 
-    def thought_ids(self, thought: range) -> list[int]:
+    def new_thoughts(self) -> Thinking:
+        start, end = self.generated[0], self.request.thought_end
+        thinking = Thinking(self.settled if end is None else end - start, [])
+        for thought in self.thoughts[self._reported :]:
+            if thought.stop <= start + self.settled:
+                thinking.finished.append((len(thought), self._thought_ids(thought)))
+            else:
+                thinking.open = len(thought), self._thought_ids(thought)
+        self._reported += len(thinking.finished)
+        return thinking
+
+    def _thought_ids(self, thought: range) -> list[int]:
         """The settled tokens of a thought's text, without its padding."""
         ids = self.tokens[thought.start : min(thought.stop, self.generated[0] + self.settled)]
         if not self.scheme.size_ids and self.scheme.end_id in ids:
@@ -158,15 +168,7 @@ class ReasoningDecoder(_FloatingBlocks):
         return [token for token in ids if token != self.scheme.padding_id]
 
     def output_fields(self) -> dict[str, Any]:
-        return {"thinking_ended_itself": None if self.answer_start is None else self.ended_itself}
-
-    @property
-    def answer(self) -> range | None:
-        return None if self.answer_start is None else range(self.answer_start, self.generated[-1] + 1)
-
-    @property
-    def thought_tokens(self) -> int:
-        return self.settled if self.answer_start is None else self.answer_start - self.generated[0]
+        return {"thinking_ended_itself": None if self.request.thought_end is None else self.ended_itself}
 
     @property
     def most_steps(self) -> int:
@@ -202,6 +204,6 @@ class ReasoningDecoder(_FloatingBlocks):
         self._begin_answer()
 
     def _begin_answer(self) -> None:
-        self.answer_start = self.request.penalty_start = len(self.tokens)
-        self.generated = range(self.generated[0], min(self.answer_start + self._answer_limit, self._context))
-        self.request.params = self._answer_params
+        request, end = self.request, min(len(self.tokens) + self._answer_limit, self._context)
+        self.generated = request.generated = range(self.generated[0], end)
+        request.thought_end, request.params, request.has_new_params = len(self.tokens), self._answer_params, True

@@ -35,16 +35,15 @@ class Piece:
 
 
 class Term(Decoder):
-    """One forward of the sum. It generates nothing: the engine only scores the `targets`, each at its row."""
+    """One forward of the sum. It generates nothing: the engine only scores its given tokens."""
 
     page_keys: list[PageKey]  # one list for all the terms of a piece, so that the text before it is hashed once
 
-    def __init__(self, request: SampleRequest, plan: Plan, rows: list[int], targets: list[int], weight: float) -> None:
+    def __init__(self, request: SampleRequest, plan: Plan, to_score: list[int], weight: float) -> None:
         super().__init__(request, ())
-        self.plan, self.rows, self.targets, self.weight = plan._replace(scored=rows), rows, targets, weight
+        self.plan, self.to_score, self.weight = plan, to_score, weight
         self.max_length, layout, start = len(self.tokens), plan.layout, plan.window_start
-        spans = (span.end - span.start for span in layout.spans)
-        self.min_rows = max(self.max_length - layout.cut(start), min(layout.block, start), *spans)
+        self.min_rows = max(self.max_length - layout.cut(start), min(layout.block, start))
 
     def write(self, step: Step, first: int) -> None:
         raise AssertionError("a plan with no blocks is never advanced")
@@ -122,9 +121,9 @@ class Likelihood:
         first = piece.positions[0]
         window_start = min(first - piece.shift, piece.layout.cut(first)) if piece.masked else first - 1
         request = SampleRequest(uuid4().hex, self._params, 0, frozenset(), tokens)
-        plan = Plan(tokens, piece.layout, window_start, shareable=window_start)
         rows = [position - piece.shift for position in positions]
-        term = Term(request, plan, rows, [self._tokens[position] for position in positions], weight)
+        plan = Plan(tokens, piece.layout, window_start, shareable=window_start, scored=rows)
+        term = Term(request, plan, [self._tokens[position] for position in positions], weight)
         if scale := self._params.cfg_scale:
             term.unconditional = unconditional(plan, piece.positions, self._mask_id, scale)
         return term

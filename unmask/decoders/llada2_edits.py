@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from unmask.config.sampling import SamplingParams
-from unmask.decoders.base import Decoder, Step
+from unmask.decoders.base import Decoder, Lack, Step
 from unmask.decoders.block import BlockDecoder, BlockDiffusion
 from unmask.decoders.masked import even
 from unmask.decoders.open_blocks import MaskedBlock
 from unmask.decoders.prompt import Prompt
-from unmask.decoders.settings import Lack
 from unmask.errors import ParameterError
 from unmask.sampler.batch import SampleRequest
 from unmask.sampler.random import Stream, uniform
@@ -25,11 +24,12 @@ class ShiftingEdits(BlockDiffusion):
     delete_id: int
     split_id: int
 
-    def conflicts(self, given: SamplingParams, resolved: SamplingParams) -> Iterator[ParameterError]:
-        yield from super().conflicts(given, resolved)
+    def resolve(self, params: SamplingParams) -> SamplingParams:
+        resolved = super().resolve(params)
         if (resolved.block_size or 1) % (count := self.routing_block):
             message = f"block_size must be a multiple of {count}: this model routes {count} positions at once"
-            yield ParameterError("block_size", message)
+            raise ParameterError("block_size", message)
+        return resolved
 
     def lacks(self, params: SamplingParams) -> Iterator[Lack]:
         reason = "this model deletes and inserts tokens, within one whole block at a time"
@@ -104,7 +104,6 @@ class ShiftingDecoder(BlockDecoder):
     scheme: ShiftingEdits
 
     def __init__(self, request: SampleRequest, scheme: ShiftingEdits, max_model_len: int) -> None:
-        request.bans_tokens = True
         self._moved: dict[int, int] = {}  # for each token that the last step moved: its position, and where it was
         self._chosen: list[int] | None = None  # while a step is run again, the positions that it writes
         self._final = False
@@ -144,7 +143,7 @@ class ShiftingDecoder(BlockDecoder):
             self._final, self._escapes = block.is_final(writes), 0
             self._chosen = sorted({*writes, *(block.masks if self._final else ())})
         writes.clear()
-        own = slice(*batch.starts[first : first + 2])
+        own = step.proposals(first, first + 1)
         proposed = dict(zip(batch.positions[own].tolist(), step.output.tokens[own].tolist(), strict=True))
         draft = {position: proposed[position] for position in self._chosen}
         whole = tuple(draft.get(position, self.tokens[position]) for position in block.writable)
@@ -165,7 +164,7 @@ class ShiftingDecoder(BlockDecoder):
     def _ban(self, positions: list[int], tokens: Sequence[int]) -> None:
         """Makes these positions take their best token that is not in `tokens`. Editable positions are greedy."""
         block = self._block
-        kept = {ban for ban in block.banned if ban[0] not in positions}
+        kept = {ban for ban in block.banned or () if ban[0] not in positions}
         block.banned = frozenset(kept.union((position, token) for position in positions for token in tokens))
         block.candidates = [position for position in block.candidates if position not in positions]
         block.editable = sorted({*block.editable, *positions})

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 
 from unmask.config.registered import commit_rules
 from unmask.config.sampling import SamplingParams, settings_in
-from unmask.decoders.base import Decoder, Scheme, Step
+from unmask.decoders.base import Decoder, Lack, Scheme, Step
 from unmask.decoders.open_blocks import MaskedBlock, RefinedBlock, Schedule
 from unmask.decoders.plan import Plan
-from unmask.decoders.settings import Lack
 from unmask.sampler.batch import SampleRequest
 from unmask.scheduler.layout import Layout
 
@@ -85,7 +84,8 @@ class MaskedScheme(Scheme):
         yield Lack({"mode"} - self.settings, "this model has only one")
         reason = "it is for fully bidirectional models, and this one's prompt does not see its answer"
         yield Lack({"cfg_scale"} - self.settings, reason)
-        yield Lack({"approximate_cache"} - self.settings, WHO_HAS_CACHES)
+        if not self.delays_cache:
+            yield Lack({"approximate_cache"} - self.settings, WHO_HAS_CACHES)
         yield from super().lacks(params)
 
 

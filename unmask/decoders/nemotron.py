@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from unmask.config.sampling import SamplingParams, settings_in
-from unmask.decoders.autoregressive import AutoregressiveDecoder, beyond_one_token
-from unmask.decoders.base import CAUSAL, Decoder, Step, output_positions
+from unmask.decoders.autoregressive import beyond_one_token
+from unmask.decoders.base import CAUSAL, Decoder, Lack, Step, output_positions
 from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.plan import Insert, Plan, RowMode
 from unmask.decoders.prompt import Prompt
-from unmask.decoders.settings import Lack
 from unmask.sampler.batch import OpenBlock, SampleRequest
 from unmask.scheduler.layout import Layout, Span
 
@@ -41,17 +40,10 @@ class ThreeModes(MaskedScheme):
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
         generated = output_positions(request, max_model_len)
-        if request.params.mode == "autoregressive":
-            return _Autoregressive(request, generated)
-        if request.params.mode == "self_speculation":
-            return SpeculativeDecoder(request, generated, self.mask_id, max_model_len)
+        if (mode := request.params.mode) != "diffusion":  # Without drafts, self-speculation is plainly autoregressive.
+            size = request.params.block_size or 1 if mode == "self_speculation" else 1
+            return SpeculativeDecoder(request, generated, self.mask_id, size, max_model_len)
         return SeededBlockDecoder(request, generated, self, max_model_len)
-
-
-class _Autoregressive(AutoregressiveDecoder):
-    def plan_next(self) -> None:
-        super().plan_next()
-        _draw_by_position(self.request)
 
 
 class SeededBlockDecoder(MaskedDecoder):
@@ -88,9 +80,9 @@ class SpeculativeDecoder(Decoder):
 
     in_order = True
 
-    def __init__(self, request: SampleRequest, generated: range, mask_id: int, max_model_len: int) -> None:
+    def __init__(self, request: SampleRequest, generated: range, mask_id: int, size: int, max_model_len: int) -> None:
         super().__init__(request, generated)
-        self._size, self._mask_id = request.params.block_size or 1, mask_id
+        self._size, self._mask_id = size, mask_id
         self.max_length = _longest_with_seeds(generated, self._size, max_model_len)
         self.min_rows = min(self._size, self.max_length)
         self._masks = 0  # of the block that is being drafted
@@ -142,14 +134,11 @@ class SpeculativeDecoder(Decoder):
         self.plan = Plan(self.tokens, CAUSAL, seed, seed, blocks, shift=1, reusable=end)
 
     def _block_for(self, positions: range) -> OpenBlock:
-        _draw_by_position(self.request)  # A draft and its verdict share their draw, so they agree more often.
+        # A token's draw is the same in any forward, so that a draft and its verdict agree more often. After a grammar
+        # has rejected one, there is another.
+        self.request.draw_step = int(self.request.guided)
         temperature = self.request.params.temperature or 0.0
         return OpenBlock(self.request, self.settled, temperature, candidates=list(positions), certain=True)
-
-
-def _draw_by_position(request: SampleRequest) -> None:
-    """Makes a token's draw the same in whichever forward it is made. After a grammar rejects one, there is another."""
-    request.draw_step = int(request.guided)
 
 
 def _longest_with_seeds(generated: range, size: int, max_model_len: int) -> int:

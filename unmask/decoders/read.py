@@ -96,8 +96,7 @@ class MaskedRead(Read):
                 self.layout = replace(self.layout, spans=(Span(self.layout.cut(template.ranges[0].start), end, end),))
         start = self.layout.cut(min(self.start, self.generated[0] - scheme.shift))
         self.max_length = len(self.tokens)
-        spans = (span.end - span.start for span in self.layout.spans)
-        self.min_rows = max(self.layout.block, self.max_length - start, *spans)
+        self.min_rows = max(self.layout.block, self.max_length - start)
         self.plan = Plan(self.tokens, self.layout, start, start, [self._block_for(slice(None))], scheme.shift)
 
 
@@ -105,7 +104,6 @@ class SequentialRead(Read):
     def __init__(self, request: SampleRequest, template: Template, spans: tuple[Span, ...]) -> None:
         super().__init__(request, template)
         self.layout = Layout(spans=spans)
-        self.min_rows = max((span.end - span.start for span in spans), default=1)
         self.plan_next()
 
     def plan_next(self) -> None:

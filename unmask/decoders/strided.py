@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from unmask.config.sampling import NEUTRAL, SamplingParams, settings_in
 from unmask.decoders.autoregressive import Autoregressive, beyond_one_token
-from unmask.decoders.base import Decoder, Step, output_positions
+from unmask.decoders.base import Decoder, Lack, Step, output_positions
 from unmask.decoders.nemotron import SpeculativeDecoder
 from unmask.decoders.prompt import Prompt
-from unmask.decoders.settings import Lack
 from unmask.sampler.batch import SampleRequest
 
 # Penalties and bad words depend on the tokens before a position, which differ for each of the positions that are
@@ -40,8 +39,7 @@ class StridedDecoder(SpeculativeDecoder):
     """
 
     def __init__(self, request: SampleRequest, generated: range, mask_id: int, stride: int) -> None:
-        super().__init__(request, generated, mask_id, generated.stop - 1)  # the last token is never run
-        self._size = stride
+        super().__init__(request, generated, mask_id, stride, generated.stop - 1)  # the last token is never run
         self.min_rows = min(2 * stride - 1, self.max_length)
         self._next_drafts: list[int] = []
 

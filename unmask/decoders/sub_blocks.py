@@ -4,12 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from unmask.config.sampling import SamplingParams
-from unmask.decoders.base import Decoder, Step
+from unmask.decoders.base import Decoder, Lack
 from unmask.decoders.block import BlockDiffusion, ShiftedBlockDecoder
-from unmask.decoders.masked import MaskedDecoder
 from unmask.decoders.plan import Plan
 from unmask.decoders.prompt import Prompt
-from unmask.decoders.settings import Lack
 from unmask.sampler.batch import SampleRequest
 
 
@@ -42,12 +40,9 @@ class CachedSubBlockDecoder(ShiftedBlockDecoder):
     lasts only while its block is open, since a finished block runs once more like any other.
     """
 
+    keeps_plan = False
     _refreshed = range(0)  # the sub-block of the last refresh
     _refresh: Plan  # with its own copy of the tokens and no proposals, so that it can run again after a preemption
-
-    def advance(self, step: Step, first: int) -> None:
-        """Never takes the short way, since the next step may have other rows."""
-        MaskedDecoder.advance(self, step, first)
 
     def plan_next(self) -> None:
         super().plan_next()

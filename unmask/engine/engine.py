@@ -2,10 +2,12 @@
 
 import logging
 import time
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 import torch
@@ -19,10 +21,10 @@ from unmask.engine.output.delta import Delta
 from unmask.engine.output.processor import OutputProcessor
 from unmask.engine.output.records import EngineStats, FinishReason, RequestOutput
 from unmask.engine.pacing import StreamPacer
-from unmask.engine.request import ChildRequest, ParentRequest, RequestTable
-from unmask.engine.scoring import score_given_tokens
+from unmask.engine.request import ChildRequest, ParentRequest
 from unmask.engine.weights import WeightControl
 from unmask.engine.worker.start import kernels_for, new_scheduler, start_runner
+from unmask.errors import ParameterError
 from unmask.kernels.interface import Stat
 from unmask.mixins import APDCommitMixin, EditWritesMixin
 from unmask.models.defaults import check_special_ids
@@ -73,11 +75,12 @@ class Engine:
         self.sampler = Sampler(mixins, self.model.vocab_size)
         self.input_processor = InputProcessor(config, self.folder, self.tokenizer, self.runner, defaults)
         self.output_processor = OutputProcessor(self.tokenizer)
-        self.requests = RequestTable()
+        self.requests: dict[str, ParentRequest] = {}  # those in progress
         self.weights = WeightControl(self.runner, self.pool, self.requests)
         self.pacer = StreamPacer()
         # Whether a step launches the next forward before it makes its outputs. A CPU runs the two in turn anyway.
         self.overlap = self.kernels.device.type == "cuda"
+        self._children: dict[str, ChildRequest] = {}  # their answers. The first of a request has its id
         self._constraints: dict[Request, Constraint] = {}  # of the unfinished answers that have a grammar
         self._in_flight: Forward | None = None
         self._news: list[Share] = []  # the answers that have something to report in this step
@@ -86,7 +89,7 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.requests.parents)
+        return bool(self.requests)
 
     @property
     def failure(self) -> str | None:
@@ -99,17 +102,20 @@ class Engine:
         Requests with the same `caller` run in order, and callers take turns. By default each is its own caller.
         """
         self.weights.check_ready()
-        self.requests.add(parent)
+        if any(child.request.id in self._children for child in parent.answers):
+            raise ParameterError("request_id", f"a request with the id {parent.id!r} is already in progress")
+        self.requests[parent.id] = parent
         self.output_processor.add(parent.arrival(), self.weights.version)
         caller = object() if caller is None else caller
         for child in parent.answers:
+            self._children[child.request.id], child.decoder.request.sequence = child, child.request
             self.scheduler.add(child.request, caller)
             if constraint := child.decoder.request.constraint:
                 self._constraints[child.request] = constraint
 
     def abort(self, request_id: str) -> RequestOutput | None:
         """Ends a request, frees its pages at once, and returns its last output. None if it has already ended."""
-        if (parent := self.requests.parents.get(request_id)) is None:
+        if (parent := self.requests.get(request_id)) is None:
             return None
         for child in parent.answers:
             self._release(child)
@@ -162,7 +168,7 @@ class Engine:
 
     def close(self, failed: bool = False) -> None:
         """Ends any unfinished requests and the other tensor-parallel ranks, and frees the weights and the pages."""
-        for parent in list(self.requests.parents.values()):
+        for parent in list(self.requests.values()):
             if failed:  # The scheduler may be broken, so only the mixins are told.
                 self._forget(parent, ["error"] * len(parent.answers))
             else:
@@ -177,31 +183,31 @@ class Engine:
         scheduled = self.scheduler.schedule()
         faults = self.runner.embed_images(scheduled)
         for child_id, reason in faults.items():
-            self.requests.children[child_id].fail(reason)
-            self._release_and_report(self.requests.children[child_id])
+            self._children[child_id].fail(reason)
+            self._release_and_report(self._children[child_id])
         if faults or not scheduled:  # After a fault, the next step schedules the other requests again.
             return Forward(-1)  # one with no rows
         return self._propose(scheduled, self.runner.forward(scheduled))
 
     def _propose(self, scheduled: list[ScheduledRequest], hidden: Tensor) -> Forward:
         """Gathers the open blocks of the scheduled requests, and has the head propose a token at their positions."""
-        forward, children = Forward(self._totals["forwards"]), self.requests.children
+        forward, children = Forward(self._totals["forwards"]), self._children
         blocks: list[OpenBlock] = []
         offsets: list[int] = []  # for each block: its position p is predicted by row offset + p of `hidden`
-        scoring, with_gaps, total = [], [], 0
+        scoring: dict[ChildRequest, list[int]] = {}  # the rows of `hidden` that predict given tokens
+        with_gaps, total = [], 0
         sitting_out = self._make_masks(scheduled) if self._constraints else ()
         for rows in scheduled:
             request, plan, offset = rows.request, rows.plan, total - rows.start
             total += rows.count
-            if request.follows:  # the unconditional half of a guided pair, which proposes nothing
-                continue
-            if request in sitting_out:
+            if request.follows or request in sitting_out:  # The unconditional half of a guided pair proposes nothing.
                 continue
             child, first = children[request.id], len(blocks)
             if not rows.repeated:  # If the same rows ran in the last step, there is nothing new to record.
                 self._record_launch(child, rows)
                 if child.rows_to_score:
-                    scoring.append((child, offset, rows.end))
+                    reached = child.rows_to_score[: bisect_left(child.rows_to_score, rows.end)]
+                    scoring[child] = [offset + position for position in reached]
             if rows.whole:  # and not a chunk of a long prompt
                 for block in plan.blocks:
                     blocks.append(block)
@@ -210,8 +216,8 @@ class Engine:
                     with_gaps.append((first, len(blocks), total - rows.count, plan))
             forward.shares.append((child, first, len(blocks)))
         self._totals.update(forwards=1, rows=total)
-        for child in score_given_tokens(scoring, hidden, self.runner.head):
-            self._release_and_report(child)
+        if any(scoring.values()):
+            self._score(scoring, hidden)
         if blocks:
             batch = SampleBatch(blocks)
             predicting = batch.positions + int32(offsets).repeat(batch.counts)
@@ -220,6 +226,16 @@ class Engine:
                 predicting[own] = first_row + np.searchsorted(plan.rows, batch.positions[own] - plan.shift)
             forward.sampling = batch, self.runner.head.propose(hidden, predicting, batch)
         return forward
+
+    def _score(self, scoring: dict[ChildRequest, list[int]], hidden: Tensor) -> None:
+        """Gives answers the log-probabilities of their next `tokens_to_score`. Those that want nothing else end."""
+        tokens = [token for child, rows in scoring.items() for token in child.tokens_to_score[: len(rows)]]
+        tops = [child.decoder.request.params.prompt_logprobs or 0 for child, rows in scoring.items() for _ in rows]
+        scores = iter(self.runner.head.score(hidden, [row for rows in scoring.values() for row in rows], tokens, tops))
+        for child, rows in scoring.items():
+            child.add_given_scores(list(islice(scores, len(rows))))
+            if child.finish_reason:
+                self._release_and_report(child)
 
     def _make_masks(self, scheduled: list[ScheduledRequest]) -> set[Request]:
         """Has the grammars make their masks. Returns the requests that there is no time for, whose rows run again."""
@@ -295,10 +311,10 @@ class Engine:
     def _finish(self, outputs: list[RequestOutput], stopped: Iterable[str] = ()) -> None:
         """Releases the answers that the output stage has ended, and forgets the requests that are finished."""
         for child_id in stopped:
-            self._release(self.requests.children[child_id])
+            self._release(self._children[child_id])
         for output in outputs:
             if output.finished:
-                parent = self.requests.parents[output.request_id]
+                parent = self.requests[output.request_id]
                 for child in parent.answers:
                     self._release(child)
                 self._forget(parent, [answer.finish_reason or "abort" for answer in output.outputs])
@@ -317,7 +333,10 @@ class Engine:
 
     def _forget(self, parent: ParentRequest, reasons: list[FinishReason]) -> None:
         """Drops a request that has ended, and tells the mixins how each of its answers did."""
-        self.requests.remove(parent)
+        for child in parent.answers:
+            self._children.pop(child.request.id, None)
+            child.decoder.request.sequence = None  # That was a cycle, which only the garbage collector would free.
+        del self.requests[parent.id]  # after the rest, so that `abort` still finds it after Ctrl-C
         for child, reason in zip(parent.answers, reasons, strict=True):
             self.sampler.finish(child.decoder.request, reason)
 

@@ -12,13 +12,9 @@ from numpy.typing import NDArray
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, Step
 from unmask.decoders.constrained import Constrained
-from unmask.decoders.hybrid import ReasoningDecoder
-from unmask.decoders.likelihood import Term
 from unmask.decoders.prompt import Prompt
-from unmask.engine.output.delta import Arrival, Delta, Thinking
-from unmask.engine.output.records import FinishReason, RequestOutput
-from unmask.engine.trajectory import TrajectoryRecorder
-from unmask.errors import ParameterError
+from unmask.engine.output.delta import Arrival, Delta
+from unmask.engine.output.records import FinishReason, RequestOutput, Trajectory
 from unmask.kernels.interface import Score
 from unmask.sampler.grammar.matcher import GrammarError
 from unmask.sampler.output import Scores
@@ -52,26 +48,28 @@ class ChildRequest:
         self.finish_reason: FinishReason | None = None  # once it is set, the decoder is never advanced again
         self.error: str | None = None
         # Given tokens whose log-probabilities are still wanted, and the position of the row that predicts each.
-        self.tokens_to_score: Sequence[int] = decoder.targets if isinstance(decoder, Term) else ()
-        self.rows_to_score: Sequence[int] = decoder.rows if isinstance(decoder, Term) else ()
+        self.tokens_to_score: Sequence[int] = decoder.to_score
+        self.rows_to_score: Sequence[int] = decoder.plan.scored
         self.reports_each_step = report == "drafts" or decoder.request.params.logprobs is not None
         self.reports_new_tokens = report != "final"  # otherwise one delta, at the end, carries them all
         self.may_wait = False  # whether `StreamPacer` may hold its new tokens back
         self._wants_drafts = report == "drafts"
         constraint = decoder.request.constraint
-        self._recorder = TrajectoryRecorder(decoder) if decoder.request.params.return_trajectory else None
-        self._stepper = Constrained(decoder, constraint) if constraint else self._recorder or decoder
+        self._trajectory = Trajectory([], [], [], []) if decoder.request.params.return_trajectory else None
+        self._stepper = Constrained(decoder, constraint) if constraint else decoder
         request.plan = decoder.plan
         self._length = self._reported = 0  # of the answer so far, and of the part that deltas have carried
         self._times: list[float] = []  # of the steps that settled the tokens in between
         self._stop_id: int | None = None
-        self._stalled_steps = self._reported_thoughts = 0
+        self._stalled_steps = 0
         self._scores: dict[int, NDArray[np.float32]] = {}  # by position, until a delta carries the token
 
     def advance(self, step: Step, first: int, last: int, now: float) -> int:
         """Applies a step, in whose batch it has the blocks [first, last). Returns how many tokens the answer gains."""
         decoder, sampled = self.decoder, self.decoder.request
         sampled.draw_step += 1
+        if self._trajectory:
+            self._record_writes(self._trajectory, step, first, last)
         self._stepper.advance(step, first)
         sampled.forwards += 1
         self.request.plan = decoder.plan
@@ -98,10 +96,8 @@ class ChildRequest:
     def add_given_scores(self, scores: list[Scores]) -> None:
         """Takes the log-probabilities of the first `tokens_to_score`. A likelihood's term ends with the last one."""
         self.progress.prompt_scores += scores
-        self.tokens_to_score, self.rows_to_score = (
-            self.tokens_to_score[len(scores) :],
-            self.rows_to_score[len(scores) :],
-        )
+        self.tokens_to_score = self.tokens_to_score[len(scores) :]
+        self.rows_to_score = self.rows_to_score[len(scores) :]
         if not self.tokens_to_score:
             self.request.reads_prefix_cache = True
             self.finish_reason = None if self.decoder.generated else "length"
@@ -131,9 +127,8 @@ class ChildRequest:
         delta.token_ids = decoder.of_output(decoder.tokens, start, end)
         delta.commit_steps = decoder.of_output(decoder.commit_steps, start, end)
         delta.times, self._times = self._times, []
-        delta.output_fields = decoder.output_fields()
-        if self._recorder:
-            delta.trajectory = self._recorder.trajectory
+        delta.output_fields, delta.thinking = decoder.output_fields(), decoder.new_thoughts()
+        delta.trajectory = self._trajectory
         if self._scores:
             delta.scores = list(map(self._scores.pop, decoder.generated[start:end]))
         if self.progress.prompt_scores:
@@ -142,8 +137,6 @@ class ChildRequest:
             delta.draft = decoder.draft()
             places = (bisect_left(decoder.generated, position) - decoder.settled for position in decoder.edits)
             delta.edits = [place for place in places if 0 <= place < len(delta.draft)]
-        if type(decoder) is ReasoningDecoder:
-            delta.thinking = self._thinking(decoder)
         return delta
 
     def bare_delta(self) -> Delta:
@@ -169,8 +162,9 @@ class ChildRequest:
         if end == len(decoder.generated):
             self.finish_reason = "length"
         if stop_ids and not stop_ids.isdisjoint(ids := decoder.of_output(decoder.tokens, start, end)):
+            thought_end = decoder.request.thought_end  # No stop applies to a thought that the decoder has laid out.
             for number, token in enumerate(ids, start):
-                if token in stop_ids and number >= decoder.thought_tokens:
+                if token in stop_ids and thought_end is not None and decoder.generated[number] >= thought_end:
                     self.finish_reason, self._stop_id, end = "stop", token, number + 1
                     break
         if end > start:
@@ -178,15 +172,13 @@ class ChildRequest:
             self._times.append(now)
         return end - start
 
-    def _thinking(self, decoder: ReasoningDecoder) -> Thinking:
-        thinking = Thinking(decoder.thought_tokens, [])
-        for thought in decoder.thoughts[self._reported_thoughts :]:
-            if thought.stop <= decoder.generated[0] + decoder.settled:
-                thinking.finished.append((len(thought), decoder.thought_ids(thought)))
-            else:
-                thinking.open = len(thought), decoder.thought_ids(thought)
-        self._reported_thoughts += len(thinking.finished)
-        return thinking
+    def _record_writes(self, trajectory: Trajectory, step: Step, first: int, last: int) -> None:
+        logprobs, starts = step.output.written_logprobs
+        for writes in step.writes[first:last]:
+            trajectory.positions += [position - self.decoder.generated[0] for position in writes]
+            trajectory.token_ids += writes.values()
+            trajectory.steps += [self.decoder.request.forwards] * len(writes)
+        trajectory.logprobs += logprobs[starts[first] : starts[last]]
 
 
 def _makes_progress(step: Step, first: int, last: int, edits: bool) -> bool:
@@ -213,11 +205,11 @@ class ParentRequest:
         progress = Progress(len(prompt.token_ids))
         self.answers = [ChildRequest(decoder, request, progress, report) for decoder, request in answers]
         first = self.answers[0]
-        self._thinks_in_blocks = isinstance(first.decoder, ReasoningDecoder)
+        self._thinks_in_blocks = first.decoder.request.thought_end != 0
         if params.stop or prompt.thought or self._thinks_in_blocks:  # The text has to be followed as it grows.
             for child in self.answers:
                 child.reports_new_tokens = True
-        if params.prompt_logprobs is not None and not isinstance(first.decoder, Term):
+        if params.prompt_logprobs is not None and not first.tokens_to_score:
             first.tokens_to_score, first.rows_to_score = prompt.token_ids[1:], range(len(prompt.token_ids) - 1)
             first.request.reads_prefix_cache = not first.tokens_to_score  # Cached rows would not run.
 
@@ -235,28 +227,6 @@ class ParentRequest:
             call_tags=prompt.call_tags,
             is_valid=constraint.accepts if constraint else None,
         )
-
-
-class RequestTable:
-    """The requests in progress. A request's first answer has the request's own id."""
-
-    def __init__(self) -> None:
-        self.parents: dict[str, ParentRequest] = {}
-        self.children: dict[str, ChildRequest] = {}
-
-    def add(self, parent: ParentRequest) -> None:
-        if any(child.request.id in self.children for child in parent.answers):
-            raise ParameterError("request_id", f"a request with the id {parent.id!r} is already in progress")
-        self.parents[parent.id] = parent
-        for child in parent.answers:
-            self.children[child.request.id] = child
-            child.decoder.request.sequence = child.request
-
-    def remove(self, parent: ParentRequest) -> None:
-        for child in parent.answers:
-            self.children.pop(child.request.id, None)
-            child.decoder.request.sequence = None  # That was a cycle, which only the garbage collector would free.
-        del self.parents[parent.id]  # last, so that `Engine.abort` still finds it after Ctrl-C
 
 
 # Work of several rounds: it yields each round's requests, is sent their outputs in order, and returns its result.

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import contextmanager
 from operator import methodcaller
 from pathlib import Path
@@ -11,7 +11,6 @@ from typing import Literal, get_args
 
 import torch
 
-from unmask.engine.request import RequestTable
 from unmask.engine.worker.kv_pools import PoolSizes
 from unmask.engine.worker.runner import Runner
 from unmask.engine.worker.warm_up import warm_up
@@ -34,7 +33,7 @@ class WeightControl:
     Every rank has one. The first rank's has the engine's `pool` and `requests`, and makes the others repeat its calls.
     """
 
-    def __init__(self, runner: Runner, pool: PageManager | None = None, requests: RequestTable | None = None) -> None:
+    def __init__(self, runner: Runner, pool: PageManager | None = None, requests: Sized = ()) -> None:
         self.version = "0"
         self._runner, self._record, self._pool, self._requests = runner, runner.model.load_record, pool, requests
         self._gpu = runner.device if runner.device.type == "cuda" else None
@@ -115,7 +114,7 @@ class WeightControl:
     def _changing(self) -> Iterator[None]:
         if self._closed:
             raise EngineDeadError(CLOSED)
-        if self._requests and self._requests.parents:
+        if self._requests:
             raise RuntimeError("the engine still has requests; finish or close the stream first")
         try:
             with torch.inference_mode(), torch.cuda.device(self._gpu or -1):  # -1 is no GPU

@@ -17,7 +17,7 @@ from unmask.engine.request import OutputKind, ParentRequest, Rounds
 from unmask.engine.weights import Tag
 from unmask.entrypoints.arguments import Params, PromptType, listed, plain_prompt, scoring_rounds
 from unmask.entrypoints.engine_thread import EngineThread, Outputs
-from unmask.entrypoints.rounds import run_rounds
+from unmask.entrypoints.rounds import Work, run_work
 from unmask.errors import EngineDeadError, ParameterError
 from unmask.models.loading.new_weights import WeightSource, collect
 
@@ -93,7 +93,7 @@ class AsyncLLM:
     async def run_rounds(self, rounds: Rounds) -> Any:
         """Runs work of several rounds, such as `unmask.decisions.decide`, and returns its result."""
         with self.holding_weights() as hold, ExitStack() as running:
-            return await run_rounds(rounds, lambda parents: running.enter_context(self.submit(parents, hold)))
+            return await run_work(Work(rounds), lambda parents: running.enter_context(self.submit(parents, hold)))
 
     def submit(self, generations: Sequence[ParentRequest], hold: object = None) -> Outputs:
         """Starts requests from `inputs.prepare`. Use the result in a `with` block."""

@@ -79,16 +79,10 @@ def run_all(engine: Engine, generators: Iterable[Rounds]) -> list[Any]:
     return [work.result for work in works]
 
 
-async def run_rounds(rounds: Rounds, submit: Submit) -> Any:
-    """Runs one generator from an event loop, and returns its result."""
-    await run_work(work := Work(rounds), submit)
-    return work.result
-
-
-async def run_work(work: Work, submit: Submit, pool: Executor | None = None) -> None:
-    """Runs it from an event loop. Its rounds are prepared in `pool`, or else in the loop's own."""
+async def run_work(work: Work, submit: Submit, pool: Executor | None = None) -> Any:
+    """Runs it from an event loop, and returns its result. `pool`, or else the loop's own, prepares its rounds."""
     while True:
         await asyncio.get_running_loop().run_in_executor(pool, work.next_round)
         if work.done:
-            return
+            return work.result
         work.outputs = {output.request_id: output async for _, output in submit(work.requests)}

@@ -13,7 +13,7 @@ from unmask.engine.output.records import RequestOutput
 from unmask.engine.request import OutputKind, ParentRequest
 from unmask.errors import ContextLengthError
 from unmask.protocol import limits
-from unmask.protocol.choices import ChoiceReader, Chunker, Stream
+from unmask.protocol.choices import ChoiceReader, Chunker
 from unmask.protocol.errors import Json, known_as
 from unmask.protocol.fields import Fields
 
@@ -76,7 +76,7 @@ class Call(ABC):
     def reader(self, request_id: str, index: int) -> ChoiceReader:
         """A new reader for the choice with this index."""
 
-    def chunker(self, request_id: str) -> Stream:
+    def chunker(self, request_id: str) -> Chunker:
         return Chunker(self, request_id)
 
     def response(self, request_id: str, outputs: list[RequestOutput]) -> Json:

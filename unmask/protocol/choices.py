@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from unmask.engine.output.logs import tail
 from unmask.engine.output.records import CompletionOutput, RequestOutput
@@ -65,21 +65,8 @@ class ChoiceReader(ABC):
         """A streamed choice that adds nothing."""
 
 
-class Stream(Protocol):
-    """Turns a streamed call's outputs into the bodies of server-sent events."""
-
-    def opening(self) -> Iterable[Json]:
-        """The bodies that come before the first output."""
-
-    def chunks(self, number: int, output: RequestOutput) -> Iterator[Json]:
-        """The bodies for the newest output of the prompt with this number."""
-
-    def closing(self) -> Iterator[Json]:
-        """The bodies that follow the last output."""
-
-
 class Chunker:
-    """The `Stream` of a chat or a completion. Each chunk has one choice."""
+    """Turns a streamed call's outputs into the bodies of server-sent events. Each has one choice."""
 
     def __init__(self, call: "Call", request_id: str) -> None:
         self._call, self._id = call, request_id
@@ -90,9 +77,11 @@ class Chunker:
         self._heading = call.heading()  # until a chunk has carried it
 
     def opening(self) -> Iterable[Json]:
+        """The bodies that come before the first output."""
         return ()
 
     def chunks(self, number: int, output: RequestOutput) -> Iterator[Json]:
+        """The bodies for the newest output of the prompt with this number."""
         self._outputs[number] = output = self._call.shown(output)
         readers = self._readers[number]
         for i, answer in enumerate(output.outputs):
@@ -104,6 +93,7 @@ class Chunker:
                 yield self._chunk(choice)
 
     def closing(self) -> Iterator[Json]:
+        """The bodies that follow the last output."""
         if (call := self._call).include_usage:
             yield call.envelope(self._id, call.chunk_object, []) | {"usage": call.usage(self._outputs.values())}
 

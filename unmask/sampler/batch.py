@@ -40,16 +40,15 @@ class SampleRequest:
     sequence: "Request | None" = None  # its place in the scheduler, while it is in an engine
     # Its decoder sets these when the answer begins.
     generated: Sequence[int] = ()  # the output's positions, up to its length limit
-    penalty_start: int = 0  # the repetition penalty counts the tokens from here on
+    thought_end: int | None = 0  # the position after thoughts that the decoder lays out itself; None until they end
     raw_confidence: bool = False  # confidence ignores temperature, top-k and top-p
-    bans_tokens: bool = False  # its blocks may have `banned` tokens, though they are not canvases
     # These count its steps.
     forwards: int = 0  # those that have made proposals for it
     draw_step: int = 0  # with the seed and a position, it decides a random draw. A decoder may set it, to repeat one
     # These last as long as the answer does.
     state: dict[Any, Any] = field(default_factory=dict)  # for mixins and commit rules, each under a key of its own
     processor_states: dict[Any, Any] = field(default_factory=dict)  # what `start` gave, for each processor that it uses
-    processors_saw: SamplingParams | None = None  # the settings with which `start` was last called
+    has_new_params: bool = True  # the processors have yet to be asked whether these settings use them
 
     @property
     def slot(self) -> int:
@@ -74,7 +73,7 @@ class SampleRequest:
     @property
     def answer(self) -> range:
         """From the output's first position, or the first after a reasoning decoder's thoughts, to its last."""
-        return range(max(self.generated[0], self.penalty_start), self.generated[-1] + 1)
+        return range(max(self.generated[0], self.thought_end or 0), self.generated[-1] + 1)
 
 
 @dataclass(slots=True, eq=False)
@@ -96,7 +95,8 @@ class OpenBlock:
     keeps_best: bool = False  # it is a canvas, which ends as each position's likeliest token and not as its draw
     wants_expected_embedding: bool = False  # has the head write `expected_embedding`
     expected_embedding: Tensor | None = None  # [proposals, hidden] on the device, one for each distribution
-    banned: frozenset[tuple[int, int]] = frozenset()  # positions, each with a token that it must not be
+    # Positions, each with a token that it must not be. A decoder that may ban any sets it from its first step on.
+    banned: frozenset[tuple[int, int]] | None = None
     greedy_edits: bool = False  # like `greedy`, for the editable positions alone
 
 

@@ -16,7 +16,7 @@ from unmask.decisions import DecisionRequest, decide
 from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.records import RequestOutput
 from unmask.engine.request import Rounds
-from unmask.entrypoints.rounds import run_rounds
+from unmask.entrypoints.rounds import Work, run_work
 from unmask.errors import ParameterError
 from unmask.protocol import Call, error_response, limits, parse_request, tokens
 from unmask.protocol.errors import Json
@@ -140,7 +140,7 @@ async def _score(job: Job, raw: bytes) -> Response:
 async def _answer_in_rounds(job: Job, rounds: Rounds) -> Response:
     """Runs rounds whose result is the reply, all on the same weights."""
     with job.llm.holding_weights() as hold:
-        return json_response(await run_rounds(rounds, partial(job.submit, hold=hold)))
+        return json_response(await run_work(Work(rounds), partial(job.submit, hold=hold)))
 
 
 async def _list_models(request: Request) -> Response:

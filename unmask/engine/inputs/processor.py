@@ -226,10 +226,11 @@ class InputProcessor:
                 f"the request can grow to {decoder.max_length} tokens, and the whole KV pool holds {slots}; "
                 "lower max_tokens or raise num_pages",
             )
-        if decoder.min_rows > runner.max_rows:
+        spans = (span.end - span.start for span in decoder.plan.layout.spans if span.bidirectional)
+        if (rows := max([decoder.min_rows, *spans])) > runner.max_rows:
             raise ParameterError(
                 "block_size",
-                f"the request needs {decoder.min_rows} rows in one forward, past max_num_batched_tokens="
+                f"the request needs {rows} rows in one forward, past max_num_batched_tokens="
                 f"{runner.max_rows}; raise that, or lower block_size or the request's length",
             )
 

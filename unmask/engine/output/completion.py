@@ -4,7 +4,8 @@ import math
 import time
 from itertools import starmap
 
-from unmask.engine.output.delta import Arrival, Delta, Thinking
+from unmask.config.tags import Thinking
+from unmask.engine.output.delta import Arrival, Delta
 from unmask.engine.output.logs import Log, defer
 from unmask.engine.output.records import CompletionOutput, DraftToken, FinishReason, Logprob, Phase, Thought
 from unmask.engine.output.text import TextStream

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unmask.config.sampling import SamplingParams
-from unmask.config.tags import ThoughtTags
+from unmask.config.tags import Thinking, ThoughtTags
 from unmask.engine.output.records import FinishReason, Trajectory
 from unmask.sampler.output import Scores
 
@@ -24,15 +24,6 @@ class Arrival:
     thought_tags: ThoughtTags | None  # set if a leading thought is to be found in the text, and returned apart
     call_tags: tuple[str, ...]  # special tokens that the text keeps
     is_valid: Callable[[str], bool] | None  # under a grammar: whether a text is a whole answer
-
-
-@dataclass(slots=True)
-class Thinking:
-    """The thoughts of a decoder that lays them out itself. Each is given as its size and the tokens of its text."""
-
-    tokens: int  # how many of the answer's tokens so far are thinking
-    finished: list[tuple[int, list[int]]]  # since the last delta
-    open: tuple[int, list[int]] | None = None
 
 
 @dataclass(slots=True)

@@ -53,7 +53,7 @@ class Detokenizer:
         """The text of the waiting tokens, as it reads if nothing follows them."""
         if not self.waiting:
             return ""
-        text = self._decode_in_context(self.waiting)
+        text = self._decode(self.waiting)
         self._before, self._before_length = self._tokenizer.lead_in
         self.waiting = []
         return text
@@ -74,8 +74,5 @@ class Detokenizer:
         """The text of tokens that are not hidden. Joining bytes is several times as fast as calling the tokenizer."""
         if self._token_bytes:
             return b"".join(map(self._token_bytes, ids)).decode(errors="replace")
-        return self._decode_in_context(ids)
-
-    def _decode_in_context(self, ids: list[int]) -> str:
-        """Decodes them after the last token decoded, since a token's spacing can depend on the one before it."""
+        # They are decoded after the last token, since a token's spacing can depend on the one before it.
         return self._tokenizer.decode(self._before + ids, self._skip)[self._before_length :]

@@ -17,9 +17,9 @@ from unmask.config.sampling import MAX_LOGPROBS
 from unmask.engine.worker.chunk_runner import ChunkRunner
 from unmask.engine.worker.chunks import Chunk, Scoring, cut, plan_chunks
 from unmask.engine.worker.graphs import row_buckets
-from unmask.engine.worker.sampling_state import SamplingState, plain_settings
+from unmask.engine.worker.sampling_state import plain_settings, plan_processors, sampling_settings
 from unmask.engine.worker.spares import Spares, wanting_spares
-from unmask.kernels.interface import Stat
+from unmask.kernels.interface import Score, Stat
 from unmask.kernels.staging import StagingBuffer
 from unmask.models.base import Model
 from unmask.sampler.batch import SampleBatch
@@ -50,14 +50,13 @@ class Head:
         context = ProcessorContext(kernels, vocab_size, banned, max_requests, self._staging.put, self._runner.top_k)
         self.processors: list[LogitsProcessor] = [kind(context) for kind in all_processors(processors)]
         self.grammar_mask = next(each for each in self.processors if isinstance(each, GrammarMask))
-        self._state = SamplingState(vocab_size, self.processors)
 
     def propose(self, hidden: Tensor, rows: NDArray[np.int64], batch: SampleBatch) -> Proposals:
         """`rows` says which row of `hidden` predicts each of the batch's proposals. The host never waits in here."""
         faults: dict[str, str] = {}
         self._staging.clear()
-        processors = self._state.plan_processors(batch, faults)
-        settings = self._state.settings(batch, rows)
+        processors = plan_processors(self.processors, batch, faults)
+        settings = sampling_settings(batch, rows, self._model.vocab_size)
         plan = plan_chunks(
             batch, settings, bool(processors), self._model.soft_cap > 0, self.chunk_rows, self._staging.put
         )
@@ -71,24 +70,17 @@ class Head:
         if spares:
             processors.append(partial(spares.draw, packed[len(batch) :, : len(Stat)]))
         for chunk in plan.chunks:
-            result, own = self._runner.run(hidden, chunk, processors), packed[chunk.proposals]
-            own[:, : len(Stat)] = result.stats
-            if result.choice_logits is not None:
-                own[:, len(Stat) : stat_columns] = result.choice_logits
-            if chunk.scoring and result.scores is not None:
-                own[chunk.scoring.rows, stat_columns:] = result.scores
-            if result.embeddings is not None:
-                _hand_out(result.embeddings, chunk)
+            self._runner.run(hidden, chunk, processors, packed[chunk.proposals])
         return Proposals(packed, stat_columns, faults, [each.number for each in wanted])
 
-    def score(self, hidden: Tensor, rows: NDArray[np.int64], tokens: list[int], top: int) -> list[Scores]:
-        """The log-probabilities of given tokens, each under the logits of its row. It waits for the device."""
+    def score(self, hidden: Tensor, rows: list[int], tokens: list[int], tops: list[int]) -> list[Scores]:
+        """The log-probabilities of given tokens, each with its row and its top-k. It waits for the device."""
         self._staging.clear()
         sources, targets = self._staging.put(np.array([rows, tokens], np.int64))
         self._staging.upload()
-        top, parts = min(top, self._model.vocab_size), cut(len(rows), self.chunk_rows)
+        top, parts = min(max(tops), self._model.vocab_size), cut(len(rows), self.chunk_rows)
         scores = [self._runner.score(hidden.index_select(0, sources[part]), targets[part], top) for part in parts]
-        return [read_scores(row, top) for row in torch.cat(scores).cpu().numpy()]
+        return [read_scores(row, own) for row, own in zip(torch.cat(scores).cpu().numpy(), tops, strict=True)]
 
     def warm_up_work(self, hidden: Tensor, max_rows: int) -> Iterator[Callable[[], None]]:
         """Calls that between them launch every variant of the head's kernels."""
@@ -123,14 +115,5 @@ class Head:
         self._staging.upload()
         scoring = Scoring(first, first, min(MAX_LOGPROBS, self._model.vocab_size)) if scored else None
         chunk = Chunk(slice(0, rows), settings, processed, caps_first, filtered, scoring=scoring)
-        self._runner.run(hidden, replace(chunk, mixed=chunk.proposals) if mixed else chunk, ())
-
-
-def _hand_out(embeddings: Tensor, chunk: Chunk) -> None:
-    """Copies the expected embeddings of a chunk's `mixed` rows to the blocks that want them."""
-    assert chunk.mixed
-    for block, start, end in chunk.mixing:
-        if block.expected_embedding is None:
-            block.expected_embedding = embeddings.new_empty(end - start, embeddings.shape[1])
-        first, last, skipped = max(start, 0), min(end, chunk.rows), chunk.mixed.start
-        block.expected_embedding[first - start : last - start] = embeddings[first - skipped : last - skipped]
+        results = self._runner.logits.new_empty(rows, len(Stat) + len(Score) + 2 * MAX_LOGPROBS)
+        self._runner.run(hidden, replace(chunk, mixed=chunk.proposals) if mixed else chunk, (), results)

@@ -15,6 +15,8 @@ from unmask.sampler.random import Stream
 MIN_TEMPERATURE = 1e-6  # below this a draw is the argmax anyway, and logits / temperature could overflow
 ALL_TOKENS = 2**31  # a top-k that is on, for a `Filter` to lower
 
+Processors = Sequence[LogitsProcessor]
+
 
 class Setting(IntEnum):
     """What the head is told of each proposal, in float32."""
@@ -38,61 +40,58 @@ def plain_settings(rows: NDArray[np.int64]) -> NDArray[np.float32]:
     return settings
 
 
-class SamplingState:
-    def __init__(self, vocab_size: int, processors: Sequence[LogitsProcessor]) -> None:
-        self.processors = processors
-        self._vocab_size = vocab_size
-
-    def settings(self, batch: SampleBatch, rows: NDArray[np.int64]) -> NDArray[np.float32]:
-        """Like `plain_settings`, with those of the batch's requests. A block at temperature 0 ignores the filters."""
-        settings, blocks, params, spread = plain_settings(rows), batch.blocks, batch.params, batch.spread
-        tops = [-1 if own.logprobs is None else min(own.logprobs, self._vocab_size) for own in params]
-        settings[Setting.LOGPROBS] = spread(tops, np.float32)
-        temperature = spread([block.temperature for block in blocks], np.float64)
-        if not (warm := temperature > 0).any():
-            return settings
-        top_k = [_top_k(block.request) for block in blocks]
-        greedy = spread([block.greedy for block in blocks], np.bool_)
-        if not batch.masked.all():
-            greedy |= ~batch.masked & spread([block.greedy_edits for block in blocks], np.bool_)
-        settings[Setting.TEMPERATURE] = np.maximum(temperature, MIN_TEMPERATURE)
-        settings[Setting.UNIFORM] = batch.uniform(Stream.TOKEN)
-        settings[Setting.UNIFORM, greedy] = -1
-        settings[Setting.TOP_K] = spread(top_k, np.float32)
-        settings[Setting.TOP_P] = spread([own.top_p for own in params], np.float32)
-        if not warm.all():
-            sampling = slice(Setting.TEMPERATURE, Setting.LOGPROBS)
-            np.copyto(settings[sampling], PLAIN[sampling, None], where=~warm)
+def sampling_settings(batch: SampleBatch, rows: NDArray[np.int64], vocab_size: int) -> NDArray[np.float32]:
+    """Like `plain_settings`, with those of the batch's requests. A block at temperature 0 ignores the filters."""
+    settings, blocks, params, spread = plain_settings(rows), batch.blocks, batch.params, batch.spread
+    tops = [-1 if own.logprobs is None else min(own.logprobs, vocab_size) for own in params]
+    settings[Setting.LOGPROBS] = spread(tops, np.float32)
+    temperature = spread([block.temperature for block in blocks], np.float64)
+    if not (warm := temperature > 0).any():
         return settings
+    top_k = [_top_k(block.request) for block in blocks]
+    greedy = spread([block.greedy for block in blocks], np.bool_)
+    if not batch.masked.all():
+        greedy |= ~batch.masked & spread([block.greedy_edits for block in blocks], np.bool_)
+    settings[Setting.TEMPERATURE] = np.maximum(temperature, MIN_TEMPERATURE)
+    settings[Setting.UNIFORM] = batch.uniform(Stream.TOKEN)
+    settings[Setting.UNIFORM, greedy] = -1
+    settings[Setting.TOP_K] = spread(top_k, np.float32)
+    settings[Setting.TOP_P] = spread([own.top_p for own in params], np.float32)
+    if not warm.all():
+        sampling = slice(Setting.TEMPERATURE, Setting.LOGPROBS)
+        np.copyto(settings[sampling], PLAIN[sampling, None], where=~warm)
+    return settings
 
-    def plan_processors(self, batch: SampleBatch, faults: dict[str, str]) -> list[ChunkProcessor]:
-        """One for each processor that any request of the step uses, in the processors' order."""
-        users: dict[LogitsProcessor, list[RequestRows]] = defaultdict(list)
-        starts = batch.starts.tolist()
-        for number, block in enumerate(batch.blocks):
-            request = block.request
-            if request.processors_saw is not request.params:
-                self._start(request, faults)
-            if not request.processor_states:
-                continue
-            start, end = starts[number], starts[number + 1]
-            for processor, state in request.processor_states.items():
-                own = users[processor]
-                if own and own[-1].request is request:  # it has several open blocks
-                    own[-1] = own[-1]._replace(end=end)
-                else:
-                    own.append(RequestRows(request, state, start, end))
-        return [_guarded(each, batch, users[each], faults) for each in self.processors if each in users]
 
-    def _start(self, request: SampleRequest, faults: dict[str, str]) -> None:
-        """Asks each processor whether the request uses it. One that declines is asked again if the settings change."""
-        request.processors_saw = request.params
-        for processor in self.processors:
-            try:
-                if processor not in request.processor_states and (state := processor.start(request)) is not None:
-                    request.processor_states[processor] = state
-            except Exception as error:  # noqa: BLE001 - users' code must not take other requests down
-                processor.fail([request], error, faults)
+def plan_processors(processors: Processors, batch: SampleBatch, faults: dict[str, str]) -> list[ChunkProcessor]:
+    """One for each processor that any request of the step uses, in the processors' order."""
+    users: dict[LogitsProcessor, list[RequestRows]] = defaultdict(list)
+    starts = batch.starts.tolist()
+    for number, block in enumerate(batch.blocks):
+        request = block.request
+        if request.has_new_params:
+            _start(processors, request, faults)
+        if not request.processor_states:
+            continue
+        start, end = starts[number], starts[number + 1]
+        for processor, state in request.processor_states.items():
+            own = users[processor]
+            if own and own[-1].request is request:  # it has several open blocks
+                own[-1] = own[-1]._replace(end=end)
+            else:
+                own.append(RequestRows(request, state, start, end))
+    return [_guarded(each, batch, users[each], faults) for each in processors if each in users]
+
+
+def _start(processors: Processors, request: SampleRequest, faults: dict[str, str]) -> None:
+    """Asks each processor whether the request uses it. One that declines is asked again if the settings change."""
+    request.has_new_params = False
+    for processor in processors:
+        try:
+            if processor not in request.processor_states and (state := processor.start(request)) is not None:
+                request.processor_states[processor] = state
+        except Exception as error:  # noqa: BLE001 - users' code must not take other requests down
+            processor.fail([request], error, faults)
 
 
 def _top_k(request: SampleRequest) -> int:

@@ -9,6 +9,7 @@ from xxhash import xxh3_64_hexdigest
 
 from unmask.engine.output.records import RequestOutput
 from unmask.protocol.chat import ChatCall
+from unmask.protocol.choices import Chunker
 from unmask.protocol.errors import Json
 
 
@@ -32,14 +33,13 @@ class _OpenItem:
     pieces: list[str] = field(default_factory=list)
 
 
-class ResponseEvents:
+class ResponseEvents(Chunker):
     """Turns a chat's deltas into events. Its items are a thought, a message and calls, each done before the next."""
 
     def __init__(self, call: ChatCall, response_id: str, settings: Json) -> None:
-        self._call = call
-        self._id = response_id
+        super().__init__(call, response_id)
         self._settings = settings
-        self._reader = call.reader(response_id, 0)
+        self._reader = self._readers[0][0]
         self._numbers = count()
         self._items: list[Json] = []  # those that are done
         self._open: _OpenItem | None = None

@@ -9,7 +9,6 @@ from unmask.engine.output.records import RequestOutput
 from unmask.errors import ParameterError
 from unmask.protocol import limits
 from unmask.protocol.chat import ChatCall
-from unmask.protocol.choices import Stream
 from unmask.protocol.conversation import image_part, past_call
 from unmask.protocol.errors import Json
 from unmask.protocol.fields import Fields
@@ -57,7 +56,7 @@ class ResponsesCall(ChatCall):
                 message = message.replace(error.param, param, 1)
             raise type(error)(param, message) from None
 
-    def chunker(self, request_id: str) -> Stream:
+    def chunker(self, request_id: str) -> ResponseEvents:
         return ResponseEvents(self, request_id, self._settings)
 
     def response(self, request_id: str, outputs: list[RequestOutput]) -> Json:

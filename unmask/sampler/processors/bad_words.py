@@ -83,7 +83,7 @@ class BadWordEndings(Bans):
         # At its frontier a grammar bans the words itself, since the tokens after that may be taken back.
         frontier = request.num_verified_tokens if request.guided else None
         if block.keeps_best:  # a canvas holds noise, so its decoder finds the words
-            yield from ((first + at - positions[0], token) for at, token in block.banned if at != frontier)
+            yield from ((first + at - positions[0], token) for at, token in block.banned or () if at != frontier)
             return
         start, tokens = words.near(positions, request.tokens, request.answer)
         for proposal, position in enumerate(positions, first):

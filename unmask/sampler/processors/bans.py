@@ -31,7 +31,8 @@ class DecoderBans(Bans):
     order = 50
 
     def start(self, request: SampleRequest) -> bool | None:
-        return request.bans_tokens or None
+        blocks = request.sequence.plan.blocks if request.sequence else ()
+        return any(block.banned is not None for block in blocks) or None
 
     def bans(self, batch: SampleBatch, user: RequestRows) -> Iterator[tuple[int, int]]:
         if banned := batch.blocks[batch.block_of[user.start]].banned:

@@ -67,27 +67,21 @@ class LogitsProcessor:
     def plan(self, batch: SampleBatch, users: list[RequestRows], faults: dict[str, str]) -> ChunkProcessor:
         """Runs once a step. Override it, in place of `process`, to handle all requests in one launch."""
 
-        def process(state: Any, logits: Tensor, rows: slice, proposals: slice) -> None:
-            self.process(state, logits, batch.positions[proposals])
-
-        return self._for_each_user(users, faults, process)
-
-    def _for_each_user(
-        self, users: list[RequestRows], faults: dict[str, str], work: Callable[[Any, Tensor, slice, slice], None]
-    ) -> ChunkProcessor:
-        """Calls `work` with each user's state, its logits in the chunk, their rows there, and their proposals."""
-
         def process_each(logits: Tensor, chunk: slice) -> None:
             for request, state, start, end in users:
                 first, last = max(start, chunk.start), min(end, chunk.stop)
                 if first < last and request.id not in faults:
                     try:
                         rows = slice(first - chunk.start, last - chunk.start)
-                        work(state, logits[rows], rows, slice(first, last))
+                        self._process_rows(state, logits[rows], rows, batch.positions[first:last])
                     except Exception as error:  # noqa: BLE001 - users' code must not take other requests down
                         self.fail([request], error, faults)
 
         return process_each
+
+    def _process_rows(self, state: Any, logits: Tensor, rows: slice, positions: NDArray[np.int64]) -> None:
+        """Handles one answer's logits, which are these rows of the chunk."""
+        self.process(state, logits, positions)
 
     def warm_up(self, logits: Tensor) -> None:
         """Compiles its kernels and takes its memory. On a GPU, this runs before the KV pool is sized."""
@@ -113,12 +107,9 @@ class Filter(LogitsProcessor):
         """For each row of one answer's logits, how many of its likeliest tokens may be drawn."""
         raise NotImplementedError
 
-    def plan(self, batch: SampleBatch, users: list[RequestRows], faults: dict[str, str]) -> ChunkProcessor:
-        def narrow(state: Any, logits: Tensor, rows: slice, proposals: slice) -> None:
-            top_k = self.context.top_k[rows]
-            torch.minimum(top_k, self.count_kept(state, logits).clamp(min=1), out=top_k)
-
-        return self._for_each_user(users, faults, narrow)
+    def _process_rows(self, state: Any, logits: Tensor, rows: slice, positions: NDArray[np.int64]) -> None:
+        top_k = self.context.top_k[rows]
+        torch.minimum(top_k, self.count_kept(state, logits).clamp(min=1), out=top_k)
 
 
 class Bans(LogitsProcessor):

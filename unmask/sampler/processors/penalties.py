@@ -92,7 +92,7 @@ class RepetitionPenalty(_Penalty):
     order = 60
 
     def start(self, request: SampleRequest) -> _Counted | None:
-        return None if request.params.repetition_penalty in (None, 1.0) else _Counted(request.penalty_start)
+        return None if request.params.repetition_penalty in (None, 1.0) else _Counted(request.thought_end or 0)
 
     def plan(self, batch: SampleBatch, users: list[RequestRows], faults: dict[str, str]) -> ChunkProcessor:
         slots, factors = np.full(len(batch), -1, np.int32), np.ones(len(batch), np.float32)
