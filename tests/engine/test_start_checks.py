@@ -96,6 +96,8 @@ def test_each_variant_of_the_sampling_kernel_is_checked(cap, floored):
         lambda sampled: sampled.stats[:, 0].add_(1),
         lambda sampled: sampled.stats[-1, 2:].zero_(),
         lambda sampled: sampled.probabilities.mul_(2),
+        lambda sampled: sampled.stats[-1].zero_(),  # one row with another token, but no near tie
+        lambda sampled: (sampled.stats[-1, 0].add_(1), sampled.probabilities[-1].zero_()),
     ],
 )
 def test_sampling_without_logits_is_checked_at_the_models_own_width(gemma, fault):

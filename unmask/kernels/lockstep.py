@@ -109,7 +109,7 @@ class Lockstep:
             result = call.on(self.backend)
             actual = [each.to(self._reference.device) for each in _outcome(call, result)]
             if self.near_ties and call.name in ("select_experts", "sample_hidden"):
-                actual, expected = _without_near_ties(actual, expected)
+                actual, expected = _without_near_ties(call.name, actual, expected)
             error = max(largest_error(*pair) for pair in zip(actual, expected, strict=True))
             fault = None if error <= allowed else f"off by {error:.2g}, where {allowed:g} is allowed"
         except ParameterError as raised:  # the compiler's failure, in words for the user
@@ -200,11 +200,16 @@ def _outcome(call: Call, result: Any) -> list[Tensor]:
     return [_dequantized(leaf) for leaf in (*_leaves(result), *written) if leaf is not None]
 
 
-def _without_near_ties(actual: list[Tensor], expected: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """Leaves out the rows whose ids, which come first, differ. If those are many, it is a fault, and they stay."""
+def _without_near_ties(kernel: str, actual: list[Tensor], expected: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Forgives a few rows for having other ids, which come first. If those rows are many, it is a fault.
+
+    Other experts have other weights, so those are left out too. Another token must be just as likely.
+    """
     same = (actual[0] == expected[0]).all(1)
     if (~same).sum() > 1 + len(same) // 20:
         return actual, expected
+    if kernel == "sample_hidden":
+        return actual[1:], expected[1:]
     return [each[same] for each in actual], [each[same] for each in expected]
 
 
