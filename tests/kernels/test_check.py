@@ -91,6 +91,20 @@ def test_the_quick_form_catches_a_broken_kernel(name, fault):
     assert len(found) < len(KERNELS) / 2
 
 
+@pytest.mark.parametrize("storage", ["fp8", torch.bfloat16])
+def test_the_quick_form_checks_the_product_of_a_quantized_and_of_a_usual_weight(storage):
+    class Broken(ReferenceKernels):
+        def new_weight(self, shape, stored):
+            weight = super().new_weight(shape, stored)
+            weight.is_wrong = stored == storage
+            return weight
+
+        def linear(self, x, weight, bias=None):
+            return super().linear(x, weight, bias) * (1 + weight.is_wrong)
+
+    assert "logits" in failures(Broken(CPU, torch.float32), quick=True)
+
+
 def test_a_kernel_that_raises_is_reported_and_the_rest_are_still_checked():
     findings = list(check_kernels(broken("embed", lambda *_: 1 / 0), quick=True))
     assert "ZeroDivisionError" in findings[0].fault

@@ -113,7 +113,8 @@ def _tables(make: _Inputs, storage: Storage) -> Calls:
 def _products(make: _Inputs, storage: Storage, rows: int, width: int) -> Calls:
     x, gate_up = make.random(rows, width), make.new_weight((160, width), storage)
     yield "linear", x, make.new_weight((136, width), storage), make.random(136)
-    yield "logits", x, make.new_weight((203, width), storage), make.floats(rows, 203)
+    for head in dict.fromkeys((storage, torch.bfloat16)):  # so the quick check has most checkpoints' type too
+        yield "logits", x, make.new_weight((203, width), head), make.floats(rows, 203)
     yield "gated_linear", x, gate_up, "silu"
     yield "gated_linear_for", x, gate_up, "silu", make.new_weight((48, 80), storage)
     yield "add_rms_norm_for", x, make.random(rows, width), make.random(width), 1e-6, gate_up
