@@ -17,7 +17,7 @@ from unmask.kernels.select import select_kernels
 
 CPU = torch.device("cpu")
 KERNELS = {name for name, member in vars(Kernels).items() if callable(member) and not name.startswith(("new_", "_"))}
-KERNELS -= {"configure", "on_meta", "require", "widen"}
+KERNELS -= {"configure", "on_meta", "widen"}
 
 
 def last_row_zero(result):

@@ -46,7 +46,7 @@ def native(device, format, monkeypatch):
         pair = Pair(device, dtype, capability=capability, quantize_activations=True)
         pair.reference = Rounding(format)
         try:
-            pair.triton.require(format)
+            pair.triton.new_weight((16, 16), format)
         except ParameterError as error:
             pytest.skip(str(error))
         return pair
@@ -186,10 +186,10 @@ def test_products_that_a_gpu_lacks_are_refused_by_name(capability, runs):
     kernels = TritonKernels(torch.device("meta"), BF16)
     kernels.launch = Launcher(kernels.device, Target(capability, 100))
     for number, name in enumerate(names):
-        kernels.configure(kv_cache_dtype="fp8").require(name)
+        kernels.configure(kv_cache_dtype="fp8").new_weight((16, 16), name)
         kernels.configure(quantize_activations=True)
         if number < runs:
-            kernels.require(name)
+            kernels.new_weight((16, 16), name)
             continue
         with pytest.raises(ParameterError, match=f"quantize_activations with {name} .* has {capability / 10}"):
-            kernels.require(name)
+            kernels.new_weight((16, 16), name)

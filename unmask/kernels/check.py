@@ -79,7 +79,7 @@ def _run(kernels: Kernels, case: Callable[..., Calls], *setting: object) -> list
 
 def _can_store(kernels: Kernels, format: str) -> bool:
     try:
-        kernels.require(format)
+        kernels.new_weight((16, 16), format)
     except ParameterError:
         return False
     return True

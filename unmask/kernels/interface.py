@@ -183,10 +183,6 @@ class Kernels(ABC):
         """Whether the hardware multiplies FP8 by FP8, and so runs FP8 weights fastest with `quantize_activations`."""
         return False
 
-    def require(self, format: str) -> None:
-        """Refuses, before loading, weights that it cannot multiply on this hardware and with these options."""
-        return
-
     @property
     def kv_dtype(self) -> torch.dtype:
         """The type of the cached keys and values."""
@@ -194,7 +190,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
-        """Room for a weight that is stored as `storage`. A quantized one stays packed."""
+        """Room for a weight that is stored as `storage`. A quantized one stays packed.
+
+        It refuses a format that it cannot multiply on this hardware and with these options.
+        """
 
     def widen(self, weight: Weight, storage: torch.dtype) -> None:
         """Gives an unquantized weight the type that `new_weight` would for a wider `storage`, which may move it."""

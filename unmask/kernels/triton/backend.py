@@ -48,23 +48,19 @@ class TritonKernels(ReferenceKernels):
     def multiplies_fp8(self) -> bool:
         return self.launch.target.capability >= NATIVE_FORMATS["fp8"].capability
 
-    def require(self, format: str) -> None:
-        needed, present = NATIVE_FORMATS[format].capability, self.launch.target.capability
-        if self.quantize_activations and needed > present:
-            raise ParameterError(
-                "quantize_activations",
-                f"quantize_activations with {format} weights needs a GPU of compute capability {needed / 10} or "
-                f"more, and this one has {present / 10}. These weights run here without that option",
-            )
-
     def new_weight(self, shape: tuple[int, ...], storage: Storage) -> Weight:
         if not isinstance(storage, str):
             return super().new_weight(shape, storage)
-        self.require(storage)
-        if self.quantize_activations:
-            return NativeWeight(shape, self.device, self.dtype, storage)
-        kind = PackedNVFP4 if storage == "nvfp4" else PackedBytes
-        return kind(shape, self.device, self.dtype, storage, self.launch.target.run)
+        if not self.quantize_activations:
+            kind = PackedNVFP4 if storage == "nvfp4" else PackedBytes
+            return kind(shape, self.device, self.dtype, storage, self.launch.target.run)
+        if (needed := NATIVE_FORMATS[storage].capability) > (present := self.launch.target.capability):
+            raise ParameterError(
+                "quantize_activations",
+                f"quantize_activations with {storage} weights needs a GPU of compute capability {needed / 10} or "
+                f"more, and this one has {present / 10}. These weights run here without that option",
+            )
+        return NativeWeight(shape, self.device, self.dtype, storage)
 
     def linear(self, x: Rows, weight: Weight, bias: Tensor | None = None) -> Tensor:
         return matmul.linear(self.launch, x, weight, bias)

@@ -65,10 +65,7 @@ def outline(folder: ModelFolder, config: EngineConfig, kernels: Kernels | None =
     """Checks every tensor without reading one. The loader's `nbytes` is their size in `kernels`, or else as stored."""
     if kernels is None:
         return build_unread(folder, _AsStored(META, torch.float32), config)
-    layout = declared_layout(folder)
-    if name := layout.storage if layout else config.quantization:
-        kernels.require(name)
-    elif kernels.quantize_activations:
+    if kernels.quantize_activations and not (config.quantization or declared_layout(folder)):
         message = f"quantize_activations needs quantized weights, and {folder.name} has none; set quantization too"
         raise ParameterError("quantize_activations", message)
     as_stored = _AsStored(META, kernels.dtype).configure(kv_cache_dtype=kernels.kv_cache_dtype)
