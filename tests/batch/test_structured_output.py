@@ -108,6 +108,25 @@ def test_the_engine_answers_other_rows_while_a_grammar_compiles(monkeypatch):
     assert order == ["1 3 7 9", "1"]
 
 
+@pytest.mark.parametrize(
+    ("last", "is_indexed"),
+    [
+        ({"prompt": SORT, "structured_outputs": {"choice": ["1"]}}, True),
+        ({"custom_id": 1, "url": "/v1/completions", "body": {"prompt": SORT, "response_format": FORMAT}}, True),
+        ({"prompt": SORT, "structured_outputs": None}, False),
+    ],
+)
+def test_a_job_indexes_the_vocabulary_before_any_row_runs_and_only_for_a_grammar(
+    tmp_path, monkeypatch, last, is_indexed
+):
+    events, index, add = [], compiler.Vocabulary, Worker.add
+    monkeypatch.setattr(compiler, "Vocabulary", lambda *arguments: events.append("index") or index(*arguments))
+    monkeypatch.setattr(Worker, "add", lambda *arguments: events.append("row") or add(*arguments))
+    first = last | {"custom_id": 0, "body": {"prompt": SORT}} if "body" in last else {"prompt": SORT}
+    assert batch(write_jsonl(tmp_path / "in.jsonl", [first, last]), tmp_path / "out.jsonl", *ROOMY[:-1]) == 0
+    assert events == ["index"] * is_indexed + ["row", "row"]
+
+
 def test_generate_prints_an_answer_in_its_form_or_its_calls(capsys):
     assert run(["generate", *ROOMY, "--response-format", json.dumps(FORMAT), SORT]) == 0
     assert json.loads(capsys.readouterr().out) == {"n": 7}

@@ -97,7 +97,7 @@ def run_job(job: Job, config: EngineConfig, options: RowOptions, start: Start) -
             output = Piped(sys.stdout.buffer, job.ordered)
         say(*data.notes)
         afterwards.enter_context(redirect_stdout(sys.stderr))  # Ray prints its news to standard output
-        with start(config, replace(options, openai=data.openai)) as engines:
+        with start(config, replace(options, openai=data.openai, has_forms=data.has_forms)) as engines:
             identity = engines.identify()
             if isinstance(output, Output):
                 output.begin(identity)

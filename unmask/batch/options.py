@@ -55,6 +55,7 @@ class RowOptions:
     # `tools`, `tool_choice` and `parallel_tool_calls`, for the rows that do not give their own.
     tool_fields: dict[str, Any] = field(default_factory=dict)
     openai: bool = False  # whether a line that cannot be read is reported in OpenAI's Batch format
+    has_forms: bool = True  # false if it is known that no row brings a grammar of its own
     # Whether lines are for a typed table, which takes the input's columns from the input and needs each row's schema.
     for_table: bool = False
     resumed: "Manifest | None" = None  # the record of the job, if an earlier run began it

@@ -12,7 +12,6 @@ from unmask.batch.input.columns import (
     DECISION_SETTINGS,
     DECISION_URL,
     FORM,
-    SCHEMAS,
     TEMPLATE,
     is_openai,
     is_set,
@@ -29,7 +28,7 @@ from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.engine.request import Rounds
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
-from unmask.protocol import error_body, error_response, parse, parse_request
+from unmask.protocol import error_body, error_response, parse_request
 from unmask.protocol.call import merge_response_format
 from unmask.protocol.errors import Json, known_as
 from unmask.protocol.fields import Fields
@@ -56,11 +55,7 @@ def open_row(record: Record, inputs: InputProcessor, options: RowOptions) -> Rou
 
 def may_compile(record: Record, options: RowOptions) -> bool:
     """Whether the row's first step may have to compile a grammar. The job's own is compiled before any row."""
-    if options.tool_fields:
-        return True
-    if is_openai(record.fields):
-        return parse.may_compile(record.fields.get("body"))
-    return any(name in options.columns.params and is_set(record.fields.get(name)) for name in SCHEMAS)
+    return bool(options.tool_fields) or options.columns.may_have_form(record.fields)
 
 
 def _carried(fields: Json, options: RowOptions, reserved: Collection[str], used: Collection[str] = ()) -> Json:

@@ -60,6 +60,8 @@ class _BaseWorker:
         except ParameterError:
             self.close()
             raise
+        if self.engine.tokenizer and (options.has_forms or options.tool_fields):
+            self.engine.input_processor.grammars.vocabulary()  # This holds the GIL, so later it would pause all rows.
         if config.seed is not None and options.params.seed is None:  # a row's seed then follows its id, not its turn
             options = replace(options, params=replace(options.params, seed=config.seed))
         self._options = options

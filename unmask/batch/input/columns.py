@@ -105,6 +105,12 @@ class Columns:
             return False
         return not any(is_set(fields.get(name)) for name in self.prompts)
 
+    def may_have_form(self, fields: Fields) -> bool:
+        """Whether a row may bring a grammar of its own."""
+        if is_openai(fields):  # `text` holds the format of a line for /v1/responses
+            return isinstance(body := fields.get("body"), dict) and any(map(body.get, (*SCHEMAS, "text")))
+        return any(name in self.params and is_set(fields[name]) for name in SCHEMAS if name in fields)
+
     def rendered(self, fields: Fields, markers: "Markers | None" = None) -> str:
         """The template's text for a row. With `markers`, special tokens that a cell spells are escaped to stay text."""
         cells = {name: value_of(value) for name, value in fields.items() if is_set(value_of(value))}

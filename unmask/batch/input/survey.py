@@ -44,6 +44,7 @@ class Survey:
         self.shards, self.columns = shards, columns
         self.ids = array("q")  # the hash of each row's id, which takes eight bytes
         self.decisions = 0
+        self.has_forms = False  # whether any row may bring a grammar
         self.models: set[str | None] = set()  # a few of the names in OpenAI Batch lines; None stands for other rows
         self._schemas = [] if columns.legacy else ["body", *sorted(SCHEMAS & columns.params)]  # where schemas can be
         files: dict[str | None, _Seen] = {}
@@ -79,6 +80,7 @@ class Survey:
         columns, fields = self.columns, record.fields
         batch_line, decision = is_openai(fields), columns.is_decision(fields)
         self.decisions += fields.get("url") == DECISION_URL if batch_line else decision
+        self.has_forms = self.has_forms or columns.may_have_form(fields)
         if (batch_line or decision) and (columns.template is not None or columns.system is not None):
             kind = "an OpenAI Batch line" if batch_line else "a decision"
             raise ParameterError("template", f"--template and --system are for plain rows; {record.place} is {kind}")
