@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 from collections import Counter
 
 import pytest
@@ -11,6 +12,7 @@ from tests.sampler.grammar.support import constraint_of
 from unmask import ParameterError, StructuredOutputsParams
 from unmask.protocol.tools.formats import GEMMA, PLAIN, QWEN, XML
 from unmask.protocol.tools.grammar import calls_grammar
+from unmask.sampler.grammar import recursion
 from unmask.sampler.grammar.lark.ends import refuse_dead_ends
 from unmask.sampler.grammar.limits import byte_matcher, complaint, rehearse
 from unmask.sampler.grammar.source import source_of
@@ -113,11 +115,21 @@ atom: NUMBER | "-" atom
         ('start: "a" "→" "b"\n%ignore /[ —]/', "a → b"),
         ('start: ("a" "=" "b" "\\n")+ "."\n%ignore /#[^\\n]*/', "a=b# a comment\n."),
         ('start: a::0\na::_: "x" a::set_bit(0) %if bit_clear(0) | "y" %if bit_set(0)', "xy"),
+        ('start: /[a-z]+/ "x" | "1" | LONG "."\nLONG: /[a-z]{1,400}/ /[a-z]*/', "abc."),  # LONG is too large to follow.
+        ('start: /[a-z]+/ "x" | word "."\nword[max_tokens=50]: /[a-z]+/', "abc."),
     ],
 )
 def test_lark_that_only_looks_like_a_dead_end_is_enforced(llm_of, grammar, text):
     constraint = constraint_of(llm_of("sdar"), {"grammar": grammar})
     assert constraint.accepts(text) and not constraint.accepts(text[:-1])
+
+
+def test_a_slow_machine_finds_the_same_dead_ends(monkeypatch):
+    hours = iter(range(0, 10**12, 3600))
+    for clock in ("process_time", "thread_time", "perf_counter", "monotonic"):
+        monkeypatch.setattr(time, clock, lambda: next(hours))
+    with pytest.raises(ValueError, match="swallows"):
+        refuse_dead_ends(SUMS.replace("NUMBER |", 'NUMBER | "f" "(" /(?s:.+)/ ")" |'))
 
 
 @pytest.mark.parametrize("form", [QWEN, GEMMA, XML, PLAIN], ids=["Qwen", "Gemma", "XML", "plain"])
@@ -128,6 +140,28 @@ def test_the_grammars_of_tool_calls_pass_the_check_that_requests_skip(form, othe
     refuse_dead_ends(grammar)
     with pytest.raises(ValueError, match="never end"):
         refuse_dead_ends(grammar.replace("\ncalls: ", "\ncalls: /(?s:.+)/ "))
+
+
+def link(to):
+    return {"type": "object", "properties": {"n": {"$ref": f"#/$defs/d{to}"}}, "required": ["n"]}
+
+
+@pytest.mark.parametrize("back_to", [0, 250])
+def test_a_long_chain_of_references_into_a_circle_takes_one_question(monkeypatch, back_to):
+    asked, ask = [], recursion.schema_matcher
+    monkeypatch.setattr(recursion, "schema_matcher", lambda schema: asked.append(schema) or ask(schema))
+    last = {"type": "array", "items": {"$ref": f"#/$defs/d{back_to}"}}
+    schema = link(0) | {"$defs": {f"d{n}": link(n + 1) for n in range(250)} | {"d250": last}}
+    matcher = byte_matcher(source_of(StructuredOutputsParams(json=schema), True).text)
+    assert matcher.consume_tokens([1 + byte for byte in b'{"n":' * 251 + b"[]" + b"}" * 251]) and matcher.is_accepting()
+    assert len(asked) == 1
+
+
+@pytest.mark.parametrize("combined", [{"$ref": "#/$defs/d1"}, {"allOf": [{"$ref": "#/$defs/d1"}]}])
+def test_a_schema_that_requires_the_optional_recursion_of_another_is_endless(combined):
+    defs = {"d0": combined | {"required": ["n"]}, "d1": link(0) | {"required": []}}
+    with pytest.raises(ValueError, match="unsatisfiable"):
+        source_of(StructuredOutputsParams(json=link(0) | {"$defs": defs}), True)
 
 
 KEYS = ["a", "b"]

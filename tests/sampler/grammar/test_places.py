@@ -14,9 +14,8 @@ from tests.sampler.grammar.test_properties import LIST, random_requests, random_
 from unmask import ParameterError, SamplingParams, StructuredOutputsParams
 from unmask.protocol.tools.formats import GEMMA, PLAIN, QWEN
 from unmask.protocol.tools.grammar import calls_grammar
-from unmask.sampler.grammar import calls, matcher
+from unmask.sampler.grammar import calls, matcher, stacks
 from unmask.sampler.grammar.constraint import Constraint
-from unmask.sampler.grammar.gbnf import stacks
 from unmask.sampler.grammar.vocabulary import mask_bytes
 from unmask.sampler.processors import grammar as grammar_mask
 
@@ -41,6 +40,7 @@ REGEXES = [
     r'"([^"\\]|\\["n])*"(, [-+]?\d{1,3}){2,}',
     r"(\w+\s){1,3}[\W\d-]\S.\n\D",
     r"(a|b)*a(a|b){3}-(ab ab|b ab)*",
+    r"^(?i)k[a-s]{2}(?-i:x|y)+?(?P<name>[a-z&&[^b]]|\x41)é?[+--]$|^(?s:.)b$",
 ]
 
 
@@ -125,9 +125,11 @@ def place_of(form, text):
     ("form", "text"),
     [
         ({"regex": r"\w*"}, "é"),
-        ({"regex": "a+?b"}, ""),
-        ({"regex": "(?i)a"}, ""),
-        ({"regex": "[a-z&&[^b]]"}, ""),
+        ({"regex": "(?i)k+"}, "\u212a"),
+        ({"regex": "[é-ü]+"}, "é"),
+        ({"regex": "(?x)a b"}, ""),
+        ({"regex": "[a[b[c]]]"}, ""),
+        ({"regex": "a)"}, ""),
         ({"regex": "[z-a]"}, ""),
         ({"grammar": 'root ::= root "a" | "b"'}, "b"),
         ({"grammar": 'root ::= "(" root ")" | ""'}, "(" * 100),

@@ -16,6 +16,7 @@ from typing import Any
 
 from unmask.engine.output.stops import overlap
 from unmask.protocol.errors import Json
+from unmask.sampler.grammar.subschemas import as_list, target
 
 VALUE_END = "\n</parameter>\n"
 FUNCTION_END = "</function>"
@@ -169,16 +170,11 @@ def _object_of(function: Json) -> Json:
 
 def _resolved(schema: Json, root: Json) -> Json:
     """Replaces the schema's `$ref` with what that points to, unless their keywords would clash."""
-    reference, target = schema.get("$ref"), root
-    if not (isinstance(reference, str) and reference.startswith("#/")):
+    if not isinstance(found := target(schema.get("$ref"), root), dict):
         return schema
-    for part in reference.split("/")[1:]:
-        if not isinstance(found := target.get(part), dict):
-            return schema
-        target = found
     rest = {key: value for key, value in schema.items() if key != "$ref"}
-    clashes = {key for key in rest.keys() & target.keys() if rest[key] != target[key]}
-    return schema if clashes - {"title", "description", "default"} else target | rest
+    clashes = {key for key in rest.keys() & found.keys() if rest[key] != found[key]}
+    return schema if clashes - {"title", "description", "default"} else found | rest
 
 
 def _alternatives(schema: Any, root: Json) -> list[Json]:
@@ -203,7 +199,7 @@ def _types_of(schema: Json) -> list[str]:
 
 def _declared_types(schema: Json) -> list[str]:
     declared = schema.get("type") or [*_TYPES.values(), "object"]
-    return [str(kind).replace("integer", "number") for kind in (declared if isinstance(declared, list) else [declared])]
+    return [str(kind).replace("integer", "number") for kind in as_list(declared)]
 
 
 def _type_of(value: Any) -> str:

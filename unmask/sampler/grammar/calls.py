@@ -11,8 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from unmask.sampler.grammar.lark.syntax import GENERATED
-from unmask.sampler.grammar.outline import outline_of
-from unmask.sampler.grammar.places import Outline, Place
+from unmask.sampler.grammar.places import Outline, Place, outline_of
 
 MAX_HEAD = 256  # bytes, since masks are kept under it
 

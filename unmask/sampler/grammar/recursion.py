@@ -7,11 +7,13 @@ doubtful references cut out. A target that some value fits even then is no longe
 import json
 from typing import Any
 
+from unmask.sampler.grammar.graph import reachable
 from unmask.sampler.grammar.limits import may_begin, schema_matcher
-from unmask.sampler.grammar.subschemas import LISTED, NAMED, Schema, as_list, children, target
+from unmask.sampler.grammar.subschemas import LISTED, NAMED, Schema, as_list, subschemas, target
 
 # The keywords that say where a subschema is, or hold or name others that lie elsewhere.
 _PLACING = {"$defs", "definitions", "$id", "id", "$anchor", "$schema", "$ref"}
+_COMBINING = {"allOf", "anyOf", "oneOf", "patternProperties"}  # These can apply several schemas to one value.
 
 
 def cut_endless(root: Schema, nodes: list[Schema]) -> None:
@@ -22,8 +24,8 @@ def cut_endless(root: Schema, nodes: list[Schema]) -> None:
     links = [(node, goal) for node, goal in found if isinstance(goal, dict)]
     target_of = {id(node): str(id(goal)) for node, goal in links}
     targets = {str(id(goal)): goal for _, goal in [(None, root), *links]}
-    doubtful = _recursive(targets, target_of)
-    while doubtful:
+    needs, doubtful = _needs(targets, target_of), set(targets)
+    while doubtful := _still_doubtful(doubtful, needs):
         copies = {name: _copy(schema, target_of, doubtful) for name, schema in targets.items()}
         asked = {name: copies.pop(name) for name in targets if name in doubtful}
         draft = {"$schema": root["$schema"]} if "$schema" in root else {}
@@ -41,22 +43,30 @@ def cut_endless(root: Schema, nodes: list[Schema]) -> None:
             node["allOf"] = [*as_list(node.get("allOf", [])), False]
 
 
-def _recursive(targets: dict[str, Schema], target_of: dict[int, str]) -> set[str]:
-    """The targets that lead into a circle of references."""
-    inner = {name: {target_of.get(id(node)) for node in _within(schema)} for name, schema in targets.items()}
-    left = set(targets)
-    while plain := {name for name in left if left.isdisjoint(inner[name])}:
-        left -= plain
-    return left
+def _needs(targets: dict[str, Schema], target_of: dict[int, str]) -> dict[str, set[str]]:
+    """For each target, those that have to end for it to end too.
+
+    They are the ones that it refers to. But if it combines a reference with another schema, that may require a part
+    which the reference leaves optional, so they are all that it leads to.
+    """
+
+    def referred(schema: Schema) -> set[str]:
+        return {target_of[id(node)] for node in subschemas(schema, skipping=_PLACING) if id(node) in target_of}
+
+    def combines(node: Schema) -> bool:
+        has_others = "$ref" in node and bool(node.keys() - _PLACING)
+        return has_others or (not _COMBINING.isdisjoint(node) and bool(referred(node)))
+
+    direct = {name: referred(schema) for name, schema in targets.items()}
+    combining = (name for name, schema in targets.items() if any(map(combines, subschemas(schema, skipping=_PLACING))))
+    return direct | {name: set(reachable(direct[name], direct.__getitem__)) for name in combining}
 
 
-def _within(schema: Schema) -> list[Schema]:
-    """The schema and those that it holds, without definitions or the targets of references."""
-    nodes = [schema]
-    for node in nodes:
-        held = (child for keyword, child in children(node, {}) if keyword not in _PLACING)
-        nodes += [child for child in held if isinstance(child, dict)]
-    return nodes
+def _still_doubtful(doubtful: set[str], needs: dict[str, set[str]]) -> set[str]:
+    """Leaves out the targets that need no doubtful one, so that a long chain takes no question for each link."""
+    while plain := {name for name in doubtful if doubtful.isdisjoint(needs[name])}:
+        doubtful = doubtful - plain
+    return doubtful
 
 
 def _copy(schema: Any, target_of: dict[int, str], cut: set[str]) -> Any:

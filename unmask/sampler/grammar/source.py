@@ -11,14 +11,13 @@ from unmask.config.strict_json import unique_keys
 from unmask.config.structured import StructuredOutputsParams
 from unmask.sampler.grammar.calls import Calls, calls_of
 from unmask.sampler.grammar.gbnf.lark import gbnf_to_lark
-from unmask.sampler.grammar.gbnf.stacks import Stacks, stacks_of
 from unmask.sampler.grammar.gbnf.syntax import is_gbnf
 from unmask.sampler.grammar.keys import Keys
 from unmask.sampler.grammar.lark.ends import refuse_dead_ends
 from unmask.sampler.grammar.lark.syntax import GENERATED, pieces
-from unmask.sampler.grammar.outline import outline_of
-from unmask.sampler.grammar.places import Outline
+from unmask.sampler.grammar.places import Outline, outline_of
 from unmask.sampler.grammar.schema import enforceable
+from unmask.sampler.grammar.stacks import Stacks, stacks_of
 
 _START_RULE = re.compile(r"^[ \t]*+[?!]?start\b", re.MULTILINE)
 _JSON = json.JSONDecoder(object_pairs_hook=unique_keys)

@@ -1,6 +1,6 @@
 """Walks the subschemas of a JSON schema."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,15 +10,16 @@ LISTED = ("allOf", "anyOf", "oneOf", "prefixItems", "items", "additionalItems", 
 Schema = dict[str, Any]
 
 
-def subschemas(root: Schema) -> Iterator[Schema]:
-    """Each one once, and before those that it holds."""
-    nodes, seen = [root], {id(root)}
+def subschemas(root: Schema, within: list[Any] | None = None, skipping: Collection[str] = ()) -> Iterator[Schema]:
+    """Each one once, and before those that it holds. It starts at the root, or at the schemas `within` that."""
+    nodes = [root] if within is None else [node for node in within if isinstance(node, dict)]
+    seen = set(map(id, nodes))
     for node in nodes:
         yield node
         for keyword, child in children(node, root):
             if not isinstance(child, dict | bool):
                 raise ValueError(f"{keyword} holds something that is not a schema")
-            if isinstance(child, dict) and id(child) not in seen:
+            if isinstance(child, dict) and keyword not in skipping and id(child) not in seen:
                 seen.add(id(child))
                 nodes.append(child)
 

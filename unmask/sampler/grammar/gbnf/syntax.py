@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from unmask.sampler.grammar.graph import reachable
+
 MAX_NESTING = 64  # of groups and repetitions within one rule
 MAX_CHAIN = 512  # rules on the shortest way from `root` to any rule
 OPERATORS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
@@ -26,12 +28,12 @@ _UNICODE = ((0, 0xD7FF), (0xE000, sys.maxunicode))  # Surrogates are not charact
 Ranges = tuple[tuple[int, int], ...]  # of code points, each with its last
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Character:
     ranges: Ranges
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Reference:
     name: str
 
@@ -129,13 +131,7 @@ def _used(rules: Rules) -> Rules:
 
 def _distances(rules: Rules, first: str) -> dict[str, int]:
     """The names that a rule leads to, nearest first."""
-    names, distances = [first], {first: 0}
-    for name in names:
-        for used in references(rules[name]) if name in rules else ():
-            if used not in distances:
-                distances[used] = distances[name] + 1
-                names.append(used)
-    return distances
+    return reachable([first], lambda name: references(rules[name]) if name in rules else ())
 
 
 def _characters(ranges: list[tuple[int, int]], negated: bool = False) -> Ranges:

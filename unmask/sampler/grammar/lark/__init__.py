@@ -1,1 +1,1 @@
-"""Checks llguidance's Lark: `syntax` reads it, `earley` and `terminals` follow it, and `ends` looks for dead ends."""
+"""llguidance's Lark: `syntax` and `regexes` read it, `earley` and `terminals` follow it, and `ends` finds dead ends."""

@@ -2,24 +2,23 @@
 
 llguidance's lexer matches the terminals that the parser allows, all at once. It ends one only at a byte with which none
 can go on, and never goes back. This module follows that lexer and parser through their states, and looks for one that
-leads to no end. There may be endlessly many states, and those that it has no time for count as good.
+leads to no end. There may be endlessly many states, and those beyond its budget count as good.
 """
 
-import time
+import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache, reduce
 from operator import or_
 
-from unmask.sampler.grammar.gbnf.lexemes import by_symbol
-from unmask.sampler.grammar.gbnf.syntax import Reference, refuse_endless
-from unmask.sampler.grammar.lark.earley import Item, Row, first_item
-from unmask.sampler.grammar.lark.graph import explore, may_end
+from unmask.sampler.grammar.gbnf.syntax import refuse_endless
+from unmask.sampler.grammar.graph import Budget, TooCostlyError, by_symbol, leading_to
+from unmask.sampler.grammar.lark.earley import START, Item, Row
 from unmask.sampler.grammar.lark.syntax import IGNORED, Lark, read_lark
 from unmask.sampler.grammar.lark.terminals import State, first_state
 
-MAX_PLACES = 10_000
-SECONDS = 0.2  # of CPU
+MAX_WORK = 60_000  # items and moves. Work is counted and not timed, so that a grammar is always treated alike.
 
 _SWALLOWS = (
     "an answer could never end after {}, which swallows what must follow it: Lark's lexer takes the longest match."
@@ -31,33 +30,45 @@ Place = tuple[Row, frozenset[State]]  # the parser's row, and where the lexer is
 
 def refuse_dead_ends(text: str) -> None:
     """Raises a `ValueError` that names the rule or terminal at fault."""
-    deadline = time.process_time() + SECONDS
     if (lark := read_lark(text)) is None:
         return
     refuse_endless(lark.rules, "start")
-    reader = _Reader(lark, deadline)
-    graph = explore(reader.start, reader.successors, MAX_PLACES, deadline, reader.rank)
-    good = may_end(graph, reader.is_end)
+    reader = _Reader(lark)
+    graph = reader.explore()
+    unvisited = {target for targets in graph.values() for target in targets} - graph.keys()
+    good = leading_to([*unvisited, *filter(reader.may_end, graph)], graph)
     # Many working grammars ignore a comment even where no line may end. An answer has no need to write one there.
     if stuck := [place for place in graph if place not in good and not reader.is_in_comment(place)]:
         raise ValueError(reader.explain(stuck))
 
 
 class _Reader:
-    def __init__(self, lark: Lark, deadline: float) -> None:
-        self._lark = lark
-        self._first_state = cache(lambda terminal: first_state(terminal, lark.terminals, deadline))
+    def __init__(self, lark: Lark) -> None:
+        self._lark, self._budget = lark, Budget(MAX_WORK)
+        self._first_state = cache(lambda terminal: first_state(terminal, lark.terminals, self._budget))
         self._row, self._moves = cache(self._new_row), cache(self._find_moves)
         self._after, self._next_moves = cache(self._find_after), cache(self._find_next_moves)
-        self._ranks: dict[Row, int] = {}
+        self._ranks: dict[Row, int] = {}  # how many earlier rows allow the same terminals
         self._alike = Counter[frozenset[str]]()
-        self.start: Place = self._row(frozenset([first_item(Reference("start"))])), frozenset()
 
-    def rank(self, place: Place) -> int:
-        """How many earlier rows allow the same terminals. So new parts of a grammar come before deeper recursion."""
-        return self._ranks[place[0]]
+    def explore(self) -> dict[Place, list[Place]]:
+        """The successors of each place that the budget lasts for. New parts come before deeper recursion."""
+        graph: dict[Place, list[Place]] = {}
+        with suppress(TooCostlyError):
+            start: Place = self._row(frozenset([START])), frozenset()
+            pending, seen = [(0, 0, start)], {start}
+            while pending:
+                place = heapq.heappop(pending)[-1]
+                targets = list(self._successors(place))
+                self._budget.spend(1 + len(place[1]) + len(targets))
+                graph[place] = targets
+                for target in targets:
+                    if target not in seen:
+                        seen.add(target)
+                        heapq.heappush(pending, (self._ranks[target[0]], len(seen), target))
+        return graph
 
-    def successors(self, place: Place) -> Iterator[Place]:
+    def _successors(self, place: Place) -> Iterator[Place]:
         row, states = place
         if not states:  # Nothing is ignored before the first terminal.
             yield from ((row, target) for target in self._moves(frozenset(map(self._first_state, row.after))))
@@ -66,9 +77,11 @@ class _Reader:
             taken = self._taken(states)
             yield from ((after, target) for target, symbols in self._next_moves(after).items() if symbols & ~taken)
 
-    def is_end(self, place: Place) -> bool:
+    def may_end(self, place: Place) -> bool:
+        """Whether the answer is whole here, or the lexer may also be in a terminal of which nothing is known."""
         row = self._after(place) if place[1] else place[0]
-        return bool(row and row.accepts)
+        allowed = self._with_ignored(place[0])
+        return bool(row and row.accepts) or any(self._first_state(terminal).is_unknown for terminal in allowed)
 
     def is_in_comment(self, place: Place) -> bool:
         """Whether it is within ignored text other than a space."""
@@ -85,7 +98,7 @@ class _Reader:
         return f"an answer could never end {where}: what must follow matches nothing, or is read as another terminal"
 
     def _new_row(self, kernel: frozenset[Item]) -> Row:
-        row = Row(kernel, self._lark.rules, lambda terminal: self._first_state(terminal).accepts)
+        row = Row(kernel, self._lark.rules, lambda terminal: self._first_state(terminal).accepts, self._budget)
         self._ranks[row] = self._alike[terminals := frozenset(row.after)]
         self._alike[terminals] += 1
         return row
@@ -101,11 +114,13 @@ class _Reader:
 
     def _find_next_moves(self, row: Row) -> dict[frozenset[State], int]:
         """The moves that begin a terminal in this row."""
-        ignored = [IGNORED] if row.after and IGNORED in self._lark.terminals else []
-        return self._moves(frozenset(map(self._first_state, [*row.after, *ignored])))
+        return self._moves(frozenset(map(self._first_state, self._with_ignored(row))))
+
+    def _with_ignored(self, row: Row) -> list[str]:
+        return [*row.after, IGNORED] if row.after and IGNORED in self._lark.terminals else [*row.after]
 
     def _find_moves(self, states: frozenset[State]) -> dict[frozenset[State], int]:
-        return by_symbol(move for state in states for move in state.moves)
+        return by_symbol((move for state in states for move in state.moves), self._budget)
 
     def _going_on(self, states: frozenset[State]) -> dict[frozenset[State], int]:
         """The moves within the present terminals. There are none once a lazy one has matched."""

@@ -10,7 +10,7 @@ from unmask.sampler.grammar.gbnf.syntax import OPERATORS, Choice, Node, Referenc
 
 IGNORED = "%ignore"  # the name of the terminal that may stand between any others
 GENERATED = "// unmask wrote this grammar, and it has no dead end.\n"  # so no request waits for that check
-MAX_TOKENS = 5000  # in a grammar that is read, and in a terminal with each of its characters written out
+MAX_TOKENS = 5000  # in a grammar that is read
 
 # An unclosed string or regex is a token too, so that no text is scanned twice.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
@@ -72,20 +72,24 @@ def read_lark(text: str) -> Lark | None:
     return lark
 
 
-def read_choice(tokens: deque[str]) -> Choice:
-    """Takes tokens up to a closing bracket or an `&`. Any token that is not an operator becomes a `Reference`."""
+def read_choice(tokens: deque[str | Node]) -> Choice:
+    """Takes tokens up to a closing bracket or an `&`. Any other text that is no operator becomes a `Reference`."""
     options: list[list[Node]] = [[]]
     while tokens and tokens[0] not in (")", "]", "&"):
         token, items = tokens.popleft(), options[-1]
-        if token == "|":
+        if not isinstance(token, str):
+            items.append(token)
+        elif token == "|":
             options.append([])
         elif token in _CLOSERS:
             group = read_choice(tokens)
             if not tokens or tokens.popleft() != _CLOSERS[token]:
-                raise NotImplementedError("an & within brackets")
+                raise ValueError("an & within brackets")
             items.append(group if token == "(" else Repeat(group, 0, 1))
-        elif token in OPERATORS or _IS_COUNTS(token):
+        elif items and (token in OPERATORS or _IS_COUNTS(token)):
             items.append(Repeat(items.pop(), *_counts(token)))
+        elif token[0] in "~{*+?":
+            raise ValueError(f"{token} is not read here")
         else:
             items.append(Reference(token))
     return Choice(tuple(Sequence(tuple(items)) for items in options))
