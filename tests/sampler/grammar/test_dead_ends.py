@@ -80,6 +80,7 @@ def test_a_random_lark_grammar_is_refused_just_if_llguidance_can_get_stuck_in_it
         ('start: /[a-z.]+/ "."', "after /[a-z.]+/, which swallows"),
         ('start: TEXT %json {"type": "object"}\nTEXT: /(.|\\n)*/', "after TEXT, which swallows"),
         ('start: "(" start ")" | word "x"\nword: WORD\n%import common.WORD', "after WORD, which swallows"),
+        ('start: /(?s:.+)/ "/ \\n\\t-#&~<\\\\\\x00"', "swallows"),
         ('start: line* "END" "!"\nline: /[A-Z!]+/ "\\n"', "after /[A-Z!]+/, which swallows"),
         ('start: /(?i:[a-z])+/ "A".."F"', "swallows"),
         ('start: /[^。]+/ "。"', "swallows"),  # Other characters begin with the same byte.

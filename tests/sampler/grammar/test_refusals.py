@@ -122,6 +122,8 @@ def test_a_form_that_cannot_be_enforced_is_refused(llm_of, form, words):
         ({"json": {"type": "array", "minItems": 1, "prefixItems": [{"type": "null"}, {"$ref": "#"}]}}, "[null,[null]]"),
         ({"json": {"type": "array", "minItems": 1, "prefixItems": [{}], "items": {"$ref": "#"}}}, "[1,[2]]"),
         ({"json": {"properties": {"é": {"const": "\\u0001\n"}}}}, '{"é":"\\\\u0001\\n"}'),
+        ({"regex": "(" * 200 + "ab" + ")" * 200}, "ab"),
+        ({"grammar": "root ::= " + "(" * 20 + '"ab"' + (")" + "{1}" * 20) * 20}, "ab"),
         ({"choice": ["a", "\x7f\0é😀"]}, "\x7f\0é😀"),
     ],
 )

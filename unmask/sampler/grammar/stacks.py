@@ -90,8 +90,9 @@ class Stacks:
 
     def __init__(self, rules: Rules, is_ascii: bool = False) -> None:
         """With `is_ascii`, the rules are right only about ASCII, so no other character leads to a place."""
+        # Inner parts come first, so that pickling a deep tree needs no deep recursion.
+        self._parts = [part for rule in rules.values() for part in walk(rule)][::-1]
         self._id, self._rules, self._is_ascii = object(), rules, is_ascii
-        self._parts = [part for rule in rules.values() for part in walk(rule)]
         self._numbers = {part: number for number, part in enumerate(self._parts)}
         # The grammar cannot tell apart the characters between two of these, which are therefore of one kind.
         ranges = {each for part in self._parts if isinstance(part, Character) for each in part.ranges}

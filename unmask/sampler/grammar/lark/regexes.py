@@ -18,6 +18,7 @@ _PIECE = re.compile(
     r"|\\[pPxuU]\{[^}]*\}|\\[pP].|\\x..|\\u.{4}|\\U.{8}|\\?.",  # any other character
     re.DOTALL,
 )
+_LITERAL = re.compile(r"/(\w|[^\0-\x7f])/")
 
 
 def read_regex(pattern: str, flags: str, character: Callable[[str], Node]) -> Node:
@@ -47,10 +48,15 @@ def read_regex(pattern: str, flags: str, character: Callable[[str], Node]) -> No
 @lru_cache(4096)
 def first_bytes(character: str) -> tuple[Ranges, Ranges]:
     """The ASCII that a regex or range for one character matches, and the bytes that begin its longer characters."""
-    if (matcher := byte_matcher(f"start: {character}")).is_error():
+    if literal := _LITERAL.fullmatch(character):  # To ask takes far longer.
+        bits = 1 << literal[1].encode()[0]
+    elif (matcher := byte_matcher(f"start: {character}")).is_error():
         raise ValueError(f"{character} is not one character")
-    bits = int.from_bytes(matcher.compute_bitmask(), "little") >> 1
-    runs = re.compile("1+")
+    else:
+        bits = int.from_bytes(matcher.compute_bitmask(), "little") >> 1
     flags = f"{bits:b}"[::-1]  # one for each byte
-    in_ascii, leads = runs.finditer(flags, 0, 128), runs.finditer(flags, 128, 255)
-    return tuple((run.start(), run.end() - 1) for run in in_ascii), tuple((run.start(), run.end() - 1) for run in leads)
+    return _runs(flags, 0, 128), _runs(flags, 128, 255)
+
+
+def _runs(flags: str, start: int, end: int) -> Ranges:
+    return tuple((run.start(), run.end() - 1) for run in re.compile("1+").finditer(flags, start, end))

@@ -106,7 +106,8 @@ def _tokens(terminal: str, definitions: dict[str, list[str]], budget: Budget) ->
             return read_regex(pattern, flags, _character)
         if string := re.fullmatch(r'"((?:[^"\\]|\\.)*)"(i?)', token):
             text = json.loads('"' + re.sub(r"\\(x)|\\.", lambda it: r"\u00" if it[1] else it[0], string[1]) + '"')
-            return read_regex("".join(rf"\x{{{ord(each):x}}}" for each in text), string[2], _character)
+            escaped = re.sub(r"(?=\W)[\0-\x7f]", lambda mark: rf"\x{ord(mark[0]):02x}", text)
+            return read_regex(escaped, string[2], _character)
         if token.startswith('"'):  # a range
             return _character(token)
         raise ValueError("it is a special token, a schema or a rule with options")
