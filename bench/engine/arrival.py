@@ -9,8 +9,8 @@ from typing import Any
 from bench.timing import hardware
 from unmask import LLM, SamplingParams
 from unmask.cli.bench.results import table
-from unmask.protocol import limits, parse_request
-from unmask.protocol.parse import CHAT, COMPLETIONS
+from unmask.protocol import limits
+from unmask.protocol.parse import CHAT, COMPLETIONS, parse_request
 
 REQUESTS, ROUNDS = 300, 5
 SETTINGS: dict[str, Any] = {"max_tokens": 32, "temperature": 0.5, "commit": "threshold", "threshold": 0.9}

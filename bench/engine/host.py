@@ -29,7 +29,7 @@ from unmask.engine.worker.runner import GPU_ROWS_A_REQUEST
 from unmask.heap import full_collections_postponed
 from unmask.kernels.interface import Sampled, Stat
 from unmask.models.base import ReadRows
-from unmask.protocol import parse_request
+from unmask.protocol.parse import parse_request
 from unmask.sampler.output import Proposals
 
 BLOCK, STEPS_PER_BLOCK = 32, 8

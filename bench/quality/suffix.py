@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from transformers import AutoTokenizer
 
 from unmask import LLM
-from unmask.protocol import parse_request
+from unmask.protocol.parse import parse_request
 
 MAX_TOKENS = 8
 

@@ -14,7 +14,7 @@ def run(llm, requests, overlap=False, preempt_every=0):
     def disturbed():
         if preempt_every and next(calls) % preempt_every == 0:
             for _ in range(len(scheduler.running) // 2 + bool(scheduler.running)):
-                scheduler.preempt()
+                scheduler.preempt(next(reversed(scheduler.running.values())))
         return schedule()
 
     parents = [engine.input_processor.prepare(prompt, SamplingParams(**settings)) for prompt, settings in requests]

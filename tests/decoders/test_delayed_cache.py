@@ -68,7 +68,7 @@ def preempt_once_before(llm, forwards):
 
     def disturbed():
         while llm.engine.stats().forwards in forwards and scheduler.running:
-            scheduler.preempt()
+            scheduler.preempt(next(reversed(scheduler.running.values())))
         return schedule()
 
     scheduler.schedule = disturbed

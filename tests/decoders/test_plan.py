@@ -42,7 +42,7 @@ def test_a_window_sees_the_reused_kv_on_both_of_its_sides(monkeypatch, backend, 
 
     def watched():
         if preempting and engine.stats().forwards % 4 == 3 and engine.scheduler.running:
-            engine.scheduler.preempt()
+            engine.scheduler.preempt(next(reversed(engine.scheduler.running.values())))
         scheduled = schedule()
         inner.extend(rows for rows in scheduled if 0 < rows.start < rows.end < len(rows.request.plan.tokens))
         return scheduled

@@ -8,7 +8,8 @@ import pytest
 from tests.server.mixins import GATES, Gate, Puppet, until
 from tests.support import SDAR, tiny_llm
 from unmask import ModelError, ParameterError, SamplingParams
-from unmask.entrypoints.async_llm import AsyncLLM, EngineDeadError
+from unmask.entrypoints.async_llm import AsyncLLM
+from unmask.errors import EngineDeadError
 
 HELD = SamplingParams(max_tokens=200, ignore_eos=True, commit="static", steps=1, extra_args={"gate": "async"})
 

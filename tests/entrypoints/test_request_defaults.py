@@ -9,7 +9,7 @@ from tests.support import DATA, SDAR, tiny_llm, token_ids
 from unmask import LLM, ParameterError, SamplingParams
 from unmask.decoders.base import Scheme
 from unmask.engine.inputs.defaults import RequestDefaults
-from unmask.protocol import parse_request
+from unmask.protocol.parse import parse_request
 
 APD = {"commit": "apd", "apd_aggressiveness": 0.5}
 CHOICE = {"structured_outputs": {"choice": ["a", "b"]}}

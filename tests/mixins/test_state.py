@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import SDAR, drain, tiny_llm
 from unmask import AsyncLLM, SamplingParams
-from unmask.entrypoints.async_llm import EngineDeadError
+from unmask.errors import EngineDeadError
 from unmask.mixins import SamplerMixin
 
 ROOT = Path(__file__).parents[2]

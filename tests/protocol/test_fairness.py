@@ -9,7 +9,8 @@ from tests.sampler.grammar.support import FAMILIES, models, random_settings
 from tests.support import drain
 from unmask import ParameterError, SamplingParams
 from unmask.config.options import options_of
-from unmask.protocol import error_response, parse_request
+from unmask.protocol.errors import error_response
+from unmask.protocol.parse import parse_request
 
 ROWS = 1024  # a quarter of a CPU's default, as are the sizes below
 LIMITS = {"max_model_len": 1024, "max_num_batched_tokens": ROWS, "max_num_seqs": 64, "num_pages": 256}

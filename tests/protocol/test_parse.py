@@ -11,10 +11,11 @@ from unmask import ParameterError, SamplingParams
 from unmask.config.foreign import BODY, SYNONYMS
 from unmask.config.options import options_of
 from unmask.engine.output.records import Logprob
-from unmask.protocol import error_response, parse_request
+from unmask.protocol.errors import error_response
 from unmask.protocol.fields import ENDPOINT_FIELDS, Fields
 from unmask.protocol.limits import MAX_TOOLS
 from unmask.protocol.logprobs import chat_logprobs
+from unmask.protocol.parse import parse_request
 from unmask.protocol.tools.use import ToolUse
 
 

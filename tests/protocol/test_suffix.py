@@ -6,7 +6,7 @@ import torch
 from tests.families.support import llm_of, raw_logits
 from tests.support import DATA, tiny_llm
 from unmask import ParameterError, SamplingParams
-from unmask.protocol import parse_request
+from unmask.protocol.parse import parse_request
 
 TEXTS = [("the cat", " the mat"), ("return a", " b"), ("one, two", "!"), ("if x", ": pass")]
 LONGEST = 9
@@ -90,5 +90,5 @@ def test_preemption_at_every_step_changes_nothing(settings):
     (expected,) = replies(engine, [request(engine, *TEXTS[0], **settings)])
     call, _ = request(engine, *TEXTS[0], **settings)
     while not (outputs := engine.step()):
-        engine.scheduler.preempt()
+        engine.scheduler.preempt(next(reversed(engine.scheduler.running.values())))
     assert call.response("id", outputs)["choices"] == expected["choices"]

@@ -28,13 +28,12 @@ from unmask.engine.inputs.processor import InputProcessor
 from unmask.engine.output.records import CompletionOutput, RequestOutput
 from unmask.engine.request import Rounds
 from unmask.errors import ContextLengthError, GenerationError, ParameterError
-from unmask.protocol import error_body, error_response, parse_request
 from unmask.protocol.call import merge_response_format
-from unmask.protocol.errors import Json, known_as
+from unmask.protocol.errors import Json, error_body, error_response, known_as
 from unmask.protocol.fields import Fields
 from unmask.protocol.logprobs import prompt_logprobs as by_token_id
 from unmask.protocol.logprobs import trajectory_lists
-from unmask.protocol.parse import CHAT, RESPONSES
+from unmask.protocol.parse import CHAT, RESPONSES, parse_request
 from unmask.protocol.tools.use import ToolUse
 
 _ANSWER = ("text", "reasoning", "finish_reason", "token_ids", "logprobs", "prompt_logprobs", "choices")

@@ -276,5 +276,5 @@ def settings_in(*stages: Stage) -> frozenset[str]:
 
 SETTINGS = {spec.name: spec for spec in options_of(SamplingParams)}
 SCORING_SETTINGS = tuple(name for name, spec in SETTINGS.items() if spec.in_score)
-# `over` turns its lists into tuples, like those of `given`.
+# Each setting at the value that asks for nothing. `over` turns its lists into tuples, to compare with `given`'s.
 NEUTRAL = SamplingParams(**{name: spec.neutral for name, spec in SETTINGS.items() if spec.neutral is not None}).over()

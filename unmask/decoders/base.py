@@ -50,7 +50,7 @@ class Decoder(ABC):
 
     plan: Plan
     max_length: int  # the most that len(tokens) can reach
-    min_rows = 1  # the most rows that it may need in a single forward, beside the spans of its first plan
+    min_rows = 1  # the most rows that it may need in one forward. Its first plan's spans have to fit as well
     unconditional: Plan | None = None  # with classifier-free guidance, the sequence that runs beside it
     to_score: Sequence[int] = ()  # given tokens whose log-probabilities are wanted, one for each of `plan.scored`
     in_order = False  # it writes strictly from left to right, so text that a grammar forces can be appended at once

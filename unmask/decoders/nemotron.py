@@ -111,8 +111,8 @@ class SpeculativeDecoder(Decoder):
         return len(self.tokens) > self.generated[0] + self.settled
 
     def draft(self) -> list[int | None]:
-        drafts = self.tokens[self.generated[0] + self.settled : self.generated[-1] + 1]
-        return [None] * len(drafts) if self._masks else [*drafts]
+        drafts = self.tokens[self.generated[0] + self.settled : len(self.tokens) - self._masks]
+        return [*drafts, *[None] * self._masks][: len(self.generated) - self.settled]
 
     def output_fields(self) -> dict[str, Any]:
         return {"accepted_drafts": self._accepted, "rejected_drafts": self._rejected}

@@ -60,7 +60,3 @@ class StridedDecoder(SpeculativeDecoder):
             self.tokens += [self._mask_id] * self._masks
         self._plan_verify()
         self.plan = self.plan._replace(reusable=len(self.tokens) - self._masks)
-
-    def draft(self) -> list[int | None]:
-        drafts = self.tokens[self.generated[0] + self.settled : len(self.tokens) - self._masks]
-        return [*drafts, *[None] * self._masks]

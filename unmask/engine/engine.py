@@ -55,7 +55,7 @@ class Forward:
 
 
 class Engine:
-    """One thread at a time may call `add`, `abort` and `step`. `input_processor` prepares requests, on any thread."""
+    """Runs a model's requests. One thread at a time may `add`, `abort` and `step`; any may use `input_processor`."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
@@ -105,7 +105,7 @@ class Engine:
         if any(child.request.id in self._children for child in parent.answers):
             raise ParameterError("request_id", f"a request with the id {parent.id!r} is already in progress")
         self.requests[parent.id] = parent
-        self.output_processor.add(parent.arrival(), self.weights.version)
+        self.output_processor.add(parent.arrival, self.weights.version)
         caller = object() if caller is None else caller
         for child in parent.answers:
             self._children[child.request.id], child.decoder.request.sequence = child, child.request
@@ -136,7 +136,8 @@ class Engine:
             self._advance(forward, committed)
             if self.overlap:  # The device runs the next forward while the host makes this one's outputs.
                 self._in_flight = self._launch()
-        outputs, stopped = self.output_processor.process(self._deltas(self._take_news(), committed))
+        news, self._news = self._news + [(child, 0, 0) for child in self.pacer.due()], []
+        outputs, stopped = self.output_processor.process(self._deltas(news, committed))
         self._finish(outputs, stopped)
         return outputs
 
@@ -286,11 +287,6 @@ class Engine:
                 self._news.append(share)
         self._totals["proposing_forwards"] += proposing
         self._totals["settled_tokens"] += settled
-
-    def _take_news(self) -> list[Share]:
-        """The answers to report in this step."""
-        news, self._news = self._news, []
-        return news + [(child, 0, 0) for child in self.pacer.due()]
 
     def _deltas(self, news: list[Share], step: Step) -> list[Delta]:
         """Copies what is new in each of these answers out of its decoder."""

@@ -205,25 +205,22 @@ class ParentRequest:
         progress = Progress(len(prompt.token_ids))
         self.answers = [ChildRequest(decoder, request, progress, report) for decoder, request in answers]
         first = self.answers[0]
-        self._thinks_in_blocks = first.decoder.request.thought_end != 0
-        if params.stop or prompt.thought or self._thinks_in_blocks:  # The text has to be followed as it grows.
+        thinks_in_blocks = first.decoder.request.thought_end != 0
+        if params.stop or prompt.thought or thinks_in_blocks:  # The text has to be followed as it grows.
             for child in self.answers:
                 child.reports_new_tokens = True
         if params.prompt_logprobs is not None and not first.tokens_to_score:
             first.tokens_to_score, first.rows_to_score = prompt.token_ids[1:], range(len(prompt.token_ids) - 1)
             first.request.reads_prefix_cache = not first.tokens_to_score  # Cached rows would not run.
-
-    def arrival(self) -> Arrival:
-        """What the output processor needs to know of the request."""
-        prompt, constraint = self.prompt, self.answers[0].decoder.request.constraint
-        return Arrival(
-            self.id,
+        constraint = first.decoder.request.constraint
+        self.arrival = Arrival(
+            id,
             [child.request.id for child in self.answers],
             prompt.text,
             prompt.token_ids,
-            self.params,
-            streaming=self.report != "final",
-            thought_tags=None if self._thinks_in_blocks else prompt.thought,
+            params,
+            streaming=report != "final",
+            thought_tags=None if thinks_in_blocks else prompt.thought,
             call_tags=prompt.call_tags,
             is_valid=constraint.accepts if constraint else None,
         )

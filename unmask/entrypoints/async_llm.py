@@ -18,10 +18,8 @@ from unmask.engine.weights import Tag
 from unmask.entrypoints.arguments import Params, PromptType, listed, plain_prompt, scoring_rounds
 from unmask.entrypoints.engine_thread import EngineThread, Outputs
 from unmask.entrypoints.rounds import Work, run_work
-from unmask.errors import EngineDeadError, ParameterError
+from unmask.errors import ParameterError
 from unmask.models.loading.new_weights import WeightSource, collect
-
-__all__ = ["AsyncLLM", "EngineDeadError", "Outputs"]
 
 
 class AsyncLLM:

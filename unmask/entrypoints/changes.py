@@ -19,7 +19,7 @@ class PendingChanges:
     def __init__(self) -> None:
         self._next: tuple[Callable[[], Any], Future[Any]] | None = None
         self._postponed: list[Callable[[], object]] = []  # all that came after it, later changes included
-        self._holds: set[object] = set()
+        self.holds: set[object] = set()
 
     def add(self, change: Callable[[], Any], result: Future[Any]) -> None:
         def make_next() -> None:
@@ -29,7 +29,7 @@ class PendingChanges:
 
     def start(self, command: Callable[[], object], hold: object = None) -> None:
         """Runs a command that starts work: now if it is part of a hold, and otherwise after the pending changes."""
-        if self._next and hold not in self._holds:
+        if self._next and hold not in self.holds:
             self._postponed.append(partial(self.start, command, hold))
         else:
             command()
@@ -40,16 +40,10 @@ class PendingChanges:
         if self._next:
             self._postponed.append(partial(self.end, command))
 
-    def take_hold(self, hold: object) -> None:
-        self.start(lambda: self._holds.add(hold))
-
-    def drop_hold(self, hold: object) -> None:
-        self.end(lambda: self._holds.discard(hold))
-
     def make_if_idle(self, engine: Engine) -> bool:
         """Makes the pending changes if nothing stands in their way, and says whether it has made any."""
         made = False
-        while self._next and not (engine.has_work or self._holds):
+        while self._next and not (engine.has_work or self.holds):
             self._settle(*self._next)
             made = True
         return made

@@ -129,11 +129,12 @@ class EngineThread:
     @contextmanager
     def holding(self) -> Iterator[object]:
         """Gives a hold. No change is made between the requests that are submitted with it inside the block."""
-        self._send(partial(self._changes.take_hold, hold := object()))
+        hold, holds = object(), self._changes.holds
+        self._send(partial(self._changes.start, partial(holds.add, hold)))
         try:
             yield hold
         finally:
-            self._send(partial(self._changes.drop_hold, hold))
+            self._send_ending(partial(holds.discard, hold))
 
     def freeze_heap(self) -> None:
         self._send(partial(self._until_closed.enter_context, frozen_heap()))

@@ -12,8 +12,8 @@ from pydantic import BaseModel
 
 from unmask.config.sampling import SamplingParams
 from unmask.engine.output.records import CompletionOutput, FinishReason, Phase, RequestOutput, Thought
-from unmask.entrypoints.async_llm import AsyncLLM, EngineDeadError
-from unmask.errors import ParameterError
+from unmask.entrypoints.async_llm import AsyncLLM
+from unmask.errors import EngineDeadError, ParameterError
 from unmask.playground.settings import Typed, read_settings
 from unmask.playground.toys import TOYS
 from unmask.reasoning import boxed_answer

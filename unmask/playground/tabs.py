@@ -11,8 +11,7 @@ import gradio as gr
 from unmask.config.strict_json import read_json
 from unmask.decisions.decide import decide
 from unmask.decisions.schema import DecisionRequest, DecisionSettings
-from unmask.entrypoints.async_llm import EngineDeadError
-from unmask.errors import GenerationError, MissingExtraError, ParameterError
+from unmask.errors import EngineDeadError, GenerationError, MissingExtraError, ParameterError
 from unmask.playground import views
 from unmask.playground.controls import PRIVATE, RunButtons, Values, decoding_panel, html_box, model_picker, slow_motion
 from unmask.playground.playback import Frame, Models, loaded, play, tidy

@@ -119,8 +119,8 @@ def check_steps(parent: ParentRequest) -> None:
         param = max(costs, key=costs.__getitem__)
         raise ParameterError(
             param,
-            f"{param}: an answer may take at most {SPARE_STEPS:,} denoising steps and {MAX_STEPS_PER_TOKEN} for each "
-            f"of max_tokens, which is {limit:,}; these settings can take {steps:,}. Lower {param}",
+            f"{param}: an answer may take at most {SPARE_STEPS:,} denoising steps plus {MAX_STEPS_PER_TOKEN} times "
+            f"max_tokens, which is {limit:,}; these settings can take {steps:,}. Lower {param}",
         )
 
 

@@ -18,7 +18,7 @@ UNLIKELY = -9999.0  # OpenAI's stand-in, since JSON has no infinity
 def completion_logprobs(tokens: list[str], entries: Sequence[Entry | None], offsets: list[int]) -> Json:
     return {
         "tokens": tokens,
-        "token_logprobs": [entry and _number(sampled(entry)) for entry in entries],
+        "token_logprobs": [entry and finite(sampled(entry).logprob) for entry in entries],
         "top_logprobs": [entry and _by_text(entry) for entry in entries],
         "text_offset": offsets,
     }
@@ -27,7 +27,7 @@ def completion_logprobs(tokens: list[str], entries: Sequence[Entry | None], offs
 def chat_logprobs(entries: Sequence[Entry], top: int, tokenizer: Tokenizer) -> Json:
     def described(token: int, score: Logprob) -> Json:
         text = score.decoded_token or ""
-        return {"token": text, "logprob": _number(score), "bytes": list(bytes_of(tokenizer, token, text))}
+        return {"token": text, "logprob": finite(score.logprob), "bytes": list(bytes_of(tokenizer, token, text))}
 
     content = [
         described(*next(iter(entry.items()))) | {"top_logprobs": [described(*other) for other in _ranked(entry)[:top]]}
@@ -38,12 +38,11 @@ def chat_logprobs(entries: Sequence[Entry], top: int, tokenizer: Tokenizer) -> J
 
 def prompt_logprobs(entries: Sequence[Entry | None]) -> list[Json | None]:
     """For each token of the prompt, its scores keyed by token id, as in vLLM."""
-    return [
-        {str(i): {"logprob": _number(p), "rank": p.rank, "decoded_token": p.decoded_token} for i, p in entry.items()}
-        if entry
-        else None
-        for entry in entries
-    ]
+
+    def described(score: Logprob) -> Json:
+        return {"logprob": finite(score.logprob), "rank": score.rank, "decoded_token": score.decoded_token}
+
+    return [{str(token): described(entry[token]) for token in entry} if entry else None for entry in entries]
 
 
 def sampled(entry: Entry) -> Logprob:
@@ -63,19 +62,15 @@ def finite(logprob: float) -> float:
     return logprob if math.isfinite(logprob) else UNLIKELY
 
 
-def _number(score: Logprob) -> float:
-    return finite(score.logprob)
-
-
 def _ranked(entry: Entry) -> list[tuple[int, Logprob]]:
-    return sorted(entry.items(), key=lambda item: _number(item[1]), reverse=True)
+    return sorted(entry.items(), key=lambda item: finite(item[1].logprob), reverse=True)
 
 
 def _by_text(entry: Entry) -> dict[str, float]:
     """Scores keyed by the token's text. Of tokens with the same text, the likeliest is kept."""
     scores: dict[str, float] = {}
     for _, score in _ranked(entry):
-        scores.setdefault(score.decoded_token or "", _number(score))
+        scores.setdefault(score.decoded_token or "", finite(score.logprob))
     return scores
 
 

@@ -68,9 +68,8 @@ class Scheduler:
             if request.postponed:
                 request.plan = request.postponed.pop()
 
-    def preempt(self, request: Request | None = None) -> Request:
-        """Takes a running request's pages, by default the newest's, and puts it first in the queue."""
-        request = request or next(reversed(self.running.values()))
+    def preempt(self, request: Request) -> Request:
+        """Takes a running request's pages, and puts it first in the queue."""
         self._release(request)
         while earlier := request.plan.if_preempted:
             request.postponed.append(request.plan)

@@ -18,11 +18,12 @@ from unmask.engine.output.records import RequestOutput
 from unmask.engine.request import Rounds
 from unmask.entrypoints.rounds import Work, run_work
 from unmask.errors import ParameterError
-from unmask.protocol import Call, error_response, limits, parse_request, tokens
-from unmask.protocol.errors import Json
+from unmask.protocol import limits, tokens
+from unmask.protocol.call import Call
+from unmask.protocol.errors import Json, error_response
 from unmask.protocol.fields import Fields
 from unmask.protocol.likelihoods import score_request
-from unmask.protocol.parse import CHAT, COMPLETIONS, RESPONSES, may_compile
+from unmask.protocol.parse import CHAT, COMPLETIONS, RESPONSES, may_compile, parse_request
 from unmask.server.http import EventStream, encode_large, ending, events, json_response
 from unmask.server.service import Job, Service
 from unmask.server.supervised import Handler, Supervised

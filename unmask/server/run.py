@@ -11,8 +11,8 @@ import uvicorn
 
 from unmask.config.engine import EngineConfig
 from unmask.config.sampling import SamplingParams
-from unmask.entrypoints.async_llm import AsyncLLM, EngineDeadError
-from unmask.errors import ModelError, ParameterError
+from unmask.entrypoints.async_llm import AsyncLLM
+from unmask.errors import EngineDeadError, ModelError, ParameterError
 from unmask.models.loading.folder import ModelFolder
 from unmask.server.app import build_app
 from unmask.server.config import ServerConfig

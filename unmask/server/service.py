@@ -11,7 +11,8 @@ from starlette.requests import Request
 from unmask.engine.output.logs import length_of
 from unmask.engine.output.records import RequestOutput
 from unmask.engine.request import ParentRequest
-from unmask.entrypoints.async_llm import AsyncLLM, Outputs
+from unmask.entrypoints.async_llm import AsyncLLM
+from unmask.entrypoints.engine_thread import Outputs
 from unmask.server.config import ServerConfig
 from unmask.server.http import ServiceError
 from unmask.server.metrics import Metrics

@@ -121,7 +121,7 @@ def test_answers_are_the_same_beside_free_ones_streamed_overlapped_preempted_and
     def streaming_step():
         outputs = step()
         while engine.scheduler.running and rng.random() < 0.4:
-            engine.scheduler.preempt()
+            engine.scheduler.preempt(next(reversed(engine.scheduler.running.values())))
         for output in outputs:
             assert output.outputs[0].text.startswith(streamed.get(output.request_id, ""))
             streamed[output.request_id] = output.outputs[0].text

@@ -26,7 +26,7 @@ from scripts.options_tables import table
 from unmask import LLM, ParameterError, SamplingParams
 from unmask.cli.main import run
 from unmask.engine.inputs.seeds import Seeds
-from unmask.protocol import parse_request
+from unmask.protocol.parse import parse_request
 
 llm = LLM("demo", device="cpu")
 (token,) = llm.prompts.encode("7", add_special_tokens=False)

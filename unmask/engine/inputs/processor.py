@@ -4,15 +4,15 @@ from functools import lru_cache, partial
 from itertools import count
 
 from unmask.config.engine import EngineConfig, blaming_defaults
+from unmask.config.registered import USER_RULES
 from unmask.config.sampling import SCORING_SETTINGS, SETTINGS, SamplingParams
 from unmask.config.structured import StructuredOutputsParams
-from unmask.decoders.base import Decoder
+from unmask.decoders.base import DEFAULT_MAX_TOKENS, Decoder
 from unmask.decoders.bidirectional import Bidirectional
 from unmask.decoders.hybrid import thinks
 from unmask.decoders.likelihood import Likelihood
 from unmask.decoders.prompt import Prompt
 from unmask.decoders.read import start_read
-from unmask.engine.inputs.checks import check_answer, check_beside_grammar, check_plugins
 from unmask.engine.inputs.defaults import RequestDefaults
 from unmask.engine.inputs.prompts import PromptBuilder, PromptInput
 from unmask.engine.inputs.seeds import Seeds
@@ -33,6 +33,7 @@ from unmask.scheduler.request import Request, pair
 
 # A default among these is dropped from a request that is too large. `max_tokens` is declared first, and goes last.
 SIZES = tuple(name for name, spec in reversed(SETTINGS.items()) if spec.sizes)
+NOT_WITH_GRAMMAR = [name for name, spec in SETTINGS.items() if spec.not_with == "grammar"]
 
 
 class InputProcessor:
@@ -59,7 +60,6 @@ class InputProcessor:
         self.max_request_len = min(self.max_model_len, runner.num_pages * runner.page_size)
         self._runner = runner
         self._has_plugins = bool(config.sampler_mixins or config.logits_processors)
-        self._processors = runner.head.processors
         self._ids = count()
         self._seeds = Seeds(config.seed)
         self._defaults = defaults
@@ -146,14 +146,29 @@ class InputProcessor:
         for name in ("stop", "bad_words"):
             if getattr(params, name) and not self.tokenizer:
                 raise ParameterError(name, f"{name} cannot be honoured: it needs a tokenizer, and this model has none")
-        check_plugins(params, self._processors, self._has_plugins)
+        self._check_plugins(params)
         if not isinstance(params.structured_outputs, StructuredOutputsParams):
             return None
         # Banned tokens may leave only another spelling of the text that the grammar forces.
         forcing = not (params.bad_words or params.allowed_token_ids)
         grammar = self.grammars.compile(params.structured_outputs, forcing)
-        check_beside_grammar(params, grammar)
+        _check_beside_grammar(params, grammar)
         return grammar
+
+    def _check_plugins(self, params: SamplingParams) -> None:
+        """Lets each processor refuse the settings. It does not say which it objects to, so any may be the cause."""
+        if params.extra_args and not (self._has_plugins or params.commit in USER_RULES):
+            message = "extra_args is for your own commit rules, mixins and logits processors, and none is in use"
+            raise ParameterError("extra_args", message)
+        for processor in self._runner.head.processors:
+            try:
+                processor.validate_params(params)
+            except ParameterError as error:
+                error.because = list(SETTINGS)
+                raise
+            except Exception as error:  # noqa: BLE001 - users' code, which may trip over a bad value in any way
+                message = f"the logits processor {type(processor).__name__} refused the request: {error}"
+                raise ParameterError("extra_args", message, list(SETTINGS)) from None
 
     def _with_thinking(self, prompt: Prompt, params: SamplingParams) -> Prompt:
         """The chat, rendered again if the settings switch its thinking. Thinking in blocks needs no switch."""
@@ -172,9 +187,10 @@ class InputProcessor:
         """A decoder for each answer, with its request for the scheduler."""
         stop_ids = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
-            stop_ids |= self.scheme.stop_ids | prompt.turn_end_ids
+            own = self.scheme.stop_ids | prompt.turn_end_ids  # A config may name one that the model cannot write.
+            stop_ids |= {token for token in own if 0 <= token < self.model.vocab_size}
         bad_words = self._spell(tuple(params.bad_words or ()))
-        check_answer(params, self.scheme.mask_id, stop_ids, bad_words)
+        _check_answer(params, self.scheme.mask_id, stop_ids, bad_words)
         bans = None
         if grammar and (bad_words or params.allowed_token_ids):
             bans = TokenBans(grammar.vocabulary, params.allowed_token_ids, bad_words, stop_ids)
@@ -200,8 +216,7 @@ class InputProcessor:
             raise ParameterError("structured_outputs", "structured_outputs needs a stop token; set stop_token_ids")
         tags = None if self.scheme.thinks_in_blocks and thinks(request.params) else prompt.thought
         stop_id = min(prompt.turn_end_ids or self.scheme.stop_ids or request.stop_ids)
-        stop_ids = frozenset(token for token in request.stop_ids if 0 <= token < self.model.vocab_size)
-        return Framing(stop_ids, stop_id, tags, request.params.skip_special_tokens, prompt.call_tags)
+        return Framing(request.stop_ids, stop_id, tags, request.params.skip_special_tokens, prompt.call_tags)
 
     def _is_open_ended(self, prompt: Prompt) -> bool:
         return self.scheme.open_ended_chats and prompt.is_chat and not prompt.template
@@ -244,3 +259,25 @@ class InputProcessor:
             if needed > limit:
                 message = f"guidance runs two sequences at once, which needs {option}={needed}; the engine has {limit}"
                 raise ParameterError("cfg_scale", message)
+
+
+def _check_beside_grammar(params: SamplingParams, grammar: Grammar) -> None:
+    for name in NOT_WITH_GRAMMAR:
+        if getattr(params, name):
+            raise ParameterError(name, f"{name} cannot be honoured with structured_outputs, which decides the text")
+    if any(grammar.vocabulary.texts[token] for token in params.stop_token_ids or ()):
+        message = "with structured_outputs, stop_token_ids may hold only special tokens: the answer may need the rest"
+        raise ParameterError("stop_token_ids", message)
+
+
+def _check_answer(params: SamplingParams, mask_id: int, stop_ids: frozenset[int], bad_words: BadWords | None) -> None:
+    """Refuses limits that no answer could meet together."""
+    if (params.min_tokens or 0) > (most := params.max_tokens or DEFAULT_MAX_TOKENS):
+        message = f"min_tokens must be at most max_tokens, {most}; got {params.min_tokens}"
+        raise ParameterError("min_tokens", message, ["max_tokens"])
+    if params.allowed_token_ids:
+        left = set(params.allowed_token_ids) - {mask_id, *(bad_words.single_tokens if bad_words else ())}
+        if not left or (params.min_tokens and left <= stop_ids):
+            message = "allowed_token_ids leaves no token: each is the mask, a bad word, or a stop before min_tokens"
+            because = ["min_tokens" if left else "bad_words", "stop_token_ids", "bad_words"]
+            raise ParameterError("allowed_token_ids", message, because)

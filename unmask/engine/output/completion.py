@@ -14,7 +14,7 @@ from unmask.sampler.output import Scores, read_scores
 
 
 class CompletionBuilder:
-    """Its lists and texts only grow, so a streamed output can point into them instead of copying them."""
+    """Collects one answer. Its lists and texts only grow, so a streamed output points into them and copies nothing."""
 
     def __init__(self, index: int, request: Arrival, tokenizer: Tokenizer | None) -> None:
         self.finish_reason: FinishReason | None = None
@@ -46,8 +46,8 @@ class CompletionBuilder:
             self._finish("stop")
         elif delta.finish_reason:
             self._stop_reason = delta.stop_id
-            if text and delta.stop_id is not None:
-                text.add_stop_token(delta.stop_id)
+            if text and delta.stop_id is not None and self._request.params.include_stop_str_in_output:
+                text.add([delta.stop_id])
             self._finish(delta.finish_reason, delta.error)
         return count
 

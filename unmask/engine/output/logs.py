@@ -18,9 +18,6 @@ class TextLog:
             self.length += len(piece)
             self._starts.append(self.length)
 
-    def __len__(self) -> int:
-        return self.length
-
     def __getitem__(self, part: slice) -> str:
         if self._pieces and part.start == self._starts[-2] and part.stop == self.length:  # a reader that keeps up
             return self._pieces[-1]

@@ -27,7 +27,7 @@ class RequestState:
 
 
 class OutputProcessor:
-    """It sees only arrivals and deltas, and never the engine's own state."""
+    """Follows each request from its arrival through its deltas. It never sees the engine's own state."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self.answers: dict[str, tuple[RequestState, CompletionBuilder]] = {}  # by id, until the request's last output

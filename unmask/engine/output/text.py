@@ -23,8 +23,8 @@ class TextStream:
         self.thought_tokens = 0  # tags included
         self.stop: str | None = None  # the stop string that ended it
         self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, call_tags)
-        self._keeps_stop = params.include_stop_str_in_output
-        self._stops = StopFinder(params.stop, self._detokenizer.hidden, self._keeps_stop) if params.stop else None
+        keeps_stop = params.include_stop_str_in_output
+        self._stops = StopFinder(params.stop, self._detokenizer.hidden, keeps_stop) if params.stop else None
         self._trial: tuple[ThoughtSplitter, StopFinder] | None = None
         self._structured = params.structured_outputs is not None
         self._tokens = 0
@@ -46,10 +46,6 @@ class TextStream:
             if self.stop:
                 return count
         return len(ids)
-
-    def add_stop_token(self, token: int) -> None:
-        if self._keeps_stop:
-            self.add([token])
 
     def close(self, cut: bool = False) -> None:
         """Adds the text that was held back. Under a grammar, an answer that is `cut` drops a partial character."""

@@ -36,12 +36,6 @@ class ChunkRunner:
         if chunk.mixed and sampled.probabilities is not None:
             _hand_out(model.expected_embedding(sampled.probabilities[chunk.mixed]), chunk, chunk.mixed.start)
 
-    def score(self, x: Tensor, tokens: Tensor, top: int) -> Tensor:
-        """The log-probabilities of given tokens, one for each row of hidden states."""
-        logits = self.logits[: len(x)]
-        self._model.logits(x, logits)
-        return self._kernels.score_tokens(logits, None, tokens, top, self._model.soft_cap)
-
     def _sample_logits(
         self, logits: Tensor, sampling: SamplingMetadata, chunk: Chunk, processors: Processors, rest: Tensor
     ) -> Sampled:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unmask.engine.worker.sampling_state import Setting
-from unmask.kernels.interface import Score, Stat
+from unmask.kernels.interface import Stat
 from unmask.sampler.batch import OpenBlock, SampleBatch
 
 Stage = Callable[[NDArray[Any]], Tensor]  # adds an array to the step's one upload
@@ -55,14 +55,6 @@ class Chunk:
         return self.processed or self.filtered or self.choices is not None or self.scoring is not None
 
 
-class Plan(NamedTuple):
-    """A step's chunks, and the widths of the parts that follow the stats in each row of its result."""
-
-    chunks: list[Chunk]
-    choice_columns: int
-    score_columns: int
-
-
 def cut(count: int, size: int, breaks: Sequence[int] = ()) -> list[slice]:
     """Cuts `count` proposals into pieces of at most `size`. A new piece starts at each of the breaks."""
     runs = pairwise([0, *breaks, count])
@@ -71,7 +63,7 @@ def cut(count: int, size: int, breaks: Sequence[int] = ()) -> list[slice]:
 
 def plan_chunks(
     batch: SampleBatch, settings: NDArray[np.float32], has_processors: bool, has_cap: bool, size: int, stage: Stage
-) -> Plan:
+) -> list[Chunk]:
     """No chunk has more than `size` rows. This follows the planning of the processors, which finds their users."""
     processed = caps_first = np.zeros(len(batch), np.bool_)
     breaks: list[int] = []
@@ -98,8 +90,7 @@ def plan_chunks(
             mixed=slice(max(mixing[0].start, 0), min(mixing[-1].end, rows)) if mixing else None,
         )
 
-    chunks = [plan(part) for part in cut(len(batch), size, breaks)]
-    return Plan(chunks, 0 if choices is None else choices.shape[1], 0 if top < 0 else len(Score) + 2 * top)
+    return [plan(part) for part in cut(len(batch), size, breaks)]
 
 
 def _needs_capped_logits(block: OpenBlock) -> bool:

@@ -18,7 +18,7 @@ from unmask.engine.worker.chunk_runner import ChunkRunner
 from unmask.engine.worker.chunks import Chunk, Scoring, cut, plan_chunks
 from unmask.engine.worker.graphs import row_buckets
 from unmask.engine.worker.sampling_state import plain_settings, plan_processors, sampling_settings
-from unmask.engine.worker.spares import Spares, wanting_spares
+from unmask.engine.worker.spares import Spares
 from unmask.kernels.interface import Score, Stat
 from unmask.kernels.staging import StagingBuffer
 from unmask.models.base import Model
@@ -57,29 +57,31 @@ class Head:
         self._staging.clear()
         processors = plan_processors(self.processors, batch, faults)
         settings = sampling_settings(batch, rows, self._model.vocab_size)
-        plan = plan_chunks(
-            batch, settings, bool(processors), self._model.soft_cap > 0, self.chunk_rows, self._staging.put
-        )
+        has_cap = self._model.soft_cap > 0
+        chunks = plan_chunks(batch, settings, bool(processors), has_cap, self.chunk_rows, self._staging.put)
         # Only canvas models have a soft cap, and their first token is never final after one step.
-        wanted, masks = wanting_spares(batch) if processors and not self._model.soft_cap else ([], [])
-        spares = Spares(wanted, masks, batch, settings, self.grammar_mask) if wanted else None
+        spares = Spares(batch, settings, self.grammar_mask) if processors and not has_cap else None
+        spare_blocks = spares.blocks if spares else []
         self._staging.upload()
 
-        stat_columns = len(Stat) + plan.choice_columns
-        packed = self._runner.logits.new_empty(len(batch) + len(wanted), stat_columns + plan.score_columns)
-        if spares:
+        stat_columns = len(Stat) + (0 if chunks[0].choices is None else chunks[0].choices.shape[1])
+        score_columns = max(len(Score) + 2 * chunk.scoring.top if chunk.scoring else 0 for chunk in chunks)
+        packed = self._runner.logits.new_empty(len(batch) + len(spare_blocks), stat_columns + score_columns)
+        if spares and spare_blocks:
             processors.append(partial(spares.draw, packed[len(batch) :, : len(Stat)]))
-        for chunk in plan.chunks:
+        for chunk in chunks:
             self._runner.run(hidden, chunk, processors, packed[chunk.proposals])
-        return Proposals(packed, stat_columns, faults, [each.number for each in wanted])
+        return Proposals(packed, stat_columns, faults, spare_blocks)
 
     def score(self, hidden: Tensor, rows: list[int], tokens: list[int], tops: list[int]) -> list[Scores]:
         """The log-probabilities of given tokens, each with its row and its top-k. It waits for the device."""
         self._staging.clear()
         sources, targets = self._staging.put(np.array([rows, tokens], np.int64))
         self._staging.upload()
-        top, parts = min(max(tops), self._model.vocab_size), cut(len(rows), self.chunk_rows)
-        scores = [self._runner.score(hidden.index_select(0, sources[part]), targets[part], top) for part in parts]
+        model, top, scores = self._model, min(max(tops), self._model.vocab_size), []
+        for part in cut(len(rows), self.chunk_rows):
+            model.logits(hidden.index_select(0, sources[part]), logits := self._runner.logits[: part.stop - part.start])
+            scores.append(model.kernels.score_tokens(logits, None, targets[part], top, model.soft_cap))
         return [read_scores(row, own) for row, own in zip(torch.cat(scores).cpu().numpy(), tops, strict=True)]
 
     def warm_up_work(self, hidden: Tensor, max_rows: int) -> Iterator[Callable[[], None]]:

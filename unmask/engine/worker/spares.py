@@ -6,7 +6,6 @@ and the step need not run again. Processors, commit rules and mixins never see a
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,18 +19,11 @@ from unmask.sampler.processors.grammar import GrammarMask
 from unmask.sampler.random import Stream, uniform
 
 
-class Wanted(NamedTuple):
-    """A block whose first proposal is to have a spare."""
-
-    number: int  # in the step's batch
-    mask_number: int
-
-
-def wanting_spares(batch: SampleBatch) -> tuple[list[Wanted], list[Mask]]:
-    """The blocks that are to have a spare, and the masks that they need. Answers of the same form share one."""
-    wanted: list[Wanted] = []
+def _wanting(batch: SampleBatch) -> tuple[dict[int, int], list[Mask]]:
+    """The numbers of the blocks that are to have a spare, each with its place in a list of masks, and that list."""
+    wanted: dict[int, int] = {}
     masks: list[Mask] = []
-    mask_numbers: dict[Hashable, int | None] = {}
+    mask_numbers: dict[Hashable, int | None] = {}  # Answers of the same form share one.
     for number, block in enumerate(batch.blocks):
         constraint = block.request.constraint
         if not (constraint and constraint.wants_spare and constraint.frontier in block.candidates[:1]):
@@ -44,25 +36,21 @@ def wanting_spares(batch: SampleBatch) -> tuple[list[Wanted], list[Mask]]:
             mask_numbers[key] = len(masks) if has_choice else None
             masks.append(mask)
         if (mask_number := mask_numbers[key]) is not None:
-            wanted.append(Wanted(number, mask_number))
+            wanted[number] = mask_number
     return wanted, masks
 
 
 class Spares:
     """One step's spares. They are drawn from a copy of the logits, after all processors have changed those."""
 
-    def __init__(
-        self,
-        wanted: list[Wanted],
-        masks: list[Mask],
-        batch: SampleBatch,
-        settings: NDArray[np.float32],
-        grammar_mask: GrammarMask,
-    ) -> None:
+    def __init__(self, batch: SampleBatch, settings: NDArray[np.float32], grammar_mask: GrammarMask) -> None:
+        wanted, masks = _wanting(batch)
+        self.blocks = numbers = list(wanted)  # whose first proposal gets one
+        if not wanted:
+            return
         self._grammar_mask, stage = grammar_mask, grammar_mask.context.stage
-        numbers, mask_numbers = zip(*wanted, strict=True)
         self._rows = batch.starts.take(numbers)
-        self._sent_rows, self._mask_numbers = stage(self._rows), stage(np.array(mask_numbers))
+        self._sent_rows, self._mask_numbers = stage(self._rows), stage(np.array(list(wanted.values())))
         self._masks = stage(np.stack(masks).view(np.int32))
 
         # The draw that gave a rejected token would bias its spare, so a spare takes the draw of the next step.

@@ -16,13 +16,11 @@ class MinTokens(Bans):
         return request.answer.start + request.params.min_tokens if request.params.min_tokens else None
 
     def bans(self, batch: SampleBatch, user: RequestRows) -> Iterator[tuple[int, int]]:
-        # A config may name a stop id that the model cannot write.
-        stop_ids = [token for token in user.request.stop_ids if 0 <= token < self.context.vocab_size]
         constraint = user.request.constraint  # at its frontier `GrammarMask` decides, since only a stop may be left
         frontier = constraint.frontier if constraint and constraint.guided and constraint.is_open else None
         for proposal, position in enumerate(batch.positions[user.start : user.end].tolist(), user.start):
             if position < user.state and position != frontier:
-                yield from ((proposal, token) for token in stop_ids)
+                yield from ((proposal, token) for token in user.request.stop_ids)
 
 
 class DecoderBans(Bans):

@@ -16,7 +16,7 @@ from unmask.sampler.batch import SampleBatch, SampleRequest
 
 logger = logging.getLogger(__name__)
 
-RESERVED_SLOTS = 1024  # on a GPU, a `SlotTable` takes rows for this many requests before the KV pool is sized
+RESERVED_SLOTS = 1024  # on a GPU, a `TableProcessor` takes rows for this many requests before the KV pool is sized
 USERS_ORDER = 100  # where the processors that users pass to an engine run among the built-in ones
 
 # Changes in place the float32 logits [rows, vocabulary] of a slice of the step's proposals.
@@ -133,17 +133,25 @@ class Bans(LogitsProcessor):
         return ban
 
 
-class SlotTable:
-    """A row as wide as the vocabulary for each slot, on the device. It grows as slots use it."""
+class TableProcessor(LogitsProcessor):
+    """A processor that keeps a row as wide as the vocabulary for each slot, on the device."""
 
-    def __init__(self, context: ProcessorContext, dtype: torch.dtype) -> None:
-        self.rows = torch.zeros(0, context.vocab_size, dtype=dtype, device=context.kernels.device)
-        self._max_slots = context.max_requests
+    dtype: torch.dtype
 
-    def reserve(self, slots: int = RESERVED_SLOTS) -> None:
-        if min(slots, self._max_slots) > len(self.rows):
-            more = min(max(slots, 2 * len(self.rows)), self._max_slots) - len(self.rows)
-            self.rows = torch.cat([self.rows, self.rows.new_zeros(more, self.rows.shape[1])])
+    def __init__(self, context: ProcessorContext) -> None:
+        super().__init__(context)
+        self.table = torch.zeros(0, context.vocab_size, dtype=self.dtype, device=context.kernels.device)
+        self.owners: dict[int, object] = {}  # by slot: whose values its row holds
+
+    def reserve(self, slots: int) -> None:
+        """Grows the table to at least so many rows."""
+        table, most = self.table, self.context.max_requests
+        if min(slots, most) > len(table):
+            more = min(max(slots, 2 * len(table)), most) - len(table)
+            self.table = torch.cat([table, table.new_zeros(more, table.shape[1])])
+
+    def warm_up(self, logits: Tensor) -> None:
+        self.reserve(RESERVED_SLOTS)
 
 
 class ChunkRows(NamedTuple):
@@ -155,17 +163,11 @@ class UserRows:
     """The rows of the requests that use a processor, on the device, so that it touches no other request's logits."""
 
     def __init__(self, context: ProcessorContext, users: list[RequestRows]) -> None:
-        self._users, self._stage = users, context.stage
         starts, ends = np.array([(user.start, user.end) for user in users]).T
-        self._counts = ends - starts
-        self.proposals = np.arange(self._counts.sum()) + (ends - self._counts.cumsum()).repeat(self._counts)
+        counts = ends - starts
+        self.proposals = np.arange(counts.sum()) + (ends - counts.cumsum()).repeat(counts)
         self._sent = context.stage(self.proposals)
-        self.slots = context.stage(np.array([user.request.slot for user in users]).repeat(self._counts))
-
-    def per_request(self, value: Callable[[SamplingParams], float | None]) -> Tensor:
-        """A float32 column, with a value of its request's settings for each of the proposals."""
-        values = np.array([value(user.request.params) or 0 for user in self._users], np.float32)
-        return self._stage(values.repeat(self._counts)[:, None])
+        self.slots = context.stage(np.array([user.request.slot for user in users]).repeat(counts))
 
     def within(self, chunk: slice) -> ChunkRows | None:
         first, last = self.proposals.searchsorted([chunk.start, chunk.stop]).tolist()

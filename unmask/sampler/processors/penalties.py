@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -9,14 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unmask.sampler.batch import SampleBatch, SampleRequest, int32
-from unmask.sampler.processors.base import (
-    ChunkProcessor,
-    LogitsProcessor,
-    ProcessorContext,
-    RequestRows,
-    SlotTable,
-    UserRows,
-)
+from unmask.sampler.processors.base import ChunkProcessor, RequestRows, TableProcessor, UserRows
 
 
 @dataclass(slots=True, eq=False)
@@ -28,31 +22,25 @@ class _Counted:
     end: int = 0
 
 
-class _Penalty(LogitsProcessor):
+class _Penalty(TableProcessor):
     """Keeps each request's token counts. Tokens that may still change are taken out and counted again each step."""
 
-    def __init__(self, context: ProcessorContext) -> None:
-        super().__init__(context)
-        self._counts = SlotTable(context, torch.int32)
-        self._owners: dict[int, _Counted] = {}
-        self._drafts = np.zeros(0, np.int64)  # places in the counts
-
-    def warm_up(self, logits: Tensor) -> None:
-        self._counts.reserve()
+    dtype = torch.int32
+    _drafts = np.zeros(0, np.int64)  # the places in the table at which the last step counted such tokens
 
     def _tokens(self, request: SampleRequest, start: int, end: int) -> list[int]:
         """The tokens to count at these positions. `_places` drops the masks."""
         return request.tokens[start:end]
 
     def _plan_counts(self, users: list[RequestRows]) -> Callable[[], Tensor]:
-        """Stages the step's updates. Call the result for the counts, once the step's arrays are on the device."""
+        """Stages the step's updates. After the upload, calling the result gives the counts, with those applied."""
         own = np.array([user.request.slot for user in users])
-        self._counts.reserve(own.max() + 1)
+        self.reserve(own.max() + 1)
         taken: list[int] = []
         finals, drafts = [], []
         for request, counted, _, _ in users:
-            if counted.slot != request.slot or self._owners[request.slot] is not counted:
-                self._owners[request.slot] = counted
+            if counted.slot != request.slot or self.owners[request.slot] is not counted:
+                self.owners[request.slot] = counted
                 counted.slot, counted.end = request.slot, counted.start
                 taken.append(request.slot)
             frozen = max(request.num_final_tokens, counted.end)
@@ -61,15 +49,7 @@ class _Penalty(LogitsProcessor):
             counted.end = frozen
         stale, self._drafts = self._drafts, self._places(own, drafts)
         new = np.concatenate([self._places(own, finals), self._drafts])
-        updates = list(map(self.context.stage, (stale, np.array(taken, np.int64), new)))
-
-        def counts() -> Tensor:
-            if updates:
-                self._update(*updates)
-                updates.clear()
-            return self._counts.rows
-
-        return counts
+        return cache(partial(self._update, *map(self.context.stage, (stale, np.array(taken, np.int64), new))))
 
     def _places(self, slots: NDArray[np.int64], runs: list[list[int]]) -> NDArray[np.int64]:
         flat: list[int] = []
@@ -78,12 +58,13 @@ class _Penalty(LogitsProcessor):
         tokens, rows = int32(flat), slots.repeat(list(map(len, runs)))
         return (rows * self.context.vocab_size + tokens)[tokens != self.context.mask_id]
 
-    def _update(self, stale: Tensor, taken: Tensor, new: Tensor) -> None:
-        counts = self._counts.rows
+    def _update(self, stale: Tensor, taken: Tensor, new: Tensor) -> Tensor:
+        counts = self.table
         flat, one = counts.view(-1), counts.new_ones(1)
         flat.index_add_(0, stale, one.expand(len(stale)), alpha=-1)
         counts.index_fill_(0, taken, 0)
         flat.index_add_(0, new, one.expand(len(new)))
+        return counts
 
 
 class RepetitionPenalty(_Penalty):
@@ -98,19 +79,14 @@ class RepetitionPenalty(_Penalty):
         slots, factors = np.full(len(batch), -1, np.int32), np.ones(len(batch), np.float32)
         for request, _, start, end in users:
             slots[start:end], factors[start:end] = request.slot, request.params.repetition_penalty
-        counts, row_slots, row_factors = (
-            self._plan_counts(users),
-            self.context.stage(slots),
-            self.context.stage(factors),
-        )
-        return lambda logits, chunk: self.context.kernels.penalize(
-            logits, counts(), row_slots[chunk], row_factors[chunk]
-        )
+        counts, penalize = self._plan_counts(users), self.context.kernels.penalize
+        row_slots, row_factors = self.context.stage(slots), self.context.stage(factors)
+        return lambda logits, chunk: penalize(logits, counts(), row_slots[chunk], row_factors[chunk])
 
     def warm_up(self, logits: Tensor) -> None:
         super().warm_up(logits)
         slots = torch.zeros(len(logits), dtype=torch.int32, device=logits.device)
-        self.context.kernels.penalize(logits, self._counts.rows, slots, logits.new_ones(len(logits)))
+        self.context.kernels.penalize(logits, self.table, slots, logits.new_ones(len(logits)))
 
 
 class OutputPenalties(_Penalty):
@@ -125,8 +101,8 @@ class OutputPenalties(_Penalty):
 
     def plan(self, batch: SampleBatch, users: list[RequestRows], faults: dict[str, str]) -> ChunkProcessor:
         rows, counts = UserRows(self.context, users), self._plan_counts(users)
-        presence = rows.per_request(lambda params: params.presence_penalty)
-        frequency = rows.per_request(lambda params: params.frequency_penalty)
+        sizes = batch.per_request(lambda params: (params.presence_penalty or 0, params.frequency_penalty or 0))
+        presence, frequency = self.context.stage(sizes[rows.proposals].astype(np.float32)).split(1, dim=1)
         held = np.full(len(batch), -1)  # the counted token that a position which is open to edits holds itself
         for proposal in rows.proposals[~batch.masked[rows.proposals]].tolist():
             request, position = batch.blocks[batch.block_of[proposal]].request, int(batch.positions[proposal])
@@ -137,12 +113,10 @@ class OutputPenalties(_Penalty):
         def penalize(logits: Tensor, chunk: slice) -> None:
             if here := rows.within(chunk):
                 part = here.part
-                seen = (
-                    counts().index_select(0, rows.slots[part]).float().scatter_add_(1, own_token[part], own_count[part])
-                )
-                logits.index_add_(
-                    0, here.rows, seen.sign().mul_(presence[part]).add_(seen.mul_(frequency[part])), alpha=-1
-                )
+                seen = counts().index_select(0, rows.slots[part]).float()
+                seen.scatter_add_(1, own_token[part], own_count[part])
+                penalties = seen.sign().mul_(presence[part]).add_(seen.mul_(frequency[part]))
+                logits.index_add_(0, here.rows, penalties, alpha=-1)
 
         return penalize
 
