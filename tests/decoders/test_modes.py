@@ -6,6 +6,7 @@ from tests.decoders.support import answer, requests_of, run
 from tests.families.support import llm_of, random_prompt
 from tests.server.support import serving
 from tests.support import DATA, assert_conforms, load_cases, tiny_llm
+from unmask import SamplingParams
 from unmask.decoders.plan import RowMode
 
 CASES = load_cases("nemotron_self_speculation")
@@ -83,3 +84,12 @@ def test_the_server_reports_the_drafts_in_its_usage():
         details = server.complete(case["prompt_token_ids"], **case["params"]).usage.completion_tokens_details
         assert details.accepted_prediction_tokens == sum(case["accepted_drafts"]) > 0
         assert server.complete(max_tokens=4).usage.completion_tokens_details is None
+
+
+def test_prompts_that_are_scored_together_each_get_their_own_number_of_likeliest_tokens():
+    llm = tiny_llm(DATA / "nemotron")
+    each = [SamplingParams(mode="autoregressive", max_tokens=1, prompt_logprobs=top) for top in (0, 5, 2)]
+    together = [output.prompt_logprobs for output in llm.generate([[3, 4, 5, 6]] * 3, each)]
+    alone = [llm.generate([3, 4, 5, 6], params)[0].prompt_logprobs for params in each]
+    assert [list(map(list, own[1:])) for own in together] == [list(map(list, own[1:])) for own in alone]
+    assert all(len(entry) in (5, 6) for entry in together[1][1:])

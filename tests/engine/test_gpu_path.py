@@ -18,7 +18,7 @@ from unmask.engine.worker.warm_up import profile_run, warm_up
 from unmask.kernels.select import select_kernels
 from unmask.sampler.batch import SampleBatch
 from unmask.sampler.output import Proposals
-from unmask.sampler.processors.base import SlotTable
+from unmask.sampler.processors.base import TableProcessor
 
 CASES = load_cases("sdar")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -227,8 +227,8 @@ def test_the_profile_run_has_the_largest_step_the_log_probabilities_and_an_image
     patches = 70 * 3 * 3  # the most tokens of an image, each pooled from 3 x 3
     assert any(name == "aten::scaled_dot_product_attention" and patches in shape for name, shape in first_shapes)
     assert all((kv.keys == 7).all() for kv in runner.caches)
-    tables = [held for each in runner.head.processors for held in vars(each).values() if isinstance(held, SlotTable)]
-    assert {len(table.rows) for table in tables} == {runner.max_requests}
+    tables = [each.table for each in runner.head.processors if isinstance(each, TableProcessor)]
+    assert {len(table) for table in tables} == {runner.max_requests}
 
 
 def test_a_profile_run_that_runs_out_of_memory_names_the_option_to_lower(monkeypatch):

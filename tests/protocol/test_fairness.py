@@ -74,7 +74,7 @@ def test_a_short_request_is_not_kept_behind_the_long_answers_of_sixty_callers(ll
         ("sdar", {"block_size": 1048576}, "block_size", "at most 1,024 denoising steps"),
         ("sdar", {"commit": "refine", "steps": 65536}, "steps", "which is 1,280"),
         ("sdar", {"block_size": 1, "edit_threshold": 0, "max_edit_steps": 400}, "max_edit_steps", "can take 1,604"),
-        ("llada", {"commit": "refine", "steps": 2000}, "steps", "64 for each of max_tokens"),
+        ("llada", {"commit": "refine", "steps": 2000}, "steps", "plus 64 times max_tokens"),
         ("llada2_2", {"steps": 65536}, "steps", "denoising steps"),
         ("nemotron", {"mode": "self_speculation", "block_size": 2048}, "block_size", "denoising steps"),
         ("hybrid", {"block_size_weights": {"4": 1, "4000": 1}}, "block_size_weights", "denoising steps"),

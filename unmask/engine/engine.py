@@ -80,7 +80,7 @@ class Engine:
         self.pacer = StreamPacer()
         # Whether a step launches the next forward before it makes its outputs. A CPU runs the two in turn anyway.
         self.overlap = self.kernels.device.type == "cuda"
-        self._children: dict[str, ChildRequest] = {}  # their answers. The first of a request has its id
+        self._children: dict[str, ChildRequest] = {}  # the answers of `requests`. A first one has its request's id
         self._constraints: dict[Request, Constraint] = {}  # of the unfinished answers that have a grammar
         self._in_flight: Forward | None = None
         self._news: list[Share] = []  # the answers that have something to report in this step
@@ -136,8 +136,7 @@ class Engine:
             self._advance(forward, committed)
             if self.overlap:  # The device runs the next forward while the host makes this one's outputs.
                 self._in_flight = self._launch()
-        news, self._news = self._news + [(child, 0, 0) for child in self.pacer.due()], []
-        outputs, stopped = self.output_processor.process(self._deltas(news, committed))
+        outputs, stopped = self.output_processor.process(self._deltas(self._take_news(), committed))
         self._finish(outputs, stopped)
         return outputs
 
@@ -287,6 +286,11 @@ class Engine:
                 self._news.append(share)
         self._totals["proposing_forwards"] += proposing
         self._totals["settled_tokens"] += settled
+
+    def _take_news(self) -> list[Share]:
+        """The answers to report in this step."""
+        news, self._news = self._news, []
+        return news + [(child, 0, 0) for child in self.pacer.due()]
 
     def _deltas(self, news: list[Share], step: Step) -> list[Delta]:
         """Copies what is new in each of these answers out of its decoder."""

@@ -80,7 +80,8 @@ class Head:
         self._staging.upload()
         model, top, scores = self._model, min(max(tops), self._model.vocab_size), []
         for part in cut(len(rows), self.chunk_rows):
-            model.logits(hidden.index_select(0, sources[part]), logits := self._runner.logits[: part.stop - part.start])
+            logits = self._runner.logits[: part.stop - part.start]
+            model.logits(hidden.index_select(0, sources[part]), logits)
             scores.append(model.kernels.score_tokens(logits, None, targets[part], top, model.soft_cap))
         return [read_scores(row, own) for row, own in zip(torch.cat(scores).cpu().numpy(), tops, strict=True)]
 
