@@ -39,7 +39,7 @@ MAX_MOVES = 2**13  # that are remembered, over all grammars. One takes at most 7
 _UNICODE = re.compile(r"[^\0-\x7f]|\(\?[^:P<]|\\[sSwWpPxuU]")
 
 Stack = tuple[tuple[Node, int], ...]  # each open part, and how many of its items are read
-# Stacks written as part numbers and counts in turn, so that the places which are remembered keep no grammar alive.
+# Stacks with a number in place of each part, as (part, count, part, count, ...). So a cache keeps no grammar alive.
 Numbered = frozenset[tuple[int, ...]]
 Place = tuple[Numbered, bytes]  # with the bytes of an unfinished character
 
@@ -143,6 +143,6 @@ def stacks_of(params: StructuredOutputsParams) -> Stacks | None:
 
 
 def _character(written: str) -> Character:
-    """If it matches one character beyond ASCII, it is taken to match them all."""
+    """The node of a regex for one character. If that matches any character beyond ASCII, it is taken to match all."""
     in_ascii, leads = first_bytes(written)
     return Character((*in_ascii, (128, sys.maxunicode)) if leads else in_ascii)

@@ -33,7 +33,8 @@ class Row:
             if not stack:
                 return [_settled(each, origin) for name, each in origin or () if name == rule]
             part, after = stack[-1][0], (stack[:-1], rule, origin)
-            if not isinstance(part, Reference) or (part.name in rules and len(stack) == 1):  # Right recursion loops.
+            if not isinstance(part, Reference) or (part.name in rules and len(stack) == 1):
+                # A rule that is named last is read in place, so that right recursion comes back to the same row.
                 return [(way, rule, origin) for way in expand(stack, rules)]
             if part.name not in rules:
                 reading.append((part.name, after))
@@ -49,4 +50,5 @@ class Row:
 
 
 def _settled(item: Item, origin: frozenset[tuple[str, Item]] | None) -> Item:
+    """The item as later rows see it, where None no longer stands for `origin`."""
     return (item[0], item[1], origin) if item[2] is None else item
