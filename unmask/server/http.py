@@ -65,10 +65,6 @@ def events(bodies: Iterable[Json], large: bool = False) -> bytes:
     return b"".join(pieces)
 
 
-def ending(path: str) -> bytes:
-    return b"" if path == RESPONSES else DONE
-
-
 def failure_events(path: str, body: Json, first_piece: bytes, last_piece: bytes) -> bytes:
     """The events that end a stream with an error.
 

@@ -24,7 +24,7 @@ from unmask.protocol.errors import Json, error_response
 from unmask.protocol.fields import Fields
 from unmask.protocol.likelihoods import score_request
 from unmask.protocol.parse import CHAT, COMPLETIONS, RESPONSES, may_compile, parse_request
-from unmask.server.http import EventStream, encode_large, ending, events, json_response
+from unmask.server.http import DONE, EventStream, encode_large, events, json_response
 from unmask.server.service import Job, Service
 from unmask.server.supervised import Handler, Supervised
 
@@ -110,8 +110,8 @@ async def _events(
     async for number, output in outputs:
         chunks = map(partial(_with_version, job, output), chunker.chunks(number, output))
         yield await asyncio.to_thread(events, chunks, large) if large else events(chunks), False
-    closing = chunker.closing()
-    yield (await asyncio.to_thread(events, closing, large) if large else events(closing)) + ending(url), True
+    closing, done = chunker.closing(), b"" if url == RESPONSES else DONE
+    yield (await asyncio.to_thread(events, closing, large) if large else events(closing)) + done, True
 
 
 def _is_large(call: Call) -> bool:

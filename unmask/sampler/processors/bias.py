@@ -55,6 +55,5 @@ class TokenBias(TableProcessor):
         return places, np.fromiter(entries.values(), np.float32)
 
     def _write(self, slots: Tensor, others: Tensor, places: Tensor, values: Tensor) -> None:
-        table = self.table
-        table.index_copy_(0, slots, others[:, None].expand(-1, table.shape[1]))
-        table.view(-1).index_copy_(0, places, values)
+        self.table.index_copy_(0, slots, others[:, None].expand(-1, self.table.shape[1]))
+        self.table.view(-1).index_copy_(0, places, values)
