@@ -18,7 +18,6 @@ def main() -> None:
         die(signal.SIGINT)
     finally:
         signal.signal(signal.SIGINT, die)  # in exit handlers, a KeyboardInterrupt is printed
-        gc.freeze()  # The interpreter would walk them several more times as it exits.
 
 
 if __name__ == "__main__":

@@ -153,6 +153,18 @@ def test_a_chat_in_a_terminal_shows_masks_edits_lines_and_survives_ctrl_c():
 
 
 @pytest.mark.slow
+def test_a_file_that_a_plugin_leaves_open_is_written_at_the_exit(tmp_path):
+    plugin, log = tmp_path / "plugin.py", tmp_path / "log.txt"
+    plugin.write_text(
+        f"from unmask.mixins import SamplerMixin\nlog = open({str(log)!r}, 'w')\nlog.write('loaded')\n"
+        "class Plugin(SamplerMixin):\n    def unused(self): pass\n"
+    )
+    command = [sys.executable, "-m", "unmask", "generate", "--model", DATA / "llada", "hi", "--max-tokens", "1"]
+    subprocess.run([*command, "--sampler-mixins", f"{plugin}:Plugin"], check=True)
+    assert log.read_text() == "loaded"
+
+
+@pytest.mark.slow
 def test_answers_are_utf_8_in_any_locale():
     command = [sys.executable, "-m", "unmask", "generate", "--model", DATA / "llada", "--infill", "\u732b <gap>"]
     result = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
