@@ -14,6 +14,7 @@ from tests.support import DATA, SDAR, SMOLLM, edited_copy, tiny_llm
 from unmask import LLM, SamplingParams
 from unmask.batch.input.template import Template
 from unmask.cli.main import run
+from unmask.engine.inputs.infill import drops_space
 from unmask.models.tokenizer import Tokenizer
 from unmask.sampler.processors.bad_words import BadWords
 
@@ -172,6 +173,13 @@ def spacing_tokenizer(kind):
         backend.normalizer = normalizers.Sequence([normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")])
     backend.add_special_tokens([AddedToken("<eos>", normalized=kind == "prepend")])
     return backend
+
+
+@pytest.mark.parametrize("kind", ["metaspace", "prepend"])
+def test_a_sentencepiece_fill_loses_only_a_space_that_is_given_or_opens_the_text(kind):
+    tokenizer = Tokenizer(PreTrainedTokenizerFast(tokenizer_object=spacing_tokenizer(kind)))
+    dropped = {before for before in ("", "a", "a ", "if a:\n", "a(", '"') if drops_space(before, tokenizer)}
+    assert dropped == {"", "a "}
 
 
 @pytest.mark.parametrize("kind", ["byte level", "metaspace", "prepend"])

@@ -190,6 +190,11 @@ class Tokenizer:
         return type(self.backend.decoder).__name__ == "ByteLevel"
 
     @cached_property
+    def spaces_every_word(self) -> bool:
+        """Whether decoding puts a space before a word that was encoded without one, as WordPiece does."""
+        return self.continuation(self.encode("a", add_special_tokens=False, continues=True)).startswith(" ")
+
+    @cached_property
     def token_bytes(self) -> Callable[[int], bytes]:
         """Looks up a token's bytes, once for each token. An id past the tokenizer's vocabulary has none."""
         return cache(lambda token: bytes_of(self, token, self.piece(token, False)))

@@ -73,10 +73,12 @@ class GappedText:
 def drops_space(before: str, tokenizer: Tokenizer) -> bool:
     """Whether a fill that begins with a space loses it after this text.
 
-    A space before a gap was left to the gap's first token. A byte-level model means any other space that it writes, as
-    in a line's indentation, whereas other tokenizers put one before every word.
+    A space before a gap was left to the gap's first token, so it would come twice. Any other is kept, as in a line's
+    indentation, unless the tokenizer added it: WordPiece does before every word, and SentencePiece before a text.
     """
-    return before.endswith(" ") if tokenizer.is_byte_level else bool(_OPEN_END.search(before))
+    if tokenizer.spaces_every_word:
+        return bool(_OPEN_END.search(before))
+    return before.endswith(" ") or not (before or tokenizer.is_byte_level)
 
 
 def infill_params(params: SamplingParams | None) -> SamplingParams:
