@@ -73,7 +73,7 @@ class Likelihood:
         return (self._term(piece, piece.positions, 0) for piece in self._pieces)
 
     def terms(self, samples: int) -> Iterator[Term]:
-        """From the last piece back, so that one forward puts the text before every piece into the prefix cache."""
+        """The terms of every piece. The last piece comes first, since its forward caches the text before them all."""
         for piece in reversed(self._pieces):
             page_keys: list[PageKey] = []
             for positions, weight in self._scored(piece, samples):

@@ -10,9 +10,10 @@ from unmask.scheduler.request import ScheduledRequest
 
 
 def read_rows(scheduled: list[ScheduledRequest], total: int, block: int) -> NDArray[np.bool_]:
-    """A flag for each of the forward's `total` rows, padding included. A row that is read brings its whole `block`.
+    """Says for each of the forward's `total` rows, padding included, whether it is read.
 
-    If none is read, the first stands in, so that no layer meets an empty batch.
+    Rows are kept in aligned blocks of `block` positions: if one is read, all count as read. If no row is read, the
+    first is kept anyway, so that no layer gets an empty batch.
     """
     numbers: list[int] = []
     first = 0

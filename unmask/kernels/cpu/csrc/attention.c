@@ -35,7 +35,8 @@ typedef struct {
     i64 run;  // groups that a thread takes at once
 } Job;
 
-// Every thread walks the same list of these rows' groups, and does those in the runs whose numbers it draws.
+// Attends for the rows from `first_row` up to `end_row`. Their groups of queries are cut into numbered runs. Every
+// thread walks the whole list, takes the next free run's number from the shared counter `drawn`, and skips the others.
 static void attend_rows(const Job *job, i64 first_row, i64 end_row, i64 *drawn) {
     const Batch *batch = job->batch;
     i64 dim = job->cache->dim, group = job->heads / job->cache->heads, together = queries_together(dim);

@@ -79,7 +79,7 @@ INLINE void round_row(int format, i64 in, const Block *block, i64 row) {
 }
 
 // One vector of a step's weight bytes: number 2 q has quad q of the panel's low half, and the next its high half.
-// `left` inputs remain. A group past the end would meet only zeros, so the one before it stands in.
+// `left` inputs remain. If the step's second group is past the end, its inputs are zeros, and the first is read again.
 INLINE uvec weight_bytes(int layout, const uint8_t *stored, i64 left, int number) {
     if (layout == INT8_DOT) return int8_bytes(stored + number * sizeof(vec));
     int input = number / 2 * 4, half = number % 2;
@@ -124,7 +124,7 @@ INLINE void add_tiles(int format, const uint8_t *bytes, const Step *x, i64 rows,
 #undef CALL
 }
 
-// A function each, since a tile and the weights need every register.
+// These are never inlined, since a tile and the weights need every register.
 #define APART static __attribute__((noinline))
 APART void add_int8_tiles(const uint8_t *bytes, const Step *x, i64 rows, Line *restrict totals) {
     add_tiles(INT8_DOT, bytes, x, rows, totals);
@@ -133,7 +133,7 @@ APART void add_nvfp4_tiles(const uint8_t *bytes, const Step *x, i64 rows, Line *
     add_tiles(NVFP4_DOT, bytes, x, rows, totals);
 }
 
-// Adds one step of every row to a panel's totals. If `rows` is `few`, it must be a constant.
+// Adds one step of every row to a panel's totals. `few` says that `rows` is a constant, and less than a whole tile.
 INLINE void add_step(int format, bool few, const uint8_t *stored, i64 left, const Step *x, i64 rows,
                      Line *restrict totals) {
     enum { AHEAD = 4096 };

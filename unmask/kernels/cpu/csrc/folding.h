@@ -2,7 +2,7 @@
 //
 // In place of its scale, a group stores its *share* of its output's largest scale, in 256ths. A code is *folded* by
 // multiplying its value by FOLDED_GAIN and by that share, and rounding. That takes about 9 instructions a vector. Only
-// with AVX-512 VNNI is that quick enough for a lone row, which must meet the same weights as a row among many.
+// with AVX-512 VNNI is that quick enough for a batch of one row, which must fold too, or its result would differ.
 #pragma once
 
 #include "dot_int8.h"

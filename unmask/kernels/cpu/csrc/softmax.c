@@ -152,7 +152,7 @@ INLINE bool attend_in(int format, const Context *c, const Query *queries, i64 co
                 rows = next_tile(count - i);
                 if (first + PANEL <= spans[i].lo || first >= spans[i].hi) continue;
                 float *own = scores + i * CHUNK + first - base;
-                // With a whole tile for each stream, each follows only one, and has registers for all its addresses.
+                // With at least as many whole tiles as streams, a tile prefetches just one, which saves registers.
                 if (count >= STREAMS * TILE_ROWS && rows == TILE_ROWS) {
                     const uint8_t **stream = ahead + i / TILE_ROWS % STREAMS;
                     score_tile(format, TILE_ROWS, queries + i, keys, dim, own, 1, stream, PAGE * value_bytes(format));
