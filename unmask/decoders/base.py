@@ -20,6 +20,12 @@ from unmask.scheduler.layout import Layout
 
 DEFAULT_MAX_TOKENS = 256
 CAUSAL = Layout()
+WHO_HAS_CACHE = {
+    "prefix": "fully bidirectional models",
+    "dual": "fully bidirectional models and Fast-dLLM v2",
+    "delayed": "block models whose masks are each predicted by their own row alone: "
+    "SDAR, SDAR-MoE, LLaDA2.0, DreamReasoner, Stable-DiffCoder and Tiny-A2D bd3lm",
+}
 DECODING = settings_in("decoder", "commit")  # a scheme has only those of these that it names
 
 
@@ -157,17 +163,15 @@ class Scheme(ABC):
     settings: ClassVar[frozenset[str]] = frozenset()  # those of `DECODING` that it has
 
     @property
-    def delays_cache(self) -> bool:
-        """Whether it offers approximate_cache="delayed"."""
-        return False
+    def caches(self) -> tuple[str, ...]:
+        """The values of `approximate_cache` that it offers."""
+        return ()
 
     def resolve(self, params: SamplingParams) -> SamplingParams:
         """The settings with every default filled in. Refuses those that would have no effect."""
-        if params.approximate_cache == "delayed" and not self.delays_cache:
-            message = (
-                "approximate_cache='delayed' is for block models whose masks are each predicted by their own row "
-                "alone: SDAR, SDAR-MoE, LLaDA2.0, DreamReasoner, Stable-DiffCoder and Tiny-A2D bd3lm"
-            )
+        if (cache := params.approximate_cache) and cache not in self.caches:
+            own = " and ".join(map(repr, self.caches)) or "none"
+            message = f"approximate_cache={cache!r} is for {WHO_HAS_CACHE[cache]}; this model has {own}"
             raise ParameterError("approximate_cache", message)
         resolved = self.with_defaults(params)
         lacking = self.lacking(resolved)
@@ -181,7 +185,7 @@ class Scheme(ABC):
 
     def lacks(self, params: SamplingParams) -> Iterator[Lack]:
         """The settings that have no effect under the resolved `params`. A subclass yields its own first."""
-        has = self.settings | {"approximate_cache"} if self.delays_cache else self.settings
+        has = self.settings | {"approximate_cache"} if self.caches else self.settings
         yield Lack(DECODING - has, "this model's way of decoding does not have it")
 
     def lacking(self, params: SamplingParams) -> dict[str, Lack]:

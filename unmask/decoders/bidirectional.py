@@ -21,7 +21,8 @@ class Bidirectional(MaskedScheme):
     takes_guidance: bool = False  # guidance mixes hidden states in place of logits, so the head must be linear
 
     infills = True
-    settings = MaskedScheme.settings | {"approximate_cache", "cfg_scale"}
+    settings = MaskedScheme.settings | {"cfg_scale"}
+    caches = ("prefix", "dual")
 
     def with_defaults(self, params: SamplingParams) -> SamplingParams:
         resolved = super().with_defaults(params)

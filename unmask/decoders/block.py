@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from unmask.config.sampling import SamplingParams
 from unmask.decoders.base import Decoder, Lack, Step, output_positions
-from unmask.decoders.masked import WHO_HAS_CACHES, MaskedDecoder, MaskedScheme
+from unmask.decoders.masked import MaskedDecoder, MaskedScheme
 from unmask.decoders.open_blocks import MaskedBlock
 from unmask.decoders.plan import Plan
 from unmask.decoders.prompt import Prompt
@@ -28,9 +28,10 @@ class BlockDiffusion(MaskedScheme):
     pipelines: ClassVar[bool] = False  # a block can start before the one before it is finished, even with a shift
 
     @property
-    def delays_cache(self) -> bool:
+    def caches(self) -> tuple[str, ...]:
         """A subclass with a decoder of its own has no delayed cache. Nor has a model whose masks need other rows."""
-        return type(self).start is BlockDiffusion.start and not self.shift and self.routing_block == 1
+        is_plain = type(self).start is BlockDiffusion.start and not self.shift and self.routing_block == 1
+        return ("delayed",) if is_plain else ()
 
     def layout_after(self, prompt_length: int, params: SamplingParams) -> Layout:
         size = params.block_size or 1
@@ -41,9 +42,7 @@ class BlockDiffusion(MaskedScheme):
             yield Lack(
                 ["max_open_blocks"], "this model takes each block's first token from the finished block before it"
             )
-        if params.approximate_cache and self.delays_cache:
-            if params.approximate_cache != "delayed":
-                yield Lack(["approximate_cache"], f"{WHO_HAS_CACHES}; this model has 'delayed'")
+        if params.approximate_cache == "delayed":
             if params.commit == "refine" or params.edit_threshold is not None:
                 reason = "edits and 'refine' need the written rows in every step, which the delayed cache leaves out"
                 yield Lack(["approximate_cache"], reason, ("commit", "edit_threshold"))

@@ -18,7 +18,6 @@ FALLBACKS = SamplingParams(
 )
 REFINE_ROUNDS = 2
 RULE_SETTINGS = settings_in("commit")
-WHO_HAS_CACHES = "'prefix' and 'dual' are for fully bidirectional models, and 'dual' also for Fast-dLLM v2"
 
 
 def even(step: int, steps: int, size: int, left: int) -> int:
@@ -84,8 +83,6 @@ class MaskedScheme(Scheme):
         yield Lack({"mode"} - self.settings, "this model has only one")
         reason = "it is for fully bidirectional models, and this one's prompt does not see its answer"
         yield Lack({"cfg_scale"} - self.settings, reason)
-        if not self.delays_cache:
-            yield Lack({"approximate_cache"} - self.settings, WHO_HAS_CACHES)
         yield from super().lacks(params)
 
 

@@ -17,11 +17,9 @@ class CachedSubBlocks(BlockDiffusion):
 
     shift: int = 1
 
-    settings = BlockDiffusion.settings | {"approximate_cache"}
+    caches = ("dual",)
 
     def lacks(self, params: SamplingParams) -> Iterator[Lack]:
-        if params.approximate_cache == "prefix":
-            yield Lack(["approximate_cache"], "'prefix' is for fully bidirectional models; this model has 'dual'")
         if params.commit == "refine" or params.edit_threshold is not None:
             reason = "edits and 'refine' need the whole block in every step, and a cached step runs one sub-block"
             yield Lack(["approximate_cache"], reason, ("commit", "edit_threshold"))

@@ -24,7 +24,7 @@ def even_over_masks(step: int, steps: int, size: int, left: int) -> int:
 class EndsAtLength(BlockDiffusion):
     """Blocks are counted from position 0, and the last one is cut at `max_tokens`."""
 
-    delays_cache = True  # its `start` gives the usual decoders
+    caches = ("delayed",)  # its `start` gives the usual decoders
 
     def start(self, request: SampleRequest, prompt: Prompt, max_model_len: int) -> Decoder:
         return super().start(request, prompt, output_positions(request, max_model_len).stop)
