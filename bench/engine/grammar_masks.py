@@ -81,16 +81,16 @@ def large_model(folder: Path, size: int) -> LLM:
 
 def timed(method: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
-        started = time.process_time()
+        started = time.perf_counter()
         result = method(*arguments)
-        seconds.append(time.process_time() - started)
+        seconds.append(time.perf_counter() - started)
         return result
 
     return call
 
 
 def mask_seconds(llm: LLM, form: dict[str, Any], requests: int, steps: int, seed: int) -> list[float]:
-    """The CPU time of each step's masks: making them, and putting them where the device gets them from."""
+    """The time of each step's masks: making them, and putting them where the device gets them from."""
     engine, rng, processor = llm.engine, random.Random(seed), llm.engine.runner.head.grammar_mask
     for number in range(requests):
         title, summary = (" ".join(rng.choices(SENTENCE.split(), k=count)) for count in (rng.randint(2, 9), 50))
