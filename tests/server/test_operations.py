@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -12,10 +13,11 @@ from tests.server.mixins import PATIENCE, until
 from tests.server.support import Remote, gated, serving
 from tests.support import SDAR
 from unmask import AsyncLLM, SamplingParams
+from unmask.heap import no_collection
 from unmask.server import run
 from unmask.server.config import ServerConfig
 from unmask.server.http import ServiceError
-from unmask.server.service import Service
+from unmask.server.service import Job, Service
 
 
 def assert_idle(server):
@@ -98,6 +100,22 @@ def test_a_disconnect_frees_the_pages_before_the_next_step(stream):
         gate.allow()
         assert_idle(server)
         assert gate.arrivals == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_requests_that_end_badly_are_freed_without_the_collector(stream, monkeypatch):
+    """A busy server collects only once it has grown."""
+    jobs, init = [], Job.__init__
+    monkeypatch.setattr(Job, "__init__", lambda job, *args: jobs.append(weakref.ref(job)) or init(job, *args))
+    with serving(request_timeout=0.3) as server, no_collection():
+        for fields in ({"max_tokens": -1}, {"extra_args": {"fail": True}}):
+            server.http.post("/v1/completions", json={"prompt": "a", "stream": stream} | fields)
+        with gated() as (gate, fields):
+            with server.send_raw({"prompt": "a", "stream": stream} | fields):  # a client that hangs up
+                until(lambda: gate.arrivals)
+            server.http.post("/v1/completions", json={"prompt": "a", "stream": stream} | fields)  # a timeout
+        assert len(jobs) == 4
+        until(lambda: not any(job() for job in jobs))
 
 
 def test_a_full_queue_gets_503_before_any_stream_header():

@@ -81,6 +81,7 @@ class Service:
             with job.cleanup:
                 yield job
         finally:
+            job.interruption = None  # Its traceback holds the job, and only a full collection would free that cycle.
             self._load -= self._jobs.pop(job)
             if not self._jobs:
                 self._idle.set()
