@@ -58,6 +58,11 @@ class StructuredOutputsParams:
             raise ParameterError("structured_outputs", f"in structured_outputs, {error}") from None
 
     @property
+    def grammar_text(self) -> str:
+        """`grammar` without the byte order mark that an editor may have saved. Empty for the other kinds."""
+        return (self.grammar or "").removeprefix("\ufeff")
+
+    @property
     def kind(self) -> str:
         return self._kinds()[0]
 

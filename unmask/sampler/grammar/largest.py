@@ -22,7 +22,7 @@ def largest_part(params: StructuredOutputsParams) -> str:
     if params.regex is not None:
         parts = [(int(found[1]), f"the count {found[0]}") for found in _COUNT.finditer(params.regex)]
     elif params.grammar is not None:
-        _, *pieces = _RULE.split(params.grammar.removeprefix("\ufeff"))
+        _, *pieces = _RULE.split(params.grammar_text)
         parts = [(_weight(body), f"the rule {name}") for name, body in zip(pieces[::2], pieces[1::2], strict=True)]
     elif params.json is not None:
         with suppress(ValueError, RecursionError):  # It will be refused for that.

@@ -45,7 +45,7 @@ def source_of(params: StructuredOutputsParams, forcing: bool) -> Source:
 
 def check_ends(params: StructuredOutputsParams) -> None:
     """Raises a `ValueError` if a form that compiles has a dead end. Only Lark can still have one."""
-    grammar = (params.grammar or "").removeprefix("\ufeff")
+    grammar = params.grammar_text
     if grammar and not is_gbnf(grammar) and not grammar.startswith(GENERATED):
         refuse_dead_ends(grammar)
 
@@ -62,7 +62,7 @@ def _grammar(params: StructuredOutputsParams, names: set[str]) -> dict[str, Any]
         choices = " | ".join(map(json.dumps, params.choice))
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {choices}"}
     if params.grammar is not None:
-        grammar = params.grammar.removeprefix("\ufeff")
+        grammar = params.grammar_text
         if is_gbnf(grammar):
             return {"lark_grammar": gbnf_to_lark(grammar)}
         if not _START_RULE.search(grammar):

@@ -138,7 +138,7 @@ def stacks_of(params: StructuredOutputsParams) -> Stacks | None:
             tree = read_regex(regex_to_lark(params.regex, "d"), "", _character)
             return Stacks({"root": tree}, is_ascii=bool(_UNICODE.search(params.regex)))
         if params.grammar and len(params.grammar) <= MAX_GBNF:
-            return Stacks(read_rules(params.grammar.removeprefix("\ufeff")))
+            return Stacks(read_rules(params.grammar_text))
     return None
 
 
