@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unmask.engine.worker.sampling_state import Setting
+from unmask.engine.worker.sampling_state import Setting, is_filtered
 from unmask.kernels.interface import Stat
 from unmask.sampler.batch import OpenBlock, SampleBatch
 
@@ -72,7 +72,7 @@ def plan_chunks(
         if has_cap:  # The kernels take one cap for a chunk, so rows that are capped first get chunks of their own.
             caps_first = batch.per_block(_needs_capped_logits)
             breaks = (np.flatnonzero(caps_first[1:] != caps_first[:-1]) + 1).tolist()
-    filtered = (settings[Setting.TOP_K] > 0) | (settings[Setting.TOP_P] < 1)
+    filtered = is_filtered(settings)
     sent, choices, top = stage(settings), _choices(batch, stage), int(settings[Setting.LOGPROBS].max())
     wanting = [number for number, block in enumerate(batch.blocks) if block.wants_expected_embedding]
 

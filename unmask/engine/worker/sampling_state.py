@@ -40,6 +40,11 @@ def plain_settings(rows: NDArray[np.int64]) -> NDArray[np.float32]:
     return settings
 
 
+def is_filtered(settings: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """For each proposal, whether top-k or top-p is on."""
+    return (settings[Setting.TOP_K] > 0) | (settings[Setting.TOP_P] < 1)
+
+
 def sampling_settings(batch: SampleBatch, rows: NDArray[np.int64], vocab_size: int) -> NDArray[np.float32]:
     """Like `plain_settings`, with those of the batch's requests. A block at temperature 0 ignores the filters."""
     settings, blocks, params, spread = plain_settings(rows), batch.blocks, batch.params, batch.spread

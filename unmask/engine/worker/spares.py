@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unmask.engine.worker.sampling_state import Setting
+from unmask.engine.worker.sampling_state import Setting, is_filtered
 from unmask.kernels.interface import SamplingMetadata
 from unmask.sampler.batch import SampleBatch
 from unmask.sampler.grammar.vocabulary import Mask
@@ -58,7 +58,7 @@ class Spares:
         if (sampled := own[Setting.UNIFORM] >= 0).any():
             seeds, steps = batch.seeds[self._rows], [batch.blocks[number].request.draw_step + 1 for number in numbers]
             own[Setting.UNIFORM, sampled] = uniform(seeds, batch.positions[self._rows], steps, Stream.TOKEN)[sampled]
-        self._is_filtered = bool((own[Setting.TOP_K] > 0).any() or (own[Setting.TOP_P] < 1).any())
+        self._is_filtered = bool(is_filtered(own).any())
         self._settings = stage(own)
 
     def draw(self, stats: Tensor, logits: Tensor, chunk: slice) -> None:
