@@ -69,6 +69,7 @@ def test_every_tab_works_by_keyboard_and_shows_the_focus(page):
 
     solve = page.locator("#solve")
     expect(slow_motion(solve)).to_be_visible()
+    page.get_by_role("tab", name="Solve").click(trial=True)  # waits until the loading page has stopped moving
     tab_to("textarea")
     page.keyboard.press("ControlOrMeta+A")
     page.keyboard.type("sort 2 1")
