@@ -147,20 +147,39 @@ def link(to):
     return {"type": "object", "properties": {"n": {"$ref": f"#/$defs/d{to}"}}, "required": ["n"]}
 
 
-@pytest.mark.parametrize("back_to", [0, 250])
-def test_a_long_chain_of_references_into_a_circle_takes_one_question(monkeypatch, back_to):
+def typed(to):
+    return {"$ref": f"#/$defs/d{to}", "type": "array"}
+
+
+LINKS = {
+    "plain": lambda n: link(n + 1),
+    "either way": lambda n: {"anyOf": [link(n + 1), link(max(n - 1, 0))]},
+    "or itself": lambda n: {"anyOf": [link(n + 1), link(n)], "type": "object"},
+    "combined": lambda n: {"anyOf": [link(n + 1) | {"additionalProperties": typed("leaf")}]},
+}
+
+
+@pytest.mark.parametrize("back_to", [0, 100])
+@pytest.mark.parametrize("kind", LINKS)
+def test_the_questions_about_a_chain_of_references_grow_only_as_the_chain_does(monkeypatch, kind, back_to):
     asked, ask = [], recursion.schema_matcher
     monkeypatch.setattr(recursion, "schema_matcher", lambda schema: asked.append(schema) or ask(schema))
-    last = {"type": "array", "items": {"$ref": f"#/$defs/d{back_to}"}}
-    schema = link(0) | {"$defs": {f"d{n}": link(n + 1) for n in range(250)} | {"d250": last}}
+    ends = {"d100": {"type": "array", "items": {"$ref": f"#/$defs/d{back_to}"}}, "dleaf": {"minItems": 1}}
+    schema = link(0) | {"$defs": {f"d{n}": LINKS[kind](n) for n in range(100)} | ends}
     matcher = byte_matcher(source_of(StructuredOutputsParams(json=schema), True).text)
-    assert matcher.consume_tokens([1 + byte for byte in b'{"n":' * 251 + b"[]" + b"}" * 251]) and matcher.is_accepting()
-    assert len(asked) == 1
+    assert matcher.consume_tokens([1 + byte for byte in b'{"n":' * 101 + b"[]" + b"}" * 101]) and matcher.is_accepting()
+    assert len(json.dumps(asked)) < 15 * len(json.dumps(schema))
 
 
 @pytest.mark.parametrize("combined", [{"$ref": "#/$defs/d1"}, {"allOf": [{"$ref": "#/$defs/d1"}]}])
 def test_a_schema_that_requires_the_optional_recursion_of_another_is_endless(combined):
     defs = {"d0": combined | {"required": ["n"]}, "d1": link(0) | {"required": []}}
+    with pytest.raises(ValueError, match="unsatisfiable"):
+        source_of(StructuredOutputsParams(json=link(0) | {"$defs": defs}), True)
+
+
+def test_an_unused_definition_that_llguidance_would_refuse_hides_no_endless_one():
+    defs = {"d0": link(0), "d1": link(1) | {"not": {}}}
     with pytest.raises(ValueError, match="unsatisfiable"):
         source_of(StructuredOutputsParams(json=link(0) | {"$defs": defs}), True)
 
@@ -253,3 +272,46 @@ def test_random_walks_under_random_schemas_end_in_valid_values(count=300):
             text, has_ended = walk(matcher, rng, length)
             assert has_ended and is_valid(schema, json.loads(text)) is not False, schema
     assert outcomes["endless"] > 10 and outcomes["walked"] > 300
+
+
+def shared_out(rng, depth, last=False):
+    """Objects whose patterns, if they meet, may leave no key. The patterns do not overlap."""
+
+    def inner():
+        return shared_out(rng, depth - 1, last)
+
+    if not depth:
+        patterns = {pattern: rng.choice([False, False, {"type": "null"}]) for pattern in rng.sample(SHARES, 1)}
+        listed = {"properties": {"a": {"type": "null"}}}
+        return rng.choice([{"patternProperties": patterns} | listed] * 3 + [{} if last else {"$ref": "#/$defs/other"}])
+    ways = [
+        lambda: {"allOf": [inner(), inner()]},
+        lambda: {"allOf": [inner(), inner()]},
+        lambda: {"anyOf": [inner(), inner()]},
+        lambda: {"properties": {"a": inner(), "c": inner()}},
+        lambda: {"additionalProperties": inner()},
+        lambda: {"patternProperties": {rng.choice(SHARES): inner()}, "anyOf": [inner()]},
+        lambda: {"items": inner()},
+    ]
+    return rng.choice(ways)()
+
+
+SHARES = [r"^a[\s\S]", "^([^a]|$)"]  # Together they match every key but "a".
+VALUES = [{}, {"a": None}, {"ab": None}, {"b": None}, {"b": 1}, {"a": None, "b": None}]
+VALUES += [outer for value in VALUES for outer in ([value], {"a": value}, {"c": value}, {"ab": value})]
+
+
+@pytest.mark.slow
+def test_patterns_that_share_out_all_keys_are_enforced_without_a_dead_end(count=100):
+    for rng in map(random.Random, range(count)):
+        schema = shared_out(rng, 3) | {"$defs": {"other": shared_out(rng, 1, last=True)}}
+        matcher = byte_matcher(source_of(StructuredOutputsParams(json=schema, disable_any_whitespace=True), True).text)
+        for value in VALUES:
+            tokens = [1 + byte for byte in json.dumps(value, separators=",:").encode()]
+            assert (matcher.validate_tokens(tokens) == len(tokens)) == is_valid(schema, value), (schema, value)
+            after = matcher.deep_copy()  # A comma takes the place of the last brackets.
+            after.try_consume_tokens(
+                [1 + byte for byte in json.dumps(value, separators=",:").rstrip("]}").encode() + b","]
+            )
+            text, has_ended = walk(after, rng, 0)
+            assert has_ended, (schema, value, text)

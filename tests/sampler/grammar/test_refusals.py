@@ -50,7 +50,6 @@ SCHEMAS = [
     ({"$id": "node", "type": "array", "minItems": 1, "items": {"$ref": "node"}}, "unsatisfiable: $ref"),
     ({"properties": {"é": {"enum": ["a", "\x01"]}}}, "enum cannot be enforced with a control"),
     ({"properties": {"é": {"pattern": "^a\\x01"}}}, "pattern cannot be enforced with a control"),
-    ({"allOf": [{"patternProperties": {each: False}} for each in ("^a", "^([^a]|$)")]}, "share out all keys"),
     (
         {"allOf": [{"anyOf": [{"required": [a + b]} for b in "abcdefghi"]} for a in "abcdefghi"]},
         "largest part is allOf",

@@ -9,32 +9,50 @@ from typing import Any
 
 from unmask.sampler.grammar.graph import reachable
 from unmask.sampler.grammar.limits import may_begin, schema_matcher
-from unmask.sampler.grammar.subschemas import LISTED, NAMED, Schema, as_list, subschemas, target
+from unmask.sampler.grammar.subschemas import LISTED, NAMED, Schema, as_list, subschemas, targets
 
 # The keywords that say where a subschema is, or hold or name others that lie elsewhere.
 _PLACING = {"$defs", "definitions", "$id", "id", "$anchor", "$schema", "$ref"}
-_COMBINING = {"allOf", "anyOf", "oneOf", "patternProperties"}  # These can apply several schemas to one value.
 
 
 def cut_endless(root: Schema, nodes: list[Schema]) -> None:
     """Changes the subschemas in place, and not what is valid. Raises a `ValueError` if the root itself is endless."""
-    names = {str(node["$id"]): node for node in nodes if "$id" in node}
-    names |= {f"#{node['$anchor']}": node for node in nodes if "$anchor" in node}
-    found = ((node, names.get(str(node["$ref"])) or target(node["$ref"], root)) for node in nodes if "$ref" in node)
-    links = [(node, goal) for node, goal in found if isinstance(goal, dict)]
-    target_of = {id(node): str(id(goal)) for node, goal in links}
-    targets = {str(id(goal)): goal for _, goal in [(None, root), *links]}
-    needs, doubtful = _needs(targets, target_of), set(targets)
-    while doubtful := _still_doubtful(doubtful, needs):
-        copies = {name: _copy(schema, target_of, doubtful) for name, schema in targets.items()}
-        asked = {name: copies.pop(name) for name in targets if name in doubtful}
+    links = targets(root, nodes)
+    target_of = {link: str(id(goal)) for link, goal in links.items()}
+    goals = {str(id(goal)): goal for goal in [root, *links.values()]}
+    uses = {
+        name: {target_of[id(node)] for node in subschemas(goal, skipping=_PLACING) if id(node) in target_of}
+        for name, goal in goals.items()
+    }
+    needs = {name: reachable(uses[name], uses.__getitem__) for name in goals}
+    doubtful = {str(id(root)), *needs[str(id(root))]}
+
+    def ending(asked: set[str], depth: int) -> set[str] | None:
+        """Those that some value fits. None if llguidance refuses the question.
+
+        A target so many references deep is stood in for by a reference to itself. llguidance takes that on trust too,
+        and refuses the question if it has to combine it with another schema.
+        """
+        near = {used: far for name in asked for used, far in needs[name].items() if far <= depth}
+        copies = {name: _copy(goals[name], target_of, doubtful) for name in asked}
+        others = {name: _copy(goals[name], target_of, doubtful) for name, far in near.items() if far < depth}
+        others |= {name: {"$ref": f"#/$defs/{name}"} for name, far in near.items() if far == depth}
         draft = {"$schema": root["$schema"]} if "$schema" in root else {}
-        keys = schema_matcher(draft | {"properties": asked, "additionalProperties": False, "$defs": copies})
-        if keys.is_error():  # The whole schema will be refused for it.
+        keys = schema_matcher(draft | {"properties": copies, "additionalProperties": False, "$defs": others})
+        return None if keys.is_error() else {name for name in asked if may_begin(keys, "{" + json.dumps(name))}
+
+    while doubtful := _still_doubtful(doubtful, needs):
+        if (found := ending(doubtful, len(goals))) is None:  # The whole schema will be refused for it.
             return
-        if not (ending := {name for name in doubtful if may_begin(keys, "{" + json.dumps(name))}):
+        if not found:
             break
-        doubtful -= ending
+        doubtful -= found
+        pending = {name for name in doubtful if uses[name] & found}
+        while pending:  # A chain is followed with a small question for each link.
+            pending.remove(name := min(pending, key=lambda name: len(uses[name])))
+            if any(ending({name}, depth) for depth in range(3)):
+                doubtful.remove(name)
+                pending |= {other for other in doubtful if name in uses[other]}
     if str(id(root)) in doubtful and not schema_matcher(root).is_error():
         raise ValueError("it is unsatisfiable: $ref makes every value contain another")
     for node in nodes:
@@ -43,27 +61,8 @@ def cut_endless(root: Schema, nodes: list[Schema]) -> None:
             node["allOf"] = [*as_list(node.get("allOf", [])), False]
 
 
-def _needs(targets: dict[str, Schema], target_of: dict[int, str]) -> dict[str, set[str]]:
-    """For each target, those that have to end for it to end too.
-
-    They are the ones that it refers to. But if it combines a reference with another schema, that may require a part
-    which the reference leaves optional, so they are all that it leads to.
-    """
-
-    def referred(schema: Schema) -> set[str]:
-        return {target_of[id(node)] for node in subschemas(schema, skipping=_PLACING) if id(node) in target_of}
-
-    def combines(node: Schema) -> bool:
-        has_others = "$ref" in node and bool(node.keys() - _PLACING)
-        return has_others or (not _COMBINING.isdisjoint(node) and bool(referred(node)))
-
-    direct = {name: referred(schema) for name, schema in targets.items()}
-    combining = (name for name, schema in targets.items() if any(map(combines, subschemas(schema, skipping=_PLACING))))
-    return direct | {name: set(reachable(direct[name], direct.__getitem__)) for name in combining}
-
-
-def _still_doubtful(doubtful: set[str], needs: dict[str, set[str]]) -> set[str]:
-    """Leaves out the targets that need no doubtful one, so that a long chain takes no question for each link."""
+def _still_doubtful(doubtful: set[str], needs: dict[str, dict[str, int]]) -> set[str]:
+    """Leaves out the targets that lead to no doubtful one, which need no question."""
     while plain := {name for name in doubtful if doubtful.isdisjoint(needs[name])}:
         doubtful = doubtful - plain
     return doubtful

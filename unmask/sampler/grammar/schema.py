@@ -62,7 +62,7 @@ def enforceable(root: Any, compact: bool, keys: set[str]) -> Schema:
         if not _LATER.isdisjoint(node):
             root.pop("$schema", None)
     listed = dict.fromkeys(name for node in nodes for name in _names(node))
-    settle_patterns([node for node in nodes if node.get("patternProperties")], listed)
+    settle_patterns(root, nodes, listed)
     cut_endless(root, nodes)
     spacing = {"whitespace_flexible": False} if compact else {"whitespace_pattern": rf"[ \t\n\r]{{1,{MAX_WHITESPACE}}}"}
     return root | {"x-guidance": spacing | _escapes(nodes, keys)}

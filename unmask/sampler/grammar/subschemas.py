@@ -40,6 +40,14 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def targets(root: Schema, nodes: list[Schema]) -> dict[int, Schema]:
+    """Where each `$ref` leads, by the id of the subschema that has it."""
+    names = {str(node["$id"]): node for node in nodes if "$id" in node}
+    names |= {f"#{node['$anchor']}": node for node in nodes if "$anchor" in node}
+    found = ((node, names.get(str(node["$ref"])) or target(node["$ref"], root)) for node in nodes if "$ref" in node)
+    return {id(node): goal for node, goal in found if isinstance(goal, dict)}
+
+
 def target(reference: Any, root: Schema) -> Any:
     """True unless it is a pointer from the root. llguidance resolves or refuses any other, and fetches none."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
