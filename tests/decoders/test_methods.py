@@ -21,6 +21,7 @@ FOLDERS = {
     "nemotron": ["nemotron", "nemotron_ar", "nemotron_self_speculation"],
     "fast_dllm_v2": ["fast_dllm_v2_block_cache"],
     "dmax": ["dmax"],
+    "dream_reasoner": ["dream_reasoner"],
     "idlm": ["idlm"],
     "stable_diffcoder": ["stable_diffcoder"],
 }

@@ -29,6 +29,7 @@ def drop_biases(weights):
 # The families that borrow another's weights: its folder, the changes to its config, and those to its tensors.
 BORROWED = {
     "dmax": ("llada2", {"unmask_variant": "dmax"}, None),
+    "dream_reasoner": ("sdar", {"model_type": "Dream", "architectures": ["DreamForCausalLM"]}, None),
     "idlm": ("sdar", {"use_regular_causal": True, "block_size": 3}, None),
     "stable_diffcoder": (
         "fast_dllm_v2",

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.families.support import folder_of
 from tests.support import DATA, SDAR, assert_conforms, edited_copy, load_cases, run_cases, tiny_llm, token_ids
 from unmask import ModelError, ParameterError, SamplingParams
 from unmask.mixins import SamplerMixin
@@ -46,11 +47,18 @@ def test_sdars_block_size_is_the_configs_or_else_the_names(root, family, name, c
     assert (answer(DATA / family, block_size=size) == answer(DATA / family)) == (size == 4)
 
 
-def test_dream_reasoner_gives_the_tokens_of_sdars_loop_with_its_own_defaults(root):
-    config = {"model_type": "Dream", "architectures": ["DreamForCausalLM"], "block_size": 32, "mask_token_id": 311}
-    folder, cases = edited_copy(SDAR, root / "model", config), load_cases("sdar")
-    assert_conforms(cases, run_cases(tiny_llm(folder), cases))
-    assert answer(folder) == answer(SDAR, block_size=32, threshold=0.9) != answer(SDAR)
+def test_dream_reasoner_takes_its_configs_block_size_in_transformers_5s_form(root):
+    config = {
+        "auto_map": {"AutoModelForCausalLM": "modeling_dream.DreamForCausalLM"},
+        "block_size": 4,
+        "mask_token_id": 311,
+        "layer_types": ["full_attention"] * 3,
+        "rope_theta": None,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1000000},
+    }
+    llm = tiny_llm(edited_copy(folder_of("dream_reasoner"), root / "model", config))
+    cases = [case for case in load_cases("dream_reasoner") if case["params"].get("block_size") == 4]
+    assert_conforms(cases, run_cases(llm, cases, block_size=None))
 
 
 def test_dreams_weights_under_dream_reasoners_name_are_refused(root):
@@ -165,6 +173,13 @@ def test_without_an_end_in_its_configs_a_model_stops_at_its_tokenizers(root, fam
     folder = edited_copy(DATA / family, root / "model", {"eos_token_id": None})
     (folder / "generation_config.json").unlink()
     assert stop_reason(folder, end) == "stop"
+
+
+@pytest.mark.parametrize("family", ["dream_reasoner", "idlm"])
+def test_a_model_that_sglang_serves_stops_at_its_configs_end_and_at_its_tokenizers(root, family):
+    folder = edited_copy(folder_of(family), root / "model", {"eos_token_id": 310})
+    (folder / "generation_config.json").unlink()
+    assert [stop_reason(folder, token) for token in (310, 308, 309)] == ["stop", "stop", "length"]
 
 
 def test_diffucoder_stops_at_its_tokenizers_pad_token(root):

@@ -38,6 +38,6 @@ def scheme(folder: ModelFolder) -> Scheme:
     masks = folder.config.size("block_size", 2)  # in a row, as it was trained
     return Strided(
         defaults=decoding_defaults(folder, replace(DEFAULTS, block_size=masks + 1)),
-        stop_ids=folder.stop_ids(),
+        stop_ids=folder.stop_ids() | folder.tokenizer_ids("eos"),  # SGLang stops at both
         mask_id=mask_id(folder, "<|MASK|>"),
     )
