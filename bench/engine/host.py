@@ -25,10 +25,8 @@ from unmask.cli.bench.workload import random_items
 from unmask.engine.engine import Engine
 from unmask.engine.output.logs import tail
 from unmask.engine.request import OutputKind
-from unmask.engine.worker.runner import GPU_ROWS_A_REQUEST
 from unmask.heap import full_collections_postponed
 from unmask.kernels.interface import Sampled, Stat
-from unmask.models.base import ReadRows
 from unmask.protocol.parse import parse_request
 from unmask.sampler.output import Proposals
 
@@ -36,6 +34,7 @@ BLOCK, STEPS_PER_BLOCK = 32, 8
 STREAMED_BLOCK = 8  # of the whole runs. Small blocks settle tokens in most steps, which is a stream's worst case
 ORDINARY_IDS = 1000  # the special tokens come after these
 PENALTY = 1.2
+MIN_UNREAD = 50  # the fewest rows that SDAR-8B leaves out on a GPU
 PROMPT = 8  # tokens, in the shortest
 
 Row = list[str]
@@ -136,19 +135,20 @@ def whole_runs(folder: Path, requests: int, tokens: int) -> list[Row]:
 @contextmanager
 def without_device(engine: Engine, rows: int, on_launch: Callable[[], object] = lambda: None) -> Iterator[Engine]:
     """The layers and the vocabulary kernels return at once, and steps overlap as on a GPU. All else runs as it does."""
-    hidden, stats = torch.zeros(1, 1), torch.rand(rows, len(Stat), generator=torch.Generator().manual_seed(0))
+    runner, stats = engine.runner, torch.rand(rows, len(Stat), generator=torch.Generator().manual_seed(0))
     stats[:, : Stat.PROBABILITY] = (stats[:, :1] * ORDINARY_IDS).floor()
 
-    def run(ids: torch.Tensor, batch: object, caches: object, side: object, read: ReadRows | None) -> torch.Tensor:
+    def first_part(*_: object) -> torch.Tensor:
         on_launch()
-        return hidden.expand(len(read.numbers if read else ids), 1)
+        return runner.hidden
 
     def sample(rows: torch.Tensor, *_: object) -> Sampled:
         return Sampled(stats[: len(rows)], None)
 
-    engine.overlap, engine.runner.rows_a_request = True, GPU_ROWS_A_REQUEST
+    engine.overlap, runner.min_unread = True, MIN_UNREAD
     with (
-        patch.object(engine.model, "run", run),
+        patch.multiple(engine.model, run=first_part, first_part=first_part, second_part=lambda x, *_: x),
+        patch.multiple(runner, hidden=torch.zeros(runner.max_rows, 1), tapes=None),
         patch.object(engine.model, "logits", lambda *_: None),
         patch.object(engine.kernels, "penalize", lambda *_, **__: None),
         patch.object(engine.kernels, "sample_hidden", sample),

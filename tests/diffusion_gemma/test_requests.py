@@ -228,6 +228,7 @@ def test_a_step_never_reads_the_device(llm, static):
     model = load_model(llm.engine.folder, ShapesOnly(torch.device("meta"), torch.float32), EngineConfig())
     config = EngineConfig(num_pages=16)
     make_ready(runner := Runner(model, config, -1), config)
+    runner.min_unread = 1
     if static:
         runner.use_static_buffers()
     answer = llm.engine.input_processor.prepare(with_image(llm), BASE).answers[0]
@@ -236,7 +237,8 @@ def test_a_step_never_reads_the_device(llm, static):
     image.vectors = torch.empty(image.end - image.start, model.hidden_size, device="meta")
     batch = SampleBatch(answer.decoder.plan.blocks)
     for start in (0, canvas.start):
-        hidden = runner.forward([ScheduledRequest(answer.request, answer.request.plan, start, canvas.end, True)])
+        scheduled = [ScheduledRequest(answer.request, answer.request.plan, start, canvas.end, True)]
+        hidden = runner.finish(runner.forward(scheduled), scheduled, batch.positions - start)
         assert runner.head.propose(hidden, batch.positions - start, batch).packed.is_meta
         canvas.vectors = batch.blocks[0].expected_embedding
         assert canvas.vectors.shape == (CANVAS, model.hidden_size)

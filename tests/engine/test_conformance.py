@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -123,7 +124,8 @@ def test_first_step_logits(backend):
     engine = tiny_llm(backend=backend).engine
     engine.add(engine.input_processor.prepare(case["prompt_token_ids"], SamplingParams(**case["params"])))
     logits = torch.empty_like(expected["logits"][0])
-    engine.model.logits(engine.runner.forward(engine.scheduler.schedule()), logits)
+    begun = engine.runner.forward(scheduled := engine.scheduler.schedule())
+    engine.model.logits(engine.runner.finish(begun, scheduled, np.arange(len(logits))), logits)
     torch.testing.assert_close(logits, expected["logits"][0], atol=1e-3, rtol=0)
 
 

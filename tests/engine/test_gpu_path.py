@@ -66,13 +66,13 @@ def test_a_forward_too_large_for_a_graph_runs_eagerly_with_the_same_tokens():
 
 
 def test_the_profile_run_leaves_no_graph_that_holds_the_pool_it_ran_on():
-    llm = tiny_llm(max_num_batched_tokens=64)
+    llm = tiny_llm(max_num_batched_tokens=128)
     runner = llm.engine.runner
     runner.use_static_buffers()
     profile_run(runner)
     before = runner.graphs.captures
     warm_up(runner)
-    assert runner.graphs.captures - before == len(graphs.forward_buckets(64, runner.max_requests))
+    assert runner.graphs.captures - before == 2 * len(graphs.forward_buckets(128, runner.max_requests))
 
 
 @pytest.mark.parametrize(("max_rows", "max_requests"), [(16384, 256), (1000, 3), (7, 100), (2050, 1)])
@@ -89,6 +89,7 @@ def test_every_forward_has_a_bucket_that_holds_it_with_little_padding(max_rows, 
 @pytest.mark.slow
 def test_a_batch_through_the_triton_kernels_and_graphs_is_the_references(device):
     llm = tiny_llm(backend="triton", device=device.type, dtype="float32")
+    llm.engine.runner.min_unread = 1
     llm.engine.runner.use_static_buffers(capture=device.type == "cuda")
     cases = [case for case in CASES if case["name"] in ("one_step", "admit_all")]
     assert_conforms(cases, run_cases(llm, cases))
@@ -131,6 +132,7 @@ def test_a_model_with_logits_of_its_own_is_never_sampled_from_the_bare_product()
 def test_diffusion_gemma_in_nvfp4_through_the_triton_kernels_and_graphs_is_the_references(device, tmp_path):
     folder, options = tiny.build(tmp_path), {"quantization": "nvfp4", "page_size": 4}
     llm = tiny_llm(folder, backend="triton", device=device.type, dtype="float32", **options)
+    llm.engine.runner.min_unread = 1
     llm.engine.runner.use_static_buffers(capture=device.type == "cuda")
     base = SamplingParams(max_tokens=2 * tiny.CANVAS, steps=2, seed=0, ignore_eos=True)
     prompts, each = [list(range(20, 41)), [30, 31, 32]], [base, replace(base, top_p=0.9)]
@@ -206,7 +208,8 @@ def test_after_the_warm_up_a_mixed_workload_compiles_and_captures_nothing(on_met
     drain(engine)
     for rows in range(graphs.GRAPH_ROWS + 1, runner.max_rows, 384):  # these run eagerly, and few were warmed up
         for requests in (1, 5, 20):
-            runner.padding_work(*runner.bucket(rows, requests))[1]()
+            for part in runner.padding_work(*runner.bucket(rows, requests)).values():
+                part()
     assert len(variants.keys) > 15 and variants.keys - compiled == set()
     assert runner.graphs.captures == captures
 
@@ -218,8 +221,8 @@ def test_the_profile_run_has_the_largest_step_the_log_probabilities_and_an_image
     scored, score = [], runner.kernels.score_tokens
     runner.kernels.score_tokens = lambda logits, *rest: scored.append(logits.shape) or score(logits, *rest)
     with torch.profiler.profile(record_shapes=True) as profile:
-        rows, run = [], runner.model.run
-        runner.model.run = lambda ids, *rest: rows.append(len(ids)) or run(ids, *rest)
+        rows, run = [], runner.model.first_part
+        runner.model.first_part = lambda ids, *rest: rows.append(len(ids)) or run(ids, *rest)
         profile_run(runner)
     first_shapes = {(event.name, tuple(event.input_shapes[0])) for event in profile.events() if event.input_shapes}
     assert rows == [128]
@@ -236,7 +239,7 @@ def test_a_profile_run_that_runs_out_of_memory_names_the_option_to_lower(monkeyp
         raise torch.OutOfMemoryError
 
     runner = tiny_llm().engine.runner
-    monkeypatch.setattr(runner.model, "run", exhausted)
+    monkeypatch.setattr(runner.model, "first_part", exhausted)
     with pytest.raises(ModelError, match="lower max_num_batched_tokens"):
         profile_run(runner)
 
@@ -251,7 +254,8 @@ def test_the_forward_and_the_head_never_read_a_tensor_on_the_host(on_meta, quant
     for parent in parents:
         engine.add(parent)
     scheduled = engine.scheduler.schedule()
-    hidden = engine.runner.forward(scheduled)
+    engine.runner.min_unread = 1
+    hidden = engine.runner.finish(engine.runner.forward(scheduled), scheduled, np.array([9, 10, 11, 15]))
     batch = SampleBatch([rows.request.plan.blocks[0] for rows in scheduled])
     proposals = engine.runner.head.propose(hidden, np.array([9, 10, 11, 15]), batch)
     assert hidden.shape == (16, 64) and not proposals.faults
@@ -266,7 +270,8 @@ def test_half_precision_answers_the_demo(device, dtype):
 
 
 @needs_gpu
-def test_cuda_graphs_give_the_eager_tokens():
+def test_cuda_graphs_give_the_eager_tokens(monkeypatch):
+    monkeypatch.setattr("unmask.engine.worker.runner.GPU_PICKING_COST", 1)  # so that this small model leaves rows out
     graphed, eager = (LLM(SDAR, dtype="float32", enforce_eager=flag, num_pages=256) for flag in (False, True))
     captures = graphed.engine.runner.graphs.captures
     assert token_ids(run_cases(graphed, CASES)) == token_ids(run_cases(eager, CASES))

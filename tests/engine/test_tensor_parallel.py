@@ -21,6 +21,7 @@ from tests.support import DATA, SDAR, assert_conforms, load_cases, run_cases, ti
 from unmask import AsyncLLM, EngineDeadError, ModelError, ParameterError, SamplingParams
 from unmask.engine.worker import parallel
 from unmask.engine.worker.parallel import Group
+from unmask.engine.worker.runner import Runner
 from unmask.errors import GenerationError
 
 DIED = r"rank 1 has died \(Killed"
@@ -45,12 +46,16 @@ def layer_bytes(llm):
     return layer.attention.qkv.weight.nbytes + layer.attention.out.weight.nbytes
 
 
-def test_the_conformance_cases_with_one_message_a_step(monkeypatch):
+def test_the_conformance_cases_with_one_message_for_each_part_of_a_forward(monkeypatch):
     cases, sent, send = load_cases("sdar"), [], parallel.Rank.send
     llm = two_ranks(SDAR)
     monkeypatch.setattr(parallel.Rank, "send", lambda rank, message: sent.append(send(rank, message)))
+    cut, execute = [], Runner.execute
+    monkeypatch.setattr(
+        Runner, "execute", lambda self, packed: cut.append(self.is_cut(packed.rows)) or execute(self, packed)
+    )
     assert_conforms(cases, run_cases(llm, cases))
-    assert len(sent) == llm.engine.stats().forwards
+    assert len(sent) == llm.engine.stats().forwards + sum(cut) and 0 < sum(cut) < len(cut)
     assert layer_bytes(llm) < 0.6 * layer_bytes(tiny_llm())
     process = rank_1(llm)
     del llm
@@ -67,8 +72,8 @@ def test_experts_and_then_ctrl_c_in_a_forward_after_which_the_ranks_are_never_us
     with two_ranks(DATA / "llada2") as llm:
         assert_conforms(cases, run_cases(llm, cases))
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(llm.engine.runner.model, "run", interrupt)
-            llm.generate("hi")
+            patch.setattr(llm.engine.runner.model, "first_part", interrupt)
+            llm.generate([[5] * 200])
         assert rank_1(llm).poll() is not None and torch.get_num_threads() == threads
         with pytest.raises(GenerationError, match="load the model again"):
             llm.generate("hi")
@@ -83,8 +88,8 @@ def test_nvfp4_with_biases_and_then_a_rank_that_dies_in_a_forward(monkeypatch):
     folder, cases, aborted = DATA / "fast_dllm_v2", load_cases("fast_dllm_v2")[:4], []
     with two_ranks(folder, quantization="nvfp4") as llm:
         assert token_ids(run_cases(llm, cases)) == token_ids(run_cases(tiny_llm(folder, quantization="nvfp4"), cases))
-        run = llm.engine.model.run
-        monkeypatch.setattr(llm.engine.runner.model, "run", kill_and_run)
+        run = llm.engine.model.first_part
+        monkeypatch.setattr(llm.engine.runner.model, "first_part", kill_and_run)
         monkeypatch.setattr(Group, "abort", lambda group: aborted.append(llm.engine.failure))
         with pytest.raises(GenerationError, match=DIED):
             run_cases(llm, cases)

@@ -1,16 +1,23 @@
 """Rows whose hidden states are never read stop after the last layer's KV, and no result changes by a bit."""
 
+from ctypes import c_void_p, cast
+
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.decoders.support import run
 from tests.families.support import llm_of, random_prompt
 from tests.models.test_adapters import make as make_adapter
 from tests.support import DATA, SDAR, edited_copy, tiny_llm
-from unmask import SamplingParams
-from unmask.engine.worker.packing import unpack
+from unmask import ModelError, SamplingParams
 from unmask.engine.worker.runner import Runner
-from unmask.models.layers import GatedMLP
+from unmask.engine.worker.warm_up import warm_up
+from unmask.kernels.cpu.library import MAX_ARGUMENTS, REPLAYED
+from unmask.kernels.cpu.tapes import Tape
+from unmask.kernels.formats.nvfp4 import NVFP4Tensor
+from unmask.kernels.reference import plain
 from unmask.models.transformer import Transformer
 
 PLAIN = {"max_tokens": 10, "ignore_eos": True, "logprobs": 2, "seed": 1, "temperature": 0.7}
@@ -36,21 +43,27 @@ def results(llm, settings, **conditions):
 
 
 def assert_same_with_every_row(monkeypatch, work):
-    """Unread rows are made NaN, so that reading one cannot go unnoticed. Returns each shortened forward's rows."""
-    execute, counts = Runner.execute, []
+    """Leaves out even a single unread row, and makes it NaN, so that reading it cannot go unnoticed.
 
-    def poisoned(self, packed):
-        hidden = execute(self, packed)
-        if read := packed.read:
-            numbers, _, batch = unpack(torch.from_numpy(read.buffer), read.rows, read.requests, torch.zeros(1, 1))
-            hidden[sorted(set(range(packed.rows)).difference(numbers[batch.hi > 0].tolist()))] = float("nan")
-            counts.append((read.rows, packed.rows))
+    Returns the rows of both parts of each forward that left some out.
+    """
+    execute_rest, counts = Runner.execute_rest, []
+
+    def poisoned(self, begun, read):
+        hidden, rows = execute_rest(self, begun, read), begun.packed.rows
+        if read:
+            hidden[np.setdiff1d(np.arange(rows), read.numbers)] = float("nan")
+            counts.append((read.packed.rows, rows))
         return hidden
 
-    monkeypatch.setattr(Runner, "execute", poisoned)
+    def use_min_unread(rows):
+        monkeypatch.setattr(Runner, "min_unread", property(lambda _: rows, lambda *_: None), raising=False)
+
+    monkeypatch.setattr(Runner, "execute_rest", poisoned)
+    use_min_unread(1)
     shortened = work()
     assert counts
-    monkeypatch.setattr(Runner, "_with_read_rows", lambda self, packed, scheduled: packed)
+    use_min_unread(10**9)
     assert shortened == work()
     return counts
 
@@ -81,12 +94,12 @@ def test_likelihoods_are_the_same(monkeypatch, family, scale):
     )
 
 
-def test_chunks_of_a_prompt_keep_one_row_even_with_sliding_layers(monkeypatch, tmp_path):
+def test_chunks_of_a_prompt_have_no_second_part_even_with_sliding_layers(monkeypatch, tmp_path):
     config = {"model_type": "qwen3", "architectures": None}
     config |= {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1, "layer_types": None}
     llm = tiny_llm(edited_copy(SDAR, tmp_path / "model", config), num_pages=64, max_num_batched_tokens=66)
     counts = assert_same_with_every_row(monkeypatch, lambda: results(llm, [PLAIN, PLAIN | {"prompt_logprobs": 1}]))
-    assert counts[0] == (1, 66)
+    assert counts[0] == (0, 66)
 
 
 def test_a_padded_forward_too_large_for_a_graph_pads_its_read_rows_to_a_bucket(monkeypatch):
@@ -100,16 +113,73 @@ def test_a_padded_forward_too_large_for_a_graph_pads_its_read_rows_to_a_bucket(m
 def test_padding_joins_no_block_of_routed_rows(monkeypatch):
     llm = tiny_llm(DATA / "llada2_2", num_pages=64)
     llm.engine.runner.use_static_buffers()
-    monkeypatch.setattr("unmask.engine.worker.runner.GRAPH_ROWS", 64)
     counts = assert_same_with_every_row(monkeypatch, lambda: results(llm, [PLAIN] * 3, overlap=True))
     assert counts[0] == (32, 256)  # Three blocks of 8.
 
 
-def test_the_last_mlp_gets_only_the_masks(monkeypatch):
-    rows, call = [], GatedMLP.__call__
-    monkeypatch.setattr(GatedMLP, "__call__", lambda self, x, batch: rows.append(len(x)) or call(self, x, batch))
-    run(tiny_llm(num_pages=16), [(random_prompt(75), MASKED | {"max_tokens": 5, "steps": 1})])
-    assert rows == [80, 80, 5]
+def last_layer(llm):
+    """Its weights: of the keys and values, and then those that only the read rows need."""
+    layer = llm.engine.model.layers[-1]
+    attention, mlp = layer.attention, layer.mlp
+    return [attention.qkv.weight, attention.queries.weight, attention.out.weight, mlp.gate_up, mlp.down.weight]
+
+
+# After a prompt of 8, each block's 8 masks go in 2 steps. A block's first step also stores the 8 rows before it.
+BLOCKS = [(random_prompt(8), MASKED | {"max_tokens": 40, "steps": 2})]
+ROWS_OF_A_BLOCK = [16, 8, 8, 8, 8, 8, 4, 4, 4, 4]
+
+
+def test_replayed_tapes_multiply_only_the_masks_after_the_last_keys_and_values(monkeypatch):
+    llm, rows, init = tiny_llm(num_pages=16, enable_prefix_caching=False), [], Tape.__init__
+    llm.engine.runner.min_unread = 1
+    addresses = {cast(weight.struct, c_void_p).value for weight in last_layer(llm)}
+
+    def counting(tape, library, recorder, result):
+        """A product's call holds its function, its weight, its input, and its rows."""
+        init(tape, library, recorder, result)
+        calls, replay = np.frombuffer(bytes(recorder.calls), np.int64).reshape(-1, 1 + MAX_ARGUMENTS), tape.replay
+        own = [call[3] for call in calls if "linear" in REPLAYED[call[0]] and call[1] in addresses]
+        tape.replay = lambda: rows.extend(own) or replay()
+
+    monkeypatch.setattr(Tape, "__init__", counting)
+    run(llm, BLOCKS)
+    rows.clear()
+    run(llm, BLOCKS)
+    assert rows == ROWS_OF_A_BLOCK * 5
+
+
+def test_replayed_graphs_multiply_only_the_masks_after_the_last_keys_and_values():
+    llm, rows = tiny_llm(num_pages=16, max_num_batched_tokens=16, backend="reference"), []
+    runner, weights, linear = llm.engine.runner, last_layer(llm), llm.engine.kernels.linear
+    runner.min_unread = 1
+    runner.use_static_buffers()
+    warm_up(runner, show_progress=False)
+    captures = runner.graphs.captures
+
+    def counting(x, weight, *bias):
+        rows.extend([len(x)] * (weight in weights))
+        return linear(x, weight, *bias)
+
+    llm.engine.kernels.linear = counting
+    run(llm, BLOCKS)
+    assert rows == ROWS_OF_A_BLOCK * 5 and runner.graphs.captures == captures
+
+
+def test_rows_are_picked_out_only_where_that_saves_more_than_it_costs(monkeypatch):
+    llm, picked, execute_rest = tiny_llm(num_pages=64), [], Runner.execute_rest
+    monkeypatch.setattr(Runner, "execute_rest", lambda *inputs: picked.append(inputs[-1]) or execute_rest(*inputs))
+    run(llm, [(random_prompt(200), MASKED | {"max_tokens": 16})])
+    assert [read.numbers.tolist() for read in picked] == [list(range(200, 208))]
+
+
+def test_queries_that_lie_apart_still_share_their_nvfp4_scale_with_keys_and_values():
+    llm = tiny_llm(backend="reference", quantization="nvfp4", num_pages=16)
+    stored, attention = load_file(SDAR / "model.safetensors"), llm.engine.model.layers[-1].attention
+    joined = torch.cat([stored[f"model.layers.2.self_attn.{name}_proj.weight"] for name in "qkv"])
+    apart = torch.cat([plain(each.weight).dequantize() for each in (attention.queries, attention.qkv)])
+    assert apart.equal(NVFP4Tensor.of(joined).dequantize())
+    with pytest.raises(ModelError, match="they share a scale"):
+        llm.update_weights({(name := "model.layers.2.self_attn.q_proj.weight"): stored[name]})
 
 
 def test_a_subclass_with_a_forward_of_its_own_runs_every_row():

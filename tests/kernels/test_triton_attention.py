@@ -168,7 +168,8 @@ def test_stale_pages_before_the_window_and_spare_table_entries_change_no_bit(dev
     ("dtype", "head_dim", "turned", "qk_norm", "v_norm"),
     [(F32, 32, 32, True, False), (F32, 40, 12, True, True), (F16, 24, 0, False, False), (BF16, 64, 64, False, True)],
 )
-def test_store_kv(device, dtype, head_dim, turned, qk_norm, v_norm):
+@pytest.mark.parametrize("halves", [False, True])
+def test_store_kv(device, dtype, head_dim, turned, qk_norm, v_norm, halves):
     pair = Pair(device, dtype)
     batch, _ = pack(MIXED, page_size=5)
     ours, theirs = poisoned_caches(pair, batch, 5, 2, head_dim)
@@ -183,7 +184,10 @@ def test_store_kv(device, dtype, head_dim, turned, qk_norm, v_norm):
     our_rotary = rotary.to(device) if turned else None
     our_transform = HeadTransform(our_rotary, *map(pair.vector, norms), v_norm, 0.1, pair.vector(scales))
 
-    actual = pair.triton.store_kv(our_q, our_k, our_v, our_transform, ours, pair.metadata(batch))
+    rest, none = (our_transform, ours, pair.metadata(batch)), our_q[:, :0]
+    if halves:
+        pair.triton.store_kv(none, our_k, our_v, *rest)
+    actual = pair.triton.store_kv(our_q, *((none, none) if halves else (our_k, our_v)), *rest)
     expected = pair.reference.store_kv(q, k, v, transform, theirs, batch)
 
     real = batch.slots >= 0

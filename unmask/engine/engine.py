@@ -23,6 +23,7 @@ from unmask.engine.output.records import EngineStats, FinishReason, RequestOutpu
 from unmask.engine.pacing import StreamPacer
 from unmask.engine.request import ChildRequest, ParentRequest
 from unmask.engine.weights import WeightControl
+from unmask.engine.worker.runner import Begun
 from unmask.engine.worker.start import kernels_for, new_scheduler, start_runner
 from unmask.errors import ParameterError
 from unmask.kernels.interface import Stat
@@ -189,12 +190,12 @@ class Engine:
             return Forward(-1)  # one with no rows
         return self._propose(scheduled, self.runner.forward(scheduled))
 
-    def _propose(self, scheduled: list[ScheduledRequest], hidden: Tensor) -> Forward:
-        """Gathers the open blocks of the scheduled requests, and has the head propose a token at their positions."""
+    def _propose(self, scheduled: list[ScheduledRequest], begun: Begun) -> Forward:
+        """Gathers the open blocks, finishes the forward for the rows that predict them, and has the head propose."""
         forward, children = Forward(self._totals["forwards"]), self._children
         blocks: list[OpenBlock] = []
-        offsets: list[int] = []  # for each block: its position p is predicted by row offset + p of `hidden`
-        scoring: dict[ChildRequest, list[int]] = {}  # the rows of `hidden` that predict given tokens
+        offsets: list[int] = []  # for each block: its position p is predicted by row offset + p of the forward
+        scoring: dict[ChildRequest, list[int]] = {}  # the rows that predict given tokens
         with_gaps, total = [], 0
         sitting_out = self._make_masks(scheduled) if self._constraints else ()
         for rows in scheduled:
@@ -216,22 +217,25 @@ class Engine:
                     with_gaps.append((first, len(blocks), total - rows.count, plan))
             forward.shares.append((child, first, len(blocks)))
         self._totals.update(forwards=1, rows=total)
-        if any(scoring.values()):
-            self._score(scoring, hidden)
-        if blocks:
-            batch = SampleBatch(blocks)
+        batch, predicting = SampleBatch(blocks) if blocks else None, np.zeros(0, np.int64)
+        if batch is not None:
             predicting = batch.positions + int32(offsets).repeat(batch.counts)
             for first, last, first_row, plan in with_gaps:  # No one offset fits a window that has left rows out.
                 own = slice(batch.starts[first], batch.starts[last])
                 predicting[own] = first_row + np.searchsorted(plan.rows, batch.positions[own] - plan.shift)
+        scored = [row for rows in scoring.values() for row in rows]
+        hidden = self.runner.finish(begun, scheduled, np.append(predicting, scored) if scored else predicting)
+        if scored:
+            self._score(scoring, scored, hidden)
+        if batch is not None:
             forward.sampling = batch, self.runner.head.propose(hidden, predicting, batch)
         return forward
 
-    def _score(self, scoring: dict[ChildRequest, list[int]], hidden: Tensor) -> None:
+    def _score(self, scoring: dict[ChildRequest, list[int]], scored: list[int], hidden: Tensor) -> None:
         """Gives answers the log-probabilities of their next `tokens_to_score`. Those that want nothing else end."""
         tokens = [token for child, rows in scoring.items() for token in child.tokens_to_score[: len(rows)]]
         tops = [child.decoder.request.params.prompt_logprobs or 0 for child, rows in scoring.items() for _ in rows]
-        scores = iter(self.runner.head.score(hidden, [row for rows in scoring.values() for row in rows], tokens, tops))
+        scores = iter(self.runner.head.score(hidden, scored, tokens, tops))
         for child, rows in scoring.items():
             child.add_given_scores(list(islice(scores, len(rows))))
             if child.finish_reason:

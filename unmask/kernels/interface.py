@@ -248,6 +248,7 @@ class Kernels(ABC):
         """Transforms the heads, writes k and v to their slots, and returns q, contiguous.
 
         Inputs are [rows, heads, head_dim] with any stride between rows, and are left unchanged: v may be k itself.
+        Either q, or both k and v, may have no heads. The call then does only the other half of its work.
         """
 
     @abstractmethod

@@ -132,9 +132,10 @@ class ReferenceKernels(Kernels):
             q = q * transform.q_scales[batch.positions]
         if self.kv_cache_dtype == "fp8":
             k, v = to_fp8(k), to_fp8(v)
-        real = batch.slots >= 0
-        cache.keys.flatten(0, 1)[batch.slots[real]] = k[real]
-        cache.values.flatten(0, 1)[batch.slots[real]] = v[real]
+        if k.shape[1]:
+            real = batch.slots >= 0
+            cache.keys.flatten(0, 1)[batch.slots[real]] = k[real]
+            cache.values.flatten(0, 1)[batch.slots[real]] = v[real]
         return q.contiguous()
 
     def attend(self, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float, window: int = 0) -> Tensor:

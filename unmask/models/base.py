@@ -28,19 +28,6 @@ class SideInputs:
     vectors: Tensor  # [rows, hidden]
 
 
-@dataclass(frozen=True, slots=True)
-class ReadRows:
-    """The rows of a forward whose hidden states are read. In the last layer, the others stop at their KV."""
-
-    numbers: Tensor  # int32 [read], their places in the forward. Padding names a row that is not read
-    batch: AttentionBatch  # of these rows alone
-
-
-def only(read: ReadRows | None, x: Tensor) -> Tensor:
-    """A copy of the rows of `x` that are read. Without `read`, it is `x` itself."""
-    return x.index_select(0, read.numbers) if read else x
-
-
 class Vision(ABC):
     """The part of a model that reads images."""
 
@@ -72,7 +59,8 @@ class Model(ABC):
     soft_cap: float = 0.0
     takes_side_inputs = False
     conditions_itself = False  # each step's `expected_embedding` is a side input of the next step
-    # Above 0 if `forward` takes `read`: the size of the aligned blocks of positions that it must keep or drop whole.
+    # Above 0 if it has `first_part` and `second_part`, so that rows which nobody reads can stop between them. It is
+    # the size of the aligned blocks of positions that go on or stop together.
     read_block = 0
     vision: Vision | None = None
     load_record: LoadRecord  # set by the loading code, for updates and sleep
@@ -83,24 +71,28 @@ class Model(ABC):
         return max(self.kv_windows)
 
     @abstractmethod
-    def forward(
-        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], read: ReadRows | None = None
-    ) -> Tensor:
-        """int32 [rows] -> the normed hidden states [rows, hidden]. Writes every row's KV, with no host sync.
+    def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
+        """int32 [rows] -> the normed hidden states [rows, hidden]. Writes every row's KV, with no host sync."""
 
-        With `read`, the result has only those rows. A model whose `read_block` is 0 need not have that parameter.
+    def first_part(
+        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], side: SideInputs | None
+    ) -> Tensor:
+        """Writes every row's KV in every layer, and returns the last layer's input, [rows, hidden]."""
+        raise NotImplementedError
+
+    def second_part(self, x: Tensor, batch: AttentionBatch, cache: KVCache, modes: Tensor | None) -> Tensor:
+        """The rest of the last layer, for the rows that are read. It gives their normed hidden states.
+
+        `x` is their rows of the first part's result, and may be overwritten. `batch` and `modes` are theirs too.
         """
+        raise NotImplementedError
 
-    def run(
-        self,
-        ids: Tensor,
-        batch: AttentionBatch,
-        caches: Sequence[KVCache],
-        side: SideInputs | None,
-        read: ReadRows | None = None,
-    ) -> Tensor:
-        """`forward`, as the runner calls it. A model that `takes_side_inputs` gets them, and overrides this."""
-        return self.forward(ids, batch, caches, read) if read else self.forward(ids, batch, caches)
+    def run(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], side: SideInputs | None) -> Tensor:
+        """A whole forward, in which every row runs both parts."""
+        if not self.read_block:
+            return self.forward(ids, batch, caches)
+        x = self.first_part(ids, batch, caches, side)
+        return self.second_part(x, batch, caches[-1], side.modes if side else None)
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
         """The embeddings' mean under each row's probabilities: [rows, vocabulary] -> [rows, hidden].

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,6 @@ from torch import Tensor
 from unmask.errors import ModelError, ParameterError
 from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache, RoutedRows, Rows, Weight
 from unmask.kernels.routing import BlockRouting, GroupedRouting, Routing, SoftmaxRouting
-from unmask.models.base import ReadRows, only
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part, Split
 
@@ -79,6 +79,20 @@ class Linear:
         return self.all_reduce(out) if self.all_reduce else out
 
 
+class Projection(Linear):
+    """The product that gives this rank's heads of queries, keys and values. A part that is left out has no heads."""
+
+    def __init__(self, load: Loader, parts: Sequence[Part], columns: int, bias: bool, quantizable: bool) -> None:
+        super().__init__(load, parts, columns, bias, "rows", quantizable)
+        self.head_dim = parts[0].unit
+        self.heads = [len(load.own_rows(part, "rows")) // self.head_dim for part in parts]
+
+    def split_heads(self, x: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        """Each is [rows, heads, head size]."""
+        q, *kv = self(x).view(x.shape[0], -1, self.head_dim).split_with_sizes(self.heads, 1)
+        return q, kv[0], kv[-1]
+
+
 class Attention:
     """Self-attention over the paged KV cache, with its input and output projections."""
 
@@ -95,36 +109,50 @@ class Attention:
         scale: float | None = None,
         window: int = 0,
         quantizable: bool = True,
+        queries_apart: bool = False,
     ) -> None:
-        """Each part's `unit` is the head size. If `qkv` has only two parts, the keys serve as the values too."""
+        """Each part's `unit` is the head size. If `qkv` has only two parts, the keys serve as the values too.
+
+        With `queries_apart`, the queries have a product of their own, so a row can store its KV without them.
+        """
         self.kernels = load.kernels
         self.head_dim = qkv[0].unit
         if (heads := qkv[0].rows // self.head_dim) % load.shard.size:
             raise ParameterError("tensor_parallel_size", f"tensor_parallel_size must divide the model's {heads} heads")
         if qkv[0].rows % qkv[1].rows:
             raise ModelError(f"{heads} attention heads cannot share {qkv[1].rows // self.head_dim} KV heads evenly")
-        self.heads = [len(load.shard.part(part.rows, part.unit, part.module)) // self.head_dim for part in qkv]
         if qkv_bias and transform.k_norm is None and load.kernels.kv_cache_dtype == "fp8":
             load.warnings.add(
                 "kv_cache_dtype='fp8' can ruin the answers of models whose keys have a bias and no norm, such as Qwen2"
             )
-        self.qkv = Linear(load, qkv, hidden, qkv_bias, "rows", quantizable)
+        project = partial(Projection, load, columns=hidden, bias=qkv_bias, quantizable=quantizable)
+        q, *kv = qkv
+        self.queries = project([q, *(part.left_out() for part in kv)]) if queries_apart else None
+        self.qkv = project([q.left_out(), *kv] if queries_apart else qkv)
         self.out = Linear(load, [Part(out, hidden)], qkv[0].rows, out_bias, "columns", quantizable)
         self.transform = transform
         self.scale = self.head_dim**-0.5 if scale is None else scale
         self.window = window
-        self.kv_shape = (self.heads[1], self.head_dim)
+        self.kv_shape = (self.qkv.heads[1], self.head_dim)
 
-    def __call__(self, x: Rows, batch: AttentionBatch, cache: KVCache, read: ReadRows | None = None) -> Tensor:
-        """Every row's keys and values go to the cache. With `read`, only those rows attend, and are in the result."""
-        return self.out(self.attend(x, batch, cache, read))
+    def __call__(self, x: Rows, batch: AttentionBatch, cache: KVCache, stored: bool = False) -> Tensor:
+        """Stores the rows' KV, and attends. With `queries_apart`, `stored` says that `store` has done the first."""
+        return self.out(self.attend(x, batch, cache, stored))
 
-    def attend(self, x: Rows, batch: AttentionBatch, cache: KVCache, read: ReadRows | None = None) -> Tensor:
+    def attend(self, x: Rows, batch: AttentionBatch, cache: KVCache, stored: bool = False) -> Tensor:
         """This rank's heads, before the output projection."""
-        q, *kv = self.qkv(x).view(x.shape[0], -1, self.head_dim).split_with_sizes(self.heads, 1)
-        q = self.kernels.store_kv(q, kv[0], kv[-1], self.transform, cache, self._own_pages(batch))
-        attending = self._own_pages(read.batch if read else batch)
-        return self.kernels.attend(only(read, q), cache, attending, self.scale, self.window)
+        if self.queries and not stored:
+            self.store(x, batch, cache)
+        q = self._project(self.queries or self.qkv, x, batch, cache)
+        return self.kernels.attend(q, cache, self._own_pages(batch), self.scale, self.window)
+
+    def store(self, x: Rows, batch: AttentionBatch, cache: KVCache) -> None:
+        """Writes the rows' keys and values to the cache."""
+        self._project(self.qkv, x, batch, cache)
+
+    def _project(self, projection: Projection, x: Rows, batch: AttentionBatch, cache: KVCache) -> Tensor:
+        """Stores any keys and values that the projection has, and returns any queries."""
+        return self.kernels.store_kv(*projection.split_heads(x), self.transform, cache, self._own_pages(batch))
 
     def _own_pages(self, batch: AttentionBatch) -> AttentionBatch:
         return batch.sliding if self.window and batch.sliding else batch

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import Tensor
 
 from unmask.errors import ModelError
 from unmask.kernels.interface import Activation, AttentionBatch, HeadTransform, KVCache, Rows
-from unmask.models.base import Model, ReadRows, only
+from unmask.models.base import Model, SideInputs
 from unmask.models.layers import FULL, SLIDING, Attention, FeedForward, GatedMLP, activation_named, rows_mixed_by
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
@@ -111,7 +113,7 @@ def _without_windows(shape: Shape, context: int) -> Shape:
 
 # (the loader, a layer's module name, its index) -> its feed-forward part, or None for the dense MLP
 MakeFeedForward = Callable[[Loader, str, int], FeedForward | None]
-Attend = Callable[..., Tensor]  # called as an `Attention` is
+Attend = Callable[[Rows, AttentionBatch, KVCache], Tensor]  # as an `Attention` is called
 
 
 class Layer:
@@ -139,6 +141,7 @@ class Layer:
             qkv_bias=shape.qkv_bias,
             out_bias=shape.out_bias,
             window=shape.windows[index] if shape.windows else 0,
+            queries_apart=index + 1 == shape.layers,
         )
         self.mlp_norm = load.tensor(f"{module}.{names.mlp_norm}.weight", shape.hidden)
         mlp = special(load, module, index) if special else None
@@ -173,37 +176,49 @@ class Transformer(Model):
         self.kv_shapes = [layer.attention.kv_shape for layer in self.layers]
         self.kv_windows = [layer.attention.window for layer in self.layers]
 
-    def forward(
-        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], read: ReadRows | None = None
-    ) -> Tensor:
-        return self.through([layer.attention for layer in self.layers], self.embed(ids), batch, caches, read)
+    def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
+        return self._through([layer.attention for layer in self.layers], self.embed(ids), batch, caches)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.kernels.embed(ids, self.embedding)
 
     @property
     def read_block(self) -> int:  # type: ignore[override]
-        """0 for a subclass with a forward or an attention of its own, which may not know of `read`."""
-        last = self.layers[-1]
-        is_plain = type(self).forward is Transformer.forward and type(last.attention) is Attention
+        """0 for a family with a forward or a last attention of its own, which cannot be cut in two."""
+        last, has_plain_forward = self.layers[-1], self.forward == MethodType(Transformer.forward, self)
+        is_plain = has_plain_forward and type(last.attention) is Attention and last.attention.queries
         return rows_mixed_by(last.mlp) if is_plain else 0
 
-    def through(
-        self,
-        attentions: Sequence[Attend],
-        residual: Tensor,
-        batch: AttentionBatch,
-        caches: Sequence[KVCache],
-        read: ReadRows | None,
+    def first_part(
+        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], side: SideInputs | None
     ) -> Tensor:
-        """Runs the layers, with `attentions` in place of their own. Returns the last one's normed output.
+        return self.to_last_kv([layer.attention for layer in self.layers], self.embed(ids), batch, caches)
+
+    def second_part(self, x: Tensor, batch: AttentionBatch, cache: KVCache, modes: Tensor | None) -> Tensor:
+        return self.from_last_kv(partial(self.layers[-1].attention, stored=True), x, batch, cache)
+
+    def to_last_kv(
+        self, attentions: Sequence[Attend], residual: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]
+    ) -> Tensor:
+        """The first part, from the embeddings, with `attentions` in place of the layers' own."""
+        x = self._through(attentions[:-1], residual, batch, caches[:-1])
+        self.layers[-1].attention.store(x, batch, caches[-1])
+        return residual
+
+    def from_last_kv(self, attention: Attend, residual: Tensor, batch: AttentionBatch, cache: KVCache) -> Tensor:
+        """The second part, with `attention` in place of the last layer's own."""
+        x = self.kernels.rms_norm(residual, self.layers[-1].attention_norm, self.eps)
+        return self._after_attention(len(self.layers) - 1, attention(x, batch, cache), residual, batch)
+
+    def _through(
+        self, attentions: Sequence[Attend], residual: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]
+    ) -> Rows:
+        """Runs as many layers as there are `attentions`, and returns their normed output.
 
         `residual` starts as the embeddings, and each layer adds to it in place.
         """
         x = self.kernels.rms_norm(residual, self.layers[0].attention_norm, self.eps)
         for index, (attention, cache) in enumerate(zip(attentions, caches, strict=True)):
-            if read and index + 1 == len(self.layers):
-                return self._after_attention(index, attention(x, batch, cache, read), only(read, residual), read.batch)
             x = self._after_attention(index, attention(x, batch, cache), residual, batch)
         return x
 

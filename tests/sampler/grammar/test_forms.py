@@ -205,7 +205,8 @@ def test_masks_go_up_with_the_steps_one_upload_and_nothing_is_read_back(monkeypa
     decoder = parent.answers[0].decoder
     decoder.request.constraint.guide()
     engine.add(parent)
-    hidden, head = engine.runner.forward(engine.scheduler.schedule()), engine.runner.head
+    begun = engine.runner.forward(scheduled := engine.scheduler.schedule())
+    hidden, head = engine.runner.finish(begun, scheduled, np.array([9, 10, 11])), engine.runner.head
     head.grammar_mask.prepare([(None, decoder.request.constraint)], is_alone=True)
     proposals = head.propose(hidden, np.array([9, 10, 11]), SampleBatch(decoder.plan.blocks))
     mask = np.zeros(320, np.bool_)

@@ -149,10 +149,10 @@ class Profile:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._stages = {
+        self._stages: dict[str, tuple[Any, ...]] = {  # each one's object, and then its methods
             "schedule": (engine.scheduler, "schedule"),
             "pack": (engine.runner, "forward"),
-            "forward": (engine.runner, "execute"),
+            "forward": (engine.runner, "execute", "execute_rest"),
             "publish pages": (engine.scheduler, "complete"),
             "propose": (engine.runner.head, "propose"),
             "commit": (engine.sampler, "commit"),
@@ -167,8 +167,9 @@ class Profile:
         """Times the steps inside the block, without CUDA graphs or the CPU's replays, which hide the kernels."""
         with ExitStack() as stack:
             stack.enter_context(patch.multiple(self._engine.runner, graphs=None, tapes=None))
-            for stage, (owner, method) in self._stages.items():
-                stack.enter_context(wrapped(owner, method, partial(self._stage, stage)))
+            for stage, (owner, *methods) in self._stages.items():
+                for method in methods:
+                    stack.enter_context(wrapped(owner, method, partial(self._stage, stage)))
             for kernel in KERNELS:
                 stack.enter_context(wrapped(self._engine.kernels, kernel, partial(self._kernel, kernel)))
             yield self

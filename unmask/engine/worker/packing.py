@@ -1,7 +1,7 @@
 """Keeps the running requests' page tables, and flattens a step's rows into one int32 buffer."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -31,7 +31,6 @@ class Packed:
     page_updates: NDArray[np.int32] = field(default_factory=lambda: np.zeros((2, 0), np.int32))
     vectors: Sequence[tuple[int, Tensor]] = ()  # a first row, and the vectors from there on, already on the device
     has_pairs: bool = False  # some of its requests use classifier-free guidance
-    read: "Packed | None" = None  # from `select`: the rows whose hidden states are read, if others can stop early
 
 
 def buffer_length(rows: int, requests: int) -> int:
@@ -48,29 +47,7 @@ def unpack(buffer: Tensor, rows: int, requests: int, tables: Tensor) -> tuple[Te
     return ids, modes, batch
 
 
-def select(packed: Packed, chosen: NDArray[np.bool_], pad: Callable[[int, int], tuple[int, int]] | None) -> Packed:
-    """Some of a forward's rows, but not all, as a batch of their own. In place of its token, each has its row's number.
-
-    `pad` gives the rows and requests to pad to. A padding row sees nothing, and has the number of a row not chosen.
-    """
-    fields, row_starts, page_starts = _split(packed.buffer, packed.rows, packed.requests)
-    numbers = np.flatnonzero(chosen)
-    starts = numbers.searchsorted(row_starts)
-    owners = np.flatnonzero(np.diff(starts))  # the requests that have a chosen row
-    used, count = len(numbers), len(owners)
-    padded = pad(used, count) if pad else None
-    total, requests = (padded[0], padded[1] + 1) if padded else (used, count)
-    buffer = np.zeros(buffer_length(total, requests), np.int32)
-    own_fields, own_row_starts, own_page_starts = _split(buffer, total, requests)
-    own_fields[:, :used] = fields[:, numbers]
-    own_fields[0, :used], own_fields[0, used:] = numbers, chosen.argmin()
-    own_fields[-2:, used:] = -1
-    own_row_starts[:count], own_row_starts[count:-1], own_row_starts[-1] = starts[owners], used, total
-    own_page_starts[:count] = page_starts[owners]
-    return Packed(buffer, total, requests, padded is not None)
-
-
-def _split(buffer: NDArray[np.int32], rows: int, requests: int) -> tuple[NDArray[np.int32], ...]:
+def split(buffer: NDArray[np.int32], rows: int, requests: int) -> tuple[NDArray[np.int32], ...]:
     """Views of a buffer on the host: its row fields [ROW_FIELDS, rows], its row starts and its page starts."""
     fields_end = ROW_FIELDS * rows
     starts_end = fields_end + requests + 1
@@ -121,7 +98,7 @@ class InputBatch:
         used, count = len(tokens), len(scheduled)
         total, requests = (padded[0], padded[1] + 1) if padded else (used, count)
         buffer = np.zeros(buffer_length(total, requests), np.int32)
-        fields, row_starts, page_starts = _split(buffer, total, requests)
+        fields, row_starts, page_starts = split(buffer, total, requests)
         row_starts[1:] = used
         row_starts[1 : count + 1] = lengths.cumsum()
         row_starts[-1] = total

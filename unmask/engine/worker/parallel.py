@@ -26,7 +26,8 @@ from torch import Tensor
 
 from unmask.config.engine import EngineConfig
 from unmask.engine.worker.packing import Packed
-from unmask.engine.worker.runner import Runner
+from unmask.engine.worker.read_rows import ReadRows
+from unmask.engine.worker.runner import Begun, Runner
 from unmask.engine.worker.warm_up import make_ready
 from unmask.errors import GenerationError, ModelError
 from unmask.kernels.interface import Kernels
@@ -221,13 +222,18 @@ class ParallelRunner(Runner):
     def failure(self) -> str | None:  # type: ignore[override]
         return self.ranks.ended.result() if self.ranks.ended.done() else None
 
-    def execute(self, packed: Packed) -> Tensor:
+    def execute(self, packed: Packed) -> Begun:
         with self._in_lockstep(GenerationError):
             self.ranks.send((replace(packed, vectors=()), {row: len(values) for row, values in packed.vectors}))
             if packed.vectors:
                 whole = [values.expand(-1, self.model.hidden_size) for _, values in packed.vectors]
                 self._group.broadcast(torch.cat(whole).to(self.device, self.kernels.dtype))
             return super().execute(packed)
+
+    def execute_rest(self, begun: Begun, read: ReadRows | None) -> Tensor:
+        with self._in_lockstep(GenerationError):
+            self.ranks.send(read)
+            return super().execute_rest(begun, read)
 
     @contextmanager
     def with_other_ranks(self, call: Callable[..., object] | None) -> Iterator[None]:

@@ -1,7 +1,8 @@
 """The program of each tensor-parallel rank above 0: it loads a shard, then repeats every forward of rank 0.
 
 On its socket it gets the arguments of `follow`, sends None once loaded, gets None when all ranks have loaded, and then
-gets one message for each step, update, sleep or waking. All that it sends after that is the reason for its failure.
+gets one message for each part of a forward, update, sleep or waking. All that it sends after that is the reason for
+its failure.
 """
 
 import os
@@ -50,7 +51,9 @@ def follow(link: Connection, group: Group, config: EngineConfig, folder: ModelFo
                 room = torch.empty(sum(lengths.values()), model.hidden_size, dtype=kernels.dtype, device=kernels.device)
                 runs = group.broadcast(room).split_with_sizes(list(lengths.values()))
                 packed = replace(packed, vectors=list(zip(lengths, runs, strict=True)))
-            runner.execute(packed)
+            begun = runner.execute(packed)
+            if runner.is_cut(packed.rows):
+                runner.execute_rest(begun, link.recv())
 
 
 def _exit_with(parent: int) -> None:

@@ -1,49 +1,49 @@
-"""Finds the rows of a forward whose hidden states are read. The last layer needs only the KV of the others."""
+"""Packs the rows whose hidden states are read as a batch of their own, for the second part of a forward."""
 
-from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unmask.scheduler.request import ScheduledRequest
+from unmask.engine.worker.packing import Packed, buffer_length, split
+
+Pair = tuple[slice, slice]  # a guided request's rows, and those of its unconditional sequence
 
 
-def read_rows(scheduled: list[ScheduledRequest], total: int, block: int) -> NDArray[np.bool_]:
-    """Says for each of the forward's `total` rows, padding included, whether it is read.
+class ReadRows(NamedTuple):
+    numbers: NDArray[np.int64]  # their places in the forward, ascending
+    packed: Packed  # these rows alone, and any padding
 
-    Rows are kept in aligned blocks of `block` positions: if one is read, all count as read. If no row is read, the
-    first is kept anyway, so that no layer gets an empty batch.
+
+def needed_rows(packed: Packed, wanted: NDArray[np.int64], pairs: Iterable[Pair], block: int) -> NDArray[np.int64]:
+    """The `wanted` rows and those that they depend on, ascending.
+
+    Guidance mixes in the same rows of the unconditional sequence, and an aligned `block` picks its experts together.
     """
-    numbers: list[int] = []
-    first = 0
-    for rows in scheduled:
-        positions, offset = _read_positions(rows), first - rows.start
-        if block > 1:
-            positions = _whole_blocks(positions, block, rows.end)
-        if chosen := rows.plan.rows:
-            numbers += [first + bisect_left(chosen, position) for position in positions]
-        else:
-            numbers += [offset + position for position in positions]
-        first += rows.count
-    is_read = np.zeros(total, np.bool_)
-    is_read[numbers or 0] = True
-    return is_read
+    is_needed = np.zeros(packed.rows, np.bool_)
+    is_needed[wanted] = True
+    for guided, unconditional in pairs:
+        is_needed[unconditional] = is_needed[guided]
+    if block > 1:
+        _, _, positions, *_ = split(packed.buffer, packed.rows, packed.requests)[0]
+        first_rows = np.arange(packed.rows) - positions % block
+        is_needed = np.isin(first_rows, first_rows[is_needed])
+    return is_needed.nonzero()[0]
 
 
-def _whole_blocks(positions: Sequence[int], block: int, end: int) -> list[int]:
-    starts = {position - position % block for position in positions}
-    return [position for start in starts for position in range(start, min(start + block, end))]
-
-
-def _read_positions(rows: ScheduledRequest) -> Sequence[int]:
-    request, plan = rows.request, rows.plan
-    if request.follows and request.partner:  # Guidance mixes its rows into the same ones of its partner.
-        request = request.partner
-        plan = request.plan
-    if not request.reads_prefix_cache:  # Its prompt is being scored.
-        return range(rows.start, rows.end)
-    if not rows.whole:  # It only stores a chunk of its prompt.
-        return ()
-    proposed = [position - plan.shift for block in plan.blocks for position in (*block.candidates, *block.editable)]
-    return [*proposed, *plan.scored]
+def select(packed: Packed, numbers: NDArray[np.int64], pad: Callable[[int, int], tuple[int, int]] | None) -> ReadRows:
+    """`pad` gives the rows and requests to pad to. A padding row sees nothing."""
+    fields, row_starts, page_starts = split(packed.buffer, packed.rows, packed.requests)
+    starts = numbers.searchsorted(row_starts)
+    (owners,) = (starts[1:] > starts[:-1]).nonzero()  # the requests that have one of these rows
+    used, count = len(numbers), len(owners)
+    padded = pad(used, count) if pad and used else None
+    total, requests = (padded[0], padded[1] + 1) if padded else (used, count)
+    buffer = np.zeros(buffer_length(total, requests), np.int32)
+    own_fields, own_row_starts, own_page_starts = split(buffer, total, requests)
+    own_fields[:, :used] = fields.take(numbers, axis=1)
+    own_fields[-2:, used:] = -1
+    own_row_starts[:count], own_row_starts[count:-1], own_row_starts[-1] = starts[owners], used, total
+    own_page_starts[:count] = page_starts[owners]
+    return ReadRows(numbers, Packed(buffer, total, requests, padded is not None))

@@ -38,10 +38,10 @@ def profile_run(runner: Runner) -> None:
     try:
         if runner.graphs:
             # All graphs share their memory. This one is never replayed: it holds what the largest forward's will need.
-            runner.graphs.record("reserve", runner.padding_work(*runner.bucket(GRAPH_ROWS, 1))[1])
-        hidden = runner.run_padding(runner.max_rows)
+            runner.graphs.record("reserve", _all_parts(runner, GRAPH_ROWS))
+        _run_padding(runner, runner.max_rows)
         if runner.has_head:
-            runner.head.profile_run(hidden)
+            runner.head.profile_run(runner.hidden)
             if runner.model.vision:
                 runner.model.vision.embed(runner.model.vision.largest())
     except torch.OutOfMemoryError as error:
@@ -56,19 +56,35 @@ def warm_up(runner: Runner, show_progress: bool = True) -> None:
     assert graphs
 
     def record_forward(rows: int, requests: int) -> None:
-        graphs.record(*runner.padding_work(rows, requests))
+        for key, part in runner.padding_work(rows, requests).items():
+            graphs.record(key, part)
 
     buckets = forward_buckets(runner.max_rows, runner.max_requests)
     work: list[Callable[[], object]] = [
         partial(record_forward, *bucket) for bucket in buckets if bucket[0] <= GRAPH_ROWS
     ]
     # These come last, since a capture gives back the memory that PyTorch keeps for them.
-    work += [partial(runner.run_padding, rows) for rows in dict(buckets) if rows > GRAPH_ROWS]
+    work += [partial(_run_padding, runner, rows) for rows in dict(buckets) if rows > GRAPH_ROWS]
     if runner.has_head:
         work += runner.head.warm_up_work(runner.hidden, runner.max_rows)
     quiet = not (show_progress and runner.has_head)
     for each in track(work, "Warming up", console=Console(stderr=True), disable=quiet):
         each()
+
+
+def _all_parts(runner: Runner, rows: int) -> Callable[[], None]:
+    """A function that runs a whole forward of padding, on this rank alone and not from a graph."""
+    parts = runner.padding_work(*runner.bucket(rows, 1)).values()
+
+    def run() -> None:
+        for part in parts:
+            part()
+
+    return run
+
+
+def _run_padding(runner: Runner, rows: int) -> None:
+    _all_parts(runner, rows)()
 
 
 def _pool_sizes(runner: Runner, config: EngineConfig, min_across_ranks: Callable[[int], int]) -> PoolSizes:
@@ -80,7 +96,8 @@ def _pool_sizes(runner: Runner, config: EngineConfig, min_across_ranks: Callable
         free = int(free * CPU_POOL_SHARE)
     elif runner.graphs and not config.enforce_eager:
         graphs = forward_buckets(min(budget.max_rows, GRAPH_ROWS), budget.max_requests)
-        free -= len(graphs) * len(runner.model.kv_shapes) * GRAPH_BYTES_A_LAYER
+        layers = len(runner.model.kv_shapes) + 1  # A second part is a graph of its own.
+        free -= len(graphs) * layers * GRAPH_BYTES_A_LAYER
     sizes = budget.filling(max(0, free))
     if sizes.full < 1:
         raise ModelError("no memory is left for KV; raise gpu_memory_utilization or lower max_num_batched_tokens")

@@ -169,7 +169,8 @@ class CpuKernels(Kernels):
         if width > dim or width % 2:
             raise ValueError(f"a rotation of {width} dimensions does not fit heads of {dim}")
         cache, out = fitting(cache, self._panel, heads, dim), self._empty(rows, heads, dim)
-        paging, kv_shape = (cache.struct, self._describe(batch, rows)), (rows, cache.heads, dim)
+        target, kv_heads = (cache.struct, cache.heads) if k.shape[1] else (cache.headless, 0)
+        paging, kv_shape = (target, self._describe(batch, rows)), (rows, kv_heads, dim)
         inputs = *strided_heads(q, (rows, heads, dim)), *strided_heads(k, kv_shape), *strided_heads(v, kv_shape), heads
         rotary = address(transform.rotary, (positions, width)), positions, width
         norms = address(transform.q_norm, (dim,)), address(transform.k_norm, (dim,)), transform.v_norm, transform.eps

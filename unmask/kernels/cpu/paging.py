@@ -21,6 +21,7 @@ class PanelCache(KVCache):
     heads: int = field(init=False)
     dim: int = field(init=False)
     struct: bytes = field(init=False)
+    headless: bytes = field(init=False)  # the struct of a cache with no heads, to which nothing can be written
 
     def __post_init__(self) -> None:
         pages, heads, dim, _ = self.keys.shape
@@ -31,9 +32,9 @@ class PanelCache(KVCache):
         pointers = address(self.keys, shapes[0], dtype), address(self.values, shapes[1], dtype)
         object.__setattr__(self, "heads", heads)
         object.__setattr__(self, "dim", dim)
-        object.__setattr__(
-            self, "struct", struct.pack("2P5q", *pointers, FORMATS[dtype], pages, self.page_size, heads, dim)
-        )
+        for name, own in (("struct", heads), ("headless", 0)):
+            described = struct.pack("2P5q", *pointers, FORMATS[dtype], pages, self.page_size, own, dim)
+            object.__setattr__(self, name, described)
 
 
 def _shapes(pages: int, page_size: int, heads: int, dim: int, panel: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -73,6 +74,6 @@ def strided_heads(x: Tensor, shape: tuple[int, int, int]) -> tuple[int, int]:
     """The address and row stride of [rows, heads, dim], whose rows may lie apart."""
     if x.dtype is torch.float32 and x.shape == shape and x.is_cpu:
         between_rows, between_heads, within_head = x.stride()
-        if within_head == 1 and (between_heads == shape[2] or shape[1] == 1):
+        if within_head == 1 and (between_heads == shape[2] or shape[1] <= 1):
             return x.data_ptr(), between_rows
     raise mismatch(x, f"contiguous rows of float32 {list(shape)}")

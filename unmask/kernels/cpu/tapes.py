@@ -20,7 +20,7 @@ from unmask.kernels.cpu.buffers import Buffers
 from unmask.kernels.cpu.library import MAX_ARGUMENTS, REPLAYED, SIGNATURES
 
 MAX_ROWS = 64  # past this, Python's share of a forward is too small to matter
-MAX_SHAPES = 64  # the most shapes that are remembered, recorded or not
+MAX_SHAPES = 128  # the most shapes that are remembered, recorded or not
 EAGER_RUNS = 2  # plain runs of a shape before it is recorded, since recording is slow
 
 # What a forward may ask of torch and still be replayed: nothing that reads or writes a tensor's values.

@@ -92,14 +92,16 @@ def _store_kv(
     tile = tl.program_id(0)
     # fmt: off
     if tile < q_tiles:
-        _transform(tile, q, q_stride, out, None, q_norm, rotary, q_scales, positions, rows, eps,
-                   q_norm is not None, HEADS, DIM, TURNED, ROWS, COLUMNS)
-    elif tile < q_tiles + kv_tiles:
-        _transform(tile - q_tiles, k, k_stride, keys, slots, k_norm, rotary, None, positions, rows, eps,
-                   k_norm is not None, KV_HEADS, DIM, TURNED, ROWS, COLUMNS)
-    else:
-        _transform(tile - q_tiles - kv_tiles, v, v_stride, values, slots, None, None, None, positions, rows, eps,
-                   V_NORM, KV_HEADS, DIM, TURNED, ROWS, COLUMNS)
+        if q is not None:
+            _transform(tile, q, q_stride, out, None, q_norm, rotary, q_scales, positions, rows, eps,
+                       q_norm is not None, HEADS, DIM, TURNED, ROWS, COLUMNS)
+    elif k is not None:
+        if tile < q_tiles + kv_tiles:
+            _transform(tile - q_tiles, k, k_stride, keys, slots, k_norm, rotary, None, positions, rows, eps,
+                       k_norm is not None, KV_HEADS, DIM, TURNED, ROWS, COLUMNS)
+        else:
+            _transform(tile - q_tiles - kv_tiles, v, v_stride, values, slots, None, None, None, positions, rows, eps,
+                       V_NORM, KV_HEADS, DIM, TURNED, ROWS, COLUMNS)
     # fmt: on
 
 
@@ -113,10 +115,12 @@ def store_kv(
     rotary, turned = (
         (None, 0) if transform.rotary is None else (transform.rotary.contiguous(), transform.rotary.shape[1])
     )
+    # A tensor with no heads has no address. With None in its place, its branch is not compiled.
+    *sources, target = (each if each.shape[1] else None for each in (q, k, v, out))
     launch(
         _store_kv,
         (q_tiles + 2 * kv_tiles,),
-        *(q, k, v, q.stride(0), k.stride(0), v.stride(0), out, as_stored(cache.keys), as_stored(cache.values)),
+        *(*sources, q.stride(0), k.stride(0), v.stride(0), target, as_stored(cache.keys), as_stored(cache.values)),
         *(transform.q_norm, transform.k_norm, rotary, transform.q_scales, batch.positions, batch.slots),
         *(rows, q_tiles, kv_tiles, float(transform.eps)),
         *(transform.v_norm, heads, kv_heads, head_dim, turned, tile.rows, tile.columns),

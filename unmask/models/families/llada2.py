@@ -17,7 +17,7 @@ from unmask.decoders.llada2_edits import ShiftingEdits
 from unmask.decoders.plan import RowMode
 from unmask.errors import ModelError
 from unmask.kernels.interface import AttentionBatch, KVCache
-from unmask.models.base import Family, Model, ReadRows, SideInputs, Variant
+from unmask.models.base import Family, Model, SideInputs, Variant
 from unmask.models.defaults import decoding_defaults, mask_id, tokenizer_stop_ids
 from unmask.models.layers import FeedForward, MixtureOfExperts, block_routing, grouped_routing
 from unmask.models.loading.folder import ModelFolder
@@ -75,13 +75,8 @@ class SoftTokenTransformer(Transformer):
         super().__init__(load, *_network(folder))
         self._mask_id = mask_id(folder, "<|mask|>")
 
-    def run(
-        self,
-        ids: Tensor,
-        batch: AttentionBatch,
-        caches: Sequence[KVCache],
-        side: SideInputs | None,
-        read: ReadRows | None = None,
+    def first_part(
+        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], side: SideInputs | None
     ) -> Tensor:
         assert side is not None
         plain, share = self.embed(ids), side.vectors[:, :1].float()
@@ -90,7 +85,7 @@ class SoftTokenTransformer(Transformer):
         length = (1 - share) * _length(token) + share * _length(mask)
         soft = mixed * (length / (_length(mixed) + 1e-6))
         inputs = torch.where((side.modes[:, None] == RowMode.SOFT) & (share > 0), soft.to(plain.dtype), plain)
-        return self.through([layer.attention for layer in self.layers], inputs, batch, caches, read)
+        return self.to_last_kv([layer.attention for layer in self.layers], inputs, batch, caches)
 
 
 def _length(rows: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from unmask.decoders.nemotron import ThreeModes
 from unmask.decoders.plan import RowMode
 from unmask.errors import ModelError
 from unmask.kernels.interface import AttentionBatch, KVCache, Rows
-from unmask.models.base import Family, Model, ReadRows, SideInputs, only
+from unmask.models.base import Family, Model, SideInputs
 from unmask.models.defaults import decoding_defaults, mask_id
 from unmask.models.layers import Attention
 from unmask.models.loading.adapter import Adapter
@@ -40,15 +40,15 @@ class AdaptedAttention:
                 self.b = load.weight([Part(update.b, shape.hidden)], update.rank, quantizable=False)
 
     def __call__(
-        self, drafting: Tensor, x: Rows, batch: AttentionBatch, cache: KVCache, read: ReadRows | None = None
+        self, drafting: Tensor, x: Rows, batch: AttentionBatch, cache: KVCache, stored: bool = False
     ) -> Tensor:
         if not self.update:
-            return self.attention(x, batch, cache, read)
+            return self.attention(x, batch, cache, stored)
         linear, projection = self.kernels.linear, self.attention.out
-        heads = self.attention.attend(x, batch, cache, read)
+        heads = self.attention.attend(x, batch, cache, stored)
         plain = linear(heads, projection.weight, projection.bias)
         adapted = linear(linear(heads, self.a).mul_(self.update.scale), self.b).add_(plain)
-        chosen = torch.where(only(read, drafting), adapted, plain)
+        chosen = torch.where(drafting, adapted, plain)
         return self.shard.all_reduce(chosen)  # the ranks' updates add up as well
 
 
@@ -69,20 +69,27 @@ class DraftingTransformer(Transformer):
         ]
         adapter.check_all_used("an attention's output projection, which is all that a draft adapter can change")
 
-    def run(
-        self,
-        ids: Tensor,
-        batch: AttentionBatch,
-        caches: Sequence[KVCache],
-        side: SideInputs | None,
-        read: ReadRows | None = None,
+    def first_part(
+        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], side: SideInputs | None
     ) -> Tensor:
         assert side is not None
-        drafting = side.modes[:, None] == RowMode.DRAFT
-        if drafting.is_cpu and not drafting.any():  # on a GPU, asking would be a wait, and a graph cannot branch
-            return self.forward(ids, batch, caches, read)
+        if (drafting := _drafting(side.modes)) is None:
+            return super().first_part(ids, batch, caches, side)
         attentions = [partial(attention, drafting) for attention in self.adapted]
-        return self.through(attentions, self.embed(ids), batch, caches, read)
+        return self.to_last_kv(attentions, self.embed(ids), batch, caches)
+
+    def second_part(self, x: Tensor, batch: AttentionBatch, cache: KVCache, modes: Tensor | None) -> Tensor:
+        assert modes is not None
+        if (drafting := _drafting(modes)) is None:
+            return super().second_part(x, batch, cache, modes)
+        return self.from_last_kv(partial(self.adapted[-1], drafting, stored=True), x, batch, cache)
+
+
+def _drafting(modes: Tensor) -> Tensor | None:
+    """Which rows draft, [rows, 1], or None if it is known that none does."""
+    drafting = modes[:, None] == RowMode.DRAFT
+    # On a GPU, asking would be a wait, and a graph cannot branch.
+    return None if drafting.is_cpu and not drafting.any() else drafting
 
 
 def build(folder: ModelFolder, load: Loader, draft_adapter: Adapter | None = None) -> Model:

@@ -46,7 +46,7 @@ class StoredMatrix:
 
     def pieces(self, rows: range | None = None, columns: range | None = None) -> Iterator[Matrix]:
         """Reads these rows and columns, by default all, a few rows at a time."""
-        rows, columns = rows or range(self.shape[0]), columns or range(self.shape[1])
+        rows, columns = range(self.shape[0]) if rows is None else rows, columns or range(self.shape[1])
         height = max(1, PIECE // len(columns) // 64) * 64
         return (self.read(rows[start : start + height], columns) for start in range(0, len(rows), height))
 

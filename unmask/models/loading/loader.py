@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Literal
 
@@ -52,6 +52,10 @@ class Part:
     unit: int = 1  # rows that must stay on one rank, such as an attention head's
     start: int = 0  # If the checkpoint stores several parts in one tensor: this one's first row,
     stored_rows: int = 0  # and that tensor's height.
+
+    def left_out(self) -> "Part":
+        """This part with no rows. Its matrix still counts when the others are quantized, as they may share a scale."""
+        return replace(self, rows=0, stored_rows=self.stored_rows or self.rows)
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,7 +148,7 @@ class Loader:
         biases = []
         for part in parts:
             whole = self.tensor(f"{part.module}.bias", part.stored_rows or part.rows, dummy=0.0)
-            rows = self._rows(part, split)
+            rows = self.own_rows(part, split)
             biases.append(whole[rows.start : rows.stop])
         # On the meta device `cat` would import torch's compiler, which takes seconds.
         return biases[0].new_empty(sum(map(len, biases))) if biases[0].is_meta else torch.cat(biases)
@@ -155,7 +159,7 @@ class Loader:
         matrices = {module: self._matrix(module, shape) for module, shape in modules.items()}
         matrices = self._quantized(matrices, self.format if quantizable else None)
         slices = [
-            Slice(matrices[part.module], self._rows(part, split), self._columns(matrices[part.module], split))
+            Slice(matrices[part.module], self.own_rows(part, split), self._columns(matrices[part.module], split))
             for part in parts
         ]
         return self._pack([slices])
@@ -227,8 +231,9 @@ class Loader:
                 self.rounded |= fused
         return fused
 
-    def _rows(self, part: Part, split: Split) -> range:
-        rows = self.shard.part(part.rows, part.unit, part.module) if split == "rows" else range(part.rows)
+    def own_rows(self, part: Part, split: Split) -> range:
+        """The rows of the part's stored matrix that this rank holds."""
+        rows = self.shard.part(part.rows, part.unit, part.module) if split == "rows" and part.rows else range(part.rows)
         return range(part.start + rows.start, part.start + rows.stop)
 
     def _columns(self, matrix: StoredMatrix, split: Split) -> range:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unmask.kernels.interface import AttentionBatch, HeadTransform, KVCache
-from unmask.models.base import Model, ReadRows, only
+from unmask.models.base import Model, SideInputs
 from unmask.models.layers import Attention, LayerNorm, Linear, activation_named
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
@@ -28,12 +28,14 @@ class EncoderNames:
 
 
 class EncoderLayer:
-    def __init__(self, load: Loader, module: str, config: Config) -> None:
+    def __init__(self, load: Loader, module: str, config: Config, is_last: bool) -> None:
         hidden, width = config.size("hidden_size"), config.size("intermediate_size")
         head_dim = hidden // config.size("num_attention_heads")
         qkv = [Part(f"{module}.attention.self.{name}", hidden, head_dim) for name in ("query", "key", "value")]
         out = f"{module}.attention.output"
-        self.attention = Attention(load, qkv, f"{out}.dense", hidden, HeadTransform(), qkv_bias=True, out_bias=True)
+        self.attention = Attention(
+            load, qkv, f"{out}.dense", hidden, HeadTransform(), qkv_bias=True, out_bias=True, queries_apart=is_last
+        )
         self.attention_norm = _norm(load, f"{out}.LayerNorm", config)
         self.up = Linear(load, [Part(f"{module}.intermediate.dense", width)], hidden, bias=True, split="rows")
         self.down = Linear(load, [Part(f"{module}.output.dense", hidden)], width, bias=True, split="columns")
@@ -61,7 +63,9 @@ class Encoder(Model):
         self.segment = load.tensor(f"{embeddings}.token_type_embeddings.weight", segments, hidden, dummy=0.0)[0]
         self.embedding_norm = _norm(load, f"{embeddings}.LayerNorm", config)
         depth = config.size("num_hidden_layers")
-        self.layers = [EncoderLayer(load, f"{names.body}.encoder.layer.{i}", config) for i in range(depth)]
+        self.layers = [
+            EncoderLayer(load, f"{names.body}.encoder.layer.{i}", config, i + 1 == depth) for i in range(depth)
+        ]
         self.kv_shapes = [layer.attention.kv_shape for layer in self.layers]
         self.kv_windows = [0] * depth
 
@@ -79,17 +83,27 @@ class Encoder(Model):
             spare |= {f"{module}.weight": (rows, hidden), f"{module}.bias": (rows,)}
         _drop(load, spare)
 
-    def forward(
-        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], read: ReadRows | None = None
+    def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
+        return self.run(ids, batch, caches, None)
+
+    def first_part(
+        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], side: SideInputs | None
     ) -> Tensor:
         kernels = self.kernels
         placed = kernels.embed(batch.positions + self.first_position, self.positions)
         x = self.embedding_norm(kernels.embed(ids, self.words).add_(self.segment).add_(placed))
-        for layer, cache in zip(self.layers, caches, strict=True):
-            kept = read if layer is self.layers[-1] else None
-            x = layer.attention_norm(layer.attention(x, batch, cache, kept).add_(only(kept, x)))
-            x = layer.mlp_norm(layer.down(kernels.activate(layer.up(x), self.activation)).add_(x))
+        for layer, cache in zip(self.layers[:-1], caches[:-1], strict=True):
+            x = self._after_attention(layer, layer.attention(x, batch, cache), x)
+        self.layers[-1].attention.store(x, batch, caches[-1])
         return x
+
+    def second_part(self, x: Tensor, batch: AttentionBatch, cache: KVCache, modes: Tensor | None) -> Tensor:
+        last = self.layers[-1]
+        return self._after_attention(last, last.attention(x, batch, cache, stored=True), x)
+
+    def _after_attention(self, layer: EncoderLayer, attended: Tensor, x: Tensor) -> Tensor:
+        x = layer.attention_norm(attended.add_(x))
+        return layer.mlp_norm(layer.down(self.kernels.activate(layer.up(x), self.activation)).add_(x))
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         super().logits(self.head_norm(self.kernels.activate(self.head_dense(hidden), self.activation)), out)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unmask.kernels.interface import AttentionBatch, HeadTransform, KVCache
-from unmask.models.base import Model, ReadRows, only
+from unmask.models.base import Model, SideInputs
 from unmask.models.layers import FULL, SLIDING, Attention, LayerNorm, Linear, activation_named, layer_kinds
 from unmask.models.loading.folder import Config
 from unmask.models.loading.loader import Loader, Part
@@ -25,12 +25,24 @@ class Layer:
         qkv = [Part(f"{module}.attn.Wqkv", hidden, head_dim, i * hidden, 3 * hidden) for i in range(3)]
         self.attention_norm = _norm(load, f"{module}.attn_norm", config) if index else None
         self.attention = Attention(
-            load, qkv, f"{module}.attn.Wo", hidden, HeadTransform(rotary), qkv_bias=bias, out_bias=bias, window=window
+            load,
+            qkv,
+            f"{module}.attn.Wo",
+            hidden,
+            HeadTransform(rotary),
+            qkv_bias=bias,
+            out_bias=bias,
+            window=window,
+            queries_apart=index + 1 == config.size("num_hidden_layers"),
         )
         self.mlp_norm = _norm(load, f"{module}.mlp_norm", config)
         halves = [Part(f"{module}.mlp.Wi", width, 1, i * width, 2 * width) for i in range(2)]
         self.gate_up = load.weight(halves, hidden, "rows")
         self.down = Linear(load, [Part(f"{module}.mlp.Wo", hidden)], width, split="columns")
+
+    def normed(self, x: Tensor) -> Tensor:
+        """The attention's input. The first layer has no norm."""
+        return self.attention_norm(x) if self.attention_norm else x
 
 
 class ModernBert(Model):
@@ -66,18 +78,25 @@ class ModernBert(Model):
         biased = config.get("decoder_bias", True)
         self.head_bias = load.tensor("decoder.bias", vocab, dummy=0.0, dtype=torch.float32) if biased else None
 
-    def forward(
-        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], read: ReadRows | None = None
+    def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
+        return self.run(ids, batch, caches, None)
+
+    def first_part(
+        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], side: SideInputs | None
     ) -> Tensor:
-        kernels, batch = self.kernels, self._with_windows(batch)
-        read = read and replace(read, batch=self._with_windows(read.batch))
-        x = self.embedding_norm(kernels.embed(ids, self.words))
-        for layer, cache in zip(self.layers, caches, strict=True):
-            kept = read if layer is self.layers[-1] else None
-            normed = layer.attention_norm(x) if layer.attention_norm else x
-            x = layer.attention(normed, batch, cache, kept).add_(only(kept, x))
-            x = layer.down(kernels.gated_linear(layer.mlp_norm(x), layer.gate_up, self.activation)).add_(x)
-        return self.final_norm(x)
+        batch, last = self._with_windows(batch), self.layers[-1]
+        x = self.embedding_norm(self.kernels.embed(ids, self.words))
+        for layer, cache in zip(self.layers[:-1], caches[:-1], strict=True):
+            x = self._through(layer, x, batch, cache)
+        last.attention.store(last.normed(x), batch, caches[-1])
+        return x
+
+    def second_part(self, x: Tensor, batch: AttentionBatch, cache: KVCache, modes: Tensor | None) -> Tensor:
+        return self.final_norm(self._through(self.layers[-1], x, self._with_windows(batch), cache, stored=True))
+
+    def _through(self, layer: Layer, x: Tensor, batch: AttentionBatch, cache: KVCache, stored: bool = False) -> Tensor:
+        x = layer.attention(layer.normed(x), batch, cache, stored).add_(x)
+        return layer.down(self.kernels.gated_linear(layer.mlp_norm(x), layer.gate_up, self.activation)).add_(x)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         super().logits(self.head_norm(self.kernels.activate(self.head_dense(hidden), self.head_activation)), out)

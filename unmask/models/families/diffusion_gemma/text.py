@@ -1,6 +1,7 @@
 """DiffusionGemma's network: one stack of Gemma 4 layers, in which each row runs as the encoder or as the decoder."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from unmask.decoders.plan import RowMode
 from unmask.errors import ModelError
 from unmask.kernels.interface import Activation, AttentionBatch, BranchNorms, HeadTransform, KVCache, Rows, Weight
 from unmask.kernels.routing import SoftmaxRouting
-from unmask.models.base import Model, ReadRows, SideInputs, only
+from unmask.models.base import Model, SideInputs
 from unmask.models.layers import (
     FULL,
     SLIDING,
@@ -57,6 +58,7 @@ class DiffusionGemma(Model):
             for index, kind in enumerate(kinds)
         ]
         self.first_norm = load.tensor(f"{DECODER}.layers.0.input_layernorm.weight", self.hidden_size)
+        self.last_input_norm = self.layers[-2].after_branches.following if len(kinds) > 1 else self.first_norm
         self.decoder_scalars, self.encoder_scalars = (  # [layers, 1]
             torch.stack([load.tensor(f"{stack}.layers.{index}.layer_scalar", 1) for index in range(len(kinds))])
             for stack in (DECODER, ENCODER)
@@ -66,32 +68,30 @@ class DiffusionGemma(Model):
         self.kv_windows = [layer.attention.window for layer in self.layers]
         refuse_unread(config)
 
-    def forward(
-        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], read: ReadRows | None = None
-    ) -> Tensor:
+    def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
         vectors = torch.zeros(len(ids), self.hidden_size, dtype=self.kernels.dtype, device=ids.device)
-        return self.run(ids, batch, caches, SideInputs(torch.zeros_like(ids), vectors), read)
+        return self.run(ids, batch, caches, SideInputs(torch.zeros_like(ids), vectors))
 
-    def run(
-        self,
-        ids: Tensor,
-        batch: AttentionBatch,
-        caches: Sequence[KVCache],
-        side: SideInputs | None,
-        read: ReadRows | None = None,
+    def first_part(
+        self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], side: SideInputs | None
     ) -> Tensor:
-        if side is None:
-            return self.forward(ids, batch, caches, read)
+        assert side is not None
         modes = side.modes[:, None]
         decoding = modes == RowMode.CANVAS
         x = torch.where(modes == RowMode.EMBEDDING, side.vectors, self.kernels.embed(ids, self.embedding) * self.scale)
         x = self._conditioned(x, side.vectors, decoding)
         scalars = torch.where(decoding.T, self.decoder_scalars, self.encoder_scalars)
         normed = self.kernels.rms_norm(x, self.first_norm, self.eps)
-        consumers = [*(layer.attention.qkv.weight for layer in self.layers[1:]), None]
-        for layer, scales, cache, consumer in zip(self.layers, scalars, caches, consumers, strict=True):
-            normed = layer(normed, x, scales, batch, cache, consumer, read if layer is self.layers[-1] else None)
-        return normed
+        for index, (layer, following) in enumerate(pairwise(self.layers)):
+            normed = layer(normed, x, scalars[index], batch, caches[index], following.attention.qkv.weight)
+        self.layers[-1].attention.store(normed, batch, caches[-1])
+        return x
+
+    def second_part(self, x: Tensor, batch: AttentionBatch, cache: KVCache, modes: Tensor | None) -> Tensor:
+        assert modes is not None
+        scales = torch.where(modes == RowMode.CANVAS, self.decoder_scalars[-1], self.encoder_scalars[-1])
+        normed = self.kernels.rms_norm(x, self.last_input_norm, self.eps)
+        return self.layers[-1](normed, x, scales, batch, cache, None, stored=True)
 
     def _conditioned(self, x: Tensor, expected: Tensor, decoding: Tensor) -> Tensor:
         """Adds self-conditioning to the rows that are `decoding`."""
@@ -137,7 +137,8 @@ class Layer:
         def norm(name: str) -> Tensor:
             return load.tensor(f"{module}.{name}.weight", hidden)
 
-        self.attention = _attention(load, config, f"{module}.self_attn", kind, heads, rotary)
+        last = index + 1 == config.size("num_hidden_layers")
+        self.attention = _attention(load, config, f"{module}.self_attn", kind, heads, rotary, last)
         self.after_attention = norm("post_attention_layernorm")
         self.mlp = GatedMLP(
             load, f"{module}.mlp", hidden, config.size("intermediate_size"), activation, quantizable=not load.coarse
@@ -146,7 +147,6 @@ class Layer:
         router_norm = load.tensor(f"{module}.router.scale", hidden)
         self.before_branches = norm("pre_feedforward_layernorm"), norm("pre_feedforward_layernorm_2"), router_norm
         dense, routed, both = (norm(f"post_feedforward_layernorm{suffix}") for suffix in ("_1", "_2", ""))
-        last = index + 1 == config.size("num_hidden_layers")
         following = f"{DECODER}.norm" if last else f"{DECODER}.layers.{index + 1}.input_layernorm"
         self.after_branches = BranchNorms(dense, routed, both, load.tensor(f"{following}.weight", hidden), self.eps)
 
@@ -158,16 +158,14 @@ class Layer:
         batch: AttentionBatch,
         cache: KVCache,
         consumer: Weight | None,
-        read: ReadRows | None,
+        stored: bool = False,
     ) -> Rows:
         """Takes this layer's normed input and gives the next one's, which `consumer` multiplies.
 
-        It adds to `residual` in place. With `read` it gives only those rows, and leaves `residual` as it was.
+        It adds to `residual` in place. `stored` is as in a call of `Attention`.
         """
         consumers = self.mlp.gate_up, self.experts.gate_up, None
-        attended = self.attention(x, batch, cache, read)
-        if read:
-            residual, scales, batch = only(read, residual), only(read, scales), read.batch
+        attended = self.attention(x, batch, cache, stored)
         for_mlp, for_experts, for_router = self.kernels.sandwich_norm(
             attended, residual, self.after_attention, self.before_branches, self.eps, consumers
         )
@@ -186,7 +184,7 @@ def _experts(load: Loader, config: Config, module: str) -> Experts:
 
 
 def _attention(
-    load: Loader, config: Config, module: str, kind: str, heads: tuple[int, int], rotary: Tensor
+    load: Loader, config: Config, module: str, kind: str, heads: tuple[int, int], rotary: Tensor, last: bool
 ) -> Attention:
     kv_heads, size = heads
     counts = {"q": config.size("num_attention_heads"), "k": kv_heads} | ({"v": kv_heads} if kind == SLIDING else {})
@@ -203,6 +201,7 @@ def _attention(
         scale=1.0,
         window=config.size("sliding_window") if kind == SLIDING else 0,
         quantizable=not load.coarse,
+        queries_apart=last,
     )
 
 
