@@ -34,6 +34,7 @@ PAGE_UPDATE_BYTES = 2**20  # staged beside a forward's rows
 # save fewer, all rows go on. The CPU's figure is measured, and the GPU's is 20 microseconds at an H100's rated speed.
 CPU_PICKING_COST, GPU_PICKING_COST = 4e6, 1e10
 LAYER_WEIGHTS = 12  # roughly those that a row meets in one layer, over the square of the hidden size
+MIN_UNREAD = 8  # A product of so few rows mostly waits for its weights, so leaving out fewer gains no time.
 
 Part = Literal["whole", "first", "second"]  # of a forward
 
@@ -59,7 +60,7 @@ class Runner:
         self.model, self.kernels, self.device = model, model.kernels, model.kernels.device
         self.page_size = config.page_size
         cost = CPU_PICKING_COST if self.device.type == "cpu" else GPU_PICKING_COST
-        self.min_unread = ceil(cost / (LAYER_WEIGHTS * model.hidden_size**2))  # the fewest rows worth leaving out
+        self.min_unread = max(ceil(cost / (LAYER_WEIGHTS * model.hidden_size**2)), MIN_UNREAD)  # worth leaving out
         self.budget = budget = KVBudget(model, config, self.device.type)
         self.max_rows, self.max_requests = budget.max_rows, budget.max_requests
         self.has_head, self.num_ranks = head, config.tensor_parallel_size
