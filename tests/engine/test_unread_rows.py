@@ -1,6 +1,7 @@
 """Rows whose hidden states are never read stop after the last layer's KV, and no result changes by a bit."""
 
 from ctypes import c_void_p, cast
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,9 @@ from tests.families.support import llm_of, random_prompt
 from tests.models.test_adapters import make as make_adapter
 from tests.support import DATA, SDAR, edited_copy, tiny_llm
 from unmask import ModelError, SamplingParams
+from unmask.decoders.plan import Plan
+from unmask.decoders.prompt import Template
+from unmask.decoders.read import MaskedRead
 from unmask.engine.worker.runner import Runner
 from unmask.engine.worker.warm_up import warm_up
 from unmask.kernels.cpu.library import MAX_ARGUMENTS, REPLAYED
@@ -19,6 +23,7 @@ from unmask.kernels.cpu.tapes import Tape
 from unmask.kernels.formats.nvfp4 import NVFP4Tensor
 from unmask.kernels.reference import plain
 from unmask.models.transformer import Transformer
+from unmask.sampler.batch import SampleRequest
 
 PLAIN = {"max_tokens": 10, "ignore_eos": True, "logprobs": 2, "seed": 1, "temperature": 0.7}
 MASKED = PLAIN | {"block_size": 8, "commit": "static", "steps": 4}
@@ -170,6 +175,26 @@ def test_rows_are_picked_out_only_where_that_saves_more_than_it_costs(monkeypatc
     monkeypatch.setattr(Runner, "execute_rest", lambda *inputs: picked.append(inputs[-1]) or execute_rest(*inputs))
     run(llm, [(random_prompt(200), MASKED | {"max_tokens": 16})])
     assert [read.numbers.tolist() for read in picked] == [list(range(200, 208))]
+
+
+def test_open_blocks_that_are_done_leave_the_forward_and_no_result_changes(monkeypatch):
+    llm, settings = llm_of("sdar"), PLAIN | {"max_tokens": 24, "block_size": 4, "max_open_blocks": 3, "threshold": 0.5}
+
+    def measured():
+        before = llm.engine.stats().rows
+        return results(llm, [settings | {"commit": "threshold"}] * 6), llm.engine.stats().rows - before
+
+    answers, rows = measured()
+    monkeypatch.setattr(Plan, "trimmed", lambda plan: plan)
+    untrimmed, more_rows = measured()
+    assert answers == untrimmed and rows < more_rows
+
+
+@pytest.mark.parametrize(("slot", "shift", "end"), [(5, 0, 8), (8, 0, 12), (8, 1, 8), (13, 0, None)])
+def test_a_read_ends_with_the_block_that_predicts_its_last_slot(slot, shift, end):
+    scheme = replace(llm_of("sdar").engine.scheme, shift=shift)
+    request = SampleRequest("read", SamplingParams(block_size=4), 0, frozenset(), [1] * 4)
+    assert MaskedRead(request, Template([2] * 11, [slot - 4], [[3, 4]]), scheme, 64).plan.window_end == end
 
 
 def test_queries_that_lie_apart_still_share_their_nvfp4_scale_with_keys_and_values():

@@ -94,6 +94,11 @@ class BlockDecoder(MaskedDecoder):
         block.step += 1
         block.plan()
 
+    def plan_next(self) -> None:
+        super().plan_next()
+        if self.max_open > 1:  # The last open blocks may be done, and only waiting for those before them.
+            self.plan = self.plan.trimmed()
+
     def max_tokens_within(self, length: int) -> int:
         return (length if self._cuts_last_block else self.layout.cut(length)) - self.generated[0]
 

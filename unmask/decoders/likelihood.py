@@ -122,7 +122,7 @@ class Likelihood:
         window_start = min(first - piece.shift, piece.layout.cut(first)) if piece.masked else first - 1
         request = SampleRequest(uuid4().hex, self._params, 0, frozenset(), tokens)
         rows = [position - piece.shift for position in positions]
-        plan = Plan(tokens, piece.layout, window_start, shareable=window_start, scored=rows)
+        plan = Plan(tokens, piece.layout, window_start, shareable=window_start, scored=rows).trimmed()
         term = Term(request, plan, [self._tokens[position] for position in positions], weight)
         if scale := self._params.cfg_scale:
             term.unconditional = unconditional(plan, piece.positions, self._mask_id, scale)

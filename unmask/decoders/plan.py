@@ -46,7 +46,7 @@ class Plan(NamedTuple):
     blocks: Sequence[OpenBlock] = ()  # with none, the window runs only for its KV or for `scored`
     shift: int = 0  # 1 when the row before a position predicts it
     inserts: Sequence[Insert] = ()
-    window_end: int | None = None  # None is len(tokens). The rows past it must have `reusable` KV
+    window_end: int | None = None  # None is len(tokens). A row past it must have `reusable` KV, or be unseen
     reusable: int = 0  # KV before this is kept for the request's own next step, even if it is only approximate
     # Runs first if the request has lost its pages, to compute again the KV that this plan reuses. It may have its own.
     if_preempted: "Plan | None" = None
@@ -55,3 +55,11 @@ class Plan(NamedTuple):
     # left in the request's own pages, which is never shared. Such a plan has no spans or inserts.
     rows: Sequence[int] = ()
     scored: Sequence[int] = ()  # positions of the window whose hidden states score given tokens
+
+    def trimmed(self) -> "Plan":
+        """The plan with its window cut after the last row that is kept, or seen by one that proposes or scores."""
+        proposed = (position for block in self.blocks for position in (*block.candidates[-1:], *block.editable[-1:]))
+        last_read = max([self.window_start, *self.scored, *(position - self.shift for position in proposed)])
+        needed = max(self.layout.reach(last_read), self.shareable, self.reusable)
+        end = needed if needed < len(self.tokens) else None
+        return self if end == self.window_end else self._replace(window_end=end)

@@ -97,7 +97,7 @@ class MaskedRead(Read):
         start = self.layout.cut(min(self.start, self.generated[0] - scheme.shift))
         self.max_length = len(self.tokens)
         self.min_rows = max(self.layout.block, self.max_length - start)
-        self.plan = Plan(self.tokens, self.layout, start, start, [self._block_for(slice(None))], scheme.shift)
+        self.plan = Plan(self.tokens, self.layout, start, start, [self._block_for(slice(None))], scheme.shift).trimmed()
 
 
 class SequentialRead(Read):
