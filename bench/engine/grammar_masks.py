@@ -49,6 +49,7 @@ FORMS = {
     "a regex": {"regex": r'\{"title": "[^"]*", "year": \d+, "summary": "[\w ]*"\}'},
     "a tool call": {"grammar": calls_grammar(PLAIN, {"note": record_schema({"type": "string"})}, True, None, {})},
     "a schema in Lark": {"grammar": f"start: %json {json.dumps(record_schema({'type': 'string'}))}"},
+    "other Lark": {"grammar": f"start: record+\nrecord: %json {json.dumps(record_schema({'type': 'string'}))}"},
 }
 
 

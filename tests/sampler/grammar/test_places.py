@@ -1,5 +1,6 @@
 """Answers share a mask only if llguidance gives them the same one."""
 
+import json
 import random
 import re
 from collections import Counter
@@ -106,6 +107,19 @@ def test_answers_at_the_same_place_in_a_tool_call_have_the_same_mask(llm_of, onl
         head = llm.prompts.encode(form.opening + form.before_name + name + form.after_name, add_special_tokens=False)
         found += sum(walk(llm, {"grammar": grammar}, rng, known, head))
     assert found > 20
+
+
+@pytest.mark.parametrize("around", ["start: {}", 'start: "é[" "\\n" {} "[1 ]}}"\n', 'start: {} "{{" "\\"a"'])
+def test_answers_at_the_same_place_in_a_lone_schema_in_lark_have_the_same_mask(llm_of, only_places, around):
+    rng = random.Random(0)
+    for schema in [*SCHEMAS[:3], {"type": "array", "items": SHORT, "maxItems": 2}, {"type": "integer", "maximum": 99}]:
+        form, known = {"grammar": around.format(f"%json {json.dumps(schema, indent=1)}")}, {}
+        assert sum(sum(walk(llm_of("sdar"), form, rng, known)) for _ in range(12)), form
+
+
+@pytest.mark.parametrize("grammar", ['start: %json {} | "a"', "start: %json {} %json {}", 'start: "a"i %json {}'])
+def test_lark_with_more_than_a_schema_and_strings_has_no_places(grammar):
+    assert calls.calls_of(grammar) is None
 
 
 def test_a_call_has_a_place_only_within_arguments_that_follow_its_own_marker():

@@ -1,7 +1,7 @@
 """Finds an answer's place in the arguments of the tool call that it begins with, so that answers can share a mask.
 
 A grammar for tools has a note before each function's rule. It gives the call's *head*: the text that leads to the
-function's arguments, and to nothing else.
+function's arguments, and to nothing else. Lark that is only a schema between literal strings counts as one call.
 """
 
 import json
@@ -16,7 +16,8 @@ from unmask.sampler.grammar.places import Outline, Place, outline_of
 MAX_HEAD = 256  # bytes, since masks are kept under it
 
 _NOTED_RULE = re.compile(r'^// after (".*")\n\w+: %json (.*)$', re.MULTILINE)
-_AFTER_BRACE = re.compile(rb"(?<=})")
+_STRING = r'"(?:[^"\\]|\\.)*+"'
+_LONE_SCHEMA = re.compile(rf"[\s\ufeff]*+start\s*+:((?:\s|{_STRING})*+)%json((?s:.*)\}})(?:\s|{_STRING})*+")
 
 CallPlace = tuple[bytes, Place | None]  # the head or its start, and the place in the arguments once they have begun
 
@@ -41,15 +42,12 @@ class Calls:
         head, inner = place
         if inner is None:
             text = head + more
-            if not (head := next(filter(text.startswith, self.outlines), b"")):
+            if not (heads := list(filter(text.startswith, self.outlines))):
                 return (text, None) if any(each.startswith(text) for each in self.outlines) else None
-            inner, more = self.outlines[head].start, text[len(head) :]
+            head, inner, more = heads[0], self.outlines[heads[0]].start, text[len(heads[0]) :]
         with suppress(IndexError):  # The text is not JSON, as under a note that somebody else has written.
-            for piece in _AFTER_BRACE.split(more) if b"}" in more else (more,):
-                inner = self.outlines[head].after(inner, piece)
-                if inner.skeleton and not inner.brackets:
-                    return None
-            return head, inner
+            inner = self.outlines[head].after(inner, more)
+            return (head, inner) if inner.skeleton[:1] in (b"", b"{", b"[") else None
         return None
 
     def key(self, place: CallPlace) -> Hashable | None:
@@ -58,8 +56,12 @@ class Calls:
 
 
 def calls_of(grammar: str | None) -> Calls | None:
-    """None unless it is a grammar for tools, of which some have an outline."""
+    """None unless some call in the grammar has an outline."""
     rules = _NOTED_RULE.findall(grammar) if grammar and grammar.startswith(GENERATED) else []
     outlines = {json.loads(head).encode("latin-1"): outline_of(json.loads(schema)) for head, schema in rules}
+    if lone := _LONE_SCHEMA.fullmatch(grammar or ""):
+        with suppress(ValueError):  # There is more than one schema between the strings.
+            head = "".join(map(json.loads, re.findall(_STRING, lone[1])))
+            outlines = {head.encode(): outline_of(json.loads(lone[2]))}
     known = {head: outline for head, outline in outlines.items() if outline and len(head) <= MAX_HEAD}
     return Calls(known) if known else None
