@@ -151,7 +151,7 @@ def test_responses_returns_the_calls(server):
         ({"properties": {"a": {"type": "string", "not": {}}}}, "not"),
         ({"properties": {"a": 3}}, "schema"),
         ({"properties": {"a": {"type": "text"}}}, "text"),
-        ({"properties": {"a": {"allOf": [{"anyOf": [{"required": ["a"]}] * 9}] * 9}}}, "part is the function f"),
+        ({"properties": {"a": {"allOf": [{"anyOf": [{"required": ["a"]}] * 9}] * 9}}}, "cause is the function f"),
     ],
 )
 def test_a_schema_that_the_form_cannot_hold_to_is_refused(server, parameters, cause):

@@ -1,4 +1,4 @@
-"""Finds the largest part of a form, so that a refusal for its size or time can name a rule or keyword."""
+"""Guesses the costliest part of a form, so that a refusal for its size or time can name a rule or keyword."""
 
 import json
 import math

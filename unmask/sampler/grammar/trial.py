@@ -53,8 +53,8 @@ class Verdict:
     largest: str = ""  # the part to name if it is refused for its size
 
     def explain(self, problem: str) -> str:
-        is_size = any(words in problem for words in ("too large", "too many", "too deeply"))
-        return f"{problem}; its largest part is {self.largest}" if is_size and self.largest else problem
+        is_size = any(words in problem for words in ("too large", "too many", "nested too deeply"))
+        return f"{problem}; the likeliest cause is {self.largest}" if is_size and self.largest else problem
 
 
 def try_grammar(params: StructuredOutputsParams, forcing: bool, vocab_size: int, special: SpecialTokens) -> Verdict:
