@@ -104,7 +104,7 @@ def test_without_a_cache_that_can_be_written_every_start_checks(checks, tmp_path
 
 def test_a_model_that_needs_values_is_left_to_the_real_warm_up(monkeypatch, caplog):
     monkeypatch.setattr("triton.runtime.driver._active", type("Driver", (), {"get_current_target": str})())
-    monkeypatch.setattr("unmask.models.transformer.Transformer.forward", lambda _, ids, *rest: ids.tolist())
+    monkeypatch.setattr("unmask.models.transformer.Transformer.embed", lambda _, ids: ids.tolist())
     with caplog.at_level("INFO"):
         kernels = select_kernels("meta", "bfloat16", "triton")
         first_start.compile_ahead(ModelFolder.find(str(SDAR)), kernels, EngineConfig())

@@ -170,7 +170,7 @@ def random_proposals(self):
 
 GEMMA = SHAPES["diffusion-gemma-26b"]
 TWO_LAYERS = {
-    "sdar": SHAPES["sdar-8b"] | {"num_hidden_layers": 1},
+    "sdar": SHAPES["sdar-8b"] | {"num_hidden_layers": 2},
     "gemma": GEMMA | {"text_config": GEMMA["text_config"] | {"num_hidden_layers": 2}},
 }
 

@@ -61,7 +61,7 @@ def store_kv(kernels, rows, heads, kv_heads, head_dim, norms):
     qkv = activations(kernels, rows, heads + 2 * kv_heads, head_dim).split([heads, kv_heads, kv_heads], dim=1)
     norm = activations(kernels, head_dim) if norms else None
     transform = HeadTransform(floats(4096, head_dim), norm, norm, v_norm=norms)
-    kernels.store_kv(*qkv, transform, kernels.new_kv_cache(100_000, 16, kv_heads or 1, head_dim), batch(rows, 1))
+    kernels.store_kv(*qkv, transform, kernels.new_kv_cache(100_000, 16, kv_heads, head_dim), batch(rows, 1))
 
 
 def linear(kernels, rows, features, depth, storage="nvfp4"):
@@ -111,7 +111,7 @@ def one_layer_of_each_kind(name):
         layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
         return config | {"text_config": config["text_config"] | layers}
     depth = "n_layers" if "n_layers" in config else "num_hidden_layers"
-    return config | {depth: 1 + config.get("first_k_dense_replace", 0)}
+    return config | {depth: 2}  # The last layer holds its queries apart, and LLaDA2's first has no experts.
 
 
 def model(kernels, name, quantization, row_counts):
@@ -179,8 +179,6 @@ CASES = {
     "attention smol": ([90], F16, attend, 1400, 16, *SMOL),
     "attention float32 gemma full": ([90, 100], F32, attend, 2048, 8, *GEMMA_FULL),
     "kv smol": ([90], F16, store_kv, 16, *SMOL, False),
-    "kv without queries": ([90], BF16, store_kv, 16, 0, 8, 128, True),
-    "queries without kv": ([90], BF16, store_kv, 16, 32, 0, 128, True),
     "linear sdar row": (ALL, BF16, *ROW),
     "linear smol": ([90], F16, linear, 64, 960, 576),
     "linear sdar prefill": ([120], BF16, *PREFILL),

@@ -69,13 +69,13 @@ class DiffusionGemma(Model):
         refuse_unread(config)
 
     def forward(self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache]) -> Tensor:
-        vectors = torch.zeros(len(ids), self.hidden_size, dtype=self.kernels.dtype, device=ids.device)
-        return self.run(ids, batch, caches, SideInputs(torch.zeros_like(ids), vectors))
+        return self.run(ids, batch, caches, None)
 
     def first_part(
         self, ids: Tensor, batch: AttentionBatch, caches: Sequence[KVCache], side: SideInputs | None
     ) -> Tensor:
-        assert side is not None
+        if side is None:  # Every row is a plain token.
+            side = SideInputs(torch.zeros_like(ids), self.first_norm.new_zeros(len(ids), self.hidden_size))
         modes = side.modes[:, None]
         decoding = modes == RowMode.CANVAS
         x = torch.where(modes == RowMode.EMBEDDING, side.vectors, self.kernels.embed(ids, self.embedding) * self.scale)
@@ -88,7 +88,7 @@ class DiffusionGemma(Model):
         return x
 
     def second_part(self, x: Tensor, batch: AttentionBatch, cache: KVCache, modes: Tensor | None) -> Tensor:
-        assert modes is not None
+        modes = torch.zeros_like(batch.positions) if modes is None else modes
         scales = torch.where(modes == RowMode.CANVAS, self.decoder_scalars[-1], self.encoder_scalars[-1])
         normed = self.kernels.rms_norm(x, self.last_input_norm, self.eps)
         return self.layers[-1](normed, x, scales, batch, cache, None, stored=True)
