@@ -12,7 +12,7 @@ from tests.sampler.grammar.support import constraint_of
 from unmask import ParameterError, StructuredOutputsParams
 from unmask.protocol.tools.formats import GEMMA, PLAIN, QWEN, XML
 from unmask.protocol.tools.grammar import calls_grammar
-from unmask.sampler.grammar import recursion
+from unmask.sampler.grammar import patterns, recursion
 from unmask.sampler.grammar.lark.ends import refuse_dead_ends
 from unmask.sampler.grammar.limits import byte_matcher, complaint, rehearse
 from unmask.sampler.grammar.source import source_of
@@ -178,6 +178,16 @@ def test_a_schema_that_requires_the_optional_recursion_of_another_is_endless(com
         source_of(StructuredOutputsParams(json=link(0) | {"$defs": defs}), True)
 
 
+def test_the_search_for_patterns_that_meet_grows_only_as_a_chain_of_choices_does(monkeypatch):
+    looked_at, beside = [], patterns._beside
+    monkeypatch.setattr(patterns, "_beside", lambda node: looked_at.append(node) or beside(node))
+    defs = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}, link(n)]} for n in range(50)}
+    source_of(
+        StructuredOutputsParams(json=link(0) | {"$defs": defs | {"d50": {"patternProperties": {"^a": {}}}}}), True
+    )
+    assert 50 < len(looked_at) < 500
+
+
 def test_an_unused_definition_that_llguidance_would_refuse_hides_no_endless_one():
     defs = {"d0": link(0), "d1": link(1) | {"not": {}}}
     with pytest.raises(ValueError, match="unsatisfiable"):
@@ -281,9 +291,9 @@ def shared_out(rng, depth, last=False):
         return shared_out(rng, depth - 1, last)
 
     if not depth:
-        patterns = {pattern: rng.choice([False, False, {"type": "null"}]) for pattern in rng.sample(SHARES, 1)}
+        own = {pattern: rng.choice([False, False, {"type": "null"}]) for pattern in rng.sample(SHARES, 1)}
         listed = {"properties": {"a": {"type": "null"}}}
-        return rng.choice([{"patternProperties": patterns} | listed] * 3 + [{} if last else {"$ref": "#/$defs/other"}])
+        return rng.choice([{"patternProperties": own} | listed] * 3 + [{} if last else {"$ref": "#/$defs/other"}])
     ways = [
         lambda: {"allOf": [inner(), inner()]},
         lambda: {"allOf": [inner(), inner()]},

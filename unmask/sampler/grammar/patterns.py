@@ -16,6 +16,9 @@ from unmask.sampler.grammar.subschemas import Schema, as_list, children, targets
 SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}  # llguidance's option for JSON without `\u`
 _UNNAMED = ("additionalProperties", "prefixItems", "items", "additionalItems")
 
+# The ids of a value's schemas so far: those that say what it may hold, and those that were taken last.
+_State = tuple[frozenset[int], frozenset[int]]
+
 
 def settle_patterns(root: Schema, nodes: list[Schema], listed: Collection[str]) -> None:
     """Changes the subschemas in place, and not what is valid. `listed` has the keys that the whole schema names."""
@@ -72,18 +75,23 @@ def _groups(root: Schema, nodes: list[Schema], wanted: list[Schema]) -> list[lis
     leading = leading_to(map(id, wanted), held)
     useful = {id(node): node for node in nodes if id(node) in leading}
 
-    def ways(choices: list[list[Any]], taken: frozenset[int]) -> Iterator[frozenset[int]]:
-        """The ways to take one schema of each list, with all that those apply to the same value."""
+    def ways(taken: frozenset[int], choices: list[list[Any]]) -> Iterator[_State]:
+        """The ways to take one more schema from each list."""
         for way in product(*({id(each) if id(each) in useful else 0 for each in choice} for choice in choices)):
-            new = set(way) - taken - {0}
-            beside = [choice for n in new for choice in [[target_of.get(n)], *_beside(useful[n])]]
-            yield from ways(beside, taken | new) if new else [taken]
+            new = frozenset(way) - taken - {0}
+            yield taken.union(n for n in new if useful[n].keys() & {"properties", "patternProperties", *_UNNAMED}), new
 
-    def inner(way: frozenset[int]) -> Iterator[frozenset[int]]:
-        for name in {None, *(name for n in way for name in useful[n].get("properties", ()))}:
-            yield from ways([choice for n in way for choice in _within(useful[n], name)], frozenset())
+    def after(state: _State) -> Iterator[_State]:
+        """Takes all the schemas of one value, and then goes on to each value within it."""
+        taken, new = state
+        if new:
+            yield from ways(taken, [choice for n in new for choice in [[target_of.get(n)], *_beside(useful[n])]])
+            return
+        for name in {None, *(name for n in taken for name in useful[n].get("properties", ()))}:
+            yield from ways(frozenset(), [choice for n in taken for choice in _within(useful[n], name)])
 
-    found = {way.intersection(map(id, wanted)) for way in reachable(ways([[root]], frozenset()), inner)}
+    states = reachable(ways(frozenset(), [[root]]), after)
+    found = {taken.intersection(map(id, wanted)) for taken, new in states if not new}
     return [[node for node in wanted if id(node) in group] for group in found if group]
 
 
