@@ -62,7 +62,9 @@ def assert_same_with_every_row(monkeypatch, work):
         return hidden
 
     def use_min_unread(rows):
-        monkeypatch.setattr(Runner, "min_unread", property(lambda _: rows, lambda *_: None), raising=False)
+        """For every runner. One that is made meanwhile keeps its own value, since later tests may share it."""
+        override = property(lambda _: rows, lambda runner, own: vars(runner).update(min_unread=own))
+        monkeypatch.setattr(Runner, "min_unread", override, raising=False)
 
     monkeypatch.setattr(Runner, "execute_rest", poisoned)
     use_min_unread(1)
