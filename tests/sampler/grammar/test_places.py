@@ -138,9 +138,6 @@ def place_of(form, text):
 @pytest.mark.parametrize(
     ("form", "text"),
     [
-        ({"regex": r"\w*"}, "é"),
-        ({"regex": "(?i)k+"}, "\u212a"),
-        ({"regex": "[é-ü]+"}, "é"),
         ({"regex": "(?x)a b"}, ""),
         ({"regex": "[a[b[c]]]"}, ""),
         ({"regex": "a)"}, ""),
@@ -154,6 +151,20 @@ def place_of(form, text):
 )
 def test_there_is_no_place_where_it_could_be_wrong_or_costly(form, text):
     assert place_of(form, text) is None
+
+
+@pytest.mark.parametrize(
+    ("regex", "alike", "other"),
+    [
+        (r"\w+|\W1", "é語", "→"),
+        ("(?i)k+|[^k]1", "K\u212a", "é"),
+        ("[é-ü]+|[^é-ü]1", "éü", "ý"),
+        (r"\d+|\D1", "07", "٣"),
+    ],
+)
+def test_characters_beyond_ascii_lead_to_one_place_just_if_the_regex_treats_them_alike(regex, alike, other):
+    first, second, third = (place_of({"regex": regex}, character) for character in alike + other)
+    assert first and first == second != third
 
 
 def test_what_is_remembered_stays_within_its_bounds(llm_of, monkeypatch):

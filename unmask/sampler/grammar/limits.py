@@ -1,6 +1,7 @@
 """Makes llguidance's matchers under our limits, and words its complaints."""
 
 import json
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -74,9 +75,11 @@ class Bytes:
     is_tokenizer_wrapper = True
     bos_token_id = eos_token_id = None
 
-    def __init__(self, size: int, special: dict[int, str]) -> None:
+    def __init__(self, size: int, special: dict[int, str], more: Iterable[bytes] = ()) -> None:
+        """`more` are further tokens, which text is never split into."""
         self.tokens = [special.get(token, "").encode() for token in range(size)] + [bytes([i]) for i in range(256)]
-        self.special_token_ids = list(special)
+        self.tokens += more
+        self.special, self.special_token_ids = special, list(special)
         self._size = size
         self.compiled = LLTokenizer(self, slices=[])  # type: ignore[arg-type]
 

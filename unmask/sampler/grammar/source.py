@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,11 +44,11 @@ def source_of(params: StructuredOutputsParams, forcing: bool) -> Source:
     return Source(json.dumps({"grammars": grammars}), Keys.of(names), outline)
 
 
-def check_ends(params: StructuredOutputsParams) -> None:
+def check_ends(params: StructuredOutputsParams, special: Mapping[int, str]) -> None:
     """Raises a `ValueError` if a form that compiles has a dead end. Only Lark can still have one."""
     grammar = params.grammar_text
     if grammar and not is_gbnf(grammar) and not grammar.startswith(GENERATED):
-        refuse_dead_ends(grammar)
+        refuse_dead_ends(grammar, special)
 
 
 def _grammar(params: StructuredOutputsParams, names: set[str]) -> dict[str, Any]:

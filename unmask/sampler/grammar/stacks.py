@@ -5,7 +5,6 @@ the parts of the grammar that are still open, innermost last. Texts with the sam
 """
 
 import re
-import sys
 from bisect import bisect
 from codecs import utf_8_decode
 from collections.abc import Hashable, Iterable
@@ -26,7 +25,7 @@ from unmask.sampler.grammar.gbnf.syntax import (
     walk,
 )
 from unmask.sampler.grammar.graph import Budget, TooCostlyError, reachable
-from unmask.sampler.grammar.lark.regexes import first_bytes, read_regex
+from unmask.sampler.grammar.lark.regexes import character_of, read_regex
 
 # Past these limits an answer has no place, and makes its own masks.
 MAX_GBNF, MAX_REGEX = 2**14, 2**11  # characters
@@ -35,8 +34,7 @@ MAX_WORK = 2048  # stacks and ranges that are tried for one character
 
 MAX_MOVES = 2**13  # that are remembered, over all grammars. One takes at most 7 kB.
 
-# What may make a regex tell apart two characters beyond ASCII: such a character, a flag, or one of these escapes.
-_UNICODE = re.compile(r"[^\0-\x7f]|\(\?[^:P<]|\\[sSwWpPxuU]")
+_VERBOSE = re.compile(r"\(\?\w*x")  # This flag allows blanks within escapes and counts, which are not read.
 
 Stack = tuple[tuple[Node, int], ...]  # each open part, and how many of its items are read
 # Stacks with a number in place of each part, as (part, count, part, count, ...). So a cache keeps no grammar alive.
@@ -78,7 +76,7 @@ def next_characters(
         opened = expand(stack, rules) if stack else []
         budget.spend(len(opened) * (1 + len(stack) // 8))
         if stack and isinstance(part := stack[-1][0], Character):
-            budget.spend(len(part.ranges))
+            budget.spend(1 + len(part.ranges) // 8)
             found.append((part, stack[:-1]))
         return opened
 
@@ -88,11 +86,10 @@ def next_characters(
 class Stacks:
     """The outline of a grammar: it says where each text leads."""
 
-    def __init__(self, rules: Rules, is_ascii: bool = False) -> None:
-        """With `is_ascii`, the rules are right only about ASCII, so no other character leads to a place."""
+    def __init__(self, rules: Rules) -> None:
         # Inner parts come first, so that pickling a deep tree needs no deep recursion.
         self._parts = [part for rule in rules.values() for part in walk(rule)][::-1]
-        self._id, self._rules, self._is_ascii = object(), rules, is_ascii
+        self._id, self._rules = object(), rules
         self._numbers = {part: number for number, part in enumerate(self._parts)}
         # The grammar cannot tell apart the characters between two of these, which are therefore of one kind.
         ranges = {each for part in self._parts if isinstance(part, Character) for each in part.ranges}
@@ -101,8 +98,6 @@ class Stacks:
 
     def after(self, place: Place, more: bytes) -> Place | None:
         stacks, unfinished = place
-        if self._is_ascii and not more.isascii():
-            return None
         more = unfinished + more
         text, size = utf_8_decode(more, "surrogateescape")
         for code in map(ord, text):
@@ -134,15 +129,8 @@ class Stacks:
 def stacks_of(params: StructuredOutputsParams) -> Stacks | None:
     """None unless the form is a small GBNF grammar or regex."""
     with suppress(ValueError):
-        if params.regex and len(params.regex) <= MAX_REGEX:
-            tree = read_regex(regex_to_lark(params.regex, "d"), "", _character)
-            return Stacks({"root": tree}, is_ascii=bool(_UNICODE.search(params.regex)))
+        if params.regex and len(params.regex) <= MAX_REGEX and not _VERBOSE.search(params.regex):
+            return Stacks({"root": read_regex(regex_to_lark(params.regex, "d"), "", character_of)})
         if params.grammar and len(params.grammar) <= MAX_GBNF:
             return Stacks(read_rules(params.grammar_text))
     return None
-
-
-def _character(written: str) -> Character:
-    """The node of a regex for one character. If that matches any character beyond ASCII, it is taken to match all."""
-    in_ascii, leads = first_bytes(written)
-    return Character((*in_ascii, (128, sys.maxunicode)) if leads else in_ascii)

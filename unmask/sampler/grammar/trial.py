@@ -147,7 +147,7 @@ def _judge(
         matcher = rehearse(start := new_matcher(tokenizer.compiled, source.text))
         result, seconds = complaint(matcher)[:500] or source, time.process_time() - started
         if not start.is_error():
-            check_ends(params)
+            check_ends(params, tokenizer.special)
     except RecursionError:
         result = _TOO_DEEP
     except MemoryError:

@@ -62,6 +62,7 @@ class _Writer:
                 return self._name(node, in_lexeme=True)
             case Repeat(item, least, most):
                 return f"{self._operand(item, in_lexeme)}{{{least},{most or ''}}}"
+        raise AssertionError(node)
 
     def _operand(self, node: Node, in_lexeme: bool) -> str:
         """A group gets a name, since llguidance allows few nested parentheses."""

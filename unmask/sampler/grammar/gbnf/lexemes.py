@@ -61,7 +61,9 @@ class _Automaton:
             for state in within:
                 if isinstance(loop := state[1], Repeat) and self._moves.get(state, (0,))[0] & beginning:
                     unsafe.add(loop)
-            return by_symbol(filter(None, map(self._moves.get, within | after)), self._budget)
+            moves = list(filter(None, map(self._moves.get, within | after)))
+            self._budget.spend(len({symbols for symbols, _ in moves}) ** 2 // 4)
+            return by_symbol(moves)
 
         reachable([self._start], successors)
         return unsafe

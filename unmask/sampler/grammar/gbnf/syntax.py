@@ -55,7 +55,21 @@ class Repeat:
     most: int | None
 
 
-Node = Character | Reference | Sequence | Choice | Repeat
+@dataclass(frozen=True, slots=True, eq=False)
+class Intersection:
+    """`A & B`, which only Lark's terminals have."""
+
+    items: tuple["Node", ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Complement:
+    """`~A`, which only Lark's terminals have."""
+
+    item: "Node"
+
+
+Node = Character | Reference | Sequence | Choice | Repeat | Intersection | Complement
 Rules = dict[str, Node]
 
 
@@ -84,10 +98,13 @@ def walk(node: Node) -> Iterator[Node]:
     nodes = [node]
     for each in nodes:
         yield each
-        if isinstance(each, Sequence | Choice):
-            nodes += each.items
-        elif isinstance(each, Repeat):
-            nodes.append(each.item)
+        nodes += children(each)
+
+
+def children(node: Node) -> tuple[Node, ...]:
+    if isinstance(node, Character | Reference):
+        return ()
+    return (node.item,) if isinstance(node, Repeat | Complement) else node.items
 
 
 def references(node: Node) -> list[str]:
@@ -134,14 +151,18 @@ def _distances(rules: Rules, first: str) -> dict[str, int]:
     return reachable([first], lambda name: references(rules[name]) if name in rules else ())
 
 
+def gaps(ranges: list[tuple[int, int]], end: int) -> list[tuple[int, int]]:
+    """The numbers from 0 to `end` that lie in none of the ranges. Some of the gaps may be empty."""
+    found, start = [], 0
+    for first, last in sorted(pair for pair in ranges if pair[0] <= pair[1]):
+        found.append((start, first - 1))
+        start = max(start, last + 1)
+    return [*found, (start, end)]
+
+
 def _characters(ranges: list[tuple[int, int]], negated: bool = False) -> Ranges:
     """The characters that lie in the ranges, or outside them."""
-    if negated:
-        gaps, start = [], 0
-        for first, last in sorted(pair for pair in ranges if pair[0] <= pair[1]):
-            gaps.append((start, first - 1))
-            start = max(start, last + 1)
-        ranges = [*gaps, (start, sys.maxunicode)]
+    ranges = gaps(ranges, sys.maxunicode) if negated else ranges
     clipped = ((max(first, low), min(last, high)) for first, last in ranges for low, high in _UNICODE)
     return tuple((first, last) for first, last in clipped if first <= last)
 

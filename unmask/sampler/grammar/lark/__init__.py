@@ -1,1 +1,5 @@
-"""llguidance's Lark: `syntax` and `regexes` read it, `earley` and `terminals` follow it, and `ends` finds dead ends."""
+"""Shows that a grammar in llguidance's Lark has no dead end, or refuses it.
+
+`syntax`, `parameters`, `regexes` and `terminals` read the grammar. `automata` and `lexer` work out what can follow each
+terminal in llguidance's lexer, and `parts` which terminals can meet there. `ends` puts these together.
+"""

@@ -1,135 +1,146 @@
-"""Refuses a Lark grammar in which an answer could get stuck.
+"""Refuses a Lark grammar unless an answer can be finished from wherever it is.
 
-llguidance's lexer matches the terminals that the parser allows, all at once. It ends one only at a byte with which none
-can go on, and never goes back. This module follows that lexer and parser through their states, and looks for one that
-leads to no end. There may be endlessly many states, and those beyond its budget count as good.
+No test can be exact, since what the lexer reads depends on all that an ambiguous grammar allows. This one asks a little
+more than is needed: that each way to read a text can be finished, or else an alternative that began at the same place.
+
+Each different set of exits from a terminal (see `lexer`) gets a bit. A *goal* has the bits of those with which the rest
+of the answer can be written. Goals are worked out backwards from the end, and each leaf has to meet its own.
 """
 
-import heapq
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from functools import cache, reduce
-from operator import or_
+from collections.abc import Iterator, Mapping
+from functools import cache
 
-from unmask.sampler.grammar.gbnf.syntax import refuse_endless
-from unmask.sampler.grammar.graph import Budget, TooCostlyError, by_symbol, leading_to
-from unmask.sampler.grammar.lark.earley import START, Item, Row
-from unmask.sampler.grammar.lark.syntax import IGNORED, Lark, read_lark
-from unmask.sampler.grammar.lark.terminals import State, first_state
+from unmask.sampler.grammar.gbnf.syntax import references, refuse_endless
+from unmask.sampler.grammar.graph import Fixpoint, members, reachable, union
+from unmask.sampler.grammar.lark.automata import Automata
+from unmask.sampler.grammar.lark.faults import refuse_faults
+from unmask.sampler.grammar.lark.lexer import Lexer
+from unmask.sampler.grammar.lark.parameters import MAYBE
+from unmask.sampler.grammar.lark.parts import Leaf, Part, Parts
+from unmask.sampler.grammar.lark.syntax import IGNORED, MAX_VALUES, ROOT, Lark, read_lark
+from unmask.sampler.grammar.lark.terminals import END, JSON_SPACE, Terminals
 
-MAX_WORK = 60_000  # items and moves. Work is counted and not timed, so that a grammar is always treated alike.
+_SKIPPING = 1  # in a goal: the rest can also be written from within any text that is skipped here
+_PROBE = 2  # It leads into no leaf, so it comes through a part only if that can be empty.
 
 _SWALLOWS = (
-    "an answer could never end after {}, which swallows what must follow it: Lark's lexer takes the longest match."
+    "an answer might never end after {}, which can swallow what must follow: Lark's lexer takes the longest match."
     " Keep that text out of it, use a [lazy] rule, or write the grammar in GBNF"
 )
 
-Place = tuple[Row, frozenset[State]]  # the parser's row, and where the lexer is in each terminal that it may be reading
+
+def refuse_dead_ends(text: str, special: Mapping[int, str]) -> None:
+    """`special` has the names of the special tokens. Raises a `ValueError` that names the rule or terminal at fault."""
+    lark = read_lark(text)
+    lexer, skips_first = _lexer_of(lark, special), bool(lark.options.get("allow_initial_skip"))
+    parts = Parts(lark.rules, lexer, skips_first)
+    refuse_faults(parts, lexer)
+    check = _Check(parts, lexer)
+    if not check.passes(skips_first):
+        refuse_endless(lark.rules, ROOT)
+        if reason := check.reason():
+            raise ValueError(reason)
+        if any(MAYBE in references(rule) for rule in lark.rules.values()):
+            raise ValueError(f"its parameters take over {MAX_VALUES:,} values, so each rule needs an end without %if")
+        raise ValueError("an answer might never end from the rule start: what must follow matches nothing")
 
 
-def refuse_dead_ends(text: str) -> None:
-    """Raises a `ValueError` that names the rule or terminal at fault."""
-    if (lark := read_lark(text)) is None:
-        return
-    refuse_endless(lark.rules, "start")
-    reader = _Reader(lark)
-    graph = reader.explore()
-    unvisited = {target for targets in graph.values() for target in targets} - graph.keys()
-    good = leading_to([*unvisited, *filter(reader.may_end, graph)], graph)
-    # Many working grammars ignore a comment even where no line may end. An answer has no need to write one there.
-    if stuck := [place for place in graph if place not in good and not reader.is_in_comment(place)]:
-        raise ValueError(reader.explain(stuck))
+def _lexer_of(lark: Lark, special: Mapping[int, str]) -> Lexer:
+    used = dict.fromkeys(name for rule in lark.rules.values() for name in references(rule))
+    names = [END, JSON_SPACE, *(name for name in used if name not in lark.rules and name != MAYBE)]
+    reader = Terminals(lark, special)
+    terminals = [reader.read(name) for name in [*names, *lark.terminals.keys() & {IGNORED}]]
+    return Lexer(terminals, Automata(terminals, reader.beginning), bool(lark.options.get("ignore_once")))
 
 
-class _Reader:
-    def __init__(self, lark: Lark) -> None:
-        self._lark, self._budget = lark, Budget(MAX_WORK)
-        self._first_state = cache(lambda terminal: first_state(terminal, lark.terminals, self._budget))
-        self._row, self._moves = cache(self._new_row), cache(self._find_moves)
-        self._after, self._next_moves = cache(self._find_after), cache(self._find_next_moves)
-        self._ranks: dict[Row, int] = {}  # how many earlier rows allow the same terminals
-        self._alike = Counter[frozenset[str]]()
+class _Check:
+    def __init__(self, parts: Parts, lexer: Lexer) -> None:
+        self._parts, self._lexer = parts, lexer
+        readings = set(map(parts.reading, parts.used_leaves))
+        all_exits = {lexer.alphabet.all, *(exits for reading in readings for exits, _ in reading.states)}
+        self._bits = {exits: 4 << number for number, exits in enumerate(sorted(all_exits))}
+        self._needs = cache(
+            lambda leaf: _SKIPPING | union(self._bits[exits] for exits, _ in parts.reading(leaf).states)
+        )
+        self._offering = cache(lambda symbols: union(bit for exits, bit in self._bits.items() if exits & symbols))
+        self._entry, self._goals = cache(self._find_entry), Fixpoint(self._find_goal)
+        self._stuck: list[tuple[Leaf, int]] = []  # each leaf that misses its goal, with that
 
-    def explore(self) -> dict[Place, list[Place]]:
-        """The successors of each place that the budget lasts for. New parts come before deeper recursion."""
-        graph: dict[Place, list[Place]] = {}
-        with suppress(TooCostlyError):
-            start: Place = self._row(frozenset([START])), frozenset()
-            pending, seen = [(0, 0, start)], {start}
-            while pending:
-                place = heapq.heappop(pending)[-1]
-                targets = list(self._successors(place))
-                self._budget.spend(1 + len(place[1]) + len(targets))
-                graph[place] = targets
-                for target in targets:
-                    if target not in seen:
-                        seen.add(target)
-                        heapq.heappush(pending, (self._ranks[target[0]], len(seen), target))
-        return graph
+    def passes(self, skips_first: bool) -> bool:
+        whole = self._parts.root, union(self._bits.values()) | _SKIPPING
+        reachable([whole], self._check_row)
+        at_start = self._bits[self._lexer.alphabet.all] | (_SKIPPING if skips_first else 0)
+        return not (self._stuck or at_start & ~self._before(*whole))
 
-    def _successors(self, place: Place) -> Iterator[Place]:
-        row, states = place
-        if not states:  # Nothing is ignored before the first terminal.
-            yield from ((row, target) for target in self._moves(frozenset(map(self._first_state, row.after))))
-        yield from ((row, target) for target in self._going_on(states))
-        if after := self._after(place):
-            taken = self._taken(states)
-            yield from ((after, target) for target, symbols in self._next_moves(after).items() if symbols & ~taken)
+    def reason(self) -> str | None:
+        """Why it has not passed. A leaf that nothing at all can follow is stuck only because of a later one."""
+        lexer, parts = self._lexer, self._parts
+        for leaf, goal in self._stuck:
+            if goal & ~_SKIPPING:
+                missed = [others for exits, others in parts.reading(leaf).states if not goal & self._bits[exits]]
+                name, *rivals = lexer.names(1 << leaf.terminal) + lexer.names(union(missed) & ~(1 << leaf.terminal))
+                return _SWALLOWS.format(" or ".join([name, *rivals[:2]]) if missed else f"{name} and {IGNORED}d text")
+        following = union(parts.follow(leaf) for leaf, _ in self._stuck)
+        for leaf in parts.used_leaves:
+            if following & leaf.bit and not parts.reading(leaf).openers:
+                (name,) = lexer.names(1 << leaf.terminal)
+                return f"an answer might never end before {name}, which matches nothing, or is read as something else"
+        return None
 
-    def may_end(self, place: Place) -> bool:
-        """Whether the answer is whole here, or the lexer may also be in a terminal of which nothing is known."""
-        row = self._after(place) if place[1] else place[0]
-        allowed = self._with_ignored(place[0])
-        return bool(row and row.accepts) or any(self._first_state(terminal).is_unknown for terminal in allowed)
+    def _before(self, part: Part, goal: int) -> int:
+        """The goal where the part begins, given the one where it ends."""
+        if not goal or part.is_doubtful:
+            return 0
+        if isinstance(part, Leaf):
+            return 0 if self._needs(part) & ~goal else self._entry(part)
+        return self._goals((part, goal))
 
-    def is_in_comment(self, place: Place) -> bool:
-        """Whether it is within ignored text other than a space."""
-        spaced = {target for symbols, target in self._first_state(IGNORED).moves if symbols >> ord(" ") & 1}
-        return _names(place[1]) == {IGNORED} and place[1] != spaced
+    def _find_goal(self, key: tuple[Part, int]) -> int:
+        found = 0
+        for option in key[0].options:
+            goal = key[1]
+            for inner in reversed(option):
+                goal = self._before(inner, goal)
+            found |= goal
+        return found
 
-    def explain(self, stuck: list[Place]) -> str:
-        for place in stuck:
-            after, taken = self._after(place), self._taken(place[1])
-            if after and (lost := [symbols & taken for symbols in self._next_moves(after).values() if symbols & taken]):
-                greedy = (state for state in place[1] if any(symbols & lost[0] for symbols, _ in state.moves))
-                return _SWALLOWS.format(min(_names(greedy)))
-        where = f"after {min(_names(stuck[-1][1]))}" if stuck[-1][1] else "from the rule start"
-        return f"an answer could never end {where}: what must follow matches nothing, or is read as another terminal"
+    def _find_entry(self, leaf: Leaf) -> int:
+        """The sets of exits that lead into the leaf, at once or by way of ignored text."""
+        lexer, rivals, symbols = self._lexer, self._parts.rivals(leaf), self._parts.reading(leaf).openers
+        if not lexer.can_follow_skipped(leaf.terminal, rivals):
+            return self._offering(symbols)
+        if lexer.names(skipped := rivals & lexer.skipped) == [IGNORED]:  # JSON's white space would take its place.
+            symbols |= lexer.read(next(members(skipped)), rivals).openers
+        return self._offering(symbols) | _SKIPPING
 
-    def _new_row(self, kernel: frozenset[Item]) -> Row:
-        row = Row(kernel, self._lark.rules, lambda terminal: self._first_state(terminal).accepts, self._budget)
-        self._ranks[row] = self._alike[terminals := frozenset(row.after)]
-        self._alike[terminals] += 1
-        return row
+    def _check_row(self, key: tuple[Part, int]) -> list[tuple[Part, int]]:
+        """Checks the leaves that can begin a part, and returns the parts that begin later within it.
 
-    def _find_after(self, place: Place) -> Row | None:
-        """The parser's row if the lexer ends a terminal here."""
-        row, states = place
-        matched = {state.terminal for state in states if state.accepts}
-        matched = matched & self._lark.lazy or matched
-        if IGNORED in matched:
-            return row
-        return self._row(frozenset(item for name in matched for item in row.after[name])) if matched else None
+        A part that begins here in several ways, as a left recursive one does, may end in any of them.
+        """
+        goals, pending = dict([key]), [key[0]]
+        for part in pending:
+            for inner, goal in self._openings(part, goals[part]):
+                if inner not in goals or goal & ~goals[inner]:
+                    goals[inner] = goals.get(inner, 0) | goal
+                    pending.append(inner)
+        leaves = {leaf: goal for leaf, goal in goals.items() if isinstance(leaf, Leaf)}
+        good = union(1 << leaf.terminal for leaf, goal in leaves.items() if not self._needs(leaf) & ~goal)
+        self._stuck += [(leaf, goal) for leaf, goal in leaves.items() if not self._can_end(leaf, goal, good)]
+        return [(option[1], goal) for part, goal in goals.items() for option in part.options if len(option) == 2]
 
-    def _find_next_moves(self, row: Row) -> dict[frozenset[State], int]:
-        """The moves that begin a terminal in this row."""
-        return self._moves(frozenset(map(self._first_state, self._with_ignored(row))))
+    def _openings(self, part: Part, goal: int) -> Iterator[tuple[Part, int]]:
+        """The parts that begin where this one does, each with its goal."""
+        for option in filter(None, part.options):
+            yield option[0], self._before(option[1], goal) if len(option) == 2 else goal
+            if len(option) == 2 and self._before(option[0], _PROBE):
+                yield option[1], goal
 
-    def _with_ignored(self, row: Row) -> list[str]:
-        return [*row.after, IGNORED] if row.after and IGNORED in self._lark.terminals else [*row.after]
-
-    def _find_moves(self, states: frozenset[State]) -> dict[frozenset[State], int]:
-        return by_symbol((move for state in states for move in state.moves), self._budget)
-
-    def _going_on(self, states: frozenset[State]) -> dict[frozenset[State], int]:
-        """The moves within the present terminals. There are none once a lazy one has matched."""
-        has_ended = any(state.accepts and state.terminal in self._lark.lazy for state in states)
-        return {} if has_ended else self._moves(states)
-
-    def _taken(self, states: frozenset[State]) -> int:
-        return reduce(or_, self._going_on(states).values(), 0)
-
-
-def _names(states: Iterable[State]) -> set[str]:
-    return {state.terminal[:100] for state in states}
+    def _can_end(self, leaf: Leaf, goal: int, good: int) -> bool:
+        """Whether each of its states meets the goal, or is also within one of the `good` terminals beside it."""
+        if not self._needs(leaf) & ~goal:
+            return True
+        states = [(self._bits[exits], others) for exits, others in self._parts.reading(leaf).states]
+        if states and self._parts.skips_after(leaf):
+            states.append((_SKIPPING, 1 << leaf.terminal))
+        return all(goal & bit or others & good for bit, others in states)

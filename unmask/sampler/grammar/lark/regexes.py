@@ -1,13 +1,14 @@
 """Reads a regex in Rust's syntax into a tree. Only llguidance is asked what a class or an escape stands for."""
 
 import re
+import sys
 from collections import deque
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
 
-from unmask.sampler.grammar.gbnf.syntax import Node, Ranges
+from unmask.sampler.grammar.gbnf.syntax import Character, Node, Sequence
 from unmask.sampler.grammar.lark.syntax import read_choice
-from unmask.sampler.grammar.limits import byte_matcher
+from unmask.sampler.grammar.limits import Bytes, new_matcher
 
 _PIECE = re.compile(
     r"(?P<open>\((?:\?P?<\w+>|\?(?P<flags>[\w-]*)[:)])?)"
@@ -18,17 +19,24 @@ _PIECE = re.compile(
     r"|\\[pPxuU]\{[^}]*\}|\\[pP].|\\x..|\\u.{4}|\\U.{8}|\\?.",  # any other character
     re.DOTALL,
 )
+_VERBOSE = re.compile(r"\(\?\w*x[^x]*$")  # settings that leave the flag x on
+_BLANK = re.compile(r"\s|#.*")  # what that flag skips
 _LITERAL = re.compile(r"/(\w|[^\0-\x7f])/")
+# What may make a regex tell apart two characters beyond ASCII: such a character, the flag i, or such an escape.
+_UNICODE = re.compile(r"[^\0-\x7f]|\(\?\w*i|\\[dDsSwWpPxuU]")
+
+_SHORT, _BLOCK = 2**11, 2**12  # the characters of up to two bytes, and those that differ only in their last two
 
 
 def read_regex(pattern: str, flags: str, character: Callable[[str], Node]) -> Node:
     """`character` gives the node of a regex for one character. Raises a `ValueError` for what it cannot read."""
     tokens: deque[str | Node] = deque()
-    settings = [f"(?{flags})" if flags else ""]  # of each open group
-    for found in _PIECE.finditer(pattern):
-        if "x" in settings[-1]:
-            raise ValueError("the flag x is not read")
-        if found["open"]:
+    settings, start = [f"(?{flags})" if flags else ""], 0  # of each open group
+    while found := _PIECE.match(pattern, start):
+        start = found.end()
+        if _VERBOSE.search(settings[-1]) and (blank := _BLANK.match(pattern, found.start())):
+            start = blank.end()
+        elif found["open"]:
             own = settings[-1] + (f"(?{found['flags']})" if found["flags"] else "")
             if found[0].endswith(")"):
                 settings[-1] = own
@@ -41,22 +49,43 @@ def read_regex(pattern: str, flags: str, character: Callable[[str], Node]) -> No
         elif found["operator"]:
             tokens.append(found["operator"])
         else:
-            tokens.append(read_choice(deque()) if found["anchor"] else character(f"/{settings[-1]}{found[0]}/"))
+            tokens.append(Sequence(()) if found["anchor"] else character(f"/{settings[-1]}{found[0]}/"))
     return read_choice(tokens)
 
 
 @lru_cache(4096)
-def first_bytes(character: str) -> tuple[Ranges, Ranges]:
-    """The ASCII that a regex or range for one character matches, and the bytes that begin its longer characters."""
-    if literal := _LITERAL.fullmatch(character):  # To ask takes far longer.
-        bits = 1 << literal[1].encode()[0]
-    elif (matcher := byte_matcher(f"start: {character}")).is_error():
-        raise ValueError(f"{character} is not one character")
-    else:
-        bits = int.from_bytes(matcher.compute_bitmask(), "little") >> 1
-    flags = f"{bits:b}"[::-1]  # one for each byte
-    return _runs(flags, 0, 128), _runs(flags, 128, 255)
+def character_of(written: str) -> Character:
+    """The node of a Lark regex or range for one character, with its ranges in order."""
+    if literal := _LITERAL.fullmatch(written):  # To ask takes far longer.
+        return Character(((ord(literal[1]), ord(literal[1])),))
+    flags = "".join(_flags(written))
+    return Character(tuple((run.start(), run.end() - 1) for run in re.finditer("1+", flags)))
 
 
-def _runs(flags: str, start: int, end: int) -> Ranges:
-    return tuple((run.start(), run.end() - 1) for run in re.compile("1+").finditer(flags, start, end))
+def _flags(written: str) -> Iterator[str]:
+    """A 0 or 1 for each code point, from llguidance's masks over the tokens of `_endings`."""
+    start = new_matcher(_endings().compiled, f'%llguidance {{"no_forcing": true}}\nstart: {written}')
+    if start.is_error():
+        raise ValueError(f"{written} is not one character")
+
+    def allowed(lead: bytes, first: int, count: int) -> str:
+        matcher = start.deep_copy()
+        if matcher.try_consume_tokens(_endings()(lead)) < len(lead):
+            return "0" * count
+        mask = int.from_bytes(matcher.compute_bitmask(), "little") >> 1 + first & (1 << count) - 1
+        return f"{mask:0{count}b}"[::-1]
+
+    yield allowed(b"", 0, 128) + (short := allowed(b"", 256, _SHORT - 128))
+    if not _UNICODE.search(written):
+        yield short[0] * (sys.maxunicode + 1 - _SHORT)
+        return
+    for last in range(_BLOCK - 1, sys.maxunicode + 1, _BLOCK):
+        block = allowed(chr(last).encode(errors="surrogatepass")[:-2], 128 + _SHORT, _BLOCK)
+        yield block[_SHORT:] if last < _BLOCK else block
+
+
+@cache
+def _endings() -> Bytes:
+    """After the single bytes, it has each character of two bytes, and then each last two bytes of a longer one."""
+    pairs = (bytes([0x80 | number >> 6, 0x80 | number & 63]) for number in range(_BLOCK))
+    return Bytes(1, {0: "</s>"}, [*(chr(code).encode() for code in range(128, _SHORT)), *pairs])

@@ -1,133 +1,155 @@
-"""Makes a deterministic automaton of each terminal in a Lark grammar.
-
-A set of symbols is the bits of a number. The first 256 symbols are bytes, and each later one stands for text that only
-one thing can read: a special token, the inside of `%json`, a terminal that is too large or strange to follow, or what
-comes after the first byte of a character. The lexer ends a terminal or goes on with it by that first byte alone.
-"""
+"""Reads each terminal of a Lark grammar into a tree over characters."""
 
 import json
 import re
+import sys
 from collections import deque
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
-from zlib import crc32
 
-from unmask.sampler.grammar.gbnf.syntax import Character, Choice, Node, Sequence
-from unmask.sampler.grammar.graph import Budget, TooCostlyError, by_symbol, leading_to, reachable
-from unmask.sampler.grammar.lark.regexes import first_bytes, read_regex
-from unmask.sampler.grammar.lark.syntax import read_choice
-from unmask.sampler.grammar.stacks import Stack, next_characters
+from unmask.sampler.grammar.gbnf.syntax import Character, Choice, Node, Repeat, Sequence, gaps
+from unmask.sampler.grammar.graph import reachable
+from unmask.sampler.grammar.lark.regexes import character_of, read_regex
+from unmask.sampler.grammar.lark.syntax import IGNORED, Lark, read_choice
+from unmask.sampler.grammar.limits import byte_matcher
 
-MAX_STATES = 300
+MAX_COUNT = 100  # A terminal with a higher count is not followed exactly.
 
-_NUMBER = r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
-_IMPORTED = {"DIGIT": "[0-9]", "INT": "[0-9]+", "SIGNED_INT": "[+-]?[0-9]+", "NUMBER": _NUMBER}
-_IMPORTED |= {"SIGNED_NUMBER": f"[+-]?{_NUMBER}", "LETTER": "[A-Za-z]", "WORD": "[A-Za-z]+"}
-_IMPORTED |= {"CNAME": "[A-Za-z_][A-Za-z0-9_]*", "WS": r"[ \t\f\r\n]+", "WS_INLINE": r"[ \t]+", "NEWLINE": r"(\r?\n)+"}
+END = "the end"  # the terminal that follows `start`
+JSON_SPACE = "JSON's white space"  # llguidance skips it between two `%json`, as it does what is ignored
 
-_Stacks = frozenset[tuple[int, Stack]]  # each with the number of its side of the terminal's `&`
+# Code points past Unicode stand for what is not text: the end of the answer, all of a JSON object or array after its
+# first bracket, a byte that is not UTF-8, which only `~` matches, and then each token by its id.
+END_CODE, JSON_CODE, INVALID_CODE, TOKEN_CODE = range(sys.maxunicode + 1, sys.maxunicode + 5)
+LAST_CODE = 2**32
+ANY_TEXT = Character(((0, sys.maxunicode),))
 
-
-@dataclass(slots=True, eq=False)
-class State:
-    """A place in a terminal. Each of its moves is a set of symbols, and a place from which the terminal can end."""
-
-    terminal: str
-    accepts: bool
-    moves: list[tuple[int, "State"]] = field(default_factory=list)
-    is_unknown: bool = False  # the terminal may match any text
-
-
-def first_state(terminal: str, definitions: dict[str, list[str]], budget: Budget) -> State:
-    with suppress(ValueError, RecursionError, TooCostlyError):
-        return _automaton(terminal, definitions, budget)
-    opaque = State(terminal, False, [(1 << _own_symbol(terminal), State(terminal, True))])
-    schema = json.loads(terminal.removeprefix("%json")) if terminal.startswith("%json") else None
-    if isinstance(schema, dict) and (opener := {"object": "{", "array": "["}.get(str(schema.get("type")))):
-        return State(terminal, False, [(1 << ord(opener), opaque)])
-    opaque.is_unknown = not terminal.startswith("<")  # A special token is no text.
-    return opaque
+_INT, _DECIMAL = "[0-9]+", r"([0-9]+\.[0-9]*|\.[0-9]+)"
+_EXPONENT = f"[eE][+-]?{_INT}"
+_FLOAT = f"({_DECIMAL}({_EXPONENT})?|{_INT}{_EXPONENT})"
+_COMMON = {"INT": _INT, "DECIMAL": _DECIMAL, "_EXP": _EXPONENT, "FLOAT": _FLOAT, "NUMBER": f"({_INT}|{_FLOAT})"}
+_COMMON |= {f"SIGNED_{name}": f"[+-]?{_COMMON[name]}" for name in ("INT", "FLOAT", "NUMBER")}
+_COMMON |= {"DIGIT": "[0-9]", "HEXDIGIT": "[0-9A-Fa-f]", "LCASE_LETTER": "[a-z]", "UCASE_LETTER": "[A-Z]"}
+_COMMON |= {"LETTER": "[A-Za-z]", "WORD": "[A-Za-z]+", "CNAME": "[A-Za-z_][A-Za-z0-9_]*"}
+_COMMON |= {"WS": r"[ \t\f\r\n]+", "WS_INLINE": r"[ \t]+", "CR": r"\r", "LF": r"\n", "NEWLINE": r"(\r?\n)+"}
+_COMMON |= {"SH_COMMENT": "#.*", "CPP_COMMENT": r"\/\/.*", "SQL_COMMENT": "--.*"}
+_COMMON |= {"C_COMMENT": r"\/\*([^*]|\*+[^*\/])*\*+\/", "ESCAPED_STRING": r'"(\\.|[^"\\])*"'}
 
 
-def _automaton(terminal: str, definitions: dict[str, list[str]], budget: Budget) -> State:
-    """Raises a `ValueError` for a terminal that it cannot follow."""
-    sides, room = _sides(_tokens(terminal, definitions, budget)), Budget(MAX_STATES)
+@dataclass(frozen=True, slots=True, eq=False)
+class Terminal:
+    name: str
+    tree: Node
+    is_exact: bool = True  # Otherwise the tree matches more than the terminal does.
+    is_literal: bool = False
+    is_lazy: bool = False  # It ends at its first match, and so does any other that is being read.
+    max_tokens: int = 0  # after which it is cut off, if not 0
+    is_json: bool = False
+    is_token: bool = False
+    takes_text: bool = False  # It names tokens that are text, which no other terminal then gets.
 
-    @cache
-    def step(stacks: _Stacks) -> tuple[State, dict[_Stacks, int]]:
-        room.spend(1)
-        state, moves = State(terminal, accepts=True), []
-        for side, (_, is_negated) in enumerate(sides):
-            characters, may_end = next_characters((stack for own, stack in stacks if own == side), {}, budget)
-            state.accepts &= may_end != is_negated
-            moves += [(_symbols(character), (side, after)) for character, after in characters]
-        return state, by_symbol(moves, budget)
-
-    start: _Stacks = frozenset((side, ((tree, 0),)) for side, (tree, _) in enumerate(sides))
-    graph = {stacks: step(stacks)[1] for stacks in reachable([start], lambda stacks: step(stacks)[1])}
-    useful = leading_to((stacks for stacks in graph if step(stacks)[0].accepts), graph)
-    if len(sides) > 1 and not useful:
-        raise ValueError("its sides may share characters beyond ASCII")
-    for state, after in map(step, useful):
-        state.moves = [(symbols, step(stacks)[0]) for stacks, symbols in after.items() if stacks in useful]
-    return step(start)[0]
+    @property
+    def is_skipped(self) -> bool:
+        return self.name in (IGNORED, JSON_SPACE)
 
 
-def _sides(tokens: deque[str | Node]) -> list[tuple[Choice, bool]]:
-    """Reads the form `A & ~B & C`: each side, and whether it is negated."""
-    sides = [(read_choice(tokens), False)]
-    while tokens:
-        tokens.popleft()
-        is_negated = tokens[0] == "~" and bool(tokens.popleft())
-        sides.append((read_choice(tokens), is_negated))
-    for tree, is_negated in sides if len(sides) > 1 else ():
-        match tree.items:  # `|` binds more loosely than `&`, and `~` more tightly than a sequence.
-            case (Sequence(items),) if len(items) == 1 or not is_negated:
-                pass
-            case _:
-                raise ValueError("it is not of this form")
-    return sides
+class Terminals:
+    def __init__(self, lark: Lark, special: Mapping[int, str]) -> None:
+        self._lark, self._special = lark, special
+        self._definitions = lark.terminals | {name: [f"/{_COMMON[own]}/"] for name, own in lark.imports.items()}
+        self._definitions[JSON_SPACE] = [r"/[ \t\n\r]+/"]
+        self._tree = cache(self._read_tree)
+
+    def read(self, name: str) -> Terminal:
+        if name == END:
+            return Terminal(name, _code(END_CODE), is_literal=True)
+        if name.startswith("%json"):
+            return Terminal(name, _json_tree(name), is_exact=False, is_json=True)
+        if name.startswith("<"):
+            return self._token(name)
+        max_tokens, is_lazy = self._lark.max_tokens.get(name, 0), name in self._lark.lazy
+        is_literal = name[0] == '"' and not name.endswith("i")
+        return Terminal(name, self._tree(name), not max_tokens, is_literal, is_lazy, max_tokens)
+
+    def beginning(self, terminal: Terminal) -> tuple[int, bool]:
+        """The bytes that can begin a terminal of text, as bits, and whether it can be empty. llguidance is asked."""
+        if terminal.is_json:
+            schema = json.loads(terminal.name.removeprefix("%json"))
+            kind = schema.get("type") if isinstance(schema, dict) else None
+            if kind in ("object", "array"):  # This spares a second compilation.
+                return 1 << ord("{" if kind == "object" else "["), False
+            source = f"start: {terminal.name}"
+        else:
+            used = reachable([terminal.name], lambda name: self._definitions.get(name, ()))
+            names = {name: f"T{number}" for number, name in enumerate(used) if name in self._definitions}
+            lines = [["start:", terminal.name], *([f"{names[name]}:", *self._definitions[name]] for name in names)]
+            source = "\n".join(" ".join(names.get(token, token) for token in line) for line in lines)
+        matcher = byte_matcher(source)
+        can_be_empty = matcher.is_accepting()
+        return int.from_bytes(matcher.compute_bitmask(), "little") >> 1 & 2**256 - 1, can_be_empty
+
+    def _token(self, name: str) -> Terminal:
+        if not name.startswith("<["):
+            spans = [(token, token) for token, own in self._special.items() if own == name]
+        else:
+            listed = (span.strip("-").split("-") for span in re.findall(r"[\d-]+", name))
+            spans = sorted((int(span[0]), int(span[-1])) for span in listed)
+        takes_text = name[2] in "*^" or not all(n in self._special for a, b in spans for n in range(a, b + 1))
+        if name[2] in "*^":
+            spans = gaps(spans, LAST_CODE - TOKEN_CODE)
+        tree: Node = Character(tuple((TOKEN_CODE + first, TOKEN_CODE + last) for first, last in spans if first <= last))
+        tree = Choice((tree, ANY_TEXT)) if takes_text else tree
+        return Terminal(name, tree, is_lazy=True, is_token=True, takes_text=takes_text)
+
+    def _read_tree(self, token: str) -> Node:
+        if token in self._definitions:
+            pieces = self._definitions[token]
+            return read_choice(deque(each if each[0] in "()[]|&~*+?{" else self._tree(each) for each in pieces))
+        if token.startswith("%regex"):  # substrings of the texts that it lists
+            (texts,) = json.loads(token.removeprefix("%regex")).values()
+            return _some_of(Choice(tuple(map(_character, dict.fromkeys("".join(texts))))), is_finite=True)
+        try:
+            return _written_tree(token)
+        except ValueError:  # classes that are nested three deep
+            return _some_of(ANY_TEXT, is_finite=False)
 
 
-def _tokens(terminal: str, definitions: dict[str, list[str]], budget: Budget) -> deque[str | Node]:
-    """The terminal's operators, and the tree of each name, string and regex between them."""
-
-    def tree(token: str) -> Node:
-        budget.spend(len(token))
-        if token in definitions:
-            if len(sides := _sides(_tokens(token, definitions, budget))) > 1:
-                raise ValueError("an & within a name")
-            return sides[0][0]
-        if token in _IMPORTED:
-            return read_regex(_IMPORTED[token], "", _character)
-        if token.startswith("/"):
-            pattern, flags = token[1:].rsplit("/", 1)
-            return read_regex(pattern, flags, _character)
-        if string := re.fullmatch(r'"((?:[^"\\]|\\.)*)"(i?)', token):
-            text = json.loads('"' + re.sub(r"\\(x)|\\.", lambda it: r"\u00" if it[1] else it[0], string[1]) + '"')
-            escaped = re.sub(r"(?=\W)[\0-\x7f]", lambda mark: rf"\x{ord(mark[0]):02x}", text)
-            return read_regex(escaped, string[2], _character)
-        if token.startswith('"'):  # a range
-            return _character(token)
-        raise ValueError("it is a special token, a schema or a rule with options")
-
-    tokens = definitions.get(terminal, [terminal])
-    return deque(token if token[0] in "()[]|&~*+?{" else tree(token) for token in tokens)
+def _written_tree(token: str) -> Node:
+    """The tree of a regex, a string or a range."""
+    if token.startswith("/"):
+        pattern, flags = token[1:].rsplit("/", 1)
+        return read_regex(pattern, flags, character_of)
+    if not (string := re.fullmatch(r'"((?:[^"\\]|\\.)*)"(i?)', token)):
+        return character_of(token)
+    text = json.loads('"' + re.sub(r"\\(x)|\\.", lambda it: r"\u00" if it[1] else it[0], string[1]) + '"')
+    if string[2]:
+        return Sequence(tuple(_in_any_case(character) for character in text))
+    return Sequence(tuple(map(_character, text)))
 
 
-def _character(written: str) -> Node:
-    """The tree of a regex or range for one character, over symbols."""
-    in_ascii, leads = first_bytes(written)
-    if not leads:
-        return Character(in_ascii)
-    rest = _own_symbol(written)
-    return Choice((Character(in_ascii), Sequence((Character(leads), Character(((rest, rest),))))))
+def _in_any_case(character: str) -> Character:
+    return character_of(f"/(?i){character}/") if character.lower() != character.upper() else _character(character)
 
 
-def _symbols(character: Character) -> int:
-    return sum((2 << last) - (1 << first) for first, last in character.ranges)
+def _json_tree(token: str) -> Node:
+    """Any JSON value. Those that the schema has none of are told by their first character."""
+    schema = json.loads(token.removeprefix("%json"))
+    is_integer = isinstance(schema, dict) and schema.get("type") == "integer"
+    number = rf"-?{_INT}" if is_integer else rf"-?{_INT}(\.{_INT})?({_EXPONENT})?"
+    scalar = read_regex(f"{number}|{_COMMON['ESCAPED_STRING']}|true|false|null", "", character_of)
+    return Choice((scalar, Sequence((character_of(r"/[{\[]/"), _code(JSON_CODE)))))
 
 
-def _own_symbol(text: str) -> int:
-    return 256 + crc32(text.encode()) % 4096
+def _some_of(characters: Node, is_finite: bool) -> Node:
+    """Stands for unknown texts of these characters. Its count is too high to follow, so it is read as any count."""
+    return Repeat(Repeat(characters, 0, 1), MAX_COUNT + 1, MAX_COUNT + 1 if is_finite else None)
+
+
+def _character(character: str) -> Character:
+    return _code(ord(character))
+
+
+@cache
+def _code(code: int) -> Character:
+    return Character(((code, code),))

@@ -1,146 +1,16 @@
-"""An accepted grammar has no dead end, and a grammar that is refused for one has one."""
+"""An accepted schema has no dead end, and one that is refused for an endless $ref has no value."""
 
 import json
 import random
-import time
 from collections import Counter
 
 import pytest
 from jsonschema import Draft202012Validator
 
-from tests.sampler.grammar.support import constraint_of
-from unmask import ParameterError, StructuredOutputsParams
-from unmask.protocol.tools.formats import GEMMA, PLAIN, QWEN, XML
-from unmask.protocol.tools.grammar import calls_grammar
+from unmask import StructuredOutputsParams
 from unmask.sampler.grammar import patterns, recursion
-from unmask.sampler.grammar.lark.ends import refuse_dead_ends
 from unmask.sampler.grammar.limits import byte_matcher, complaint, rehearse
 from unmask.sampler.grammar.source import source_of
-
-LETTERS = "abé "
-TERMINALS = ['"a"', '"b"', '"ab"', '"é"', '"b a"', "/a+/", "/[ab]+/", "/[bé]*/", "/(ab)+/", "/[ab]*é/", "/a|b{2}/"]
-TERMINALS += ["/[a ]{1,2}/", "/[a&&b]/", "NO_BB", "until_b"]
-NAMED = '\nNO_BB: /[ab]+/ & ~/[ab]*bb[ab]*/\nuntil_b[lazy]: /[ab ]*/ "b"\n'
-
-
-def random_lark(rng):
-    def expression(depth):
-        kind = rng.choice(["{} {}", "{} {}", "({} | {})", "({})*", "({})+", "[{}]", None]) if depth else None
-        if kind is None:
-            return rng.choice([*TERMINALS, "start", "other", "other"])
-        return kind.format(expression(depth - 1), expression(depth - 1))
-
-    ignored = rng.choice(["", "", '%ignore " "'])
-    return f"start: {expression(2)}\nother: {expression(1)}\n  | {expression(1)}{NAMED}{ignored}"
-
-
-def continuations(matcher):
-    for letter in LETTERS:
-        after, tokens = matcher.deep_copy(), [1 + byte for byte in letter.encode()]
-        if after.try_consume_tokens(tokens) == len(tokens):
-            yield after
-
-
-def can_end(matcher, rng):
-    """Random walks, by llguidance alone."""
-    for _ in range(150):
-        walker = matcher
-        for _ in range(24):
-            if walker.is_accepting():
-                return True
-            if not (ways := list(continuations(walker))):
-                break
-            walker = rng.choice(ways)
-    return False
-
-
-def gets_stuck(matcher, rng, length):
-    return not can_end(matcher, rng) or (length and any(gets_stuck(m, rng, length - 1) for m in continuations(matcher)))
-
-
-@pytest.mark.slow
-def test_a_random_lark_grammar_is_refused_just_if_llguidance_can_get_stuck_in_it(count=60):
-    outcomes = Counter()
-    for rng in map(random.Random, range(count)):
-        grammar = random_lark(rng)
-        try:
-            refuse_dead_ends(grammar)
-        except ValueError as error:
-            outcomes["swallows" in str(error)] += 1
-            assert "can never end" in str(error) or gets_stuck(byte_matcher(grammar), rng, 5), grammar
-        else:
-            outcomes[None] += 1
-            assert not gets_stuck(byte_matcher(grammar), rng, 3), grammar
-    assert len(outcomes) == 3
-
-
-@pytest.mark.parametrize(
-    ("grammar", "words"),
-    [
-        ('start: /[a-z.]+/ "."', "after /[a-z.]+/, which swallows"),
-        ('start: TEXT %json {"type": "object"}\nTEXT: /(.|\\n)*/', "after TEXT, which swallows"),
-        ('start: "(" start ")" | word "x"\nword: WORD\n%import common.WORD', "after WORD, which swallows"),
-        ('start: /(?s:.+)/ "/ \\n\\t-#&~<\\\\\\x00"', "swallows"),
-        ('start: line* "END" "!"\nline: /[A-Z!]+/ "\\n"', "after /[A-Z!]+/, which swallows"),
-        ('start: /(?i:[a-z])+/ "A".."F"', "swallows"),
-        ('start: /[^。]+/ "。"', "swallows"),  # Other characters begin with the same byte.
-        ('start: "a" "\\n" "b"\n%ignore /\\s+/', "after %ignore, which swallows"),
-        ('start: "a" "→" "b"\n%ignore /\\s+/', "after %ignore"),  # Some white space begins with the same byte.
-        ('start: "a" | "b" /c*/ NONE\nNONE: /[a&&b]/', "matches nothing"),
-        ('start: "a" | "b" loop\nloop: /c+/ "d" loop', "the rule loop can never end"),
-    ],
-)
-def test_a_dead_end_in_lark_is_refused_by_name(llm_of, grammar, words):
-    with pytest.raises(ParameterError, match="never end") as caught:
-        constraint_of(llm_of("sdar"), {"grammar": grammar})
-    assert words in str(caught.value)
-
-
-SUMS = """?start: sum
-?sum: product | sum "+" product -> add
-product: atom ("*" atom)~0..3  // a comment
-atom: NUMBER | "-" atom
-    | "(" sum ")"
-%import common (NUMBER, WS)
-%ignore WS
-"""
-
-
-@pytest.mark.parametrize(
-    ("grammar", "text"),
-    [
-        (SUMS, "1.5 + -(2*3)"),
-        ('start: /[a-z.]{1,3}/ "."', "abc."),
-        ('start: /[a-z]+/ /[a-z]+/ "!"\n%ignore " "', "ab c!"),
-        ('start: text %json {"type": "object"}\ntext[suffix="<call>"]: /(?s:.*)/', "Hi<call>{}"),
-        ('start: "a" "→" "b"\n%ignore /[ —]/', "a → b"),
-        ('start: ("a" "=" "b" "\\n")+ "."\n%ignore /#[^\\n]*/', "a=b# a comment\n."),
-        ('start: a::0\na::_: "x" a::set_bit(0) %if bit_clear(0) | "y" %if bit_set(0)', "xy"),
-        ('start: /[a-z]+/ "x" | "1" | LONG "."\nLONG: /[a-z]{1,400}/ /[a-z]*/', "abc."),  # LONG is too large to follow.
-        ('start: /[a-z]+/ "x" | word "."\nword[max_tokens=50]: /[a-z]+/', "abc."),
-    ],
-)
-def test_lark_that_only_looks_like_a_dead_end_is_enforced(llm_of, grammar, text):
-    constraint = constraint_of(llm_of("sdar"), {"grammar": grammar})
-    assert constraint.accepts(text) and not constraint.accepts(text[:-1])
-
-
-def test_a_slow_machine_finds_the_same_dead_ends(monkeypatch):
-    hours = iter(range(0, 10**12, 3600))
-    for clock in ("process_time", "thread_time", "perf_counter", "monotonic"):
-        monkeypatch.setattr(time, clock, lambda: next(hours))
-    with pytest.raises(ValueError, match="swallows"):
-        refuse_dead_ends(SUMS.replace("NUMBER |", 'NUMBER | "f" "(" /(?s:.+)/ ")" |'))
-
-
-@pytest.mark.parametrize("form", [QWEN, GEMMA, XML, PLAIN], ids=["Qwen", "Gemma", "XML", "plain"])
-@pytest.mark.parametrize("otherwise", [None, "text"])
-def test_the_grammars_of_tool_calls_pass_the_check_that_requests_skip(form, otherwise):
-    schema = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"enum": ["x", "xy"]}, "c": {}}}
-    grammar = calls_grammar(form, {"f": schema | {"additionalProperties": False}}, True, otherwise, {})
-    refuse_dead_ends(grammar)
-    with pytest.raises(ValueError, match="never end"):
-        refuse_dead_ends(grammar.replace("\ncalls: ", "\ncalls: /(?s:.+)/ "))
 
 
 def link(to):

@@ -1,0 +1,45 @@
+"""Refuses the Lark grammars under which llguidance fails on some valid text, which ends an answer with `error`."""
+
+from unmask.sampler.grammar.graph import members, reachable, union
+from unmask.sampler.grammar.lark.lexer import Lexer
+from unmask.sampler.grammar.lark.parts import Leaf, Parts
+from unmask.sampler.grammar.lark.syntax import IGNORED
+
+
+def refuse_faults(parts: Parts, lexer: Lexer) -> None:
+    """Raises a `ValueError` that names the terminal."""
+    for leaf in parts.used_leaves:
+        terminal, rivals = lexer.terminals[leaf.terminal], parts.rivals(leaf)
+        if terminal.is_json and IGNORED in lexer.names(rivals):
+            raise ValueError(
+                f"an answer could not go on after {IGNORED}d text where %json or another terminal may come next."
+                " Write that space into the rules"
+            )
+        near = members(lexer.near(leaf.terminal, rivals))
+        if terminal.max_tokens and any(_can_stop(lexer, rival, terminal.max_tokens) for rival in near):
+            raise ValueError(
+                f"an answer could not go on if {terminal.name} reached its max_tokens just as another terminal ends."
+                " Let them begin differently"
+            )
+        if terminal.is_lazy and _matches_too_soon(leaf, parts, lexer):
+            raise ValueError(
+                f"an answer could not go on if the lazy rule {terminal.name} matched the very character that ends the"
+                " terminal before it. Let it need two characters, or put a fixed string before it"
+            )
+
+
+def _can_stop(lexer: Lexer, terminal: int, tokens: int) -> bool:
+    """Whether it may have a match of so many tokens to which nothing can be added."""
+    if lexer.terminals[terminal].is_literal:
+        return len(lexer.terminals[terminal].name[1:-1].encode()) >= tokens
+    states = reachable([lexer.start(1 << terminal)], lambda state: (after for _, after in state.moves))
+    return lexer.automata[terminal].is_finite or not all(state.moves for state in states)
+
+
+def _matches_too_soon(leaf: Leaf, parts: Parts, lexer: Lexer) -> bool:
+    if not (sudden := parts.reading(leaf).sudden):
+        return False
+    rivals = parts.rivals(leaf)
+    earlier = [parts.reading(other) for other in parts.used_leaves if parts.follow(other) & leaf.bit]
+    earlier += [lexer.read(skipped, rivals) for skipped in members(rivals & lexer.skipped)]
+    return bool(sudden & union(reading.ended_by for reading in earlier))
