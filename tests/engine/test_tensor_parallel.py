@@ -64,12 +64,15 @@ def test_the_conformance_cases_with_one_message_for_each_part_of_a_forward(monke
 
 
 @pytest.mark.slow
-def test_experts_and_then_ctrl_c_in_a_forward_after_which_the_ranks_are_never_used(monkeypatch):
+def test_experts_and_then_ctrl_c_which_ends_the_ranks_only_inside_a_part_of_a_forward(monkeypatch):
     def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
     cases, threads = load_cases("llada2"), torch.get_num_threads()
     with two_ranks(DATA / "llada2") as llm:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(llm.engine.runner, "finish", interrupt)
+            llm.generate([[5] * 200])
         assert_conforms(cases, run_cases(llm, cases))
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(llm.engine.runner.model, "first_part", interrupt)

@@ -236,7 +236,7 @@ class ParallelRunner(Runner):
             return super().execute_rest(begun, read)
 
     @contextmanager
-    def with_other_ranks(self, call: Callable[..., object] | None) -> Iterator[None]:
+    def with_other_ranks(self, call: Callable[..., object]) -> Iterator[None]:
         with self._in_lockstep(GenerationError):
             self.ranks.send(call)
             yield

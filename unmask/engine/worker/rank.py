@@ -18,7 +18,9 @@ import torch
 from unmask.config.engine import EngineConfig
 from unmask.engine.weights import WeightControl
 from unmask.engine.worker.memory_check import require_room
+from unmask.engine.worker.packing import Packed
 from unmask.engine.worker.parallel import Group
+from unmask.engine.worker.read_rows import ReadRows
 from unmask.engine.worker.runner import Runner
 from unmask.engine.worker.start import kernels_for
 from unmask.engine.worker.warm_up import make_ready
@@ -45,15 +47,19 @@ def follow(link: Connection, group: Group, config: EngineConfig, folder: ModelFo
             if callable(message := link.recv()):
                 message(weights)
                 group.min(0)  # Rank 0 waits for this.
-                continue
-            packed, lengths = message  # `lengths` has the length of each run of vectors, by its first row
-            if lengths:
-                room = torch.empty(sum(lengths.values()), model.hidden_size, dtype=kernels.dtype, device=kernels.device)
-                runs = group.broadcast(room).split_with_sizes(list(lengths.values()))
-                packed = replace(packed, vectors=list(zip(lengths, runs, strict=True)))
-            begun = runner.execute(packed)
-            if runner.is_cut(packed.rows):
-                runner.execute_rest(begun, link.recv())
+            elif not isinstance(message, ReadRows | None):
+                begun = runner.execute(_with_vectors(runner, group, *message))
+            else:  # A second part is not waited for, since Ctrl-C may stop rank 0 before it.
+                runner.execute_rest(begun, message)
+
+
+def _with_vectors(runner: Runner, group: Group, packed: Packed, lengths: dict[int, int]) -> Packed:
+    """Receives the forward's vectors from rank 0. `lengths` has the length of each run of them, by its first row."""
+    if not lengths:
+        return packed
+    room = runner.hidden.new_empty(sum(lengths.values()), runner.model.hidden_size)
+    runs = group.broadcast(room).split_with_sizes(list(lengths.values()))
+    return replace(packed, vectors=list(zip(lengths, runs, strict=True)))
 
 
 def _exit_with(parent: int) -> None:

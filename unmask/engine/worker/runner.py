@@ -163,7 +163,7 @@ class Runner:
             parts.append("second")
         return dict(self._graph_work(part, buffer, packed) for part in parts)
 
-    def with_other_ranks(self, call: Callable[..., object] | None) -> AbstractContextManager[None]:
+    def with_other_ranks(self, call: Callable[..., object]) -> AbstractContextManager[None]:
         """While the block runs, each other rank gives its `WeightControl` to `call`. Leaving it waits for them."""
         return nullcontext()
 
