@@ -14,7 +14,7 @@ from unmask import EngineConfig, ModelError, ParameterError
 from unmask.cli.bench.shapes import SHAPES, model_folder
 from unmask.engine.worker import memory_check
 from unmask.engine.worker.kernel_check import check_at_real_shapes
-from unmask.kernels.check import require_sound_at_vocabulary
+from unmask.kernels.check import check_kernels, require_sound_at_vocabulary
 from unmask.kernels.reference import ReferenceKernels
 from unmask.kernels.select import select_kernels
 from unmask.models.loading import build, checkpoint
@@ -75,6 +75,19 @@ def test_a_kernel_that_is_wrong_at_the_models_shapes_is_named(gemma, kernel):
     kind = type("Broken", (ReferenceKernels,), {kernel: lambda _, *a, **k: FAULTS[kernel](sound, *a, **k)})
     with pytest.raises(ParameterError, match=f"{kernel} failed its check"):
         check(gemma, kind(torch.device("cpu"), torch.float32))
+
+
+class LosesKVWithoutQueries(ReferenceKernels):
+    def store_kv(self, q, k, v, *rest):
+        return super().store_kv(q, k, v, *rest) if q.shape[1] else q
+
+
+@pytest.mark.slow
+def test_the_last_layers_own_way_of_storing_kv_is_checked():
+    kernels = LosesKVWithoutQueries(torch.device("cpu"), torch.float32)
+    with pytest.raises(ParameterError, match="attend failed its check"):
+        check(DATA / "sdar", kernels)
+    assert {finding.kernel for finding in check_kernels(kernels) if finding.fault} == {"attend"}
 
 
 @pytest.mark.parametrize("floored", [False, True])

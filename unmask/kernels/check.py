@@ -42,7 +42,7 @@ def check_kernels(kernels: Kernels, quick: bool = False) -> Iterator[Finding]:
         _products: [(storage, *size) for storage in storages for size in sizes],
         _elementwise: [(576, True), (2816, False)],
         _routers: [(128, 0), (24, 4)],
-        _attention: [(64, 4, 20), (32, 4, 0, False), (128, 1, 0), (256, 32, 20), (512, 32, 0)],
+        _attention: [(64, 4, 20), (32, 4, 0, False), (128, 1, 0, True, True), (256, 32, 20), (512, 32, 0)],
         _sampling: [(4173, 30.0, 4), (4173, 0.0, 136), (40_000, 30.0, 136), (37, 0.0, 136)],
     }
     for case, settings in table.items():
@@ -146,10 +146,11 @@ def _routers(make: _Inputs, experts: int, groups: int) -> Calls:
     yield "select_experts", x, router, routing
 
 
-def _attention(make: _Inputs, head_dim: int, rows: int, window: int, normed: bool = True) -> Calls:
+def _attention(make: _Inputs, head_dim: int, rows: int, window: int, normed: bool = True, apart: bool = False) -> Calls:
     """Two requests on scattered pages, in blocks of 4, and a row of padding. Then each one's last `rows` run again.
 
-    A cache's layout is its backend's, so only attention can show what was stored.
+    A cache's layout is its backend's, so only attention can show what was stored. With `apart`, the queries get a call
+    of their own, as in a model's last layer.
     """
     lengths, page_size, tables = (72, 36), 16, ([7, 2, 5, 0, 8], [3, 6, 1])
     cache, angles = make.new_kv_cache(window, 9, page_size, 2, head_dim), make.floats(max(lengths), head_dim // 2)
@@ -164,7 +165,9 @@ def _attention(make: _Inputs, head_dim: int, rows: int, window: int, normed: boo
         columns: list[Any] = [make.tensor(v, torch.int32) for v in (positions, slots, hi, positions, *paging)]
         batch = AttentionBatch(*columns)
         q, k, v = make.random(len(slots), 8, head_dim).split_with_sizes([4, 2, 2], 1)
-        yield "store_kv", q, k, v, transform, cache, batch
+        none = q[:, :0]
+        for heads in [(none, k, v), (q, none, none)] if apart else [(q, k, v)]:
+            yield "store_kv", *heads, transform, cache, batch
         yield "attend", q.contiguous(), cache, batch, head_dim**-0.5, window
 
 
