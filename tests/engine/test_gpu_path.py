@@ -270,11 +270,12 @@ def test_half_precision_answers_the_demo(device, dtype):
 
 
 @needs_gpu
-def test_cuda_graphs_give_the_eager_tokens(monkeypatch):
+def test_both_parts_give_the_authors_tokens_with_and_without_cuda_graphs(monkeypatch):
     monkeypatch.setattr("unmask.engine.worker.runner.GPU_PICKING_COST", 1)  # so that this small model leaves rows out
     graphed, eager = (LLM(SDAR, dtype="float32", enforce_eager=flag, num_pages=256) for flag in (False, True))
     captures = graphed.engine.runner.graphs.captures
-    assert token_ids(run_cases(graphed, CASES)) == token_ids(run_cases(eager, CASES))
+    for llm in (graphed, eager):
+        assert_conforms(CASES, run_cases(llm, CASES))
     assert graphed.engine.runner.graphs.captures == captures
 
 

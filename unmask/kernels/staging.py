@@ -25,7 +25,7 @@ class StagingBuffer:
         self._used = 0
 
     def clear(self) -> None:
-        if self._uploaded:  # The last copy must be over. It already is, unless that step sampled nothing.
+        if self._uploaded:  # The last copy must be over. This does not wait for the kernels that were queued after it.
             self._uploaded.synchronize()
         self._used = 0
 

@@ -184,7 +184,7 @@ class Transformer(Model):
 
     @property
     def read_block(self) -> int:  # type: ignore[override]
-        """0 for a family with a forward or a last attention of its own, which cannot be cut in two."""
+        """0 for a family that cannot be cut in two: it has its own forward, or its own last attention or MLP."""
         last, has_plain_forward = self.layers[-1], self.forward == MethodType(Transformer.forward, self)
         is_plain = has_plain_forward and type(last.attention) is Attention and last.attention.queries
         return rows_mixed_by(last.mlp) if is_plain else 0

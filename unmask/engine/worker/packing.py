@@ -26,7 +26,6 @@ class Packed:
     buffer: NDArray[np.int32]  # the row fields, then row starts and page starts: its length follows from the counts
     rows: int
     requests: int
-    padded: bool = False
     # New entries of the page tables, which stay on the device: their places, and their pages.
     page_updates: NDArray[np.int32] = field(default_factory=lambda: np.zeros((2, 0), np.int32))
     vectors: Sequence[tuple[int, Tensor]] = ()  # a first row, and the vectors from there on, already on the device
@@ -132,7 +131,7 @@ class InputBatch:
             if insert.vectors is not None:
                 vectors.append((row, insert.vectors[first - insert.start : last - insert.start]))
         has_pairs = any(rows.request.follows for _, rows in with_spans)  # A pair's rows are always one span.
-        return Packed(buffer, total, requests, padded is not None, updates, vectors, has_pairs)
+        return Packed(buffer, total, requests, updates, vectors, has_pairs)
 
     def _add_new_pages(self, request: Request, places: list[int], pages: list[int]) -> None:
         base = request.slot * self._width

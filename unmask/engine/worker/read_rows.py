@@ -46,4 +46,4 @@ def select(packed: Packed, numbers: NDArray[np.int64], pad: Callable[[int, int],
     own_fields[-2:, used:] = -1
     own_row_starts[:count], own_row_starts[count:-1], own_row_starts[-1] = starts[owners], used, total
     own_page_starts[:count] = page_starts[owners]
-    return ReadRows(numbers, Packed(buffer, total, requests, padded is not None))
+    return ReadRows(numbers, Packed(buffer, total, requests))
