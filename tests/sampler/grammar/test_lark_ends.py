@@ -7,8 +7,8 @@ from collections import Counter
 
 import pytest
 
-from tests.sampler.grammar.support import constraint_of
-from unmask import ParameterError, StructuredOutputsParams
+from tests.sampler.grammar.support import constraint_of, wanting
+from unmask import ParameterError, SamplingParams, StructuredOutputsParams
 from unmask.protocol.tools.formats import GEMMA, PLAIN, QWEN, XML
 from unmask.protocol.tools.grammar import calls_grammar
 from unmask.sampler.grammar.lark import automata
@@ -27,7 +27,7 @@ TEXT = ['"a"', '"b"', '"ab"', '"aa"', '"é"', '"b a"', '" "', "/a+/", "/[ab]+/",
 TEXT += ["/a|b{2}/", "/[a ]{1,2}/", "/[a&&b]/", "/[^bè]{1,3}/", "/a{2,3}b?/", "/ ?b/", "NO_BB", "until_b", "two", "cut"]
 JSON = ['"a"', '"["', '"]"', '"[a"', '" "', '"1"', r"/[a\[]+/", r"/[a1\[\] ]+/", "/[1a]+/", "/ ?a/"]
 JSON += ['%json {"type": "array", "items": {"const": 1}}', '%json {"type": "integer"}', '%json {"enum": [1, [1]]}'] * 2
-TOKENS = ['"a"', '"b"', '"ab"', "/a+/", "<[0]>", "<[98]>", "<[98-99]>", "<[^98]>", "<[^0,33]>"]
+TOKENS = ['"a"', '"b"', '"ab"', "/a+/", "<[0]>", "<[98]>", "<[98-99]>", "<[^98]>", "<[^0,33]>", '~"a"']
 NAMED = """
 NO_BB: /[ab]+/ & ~/[ab]*bb[ab]*/
 until_b[lazy]: /[ab ]*/ "b"
@@ -130,6 +130,10 @@ MANY = " | ".join(json.dumps(f"w{number}") for number in range(3000))
         ('start: "a" | "b" /c*/ NONE\nNONE: /[a&&b]/', "NONE, which matches nothing"),
         ('start: "a" | "b" loop\nloop: /c+/ "d" loop', "the rule loop can never end"),
         ('start: ~/(?s:.*)b(?s:.*)/ "b"', "swallow"),  # After a byte that is not UTF-8, it matches anything.
+        ('start: ~"a" <|im_start|> "b"', "swallow"),  # It matches the bytes that spell a special token.
+        ('start: line+ "Sum: " /\\d+/\nline: /.{1,200}/ "\\n"', 'after "Sum: " or /.{1,200}/'),
+        ('start: /(?P<a.b>x+)/ "x"', "swallow"),  # llguidance would force text without end.
+        ('start: "a" "\\n" "b"\n%import common.WS %ignore WS', 'before "\\n"'),
         ('start: W "a"\nW: "x" (/[a-z]+/ & ~/q+/)', "after W"),
         ('start: LONG "a"\nLONG: /[a-z]{400,}/', "after LONG"),
         (f'start: WORDS "w"\nWORDS: ({MANY})+', "after WORDS"),
@@ -139,6 +143,8 @@ MANY = " | ".join(json.dumps(f"w{number}") for number in range(3000))
         (f'start: {OBJECT}+ "\\n"', 'before "\\n"'),  # It is skipped as JSON's white space.
         ('start: <[*]>* "."', 'before "."'),
         ('start: a::0\na::_: "x" a::incr([0:2]) | "y" %if lt(_, 3)', "the rule a::3 can never end"),
+        ('start: until "c"\nuntil[lazy]: /a*/', "the lazy rule until must not match empty text"),
+        ('start: list\nlist[max_tokens=3]: %json {"type": "array"}', "the JSON of the rule list"),  # [1,2 would end.
         (permutations(11), "over 1,024 values"),
         ('start: %lark {\nstart: "a"\n}', "%lark is not supported"),
         ('%llguidance {"allow_invalid_utf8": true}\nstart: "a"', "allow_invalid_utf8 is not supported"),
@@ -157,11 +163,16 @@ def test_a_dead_end_is_refused_by_name(llm_of, grammar, words):
         ('start: /c+/ until "a"\nuntil[lazy]: /[ab]*b/', "cb", "the lazy rule until"),
         (f'start: "a" ("b" | {OBJECT})\n%ignore " "', "a ", "%ignored text where %json"),
         ('start: word "." | "abc" "!"\nword[max_tokens=3]: /[a-z]+/', "abc", "word reached its max_tokens"),
+        ('start: /x+/ "b" until "c"\nuntil[lazy]: /a*/', "xb", "until must not match empty text"),
+        ('start: text "</a>."\ntext[stop="</a>"]: /.*/', "x</a>", "the rule text, since its stop= begins"),
+        ('start: text "。"\ntext[stop=/。|…/]: /.*/', "x。", "the rule text, since its stop= begins"),
     ],
 )
 def test_a_grammar_in_which_llguidance_fails_is_refused(grammar, text, words):
     matcher = matcher_of(grammar)
-    assert matcher.consume_tokens([1 + byte for byte in text.encode()])
+    for byte in text.encode():
+        assert matcher.compute_logit_bias()[1 + byte] or matcher.is_error()
+        matcher.consume_token(1 + byte)
     matcher.compute_bitmask()
     assert matcher.is_error()
     with pytest.raises(ValueError, match=words):
@@ -188,6 +199,10 @@ atom: NUMBER | "-" atom
         ('start: /[0-9]+(\\.[0-9]+)?/ "."', "1.5."),
         ('start: words "."\nwords: words /[a-z]+/ | /[a-z]+/ | "(" words ")"', "(ab)c."),
         ('start: "a:" gap /.+/ "\\nb:" gap /[a-z]+/ ","\ngap: / +/', "a: x,\nb: y,"),
+        ('start: "a:" " "* /.+/ "\\nb:" /[ \\t]*/ /.{1,500}/ "\\n."', "a:  x\nb: y\n."),
+        ('start: %json {"type": "number"} "." %json {"enum": [1, 2]} "e"', "1.5.2e"),
+        ('start: "f" %json {"type": ["array", "null"], "uniqueItems": false}', "f[1]"),
+        ('start: line "\\nb" line "!"\nline[stop="\\n"]: /.*/', "a\nbc\n!"),
         (f'start: text {OBJECT}\ntext[suffix="<call>"]: /(?s:.*)/', "Hi<call>{}"),
         (f'start: "." TEXT | "." call {OBJECT} "!"\nTEXT: /[^!]{{0,2000}}/\ncall[lazy]: /[^!]*/ "<t>"', ".a<t>{}!"),
         (f'start: (TEXT | "<t>" {OBJECT})*\nTEXT: /(?s:.{{2,}})/', "<t"),
@@ -206,6 +221,14 @@ atom: NUMBER | "-" atom
 def test_what_only_looks_like_a_dead_end_is_enforced(llm_of, grammar, text):
     constraint = constraint_of(llm_of("sdar"), {"grammar": grammar})
     assert constraint.accepts(text) and not constraint.accepts(text[:-1])
+
+
+@pytest.mark.parametrize("settings", [{}, {"bad_words": ["x"]}])
+def test_a_rule_ends_where_its_stop_is_the_only_way_on(llm_of, settings):
+    llm, form = llm_of("sdar"), {"grammar": 'start: count "."\ncount[stop="</a>"]: /[0-9]{2}/'}
+    params = SamplingParams(structured_outputs=form, extra_args=wanting(llm, [1], "12 no"), max_tokens=20, **settings)
+    (answer,) = llm.generate([[1]], params)[0].outputs
+    assert (answer.text, answer.finish_reason) == ("12</a>.", "stop")
 
 
 @pytest.mark.parametrize("form", [QWEN, GEMMA, XML, PLAIN], ids=["Qwen", "Gemma", "XML", "plain"])

@@ -141,6 +141,7 @@ def place_of(form, text):
         ({"regex": "(?x)a b"}, ""),
         ({"regex": "[a[b[c]]]"}, ""),
         ({"regex": "a)"}, ""),
+        ({"regex": "".join(f"[a{chr(0x4E00 + n)}]" for n in range(101))}, ""),
         ({"regex": "[z-a]"}, ""),
         ({"grammar": 'root ::= root "a" | "b"'}, "b"),
         ({"grammar": 'root ::= "(" root ")" | ""'}, "(" * 100),

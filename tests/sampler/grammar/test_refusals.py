@@ -11,7 +11,7 @@ from pydantic import create_model
 
 from tests.sampler.grammar.support import constraint_of, wanting
 from unmask import ParameterError, SamplingParams, StructuredOutputsParams
-from unmask.sampler.grammar import compiler
+from unmask.sampler.grammar import compiler, trial
 
 CHAIN = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(2000)}
 ENDLESS = {"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]}
@@ -56,7 +56,7 @@ SCHEMAS = [
     ),
     ({"pattern": "a", "minLength": 10**7, "items": {"maxLength": 10**8}}, "likeliest cause is minLength: 10000000"),
     ({"$defs": CHAIN, "$ref": "#/$defs/d0"}, "too large: $ref"),
-    ('{"items":' * 130 + "{}" + "}" * 130, "nested over 120 levels"),
+    ('{"items":' * 130 + "{}" + "}" * 130, "items is nested over 120 levels"),
     ({"pattern": "(" * 300 + ")" * 300}, "groups nested over 250"),
     ({"prefixItems": [{}] * 3000}, "subschemas"),
     ({"description": "x" * 2**18}, "too large"),
@@ -123,6 +123,7 @@ def test_a_form_that_cannot_be_enforced_is_refused(llm_of, form, words):
         ({"json": {"type": "array", "minItems": 1, "prefixItems": [{"type": "null"}, {"$ref": "#"}]}}, "[null,[null]]"),
         ({"json": {"type": "array", "minItems": 1, "prefixItems": [{}], "items": {"$ref": "#"}}}, "[1,[2]]"),
         ({"json": {"properties": {"é": {"const": "\\u0001\n"}}}}, '{"é":"\\\\u0001\\n"}'),
+        ({"regex": "(?i)(?P<a.b>" + "|".join(f"{chr(0x4E00 + n)}a" for n in range(600)) + ")"}, "一A"),
         ({"regex": "(" * 200 + "ab" + ")" * 200}, "ab"),
         ({"grammar": "root ::= " + "(" * 20 + '"ab"' + (")" + "{1}" * 20) * 20}, "ab"),
         ({"choice": ["a", "\x7f\0é😀"]}, "\x7f\0é😀"),
@@ -141,6 +142,14 @@ def test_a_program_that_ignores_sigchld_gets_a_refusal_too(llm_of):
             constraint_of(llm_of("sdar"), {"grammar": deep})
     finally:
         signal.signal(signal.SIGCHLD, handler)
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_prints_nothing(llm_of, capfd):
+    trial._end_all()  # The next worker gets the captured stderr.
+    with pytest.raises(ParameterError, match="too large"):
+        constraint_of(llm_of("sdar"), {"grammar": 'start: "a"{2000000000}'})
+    assert not capfd.readouterr().err
 
 
 def test_a_bound_that_a_double_cannot_hold_is_not_overstepped(llm_of):

@@ -65,6 +65,7 @@ class Grammar:
     ) -> None:
         """A grammar that is not small is slow to compile, so it has lexers of the largest size, and a spare one."""
         self.vocabulary, self.keys, self.outline = vocabulary, source.keys, source.outline
+        self.can_force = source.can_force
         self.id = object()  # names it without keeping it alive
         self.padded = padded  # white space may stand before and after it, as around JSON
         self._source, self._on_growth = source, on_growth
@@ -155,6 +156,8 @@ class Matcher:
 
     def forced_text(self) -> bytes:
         """The bytes that must come next, up to any special token."""
+        if not self._grammar.can_force:
+            return b""
         return self._call(lambda inner: inner.deep_copy().compute_ff_bytes()).partition(SPECIAL)[0]
 
     def fill(self, mask: Mask) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
@@ -13,6 +14,7 @@ from unmask.sampler.grammar.subschemas import Schema, as_list, subschemas
 
 MAX_WHITESPACE = 64  # characters in a row between JSON's tokens, or a weak model could write them for ever
 MAX_SUBSCHEMAS = 2048
+MAX_DEPTH = 120  # levels of JSON. llguidance reads only a few more
 MAX_REFS = 256
 MAX_OPTIONAL = 1000  # properties of one object. A mask's cost grows with the square of their number
 MAX_COUNT = 20_000  # llguidance makes a rule for each item that an array or object may have
@@ -50,6 +52,7 @@ def enforceable(root: Any, compact: bool, keys: set[str]) -> Schema:
     root = {} if root is True else root
     if not isinstance(root, dict):
         raise ValueError("a schema must be an object")
+    _check_depth(root)
     nodes = list(subschemas(root))
     if len(nodes) > MAX_SUBSCHEMAS:
         raise ValueError(f"it is too large: it has more than {MAX_SUBSCHEMAS:,} subschemas")
@@ -99,6 +102,18 @@ def _drop_annotations(node: Schema) -> None:
     for keyword, kind in _ANNOTATIONS.items():
         if isinstance(node.get(keyword), kind):
             del node[keyword]
+
+
+def _check_depth(root: Schema) -> None:
+    level = list(root.items())  # the values at one depth, each with the root's keyword that it lies under
+    for _ in range(MAX_DEPTH):
+        level = [(keyword, inner) for keyword, value in level for inner in _values(value)]
+    if level:
+        raise ValueError(f"{level[0][0]} is nested over {MAX_DEPTH} levels deep; move inner schemas to $defs")
+
+
+def _values(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
 def _check(node: Schema) -> None:

@@ -21,6 +21,7 @@ from unmask.sampler.grammar.schema import enforceable
 from unmask.sampler.grammar.stacks import Stacks, stacks_of
 
 _START_RULE = re.compile(r"^[ \t]*+[?!]?start\b", re.MULTILINE)
+_NO_FORCING = '\n%llguidance {"no_forcing": true}'
 _JSON = json.JSONDecoder(object_pairs_hook=unique_keys)
 
 
@@ -29,6 +30,7 @@ class Source:
     text: str
     keys: Keys
     outline: Outline | Stacks | Calls | None  # finds an answer's place, so that answers can share masks
+    can_force: bool  # False if llguidance may fail when it is asked for forced text
 
 
 def source_of(params: StructuredOutputsParams, forcing: bool) -> Source:
@@ -38,10 +40,12 @@ def source_of(params: StructuredOutputsParams, forcing: bool) -> Source:
     """
     names: set[str] = set()
     grammars = [_grammar(params, names)]
+    if has_stop := _has_stop(params):
+        grammars[0]["lark_grammar"] += _NO_FORCING
     if not forcing:
-        grammars = [{"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @form'}, grammars[0] | {"name": "form"}]
+        grammars = [{"lark_grammar": "start: @form" + _NO_FORCING}, grammars[0] | {"name": "form"}]
     outline = (outline_of(_schema(params)) or stacks_of(params) or calls_of(params.grammar)) if forcing else None
-    return Source(json.dumps({"grammars": grammars}), Keys.of(names), outline)
+    return Source(json.dumps({"grammars": grammars}), Keys.of(names), outline, not has_stop)
 
 
 def check_ends(params: StructuredOutputsParams, special: Mapping[int, str]) -> None:
@@ -77,6 +81,14 @@ def _schema(params: StructuredOutputsParams) -> Any:
     if params.json is not None:
         return _JSON.decode(params.json)
     return {"type": "object"} if params.json_object else None
+
+
+def _has_stop(params: StructuredOutputsParams) -> bool:
+    """Whether a rule in Lark has text after `stop=`. llguidance fails if it forces the end of such a rule."""
+    if "stop" not in (params.grammar or "") or is_gbnf(params.grammar_text):
+        return False
+    words = [piece for piece, is_blank in pieces(params.grammar_text) if not is_blank]
+    return any(words[n : n + 2] == ["stop", "="] and word != '""' for n, word in enumerate(words[2:]))
 
 
 def _with_checked_schemas(lark: str, compact: bool, names: set[str]) -> str:

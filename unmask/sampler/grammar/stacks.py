@@ -9,6 +9,7 @@ from bisect import bisect
 from codecs import utf_8_decode
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
+from functools import cache
 
 from llguidance import regex_to_lark
 
@@ -25,11 +26,12 @@ from unmask.sampler.grammar.gbnf.syntax import (
     walk,
 )
 from unmask.sampler.grammar.graph import Budget, TooCostlyError, reachable
-from unmask.sampler.grammar.lark.regexes import character_of, read_regex
+from unmask.sampler.grammar.lark.regexes import LITERAL, character_of, read_regex
 
 # Past these limits an answer has no place, and makes its own masks.
 MAX_GBNF, MAX_REGEX = 2**14, 2**11  # characters
 MAX_OPEN = 64  # parts in all of a place's stacks
+MAX_CLASSES = 100  # that differ in a regex. Each takes up to 8 ms of the time to compile.
 MAX_WORK = 2048  # stacks and ranges that are tried for one character
 
 MAX_MOVES = 2**13  # that are remembered, over all grammars. One takes at most 7 kB.
@@ -128,9 +130,20 @@ class Stacks:
 
 def stacks_of(params: StructuredOutputsParams) -> Stacks | None:
     """None unless the form is a small GBNF grammar or regex."""
-    with suppress(ValueError):
+    with suppress(ValueError, TooCostlyError):
         if params.regex and len(params.regex) <= MAX_REGEX and not _VERBOSE.search(params.regex):
-            return Stacks({"root": read_regex(regex_to_lark(params.regex, "d"), "", character_of)})
+            return Stacks({"root": _regex_tree(regex_to_lark(params.regex, "d"))})
         if params.grammar and len(params.grammar) <= MAX_GBNF:
             return Stacks(read_rules(params.grammar_text))
     return None
+
+
+def _regex_tree(pattern: str) -> Node:
+    budget = Budget(MAX_CLASSES)
+
+    @cache
+    def character(written: str) -> Character:
+        budget.spend(not LITERAL.fullmatch(written))
+        return character_of(written)
+
+    return read_regex(pattern, "", character)

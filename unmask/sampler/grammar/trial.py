@@ -106,6 +106,8 @@ def _end_all() -> None:
 def serve() -> None:
     """The worker's main function."""
     os.nice(10)  # The engine's threads come first.
+    sys.stderr = os.fdopen(os.dup(2), "w")  # Python's errors are still shown, but not Rust's, which a refusal explains.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # The limit is lower already.
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
@@ -144,10 +146,13 @@ def _judge(
     try:
         source = source_of(params, forcing)
         started = time.process_time()
-        matcher = rehearse(start := new_matcher(tokenizer.compiled, source.text))
-        result, seconds = complaint(matcher)[:500] or source, time.process_time() - started
-        if not start.is_error():
+        start = new_matcher(tokenizer.compiled, source.text)
+        seconds = time.process_time() - started
+        if not start.is_error():  # This comes first, since a dead end can force endless text.
             check_ends(params, tokenizer.special)
+        started = time.process_time()
+        result = complaint(rehearse(start))[:500] or source
+        seconds += time.process_time() - started
     except RecursionError:
         result = _TOO_DEEP
     except MemoryError:

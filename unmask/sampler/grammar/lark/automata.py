@@ -29,7 +29,8 @@ MAX_POINTS, MAX_STATES = 5000, 1000  # of one terminal
 # For each first byte of UTF-8 beyond ASCII, the first character that has it. Then comes the end of Unicode.
 _LEADS = [*range(2**7, 2**11, 2**6), 2**11, *range(2**12, 2**16, 2**12), 2**16, *range(2**18, END_CODE, 2**18)]
 _LEADS += [END_CODE]
-_ANY_BYTE = Character((*ANY_TEXT.ranges, (INVALID_CODE, INVALID_CODE)))
+# What `~` matches. llguidance spells a special token in bytes that are not UTF-8, so that is among it.
+_ANY_BYTE = Character((*ANY_TEXT.ranges, (INVALID_CODE, LAST_CODE)))
 
 
 class Alphabet:

@@ -24,8 +24,8 @@ _SKIPPING = 1  # in a goal: the rest can also be written from within any text th
 _PROBE = 2  # It leads into no leaf, so it comes through a part only if that can be empty.
 
 _SWALLOWS = (
-    "an answer might never end after {}, which can swallow what must follow: Lark's lexer takes the longest match."
-    " Keep that text out of it, use a [lazy] rule, or write the grammar in GBNF"
+    "an answer might never end after {}, which can swallow what must follow: Lark's lexer takes the longest match,"
+    " and goes by a character's first byte. Keep that text out of it, use a rule with [lazy] or suffix=, or write GBNF"
 )
 
 
@@ -46,17 +46,18 @@ def refuse_dead_ends(text: str, special: Mapping[int, str]) -> None:
 
 
 def _lexer_of(lark: Lark, special: Mapping[int, str]) -> Lexer:
-    used = dict.fromkeys(name for rule in lark.rules.values() for name in references(rule))
-    names = [END, JSON_SPACE, *(name for name in used if name not in lark.rules and name != MAYBE)]
+    used = [name for rule in lark.rules.values() for name in references(rule) if name not in lark.rules]
+    used += [lark.stops[name] for name in used if name in lark.stops]
+    names = dict.fromkeys([END, JSON_SPACE, *used, *lark.terminals.keys() & {IGNORED}])
     reader = Terminals(lark, special)
-    terminals = [reader.read(name) for name in [*names, *lark.terminals.keys() & {IGNORED}]]
+    terminals = [reader.read(name) for name in names if name != MAYBE]
     return Lexer(terminals, Automata(terminals, reader.beginning), bool(lark.options.get("ignore_once")))
 
 
 class _Check:
     def __init__(self, parts: Parts, lexer: Lexer) -> None:
         self._parts, self._lexer = parts, lexer
-        readings = set(map(parts.reading, parts.used_leaves))
+        readings = {*map(parts.reading, parts.used_leaves), *map(parts.reading_without_rough, parts.used_leaves)}
         all_exits = {lexer.alphabet.all, *(exits for reading in readings for exits, _ in reading.states)}
         self._bits = {exits: 4 << number for number, exits in enumerate(sorted(all_exits))}
         self._needs = cache(
@@ -78,7 +79,8 @@ class _Check:
         for leaf, goal in self._stuck:
             if goal & ~_SKIPPING:
                 missed = [others for exits, others in parts.reading(leaf).states if not goal & self._bits[exits]]
-                name, *rivals = lexer.names(1 << leaf.terminal) + lexer.names(union(missed) & ~(1 << leaf.terminal))
+                (name,) = lexer.names(1 << leaf.terminal)
+                rivals = lexer.names(union(missed) & ~(1 << leaf.terminal) | parts.rough_rivals(leaf))
                 return _SWALLOWS.format(" or ".join([name, *rivals[:2]]) if missed else f"{name} and {IGNORED}d text")
         following = union(parts.follow(leaf) for leaf, _ in self._stuck)
         for leaf in parts.used_leaves:
@@ -137,10 +139,16 @@ class _Check:
                 yield option[1], goal
 
     def _can_end(self, leaf: Leaf, goal: int, good: int) -> bool:
-        """Whether each of its states meets the goal, or is also within one of the `good` terminals beside it."""
+        """Whether each of its states meets the goal, or is also within one of the `good` terminals beside it.
+
+        It is not known which states are within a rough rival. But if that is good, only the text after it has dropped
+        out matters, which is read as if it had not been there.
+        """
         if not self._needs(leaf) & ~goal:
             return True
-        states = [(self._bits[exits], others) for exits, others in self._parts.reading(leaf).states]
-        if states and self._parts.skips_after(leaf):
+        parts = self._parts
+        reading = parts.reading(leaf) if parts.rough_rivals(leaf) & ~good else parts.reading_without_rough(leaf)
+        states = [(self._bits[exits], others) for exits, others in reading.states]
+        if states and parts.skips_after(leaf):
             states.append((_SKIPPING, 1 << leaf.terminal))
         return all(goal & bit or others & good for bit, others in states)

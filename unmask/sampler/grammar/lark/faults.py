@@ -1,7 +1,8 @@
 """Refuses the Lark grammars under which llguidance fails on some valid text, which ends an answer with `error`."""
 
 from unmask.sampler.grammar.graph import members, reachable, union
-from unmask.sampler.grammar.lark.lexer import Lexer
+from unmask.sampler.grammar.lark.automata import State
+from unmask.sampler.grammar.lark.lexer import ASCII, Lexer
 from unmask.sampler.grammar.lark.parts import Leaf, Parts
 from unmask.sampler.grammar.lark.syntax import IGNORED
 
@@ -21,6 +22,13 @@ def refuse_faults(parts: Parts, lexer: Lexer) -> None:
                 f"an answer could not go on if {terminal.name} reached its max_tokens just as another terminal ends."
                 " Let them begin differently"
             )
+        if terminal.is_lazy and lexer.automata[leaf.terminal].can_be_empty:
+            raise ValueError(f"the lazy rule {terminal.name} must not match empty text")
+        if terminal.stop and any(_begins_with(lexer, each, terminal.stop) for each in members(parts.after(leaf))):
+            raise ValueError(
+                f"an answer could not go on after the rule {terminal.name}, since its stop= begins what follows."
+                " Use suffix=, and take that text out of what follows"
+            )
         if terminal.is_lazy and _matches_too_soon(leaf, parts, lexer):
             raise ValueError(
                 f"an answer could not go on if the lazy rule {terminal.name} matched the very character that ends the"
@@ -34,6 +42,18 @@ def _can_stop(lexer: Lexer, terminal: int, tokens: int) -> bool:
         return len(lexer.terminals[terminal].name[1:-1].encode()) >= tokens
     states = reachable([lexer.start(1 << terminal)], lambda state: (after for _, after in state.moves))
     return lexer.automata[terminal].is_finite or not all(state.moves for state in states)
+
+
+def _begins_with(lexer: Lexer, terminal: int, stop: str) -> bool:
+    """Whether all of the terminal's texts begin with the same match of `stop`, which has several bytes."""
+    own, stop_bit = 1 << terminal, 1 << lexer.numbers[stop]
+
+    def forced(state: State) -> list[State]:
+        return [to for symbols, to in state.moves if symbols & state.taken(own) and state.taken(own).bit_count() == 1]
+
+    start = lexer.start(own | stop_bit)
+    least = 2 if start.taken(own) & ASCII else 1  # characters
+    return any(state.matched & stop_bit and length >= least for state, length in reachable([start], forced).items())
 
 
 def _matches_too_soon(leaf: Leaf, parts: Parts, lexer: Lexer) -> bool:

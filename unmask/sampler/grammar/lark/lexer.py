@@ -17,7 +17,8 @@ from unmask.sampler.grammar.graph import Fixpoint, members, reachable, union
 from unmask.sampler.grammar.lark.automata import Automata, State
 from unmask.sampler.grammar.lark.terminals import JSON_CODE, Terminal
 
-_ASCII = 2**128 - 1
+ASCII = 2**128 - 1
+_DIGITS = union(1 << byte for byte in b"0123456789")
 _AFTER_A_BRACKET = union(1 << byte for byte in b' \t\n\r"{}[]-0123456789tfn')  # in JSON
 
 
@@ -35,6 +36,7 @@ class Reading:
 class Lexer:
     def __init__(self, terminals: list[Terminal], automata: Automata, ignores_once: bool) -> None:
         self.terminals, self.automata, self.alphabet = terminals, automata.of, automata.alphabet
+        self.numbers = {terminal.name: number for number, terminal in enumerate(terminals)}
         self.ignores_once = ignores_once
         self.skipped, self.json = self._all(lambda each: each.is_skipped), self._all(lambda each: each.is_json)
         self.lazy, self.tokens = self._all(lambda each: each.is_lazy), self._all(lambda each: each.is_token)
@@ -109,7 +111,7 @@ class _Reader:
             states=frozenset((self._exits(state), self._others(state)) for state in own),
             twins=self._bit | union(map(self._ending, matches)),
             ended_by=union(~state.taken(self._bit & self._lexer.exact) for state in unfinished),
-            sudden=0 if self._terminal.is_token else _ASCII & union(sudden),
+            sudden=0 if self._terminal.is_token else ASCII & union(sudden),
         )
 
     def _onward(self, state: State) -> list[State]:
@@ -138,6 +140,8 @@ class _Reader:
             return self._exits_here(state) if self._automaton.ends_anywhere else 0
         if not state.matched & self._bit:
             return self._every_exit
+        if self._terminal.is_json:  # If a number does take a point or an `e`, it can end before the next one.
+            return self._exits_here(state, ~self._bit) & ~(state.taken(self._bit) & _DIGITS)
         return self._exits_here(state, ~self._bit if self._automaton.is_finite else -1)
 
     def _exits_here(self, state: State, takers: int = -1) -> int:

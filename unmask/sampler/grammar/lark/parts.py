@@ -38,20 +38,19 @@ class Parts:
     def __init__(self, rules: Rules, lexer: Lexer, skips_first: bool) -> None:
         """`skips_first` allows ignored text before the first terminal."""
         self._rules, self._lexer = rules, lexer
-        self._numbers = {terminal.name: number for number, terminal in enumerate(lexer.terminals)}
         self._leaves: list[Leaf] = []
         self._leaves_by_terminal = [0] * len(lexer.terminals)
         self._leaves_of = cache(lambda terminals: union(self._leaves_by_terminal[n] for n in members(terminals)))
         self._terminals_of = cache(lambda leaves: union(1 << leaf.terminal for leaf in self._among(leaves)))
-        self._ignored = self._leaf(IGNORED).bit if IGNORED in self._numbers else 0
+        self._ignored = self._leaf(IGNORED).bit if IGNORED in lexer.numbers else 0
         self._json_space, self._end = self._leaf(JSON_SPACE).bit, self._leaf(END)
 
         self._shared: dict[str, Part] = {}  # the rules that are not copied
         self._unread: list[str] = []
         self._copies, self._size = 0, Fixpoint(self._find_size)
-        self.root = _chain([self._part(Reference(ROOT)), self._end])
+        self.root = _choice((self._part(Reference(ROOT), self._end),))  # Nothing leads back to it.
         for name in self._unread:
-            _add(self._shared[name], (self._part(rules[name]),))
+            _add(self._shared[name], (self._part(rules[name], _choice(())),))
         self.used_leaves = [leaf for leaf in self._leaves if leaf.uses]
 
         self._first, self.follow = Fixpoint(self._find_first), Fixpoint(self._find_follow)
@@ -64,42 +63,64 @@ class Parts:
         """All the terminals that may be allowed where this leaf is, with its own."""
         return self._terminals_of(self._row((leaf, False)))
 
+    def rough_rivals(self, leaf: Leaf) -> int:
+        """The rivals that are not followed exactly, where both they and the leaf are plain text."""
+        lexer = self._lexer
+        plain = ~(lexer.json | lexer.tokens | lexer.skipped)
+        return lexer.near(leaf.terminal, self.rivals(leaf)) & plain & ~lexer.exact if plain >> leaf.terminal & 1 else 0
+
+    def reading_without_rough(self, leaf: Leaf) -> Reading:
+        return self._lexer.read(leaf.terminal, self.rivals(leaf) & ~self.rough_rivals(leaf))
+
+    def after(self, leaf: Leaf) -> int:
+        """The terminals that can come next."""
+        return self._terminals_of(self.follow(leaf))
+
     def skips_after(self, leaf: Leaf) -> bool:
         return bool(self._row((leaf, True)) & (self._ignored | self._json_space))
 
     def _read(self, leaf: Leaf) -> Reading:
         return self._lexer.read(leaf.terminal, self.rivals(leaf))
 
-    def _part(self, node: Node) -> Part:
+    def _part(self, node: Node, then: Part) -> Part:
+        """The node and then that part. So what is optional becomes a choice that includes what follows it."""
         match node:
             case Reference(name) if name == MAYBE:
-                return Part([()], is_doubtful=True)
+                return _choice((Part([()], is_doubtful=True), then))
             case Reference(name) if name not in self._rules:
-                leaf = self._leaf(name)
-                return _choice((), (leaf,)) if self._lexer.automata[leaf.terminal].can_be_empty else leaf
+                part = _choice((leaf := self._leaf(name), then))
+                return _choice((part,), (then,)) if self._lexer.automata[leaf.terminal].can_be_empty else part
             case Reference(name) if self._copies < MAX_COPIES and self._size(name).bit_count() <= MAX_COPIED_NAMES:
                 self._copies += 1
-                return self._part(self._rules[name])
+                return self._part(self._rules[name], then)
             case Reference(name):
                 if name not in self._shared:
                     self._shared[name] = Part()
                     self._unread.append(name)
-                return self._shared[name]
+                return _choice((self._shared[name], then))
             case Sequence(items) | Choice((_,) as items):
-                return _chain([self._part(item) for item in items])
+                for item in reversed(items):
+                    then = self._part(item, then)
+                return then
             case Choice(items):
-                return _choice(*((self._part(item),) for item in items))
+                return _choice(*((self._part(item, then),) for item in items))
+            case Repeat(item, 0, 1):
+                return _choice((self._part(item, then),), (then,))
+            case Repeat(item, 0 | 1 as least, None):
+                loop = _choice((then,))
+                _add(loop, (part := self._part(item, loop),))
+                return part if least else loop
             case Repeat(item, least, most):
-                part = self._part(item)
+                part = self._part(item, _choice(()))
                 if most is None:
-                    _add(rest := _choice(()), (part, rest))
+                    _add(rest := _choice((then,)), (part, rest))
                 else:
-                    rest = _repeated(_choice((), (part,)), most - least)
-                return _chain([_repeated(part, least), rest]) if least else rest
+                    rest = _choice((_repeated(_choice((), (part,)), most - least), then))
+                return _choice((_repeated(part, least), rest))
         raise AssertionError(node)
 
     def _leaf(self, name: str) -> Leaf:
-        self._leaves.append(leaf := Leaf(terminal=self._numbers[name], bit=2 << len(self._leaves)))
+        self._leaves.append(leaf := Leaf(terminal=self._lexer.numbers[name], bit=2 << len(self._leaves)))
         self._leaves_by_terminal[leaf.terminal] |= leaf.bit
         return leaf
 
@@ -148,15 +169,11 @@ class Parts:
 
 def _repeated(part: Part, count: int) -> Part:
     """It is made of two equal halves, so that a high count takes few parts."""
-    halves = [_repeated(part, count // 2)] * 2 if count > 1 else []
-    return _chain([*halves, part] if count % 2 else halves)
-
-
-def _chain(parts: list[Part]) -> Part:
-    rest = parts.pop() if parts else _choice(())
-    while parts:
-        rest = _choice((parts.pop(), rest))
-    return rest
+    if count < 2:
+        return part if count else _choice(())
+    half = _repeated(part, count // 2)
+    halves = _choice((half, half))
+    return _choice((halves, part)) if count % 2 else halves
 
 
 def _choice(*options: tuple[Part, ...]) -> Part:

@@ -11,7 +11,7 @@ from unmask.sampler.grammar.lark.syntax import read_choice
 from unmask.sampler.grammar.limits import Bytes, new_matcher
 
 _PIECE = re.compile(
-    r"(?P<open>\((?:\?P?<\w+>|\?(?P<flags>[\w-]*)[:)])?)"
+    r"(?P<open>\((?:\?P?<[^>]+>|\?(?P<flags>[\w-]*)[:)])?)"
     r"|(?P<close>\))"
     r"|(?P<operator>\||[*+?]|\{[\d\s,]+\})(?:(?<!\|)\?)?"  # A lazy count matches the same texts.
     r"|(?P<anchor>[$^]|\\[Az])"
@@ -21,7 +21,7 @@ _PIECE = re.compile(
 )
 _VERBOSE = re.compile(r"\(\?\w*x[^x]*$")  # settings that leave the flag x on
 _BLANK = re.compile(r"\s|#.*")  # what that flag skips
-_LITERAL = re.compile(r"/(\w|[^\0-\x7f])/")
+LITERAL = re.compile(r"/(\w|[^\0-\x7f])/")
 # What may make a regex tell apart two characters beyond ASCII: such a character, the flag i, or such an escape.
 _UNICODE = re.compile(r"[^\0-\x7f]|\(\?\w*i|\\[dDsSwWpPxuU]")
 
@@ -56,10 +56,13 @@ def read_regex(pattern: str, flags: str, character: Callable[[str], Node]) -> No
 @lru_cache(4096)
 def character_of(written: str) -> Character:
     """The node of a Lark regex or range for one character, with its ranges in order."""
-    if literal := _LITERAL.fullmatch(written):  # To ask takes far longer.
+    if literal := LITERAL.fullmatch(written):  # To ask takes far longer.
         return Character(((ord(literal[1]), ord(literal[1])),))
-    flags = "".join(_flags(written))
-    return Character(tuple((run.start(), run.end() - 1) for run in re.finditer("1+", flags)))
+    flags, ranges, end = "".join(_flags(written)) + "0", [], 0
+    while (first := flags.find("1", end)) >= 0:  # A regex would take ten times as long.
+        end = flags.index("0", first)
+        ranges.append((first, end - 1))
+    return Character(tuple(ranges))
 
 
 def _flags(written: str) -> Iterator[str]:

@@ -36,6 +36,7 @@ _TOKEN = re.compile(
     rf"|/(?:[^/\\]|\\.)*+/?[imslux]*+|<[^<>\s]++>|{_COUNTS}|::|[%@]?\w(?:\w|-(?!>))*+|(?s:.)"
 )
 _IS_COUNTS = re.compile(_COUNTS).fullmatch
+_DIRECTIVES = ("%import", IGNORED, "%llguidance")  # They need not begin a line.
 _DEPTHS = {"(": 1, "[": 1, ")": -1, "]": -1}
 
 
@@ -47,6 +48,7 @@ class Lark:
     terminals: dict[str, list[str]] = field(default_factory=dict)  # the tokens of those that have a name
     imports: dict[str, str] = field(default_factory=dict)  # each one's name in llguidance's `common`
     lazy: set[str] = field(default_factory=set)  # the terminals that end at their first match
+    stops: dict[str, str] = field(default_factory=dict)  # the terminal after `stop=`, by its rule
     max_tokens: dict[str, int] = field(default_factory=dict)
     options: dict[str, object] = field(default_factory=dict)  # from `%llguidance`
 
@@ -77,7 +79,7 @@ def read_lark(text: str) -> Lark:
         else:
             colon = rest.index(":")
             name, *options = (token for token in [head, *rest[:colon]] if token not in "?![],=")
-            if body := _define_terminal(lark, name, options, rest[colon + 1 :]):
+            if body := _define_terminal(lark, name, options, rest[colon + 1 :] or ['""']):
                 templates[name] = read_template(_with_named_complements(lark, body))
     if lark.options.get("allow_invalid_utf8"):
         raise ValueError("allow_invalid_utf8 is not supported, since an answer is text")
@@ -105,9 +107,11 @@ def _define_terminal(lark: Lark, name: str, options: list[str], body: list[str])
     """Returns the body if it is a rule's after all. Most options make a terminal of a rule."""
     settings = dict(zip(options, [*options[1:], ""], strict=False))
     ending = settings.get("stop") or settings.get("suffix")
-    if settings.get("max_tokens") == "0" or not body:
+    if settings.get("max_tokens") == "0":
         return ['""']
     is_schema = body[0].startswith("%json")
+    if is_schema and "max_tokens" in settings:
+        raise ValueError(f"max_tokens would cut the JSON of the rule {name} short. Bound it by maxLength and maxItems")
     has_options = ending or settings.keys() & {"lazy", "max_tokens", "temperature"}
     is_long_list = len(body) > 2 * MAX_STRINGS and {*body[1::2]} == {"|"} and {each[0] for each in body[::2]} == {'"'}
     if is_schema or not (name.isupper() or has_options or is_long_list):
@@ -115,6 +119,8 @@ def _define_terminal(lark: Lark, name: str, options: list[str], body: list[str])
     lark.terminals[name] = ["(", *body, ")", ending] if ending else body
     if "lazy" in settings or ending not in (None, '""'):
         lark.lazy.add(name)
+    if ending and "stop" in settings:
+        lark.stops[name] = ending
     if "max_tokens" in settings:
         lark.max_tokens[name] = int(settings["max_tokens"])
     return None
@@ -192,7 +198,7 @@ def _statements(text: str) -> list[list[str]]:
         elif is_alias:
             is_alias = False
         else:
-            if previous == "\n" and token not in "|\n":
+            if (previous == "\n" and token not in "|\n") or token.startswith(_DIRECTIVES):
                 statements.append([])
             if (previous := token) != "\n":
                 statements[-1].append(token)

@@ -12,7 +12,8 @@ from unmask.sampler.grammar.gbnf.syntax import Character, Choice, Node, Repeat, 
 from unmask.sampler.grammar.graph import reachable
 from unmask.sampler.grammar.lark.regexes import character_of, read_regex
 from unmask.sampler.grammar.lark.syntax import IGNORED, Lark, read_choice
-from unmask.sampler.grammar.limits import byte_matcher
+from unmask.sampler.grammar.limits import byte_matcher, schema_matcher
+from unmask.sampler.grammar.schema import enforceable
 
 MAX_COUNT = 100  # A terminal with a higher count is not followed exactly.
 
@@ -45,6 +46,7 @@ class Terminal:
     is_literal: bool = False
     is_lazy: bool = False  # It ends at its first match, and so does any other that is being read.
     max_tokens: int = 0  # after which it is cut off, if not 0
+    stop: str | None = None  # the terminal that it ends with, if that was given by `stop=`
     is_json: bool = False
     is_token: bool = False
     takes_text: bool = False  # It names tokens that are text, which no other terminal then gets.
@@ -65,12 +67,13 @@ class Terminals:
         if name == END:
             return Terminal(name, _code(END_CODE), is_literal=True)
         if name.startswith("%json"):
-            return Terminal(name, _json_tree(name), is_exact=False, is_json=True)
+            return Terminal(name, _json_tree(), is_exact=False, is_json=True)
         if name.startswith("<"):
             return self._token(name)
         max_tokens, is_lazy = self._lark.max_tokens.get(name, 0), name in self._lark.lazy
         is_literal = name[0] == '"' and not name.endswith("i")
-        return Terminal(name, self._tree(name), not max_tokens, is_literal, is_lazy, max_tokens)
+        stop = self._lark.stops.get(name)
+        return Terminal(name, self._tree(name), not max_tokens, is_literal, is_lazy, max_tokens, stop)
 
     def beginning(self, terminal: Terminal) -> tuple[int, bool]:
         """The bytes that can begin a terminal of text, as bits, and whether it can be empty. llguidance is asked."""
@@ -79,13 +82,12 @@ class Terminals:
             kind = schema.get("type") if isinstance(schema, dict) else None
             if kind in ("object", "array"):  # This spares a second compilation.
                 return 1 << ord("{" if kind == "object" else "["), False
-            source = f"start: {terminal.name}"
+            matcher = schema_matcher(enforceable(schema, True, set()))
         else:
             used = reachable([terminal.name], lambda name: self._definitions.get(name, ()))
             names = {name: f"T{number}" for number, name in enumerate(used) if name in self._definitions}
             lines = [["start:", terminal.name], *([f"{names[name]}:", *self._definitions[name]] for name in names)]
-            source = "\n".join(" ".join(names.get(token, token) for token in line) for line in lines)
-        matcher = byte_matcher(source)
+            matcher = byte_matcher("\n".join(" ".join(names.get(token, token) for token in line) for line in lines))
         can_be_empty = matcher.is_accepting()
         return int.from_bytes(matcher.compute_bitmask(), "little") >> 1 & 2**256 - 1, can_be_empty
 
@@ -132,11 +134,10 @@ def _in_any_case(character: str) -> Character:
     return character_of(f"/(?i){character}/") if character.lower() != character.upper() else _character(character)
 
 
-def _json_tree(token: str) -> Node:
+@cache
+def _json_tree() -> Node:
     """Any JSON value. Those that the schema has none of are told by their first character."""
-    schema = json.loads(token.removeprefix("%json"))
-    is_integer = isinstance(schema, dict) and schema.get("type") == "integer"
-    number = rf"-?{_INT}" if is_integer else rf"-?{_INT}(\.{_INT})?({_EXPONENT})?"
+    number = rf"-?{_INT}(\.{_INT})?({_EXPONENT})?"
     scalar = read_regex(f"{number}|{_COMMON['ESCAPED_STRING']}|true|false|null", "", character_of)
     return Choice((scalar, Sequence((character_of(r"/[{\[]/"), _code(JSON_CODE)))))
 
