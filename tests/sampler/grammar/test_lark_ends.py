@@ -163,6 +163,7 @@ def test_a_dead_end_is_refused_by_name(llm_of, grammar, words):
         ('start: /c+/ until "a"\nuntil[lazy]: /[ab]*b/', "cb", "the lazy rule until"),
         (f'start: "a" ("b" | {OBJECT})\n%ignore " "', "a ", "%ignored text where %json"),
         ('start: word "." | "abc" "!"\nword[max_tokens=3]: /[a-z]+/', "abc", "word reached its max_tokens"),
+        ('start: "x" (word "." | "ab" "!")\nword[max_tokens=3]: /[a-z]+/', "xab", "word reached its max_tokens"),
         ('start: /x+/ "b" until "c"\nuntil[lazy]: /a*/', "xb", "until must not match empty text"),
         ('start: text "</a>."\ntext[stop="</a>"]: /.*/', "x</a>", "the rule text, since its stop= begins"),
         ('start: text "。"\ntext[stop=/。|…/]: /.*/', "x。", "the rule text, since its stop= begins"),
@@ -176,6 +177,21 @@ def test_a_grammar_in_which_llguidance_fails_is_refused(grammar, text, words):
     matcher.compute_bitmask()
     assert matcher.is_error()
     with pytest.raises(ValueError, match=words):
+        refuse_dead_ends(grammar, SPECIAL)
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        'p::_: q::incr(_)\nq::_: "a" %if gt(_, 0) | "b"',
+        'p::_: q::1 %if lt(_, 2) | "b"\nq::_: "" %if gt(_, 0) | "b"',
+        'p::_: plain %if lt(_, 2) | "b"\nplain: q::1 | "b"\nq::_: "" %if gt(_, 0) | "b"',
+    ],
+)
+def test_a_grammar_whose_parameters_llguidance_misreads_is_refused(rules):
+    grammar = f'start: "x" p::0 "a"? "."\n{rules}'
+    assert not may_begin(matcher_of(grammar), "xa.")
+    with pytest.raises(ValueError, match="the wrong value in the rule p"):
         refuse_dead_ends(grammar, SPECIAL)
 
 
@@ -213,6 +229,7 @@ atom: NUMBER | "-" atom
         ('start: word "x"\nword[max_tokens=50]: /[a-z]+/ "."', "abc.x"),
         ('start: "<" %regex {"substring_words": "a > b"} ">" "."', "<a > b>."),
         (f'start: word ("," word)* "."\nword: {MANY}', "w7,w2999."),
+        ('start: p::2\np::_: "a" p::decr(_) %if gt(_, 0) | "" %if eq(_, 0)', "aa"),
         (permutations(4), "k2,k0,k3,k1,."),
         (permutations(40).replace(" %if is_ones([0:40])", ""), "k39,k0,."),
     ],

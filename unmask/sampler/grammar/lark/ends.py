@@ -15,6 +15,7 @@ from unmask.sampler.grammar.graph import Fixpoint, members, reachable, union
 from unmask.sampler.grammar.lark.automata import Automata
 from unmask.sampler.grammar.lark.faults import refuse_faults
 from unmask.sampler.grammar.lark.lexer import Lexer
+from unmask.sampler.grammar.lark.misread import refuse_misread_calls
 from unmask.sampler.grammar.lark.parameters import MAYBE
 from unmask.sampler.grammar.lark.parts import Leaf, Part, Parts
 from unmask.sampler.grammar.lark.syntax import IGNORED, MAX_VALUES, ROOT, Lark, read_lark
@@ -35,6 +36,7 @@ def refuse_dead_ends(text: str, special: Mapping[int, str]) -> None:
     lexer, skips_first = _lexer_of(lark, special), bool(lark.options.get("allow_initial_skip"))
     parts = Parts(lark.rules, lexer, skips_first)
     refuse_faults(parts, lexer)
+    refuse_misread_calls(lark.general_rules, lexer)
     check = _Check(parts, lexer)
     if not check.passes(skips_first):
         refuse_endless(lark.rules, ROOT)

@@ -39,7 +39,7 @@ def refuse_faults(parts: Parts, lexer: Lexer) -> None:
 def _can_stop(lexer: Lexer, terminal: int, tokens: int) -> bool:
     """Whether it may have a match of so many tokens to which nothing can be added."""
     if lexer.terminals[terminal].is_literal:
-        return len(lexer.terminals[terminal].name[1:-1].encode()) >= tokens
+        return len(lexer.terminals[terminal].name[1:-1].encode()) + 1 >= tokens  # The token before it may count too.
     states = reachable([lexer.start(1 << terminal)], lambda state: (after for _, after in state.moves))
     return lexer.automata[terminal].is_finite or not all(state.moves for state in states)
 

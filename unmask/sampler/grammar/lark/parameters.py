@@ -32,13 +32,17 @@ def read_template(body: list[str]) -> Template:
 
 
 def fill(template: Template, value: int | None) -> list[str]:
-    """The tokens for this value of the parameter, with names such as `list::5`. None stands for any value."""
+    """The tokens for this value of the parameter, with names such as `list::5`.
+
+    None stands for any value. Then a name ends in `::_` if it passes the value on, and otherwise in `::0` or `::?`.
+    """
     tokens = []
     for piece in template:
         if isinstance(piece, str):
             tokens.append(piece)
         elif value is None:
-            tokens.append(MAYBE if piece[0] == "%if" else piece[0])
+            passed = "_" if piece[1].name == "_" else "0" if set(piece[1].name) <= set("0xX") else "?"
+            tokens.append(MAYBE if piece[0] == "%if" else f"{piece[0]}::{passed}")
         elif piece[0] != "%if":
             tokens.append(f"{piece[0]}::{_evaluate(piece[1], value)}")
         elif not _evaluate(piece[1], value):

@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from math import inf
 
 from unmask.sampler.grammar.gbnf.syntax import (
     OPERATORS,
@@ -45,6 +46,7 @@ class Lark:
     """In a rule, a `Reference` to anything but a rule is a terminal: its name, or a string or regex as written."""
 
     rules: Rules = field(default_factory=dict)
+    general_rules: Rules = field(default_factory=dict)  # the same for any values of their parameters, if there is `%if`
     terminals: dict[str, list[str]] = field(default_factory=dict)  # the tokens of those that have a name
     imports: dict[str, str] = field(default_factory=dict)  # each one's name in llguidance's `common`
     lazy: set[str] = field(default_factory=set)  # the terminals that end at their first match
@@ -83,6 +85,8 @@ def read_lark(text: str) -> Lark:
                 templates[name] = read_template(_with_named_complements(lark, body))
     if lark.options.get("allow_invalid_utf8"):
         raise ValueError("allow_invalid_utf8 is not supported, since an answer is text")
+    if "%if" in text:
+        lark.general_rules = _used_rules(templates, knows_values=False)
     try:
         lark.rules = _used_rules(templates, knows_values=True)
     except TooCostlyError:
@@ -99,7 +103,7 @@ def _used_rules(templates: dict[str, Template], knows_values: bool) -> Rules:
         rules[name] = read_choice(deque(fill(templates[own], int(value or 0) if knows_values else None)))
         return [used for used in references(rules[name]) if used.partition("::")[0] in templates]
 
-    reachable([ROOT], read, len(templates) + MAX_VALUES)
+    reachable([ROOT], read, len(templates) + MAX_VALUES if knows_values else inf)
     return rules
 
 
