@@ -129,6 +129,7 @@ class Automata:
         return Automaton(start, can_be_empty, False, is_finite, ends_anywhere)
 
     def _always_matches(self, start: frozenset[Point]) -> bool:
+        """Whether each character that it reads completes a match."""
         points = reachable(start, lambda point: point.targets)
         return all(self.state_at(frozenset(point.targets)).matched for point in points if point.symbols)
 

@@ -4,7 +4,8 @@ No test can be exact, since what the lexer reads depends on all that an ambiguou
 more than is needed: that each way to read a text can be finished, or else an alternative that began at the same place.
 
 Each different set of exits from a terminal (see `lexer`) gets a bit. A *goal* has the bits of those with which the rest
-of the answer can be written. Goals are worked out backwards from the end, and each leaf has to meet its own.
+of the answer can be written. Goals are worked out backwards from the end, and each leaf has to meet its own. In
+`/[a-z]+/ "x"`, the regex's exits are all symbols but the letters. Its goal has only the sets with x, so it is stuck.
 """
 
 from collections.abc import Iterator, Mapping
@@ -22,7 +23,7 @@ from unmask.sampler.grammar.lark.syntax import IGNORED, MAX_VALUES, ROOT, Lark, 
 from unmask.sampler.grammar.lark.terminals import END, JSON_SPACE, Terminals
 
 _SKIPPING = 1  # in a goal: the rest can also be written from within any text that is skipped here
-_PROBE = 2  # It leads into no leaf, so it comes through a part only if that can be empty.
+_PROBE = 2  # a goal that no leaf can meet, so it is kept only by a part that can be empty
 
 _SWALLOWS = (
     "an answer might never end after {}, which can swallow what must follow: Lark's lexer takes the longest match,"
@@ -62,11 +63,9 @@ class _Check:
         readings = {*map(parts.reading, parts.used_leaves), *map(parts.reading_without_rough, parts.used_leaves)}
         all_exits = {lexer.alphabet.all, *(exits for reading in readings for exits, _ in reading.states)}
         self._bits = {exits: 4 << number for number, exits in enumerate(sorted(all_exits))}
-        self._needs = cache(
-            lambda leaf: _SKIPPING | union(self._bits[exits] for exits, _ in parts.reading(leaf).states)
-        )
+        self._needs, self._entry = cache(self._find_needs), cache(self._find_entry)
         self._offering = cache(lambda symbols: union(bit for exits, bit in self._bits.items() if exits & symbols))
-        self._entry, self._goals = cache(self._find_entry), Fixpoint(self._find_goal)
+        self._goals = Fixpoint(self._find_goal)
         self._stuck: list[tuple[Leaf, int]] = []  # each leaf that misses its goal, with that
 
     def passes(self, skips_first: bool) -> bool:
@@ -76,7 +75,7 @@ class _Check:
         return not (self._stuck or at_start & ~self._before(*whole))
 
     def reason(self) -> str | None:
-        """Why it has not passed. A leaf that nothing at all can follow is stuck only because of a later one."""
+        """Why it has not passed. A leaf with an empty goal is not named, since the fault lies after it."""
         lexer, parts = self._lexer, self._parts
         for leaf, goal in self._stuck:
             if goal & ~_SKIPPING:
@@ -107,6 +106,10 @@ class _Check:
                 goal = self._before(inner, goal)
             found |= goal
         return found
+
+    def _find_needs(self, leaf: Leaf) -> int:
+        """What its goal must have, so that the answer can go on from each of its states."""
+        return _SKIPPING | union(self._bits[exits] for exits, _ in self._parts.reading(leaf).states)
 
     def _find_entry(self, leaf: Leaf) -> int:
         """The sets of exits that lead into the leaf, at once or by way of ignored text."""

@@ -17,7 +17,7 @@ def refuse_faults(parts: Parts, lexer: Lexer) -> None:
                 " Write that space into the rules"
             )
         near = members(lexer.near(leaf.terminal, rivals))
-        if terminal.max_tokens and any(_can_stop(lexer, rival, terminal.max_tokens) for rival in near):
+        if terminal.max_tokens and any(_may_end_at(lexer, rival, terminal.max_tokens) for rival in near):
             raise ValueError(
                 f"an answer could not go on if {terminal.name} reached its max_tokens just as another terminal ends."
                 " Let them begin differently"
@@ -36,7 +36,7 @@ def refuse_faults(parts: Parts, lexer: Lexer) -> None:
             )
 
 
-def _can_stop(lexer: Lexer, terminal: int, tokens: int) -> bool:
+def _may_end_at(lexer: Lexer, terminal: int, tokens: int) -> bool:
     """Whether it may have a match of so many tokens to which nothing can be added."""
     if lexer.terminals[terminal].is_literal:
         return len(lexer.terminals[terminal].name[1:-1].encode()) + 1 >= tokens  # The token before it may count too.
@@ -57,6 +57,7 @@ def _begins_with(lexer: Lexer, terminal: int, stop: str) -> bool:
 
 
 def _matches_too_soon(leaf: Leaf, parts: Parts, lexer: Lexer) -> bool:
+    """Whether one byte can both end the terminal before this lazy one, and be a whole match of this one."""
     if not (sudden := parts.reading(leaf).sudden):
         return False
     rivals = parts.rivals(leaf)

@@ -4,6 +4,8 @@ The lexer reads all the terminals that the parser allows at once; these are each
 a byte with which none can go on, and never goes back. Two things differ: a lazy terminal that matches *cuts* all others
 short, and text that also matches what is ignored counts only as that.
 
+A terminal is *exact* if its automaton matches just its texts, and *rough* if that matches more (see `automata`).
+
 A state's *exits* are the symbols that can begin the next terminal, once this one has been finished in some way. A rival
 can only take exits away. So whatever holds with all the rivals that a terminal may have, holds with those that it has.
 """
@@ -40,10 +42,10 @@ class Lexer:
         self.ignores_once = ignores_once
         self.skipped, self.json = self._all(lambda each: each.is_skipped), self._all(lambda each: each.is_json)
         self.lazy, self.tokens = self._all(lambda each: each.is_lazy), self._all(lambda each: each.is_token)
-        takers = self._all(lambda each: each.takes_text)
+        text_tokens = self._all(lambda each: each.takes_text)
         # A token that is text is taken as soon as the terminal before it matches, so then any match may cut.
-        self.cutting = -1 if takers else self.lazy
-        self.exact = union(1 << number for number, each in enumerate(self.automata) if each.is_exact) & ~takers
+        self.cutting = self._all(lambda each: bool(text_tokens) or each.is_lazy)
+        self.exact = union(1 << number for number, each in enumerate(self.automata) if each.is_exact) & ~text_tokens
         by_first: dict[int, int] = defaultdict(int)
         for number, automaton in enumerate(self.automata):
             by_first[automaton.first] |= 1 << number
@@ -93,7 +95,7 @@ class _Reader:
         if self._skipped and self._automaton.is_exact and not self._terminal.is_skipped:
             starts.append(lexer.start(rivals))
         self._first = [move for start in starts for move in start.moves if move[1].alive & self._bit]
-        self._exits = Fixpoint(self._exact_exits) if self._automaton.is_exact else self._safe_exits
+        self._exits = Fixpoint(self._exact_exits) if self._automaton.is_exact else self._rough_exits
 
     def reading(self) -> Reading:
         states = reachable((state for _, state in self._first), self._onward)
@@ -115,6 +117,7 @@ class _Reader:
         )
 
     def _onward(self, state: State) -> list[State]:
+        """The next states in which this terminal is still being read."""
         is_over = self._has_ended(state) and self._automaton.is_exact
         return [] if is_over or self._is_alone(state) else [to for _, to in state.moves if to.alive & self._bit]
 
@@ -130,8 +133,8 @@ class _Reader:
             exits |= self._lexer.going_on_in(union(to.matched & self._lexer.lazy or to.alive for to in left))
         return exits | union(self._exits(to) for to in onward if not self._is_cut(to))
 
-    def _safe_exits(self, state: State) -> int:
-        """For an automaton that matches too much, where it is not known which moves are real.
+    def _rough_exits(self, state: State) -> int:
+        """The exits of a rough terminal, where it is not known which moves are real.
 
         An answer can go on in some way to a real match, so each match needs exits of its own. If the terminal is
         finite, it can go on until the terminal takes no more.
@@ -145,6 +148,7 @@ class _Reader:
         return self._exits_here(state, ~self._bit if self._automaton.is_finite else -1)
 
     def _exits_here(self, state: State, takers: int = -1) -> int:
+        """The exits without reading on: the symbols that none of the `takers` goes on with. -1 is all terminals."""
         if self._has_ended(state):
             return self._every_exit
         if not state.matched & self._bit or state.matched & self._skipped:
@@ -175,6 +179,7 @@ class _Reader:
         return self._bit | going_on & self._lexer.exact
 
     def _is_cut(self, state: State) -> bool:
+        """Whether a rival's match ends this terminal before it has matched."""
         rivals = state.matched & ~self._bit
         if self._terminal.is_token:  # Only one of the terminals that name a token gets it.
             return bool(rivals & self._lexer.tokens)
@@ -188,4 +193,5 @@ class _Reader:
         return self._terminal.is_literal and state.alive == self._bit
 
     def _is_in_bracket(self, state: State) -> bool:
+        """Whether this is `%json` that has just opened an object or array, whose insides are not followed."""
         return self._terminal.is_json and bool(state.taken(self._bit) & self._lexer.alphabet.span(JSON_CODE, JSON_CODE))

@@ -1,4 +1,7 @@
-"""Cuts a Lark grammar's rules into pairs, and finds the terminals that the parser may allow at the same time."""
+"""Cuts a Lark grammar's rules into pairs, and finds the terminals that the parser may allow at the same time.
+
+A *row* is the leaves that the parser may allow at one point of the text. It has all that any text could bring there.
+"""
 
 from dataclasses import dataclass, field
 from functools import cache
@@ -23,7 +26,8 @@ class Part:
 
     options: list[tuple["Part", ...]] = field(default_factory=list)
     is_doubtful: bool = False  # It stands for an `%if` that may or may not hold.
-    uses: list[tuple["Part", tuple["Part", ...], int]] = field(default_factory=list)  # a part, its option and the place
+    # Where it is used: in which part, in which of that part's options, and at which index.
+    uses: list[tuple["Part", tuple["Part", ...], int]] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -128,7 +132,7 @@ class Parts:
         return [self._leaves[number] for number in members(leaves >> 1)]
 
     def _find_size(self, name: str) -> int:
-        """A bit for each name in the rule and in its rules, up to one too many."""
+        """Counts the names in the rule and in its rules, up to one too many. A fixpoint needs the count as bits."""
         names = references(self._rules[name])
         size = len(names) + sum(self._size(used).bit_count() for used in names if used in self._rules)
         return (1 << min(size, MAX_COPIED_NAMES + 1)) - 1
@@ -157,7 +161,7 @@ class Parts:
             return union(self._row((option[-1], True) if option else (part, False)) for option in part.options)
         if not (row := self._row((part, False))):
             return 0
-        twins = self._read(part).twins
+        twins = self._read(part).twins  # The parser also goes on from any other leaf that matches the same text.
         after = self._with_ignored(self._following(row & self._leaves_of(twins)))
         is_between_json = twins & self._lexer.json and after & self._leaves_of(self._lexer.json)
         return after | self._json_space if is_between_json else after

@@ -95,7 +95,7 @@ def read_lark(text: str) -> Lark:
 
 
 def _used_rules(templates: dict[str, Template], knows_values: bool) -> Rules:
-    """A rule with a parameter comes once for each of its values, or else once for them all."""
+    """A rule with a parameter comes once for each of its values, or else for any value, as `fill` names it."""
     rules: Rules = {}
 
     def read(name: str) -> list[str]:
@@ -109,7 +109,7 @@ def _used_rules(templates: dict[str, Template], knows_values: bool) -> Rules:
 
 def _define_terminal(lark: Lark, name: str, options: list[str], body: list[str]) -> list[str] | None:
     """Returns the body if it is a rule's after all. Most options make a terminal of a rule."""
-    settings = dict(zip(options, [*options[1:], ""], strict=False))
+    settings = dict(zip(options, [*options[1:], ""], strict=False))  # each word, with the one after it
     ending = settings.get("stop") or settings.get("suffix")
     if settings.get("max_tokens") == "0":
         return ['""']
