@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from statistics import mode
 
 from unmask.config.structured import StructuredOutputsParams
 from unmask.sampler.grammar.gbnf.syntax import is_gbnf
@@ -21,6 +22,7 @@ _RULE = re.compile(r"^[ \t]*+[?!]?(%ignore|[\w-]++(?=[ \t]*+(?:\[[^\]\n]*+\])?:)
 _COUNT = re.compile(r"[{~]\s*+(\d{1,12})(?:[\d\s,]*+\}|\s*+\.\.\s*+\d++)?|[*?]")  # with its smaller number
 _PIECE = re.compile(rf"\\[pPxuU]\{{\w*+\}}|\\.|\[(?:\\.|[^\]])*+\]?|{_COUNT.pattern}|[\w-]++|\S")  # of a regex
 _GBNF_PIECE = re.compile(rf'"(?:\\.|[^"])*+"?|#.*|{_PIECE.pattern}')
+_OPENING_KEY = re.compile(r'"([\w$]{1,100})"\s*+:\s*+[{\[]')
 
 Part = tuple[float, str]  # its weight and its name
 
@@ -33,7 +35,10 @@ def largest_part(params: StructuredOutputsParams) -> str:
         if params.grammar is not None:
             return _rule(params.grammar_text)
         if params.json is not None:
-            return _schema(params.json)[1][:100]
+            try:
+                return _schema(params.json)[1][:100]
+            except RecursionError:  # It is too deep to read, so the key that opens the most brackets is named.
+                return mode(_OPENING_KEY.findall(params.json) or [""])
     return ""
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from copy import deepcopy
@@ -10,7 +11,7 @@ from typing import Any
 from unmask.sampler.grammar.numbers import is_misread, settle_bounds
 from unmask.sampler.grammar.patterns import SHORT_ESCAPES, settle_patterns
 from unmask.sampler.grammar.recursion import cut_endless
-from unmask.sampler.grammar.subschemas import Schema, as_list, subschemas
+from unmask.sampler.grammar.subschemas import Schema, as_list, children, subschemas
 
 MAX_WHITESPACE = 64  # characters in a row between JSON's tokens, or a weak model could write them for ever
 MAX_SUBSCHEMAS = 2048
@@ -55,7 +56,8 @@ def enforceable(root: Any, compact: bool, keys: set[str]) -> Schema:
     _check_depth(root)
     nodes = list(subschemas(root))
     if len(nodes) > MAX_SUBSCHEMAS:
-        raise ValueError(f"it is too large: it has more than {MAX_SUBSCHEMAS:,} subschemas")
+        ((keyword, _),) = Counter(keyword for node in nodes for keyword, _ in children(node, root)).most_common(1)
+        raise ValueError(f"it is too large: it has more than {MAX_SUBSCHEMAS:,} subschemas, and {keyword} has the most")
     if len({str(node["$ref"]) for node in nodes if "$ref" in node}) > MAX_REFS:
         raise ValueError(f"it is too large: $ref has more than {MAX_REFS} targets")
     for node in nodes:
