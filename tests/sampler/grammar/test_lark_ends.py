@@ -138,6 +138,7 @@ MANY = " | ".join(json.dumps(f"w{number}") for number in range(3000))
         ('start: LONG "a"\nLONG: /[a-z]{400,}/', "after LONG"),
         (f'start: WORDS "w"\nWORDS: ({MANY})+', "after WORDS"),
         ("start: " + '"(" ' * 900 + '/[a-z]+/ "x"', "after /[a-z]+/"),
+        ('start: ("-a" text)+\ntext[stop="-"]: /a*/', "its stop= begins"),  # Each stop begins another item.
         ('start: text "!"\ntext[stop=""]: /.*/', "after text"),
         ('start: %json {"type": "integer"} "0"', "after %json"),
         (f'start: {OBJECT}+ "\\n"', 'before "\\n"'),  # It is skipped as JSON's white space.

@@ -5,6 +5,7 @@ from unmask.sampler.grammar.lark.automata import State
 from unmask.sampler.grammar.lark.lexer import ASCII, Lexer
 from unmask.sampler.grammar.lark.parts import Leaf, Parts
 from unmask.sampler.grammar.lark.syntax import IGNORED
+from unmask.sampler.grammar.lark.terminals import END
 
 
 def refuse_faults(parts: Parts, lexer: Lexer) -> None:
@@ -24,7 +25,7 @@ def refuse_faults(parts: Parts, lexer: Lexer) -> None:
             )
         if terminal.is_lazy and lexer.automata[leaf.terminal].can_be_empty:
             raise ValueError(f"the lazy rule {terminal.name} must not match empty text")
-        if terminal.stop and any(_begins_with(lexer, each, terminal.stop) for each in members(parts.after(leaf))):
+        if terminal.stop and _misreads_stop(lexer, terminal.stop, parts.after(leaf)):
             raise ValueError(
                 f"an answer could not go on after the rule {terminal.name}, since its stop= begins what follows."
                 " Use suffix=, and take that text out of what follows"
@@ -44,15 +45,24 @@ def _may_end_at(lexer: Lexer, terminal: int, tokens: int) -> bool:
     return lexer.automata[terminal].is_finite or not all(state.moves for state in states)
 
 
-def _begins_with(lexer: Lexer, terminal: int, stop: str) -> bool:
-    """Whether all of the terminal's texts begin with the same match of `stop`, which has several bytes."""
+def _misreads_stop(lexer: Lexer, stop: str, following: int) -> bool:
+    """llguidance reads a stop again as the start of the next terminal, if that must begin with it.
+
+    That fails for a stop of several bytes. With one byte it works, but then the answer cannot end there.
+    """
+    may_end = following >> lexer.numbers[END] & 1
+    return any(_begins_with(lexer, each, stop, 1 if may_end else 2) for each in members(following))
+
+
+def _begins_with(lexer: Lexer, terminal: int, stop: str, least_bytes: int) -> bool:
+    """Whether all of the terminal's texts begin with the same match of `stop`."""
     own, stop_bit = 1 << terminal, 1 << lexer.numbers[stop]
 
     def forced(state: State) -> list[State]:
         return [to for symbols, to in state.moves if symbols & state.taken(own) and state.taken(own).bit_count() == 1]
 
     start = lexer.start(own | stop_bit)
-    least = 2 if start.taken(own) & ASCII else 1  # characters
+    least = least_bytes if start.taken(own) & ASCII else 1  # characters
     return any(state.matched & stop_bit and length >= least for state, length in reachable([start], forced).items())
 
 
