@@ -10,6 +10,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 # The states that a lexer may build. A grammar starts with the smallest size, and gets the next if it outgrows that.
 LEXER_SIZES = (2**12, 2**14, 2**16)
 
+NO_FORCING = '\n%llguidance {"no_forcing": true}'  # after Lark's rules: a mask then allows any tokens for forced text
+
 # llguidance's complaints that name no keyword, or advise what cannot be done here.
 _PLAINER = {
     "): lexer error": "its Lark has a syntax error at line(column) {}",  # not the lexer that reads an answer

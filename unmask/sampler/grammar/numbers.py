@@ -9,6 +9,8 @@ import math
 from decimal import ROUND_CEILING, ROUND_DOWN, Context, Decimal
 from typing import Any
 
+from unmask.sampler.grammar.subschemas import values_in
+
 EXACT_INTEGERS = 2**53  # llguidance holds numbers as doubles
 
 _SHORT = Context(prec=15, Emin=-8, rounding=ROUND_CEILING)  # 15 digits and 22 places, which any reader gets right
@@ -21,10 +23,8 @@ Number = int | float
 
 def is_misread(value: Any) -> bool:
     """Whether llguidance would take a number in this JSON for another. It scales the digits as a double."""
-    if isinstance(value, list | dict):
-        return any(map(is_misread, value.values() if isinstance(value, dict) else value))
     if not isinstance(value, int | float):
-        return False
+        return any(map(is_misread, values_in(value)))
     if not abs(value) <= EXACT_INTEGERS:
         return True
     if isinstance(value, int):

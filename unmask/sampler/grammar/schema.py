@@ -3,7 +3,6 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from unmask.sampler.grammar.numbers import is_misread, settle_bounds
 from unmask.sampler.grammar.patterns import SHORT_ESCAPES, settle_patterns
 from unmask.sampler.grammar.recursion import cut_endless
-from unmask.sampler.grammar.subschemas import Schema, as_list, children, subschemas
+from unmask.sampler.grammar.subschemas import Schema, as_list, children, subschemas, values_in
 
 MAX_WHITESPACE = 64  # characters in a row between JSON's tokens, or a weak model could write them for ever
 MAX_SUBSCHEMAS = 2048
@@ -109,13 +108,9 @@ def _drop_annotations(node: Schema) -> None:
 def _check_depth(root: Schema) -> None:
     level = list(root.items())  # the values at one depth, each with the root's keyword that it lies under
     for _ in range(MAX_DEPTH):
-        level = [(keyword, inner) for keyword, value in level for inner in _values(value)]
+        level = [(keyword, inner) for keyword, value in level for inner in values_in(value)]
     if level:
         raise ValueError(f"{level[0][0]} is nested over {MAX_DEPTH} levels deep; move inner schemas to $defs")
-
-
-def _values(value: Any) -> Iterable[Any]:
-    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
 def _check(node: Schema) -> None:

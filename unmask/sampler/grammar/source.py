@@ -16,12 +16,12 @@ from unmask.sampler.grammar.gbnf.syntax import is_gbnf
 from unmask.sampler.grammar.keys import Keys
 from unmask.sampler.grammar.lark.ends import refuse_dead_ends
 from unmask.sampler.grammar.lark.syntax import GENERATED, pieces
+from unmask.sampler.grammar.limits import NO_FORCING
 from unmask.sampler.grammar.places import Outline, outline_of
 from unmask.sampler.grammar.schema import enforceable
 from unmask.sampler.grammar.stacks import Stacks, stacks_of
 
 _START_RULE = re.compile(r"^[ \t]*+[?!]?start\b", re.MULTILINE)
-_NO_FORCING = '\n%llguidance {"no_forcing": true}'
 _JSON = json.JSONDecoder(object_pairs_hook=unique_keys)
 
 
@@ -41,9 +41,9 @@ def source_of(params: StructuredOutputsParams, forcing: bool) -> Source:
     names: set[str] = set()
     grammars = [_grammar(params, names)]
     if has_stop := _has_stop(params):
-        grammars[0]["lark_grammar"] += _NO_FORCING
+        grammars[0]["lark_grammar"] += NO_FORCING
     if not forcing:
-        grammars = [{"lark_grammar": "start: @form" + _NO_FORCING}, grammars[0] | {"name": "form"}]
+        grammars = [{"lark_grammar": "start: @form" + NO_FORCING}, grammars[0] | {"name": "form"}]
     outline = (outline_of(_schema(params)) or stacks_of(params) or calls_of(params.grammar)) if forcing else None
     return Source(json.dumps({"grammars": grammars}), Keys.of(names), outline, not has_stop)
 

@@ -68,11 +68,9 @@ def expand(stack: Stack, rules: Rules) -> list[Stack]:
     return []
 
 
-def next_characters(
-    stacks: Iterable[Stack], rules: Rules, budget: Budget
-) -> tuple[list[tuple[Character, Stack]], bool]:
-    """Each character that may come next with the stack after it, and whether the text may end here instead."""
-    found = []
+def _next_characters(stacks: Iterable[Stack], rules: Rules) -> list[tuple[Character, Stack]]:
+    """Each character that may come next, with the stack after it. Raises a `TooCostlyError` past MAX_WORK."""
+    found, budget = [], Budget(MAX_WORK)
 
     def ways(stack: Stack) -> list[Stack]:
         opened = expand(stack, rules) if stack else []
@@ -82,7 +80,8 @@ def next_characters(
             found.append((part, stack[:-1]))
         return opened
 
-    return found, () in reachable(stacks, ways)
+    reachable(stacks, ways)
+    return found
 
 
 class Stacks:
@@ -119,7 +118,7 @@ class Stacks:
         """The stacks after one more character. There are none if they would pass a limit."""
         stacks = (tuple(zip(map(self._parts.__getitem__, each[::2]), each[1::2], strict=True)) for each in numbered)
         try:
-            moves, _ = next_characters(stacks, self._rules, Budget(MAX_WORK))
+            moves = _next_characters(stacks, self._rules)
         except TooCostlyError:
             return frozenset()
         found = {after for each, after in moves if any(first <= code <= last for first, last in each.ranges)}

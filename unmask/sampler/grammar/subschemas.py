@@ -1,6 +1,6 @@
 """Walks the subschemas of a JSON schema."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -38,6 +38,11 @@ def children(node: Schema, root: Schema) -> Iterator[tuple[str, Any]]:
 
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
+
+
+def values_in(value: Any) -> Iterable[Any]:
+    """The values that a JSON object or array holds. Any other value holds none."""
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
 def targets(root: Schema, nodes: list[Schema]) -> dict[int, Schema]:

@@ -8,11 +8,9 @@ loop and begin another lexeme. This module looks for such texts in an automaton 
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import reduce
-from operator import or_
 
 from unmask.sampler.grammar.gbnf.syntax import Character, Reference, Repeat, Rules, references, walk
-from unmask.sampler.grammar.graph import Budget, TooCostlyError, by_symbol, reachable
+from unmask.sampler.grammar.graph import Budget, TooCostlyError, by_symbol, reachable, union
 from unmask.sampler.grammar.stacks import Stack, expand
 
 MAX_WORK = 150_000  # states made or visited. Past that no loop is a lexeme, which is slower but still exact
@@ -36,7 +34,7 @@ def safe_loops(rules: Rules, regular: set[str]) -> set[Repeat]:
 def _first_bytes(character: Character) -> int:
     """The bytes with which it may begin in UTF-8, as bits."""
     ends = ((chr(first).encode()[0], chr(last).encode()[0]) for first, last in character.ranges)
-    return reduce(or_, ((2 << last) - (1 << first) for first, last in ends))
+    return union((2 << last) - (1 << first) for first, last in ends)
 
 
 class _Automaton:
@@ -57,7 +55,7 @@ class _Automaton:
             within = reachable(states, lambda state: self._jumps[state] if isinstance(state[1], Repeat) else ())
             after = reachable((state for state in within if isinstance(state[1], str)), self._jumps.__getitem__)
             self._budget.spend(len(within) + len(after))
-            beginning = reduce(or_, (self._moves[state][0] for state in after if state in self._moves), 0)
+            beginning = union(self._moves[state][0] for state in after if state in self._moves)
             for state in within:
                 if isinstance(loop := state[1], Repeat) and self._moves.get(state, (0,))[0] & beginning:
                     unsafe.add(loop)

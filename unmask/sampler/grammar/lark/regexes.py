@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 
 from unmask.sampler.grammar.gbnf.syntax import Character, Node, Sequence
 from unmask.sampler.grammar.lark.syntax import read_choice
-from unmask.sampler.grammar.limits import Bytes, new_matcher
+from unmask.sampler.grammar.limits import NO_FORCING, Bytes, new_matcher
 
 _PIECE = re.compile(
     r"(?P<open>\((?:\?P?<[^>]+>|\?(?P<flags>[\w-]*)[:)])?)"
@@ -67,7 +67,7 @@ def character_of(written: str) -> Character:
 
 def _flags(written: str) -> Iterator[str]:
     """A 0 or 1 for each code point, from llguidance's masks over the tokens of `_endings`."""
-    start = new_matcher(_endings().compiled, f'%llguidance {{"no_forcing": true}}\nstart: {written}')
+    start = new_matcher(_endings().compiled, f"start: {written}{NO_FORCING}")
     if start.is_error():
         raise ValueError(f"{written} is not one character")
 

@@ -90,7 +90,7 @@ def read_lark(text: str) -> Lark:
     try:
         lark.rules = _used_rules(templates, knows_values=True)
     except TooCostlyError:
-        lark.rules = _used_rules(templates, knows_values=False)
+        lark.rules = lark.general_rules or _used_rules(templates, knows_values=False)
     return lark
 
 
