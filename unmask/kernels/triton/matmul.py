@@ -213,8 +213,8 @@ def _dense(
         return launch.target.splits(tile, programs, most=depth // max(256, 8 * tile.rows))
 
     wide = isinstance(out, Tensor) and out.itemsize == 4
-    if tile.rows > 128 and not isinstance(weight, NativeWeight) and (wide or splits_with(tile) > 1):
-        tile = replace(tile, rows=128)  # a taller one spills registers when it both decodes and writes float32
+    if tile.rows > 128 and (wide or splits_with(tile) > 1):
+        tile = replace(tile, rows=128)  # a taller one spills registers when it writes float32
     if (splits := splits_with(tile)) == 1 and isinstance(out, Tensor):
         multiply(launch, x, weight, out[:, None], tile, bias=bias, activation=activation)
     else:  # `finish` sums the parts. It also sees whole rows, so only it can quantize them.
