@@ -53,7 +53,8 @@ def test_two_replicas_give_one_engines_answers_though_one_is_killed(address, mix
     finally:
         os.kill(process.pid, signal.SIGCONT)
         process.join()
-    assert process.exitcode == 0, process.log.read_text()
+    log = process.log.read_text()
+    assert process.exitcode == 0 and "will be retried" not in log, log
     assert by_row(output) == mixed.lines
     assert sorted(actor["NumRestarts"] for actor in ray._private.state.actors().values()) == [0, 1]
 

@@ -1,7 +1,7 @@
 """Several engines as Ray actors. Each gets chunks of rows as it has room, and Ray restarts and retries what dies."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -81,11 +81,6 @@ class Replicas:
         self._free.append(self._calls.pop(call))
         return ray.get(call)
 
-    def close(self) -> None:
-        """Cancels the open calls, or Ray would log that it will retry each."""
-        for call in self._calls:
-            ray.cancel(call)
-
 
 @contextmanager
 def start_replicas(placement: Placement, config: EngineConfig, options: RowOptions) -> Iterator[Replicas]:
@@ -95,8 +90,7 @@ def start_replicas(placement: Placement, config: EngineConfig, options: RowOptio
         # They end with the connection, unless that is the caller's own.
         afterwards.callback(lambda: [ray.kill(each) for each in actors if ray.is_initialized()])
         try:
-            with closing(Replicas(actors, config.max_num_seqs)) as replicas:
-                yield replicas
+            yield Replicas(actors, config.max_num_seqs)
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, (*REFUSALS, GenerationError)):
                 raise error.cause from None

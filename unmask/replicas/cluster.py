@@ -55,6 +55,8 @@ def connect(address: str | None = None, min_cpus: int = 1) -> Iterator[None]:
     with ExitStack() as undo:
         if not ray.is_initialized():
             _set_variable(undo, "RAY_USAGE_STATS_ENABLED", "0")
+            # Or Ray prints an error for each call that is open when a replica dies, or when Ctrl-C ends the job.
+            _set_variable(undo, "RAY_enable_output_error_log_if_still_retry", "0")
             if address is None or address.rpartition(":")[0] in LOOPBACK:
                 _set_variable(undo, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # for the processes that Ray starts
                 undo.enter_context(internals.loopback_only())
