@@ -27,6 +27,7 @@ from unmask.cli.bench.results import table
 from unmask.logits_processors import LogitsProcessor
 from unmask.protocol.tools.formats import PLAIN
 from unmask.protocol.tools.grammar import calls_grammar
+from unmask.sampler.grammar.calls import CallsForm
 
 SENTENCE = "the quick study of rivers shows how early towns grew along trade routes in dry years"
 JSON_GBNF = r"""
@@ -47,7 +48,7 @@ FORMS = {
     "a schema with `maxLength`": {"json": record_schema({"type": "string", "maxLength": 400})},
     "JSON in GBNF": {"grammar": JSON_GBNF},
     "a regex": {"regex": r'\{"title": "[^"]*", "year": \d+, "summary": "[\w ]*"\}'},
-    "a tool call": {"grammar": calls_grammar(PLAIN, {"note": record_schema({"type": "string"})}, True, None, {})},
+    "a tool call": CallsForm(grammar=calls_grammar(PLAIN, {"note": record_schema({"type": "string"})}, True, None, {})),
     "a schema in Lark": {"grammar": f"start: %json {json.dumps(record_schema({'type': 'string'}))}"},
     "other Lark": {"grammar": f"start: record+\nrecord: %json {json.dumps(record_schema({'type': 'string'}))}"},
 }
@@ -90,7 +91,7 @@ def timed(method: Callable[..., Any], seconds: list[float]) -> Callable[..., Any
     return call
 
 
-def mask_seconds(llm: LLM, form: dict[str, Any], requests: int, steps: int, seed: int) -> list[float]:
+def mask_seconds(llm: LLM, form: Any, requests: int, steps: int, seed: int) -> list[float]:
     """The time of each step's masks: making them, and putting them where the device gets them from."""
     engine, rng, processor = llm.engine, random.Random(seed), llm.engine.runner.head.grammar_mask
     for number in range(requests):

@@ -18,7 +18,7 @@ from unmask.sampler.grammar.lark.regexes import character_of
 from unmask.sampler.grammar.lark.syntax import pieces
 from unmask.sampler.grammar.lark.terminals import _COMMON
 from unmask.sampler.grammar.limits import byte_matcher, may_begin
-from unmask.sampler.grammar.source import source_of
+from unmask.sampler.grammar.source import check_ends, source_of
 
 SPECIAL = {0: "</s>"}  # as in `byte_matcher`, where token 1 + n is the byte n
 OBJECT = '%json {"type": "object"}'
@@ -255,8 +255,9 @@ def test_the_grammars_of_tool_calls_pass_the_check_that_requests_skip(form, othe
     schema = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"enum": ["x", "xy"]}, "c": {}}}
     grammar = calls_grammar(form, {"f": schema | {"additionalProperties": False}}, True, otherwise, {})
     refuse_dead_ends(grammar, {})
+    copy = StructuredOutputsParams(grammar=grammar.replace("\ncalls: ", "\ncalls: /(?s:.+)/ "))  # A user's is checked.
     with pytest.raises(ValueError, match="never end"):
-        refuse_dead_ends(grammar.replace("\ncalls: ", "\ncalls: /(?s:.+)/ "), {})
+        check_ends(copy, {})
 
 
 @pytest.mark.parametrize("written", [r"/\w/", r"/[^\s]/", "/(?i)k/", "/./", '"é".."😀"', r"/\d/", "/[a-c]/"])

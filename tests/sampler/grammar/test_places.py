@@ -102,10 +102,10 @@ def test_answers_at_the_same_place_in_gbnf_have_the_same_mask(llm_of, only_place
 def test_answers_at_the_same_place_in_a_tool_call_have_the_same_mask(llm_of, only_places, form, otherwise):
     llm, rng, known, found = llm_of("sdar"), random.Random(0), {}, 0
     schemas = {"f": record(a=SHORT, b=record()), "fg": record(a={"type": "string"}), "h": SCHEMAS[5]}
-    grammar = calls_grammar(form, schemas, True, otherwise, {})
+    tools = calls.CallsForm(grammar=calls_grammar(form, schemas, True, otherwise, {}))
     for name in [*schemas] * 4:
         head = llm.prompts.encode(form.opening + form.before_name + name + form.after_name, add_special_tokens=False)
-        found += sum(walk(llm, {"grammar": grammar}, rng, known, head))
+        found += sum(walk(llm, tools, rng, known, head))
     assert found > 20
 
 
@@ -119,11 +119,13 @@ def test_answers_at_the_same_place_in_a_lone_schema_in_lark_have_the_same_mask(l
 
 @pytest.mark.parametrize("grammar", ['start: %json {} | "a"', "start: %json {} %json {}", 'start: "a"i %json {}'])
 def test_lark_with_more_than_a_schema_and_strings_has_no_places(grammar):
-    assert calls.calls_of(grammar) is None
+    assert calls.calls_of(StructuredOutputsParams(grammar=grammar)) is None
 
 
 def test_a_call_has_a_place_only_within_arguments_that_follow_its_own_marker():
-    outline = calls.calls_of(calls_grammar(QWEN, {"f": record(a=SHORT)}, True, "text", {5: "<tool_call>"}))
+    grammar = calls_grammar(QWEN, {"f": record(a=SHORT)}, True, "text", {5: "<tool_call>"})
+    assert calls.calls_of(StructuredOutputsParams(grammar=grammar)) is None  # A request's own notes are not believed.
+    outline = calls.calls_of(calls.CallsForm(grammar=grammar))
     call = b'<tool_call>\n{"name": "f", "arguments": {"a": "}'
     assert outline.key(outline.after(outline.start, b"\xff" + call))
     for text in (call, b"\xff" + call + b'"}}', b"\xff" + call.replace(b'{"a"', b"]")):

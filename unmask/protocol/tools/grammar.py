@@ -10,7 +10,6 @@ from unmask.protocol.errors import Json
 from unmask.protocol.tools.formats import ToolCall, ToolCallReader, ToolFormat
 from unmask.protocol.tools.xml_calls import XmlArguments, arguments_rules
 from unmask.sampler.grammar.calls import note
-from unmask.sampler.grammar.lark.syntax import GENERATED
 from unmask.sampler.grammar.vocabulary import SPECIAL
 
 # What the answer may hold beside calls: nothing, any text before them, or JSON of this schema in their place.
@@ -58,7 +57,7 @@ def calls_grammar(
             rules |= arguments_rules(rule, schema)
         except ValueError as error:
             raise ParameterError("tools", f"tools: the parameters of {name} are refused: {error}") from None
-    return GENERATED + "\n".join(f"{name}: {rule}" for name, rule in rules.items())
+    return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
 
 
 def with_function_names(refusal: str, schemas: Mapping[str, Json]) -> str:

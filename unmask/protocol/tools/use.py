@@ -19,6 +19,7 @@ from unmask.protocol.fields import Fields
 from unmask.protocol.tools.formats import PLAIN, ToolCall, ToolCallReader, tool_format_of
 from unmask.protocol.tools.grammar import ConstrainedCallReader, Otherwise, calls_grammar, with_function_names
 from unmask.protocol.tools.prompt import with_tools_as_text
+from unmask.sampler.grammar.calls import CallsForm
 from unmask.sampler.grammar.schema import without_annotations
 
 ANY_OBJECT = {"type": "object"}
@@ -79,7 +80,7 @@ class ToolUse:
         try:
             with known_as("tools"):
                 compact = bool(answer and answer.disable_any_whitespace)
-                form = StructuredOutputsParams(grammar=grammar, disable_any_whitespace=compact)
+                form = CallsForm(grammar=grammar, disable_any_whitespace=compact)
                 self._inputs.grammars.compile(form)
         except ParameterError as error:
             if error.param != "tools":

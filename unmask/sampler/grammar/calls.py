@@ -10,16 +10,23 @@ from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from unmask.sampler.grammar.lark.syntax import GENERATED
+from unmask.config.structured import StructuredOutputsParams
 from unmask.sampler.grammar.places import Outline, Place, outline_of
 
 MAX_HEAD = 256  # bytes, since masks are kept under it
 
 _NOTED_RULE = re.compile(r'^// after (".*")\n\w+: %json (.*)$', re.MULTILINE)
 _STRING = r'"(?:[^"\\]|\\.)*+"'
-_LONE_SCHEMA = re.compile(rf"[\s\ufeff]*+start\s*+:((?:\s|{_STRING})*+)%json((?s:.*)\}})(?:\s|{_STRING})*+")
+_LONE_SCHEMA = re.compile(rf"\s*+start\s*+:((?:\s|{_STRING})*+)%json((?s:.*)\}})(?:\s|{_STRING})*+")
 
 CallPlace = tuple[bytes, Place | None]  # the head or its start, and the place in the arguments once they have begun
+
+
+class CallsForm(StructuredOutputsParams):
+    """A grammar that unmask wrote for tools, so its notes are true and it needs no check for dead ends.
+
+    It is a type, and not a mark in the text, so that no request can claim to be one.
+    """
 
 
 def note(head: bytes) -> str:
@@ -45,7 +52,7 @@ class Calls:
             if not (heads := list(filter(text.startswith, self.outlines))):
                 return (text, None) if any(each.startswith(text) for each in self.outlines) else None
             head, inner, more = heads[0], self.outlines[heads[0]].start, text[len(heads[0]) :]
-        with suppress(IndexError):  # The text is not JSON, as under a note that somebody else has written.
+        with suppress(IndexError):  # The text runs past the arguments, and closes a bracket around them.
             inner = self.outlines[head].after(inner, more)
             return (head, inner) if inner.skeleton[:1] in (b"", b"{", b"[") else None
         return None
@@ -55,11 +62,11 @@ class Calls:
         return place if inner and self.outlines[head].key(inner) else None
 
 
-def calls_of(grammar: str | None) -> Calls | None:
+def calls_of(params: StructuredOutputsParams) -> Calls | None:
     """None unless some call in the grammar has an outline."""
-    rules = _NOTED_RULE.findall(grammar) if grammar and grammar.startswith(GENERATED) else []
+    rules = _NOTED_RULE.findall(params.grammar_text) if isinstance(params, CallsForm) else []
     outlines = {json.loads(head).encode("latin-1"): outline_of(json.loads(schema)) for head, schema in rules}
-    if lone := _LONE_SCHEMA.fullmatch(grammar or ""):
+    if lone := _LONE_SCHEMA.fullmatch(params.grammar_text):
         with suppress(ValueError):  # There is more than one schema between the strings.
             head = "".join(map(json.loads, re.findall(_STRING, lone[1])))
             outlines = {head.encode(): outline_of(json.loads(lone[2]))}

@@ -10,12 +10,12 @@ from llguidance import LLMatcher, regex_to_lark
 
 from unmask.config.strict_json import unique_keys
 from unmask.config.structured import StructuredOutputsParams
-from unmask.sampler.grammar.calls import Calls, calls_of
+from unmask.sampler.grammar.calls import Calls, CallsForm, calls_of
 from unmask.sampler.grammar.gbnf.lark import gbnf_to_lark
 from unmask.sampler.grammar.gbnf.syntax import is_gbnf
 from unmask.sampler.grammar.keys import Keys
 from unmask.sampler.grammar.lark.ends import refuse_dead_ends
-from unmask.sampler.grammar.lark.syntax import GENERATED, pieces
+from unmask.sampler.grammar.lark.syntax import pieces
 from unmask.sampler.grammar.limits import NO_FORCING
 from unmask.sampler.grammar.places import Outline, outline_of
 from unmask.sampler.grammar.schema import enforceable
@@ -44,14 +44,14 @@ def source_of(params: StructuredOutputsParams, forcing: bool) -> Source:
         grammars[0]["lark_grammar"] += NO_FORCING
     if not forcing:
         grammars = [{"lark_grammar": "start: @form" + NO_FORCING}, grammars[0] | {"name": "form"}]
-    outline = (outline_of(_schema(params)) or stacks_of(params) or calls_of(params.grammar)) if forcing else None
+    outline = (outline_of(_schema(params)) or stacks_of(params) or calls_of(params)) if forcing else None
     return Source(json.dumps({"grammars": grammars}), Keys.of(names), outline, not has_stop)
 
 
 def check_ends(params: StructuredOutputsParams, special: Mapping[int, str]) -> None:
     """Raises a `ValueError` if a form that compiles has a dead end. Only Lark can still have one."""
     grammar = params.grammar_text
-    if grammar and not is_gbnf(grammar) and not grammar.startswith(GENERATED):
+    if grammar and not is_gbnf(grammar) and not isinstance(params, CallsForm):
         refuse_dead_ends(grammar, special)
 
 

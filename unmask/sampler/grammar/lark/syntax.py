@@ -24,7 +24,6 @@ from unmask.sampler.grammar.lark.parameters import MAYBE, NEVER, Template, fill,
 
 ROOT = "%root"  # the rule that names `start`, which may be a terminal
 IGNORED = "%ignore"  # the name of the terminal that may stand between any others
-GENERATED = "// unmask wrote this grammar, and it has no dead end.\n"  # so no request waits for that check
 MAX_VALUES = 1024  # that are followed, of all rules' parameters together
 MAX_STRINGS = 500  # A rule that only lists more is read as one terminal, which the lexer treats alike.
 
